@@ -1,0 +1,8 @@
+#pragma once
+
+#include "ingot/error.h"
+#include "ingot/log.h"
+#include "ingot/model.h"
+#include "ingot/options.h"
+#include "ingot/program.h"
+#include "ingot/tensor.h"

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "ingot/model.h"
+#include "ingot/options.h"
+#include "ingot/tensor.h"
+
+namespace ingot {
+
+/// An input or an output: an empty optional, a tensor or a sequence.
+using Datum = std::variant<std::monostate, Tensor, std::vector<Tensor>>;
+using Inputs = std::map<std::string, Datum>;
+/// In the model's order.
+using Outputs = std::vector<std::pair<std::string, Datum>>;
+
+struct RunOptions {
+  /// Buffers to write outputs into, by output name.
+  std::map<std::string, Tensor> out;
+  /// A driver's stream handle. With one, `run` returns once the work is queued on it.
+  std::optional<std::uintptr_t> stream;
+};
+
+/// One step of a plan, timed alone.
+struct StepProfile {
+  /// The model's nodes that the step computes.
+  std::string name;
+  /// The kernel or library call that computes them.
+  std::string kernel;
+  double milliseconds = 0;
+  /// The least arithmetic and memory traffic that the step needs.
+  std::int64_t flops = 0;
+  std::int64_t bytes = 0;
+};
+
+/// A compiled model. Copies share one program, and many threads may run it at once.
+class Program {
+ public:
+  struct Impl;
+  explicit Program(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  /// The target in use, such as "cpu" or "cuda".
+  std::string target() const;
+  const std::vector<ValueInfo>& inputs() const;
+  const std::vector<ValueInfo>& outputs() const;
+
+  /// Inputs may have any strides and live anywhere. Outputs are dense, belong to the caller, and are on the
+  /// device if any input was.
+  Outputs run(const Inputs& inputs, const RunOptions& options = {}) const;
+  /// Prepares the plan for inputs of these shapes. Inputs with fixed shapes may be left out.
+  void warmup(const std::map<std::string, Extents>& shapes) const;
+  std::vector<StepProfile> profile(const Inputs& inputs) const;
+  std::map<std::string, std::int64_t> stats() const;
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+Program compile(Model model, const Options& options = {});
+Program compile(const std::filesystem::path& onnx_file, const Options& options = {});
+
+/// The name of the device that `target` would run on. Throws a DeviceError if there is none.
+std::string describe_target(const std::string& target, int device = 0);
+/// The allocator of a GPU, for wrapping its memory in a Tensor. Null for the host's targets.
+std::shared_ptr<Device> open_device(const std::string& target, int device = 0);
+
+}  // namespace ingot

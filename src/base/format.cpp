@@ -1,0 +1,9 @@
+// The one file that holds fmt's implementation, so that Ingot needs no libfmt at run time.
+#define FMT_HEADER_ONLY
+#include "base/format.h"
+
+#include <fmt/format.h>
+
+std::string ingot::detail::vformat(fmt::string_view pattern, fmt::format_args arguments) {
+  return fmt::vformat(pattern, arguments);
+}

@@ -1,0 +1,34 @@
+#include "base/parallel.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "base/check.h"
+
+namespace ingot {
+
+void parallel_for(std::int64_t count, std::int64_t grain,
+                  const std::function<void(std::int64_t, std::int64_t)>& body) {
+  constexpr int pieces_per_thread = 8;
+  const std::int64_t threads = omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
+  if (count <= grain || threads == 1) {
+    if (count > 0) body(0, count);
+    return;
+  }
+  const std::int64_t piece = std::max(grain, divide_up(count, threads * pieces_per_thread));
+  std::exception_ptr failure;
+#pragma omp parallel for schedule(dynamic)
+  for (std::int64_t begin = 0; begin < count; begin += piece) {
+    try {
+      body(begin, std::min(count, begin + piece));
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace ingot

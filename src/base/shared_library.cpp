@@ -1,0 +1,46 @@
+#include "base/shared_library.h"
+
+#include <dlfcn.h>
+
+#include <mutex>
+
+#include "base/check.h"
+
+namespace ingot {
+namespace {
+
+std::mutex folders_mutex;
+std::vector<std::filesystem::path> folders;
+
+}  // namespace
+
+std::optional<SharedLibrary> SharedLibrary::find(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD)) return SharedLibrary(handle, name);
+  }
+  std::unique_lock lock(folders_mutex);
+  std::vector<std::filesystem::path> places = folders;
+  lock.unlock();
+  places.emplace_back();
+  for (const auto& place : places) {
+    for (const std::string& name : names) {
+      if (void* handle = dlopen((place / name).c_str(), RTLD_LAZY)) return SharedLibrary(handle, name);
+    }
+  }
+  return std::nullopt;
+}
+
+void* SharedLibrary::find_symbol(const char* name) const { return dlsym(handle_, name); }
+
+void* SharedLibrary::symbol(const char* name) const {
+  void* address = find_symbol(name);
+  if (address == nullptr) fail<DeviceError>("{} is too old for Ingot: it lacks {}", name_, name);
+  return address;
+}
+
+void add_library_folder(const std::filesystem::path& folder) {
+  const std::lock_guard lock(folders_mutex);
+  folders.push_back(folder);
+}
+
+}  // namespace ingot

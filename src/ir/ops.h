@@ -1,0 +1,330 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ingot/tensor.h"
+#include "ir/dim.h"
+#include "ir/functions.h"
+
+namespace ingot {
+
+class Graph;
+
+struct TensorType {
+  DType dtype = DType::f32;
+  Shape shape;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  Dim elements() const { return product(shape); }
+  bool operator==(const TensorType&) const = default;
+};
+
+std::string to_string(const TensorType& type);
+
+/// One spatial axis of a convolution or a pool. Output position o reads input positions
+/// o * stride + k * dilation - pad, for k < size; those outside the input are left out.
+struct WindowAxis {
+  std::int64_t size = 1;
+  std::int64_t stride = 1;
+  std::int64_t dilation = 1;
+  Dim pad;
+  Dim output;
+  bool operator==(const WindowAxis&) const = default;
+};
+
+/// The primitives. Axes are never negative, nothing broadcasts or converts implicitly, and indices are int64.
+/// Sums of 16-bit floats accumulate in float32 or wider. A "fault" makes the run throw an InputError that
+/// names the node, and never touches other memory.
+namespace op {
+
+/// The graph's input number `index`.
+struct Input {
+  int index = 0;
+  TensorType type;
+  bool operator==(const Input&) const = default;
+};
+
+/// A host tensor with any strides, never written to.
+struct Constant {
+  Tensor value;
+  /// Small tensors compare by their bits, and large ones by their address.
+  bool operator==(const Constant& other) const;
+};
+
+/// An int64 tensor of a small static shape, whose elements are Dims.
+struct Sizes {
+  std::vector<Dim> values;
+  Shape shape;
+  bool operator==(const Sizes&) const = default;
+};
+
+/// The int64 vector 0, 1, ..., length - 1.
+struct Iota {
+  Dim length;
+  bool operator==(const Iota&) const = default;
+};
+
+/// float32, uniform in [0, 1): element i is `random_unit(seed, run, i)` of ir/random.h, where `run` counts
+/// the earlier runs of the compiled graph.
+struct Random {
+  Shape shape;
+  std::uint64_t seed = 0;
+  bool operator==(const Random&) const = default;
+};
+
+struct Elementwise {
+  Fn fn = Fn::add;
+  bool operator==(const Elementwise&) const = default;
+};
+
+/// Converts as `convert_elements` of base/elements.h does.
+struct Cast {
+  DType to = DType::f32;
+  bool saturate = false;
+  bool operator==(const Cast&) const = default;
+};
+
+/// Reads each element's bits as another type of the same size.
+struct Bitcast {
+  DType to = DType::f32;
+  bool operator==(const Bitcast&) const = default;
+};
+
+/// (x, scale, zero) of one shape -> x / scale + zero in zero's type; x and scale share a float type. For an
+/// integer type the quotient is first rounded to even, and the sum always saturates.
+struct Quantize {
+  bool saturate = true;
+  bool operator==(const Quantize&) const = default;
+};
+
+/// (q, scale, zero) of one shape -> (q - zero) * scale in scale's type; q and zero share a type.
+struct Dequantize {
+  bool operator==(const Dequantize&) const = default;
+};
+
+/// Maps indices in [-limit, limit) to [0, limit). Any other gives 0 and is a fault.
+struct CheckIndex {
+  Dim limit;
+  bool operator==(const CheckIndex&) const = default;
+};
+
+struct Reshape {
+  Shape shape;
+  bool operator==(const Reshape&) const = default;
+};
+
+/// Output axis i is input axis `permutation[i]`.
+struct Transpose {
+  std::vector<int> permutation;
+  bool operator==(const Transpose&) const = default;
+};
+
+/// Repeats axes of size 1. The rank stays.
+struct Broadcast {
+  Shape shape;
+  bool operator==(const Broadcast&) const = default;
+};
+
+/// On every axis, output position i is input position start + i * step. Steps may be negative.
+struct Slice {
+  std::vector<Dim> starts;
+  std::vector<std::int64_t> steps;
+  Shape shape;
+  bool operator==(const Slice&) const = default;
+};
+
+struct Concat {
+  int axis = 0;
+  bool operator==(const Concat&) const = default;
+};
+
+/// (x, fill): surrounds x with the rank-0 `fill`. No amount is negative.
+struct Pad {
+  std::vector<Dim> before;
+  std::vector<Dim> after;
+  bool operator==(const Pad&) const = default;
+};
+
+/// (data, indices): replaces `axis` with the axes of `indices`, which the graph itself must keep in range,
+/// by CheckIndex or by clamping.
+struct Gather {
+  int axis = 0;
+  bool operator==(const Gather&) const = default;
+};
+
+/// (data [n, width], indices [m] in range, updates [m, width]): data with each update applied to its row, in
+/// order. Without `combine`, an update replaces the row.
+struct Scatter {
+  std::optional<Combine> combine;
+  bool operator==(const Scatter&) const = default;
+};
+
+/// The ascending `axes` stay, with size 1.
+struct Reduce {
+  Combine combine = Combine::sum;
+  std::vector<int> axes;
+  bool operator==(const Reduce&) const = default;
+};
+
+/// An inclusive running reduction along the last axis.
+struct Scan {
+  Combine combine = Combine::sum;
+  bool operator==(const Scan&) const = default;
+};
+
+/// A stable sort along the last axis, in which NaN is the largest value -> the first `keep` (values,
+/// indices).
+struct Sort {
+  bool descending = false;
+  Dim keep;
+  bool operator==(const Sort&) const = default;
+};
+
+/// (boolean [n]) -> (int64 [n]: the positions that are true, then zeros; int64 []: how many).
+struct Compact {
+  bool operator==(const Compact&) const = default;
+};
+
+/// Greedy non-maximum suppression for each batch and class.
+/// (boxes float32 [batch, n, 4] as two opposite corners; order int64 [batch, classes, n]: box numbers, best
+/// first; counts int64 [batch, classes]: how many of those are eligible; limit int64 []; threshold float32
+/// [])
+/// -> boolean [batch, classes, n]: whether each entry of `order` is kept. An entry goes if its intersection
+/// over union with a kept one exceeds the threshold, or if `limit` are kept already.
+struct Nms {
+  bool operator==(const Nms&) const = default;
+};
+
+/// Reduces windows of x [batch, channels, spatial...].
+struct Pool {
+  Combine combine = Combine::max;
+  std::vector<WindowAxis> window;
+  bool operator==(const Pool&) const = default;
+};
+
+/// (a [batch..., m, k], b [batch..., k, n] or [k, n]) -> [batch..., m, n] of type `result`. The operands
+/// share a type, or are int8 and uint8. `result` is that type, or float32 for floats, or int32 for 8-bit
+/// integers.
+struct MatMul {
+  DType result = DType::f32;
+  bool operator==(const MatMul&) const = default;
+};
+
+/// A product with weights held in 4 bits, in groups along k.
+/// (a [batch..., m, k]; packed uint8 [n, groups * group_size / 2], low half of a byte first; scales [n,
+/// groups] and zeros [n, groups] of a's type) -> [batch..., m, n], where groups = ceil(k / group_size) and a
+/// weight is (code - zero) * scale.
+struct MatMul4Bit {
+  std::int64_t group_size = 32;
+  bool operator==(const MatMul4Bit&) const = default;
+};
+
+/// (x [batch, in, spatial...], w [out, in / groups, window...]) -> [batch, out, output...], with MatMul's
+/// types. When `transposed`, w has that same order of axes, and the window relates the two sides the other
+/// way: input position i adds to output positions i * stride + k * dilation - pad.
+struct Conv {
+  std::vector<WindowAxis> window;
+  std::int64_t groups = 1;
+  bool transposed = false;
+  DType result = DType::f32;
+  bool operator==(const Conv&) const = default;
+};
+
+struct Softmax {
+  int axis = 0;
+  bool log = false;
+  bool operator==(const Softmax&) const = default;
+};
+
+/// d / sqrt(mean(d * d) + epsilon) over the ascending `axes`, where d is x less its mean if `centered`, and
+/// else x.
+struct Normalize {
+  std::vector<int> axes;
+  bool centered = true;
+  double epsilon = 0;
+  bool operator==(const Normalize&) const = default;
+};
+
+/// (q [batch, heads, queries, d], k [batch, kv_heads, keys, d], v [batch, kv_heads, keys, dv], optionally
+/// mask [batch, heads, queries, keys]) -> softmax(scale * q k' + mask) v, as [batch, heads, queries, dv].
+/// Head h reads key head h / (heads / kv_heads). The mask has q's type or float32, or is boolean, where false
+/// adds minus infinity.
+struct Attention {
+  double scale = 1;
+  /// If set, query i sees only keys up to i + causal_offset.
+  std::optional<Dim> causal_offset;
+  /// A row whose scores are all minus infinity gives zeros if this is set, and otherwise NaN.
+  bool zero_masked_rows = false;
+  bool operator==(const Attention&) const = default;
+};
+
+/// (trips int64 [], go boolean [], state..., captured...) runs `body` while `go` holds, at most `trips`
+/// times. body: (turn int64 [], state..., captured...) -> (go, state..., scanned...); state keeps its types.
+/// -> (state..., scanned..., turns taken int64 []). Each scanned result is [capacity, ...], with zeros in the
+/// rows past the turns taken; a loop that scans must be given `trips` of at most `capacity`.
+struct Loop {
+  std::shared_ptr<Graph> body;
+  int state_count = 0;
+  Dim capacity;
+  bool operator==(const Loop&) const = default;
+};
+
+/// (condition boolean [], captured...): runs one of two graphs of the captured values, with equal result
+/// types.
+struct Branch {
+  std::shared_ptr<Graph> if_true;
+  std::shared_ptr<Graph> if_false;
+  bool operator==(const Branch&) const = default;
+};
+
+/// (int64 of a static shape) -> nothing. Binds the symbols from `first_symbol` on to the elements. Whatever
+/// depends on those symbols runs in a later stage.
+struct ReadSizes {
+  int first_symbol = 0;
+  bool operator==(const ReadSizes&) const = default;
+};
+
+/// Work that the runtime steers from the host, such as a loop whose state changes shape.
+class HostTask;
+
+/// Runs `task` on the inputs, in a stage of its own. It binds `symbol_count` symbols from `first_symbol` on,
+/// which describe its results.
+struct HostCall {
+  std::shared_ptr<const HostTask> task;
+  std::vector<TensorType> results;
+  int first_symbol = 0;
+  int symbol_count = 0;
+  bool operator==(const HostCall&) const = default;
+};
+
+}  // namespace op
+
+using Op =
+    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random, op::Elementwise, op::Cast,
+                 op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Reshape, op::Transpose,
+                 op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter, op::Reduce, op::Scan,
+                 op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul, op::MatMul4Bit, op::Conv, op::Softmax,
+                 op::Normalize, op::Attention, op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
+
+/// The result types of `op` on operands of these types. Sizes that must agree are guarded to.
+/// Throws a ModelError that gives the rule and the values.
+std::vector<TensorType> infer(const Op& op, std::span<const TensorType* const> inputs);
+
+/// True for Reshape, Transpose, Broadcast and Slice, which move no data.
+bool is_view(const Op& op);
+/// The graphs that a Loop or a Branch holds.
+std::vector<Graph*> subgraphs(const Op& op);
+
+/// "add", "conv".
+std::string name_of(const Op& op);
+
+namespace op {
+/// The name with the attributes.
+std::string to_string(const Op& op);
+}  // namespace op
+using op::to_string;
+
+}  // namespace ingot

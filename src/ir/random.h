@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+namespace ingot {
+
+/// The value of op::Random: 24 bits of two rounds of SplitMix64's finaliser. Every target computes the same.
+constexpr float random_unit(std::uint64_t seed, std::uint64_t run, std::uint64_t index) {
+  const auto mix = [](std::uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+    return x ^ (x >> 31);
+  };
+  constexpr std::uint64_t golden = 0x9e3779b97f4a7c15ULL;
+  return static_cast<float>(mix(mix(seed + golden * (run + 1)) + golden * (index + 1)) >> 40) * 0x1p-24F;
+}
+
+}  // namespace ingot

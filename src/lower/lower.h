@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ingot/model.h"
+#include "ingot/options.h"
+#include "ir/graph.h"
+
+namespace ingot {
+
+/// How a model's input or output maps to consecutive inputs or outputs of the graph.
+struct Port {
+  enum class Kind : std::uint8_t { none, tensor, sequence };
+  Kind kind = Kind::tensor;
+  /// The number of tensors: 0 for an empty optional, 1 for a tensor, or a sequence's length.
+  int count = 1;
+  bool operator==(const Port&) const = default;
+};
+
+struct LoweringRequest {
+  /// One for each of the model's inputs.
+  std::vector<Port> ports;
+  /// The graph's inputs, whose free sizes are symbols of `symbols`.
+  std::vector<TensorType> types;
+  std::shared_ptr<Symbols> symbols;
+  /// Samples for the symbols that are read from data, in the order that lowering adds them, as far as a run
+  /// has seen.
+  std::vector<std::int64_t> observed;
+};
+
+struct Lowered {
+  std::shared_ptr<Graph> graph;
+  /// One for each output.
+  std::vector<Port> ports;
+  /// False if lowering stopped at a read of data that `observed` did not reach and no guess could stand in
+  /// for. The graph then has no outputs and ends with that read: run it, and lower again with what it bound.
+  bool is_complete = true;
+};
+
+/// Throws one UnsupportedError that lists every operator, in subgraphs too, that has no lowering.
+void require_supported(const Model& model, const Options& options);
+
+/// Lowers the nodes that the outputs need, honouring `options.outputs` and `options.io_types`. The graph is
+/// tidy. Errors name the model, the node and its operator.
+Lowered lower(const Model& model, const Options& options, const LoweringRequest& request);
+
+/// Every operator that has a lowering, as "Op" or "domain.Op", sorted.
+std::vector<std::string> supported_operators();
+
+}  // namespace ingot

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "ingot/options.h"
+#include "ir/graph.h"
+
+namespace ingot {
+
+/// What a target wants from the optimiser.
+struct OptimizeGoals {
+  /// Matrix kernels want their reduced axis to come in multiples of this many bytes. 0 leaves narrow
+  /// convolutions, such as an RGB stem, as they are.
+  int matrix_alignment = 0;
+};
+
+/// Runs every pass over the graph and its subgraphs, narrowing it as `options.precision` asks, and leaves it
+/// tidy. The types of its inputs and outputs stay.
+void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals);
+
+}  // namespace ingot

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+
+#include "ingot/options.h"
+#include "ingot/program.h"
+#include "ir/graph.h"
+#include "opt/optimize.h"
+#include "tensor/device.h"
+
+namespace ingot {
+
+/// What `Program::stats` reports.
+struct Counters {
+  std::atomic<std::int64_t> lowerings = 0;
+  /// Kernels that the cache did not have.
+  std::atomic<std::int64_t> kernels_compiled = 0;
+  /// Kernels and library calls started one by one, and whole recorded graphs started.
+  std::atomic<std::int64_t> launches = 0;
+  std::atomic<std::int64_t> replays = 0;
+  /// Transfers of inputs from the host to the device.
+  std::atomic<std::int64_t> uploads = 0;
+  /// The most packed scratch that any one stage has needed, and the most bytes alive in it at once.
+  std::atomic<std::int64_t> scratch_bytes = 0;
+  std::atomic<std::int64_t> live_bytes = 0;
+};
+
+/// One run of an Executable. The tensors are dense, in the graph's order, in the target's own memory, and
+/// aligned to `Target::alignment`. No output overlaps another tensor.
+struct Call {
+  std::span<const Tensor> inputs;
+  std::span<const Tensor> outputs;
+  Bindings bindings;
+  Stream stream = 0;
+};
+
+/// One stage, compiled. Many threads may run it at once.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  /// Computes the outputs; on a device, it only queues that work on the stream.
+  virtual void run(const Call& call) = 0;
+  /// Called once the stream has been waited for. Throws an InputError for a fault that the runs queued on it
+  /// met, and forgets it. A target that computes within `run` throws from there instead.
+  virtual void raise_faults(Stream /*stream*/) {}
+  /// Runs and times each step.
+  virtual std::vector<StepProfile> profile(const Call& call) = 0;
+};
+
+/// A place to run, opened for one Program with its Options and Counters, which outlive it. The executables of
+/// one Target share kernels and weights.
+class Target {
+ public:
+  virtual ~Target() = default;
+
+  /// "ref", "cpu", "cuda".
+  virtual std::string name() const = 0;
+  /// The processor's own name.
+  virtual std::string description() const = 0;
+  /// Null if the target computes in host memory, or compiles for a device that is absent.
+  virtual std::shared_ptr<Device> device() const { return nullptr; }
+  /// In bytes, for the tensors of a Call; never less than their elements' size.
+  virtual std::int64_t alignment() const { return 1; }
+  /// Nothing means that graphs run as they were lowered.
+  virtual std::optional<OptimizeGoals> goals() const = 0;
+
+  /// Compiles a tidy graph that holds no Loop, Branch, ReadSizes or HostCall. It may record guards. The
+  /// executable keeps the graph's symbols, and needs nothing else of it afterwards.
+  virtual std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) = 0;
+};
+
+}  // namespace ingot

@@ -1,0 +1,19 @@
+find_package(GTest REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(ingot_test_support STATIC ${support_sources})
+ingot_compile(ingot_test_support cold)
+target_include_directories(ingot_test_support PUBLIC .)
+target_link_libraries(ingot_test_support PUBLIC ingot GTest::gtest)
+
+# Each other folder is one test program, test_FOLDER.
+file(GLOB test_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS */*_test.cpp)
+list(TRANSFORM test_sources REPLACE "/.*" "" OUTPUT_VARIABLE suites)
+list(REMOVE_DUPLICATES suites)
+foreach(suite ${suites})
+  file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cpp)
+  add_executable(test_${suite} ${sources})
+  ingot_compile(test_${suite} cold)
+  target_link_libraries(test_${suite} PRIVATE ingot_test_support GTest::gtest_main)
+  add_test(NAME ${suite} COMMAND test_${suite})
+endforeach()
