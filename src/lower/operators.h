@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "lower/context.h"
+
+namespace ingot::lowering {
+
+/// The lowering of each operator, by "Op" or "domain.Op".
+class OperatorTable {
+ public:
+  /// Returns the node's first output.
+  using Single = Value (*)(Context&);
+  /// Sets the node's outputs itself.
+  using General = void (*)(Context&);
+  using Lowering = std::variant<Single, General>;
+
+  void add(const char* name, Lowering lowering);
+  const std::map<std::string, Lowering>& entries() const { return entries_; }
+
+ private:
+  std::map<std::string, Lowering> entries_;
+};
+
+const OperatorTable& operator_table();
+/// A node's key in the table.
+std::string qualified_name(const ModelNode& node);
+
+// One for each family of operators, in the file of that name. `operator_table` calls them all.
+void add_control_flow(OperatorTable& table);
+
+}  // namespace ingot::lowering
