@@ -1,0 +1,88 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "plan/fused.h"
+#include "plan/view.h"
+
+namespace ingot {
+
+struct Buffer {
+  enum class Kind : std::uint8_t {
+    input,     ///< The caller's, never written.
+    output,    ///< The caller's. Later steps may read it back.
+    constant,  ///< The elements of `value`, in row-major order.
+    scratch,   ///< Packed: it holds anything until a step writes it.
+    counters,  ///< One step's own. It is zero before the first run, and the step leaves it so.
+  };
+
+  Kind kind = Kind::scratch;
+  Dim bytes;
+  /// For an input or an output, its number in the graph.
+  int port = 0;
+  /// For a constant: a host tensor that may itself be strided, so that repacking costs nothing until it is
+  /// needed.
+  Tensor value;
+};
+
+/// One fused piece of work. No step has an empty operand or result, and none writes memory that it reads.
+///
+/// | `op`                  | `inputs`                                     | results |
+/// |-----------------------|----------------------------------------------|--------------------------------------|
+/// | none                  | none                                         | `fused`, a canonical loop | |
+/// MatMul                | any strides; a constant b has k fastest      | `fused`, an epilogue | | MatMul4Bit
+/// | dense                                        | `fused`, an epilogue                 | | Conv, Pool |
+/// channels have stride 1; w is dense likewise  | `fused`, an epilogue                 | | Attention | q, k
+/// and v have stride 1 on their last axis  | `outputs`, with stride 1 there too   | | Scatter, Scan, Sort,
+/// Compact, Nms | dense                            | `outputs`, dense                     |
+///
+/// An epilogue has the shape of the operator's result, no reduced axes, and views with any strides.
+struct Step {
+  /// The names of the model's nodes that it computes, the main one first.
+  std::string name;
+  std::optional<Op> op;
+  std::vector<View> inputs;
+  std::vector<View> outputs;
+  Fused fused;
+  /// Further buffers that the target's way of running this step uses.
+  std::vector<int> temporaries;
+};
+
+/// A graph as steps over buffers, in an order that they can run in.
+struct Schedule {
+  std::shared_ptr<Symbols> symbols;
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+
+  /// Adds a buffer, and returns a dense view of it.
+  View add_scratch(const TensorType& type, const AxisOrder& order);
+  View add_constant(Tensor value);
+  /// The elements that a static view of a constant buffer shows. Copies only if it has to.
+  Tensor constant(const View& view) const;
+  bool is_constant(const View& view) const { return buffers[view.buffer].kind == Buffer::Kind::constant; }
+};
+
+/// Fuses a tidy graph without control flow into steps, and lays out its values.
+Schedule make_schedule(const Graph& graph);
+
+/// The views that a step reads and writes, its temporaries aside.
+std::vector<const View*> reads_of(const Step& step);
+std::vector<const View*> writes_of(const Step& step);
+
+/// The least arithmetic and memory traffic that a step needs.
+struct Work {
+  std::int64_t flops = 0;
+  std::int64_t bytes = 0;
+};
+Work work_of(const Step& step, Bindings bindings);
+
+/// A short description for profiles and logs: "conv float16[1, 64, 56, 56] by float16[64, 64, 3, 3]".
+std::string describe(const Step& step);
+std::string to_string(const Step& step);
+std::string to_string(const Schedule& schedule);
+
+}  // namespace ingot

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace ingot::gpu {
+
+/// A family of matrix instructions.
+enum class MatrixUnit : std::uint8_t { none, mma_sync };
+
+/// What a GPU can do. Code asks for these features, never for a vendor.
+struct Chip {
+  /// What the compiler builds for, such as "sm_90a".
+  std::string architecture;
+  int wave_size = 32;
+  /// Multiprocessors, or compute units.
+  int processors = 1;
+  /// The most shared memory for one block, and for all the blocks on a processor.
+  int shared_bytes_per_block = 48 * 1024;
+  int shared_bytes_per_processor = 48 * 1024;
+  MatrixUnit matrix_unit = MatrixUnit::none;
+  /// Whether the matrix unit takes f8e4m3fn and f8e5m2.
+  bool matrix_fp8 = false;
+  /// Whether a kernel may start while the one before it finishes.
+  bool dependent_launch = false;
+  /// For cost models: dense 16-bit matrix arithmetic, and memory bandwidth.
+  double flops_per_second = 1;
+  double bytes_per_second = 1;
+};
+
+}  // namespace ingot::gpu
