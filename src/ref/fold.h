@@ -8,8 +8,8 @@
 namespace ingot::ref {
 
 /// A Builder::Folder that keeps shape arithmetic out of the graph. It turns a small result of small constants
-/// into a Constant (Quantize and Dequantize aside), and integer arithmetic, comparison, selection and
-/// movement of Sizes into Sizes or a Constant, guarding where it has to compare.
+/// into a Constant (Quantize, Dequantize and the Broadcast of floats aside), and integer arithmetic,
+/// comparison, selection and movement of Sizes into Sizes or a Constant, guarding where it has to compare.
 std::optional<Value> fold_small(Builder& builder, const Node& node);
 
 /// The elements, in row-major order, of a small integer value that is a Constant, Sizes, or a cast of Sizes.

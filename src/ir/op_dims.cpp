@@ -1,0 +1,37 @@
+#include "ir/op_dims.h"
+
+namespace ingot {
+
+void for_each_dim(Op& op, const std::function<void(Dim&)>& visit) {
+  const auto visit_all = [&](std::vector<Dim>& dims) {
+    for (Dim& dim : dims) visit(dim);
+  };
+  std::visit(
+      [&](auto& o) {
+        if constexpr (requires { o.type; }) visit_all(o.type.shape);
+        if constexpr (requires { o.shape; }) visit_all(o.shape);
+        if constexpr (requires { o.values; }) visit_all(o.values);
+        if constexpr (requires { o.starts; }) visit_all(o.starts);
+        if constexpr (requires { o.before; }) visit_all(o.before);
+        if constexpr (requires { o.after; }) visit_all(o.after);
+        if constexpr (requires { o.length; }) visit(o.length);
+        if constexpr (requires { o.limit; }) visit(o.limit);
+        if constexpr (requires { o.keep; }) visit(o.keep);
+        if constexpr (requires { o.capacity; }) visit(o.capacity);
+        if constexpr (requires { o.causal_offset; }) {
+          if (o.causal_offset) visit(*o.causal_offset);
+        }
+        if constexpr (requires { o.window; }) {
+          for (WindowAxis& axis : o.window) {
+            visit(axis.pad);
+            visit(axis.output);
+          }
+        }
+        if constexpr (requires { o.results; }) {
+          for (TensorType& type : o.results) visit_all(type.shape);
+        }
+      },
+      op);
+}
+
+}  // namespace ingot

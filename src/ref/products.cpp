@@ -1,0 +1,205 @@
+#include <algorithm>
+
+#include "base/check.h"
+#include "base/parallel.h"
+#include "ref/numbers.h"
+#include "ref/primitives.h"
+
+namespace ingot::ref {
+namespace {
+
+template <class T>
+std::vector<T> read_all(const Tensor& tensor) {
+  return read<T>(tensor.dense(), 0, tensor.elements());
+}
+
+void for_each_index(std::int64_t count, std::int64_t work_each,
+                    const std::function<void(std::int64_t)>& body) {
+  constexpr std::int64_t work_per_task = 1 << 17;
+  parallel_for(count, divide_up(work_per_task, work_each + 1), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
+template <class T>
+void add_multiple(T* sums, T factor, const T* values, std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) sums[i] += factor * values[i];
+}
+
+double dot(const double* a, const double* b, std::int64_t count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (std::int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+// Integers of either sign multiply and add as uint64, which wraps.
+template <class T>
+Tensor matmul(const Evaluation& e) {
+  constexpr std::int64_t rows_at_once = 8;
+  Tensor result = e.blank();
+  const std::vector<T> a = read_all<T>(e.in[0]);
+  const std::vector<T> b = read_all<T>(e.in[1]);
+  const std::int64_t k = e.in[0].shape().back();
+  const std::int64_t n = e.shape.back();
+  const std::int64_t all_rows = result.elements() / n;
+  const std::int64_t m = e.in[1].rank() == 2 ? all_rows : e.shape[e.shape.size() - 2];
+  const std::int64_t blocks = divide_up(m, rows_at_once);
+  for_each_index(all_rows / m * blocks, rows_at_once * k * n, [&](std::int64_t task) {
+    const std::int64_t batch = task / blocks;
+    const std::int64_t rows = std::min(rows_at_once, m - task % blocks * rows_at_once);
+    const std::int64_t first = batch * m + task % blocks * rows_at_once;
+    std::vector<T> sums(rows * n);
+    for (std::int64_t j = 0; j < k; ++j) {
+      for (std::int64_t row = 0; row < rows; ++row) {
+        add_multiple(&sums[row * n], a[(first + row) * k + j], &b[(batch * k + j) * n], n);
+      }
+    }
+    write(result, first * n, sums);
+  });
+  return result;
+}
+
+template <class T>
+Tensor convolve(const op::Conv& op, const Evaluation& e) {
+  Tensor result = e.blank();
+  const Extents& x_shape = e.in[0].shape();
+  const Extents x_plane(x_shape.begin() + 2, x_shape.end());
+  const Extents y_plane(e.shape.begin() + 2, e.shape.end());
+  const auto runs = op.transposed ? window_runs(op.window, y_plane, x_plane, e.bindings)
+                                  : window_runs(op.window, x_plane, y_plane, e.bindings);
+  const std::vector<T> x = read_all<T>(e.in[0]);
+  const std::vector<T> w = read_all<T>(e.in[1]);
+  const std::int64_t outputs = e.shape[1];
+  const std::int64_t inputs = e.in[1].shape()[1];
+  const std::int64_t x_size = row_major_strides(x_shape)[1];
+  const std::int64_t y_size = result.strides()[1];
+  const std::int64_t stride = op.window.back().stride;
+  for_each_index(e.shape[0] * outputs, y_size * inputs * std::ssize(runs), [&](std::int64_t plane) {
+    const std::int64_t output = plane % outputs;
+    const std::int64_t first_input = plane / outputs * x_shape[1] + output / (outputs / op.groups) * inputs;
+    const T* weight = w.data() + output * inputs * std::ssize(runs);
+    std::vector<T> y(y_size);
+    for (std::int64_t input = first_input; input < first_input + inputs; ++input) {
+      const T* from = x.data() + input * x_size;
+      for (const auto& element_runs : runs) {
+        const T factor = *weight++;
+        for (const auto [in_window, position, count] : element_runs) {
+          if (op.transposed) {
+            for (std::int64_t i = 0; i < count; ++i) y[in_window + i * stride] += factor * from[position + i];
+          } else if (stride == 1) {
+            add_multiple(&y[position], factor, from + in_window, count);
+          } else {
+            for (std::int64_t i = 0; i < count; ++i) y[position + i] += factor * from[in_window + i * stride];
+          }
+        }
+      }
+    }
+    write(result, plane * y_size, y);
+  });
+  return result;
+}
+
+}  // namespace
+
+std::vector<std::vector<WindowRun>> window_runs(const std::vector<WindowAxis>& window, const Extents& covered,
+                                                const Extents& positions, Bindings bindings) {
+  std::vector<std::vector<WindowRun>> runs = {{{0, 0, 1}}};
+  for (std::size_t axis = 0; axis < window.size(); ++axis) {
+    const WindowAxis& along = window[axis];
+    const bool is_last = axis + 1 == window.size();
+    const std::int64_t pad = along.pad.evaluate(bindings);
+    std::vector<std::vector<WindowRun>> longer;
+    for (const auto& outer_runs : runs) {
+      for (std::int64_t k = 0; k < along.size; ++k) {
+        std::vector<WindowRun>& list = longer.emplace_back();
+        for (const WindowRun& outer : outer_runs) {
+          for (std::int64_t place = 0; place < positions[axis]; ++place) {
+            const std::int64_t at = place * along.stride + k * along.dilation - pad;
+            if (at < 0 || at >= covered[axis]) continue;
+            const WindowRun next = {outer.in_window * covered[axis] + at,
+                                    outer.position * positions[axis] + place, 1};
+            if (is_last && !list.empty() && list.back().position + list.back().count == next.position &&
+                list.back().in_window + list.back().count * along.stride == next.in_window) {
+              ++list.back().count;
+            } else {
+              list.push_back(next);
+            }
+          }
+        }
+      }
+    }
+    runs = std::move(longer);
+  }
+  return runs;
+}
+
+Tensor compute(const op::MatMul&, const Evaluation& e) {
+  return is_float(e.dtype) ? matmul<double>(e) : matmul<std::uint64_t>(e);
+}
+
+Tensor compute(const op::Conv& op, const Evaluation& e) {
+  return is_float(e.dtype) ? convolve<double>(op, e) : convolve<std::uint64_t>(op, e);
+}
+
+Tensor compute(const op::MatMul4Bit& op, const Evaluation& e) {
+  const std::vector<double> a = read_all<double>(e.in[0]);
+  const Tensor packed = e.in[1].dense();
+  const std::vector<double> scales = read_all<double>(e.in[2]);
+  const std::vector<double> zeros = read_all<double>(e.in[3]);
+  const std::int64_t k = e.in[0].shape().back();
+  const std::int64_t n = e.shape.back();
+  const std::int64_t groups = e.in[2].shape()[1];
+  Tensor result = e.blank();
+  const std::int64_t rows = result.elements() / n;
+  std::vector<double> y(result.elements());
+  for_each_index(n, rows * k, [&](std::int64_t column) {
+    const std::uint8_t* codes = packed.data_as<std::uint8_t>() + column * packed.shape()[1];
+    std::vector<double> weights(k);
+    for (std::int64_t j = 0; j < k; ++j) {
+      const std::int64_t group = column * groups + j / op.group_size;
+      weights[j] = (((codes[j / 2] >> (j % 2 * 4)) & 15) - zeros[group]) * scales[group];
+    }
+    for (std::int64_t row = 0; row < rows; ++row)
+      y[row * n + column] = dot(a.data() + row * k, weights.data(), k);
+  });
+  write(result, 0, y);
+  return result;
+}
+
+Tensor compute(const op::Attention& op, const Evaluation& e) {
+  const double minus_infinity = identity_of(Combine::max);
+  const std::vector<double> q = read_all<double>(e.in[0]);
+  const std::vector<double> k = read_all<double>(e.in[1]);
+  const std::vector<double> v = read_all<double>(e.in[2]);
+  const std::int64_t queries = e.shape[2];
+  const std::int64_t keys = e.in[1].shape()[2];
+  const std::int64_t depth = e.in[0].shape()[3];
+  const std::int64_t width = e.shape[3];
+  const std::int64_t heads_per_key_head = e.shape[1] / e.in[1].shape()[1];
+  const std::int64_t reach = op.causal_offset ? op.causal_offset->evaluate(e.bindings) : keys;
+  const bool has_mask = e.in.size() == 4;
+  const bool mask_is_boolean = has_mask && e.in[3].dtype() == DType::boolean;
+  Tensor result = e.blank();
+  for_each_index(result.elements() / width, keys * depth, [&](std::int64_t row) {
+    const std::int64_t first_key = row / queries / heads_per_key_head * keys;
+    std::vector<double> scores = has_mask ? read<double>(e.in[3], row * keys, keys) : std::vector(keys, 0.0);
+    for (std::int64_t j = 0; j < keys; ++j) {
+      if (mask_is_boolean) scores[j] = scores[j] != 0 ? 0 : minus_infinity;
+      scores[j] += op.scale * dot(q.data() + row * depth, k.data() + (first_key + j) * depth, depth);
+      if (j > row % queries + reach) scores[j] = minus_infinity;
+    }
+    std::vector<double> y(width);
+    if (!op.zero_masked_rows || std::ranges::count(scores, minus_infinity) != keys) {
+      softmax_in_place(scores, /*log=*/false);
+      for (std::int64_t j = 0; j < keys; ++j) {
+        add_multiple(y.data(), scores[j], &v[(first_key + j) * width], width);
+      }
+    }
+    write(result, row * width, y);
+  });
+  return result;
+}
+
+}  // namespace ingot::ref
