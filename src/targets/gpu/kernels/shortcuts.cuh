@@ -1,0 +1,68 @@
+// Operations that have a portable definition, and a single instruction on some chips.
+#pragma once
+
+#include "kernels/platform.cuh"
+
+/// NaN wins.
+INGOT_DEVICE float max_with_nan(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+INGOT_DEVICE float min_with_nan(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+
+/// The two halves of a packed pair.
+INGOT_DEVICE void unpack_halves(unsigned pair, float& low, float& high) {
+#if defined(__CUDA_ARCH__)
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+#else
+  low = half_bits_to_float(static_cast<unsigned short>(pair));
+  high = half_bits_to_float(static_cast<unsigned short>(pair >> 16));
+#endif
+}
+
+/// `max_with_nan` of each half of two packed pairs of float16.
+INGOT_DEVICE unsigned max_of_half_pairs(unsigned a, unsigned b) {
+#if defined(__CUDA_ARCH__)
+  unsigned result;
+  asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+#else
+  float a_low, a_high, b_low, b_high;
+  unpack_halves(a, a_low, a_high);
+  unpack_halves(b, b_low, b_high);
+  return pack_halves(max_with_nan(a_low, b_low), max_with_nan(a_high, b_high));
+#endif
+}
+
+/// The top half of the 64-bit product.
+INGOT_DEVICE unsigned multiply_high(unsigned a, unsigned b) {
+#if defined(__CUDA_ARCH__)
+  return __umulhi(a, b);
+#else
+  return static_cast<unsigned>(static_cast<unsigned long long>(a) * b >> 32);
+#endif
+}
+
+/// A GPU faults on a misaligned access, which a host would let pass.
+template <int bytes>
+INGOT_DEVICE void require_aligned([[maybe_unused]] const void* address) {
+#if defined(INGOT_SIMULATED)
+  if (reinterpret_cast<unsigned long long>(address) % bytes != 0) __builtin_trap();
+#endif
+}
