@@ -1,0 +1,13 @@
+#pragma once
+
+#include "arguments.h"
+#include "ingot/program.h"
+
+namespace ingot::cli {
+
+/// A request for a program with these inputs: from the files that `--input` names, and otherwise generated.
+/// Prints where each came from.
+Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& arguments,
+                   const Options& options);
+
+}  // namespace ingot::cli

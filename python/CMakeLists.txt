@@ -1,0 +1,21 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
+nanobind_add_module(ingot_python NB_DOMAIN ingot NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP ${sources})
+target_compile_options(nanobind-static PRIVATE -O2)
+target_link_libraries(ingot_python PRIVATE ingot ingot_flags)
+target_link_options(ingot_python PRIVATE LINKER:--exclude-libs,ALL)
+
+# The extension is built beside links to the Python sources, which makes this build folder importable.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/ingot)
+set_target_properties(ingot_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB scripts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ingot CONFIGURE_DEPENDS ingot/*.py ingot/*.pyi ingot/py.typed)
+foreach(script ${scripts})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ingot/${script} ${package}/${script} SYMBOLIC)
+endforeach()
+
+install(TARGETS ingot_python LIBRARY DESTINATION ingot COMPONENT wheel EXCLUDE_FROM_ALL)

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "ingot/model.h"
+#include "ingot/tensor.h"
+#include "tensor/device.h"
+
+namespace ingot::python {
+
+namespace nb = nanobind;
+
+/// Python's ingot.Tensor.
+struct Array {
+  Tensor tensor;
+  /// The stream on which the elements may still be being written.
+  std::optional<Stream> producer;
+
+  /// Makes the elements safe to use in work queued on `consumer`, or with none, anywhere.
+  void wait(std::optional<Stream> consumer = std::nullopt) const;
+};
+
+/// What a borrowed array is needed for.
+struct Use {
+  /// For errors: "input" and "x".
+  std::string_view role;
+  std::string_view name;
+  /// Work queued on this stream sees what the array's library has queued so far.
+  Stream stream = 0;
+  bool writes = false;
+};
+
+/// A tensor over the memory of any array, which it keeps alive. Throws an InputError.
+Tensor borrow(nb::handle object, const Use& use);
+
+/// An owner that any thread may drop, with or without the GIL: `release(resource)` runs with it, at once or
+/// soon after. Dropping never waits for the GIL, so it is safe under a lock.
+std::shared_ptr<void> python_owner(void* resource, void (*release)(void*));
+/// Releases what has been dropped without the GIL so far.
+void release_dropped_owners();
+
+/// `open_device`, remembered.
+const std::shared_ptr<Device>& device_of(const std::string& platform, int ordinal);
+
+/// The struct module's format for the type, or null if it has none.
+const char* buffer_format(DType type);
+nb::object numpy_dtype(DType type);
+nb::tuple to_tuple(const Extents& sizes);
+/// Text from a model need not be valid UTF-8.
+nb::str to_str(std::string_view bytes);
+/// A list of ingot.ValueInfo.
+nb::list describe(const std::vector<ValueInfo>& values);
+
+void bind_tensor(nb::module_& module);
+void bind_compile(nb::module_& module);
+void bind_program(nb::module_& module);
+
+}  // namespace ingot::python

@@ -1,0 +1,234 @@
+#include "dlpack.h"
+
+#include <type_traits>
+
+#include "base/check.h"
+#include "dlpack_abi.h"
+
+namespace ingot::python::dlpack {
+namespace {
+
+using namespace nb::literals;
+
+struct TypeCode {
+  DType dtype;
+  std::uint8_t code;
+};
+
+constexpr TypeCode type_codes[] = {
+    {DType::f32, 2},     {DType::f16, 2},         {DType::f64, 2},     {DType::bf16, 4},
+    {DType::i64, 0},     {DType::i32, 0},         {DType::i16, 0},     {DType::i8, 0},
+    {DType::i4, 0},      {DType::i2, 0},          {DType::u64, 1},     {DType::u32, 1},
+    {DType::u16, 1},     {DType::u8, 1},          {DType::u4, 1},      {DType::u2, 1},
+    {DType::boolean, 6}, {DType::f8e4m3fn, 10},   {DType::f8e5m2, 12}, {DType::f8e4m3fnuz, 11},
+    {DType::f8e8m0, 14}, {DType::f8e5m2fnuz, 13}, {DType::f6e2m3, 15}, {DType::f6e3m2, 16},
+    {DType::f4e2m1, 17},
+};
+
+struct Platform {
+  std::int32_t kind;
+  const char* name;
+  /// The number by which `__dlpack__` knows the driver's default stream.
+  Stream default_stream;
+};
+
+constexpr Platform platforms[] = {
+    {cuda, "cuda", 1}, {cuda_managed, "cuda", 1}, {rocm, "hip", 0}, {extension, "sim", 0}};
+
+/// Null for the host's memory.
+const Platform* platform_of(std::int32_t kind, const Use& use) {
+  if (kind == cpu || kind == cuda_host || kind == rocm_host) return nullptr;
+  for (const Platform& platform : platforms) {
+    if (platform.kind == kind) return &platform;
+  }
+  fail<InputError>(
+      "{} '{}' is on a device of DLPack type {}, but must be on the host or a GPU that Ingot runs on",
+      use.role, use.name, kind);
+}
+
+const Platform& platform_of(const Device& device) {
+  for (const Platform& platform : platforms) {
+    if (device.platform() == platform.name) return platform;
+  }
+  INGOT_UNREACHABLE();
+}
+
+DType dtype_of(ElementType type, std::uint64_t flags, const Use& use) {
+  const bool is_packed = type.bits < 8 && (flags & Loan::padded_to_bytes) == 0;
+  for (const TypeCode& known : type_codes) {
+    if (known.code == type.code && bits_of(known.dtype) == type.bits && type.lanes == 1 && !is_packed)
+      return known.dtype;
+  }
+  fail<InputError>("{} '{}' has elements that Ingot lacks: DLPack type code {}, {} bits, {} lanes", use.role,
+                   use.name, int{type.code}, int{type.bits}, type.lanes);
+}
+
+/// Takes over a loan, which ends with the tensor's last copy.
+template <class AnyLoan>
+Tensor adopt(AnyLoan* loan, const Use& use) {
+  auto owner = python_owner(loan, [](void* resource) {
+    auto* ended = static_cast<AnyLoan*>(resource);
+    if (ended->release != nullptr) ended->release(ended);
+  });
+  std::uint64_t flags = 0;
+  if constexpr (std::is_same_v<AnyLoan, Loan>) {
+    if (loan->version.major != Version{}.major)
+      fail<InputError>("{} '{}' uses DLPack {}, but Ingot reads version 1", use.role, use.name,
+                       loan->version.major);
+    flags = loan->flags;
+  }
+  if (use.writes && (flags & (Loan::read_only | Loan::copied)) != 0)
+    fail<InputError>("{} '{}' is read-only, but must be writable", use.role, use.name);
+
+  const View& view = loan->view;
+  const Platform* platform = platform_of(view.place.kind, use);
+  return {dtype_of(view.type, flags, use),
+          Extents(view.shape, view.shape + view.rank),
+          view.strides != nullptr ? Extents(view.strides, view.strides + view.rank) : Extents(),
+          static_cast<char*>(view.data) + view.byte_offset,
+          std::move(owner),
+          platform != nullptr ? Memory::device : Memory::host,
+          platform != nullptr ? device_of(platform->name, view.place.ordinal) : nullptr};
+}
+
+template <class AnyLoan>
+Tensor consume(nb::handle capsule, const Use& use) {
+  void* loan = PyCapsule_GetPointer(capsule.ptr(), AnyLoan::capsule_name);
+  if (loan == nullptr || PyCapsule_SetName(capsule.ptr(), AnyLoan::used_capsule_name) != 0)
+    throw nb::python_error();
+  return adopt(static_cast<AnyLoan*>(loan), use);
+}
+
+const ExchangeTable* exchange_table(nb::handle type) {
+  // Requests repeat their types. The reference that is kept stops another type from taking the address.
+  static PyObject* last_type = nullptr;
+  static const ExchangeTable* last_table = nullptr;
+  if (type.ptr() == last_type) return last_table;
+
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), ExchangeTable::capsule_name) == 0) return nullptr;
+  const auto* table =
+      static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), ExchangeTable::capsule_name));
+  while (table != nullptr && table->version.major != Version{}.major) table = table->older;
+  last_table = table;
+  Py_XDECREF(std::exchange(last_type, type.inc_ref().ptr()));
+  return table;
+}
+
+Place place_of(const Tensor& tensor) {
+  if (tensor.on_host()) return {cpu, 0};
+  return {platform_of(*tensor.device()).kind, tensor.device()->ordinal()};
+}
+
+View view_of(const Tensor& tensor) {
+  ElementType type{.bits = static_cast<std::uint8_t>(bits_of(tensor.dtype())), .lanes = 1};
+  for (const TypeCode& known : type_codes) {
+    if (known.dtype == tensor.dtype()) type.code = known.code;
+  }
+  return {.data = tensor.data(),
+          .place = place_of(tensor),
+          .rank = tensor.rank(),
+          .type = type,
+          .shape = const_cast<std::int64_t*>(tensor.shape().data()),
+          .strides = const_cast<std::int64_t*>(tensor.strides().data())};
+}
+
+template <class AnyLoan>
+nb::object make_capsule(const Tensor& tensor, AnyLoan terms) {
+  struct Context {
+    Tensor tensor;
+    AnyLoan loan;
+  };
+  auto* context = new Context{tensor, terms};
+  context->loan.view = view_of(context->tensor);
+  context->loan.context = context;
+  context->loan.release = [](AnyLoan* loan) { delete static_cast<Context*>(loan->context); };
+  return nb::steal(PyCapsule_New(&context->loan, AnyLoan::capsule_name, [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, AnyLoan::capsule_name) == 0) return;  // A consumer has renamed it.
+    auto* loan = static_cast<AnyLoan*>(PyCapsule_GetPointer(capsule, AnyLoan::capsule_name));
+    loan->release(loan);
+  }));
+}
+
+void wait_for_consumer(const Array& array, nb::handle stream) {
+  if (array.tensor.on_host()) return array.wait();
+  constexpr std::int64_t unordered = -1;
+  const std::int64_t number = stream.is_none() ? 0 : nb::cast<std::int64_t>(stream);
+  if (number == unordered) return;
+  const auto consumer = static_cast<Stream>(number);
+  array.wait(consumer == platform_of(*array.tensor.device()).default_stream ? 0 : consumer);
+}
+
+Tensor copy_of(const Tensor& tensor, bool to_host) {
+  const nb::gil_scoped_release unlocked;
+  Tensor result = to_host ? Tensor::empty(tensor.dtype(), tensor.shape())
+                          : tensor.device()->allocate(tensor.dtype(), tensor.shape(), Memory::device, 0);
+  copy(tensor, result);
+  return result;
+}
+
+}  // namespace
+
+std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
+  const ExchangeTable* table = exchange_table(object.type());
+  if (table == nullptr) return std::nullopt;
+  Loan* loan = nullptr;
+  if (table->lend(object.ptr(), &loan) != 0) throw nb::python_error();
+  Tensor tensor = adopt(loan, use);
+  if (tensor.on_host()) return tensor;
+  void* stream = nullptr;
+  if (table->current_stream(loan->view.place.kind, loan->view.place.ordinal, &stream) != 0)
+    throw nb::python_error();
+  if (reinterpret_cast<Stream>(stream) != use.stream) return std::nullopt;
+  return tensor;
+}
+
+Tensor borrow_capsule(nb::handle object, const Use& use) {
+  // PyTorch lends no tensor that requires a gradient.
+  const bool has_gradient = nb::getattr(object, "requires_grad", nb::none()).ptr() == Py_True;
+  const nb::object source = has_gradient ? object.attr("detach")() : nb::borrow(object);
+  const nb::int_ kind(source.attr("__dlpack_device__")()[0]);
+  nb::object stream = nb::none();
+  if (const Platform* platform = platform_of(nb::cast<std::int32_t>(kind), use))
+    stream = nb::int_(use.stream != 0 ? use.stream : platform->default_stream);
+
+  nb::object capsule;
+  try {
+    const nb::tuple version = nb::make_tuple(Version{}.major, Version{}.minor);
+    capsule = source.attr("__dlpack__")("stream"_a = stream, "max_version"_a = version);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    capsule = source.attr("__dlpack__")("stream"_a = stream);  // The protocol before version 1.
+  }
+  if (PyCapsule_IsValid(capsule.ptr(), Loan::capsule_name) != 0) return consume<Loan>(capsule, use);
+  return consume<LegacyLoan>(capsule, use);
+}
+
+nb::tuple place_of(const Array& array) {
+  const Place place = place_of(array.tensor);
+  return nb::make_tuple(place.kind, place.ordinal);
+}
+
+nb::object lend(const Array& array, nb::handle stream, nb::handle max_version, nb::handle place,
+                nb::handle copy) {
+  const bool moves = !place.is_none() && !place.equal(place_of(array));
+  if (moves && !place.equal(nb::make_tuple(std::int32_t{cpu}, 0)))
+    throw nb::buffer_error("a Tensor can be exported only to its own device or to the host");
+  if (moves && copy.ptr() == Py_False) throw nb::buffer_error("exporting to the host needs a copy");
+  const bool copies = moves || copy.ptr() == Py_True;
+  if (copies) {
+    array.wait();
+  } else {
+    wait_for_consumer(array, stream);
+  }
+  const Tensor tensor = copies ? copy_of(array.tensor, moves || array.tensor.on_host()) : array.tensor;
+
+  const bool is_padded = bits_of(tensor.dtype()) < 8;
+  if (!max_version.is_none() && nb::cast<int>(max_version[0]) >= 1)
+    return make_capsule(tensor,
+                        Loan{.flags = (copies ? Loan::copied : 0) | (is_padded ? Loan::padded_to_bytes : 0)});
+  if (is_padded) throw nb::buffer_error("elements narrower than a byte need DLPack 1.1 or later");
+  return make_capsule(tensor, LegacyLoan{});
+}
+
+}  // namespace ingot::python::dlpack

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "binding.h"
+
+/// The DLPack protocol, version 1.3, in both directions.
+namespace ingot::python::dlpack {
+
+/// Borrows through the table of C functions that the object's type may offer. Gives nothing if there is no
+/// table, or if the producer works on another stream, since only `borrow_capsule` can order two streams.
+std::optional<Tensor> borrow_directly(nb::handle object, const Use& use);
+/// Borrows through `__dlpack__`.
+Tensor borrow_capsule(nb::handle object, const Use& use);
+
+/// `__dlpack_device__`.
+nb::tuple place_of(const Array& array);
+/// `__dlpack__`.
+nb::object lend(const Array& array, nb::handle stream, nb::handle max_version, nb::handle place,
+                nb::handle copy);
+
+}  // namespace ingot::python::dlpack

@@ -1,0 +1,142 @@
+#include "ingot/program.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/check.h"
+#include "binding.h"
+
+namespace ingot::python {
+namespace {
+
+using namespace nb::literals;
+
+/// Calls `visit(name, value)` for each item of a mapping with string keys.
+template <class Visit>
+void for_each_named(nb::handle mapping, std::string_view argument, Visit visit) {
+  nb::dict items = nb::isinstance<nb::dict>(mapping) ? nb::borrow<nb::dict>(mapping) : nb::dict();
+  if (!items.is(mapping)) {
+    if (!nb::hasattr(mapping, "keys"))
+      fail<InputError>("{} is of type {}, but must be a dict keyed by name", argument,
+                       nb::inst_name(mapping).c_str());
+    items.update(mapping);
+  }
+  for (const auto [key, value] : items) {
+    std::string name;
+    if (!nb::try_cast(key, name))
+      fail<InputError>("{} has the key {}, but its keys must be names", argument, nb::repr(key).c_str());
+    visit(name, value);
+  }
+}
+
+Datum read_datum(nb::handle value, const Use& use) {
+  if (value.is_none()) return {};
+  if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) return borrow(value, use);
+  std::vector<Tensor> sequence;
+  for (const nb::handle item : value)
+    sequence.push_back(borrow(item, {"an item of the sequence", use.name, use.stream}));
+  return sequence;
+}
+
+Inputs read_inputs(nb::handle mapping, Stream stream) {
+  Inputs inputs;
+  for_each_named(mapping, "inputs", [&](const std::string& name, nb::handle value) {
+    inputs.emplace(name, read_datum(value, {"input", name, stream}));
+  });
+  return inputs;
+}
+
+RunOptions read_run_options(nb::handle out, nb::handle stream) {
+  RunOptions options;
+  if (!stream.is_none() && !nb::try_cast(stream, options.stream.emplace())) {
+    fail<InputError>("stream is {}, but must be a driver's handle, such as a torch stream's cuda_stream",
+                     nb::repr(stream).c_str());
+  }
+  if (!out.is_none()) {
+    for_each_named(out, "out", [&](const std::string& name, nb::handle value) {
+      options.out.emplace(name,
+                          borrow(value, {"the buffer for output", name, options.stream.value_or(0), true}));
+    });
+  }
+  return options;
+}
+
+nb::object to_python(Datum&& datum, std::optional<Stream> producer) {
+  if (auto* tensor = std::get_if<Tensor>(&datum)) return nb::cast(Array{std::move(*tensor), producer});
+  auto* sequence = std::get_if<std::vector<Tensor>>(&datum);
+  if (sequence == nullptr) return nb::none();
+  nb::list items;
+  for (Tensor& item : *sequence) items.append(Array{std::move(item), producer});
+  return items;
+}
+
+nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::handle stream) {
+  const RunOptions options = read_run_options(out, stream);
+  const Inputs inputs = read_inputs(arrays, options.stream.value_or(0));
+  Outputs outputs;
+  {
+    const nb::gil_scoped_release unlocked;
+    outputs = program.run(inputs, options);
+  }
+  release_dropped_owners();
+  nb::dict result;
+  for (auto& [name, datum] : outputs) result[to_str(name)] = to_python(std::move(datum), options.stream);
+  return result;
+}
+
+void warmup(const Program& program, nb::handle mapping) {
+  std::map<std::string, Extents> shapes;
+  if (!mapping.is_none()) {
+    for_each_named(mapping, "shapes", [&](const std::string& name, nb::handle sizes) {
+      if (!nb::try_cast(sizes, shapes[name]))
+        fail<InputError>("the shape of '{}' is {}, but must be a list of sizes", name,
+                         nb::repr(sizes).c_str());
+    });
+  }
+  const nb::gil_scoped_release unlocked;
+  program.warmup(shapes);
+}
+
+nb::list profile(const Program& program, nb::handle arrays) {
+  const Inputs inputs = read_inputs(arrays, 0);
+  std::vector<StepProfile> steps;
+  {
+    const nb::gil_scoped_release unlocked;
+    steps = program.profile(inputs);
+  }
+  const nb::object record = nb::module_::import_("ingot._records").attr("StepProfile");
+  nb::list result;
+  for (const StepProfile& step : steps)
+    result.append(record(to_str(step.name), to_str(step.kernel), step.milliseconds, step.flops, step.bytes));
+  return result;
+}
+
+nb::dict stats(const Program& program) {
+  std::map<std::string, std::int64_t> counts;
+  {
+    const nb::gil_scoped_release unlocked;  // A thread that holds the program's lock may be logging.
+    counts = program.stats();
+  }
+  nb::dict result;
+  for (const auto& [name, count] : counts) result[to_str(name)] = count;
+  return result;
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program", "A compiled model. Many threads may run it at once.")
+      .def_prop_ro("target", &Program::target)
+      .def_prop_ro("inputs", [](const Program& self) { return describe(self.inputs()); })
+      .def_prop_ro("outputs", [](const Program& self) { return describe(self.outputs()); })
+      .def("run", run, "inputs"_a.none(), "out"_a = nb::none(), "stream"_a = nb::none(),
+           "Computes {name: Tensor} from {name: array}, on the device if any input is.\n\n"
+           "`out` names buffers to write outputs into. With `stream`, a driver's handle, it returns once the "
+           "work is queued there.")
+      .def("warmup", warmup, "shapes"_a = nb::none(), "Prepares the plan for inputs of these shapes.")
+      .def("profile", profile, "inputs"_a.none(), "Times each step of the plan for these inputs, alone.")
+      .def("stats", stats, "Counts what the program has done so far, and the memory that it holds.")
+      .attr("__module__") = "ingot";
+}
+
+}  // namespace ingot::python

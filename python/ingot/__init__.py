@@ -1,0 +1,44 @@
+"""Ingot compiles a trained model into a program that runs fast on a GPU or a CPU."""
+
+from ingot import _setup
+from ingot._compile import compile, read_onnx
+from ingot._core import Model, Program, Tensor, describe_target, supported_operators, to_device
+from ingot._errors import (
+    DeviceError,
+    Error,
+    FileError,
+    InputError,
+    InternalError,
+    ModelError,
+    OptionError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ingot._records import StepProfile, ValueInfo
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "FileError",
+    "InputError",
+    "InternalError",
+    "Model",
+    "ModelError",
+    "OptionError",
+    "OutOfMemoryError",
+    "Program",
+    "StepProfile",
+    "Tensor",
+    "UnsupportedError",
+    "ValueInfo",
+    "compile",
+    "describe_target",
+    "read_onnx",
+    "supported_operators",
+    "to_device",
+]
+
+_setup.add_library_folders()
+_setup.route_log()

@@ -1,0 +1,85 @@
+"""Reading and compiling models."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+from ingot import _core
+from ingot._core import Model, Program
+from ingot._errors import ModelError
+
+Path = str | os.PathLike[str]
+
+
+@runtime_checkable
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+Source = Path | bytes | bytearray | memoryview | ModelProto
+
+
+def read_onnx(source: Source, data_folder: Path = "") -> Model:
+    """Reads a file, serialized bytes or an onnx.ModelProto.
+
+    A file's external data is found beside it, and that of the other two in `data_folder`.
+    """
+    if isinstance(source, str | os.PathLike):
+        return _core.read_onnx(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _core.parse_onnx(source, data_folder)
+    if isinstance(source, ModelProto):
+        return _core.parse_onnx(source.SerializeToString(), data_folder)
+    raise ModelError(
+        f"the model is of type {type(source).__name__}, "
+        "but must be a path, bytes, an onnx.ModelProto or an ingot.Model"
+    )
+
+
+def compile(
+    model: Source | Model,
+    target: str = "auto",
+    *,
+    device: int = 0,
+    threads: int | None = None,
+    precision: str = "fp32",
+    keep_float: Sequence[str] | None = None,
+    io_types: Mapping[str, object] | None = None,
+    outputs: Sequence[str] | None = None,
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    tune: str = "quick",
+    kernels: Sequence[str] | None = None,
+    replay: str | None = None,
+    dump: Path | None = None,
+) -> Program:
+    """Compiles an ONNX model, given as a path, bytes, an onnx.ModelProto or an ingot.Model.
+
+    Args:
+        target: "auto", "ref", "cpu" or "cuda"; with a chip, as in "cuda:sm_90", no device is needed.
+        device: Which GPU.
+        threads: For CPU work; by default, one for each processor.
+        precision: "fp32", "tf32", "fp16" or "bf16".
+        keep_float: Shell patterns for the names of nodes that keep their precision.
+        io_types: New types for inputs and outputs, such as {"x": "float16"}.
+        outputs: Values of the model to return instead of its own outputs.
+        shapes: Fixes symbolic sizes, by input or by symbol: {"x": [8, 3, 224, 224]} or {"batch": 8}.
+        tune: "none", "quick" or "exhaustive".
+        kernels: Limits the candidates to any of "portable", "native" and "vendor".
+        replay: "off", "straight" (all but loops) or "all"; by default, the platform's choice.
+        dump: A folder for the IR after each pass, kernel sources and code objects.
+    """
+    options = {
+        "target": target,
+        "device": device,
+        "threads": threads,
+        "precision": precision,
+        "keep_float": keep_float,
+        "io_types": io_types,
+        "outputs": outputs,
+        "shapes": shapes,
+        "tune": tune,
+        "kernels": kernels,
+        "replay": replay,
+        "dump": dump,
+    }
+    return _core.compile(model if isinstance(model, Model | str | os.PathLike) else read_onnx(model), options)

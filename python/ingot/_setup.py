@@ -1,0 +1,32 @@
+"""Connects the extension to the Python environment that it runs in."""
+
+import atexit
+import logging
+import os
+import sys
+from pathlib import Path
+
+from ingot import _core
+
+_logger = logging.getLogger("ingot")
+
+
+def add_library_folders() -> None:
+    """Tells Ingot where pip and conda put NVRTC, cuDNN and oneDNN, which it loads when first needed."""
+    nvidia = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/lib"))]
+    for folder in (*nvidia, Path(sys.prefix) / "lib"):
+        _core.add_library_folder(os.fsencode(folder.absolute()))
+
+
+def route_log() -> None:
+    if os.environ.get("INGOT_LOG"):
+        _logger.setLevel(logging.DEBUG)  # The extension has already applied that level.
+    _core.route_log(True)
+    atexit.register(_core.route_log, False)
+
+
+def log(level: int, message: str) -> None:
+    if _logger.hasHandlers():
+        _logger.log(level, "%s", message)
+    elif _logger.isEnabledFor(level):  # The handler of last resort would drop all below a warning.
+        print(f"ingot {logging.getLevelName(level).lower()}: {message}", file=sys.stderr)

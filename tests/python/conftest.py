@@ -1,0 +1,54 @@
+import functools
+
+import pytest
+
+import ingot
+
+TARGETS = ("ref", "cpu", "sim", "cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--targets", default=",".join(TARGETS), help="the targets to test on (default: %(default)s)"
+    )
+
+
+def chosen_targets(config):
+    return config.getoption("--targets").split(",")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes long or downloads a model; runs only with --slow")
+    if unknown := sorted(set(chosen_targets(config)) - set(TARGETS)):
+        raise pytest.UsageError(f"--targets has {', '.join(unknown)}, but takes any of {', '.join(TARGETS)}")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Skips slow tests, and drops those whose `target` parameter was not chosen."""
+    others = set(TARGETS) - set(chosen_targets(config))
+    kept, dropped = [], []
+    for item in items:
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        (dropped if target in others else kept).append(item)
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow to run it"))
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+@functools.cache
+def why_absent(target):
+    try:
+        ingot.describe_target(target)
+    except (ingot.DeviceError, ingot.OptionError) as error:  # Only test builds know the name "sim".
+        return f"no {target} target: {error}"
+    return None
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Each target in turn. For fewer: @pytest.mark.parametrize("target", [...], indirect=True)."""
+    if reason := why_absent(request.param):
+        pytest.skip(reason)
+    return request.param
