@@ -50,6 +50,27 @@ INGOT_DEVICE unsigned max_of_half_pairs(unsigned a, unsigned b) {
 #endif
 }
 
+/// `pack_halves` of the values' maxima with zero.
+INGOT_DEVICE unsigned pack_rectified_halves(float low, float high) {
+#if defined(__CUDA_ARCH__)
+  unsigned pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return pack_halves(max_with_nan(low, 0.0F), max_with_nan(high, 0.0F));
+#endif
+}
+
+/// A product that is rounded even if a sum follows it.
+INGOT_DEVICE float rounded_product(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  return __fmul_rn(a, b);
+#else
+  const volatile float product = a * b;
+  return product;
+#endif
+}
+
 /// The top half of the 64-bit product.
 INGOT_DEVICE unsigned multiply_high(unsigned a, unsigned b) {
 #if defined(__CUDA_ARCH__)

@@ -1,0 +1,150 @@
+#include "targets/gpu/loops/point_code.h"
+
+#include "base/check.h"
+#include "targets/gpu/loops/arithmetic.h"
+
+namespace ingot::gpu {
+namespace {
+
+using Kind = Instruction::Kind;
+
+/// Whether the slightest change in an operand can change the result by much.
+bool has_jumps(const Instruction& instruction) {
+  if (instruction.kind == Kind::cast) return !is_float(instruction.dtype);
+  if (instruction.kind != Kind::map) return false;
+  const Fn fn = instruction.fn;
+  return gives_boolean(fn) || (fn >= Fn::sign && fn <= Fn::round) || fn == Fn::rem;
+}
+
+std::vector<bool> feeding_jumps(const Fused& fused) {
+  std::vector<bool> feeds(fused.instructions.size());
+  for (int number = static_cast<int>(feeds.size()) - 1; number >= 0; --number) {
+    const Instruction& instruction = fused.instructions[number];
+    if (!feeds[number] && !has_jumps(instruction)) continue;
+    for (const int operand : instruction.operands) feeds[operand] = true;
+  }
+  return feeds;
+}
+
+/// Values that are only moved keep their stored bits, which spares conversions and keeps NaNs as they are.
+std::vector<bool> stored_forms(const Fused& fused) {
+  std::vector<bool> stored;
+  for (const Instruction& instruction : fused.instructions) {
+    const Kind kind = instruction.kind;
+    const bool selects_stored = kind == Kind::map && instruction.fn == Fn::select &&
+                                stored[instruction.operands[1]] && stored[instruction.operands[2]];
+    stored.push_back(selects_stored || kind == Kind::load || kind == Kind::literal || kind == Kind::cast ||
+                     kind == Kind::bitcast);
+  }
+  return stored;
+}
+
+}  // namespace
+
+std::string variable(int instruction) { return text("v{}", instruction); }
+
+std::vector<bool> needed_by(const Fused& fused, const std::vector<int>& targets, bool through_loads) {
+  std::vector<bool> needed(fused.instructions.size());
+  for (const int target : targets) needed[target] = true;
+  for (int number = static_cast<int>(needed.size()) - 1; number >= 0; --number) {
+    const Instruction& instruction = fused.instructions[number];
+    if (!needed[number] || instruction.kind == Kind::reduce) continue;
+    if (instruction.kind == Kind::load && !through_loads) continue;
+    for (const int read : reads_of(instruction)) needed[read] = true;
+  }
+  return needed;
+}
+
+PointCode::PointCode(const Fused& fused, KernelWriter& writer, int row_points)
+    : fused_(fused),
+      writer_(writer),
+      row_points_(row_points),
+      stored_form_(stored_forms(fused)),
+      must_be_accurate_(feeding_jumps(fused)) {}
+
+std::string PointCode::statements(const std::vector<int>& targets) {
+  const std::vector<bool> needed = needed_by(fused_, targets, /*through_loads=*/false);
+  std::string code;
+  for (int number = 0; number < std::ssize(needed); ++number) {
+    if (!needed[number] || fused_.instructions[number].kind == Kind::literal) continue;
+    // A definition may add arguments and faults to the kernel, so each is written once.
+    if (!definitions_.contains(number)) definitions_[number] = definition(number);
+    code += definitions_[number];
+  }
+  return code;
+}
+
+std::string PointCode::value(int number) const {
+  const Instruction& instruction = fused_.instructions[number];
+  if (instruction.kind == Kind::literal) return literal_value(instruction.value);
+  return stored_form_[number] ? text("decode({})", variable(number)) : variable(number);
+}
+
+std::string PointCode::element(int number) const {
+  const Instruction& instruction = fused_.instructions[number];
+  if (instruction.kind == Kind::literal) return literal_element(instruction.value);
+  if (stored_form_[number]) return variable(number);
+  return text("encode<{}>({})", storage_type(instruction.dtype), variable(number));
+}
+
+std::string PointCode::definition(int number) {
+  const Instruction& instruction = fused_.instructions[number];
+  const std::string stored = storage_type(instruction.dtype);
+  const auto define = [&](const std::string& expression) {
+    return text("      const {} {} = {};\n", stored_form_[number] ? stored : value_type(instruction.dtype),
+                variable(number), expression);
+  };
+  const int first = instruction.operands.empty() ? -1 : instruction.operands[0];
+  switch (instruction.kind) {
+    case Kind::load:
+    case Kind::position: return define(sources_.at(number));
+    case Kind::result: return define("results[e]");
+    case Kind::reduce: return define(text("totals.{}.values[e / {}]", variable(number), row_points_));
+    case Kind::bitcast: return define(text("bit_cast<{}>({})", stored, element(first)));
+    case Kind::random:
+      return define(text("fn::random_unit({}, {}, {})",
+                         writer_.argument(Dim(static_cast<std::int64_t>(instruction.seed))),
+                         writer_.run_count(), value(first)));
+    case Kind::cast: {
+      // Truncation would magnify the digits that a 16-bit float carries beyond its type.
+      const std::string operand = has_jumps(instruction) ? text("decode({})", element(first)) : value(first);
+      return define(text("encode<{}>({})", stored,
+                         cast_expression(fused_.instructions[first].dtype, instruction.dtype,
+                                         instruction.saturate, operand)));
+    }
+    case Kind::check_index: {
+      const std::string index = value(first);
+      const std::string limit = value(instruction.operands[1]);
+      const std::string outside = text("({0} < -{1} || {0} >= {1})", index, limit);
+      return fault_if(number, outside, "an index is out of range") +
+             define(text("{0} ? 0 : {1} < 0 ? {1} + {2} : {1}", outside, index, limit));
+    }
+    case Kind::map: {
+      const bool can_fault =
+          (instruction.fn == Fn::div || instruction.fn == Fn::rem) && !is_float(instruction.dtype);
+      const std::string check =
+          can_fault ? fault_if(number, value(instruction.operands[1]) + " == 0", "integer division by zero")
+                    : "";
+      return check + define(map_definition(number));
+    }
+    default: INGOT_UNREACHABLE();
+  }
+}
+
+std::string PointCode::map_definition(int number) {
+  const Instruction& instruction = fused_.instructions[number];
+  std::vector<std::string> operands;
+  for (const int operand : instruction.operands) {
+    operands.push_back(stored_form_[number] && !operands.empty() ? element(operand) : value(operand));
+  }
+  return map_expression(instruction.fn, fused_.instructions[instruction.operands.back()].dtype, operands,
+                        !must_be_accurate_[number]);
+}
+
+std::string PointCode::fault_if(int number, const std::string& condition, const std::string& cause) {
+  const Origin& origin = fused_.instructions[number].origin;
+  return text("      if ({}) {}\n", condition,
+              writer_.fault(origin ? text("node '{}': {}", *origin, cause) : cause));
+}
+
+}  // namespace ingot::gpu
