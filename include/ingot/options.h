@@ -37,11 +37,17 @@ struct Options {
   std::map<std::string, Extents> input_shapes;
   /// Fixes symbolic sizes, by symbol name.
   std::map<std::string, std::int64_t> symbol_sizes;
+  /// Sizes that a request's batch is padded up to, where rows are shown not to affect each other.
+  std::vector<std::int64_t> batch_buckets;
   Tune tune = Tune::quick;
   /// Limits the candidates for matmul, convolution and attention. Empty allows all.
   std::vector<KernelFamily> kernels;
   /// By default, the platform's choice.
   std::optional<Replay> replay;
+  /// Small host inputs go to the device in one transfer, and small outputs come back in one.
+  bool coalesce_io = true;
+  /// Bytes of working memory that the requests in flight may hold together. Past it, they wait their turn.
+  std::optional<std::int64_t> memory_limit;
   /// A folder for the IR after each pass, kernel sources and code objects.
   std::filesystem::path dump;
 };

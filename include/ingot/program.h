@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -60,12 +61,24 @@ class Program {
   std::vector<StepProfile> profile(const Inputs& inputs) const;
   std::map<std::string, std::int64_t> stats() const;
 
+  /// Writes the file by rename, so that a reader sees the old one or the new one, whole.
+  void save(const std::filesystem::path& file) const;
+  /// What `save` writes.
+  std::string serialize() const;
+
  private:
   std::shared_ptr<Impl> impl_;
 };
 
 Program compile(Model model, const Options& options = {});
 Program compile(const std::filesystem::path& onnx_file, const Options& options = {});
+
+/// A saved program, compiled again with the options that it was saved with. `target` and `device` replace
+/// theirs.
+Program load(const std::filesystem::path& file, const std::optional<std::string>& target = {},
+             std::optional<int> device = {});
+Program deserialize(std::string_view bytes, const std::optional<std::string>& target = {},
+                    std::optional<int> device = {});
 
 /// The name of the device that `target` would run on. Throws a DeviceError if there is none.
 std::string describe_target(const std::string& target, int device = 0);
