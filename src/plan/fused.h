@@ -72,6 +72,12 @@ struct Fused {
 /// The instructions that `instruction` reads: its operands, index and guard.
 std::vector<int> reads_of(const Instruction& instruction);
 
+/// Transposes the loop's shape and all its views.
+void permute_axes(Fused& fused, const AxisOrder& order);
+
+/// Keeps only the instructions that some store needs. With no reduced axes, a reduction becomes its operand.
+void drop_unused(Fused& fused);
+
 /// Puts the axes in the order that the loop's memory has them, fastest last (kept and reduced axes each among
 /// themselves), and merges all that can be. The rank may become 0.
 void canonicalize(Fused& fused);

@@ -1,0 +1,114 @@
+#include "plan/instruction_builder.h"
+
+#include "base/check.h"
+#include "base/elements.h"
+
+namespace ingot {
+namespace {
+
+using Kind = Instruction::Kind;
+
+/// The float type to calculate in for values of `type`.
+DType working_type(DType type) { return type == DType::f64 ? type : DType::f32; }
+
+}  // namespace
+
+int InstructionBuilder::append(Instruction instruction) {
+  fused_.instructions.push_back(std::move(instruction));
+  return static_cast<int>(fused_.instructions.size()) - 1;
+}
+
+int InstructionBuilder::literal(DType dtype, double value) {
+  return append(
+      {.kind = Kind::literal, .dtype = dtype, .value = Tensor::from_doubles(dtype, {}, {&value, 1})});
+}
+
+int InstructionBuilder::size(const Dim& value) {
+  if (value.is_constant()) {
+    const std::int64_t number = value.sample();
+    return append({.kind = Kind::literal,
+                   .dtype = DType::i64,
+                   .value = Tensor::from_integers(DType::i64, {}, {&number, 1})});
+  }
+  const View everywhere{-1, DType::i64, fused_.shape, std::vector<Dim>(fused_.shape.size()), value};
+  return append({.kind = Kind::position, .dtype = DType::i64, .view = everywhere});
+}
+
+int InstructionBuilder::map(Fn fn, std::vector<int> operands, Origin origin) {
+  const DType dtype = gives_boolean(fn) ? DType::boolean : type_of(operands.back());
+  return append({.kind = Kind::map,
+                 .dtype = dtype,
+                 .operands = std::move(operands),
+                 .fn = fn,
+                 .origin = std::move(origin)});
+}
+
+int InstructionBuilder::cast(int value, DType to, bool saturate) {
+  if (type_of(value) == to && !saturate) return value;
+  return append({.kind = Kind::cast, .dtype = to, .operands = {value}, .saturate = saturate});
+}
+
+int InstructionBuilder::reduce(Combine combine, int value) {
+  return append({.kind = Kind::reduce, .dtype = type_of(value), .operands = {value}, .combine = combine});
+}
+
+int InstructionBuilder::compute(const Node& node, const std::vector<int>& operands) {
+  const int x = operands.at(0);
+  if (const auto* o = node.as<op::Elementwise>()) return map(o->fn, operands, node.origin);
+  if (const auto* o = node.as<op::Cast>()) return cast(x, o->to, o->saturate);
+  if (const auto* o = node.as<op::Bitcast>())
+    return append({.kind = Kind::bitcast, .dtype = o->to, .operands = {x}});
+  if (const auto* o = node.as<op::Quantize>()) return quantize(*o, x, operands[1], operands[2]);
+  if (node.as<op::Dequantize>()) return dequantize(x, operands[1], operands[2]);
+  if (const auto* o = node.as<op::Reduce>()) return reduce(o->combine, x);
+  if (const auto* o = node.as<op::Softmax>()) return softmax(*o, x);
+  if (const auto* o = node.as<op::Normalize>()) return normalize(*o, node.types[0].shape, x);
+  const int limit = size(std::get<op::CheckIndex>(node.op).limit);
+  return append(
+      {.kind = Kind::check_index, .dtype = DType::i64, .operands = {x, limit}, .origin = node.origin});
+}
+
+int InstructionBuilder::quantize(const op::Quantize& quantize, int x, int scale, int zero) {
+  const DType to = type_of(zero);
+  const DType narrow = type_of(x);
+  const DType wide = bits_of(to) > 16 ? DType::f64 : working_type(narrow);
+  // The quotient is rounded to x's type, as it would be if that division stood alone.
+  const int exact = map(Fn::div, {cast(x, working_type(narrow)), cast(scale, working_type(narrow))});
+  const int quotient = cast(cast(exact, narrow), wide);
+  if (is_float(to)) return cast(map(Fn::add, {quotient, cast(zero, wide)}), to, quantize.saturate);
+  const int sum = map(Fn::add, {map(Fn::round, {quotient}), cast(zero, wide)});
+  const int raised = map(Fn::max, {sum, literal(wide, lowest_value(to))});
+  return cast(map(Fn::min, {raised, literal(wide, largest_value(to))}), to);
+}
+
+int InstructionBuilder::dequantize(int q, int scale, int zero) {
+  const DType wide = working_type(type_of(scale));
+  const DType exact = is_integer(type_of(q)) && bits_of(type_of(q)) > 16 ? DType::i64 : wide;
+  const int centered = cast(map(Fn::sub, {cast(q, exact), cast(zero, exact)}), wide);
+  return cast(map(Fn::mul, {centered, cast(scale, wide)}), type_of(scale));
+}
+
+int InstructionBuilder::softmax(const op::Softmax& softmax, int x) {
+  const int shifted = map(Fn::sub, {x, reduce(Combine::max, x)});
+  const int weight = map(Fn::exp, {shifted});
+  const int total = reduce(Combine::sum, weight);
+  if (softmax.log) return map(Fn::sub, {shifted, map(Fn::log, {total})});
+  return map(Fn::mul, {weight, map(Fn::div, {literal(type_of(x), 1), total})});
+}
+
+int InstructionBuilder::normalize(const op::Normalize& normalize, const Shape& shape, int x) {
+  const DType wide = working_type(type_of(x));
+  Dim row_length = 1;
+  for (const int axis : normalize.axes) row_length *= shape[axis];
+  const int count = row_length.is_constant() ? literal(wide, static_cast<double>(row_length.sample()))
+                                             : cast(size(row_length), wide);
+  const auto mean = [&](int value) { return map(Fn::div, {reduce(Combine::sum, value), count}); };
+
+  int deviation = cast(x, wide);
+  if (normalize.centered) deviation = map(Fn::sub, {deviation, mean(deviation)});
+  const int variance = mean(map(Fn::mul, {deviation, deviation}));
+  const int scale = map(Fn::rsqrt, {map(Fn::add, {variance, literal(wide, normalize.epsilon)})});
+  return cast(map(Fn::mul, {deviation, scale}), type_of(x));
+}
+
+}  // namespace ingot
