@@ -1,0 +1,27 @@
+#include "api/targets.h"
+
+#include "base/check.h"
+#include "runtime/ref_target.h"
+
+namespace ingot {
+
+std::unique_ptr<Target> open_target(const Options& options, Counters& counters) {
+  const std::string& name = options.target;
+  if (name == "ref" || name == "auto") return make_ref_target(counters);
+  fail<OptionError>("target is '{}', but must be one of auto, ref, cpu, cuda, or a chip such as cuda:sm_90",
+                    name);
+}
+
+std::string describe_target(const std::string& target, int device) {
+  const Options options = {.target = target, .device = device};
+  Counters counters;
+  return open_target(options, counters)->description();
+}
+
+std::shared_ptr<Device> open_device(const std::string& target, int device) {
+  const Options options = {.target = target, .device = device};
+  Counters counters;
+  return open_target(options, counters)->device();
+}
+
+}  // namespace ingot

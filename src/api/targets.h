@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plan/target.h"
+
+namespace ingot {
+
+/// The target that `options.target` names. The options and the counters must outlive it. Throws an
+/// OptionError for an unknown name, and a DeviceError for a device that is absent.
+std::unique_ptr<Target> open_target(const Options& options, Counters& counters);
+
+}  // namespace ingot

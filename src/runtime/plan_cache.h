@@ -1,0 +1,93 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/routine.h"
+
+namespace ingot::runtime {
+
+/// All that lowering knows of a request before it reads any data.
+struct Signature {
+  /// (kind, count) for each input, each followed by (dtype, rank) for its tensors.
+  std::vector<std::int64_t> form;
+  /// The size of each free axis, which is the value of the symbol of that number.
+  std::vector<std::int64_t> sizes;
+
+  void add_port(const Port& port);
+  /// The axes that `declared` does not fix are free.
+  void add_tensor(const ValueInfo& declared, DType dtype, const Extents& shape);
+  bool operator==(const Signature&) const = default;
+};
+
+/// One lowering of a model, compiled.
+struct Plan {
+  /// The request that it was lowered for.
+  Signature signature;
+  std::vector<std::int64_t> observed;
+
+  std::shared_ptr<Symbols> symbols;
+  std::vector<std::pair<int, Guard>> guards;
+  Routine routine;
+  /// False if it only reads data, for the next lowering to go on with.
+  bool is_complete = true;
+  std::vector<Port> output_ports;
+  std::vector<TensorType> output_types;
+  mutable std::atomic<std::int64_t> last_used = 0;
+};
+
+/// Runs a model on inputs of any shapes, lowering it whenever no plan so far has guards that they pass. Safe
+/// from many threads.
+class PlanCache {
+ public:
+  /// `inputs` are the model's, with any sizes and types that the options fix.
+  PlanCache(Engine& engine, std::shared_ptr<const Model> model, std::vector<ValueInfo> inputs,
+            Options options);
+
+  /// The arguments must suit the declared inputs. `destinations` go by the model's outputs. The results are
+  /// as `run` of a Routine gives them.
+  Values run(const Values& arguments, const Destinations& destinations, Queue& queue);
+
+  /// The plan for such requests, or null if lowering them needs more data than `observed`.
+  std::shared_ptr<const Plan> prepare(const Signature& signature,
+                                      std::span<const std::int64_t> observed = {});
+
+  Signature signature_of(const Values& arguments) const;
+  /// Lowers without compiling. The graph's first symbols are the signature's sizes.
+  Lowered lower_for(const Signature& signature, std::span<const std::int64_t> observed = {}) const;
+  std::vector<std::shared_ptr<const Plan>> plans() const;
+
+ private:
+  using Plans = std::vector<std::shared_ptr<const Plan>>;
+  struct SignatureHash {
+    std::size_t operator()(const Signature& signature) const;
+  };
+
+  /// `known` holds the signature's sizes and then what has been read.
+  std::shared_ptr<const Plan> find(const Signature& signature, Bindings known, const Plans& excluded) const;
+  std::shared_ptr<const Plan> find_or_build(const Signature& signature, Bindings known,
+                                            const Plans& excluded);
+  std::shared_ptr<const Plan> build(const Signature& signature, Lowered lowered,
+                                    std::span<const std::int64_t> observed);
+  std::shared_ptr<const Plan> last_plan_for(const Signature& signature) const;
+  void remember(const Signature& signature, const std::shared_ptr<const Plan>& plan);
+  std::shared_ptr<PlanCache> body_cache(const std::shared_ptr<const op::HostTask>& task);
+
+  Engine& engine_;
+  const std::shared_ptr<const Model> model_;
+  const std::vector<ValueInfo> inputs_;
+  const Options options_;
+
+  mutable std::mutex mutex_;
+  /// Complete plans only.
+  Plans plans_;
+  std::unordered_map<Signature, std::shared_ptr<const Plan>, SignatureHash> last_plans_;
+  std::atomic<std::int64_t> clock_ = 0;
+  /// Under the engine's `compiling`. Plans of one model share the bodies of its host loops.
+  std::vector<std::pair<const ModelNode*, std::weak_ptr<PlanCache>>> bodies_;
+};
+
+}  // namespace ingot::runtime

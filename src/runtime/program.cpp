@@ -1,0 +1,132 @@
+#include <omp.h>
+
+#include "base/check.h"
+#include "base/log.h"
+#include "runtime/interface.h"
+#include "runtime/program_impl.h"
+#include "runtime/results.h"
+
+namespace ingot {
+namespace runtime {
+
+ThreadCount::ThreadCount(std::optional<int> threads) {
+  if (!threads) return;
+  previous_ = omp_get_max_threads();
+  omp_set_num_threads(*threads);
+}
+
+ThreadCount::~ThreadCount() {
+  if (previous_) omp_set_num_threads(*previous_);
+}
+
+}  // namespace runtime
+
+namespace {
+
+const Options& checked(const Options& options) {
+  constexpr int most_threads = 4096;
+  if (options.threads && (*options.threads < 1 || *options.threads > most_threads)) {
+    fail<OptionError>("threads is {}, but must be from 1 to {}", *options.threads, most_threads);
+  }
+  if (options.device < 0) fail<OptionError>("device is {}, but cannot be negative", options.device);
+  return options;
+}
+
+/// Adds what a plan shows of the outputs for every request.
+void refine_outputs(std::vector<ValueInfo>& outputs, const runtime::Plan& plan) {
+  auto type = plan.output_types.begin();
+  for (std::size_t i = 0; i < outputs.size(); type += plan.output_ports[i++].count) {
+    if (plan.output_ports[i].kind != Port::Kind::tensor) continue;
+    outputs[i].dtype = type->dtype;
+    if (plan.symbols->count() > 0) continue;
+    outputs[i].shape.emplace();
+    for (const Dim& size : type->shape) outputs[i].shape->push_back({size.sample(), ""});
+  }
+}
+
+}  // namespace
+
+Program::Impl::Impl(Model source, const Options& options, runtime::OpenTarget open)
+    : model(std::make_shared<const Model>(std::move(source))),
+      inputs(runtime::declared_inputs(*model, options)),
+      outputs(runtime::declared_outputs(*model, options)),
+      engine(checked(options), open),
+      is_offline(engine.is_offline()),
+      plans(engine, model, inputs, options) {
+  require_supported(*model, options);
+}
+
+void Program::Impl::prepare_likely_plan() {
+  const runtime::ThreadCount threads(engine.options.threads);
+  for (const runtime::Signature& guess : runtime::guessed_signatures(inputs)) {
+    try {
+      if (const auto plan = plans.prepare(guess)) refine_outputs(outputs, *plan);
+      return;
+    } catch (const UnsupportedError&) {
+      throw;
+    } catch (const ModelError& error) {
+      if (guess.sizes.empty()) throw;
+      log_at(LogLevel::info, "the guessed sizes {} do not suit the model: {}", guess.sizes, error.what());
+    }
+  }
+}
+
+Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
+                           std::vector<runtime::StageProfile>* profile) {
+  if (is_offline) {
+    fail<DeviceError>("the program was compiled for '{}' with no device, so it cannot run",
+                      engine.options.target);
+  }
+  const runtime::ThreadCount threads(engine.options.threads);
+  const runtime::Values arguments = runtime::checked_arguments(inputs, request);
+  const runtime::Delivery delivery(outputs, options.out, arguments.tensors);
+  runtime::Queue queue(engine, options.stream.value_or(0), delivery.is_all_on_host() && options.out.empty());
+  if (profile != nullptr) queue.start_profile(*profile);
+  Outputs results = delivery.deliver(plans.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
+  if (!options.stream || delivery.is_all_on_host() || delivery.has_host_buffer()) queue.wait();
+  return results;
+}
+
+std::string Program::target() const { return impl_->engine.target->name(); }
+const std::vector<ValueInfo>& Program::inputs() const { return impl_->inputs; }
+const std::vector<ValueInfo>& Program::outputs() const { return impl_->outputs; }
+
+Outputs Program::run(const Inputs& inputs, const RunOptions& options) const {
+  return impl_->run(inputs, options, nullptr);
+}
+
+void Program::warmup(const std::map<std::string, Extents>& shapes) const {
+  const runtime::ThreadCount threads(impl_->engine.options.threads);
+  impl_->plans.prepare(runtime::signature_of_shapes(impl_->inputs, shapes));
+}
+
+std::vector<StepProfile> Program::profile(const Inputs& inputs) const {
+  // The first run settles on a plan, so that the second times no stage that is then abandoned.
+  run(inputs);
+  std::vector<runtime::StageProfile> stages;
+  impl_->run(inputs, {}, &stages);
+  std::vector<StepProfile> steps;
+  for (runtime::StageProfile& stage : stages) {
+    for (StepProfile& step : stage.steps) {
+      step.milliseconds *= static_cast<double>(stage.runs);
+      step.flops *= stage.runs;
+      step.bytes *= stage.runs;
+      steps.push_back(std::move(step));
+    }
+  }
+  return steps;
+}
+
+std::map<std::string, std::int64_t> Program::stats() const {
+  const Counters& counters = impl_->engine.counters;
+  return {{"lowerings", counters.lowerings.load()},
+          {"plans", std::ssize(impl_->plans.plans())},
+          {"kernels_compiled", counters.kernels_compiled.load()},
+          {"launches", counters.launches.load()},
+          {"replays", counters.replays.load()},
+          {"uploads", counters.uploads.load()},
+          {"scratch_bytes", counters.scratch_bytes.load()},
+          {"live_bytes", counters.live_bytes.load()}};
+}
+
+}  // namespace ingot

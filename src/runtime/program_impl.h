@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "ingot/program.h"
+#include "runtime/plan_cache.h"
+
+namespace ingot {
+
+struct Program::Impl {
+  /// Checks the options against the model, and opens the target. Prepares no plan.
+  Impl(Model source, const Options& options, runtime::OpenTarget open);
+
+  /// Prepares the plan for plausible sizes, if the model lowers with them.
+  void prepare_likely_plan();
+  /// Times the stages into `profile`, if it is given.
+  Outputs run(const Inputs& request, const RunOptions& options, std::vector<runtime::StageProfile>* profile);
+
+  const std::shared_ptr<const Model> model;
+  const std::vector<ValueInfo> inputs;
+  std::vector<ValueInfo> outputs;
+  runtime::Engine engine;
+  const bool is_offline;
+  runtime::PlanCache plans;
+};
+
+namespace runtime {
+
+/// Sets the calling thread's OpenMP team size while it lives.
+class ThreadCount {
+ public:
+  explicit ThreadCount(std::optional<int> threads);
+  ThreadCount(const ThreadCount&) = delete;
+  ThreadCount& operator=(const ThreadCount&) = delete;
+  ~ThreadCount();
+
+ private:
+  std::optional<int> previous_;
+};
+
+}  // namespace runtime
+}  // namespace ingot

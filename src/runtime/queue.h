@@ -1,0 +1,96 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "plan/target.h"
+
+namespace ingot::runtime {
+
+using OpenTarget = std::unique_ptr<Target> (*)(const Options&, Counters&);
+using Executables = std::vector<std::shared_ptr<Executable>>;
+
+/// A Program's target, and what all its plans and requests share.
+struct Engine {
+  Engine(Options chosen, OpenTarget open);
+
+  /// True when compiling for a GPU that is absent.
+  bool is_offline() const;
+
+  const Options options;
+  Counters counters;
+  const std::unique_ptr<Target> target;
+  const std::shared_ptr<Device> device;
+  const std::int64_t alignment;
+  /// Held while lowering and compiling.
+  std::mutex compiling;
+
+  /// By stream, what requests have queued and returned without waiting for.
+  std::map<Stream, Executables> unchecked;
+  std::mutex unchecked_mutex;
+};
+
+/// What a profile has seen of one stage.
+struct StageProfile {
+  const Executable* executable = nullptr;
+  std::vector<StepProfile> steps;
+  std::int64_t runs = 0;
+};
+
+/// The work of one request, in one stream's order: allocation, movement, stages, and their faults.
+class Queue {
+ public:
+  /// `results_go_to_host` promises that the request ends by waiting.
+  Queue(Engine& engine, Stream stream, bool results_go_to_host)
+      : engine_(engine), stream_(stream), results_go_to_host_(results_go_to_host) {}
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue();
+
+  Stream stream() const { return stream_; }
+  /// Whether the tensor is in the target's memory.
+  bool is_own(const Tensor& tensor) const;
+  /// Whether a stage can take the tensor as it is: dense, aligned, and in the target's memory.
+  bool is_usable(const Tensor& tensor) const;
+  /// A tensor that is usable.
+  Tensor allocate(DType dtype, Extents shape) const;
+  /// Allocates each of the request's final results that is not defined yet, side by side if one transfer
+  /// can then bring them to the host.
+  void allocate_results(std::span<const TensorType> types, Bindings bindings, std::span<Tensor> results);
+  /// Replaces each tensor that is not usable with a copy that is.
+  void make_usable(std::span<Tensor> tensors);
+  /// Copies between any two places. It may only be queued.
+  void copy(const Tensor& from, const Tensor& to);
+  /// Replaces device tensors with dense host copies, and waits if there were any.
+  void bring_to_host(std::span<Tensor> tensors);
+  Tensor on_host(Tensor tensor);
+
+  void run(const std::shared_ptr<Executable>& executable, const Call& call);
+  /// Waits for the stream, and raises any fault met on it.
+  void wait();
+
+  /// From now on, each stage is timed the first time it runs.
+  void start_profile(std::vector<StageProfile>& profile) { profile_ = &profile; }
+
+ private:
+  bool coalesces() const { return engine_.device && engine_.options.coalesce_io; }
+  std::int64_t padded(std::int64_t bytes) const;
+  void upload_together(const std::vector<Tensor*>& tensors);
+  void add_to_profile(Executable& executable, const Call& call);
+
+  Engine& engine_;
+  const Stream stream_;
+  const bool results_go_to_host_;
+  /// Queued since the last wait.
+  Executables unchecked_;
+  /// Pinned memory that queued copies read.
+  std::vector<Tensor> in_flight_;
+  /// The device memory that `allocate_results` cut small results from.
+  Tensor result_block_;
+  std::vector<StageProfile>* profile_ = nullptr;
+};
+
+}  // namespace ingot::runtime

@@ -1,0 +1,140 @@
+#include "runtime/results.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "runtime/interface.h"
+
+namespace ingot::runtime {
+namespace {
+
+/// The addresses from a tensor's lowest element to just past its highest.
+std::pair<std::intptr_t, std::intptr_t> span_of(const Tensor& tensor) {
+  const auto size = static_cast<std::intptr_t>(size_of(tensor.dtype()));
+  auto low = reinterpret_cast<std::intptr_t>(tensor.data());
+  std::intptr_t high = low + size;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const std::intptr_t reach = (tensor.shape()[axis] - 1) * tensor.strides()[axis] * size;
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low, high};
+}
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  if (a.elements() == 0 || b.elements() == 0 || a.on_host() != b.on_host()) return false;
+  const auto [a_low, a_high] = span_of(a);
+  const auto [b_low, b_high] = span_of(b);
+  return a_low < b_high && b_low < a_high;
+}
+
+void require_writable(const std::string& name, const Tensor& buffer) {
+  if (!buffer.defined()) fail<InputError>("the buffer for output '{}' holds no tensor", name);
+  for (int axis = 0; axis < buffer.rank() && buffer.elements() > 0; ++axis) {
+    if (buffer.shape()[axis] > 1 && buffer.strides()[axis] == 0) {
+      fail<InputError>("the buffer for output '{}' repeats its elements along axis {}", name, axis);
+    }
+  }
+}
+
+void require_fit(const std::string& name, const Port& port, const Tensor* result, const Tensor& buffer) {
+  if (port.kind != Port::Kind::tensor) {
+    fail<InputError>("output '{}' is {}, which cannot be written to a buffer", name,
+                     port.kind == Port::Kind::none ? "empty" : "a sequence");
+  }
+  if (result->dtype() != buffer.dtype() || result->shape() != buffer.shape()) {
+    fail<InputError>("output '{}' is {}, but its buffer is {}", name, *result, buffer);
+  }
+}
+
+}  // namespace
+
+Delivery::Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::string, Tensor>& buffers,
+                   std::span<const Tensor> inputs)
+    : outputs_(outputs) {
+  if (const auto input = std::ranges::find_if_not(inputs, &Tensor::on_host); input != inputs.end()) {
+    device_input_ = &*input;
+    is_all_on_host_ = false;
+  }
+  if (buffers.empty()) return;
+  buffers_.resize(outputs.size());
+  direct_.resize(outputs.size());
+  for (const auto& entry : buffers) {
+    const Tensor& buffer = entry.second;
+    const auto number = std::ranges::find(outputs, entry.first, &ValueInfo::name) - outputs.begin();
+    if (number == std::ssize(outputs)) {
+      fail<InputError>("a buffer is given for '{}', but the outputs are {}", entry.first,
+                       quoted_names(outputs));
+    }
+    require_writable(entry.first, buffer);
+    is_all_on_host_ = is_all_on_host_ && buffer.on_host();
+    buffers_[number] = buffer;
+    const auto overlaps = [&](const Tensor& other) {
+      return &other != &buffer && may_overlap(buffer, other);
+    };
+    if (std::ranges::none_of(inputs, overlaps) &&
+        std::ranges::none_of(buffers, [&](const auto& other) { return overlaps(other.second); })) {
+      direct_[number] = buffer;
+    }
+  }
+}
+
+bool Delivery::has_host_buffer() const {
+  return std::ranges::any_of(buffers_,
+                             [](const Tensor& buffer) { return buffer.defined() && buffer.on_host(); });
+}
+
+Tensor Delivery::owned(Tensor result, Queue& queue) const {
+  const bool is_in_place = device_input_ == nullptr
+                               ? result.on_host()
+                               : !result.on_host() && queue.is_own(*device_input_) == queue.is_own(result);
+  // Inputs, constants and other results each hold a reference to any memory that they share with this one.
+  if (is_in_place && result.is_dense() && result.owner().use_count() == 1) return result;
+  Tensor fresh;
+  if (device_input_ == nullptr) {
+    fresh = Tensor::empty(result.dtype(), result.shape());
+  } else if (queue.is_own(*device_input_)) {
+    fresh = queue.allocate(result.dtype(), result.shape());
+  } else {
+    fresh = device_input_->device()->allocate(result.dtype(), result.shape(), Memory::device, 0);
+  }
+  queue.copy(result, fresh);
+  return fresh;
+}
+
+Outputs Delivery::deliver(Values results, Queue& queue) const {
+  const auto buffer_of = [&](std::size_t i) {
+    return !buffers_.empty() && buffers_[i].defined() ? &buffers_[i] : nullptr;
+  };
+  Tensor* next = results.tensors.data();
+  for (std::size_t i = 0; i < buffers_.size(); next += results.ports[i++].count) {
+    if (buffer_of(i)) require_fit(outputs_[i].name, results.ports[i], next, buffers_[i]);
+  }
+  if (is_all_on_host_ && buffers_.empty()) queue.bring_to_host(results.tensors);
+
+  // A result may be an input that some buffer overlaps, so all are made safe before any buffer is written.
+  Outputs outputs;
+  outputs.reserve(outputs_.size());
+  next = results.tensors.data();
+  for (std::size_t i = 0; i < outputs_.size(); next += results.ports[i++].count) {
+    Datum& datum = outputs.emplace_back(outputs_[i].name, Datum()).second;
+    if (results.ports[i].kind == Port::Kind::sequence) {
+      auto& items = datum.emplace<std::vector<Tensor>>();
+      for (int item = 0; item < results.ports[i].count; ++item)
+        items.push_back(owned(std::move(next[item]), queue));
+    } else if (const Tensor* buffer = buffer_of(i)) {
+      const bool is_there = next->data() == buffer->data() && next->strides() == buffer->strides();
+      if (!is_there && next->owner().use_count() > 1) *next = owned(std::move(*next), queue);
+      if (is_there) *next = {};
+      datum = *buffer;
+    } else if (results.ports[i].kind == Port::Kind::tensor) {
+      datum = owned(std::move(*next), queue);
+    }
+  }
+  next = results.tensors.data();
+  for (std::size_t i = 0; i < buffers_.size(); next += results.ports[i++].count) {
+    if (buffer_of(i) && next->defined()) queue.copy(*next, buffers_[i]);
+  }
+  return outputs;
+}
+
+}  // namespace ingot::runtime

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "ingot/program.h"
+#include "runtime/routine.h"
+
+namespace ingot::runtime {
+
+/// Hands a request's results to its caller: into the caller's buffers, or as tensors that share no memory.
+class Delivery {
+ public:
+  /// Throws an InputError for a buffer that names no output or cannot be written.
+  Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::string, Tensor>& buffers,
+           std::span<const Tensor> inputs);
+
+  /// By output, the buffers that overlap nothing else and so may be computed into.
+  std::span<const Tensor> direct_buffers() const { return direct_; }
+  /// True if no input or buffer is on a device.
+  bool is_all_on_host() const { return is_all_on_host_; }
+  /// True if delivering queues a copy to the host, which must be waited for.
+  bool has_host_buffer() const;
+
+  Outputs deliver(Values results, Queue& queue) const;
+
+ private:
+  Tensor owned(Tensor result, Queue& queue) const;
+
+  const std::vector<ValueInfo>& outputs_;
+  /// By output, or empty if there are none.
+  std::vector<Tensor> buffers_;
+  std::vector<Tensor> direct_;
+  /// The first input that is on a device: results go there too.
+  const Tensor* device_input_ = nullptr;
+  bool is_all_on_host_ = true;
+};
+
+}  // namespace ingot::runtime

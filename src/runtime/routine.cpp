@@ -1,0 +1,190 @@
+#include "runtime/routine.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "ref/evaluate.h"
+
+namespace ingot::runtime {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+/// Nothing when a guard fails.
+using Results = std::optional<Tensors>;
+
+Tensor host_integer(std::int64_t value) { return Tensor::from_integers(DType::i64, {}, {&value, 1}); }
+
+std::int64_t read_integer(const Tensor& tensor, Queue& queue) {
+  return queue.on_host(tensor).to_integers()[0];
+}
+
+bool fits(const Tensor& tensor, const TensorType& type, Bindings bindings) {
+  return tensor.dtype() == type.dtype &&
+         std::ranges::equal(tensor.shape(), type.shape, [&](std::int64_t size, const Dim& dim) {
+           return size == dim.evaluate(bindings);
+         });
+}
+
+/// The inputs must be usable.
+Tensors run_stage(const step::Stage& stage, std::span<const Tensor> inputs, const Destinations& destinations,
+                  Attempt& attempt) {
+  Queue& queue = attempt.queue;
+  Tensors outputs(stage.types.size());
+  for (std::size_t i = 0; i < stage.output_numbers.size() && !destinations.tensors.empty(); ++i) {
+    const Tensor& wanted = destinations.tensors[stage.output_numbers[i]];
+    if (wanted.defined() && fits(wanted, stage.types[i], attempt.bindings) && queue.is_usable(wanted)) {
+      outputs[i] = wanted;
+    }
+  }
+  if (destinations.are_final && !stage.output_numbers.empty()) {
+    queue.allocate_results(stage.types, attempt.bindings, outputs);
+  }
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].defined()) continue;
+    outputs[i] = queue.allocate(stage.types[i].dtype, evaluate(stage.types[i].shape, attempt.bindings));
+  }
+  queue.run(stage.executable, {inputs, outputs, attempt.bindings, queue.stream()});
+  return outputs;
+}
+
+/// Returns whether the guards on the new symbols hold.
+bool bind_symbols(int first_symbol, const std::vector<std::int64_t>& values, Attempt& attempt) {
+  INGOT_CHECK(first_symbol == attempt.bound);
+  attempt.bound += static_cast<int>(values.size());
+  if (std::ssize(attempt.bindings) < attempt.bound) attempt.bindings.resize(attempt.bound);
+  std::ranges::copy(values, attempt.bindings.begin() + first_symbol);
+  return guards_hold(attempt.guards, first_symbol, Bindings(attempt.bindings).first(attempt.bound));
+}
+
+/// Rows `first` to `first + count` of a dense tensor.
+Tensor rows_of(const Tensor& tensor, std::int64_t first, std::int64_t count) {
+  Extents shape = tensor.shape();
+  shape[0] = count;
+  return tensor.strided(std::move(shape), {}, first * tensor.strides()[0]);
+}
+
+Tensors run_loop(const step::Loop& loop, Tensors operands, Attempt& attempt) {
+  Queue& queue = attempt.queue;
+  const std::int64_t trips = read_integer(operands[0], queue);
+  bool go = read_integer(operands[1], queue) != 0;
+  Tensors arguments(std::make_move_iterator(operands.begin() + 1), std::make_move_iterator(operands.end()));
+  for (std::size_t i = 1 + loop.state_count; i < arguments.size(); ++i) {
+    if (loop.body->target_reads[i]) queue.make_usable({&arguments[i], 1});
+  }
+  Tensors scanned;
+  for (const TensorType& type : loop.scanned) {
+    scanned.push_back(queue.allocate(type.dtype, evaluate(type.shape, attempt.bindings)));
+  }
+
+  const std::size_t first_row = 1 + loop.state_count;
+  Tensors rows(first_row + scanned.size());
+  std::int64_t turn = 0;
+  for (; go && turn < trips; ++turn) {
+    arguments[0] = host_integer(turn);
+    for (std::size_t i = 0; i < scanned.size(); ++i) {
+      const Extents& shape = scanned[i].shape();
+      INGOT_CHECK(turn < shape[0]);
+      rows[first_row + i] =
+          scanned[i].strided({shape.begin() + 1, shape.end()}, {}, turn * scanned[i].strides()[0]);
+    }
+    Tensors results = *run(*loop.body, arguments, {rows}, attempt);
+    for (std::size_t i = first_row; i < rows.size(); ++i) {
+      if (results[i].data() != rows[i].data()) queue.copy(results[i], rows[i]);
+    }
+    go = read_integer(results[0], queue) != 0;
+    std::move(results.begin() + 1, results.begin() + 1 + loop.state_count, arguments.begin() + 1);
+  }
+
+  Tensors results(arguments.begin() + 1, arguments.begin() + 1 + loop.state_count);
+  for (Tensor& tensor : scanned) {
+    const Tensor rest = rows_of(tensor, turn, tensor.shape()[0] - turn);
+    queue.copy(Tensor::zeros(rest.dtype(), rest.shape()), rest);
+    results.push_back(std::move(tensor));
+  }
+  results.push_back(host_integer(turn));
+  return results;
+}
+
+Results run_host_call(const step::HostLoop& loop, const Tensors& operands, Attempt& attempt) {
+  const std::vector before(attempt.bindings.begin(), attempt.bindings.begin() + attempt.bound);
+  auto finished = std::ranges::find_if(attempt.finished_loops, [&](const FinishedLoop& earlier) {
+    return earlier.body == loop.body.get() && earlier.bindings_before == before;
+  });
+  if (finished == attempt.finished_loops.end()) {
+    finished = attempt.finished_loops.insert(
+        finished, {loop.body.get(), before, run_host_loop(*loop.task, *loop.body, operands, attempt.queue)});
+  }
+  const std::vector<std::int64_t> record = encode_results(finished->results.ports, finished->results.tensors);
+  const bool agrees =
+      bind_symbols(loop.first_symbol, record, attempt) && std::ssize(record) == loop.symbol_count;
+  return agrees ? Results(finished->results.tensors) : std::nullopt;
+}
+
+Results run_step(const Step& step, Tensors& slots, const Destinations& destinations, Attempt& attempt) {
+  Queue& queue = attempt.queue;
+  Tensors operands;
+  operands.reserve(step.inputs.size());
+  for (const int slot : step.inputs) operands.push_back(slots[slot]);
+  return std::visit(
+      Overloaded{
+          [&](const step::Stage& stage) -> Results {
+            queue.make_usable(operands);
+            // Later stages reuse a large tensor's copy. A small one stays where the host can read it.
+            for (std::size_t i = 0; i < operands.size(); ++i) {
+              Tensor& slot = slots[step.inputs[i]];
+              if (slot.elements() > most_control_elements && slot.data() != operands[i].data())
+                slot = operands[i];
+            }
+            return run_stage(stage, operands, destinations, attempt);
+          },
+          [&](const step::HostMath& math) -> Results {
+            queue.bring_to_host(operands);
+            return ref::evaluate(*math.graph, operands, attempt.bindings);
+          },
+          [&](const step::Read& read) -> Results {
+            const bool agrees =
+                bind_symbols(read.first_symbol, queue.on_host(operands[0]).to_integers(), attempt);
+            return agrees ? Results(Tensors()) : std::nullopt;
+          },
+          [&](const step::Loop& loop) -> Results { return run_loop(loop, std::move(operands), attempt); },
+          [&](const step::Branch& branch) {
+            const Routine& taken = read_integer(operands[0], queue) != 0 ? *branch.if_true : *branch.if_false;
+            return run(taken, std::span(operands).subspan(1), {}, attempt);
+          },
+          [&](const step::HostLoop& loop) { return run_host_call(loop, operands, attempt); },
+      },
+      step.action);
+}
+
+}  // namespace
+
+bool guards_hold(std::span<const std::pair<int, Guard>> guards, int first, Bindings bindings) {
+  auto guard = std::ranges::lower_bound(guards, first, {}, &std::pair<int, Guard>::first);
+  for (; guard != guards.end() && guard->first < std::ssize(bindings); ++guard) {
+    if (!guard->second.holds(bindings)) return false;
+  }
+  return true;
+}
+
+std::optional<std::vector<Tensor>> run(const Routine& routine, std::span<const Tensor> inputs,
+                                       const Destinations& destinations, Attempt& attempt) {
+  if (routine.is_one_stage &&
+      std::ranges::all_of(inputs, [&](const Tensor& input) { return attempt.queue.is_usable(input); })) {
+    return run_stage(std::get<step::Stage>(routine.steps[0].action), inputs, destinations, attempt);
+  }
+  Tensors slots(routine.slot_count);
+  std::ranges::copy(inputs, slots.begin());
+  for (const auto& [slot, tensor] : routine.constants) slots[slot] = tensor;
+  for (const Step& step : routine.steps) {
+    Results results = run_step(step, slots, destinations, attempt);
+    if (!results) return std::nullopt;
+    for (std::size_t i = 0; i < step.outputs.size(); ++i) slots[step.outputs[i]] = std::move((*results)[i]);
+    for (const int slot : step.released) slots[slot] = {};
+  }
+  Tensors outputs;
+  outputs.reserve(routine.outputs.size());
+  for (const int slot : routine.outputs) outputs.push_back(slots[slot]);
+  return outputs;
+}
+
+}  // namespace ingot::runtime
