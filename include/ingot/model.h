@@ -28,6 +28,8 @@ struct ValueInfo {
   std::optional<std::vector<DeclaredDim>> shape;
   bool is_sequence = false;
   bool is_optional = false;
+  /// Names the declared type if Ingot lacks it: "string", "map".
+  std::string unsupported_type;
 };
 
 struct ModelGraph;
@@ -55,6 +57,7 @@ struct ModelGraph {
   std::vector<ValueInfo> outputs;
   /// In an order where each value is defined before it is used.
   std::vector<ModelNode> nodes;
+  /// A tensor of a type that Ingot lacks is undefined, here and as an attribute.
   std::map<std::string, Tensor> initializers;
 };
 

@@ -26,8 +26,23 @@ class OperatorTable {
 const OperatorTable& operator_table();
 /// A node's key in the table.
 std::string qualified_name(const ModelNode& node);
+/// Why an operator is left out by design, or null.
+const char* reason_for_refusing(const ModelNode& node);
 
 // One for each family of operators, in the file of that name. `operator_table` calls them all.
+void add_activations(OperatorTable& table);
+void add_arithmetic(OperatorTable& table);
 void add_control_flow(OperatorTable& table);
+void add_convolution(OperatorTable& table);
+void add_creation(OperatorTable& table);
+void add_indexing(OperatorTable& table);
+void add_matrix(OperatorTable& table);
+void add_normalization(OperatorTable& table);
+void add_pooling(OperatorTable& table);
+void add_quantization(OperatorTable& table);
+void add_reductions(OperatorTable& table);
+void add_resize(OperatorTable& table);
+void add_shapes(OperatorTable& table);
+void add_slicing(OperatorTable& table);
 
 }  // namespace ingot::lowering

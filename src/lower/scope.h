@@ -54,6 +54,16 @@ struct Session {
   std::optional<std::int64_t> observed(int symbol) const;
 };
 
+struct NeededNode {
+  const ModelNode* node;
+  /// Which of its outputs something reads.
+  std::vector<bool> outputs;
+};
+
+/// The nodes that the `wanted` values depend on, in the graph's order.
+std::vector<NeededNode> needed_nodes(const ModelGraph& graph, const std::vector<std::string>& wanted);
+std::vector<std::string> output_names(const ModelGraph& graph);
+
 /// The names of one graph of a model. Names that it lacks are looked up in the scopes around it.
 class Scope {
  public:

@@ -1,0 +1,44 @@
+#include "lower/operators.h"
+
+namespace ingot::lowering {
+
+void OperatorTable::add(const char* name, Lowering lowering) {
+  INGOT_CHECK(entries_.emplace(name, lowering).second);
+}
+
+const OperatorTable& operator_table() {
+  static const OperatorTable table = [] {
+    OperatorTable all;
+    add_activations(all);
+    add_arithmetic(all);
+    add_convolution(all);
+    add_creation(all);
+    add_indexing(all);
+    add_matrix(all);
+    add_normalization(all);
+    add_pooling(all);
+    add_quantization(all);
+    add_reductions(all);
+    add_resize(all);
+    add_shapes(all);
+    add_slicing(all);
+    return all;
+  }();
+  return table;
+}
+
+std::string qualified_name(const ModelNode& node) {
+  return node.domain.empty() ? node.op_type : node.domain + "." + node.op_type;
+}
+
+const char* reason_for_refusing(const ModelNode& node) {
+  if (node.domain.ends_with(".training")) return "Ingot does not train";
+  if (node.domain == "ai.onnx.ml") return "Ingot has no classical machine-learning operators";
+  if (!node.domain.empty()) return nullptr;
+  if (node.op_type == "ImageDecoder") return "Ingot does not decode images";
+  const bool is_text = node.op_type.starts_with("String") || node.op_type == "RegexFullMatch" ||
+                       node.op_type == "TfIdfVectorizer";
+  return is_text ? "Ingot has no string operators" : nullptr;
+}
+
+}  // namespace ingot::lowering

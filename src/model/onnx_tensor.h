@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/files.h"
+#include "ingot/tensor.h"
+
+namespace ingot {
+
+/// Far beyond any real model's, and small enough that work quadratic in the rank does not matter.
+constexpr int most_axes = 64;
+
+struct NamedTensor {
+  std::string name;
+  /// Undefined for a type that Ingot lacks.
+  Tensor tensor;
+};
+
+/// Decodes the tensors of one ONNX model into memory of their own.
+class TensorReader {
+ public:
+  /// `file`, if not null, is the mapped file that the messages lie in.
+  TensorReader(InputFile* file, std::filesystem::path data_folder)
+      : file_(file), data_folder_(std::move(data_folder)) {}
+
+  /// From a TensorProto.
+  NamedTensor read(std::string_view message);
+  /// From a SparseTensorProto.
+  NamedTensor read_sparse(std::string_view message);
+
+ private:
+  struct Fields;
+  Tensor decode(const Fields& fields, DType dtype);
+  Tensor inline_bytes(std::string_view raw, DType dtype, const Extents& shape);
+  Tensor external_bytes(const Fields& fields, DType dtype, const Extents& shape);
+
+  InputFile* file_;
+  std::filesystem::path data_folder_;
+  /// Only the last file stays open, as a model may have one for each of thousands of tensors.
+  std::optional<InputFile> data_file_;
+  std::filesystem::path data_path_;
+};
+
+}  // namespace ingot
