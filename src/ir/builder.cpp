@@ -73,6 +73,7 @@ std::vector<Value> Builder::emit_all(Op op, std::vector<Value> inputs) {
   }
   if (!results.empty() && results[0].node != &node) {
     for (const Value& input : node.inputs) --input.node->uses;
+    node.inputs.clear();
   }
   return results;
 }

@@ -1,0 +1,110 @@
+#include <algorithm>
+
+#include "base/check.h"
+#include "opt/match.h"
+#include "opt/passes.h"
+#include "opt/rewrite.h"
+
+namespace ingot::opt {
+namespace {
+
+/// x with zeros around it: `before` on each axis, and then as many as make up `shape`. What lies past `shape`
+/// is cut off.
+Value fitted(Builder& b, Value x, const std::vector<Dim>& before, const Shape& shape) {
+  std::vector<Dim> after;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const Dim room = shape[axis] - before[axis];
+    if (room.sample() < x.dim(axis).sample()) x = b.slice(x, axis, 0, room);
+    after.push_back(room - x.dim(axis));
+  }
+  return b.emit(op::Pad{before, after}, {x, b.scalar(x.dtype(), 0)});
+}
+
+Value with_channels(Builder& b, Value x, std::int64_t channels) {
+  Shape shape = x.shape();
+  shape[1] = channels;
+  return fitted(b, x, std::vector<Dim>(x.rank(), 0), shape);
+}
+
+/// [n, c, h * rows, w * columns] -> [n, rows * columns * c, h, w]
+Value space_to_depth(Builder& b, Value x, std::int64_t rows, std::int64_t columns) {
+  const Dim height = x.dim(2).sample() / rows;
+  const Dim width = x.dim(3).sample() / columns;
+  const Value split = b.reshape(x, {x.dim(0), x.dim(1), height, rows, width, columns});
+  return b.reshape(b.transpose(split, {0, 3, 5, 1, 2, 4}),
+                   {x.dim(0), x.dim(1) * rows * columns, height, width});
+}
+
+bool is_strided_image_window(Value conv) {
+  const op::Conv& op = *conv.as<op::Conv>();
+  const auto is_plain = [](const WindowAxis& axis) {
+    return axis.dilation == 1 && axis.pad.is_constant() && axis.pad.sample() >= 0 &&
+           axis.output.is_constant() && axis.pad.sample() < axis.size;
+  };
+  return !op.transposed && op.window.size() == 2 && std::ranges::all_of(op.window, is_plain) &&
+         op.window[0].stride * op.window[1].stride > 1 &&
+         is_static(std::span(conv.input(0).shape()).subspan(2));
+}
+
+// A strided convolution == one of stride 1 over blocks of pixels, with its filters cut into the same blocks.
+// The blocks have enough channels with little or no padding.
+Replacement stem_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
+  const Value x = conv.input(0);
+  const Value weights = conv.input(1);
+  const std::int64_t channels = weights.dim(1).sample();
+  if (channels >= multiple || !is_strided_image_window(conv)) return std::nullopt;
+  op::Conv op = *conv.as<op::Conv>();
+  const WindowAxis rows = op.window[0];
+  const WindowAxis columns = op.window[1];
+  std::int64_t padded_channels = channels;
+  while (padded_channels * rows.stride * columns.stride % multiple != 0) ++padded_channels;
+
+  Shape image = {x.dim(0), padded_channels};
+  Shape filters = {weights.dim(0), padded_channels};
+  for (WindowAxis& axis : op.window) {
+    const std::int64_t size = divide_up(axis.size, axis.stride);
+    image.push_back((axis.output + size - 1) * axis.stride);
+    filters.emplace_back(size * axis.stride);
+    axis = {.size = size, .output = axis.output};
+  }
+  const std::int64_t terms = product(std::span(filters).subspan(1)).sample();
+  if (terms > multiple * rows.size * columns.size) return std::nullopt;
+  const auto blocks = [&](Value padded) { return space_to_depth(b, padded, rows.stride, columns.stride); };
+  return b.emit(std::move(op), {blocks(fitted(b, x, {0, 0, rows.pad, columns.pad}, image)),
+                                blocks(fitted(b, weights, {0, 0, 0, 0}, filters))});
+}
+
+Replacement aligned(Builder& b, Value conv, int alignment) {
+  const Value x = conv.input(0);
+  const Value weights = conv.input(1);
+  const std::int64_t multiple = alignment / static_cast<std::int64_t>(size_of(x.dtype()));
+  const std::int64_t channels = weights.dim(1).sample();
+  // Matrix kernels take no other types, so padding those would be wasted.
+  const bool suits = size_of(x.dtype()) == 1 || (is_float(x.dtype()) && x.dtype() != DType::f64);
+  if (!suits || multiple <= 1 || conv.as<op::Conv>()->groups != 1 || channels % multiple == 0)
+    return std::nullopt;
+  if (const Replacement stem = stem_over_blocks(b, conv, multiple)) return stem;
+  const std::int64_t padded = round_up(channels, multiple);
+  return b.emit(conv.node->op, {with_channels(b, x, padded), with_channels(b, weights, padded)});
+}
+
+}  // namespace
+
+bool align_convolutions(Graph& graph, int alignment) {
+  Builder b(graph);
+  bool changed = false;
+  for (std::size_t id = 0, count = graph.nodes().size(); id < count; ++id) {
+    Node& node = *graph.nodes()[id];
+    if (!node.as<op::Conv>()) continue;
+    Graph::update_inputs(node);
+    b.set_origin(node.origin);
+    if (const Replacement conv = aligned(b, node.result(), alignment)) {
+      graph.replace(node, {*conv});
+      changed = true;
+    }
+  }
+  if (changed) graph.tidy();
+  return changed;
+}
+
+}  // namespace ingot::opt

@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <cmath>
+
+#include "opt/match.h"
+#include "opt/rules.h"
+
+namespace ingot::opt {
+namespace {
+
+/// A fused kernel keeps a row of q and of the result in registers. Past this, two products are faster.
+constexpr std::int64_t widest_head = 256;
+/// Steps looked through between two of attention's landmarks.
+constexpr int most_steps = 8;
+/// Adding a score to this or less leaves it as it is, even in double.
+constexpr double absorbing_score = -1e30;
+
+/// Something done to the scores between their product and the softmax.
+struct Masking {
+  /// What is added; or, with `keep`, the number that replaces the other scores.
+  Value operand;
+  /// What the scores are multiplied by afterwards.
+  double factor = 1;
+  Value keep;
+  bool keeps_where_false = false;
+
+  double fill() const { return *scalar_of(operand) * factor; }
+};
+
+struct Scores {
+  Value product;
+  double factor = 1;
+  /// In the order applied.
+  std::vector<Masking> maskings;
+};
+
+bool regroups_batches(Value value) {
+  return value.as<op::Reshape>() && value.rank() >= 2 && value.input(0).rank() >= 2 &&
+         value.dim(-1) == value.input(0).dim(-1) && value.dim(-2) == value.input(0).dim(-2);
+}
+
+bool changes_only_form(Value value) {
+  return regroups_batches(value) || (value.as<op::Cast>() && uncast(value) != value);
+}
+
+/// Follows `value` back to a product, through steps that nothing else reads. `factor` multiplies it later.
+std::optional<Scores> trace_scores(Value value, double factor, int steps) {
+  if (!has_one_use(value) || steps == 0) return std::nullopt;
+  if (value.as<op::MatMul>()) return Scores{value, factor, {}};
+  if (changes_only_form(value)) return trace_scores(value.input(0), factor, steps - 1);
+  if (const std::optional<Scaled> scaled = as_scaled(value); scaled && scaled->factor > 0) {
+    return trace_scores(scaled->x, factor * scaled->factor, steps - 1);
+  }
+  const auto masked = [&](Value inner, const Masking& masking) {
+    std::optional<Scores> scores = trace_scores(inner, factor, steps - 1);
+    if (scores) scores->maskings.push_back(masking);
+    return scores;
+  };
+  if (value.is(Fn::sub)) return masked(value.input(0), {value.input(1), -factor});
+  if (value.is(Fn::add)) {
+    for (const auto& [inner, mask] : either_order(value)) {
+      if (std::optional<Scores> scores = masked(inner, {mask, factor})) return scores;
+    }
+  }
+  if (!value.is(Fn::select)) return std::nullopt;
+  for (const int filled : {2, 1}) {
+    if (scalar_of(value.input(filled)).value_or(0) * factor <= masking_score) {
+      return masked(value.input(3 - filled), {value.input(filled), factor, value.input(0), filled == 1});
+    }
+  }
+  return std::nullopt;
+}
+
+/// Replacing a score differs from adding to it, unless the number absorbs it. A smaller one can be made to,
+/// if no other finite mask competes with it in a row that is masked throughout.
+bool can_add_masks(const std::vector<Masking>& maskings) {
+  return maskings.size() == 1 || std::ranges::all_of(maskings, [](const Masking& masking) {
+           return !masking.keep || masking.fill() <= absorbing_score;
+         });
+}
+
+/// One mask of this shape to add to the scores.
+Value combined_mask(Builder& b, const std::vector<Masking>& maskings, const Shape& shape, DType score_type) {
+  const Masking& first = maskings[0];
+  const bool stays =
+      maskings.size() == 1 && !first.keep && first.factor == 1 && first.operand.dtype() == score_type;
+  const DType type = stays ? score_type : DType::f32;
+  Value mask;
+  for (const Masking& masking : maskings) {
+    if (masking.keep) {
+      const Value keep = b.reshape(masking.keep, shape);
+      const Value kept = mask ? mask : b.scalar(type, 0);
+      const Value fill = b.scalar(type, std::min(masking.fill(), absorbing_score));
+      mask = masking.keeps_where_false ? b.select(keep, fill, kept) : b.select(keep, kept, fill);
+    } else {
+      const Value term = b.mul(b.cast(b.reshape(masking.operand, shape), type), masking.factor);
+      mask = mask ? b.add(mask, term) : term;
+    }
+  }
+  return mask;
+}
+
+struct Probabilities {
+  Value softmax;
+  bool zero_masked_rows = false;
+};
+
+std::optional<Probabilities> trace_probabilities(Value value) {
+  bool zeroes = false;
+  int expected_uses = 1;
+  for (int step = 0; step < most_steps && value.node->uses == expected_uses; ++step) {
+    if (const auto* softmax = value.as<op::Softmax>()) {
+      if (softmax->log || softmax->axis != value.rank() - 1) break;
+      return Probabilities{value, zeroes};
+    }
+    if (changes_only_form(value)) {
+      value = value.input(0);
+      expected_uses = 1;
+    } else if (value.is(Fn::select) && value.input(0).is(Fn::is_nan) && has_one_use(value.input(0)) &&
+               value.input(0).input(0) == value.input(2) && scalar_of(value.input(1)) == 0) {
+      value = value.input(2);
+      expected_uses = 2;
+      zeroes = true;
+    } else {
+      break;
+    }
+  }
+  return std::nullopt;
+}
+
+/// `value` without the positive numbers that multiply it, which move into `factor`.
+Value unscaled(Builder& b, Value value, double& factor) {
+  const ViewChain chain = view_chain(value);
+  const std::optional<Scaled> scaled = as_scaled(chain.source);
+  if (!scaled || scaled->factor <= 0) return value;
+  factor *= scaled->factor;
+  return chain.applied_to(b, scaled->x);
+}
+
+/// [batch, heads] for scores with any number of leading axes. A split that the graph makes somewhere is
+/// preferred, because the operands are views in that shape.
+Shape batch_and_heads(const Scores& scores) {
+  const Value q = scores.product.input(0);
+  std::vector<Value> candidates = {q};
+  for (const Masking& masking : scores.maskings) candidates.push_back(masking.operand);
+  if (regroups_batches(q)) candidates.push_back(q.input(0));
+  for (const Value& candidate : candidates) {
+    if (candidate.rank() == 4) return {candidate.dim(0), candidate.dim(1)};
+  }
+  const std::span<const Dim> leading = std::span(q.shape()).first(q.rank() - 2);
+  if (leading.size() < 2) return {product(leading), 1};
+  return {product(leading.first(leading.size() - 1)), leading.back()};
+}
+
+bool suits_fused_kernel(Value q, Value keys, Value v, DType result) {
+  const auto is_head = [](const Dim& size) { return is_at_most(size, widest_head); };
+  return keys.rank() == q.rank() && q.dtype() != DType::f64 && is_arithmetic(q.dtype()) &&
+         v.dtype() == q.dtype() && (result == q.dtype() || result == DType::f32) && is_head(q.dim(-1)) &&
+         is_head(v.dim(-1));
+}
+
+// softmax(q k' * scale + mask) v == attention(q, k, v, mask)
+Replacement recognise_attention(Builder& b, Value value) {
+  if (!value.as<op::MatMul>() || value.input(1).rank() != value.rank()) return std::nullopt;
+  const std::optional<Probabilities> probabilities = trace_probabilities(value.input(0));
+  if (!probabilities) return std::nullopt;
+  const std::optional<Scores> scores = trace_scores(probabilities->softmax.input(0), 1, most_steps);
+  if (!scores || !can_add_masks(scores->maskings)) return std::nullopt;
+  const Value q = scores->product.input(0);
+  const Value keys = scores->product.input(1);
+  const Value v = value.input(1);
+  if (!suits_fused_kernel(q, keys, v, value.dtype())) return std::nullopt;
+
+  Shape leading = batch_and_heads(*scores);
+  // The number of heads must be static.
+  if (!known_number(leading[1])) leading = {leading[0] * leading[1], 1};
+  const auto in_heads = [&](Value x) { return b.reshape(x, {leading[0], leading[1], x.dim(-2), x.dim(-1)}); };
+  op::Attention attention{.scale = scores->factor, .zero_masked_rows = probabilities->zero_masked_rows};
+  b.set_origin(probabilities->softmax.node->origin);
+  std::vector<Value> operands = {in_heads(unscaled(b, q, attention.scale)),
+                                 in_heads(b.move_axis(unscaled(b, keys, attention.scale), -1, -2)),
+                                 in_heads(v)};
+  if (!scores->maskings.empty()) {
+    operands.push_back(
+        combined_mask(b, scores->maskings, {leading[0], leading[1], q.dim(-2), keys.dim(-1)}, q.dtype()));
+  }
+  return b.cast(b.reshape(b.emit(attention, std::move(operands)), value.shape()), value.dtype());
+}
+
+}  // namespace
+
+Rules attention_rules() { return {recognise_attention}; }
+
+}  // namespace ingot::opt

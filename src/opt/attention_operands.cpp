@@ -1,0 +1,198 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "opt/match.h"
+#include "opt/rules.h"
+
+namespace ingot::opt {
+namespace {
+
+constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
+
+Replacement mask_of(Value attention) {
+  const bool has_mask = attention.as<op::Attention>() && attention.node->inputs.size() == 4;
+  return has_mask ? Replacement(attention.input(3)) : std::nullopt;
+}
+
+/// The attention with another mask, which is broadcast as needed, or with none.
+Value with_mask(Builder& b, Value attention, Value mask, std::optional<Dim> causal_offset = std::nullopt) {
+  op::Attention op = *attention.as<op::Attention>();
+  if (causal_offset) op.causal_offset = causal_offset;
+  std::vector<Value> operands = attention.node->inputs;
+  operands.pop_back();
+  if (mask) operands.push_back(b.broadcast(mask, attention.input(3).shape()));
+  return b.emit(std::move(op), std::move(operands));
+}
+
+// A mask that hides nothing == no mask
+Replacement drop_idle_mask(Builder& b, Value value) {
+  const Replacement mask = mask_of(value);
+  if (!mask || scalar_of(*mask) != (mask->dtype() == DType::boolean ? 1 : 0)) return std::nullopt;
+  return with_mask(b, value, {});
+}
+
+/// An additive mask that is 0 where `keep` holds, and `fill` elsewhere.
+struct TwoValued {
+  Value keep;
+  double fill = 0;
+};
+
+std::optional<TwoValued> constant_two_valued(Builder& b, const Tensor& tensor) {
+  // Blocks let a large bias, such as ALiBi's, be turned down at its first elements.
+  constexpr std::int64_t block_size = 1024;
+  const Tensor dense = tensor.reshaped({tensor.elements()});
+  const Tensor keep = Tensor::empty(DType::boolean, tensor.shape());
+  auto* next = keep.data_as<bool>();
+  double fill = 0;
+  for (std::int64_t first = 0; first < dense.elements(); first += block_size) {
+    for (const double value :
+         dense.strided({std::min(block_size, dense.elements() - first)}, {}, first).to_doubles()) {
+      if (fill == 0) fill = value;
+      if (value != 0 && value != fill) return std::nullopt;
+      *next++ = value == 0;
+    }
+  }
+  return TwoValued{b.constant(keep), fill};
+}
+
+std::optional<TwoValued> as_two_valued(Builder& b, Value mask) {
+  if (mask.dtype() == DType::boolean) return TwoValued{mask, minus_infinity};
+  const ViewChain chain = view_chain(mask);
+  std::optional<TwoValued> result;
+  if (const Tensor* tensor = constant_of(chain.source)) result = constant_two_valued(b, *tensor);
+  if (chain.source.is(Fn::select)) {
+    const Value condition = chain.source.input(0);
+    const std::optional<double> if_true = scalar_of(chain.source.input(1));
+    const std::optional<double> if_false = scalar_of(chain.source.input(2));
+    if (if_true == 0 && if_false) result = {condition, *if_false};
+    if (if_false == 0 && if_true) result = {b.map(Fn::bit_not, condition), *if_true};
+  }
+  if (result) result->keep = chain.applied_to(b, result->keep);
+  return result;
+}
+
+// Adding select(keep, 0, -inf) == masking by keep
+Replacement mask_as_boolean(Builder& b, Value value) {
+  const Replacement mask = mask_of(value);
+  const auto choice = mask && mask->dtype() != DType::boolean ? as_two_valued(b, *mask) : std::nullopt;
+  if (!choice || choice->fill != minus_infinity) return std::nullopt;
+  return with_mask(b, value, choice->keep);
+}
+
+/// A boolean tensor that is true where offset + i0 * steps[0] + i1 * steps[1] + ... >= 0.
+using HalfSpace = Ramp;
+
+HalfSpace complement(HalfSpace half) {
+  half.offset = -half.offset - 1;
+  for (std::int64_t& step : half.steps) step = -step;
+  return half;
+}
+
+/// A constant that is true up to a diagonal of its last two axes, or only past one.
+std::optional<HalfSpace> constant_half_space(const Tensor& tensor) {
+  const int rank = tensor.rank();
+  if (rank < 2 || tensor.shape()[rank - 2] < 2 || tensor.shape()[rank - 1] < 2) return std::nullopt;
+  const std::int64_t rows = tensor.shape()[rank - 2];
+  const std::int64_t columns = tensor.shape()[rank - 1];
+  const Tensor dense = tensor.dense();
+  const auto* elements = dense.data_as<std::uint8_t>();
+  const std::uint8_t lower = elements[(rows - 1) * columns];
+  // The diagonal follows from the first row's length, or else from how many rows are empty.
+  std::int64_t offset = std::count(elements, elements + columns, lower) - 1;
+  for (std::int64_t row = 1; offset < 0 && elements[row * columns] != lower; ++row) --offset;
+  for (std::int64_t line = 0; line < tensor.elements() / columns; ++line) {
+    const std::uint8_t* row = elements + line * columns;
+    const std::int64_t length = std::clamp<std::int64_t>(line % rows + offset + 1, 0, columns);
+    if (std::count(row, row + length, lower) != length ||
+        std::count(row + length, row + columns, lower) != 0) {
+      return std::nullopt;
+    }
+  }
+  HalfSpace half{offset, std::vector<std::int64_t>(rank)};
+  half.steps[rank - 2] = 1;
+  half.steps[rank - 1] = -1;
+  return lower != 0 ? half : complement(half);
+}
+
+std::optional<HalfSpace> as_half_space(Value value, int depth = 8) {
+  if (const Tensor* tensor = constant_of(value)) return constant_half_space(*tensor);
+  if (value.is(Fn::less) || value.is(Fn::less_equal)) {
+    const std::optional<Ramp> low = as_ramp(value.input(0));
+    std::optional<Ramp> half = as_ramp(value.input(1));
+    if (!low || !half) return std::nullopt;
+    half->offset = half->offset - low->offset - (value.is(Fn::less) ? 1 : 0);
+    for (int axis = 0; axis < value.rank(); ++axis) half->steps[axis] -= low->steps[axis];
+    return half;
+  }
+  if (depth == 0 || !(value.is(Fn::bit_not) || is_view(value.node->op))) return std::nullopt;
+  const std::optional<HalfSpace> half = as_half_space(value.input(0), depth - 1);
+  if (!half) return std::nullopt;
+  return value.is(Fn::bit_not) ? complement(*half) : viewed_ramp(*half, value);
+}
+
+/// The offset for which `keep`, of rank 4, is true just where key <= query + offset.
+std::optional<Dim> causal_offset_of(Value keep) {
+  const std::optional<HalfSpace> half = as_half_space(keep);
+  const std::vector<std::int64_t> causal = {0, 0, 1, -1};
+  return half && half->steps == causal ? std::optional(half->offset) : std::nullopt;
+}
+
+// A mask that hides the keys after each query == a causal offset
+Replacement mask_as_causal(Builder& b, Value value) {
+  const Replacement mask = mask_of(value);
+  if (!mask || value.as<op::Attention>()->causal_offset) return std::nullopt;
+  if (const Value both = unbroadcast(*mask); both.is(Fn::bit_and)) {
+    for (const auto& [causal, rest] : either_order(both)) {
+      if (const std::optional<Dim> offset = causal_offset_of(causal))
+        return with_mask(b, value, rest, offset);
+    }
+  }
+  const std::optional<TwoValued> choice = as_two_valued(b, *mask);
+  const std::optional<Dim> offset =
+      choice && choice->fill <= masking_score ? causal_offset_of(choice->keep) : std::nullopt;
+  // With a finite fill, a query that sees no key would still spread its weight over them all. The guard fails
+  // only for sizes that have such a query.
+  if (!offset || (choice->fill != minus_infinity && decide_less(*offset, 0))) return std::nullopt;
+  return with_mask(b, value, {}, offset);
+}
+
+/// Keys or values in which each head comes `repeats` times in a row.
+struct RepeatedHeads {
+  Value source;
+  std::int64_t repeats = 1;
+};
+
+std::optional<RepeatedHeads> as_repeated_heads(Value value) {
+  const Value broadcast = value.as<op::Reshape>() ? value.input(0) : value;
+  if (!broadcast.as<op::Broadcast>()) return std::nullopt;
+  const Value source = broadcast.input(0);
+  const auto axis = std::ranges::mismatch(source.shape(), broadcast.shape()).in1 - source.shape().begin();
+  if (axis == source.rank()) return std::nullopt;
+  const std::optional<std::int64_t> repeats = known_number(broadcast.shape()[axis]);
+  const bool repeats_heads = repeats && value.dim(1).sample() % *repeats == 0 &&
+                             source.type().elements() * *repeats == value.type().elements() &&
+                             product(std::span(source.shape()).subspan(axis)) == value.dim(2) * value.dim(3);
+  return repeats_heads ? std::optional(RepeatedHeads{source, *repeats}) : std::nullopt;
+}
+
+// attention(q, repeat(k), repeat(v)) == attention(q, k, v) with grouped heads
+Replacement group_heads(Builder& b, Value value) {
+  if (!value.as<op::Attention>()) return std::nullopt;
+  const std::optional<RepeatedHeads> k = as_repeated_heads(value.input(1));
+  const std::optional<RepeatedHeads> v = as_repeated_heads(value.input(2));
+  if (!k || !v || k->repeats != v->repeats) return std::nullopt;
+  std::vector<Value> operands = value.node->inputs;
+  for (const int i : {1, 2}) {
+    Shape shape = operands[i].shape();
+    shape[1] = shape[1].sample() / k->repeats;
+    operands[i] = b.reshape((i == 1 ? k : v)->source, std::move(shape));
+  }
+  return b.emit(value.node->op, std::move(operands));
+}
+
+}  // namespace
+
+Rules attention_operand_rules() { return {drop_idle_mask, mask_as_causal, mask_as_boolean, group_heads}; }
+
+}  // namespace ingot::opt

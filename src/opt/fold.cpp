@@ -1,0 +1,139 @@
+#include <algorithm>
+
+#include "ingot/error.h"
+#include "opt/match.h"
+#include "opt/rules.h"
+#include "opt/weights.h"
+#include "ref/evaluate.h"
+
+namespace ingot::opt {
+namespace {
+
+// A larger fold would store a broadcast, or the wide form of quantized weights, that a fused kernel computes
+// for free.
+constexpr std::int64_t most_growth_bytes = 1 << 20;
+// About a tenth of a second in the plain evaluator. A target does more than this sooner on every run.
+constexpr double most_multiplications = 1 << 25;
+
+std::int64_t bytes_of(const TensorType& type) {
+  return type.elements().sample() * static_cast<std::int64_t>(size_of(type.dtype));
+}
+
+/// Multiplications, for the primitives that do more than a few for each element.
+double multiplications(Value value) {
+  const auto elements = [](Value of) { return static_cast<double>(of.type().elements().sample()); };
+  const auto size = [](const Dim& dim) { return static_cast<double>(dim.sample()); };
+  if (value.as<op::MatMul>() || value.as<op::MatMul4Bit>())
+    return elements(value) * size(value.input(0).dim(-1));
+  if (value.as<op::Conv>()) return elements(value) * elements(value.input(1)) / size(value.dim(1));
+  if (value.as<op::Attention>())
+    return (elements(value) + elements(value.input(0))) * size(value.input(1).dim(2));
+  return 0;
+}
+
+/// The tensors of a node's operands, if each is a Constant or a broadcast of one.
+std::optional<std::vector<Tensor>> constant_operands(const Node& node) {
+  std::vector<Tensor> operands;
+  for (const Value& input : node.inputs) {
+    const Tensor* tensor = constant_of(unbroadcast(input));
+    if (tensor == nullptr) return std::nullopt;
+    operands.push_back(input.as<op::Broadcast>() ? ref::evaluate(*input.node, {tensor, 1})[0] : *tensor);
+  }
+  return operands;
+}
+
+bool is_worth_folding(Value value) {
+  std::int64_t stored = 0;
+  std::int64_t largest = bytes_of(value.type());
+  for (const Value& input : value.node->inputs) {
+    stored += bytes_of(unbroadcast(input).type());
+    largest = std::max(largest, bytes_of(input.type()));
+  }
+  // Left alone, a cast of weights would be paid on every run, and would hide them from packing.
+  const bool widens_floats =
+      value.as<op::Cast>() && is_float(value.input(0).dtype()) && largest <= 2 * stored;
+  return (widens_floats || largest <= stored + most_growth_bytes) &&
+         multiplications(value) <= most_multiplications;
+}
+
+/// A reshape of a strided tensor as a view, if the axes that it merges are evenly spaced.
+std::optional<Tensor> reshaped_view(const Tensor& tensor, const Shape& shape) {
+  if (tensor.elements() == 0) return std::nullopt;
+  Extents strides(shape.size(), 1);
+  for (const AxisGroup& group : reshape_groups(to_shape(tensor.shape()), shape)) {
+    const std::int64_t innermost = tensor.strides()[group.from.back()];
+    std::int64_t stride = innermost;
+    for (auto axis = group.from.rbegin(); axis != group.from.rend(); stride *= tensor.shape()[*axis++]) {
+      if (tensor.strides()[*axis] != stride) return std::nullopt;
+    }
+    stride = innermost;
+    for (auto axis = group.to.rbegin(); axis != group.to.rend(); stride *= shape[*axis++].sample()) {
+      strides[*axis] = stride;
+    }
+  }
+  return tensor.strided(samples(shape), strides);
+}
+
+Tensor computed(Value value, const std::vector<Tensor>& operands) {
+  if (const auto* cast = value.as<op::Cast>(); cast && !cast->saturate)
+    return converted(operands[0], cast->to);
+  if (const auto* concat = value.as<op::Concat>()) return concatenated(operands, concat->axis);
+  if (value.as<op::Reshape>()) {
+    if (const std::optional<Tensor> view = reshaped_view(operands[0], value.shape())) return *view;
+  }
+  return ref::evaluate(*value.node, operands)[value.index];
+}
+
+Replacement folded(Builder& b, Value value) {
+  const std::optional<std::vector<Tensor>> operands = constant_operands(*value.node);
+  if (!operands) return std::nullopt;
+  try {
+    return b.constant(computed(value, *operands));
+  } catch (const InputError&) {
+    return std::nullopt;  // A fault belongs to the run that reaches it.
+  }
+}
+
+// f(constants...) == a constant
+Replacement fold_constants(Builder& b, Value value) {
+  if (!value.node->is_constant || value.as<op::Constant>() || value.as<op::Broadcast>()) return std::nullopt;
+  return is_worth_folding(value) ? folded(b, value) : std::nullopt;
+}
+
+// A convolution's weights are packed for its kernel, which can be done ahead of time only to a constant.
+Replacement fold_quantized_filters(Builder& b, Value conv) {
+  if (!conv.as<op::Conv>()) return std::nullopt;
+  const ViewChain weights = view_chain(conv.input(1));
+  if (!weights.source.as<op::Dequantize>() || !weights.source.node->is_constant) return std::nullopt;
+  const Replacement floats = folded(b, weights.source);
+  if (!floats) return std::nullopt;
+  return b.emit(conv.node->op, {conv.input(0), weights.applied_to(b, *floats)});
+}
+
+/// Whether a broadcast as this operand costs nothing, and can move to after the node.
+bool takes_broadcast(Value value, std::size_t operand) {
+  return value.as<op::Elementwise>() || (value.as<op::Gather>() && operand == 1) ||
+         (value.as<op::Attention>() && operand == 3);
+}
+
+// A constant that repeats along an axis == a broadcast of a smaller one. So a uniform operand has one
+// element.
+Replacement broadcast_repeats(Builder& b, Value value) {
+  for (std::size_t i = 0; i < value.node->inputs.size(); ++i) {
+    const Value operand = value.node->inputs[i];
+    const Tensor* tensor = constant_of(unbroadcast(operand));
+    if (tensor == nullptr || tensor->elements() <= 1 || !takes_broadcast(value, i)) continue;
+    const Tensor smaller = without_repeats(*tensor);
+    if (smaller.elements() == tensor->elements()) continue;
+    std::vector<Value> operands = value.node->inputs;
+    operands[i] = b.broadcast(b.constant(smaller.dense()), operand.shape());
+    return b.emit(value.node->op, std::move(operands));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Rules folding_rules() { return {fold_constants, fold_quantized_filters, broadcast_repeats}; }
+
+}  // namespace ingot::opt

@@ -1,0 +1,108 @@
+#include "opt/optimize.h"
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <unordered_set>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "opt/passes.h"
+#include "opt/rules.h"
+
+namespace ingot {
+namespace {
+
+using opt::Rules;
+
+struct Pass {
+  std::string_view name;
+  /// Returns whether the graph may have changed.
+  std::function<bool(Graph&)> run;
+};
+
+Rules joined(std::initializer_list<Rules> families) {
+  Rules rules;
+  for (const Rules& family : families) rules.insert(rules.end(), family.begin(), family.end());
+  return rules;
+}
+
+std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
+  using namespace opt;
+  const Rules basic =
+      joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(), product_rules()});
+  const auto applying = [&options, basic](const Rules& more) {
+    return [&options, rules = joined({basic, more})](Graph& graph) {
+      rewrite(graph, rules, options.keep_float);
+      return true;
+    };
+  };
+  const auto then_simplifying = [simplify = applying({})](std::function<bool(Graph&)> change) {
+    return [simplify, change](Graph& graph) { return change(graph) && simplify(graph); };
+  };
+  return {
+      {"simplify", applying({})},
+      {"recognise", applying(joined({function_rules(), attention_rules(), attention_operand_rules()}))},
+      {"fold_scales", applying(affine_rules())},
+      {"reciprocals", multiply_by_reciprocals},
+      {"narrow", then_simplifying([&](Graph& graph) { return narrow(graph, options); })},
+      {"join_siblings", then_simplifying(join_siblings)},
+      {"align",
+       then_simplifying([&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); })},
+  };
+}
+
+/// Calls `visit` once on the graph, and then on each graph nested in what it has left.
+void for_each_graph(Graph& root, const std::function<void(Graph&)>& visit) {
+  std::vector<Graph*> stack = {&root};
+  std::unordered_set<Graph*> seen;
+  while (!stack.empty()) {
+    Graph& graph = *stack.back();
+    stack.pop_back();
+    visit(graph);
+    for (const auto& node : graph.nodes()) {
+      for (Graph* subgraph : subgraphs(node->op)) {
+        if (seen.insert(subgraph).second) stack.push_back(subgraph);
+      }
+    }
+  }
+}
+
+void warn_of_idle_patterns(Graph& root, std::vector<std::string> patterns) {
+  if (patterns.empty()) return;
+  for_each_graph(root, [&](Graph& graph) {
+    for (const auto& node : graph.nodes()) {
+      std::erase_if(patterns, [&](const std::string& pattern) {
+        return opt::matches_any({&pattern, 1}, node->origin);
+      });
+    }
+  });
+  for (const std::string& pattern : patterns) {
+    log_at(LogLevel::warning, "the keep_float pattern '{}' matches no node that computes anything", pattern);
+  }
+}
+
+}  // namespace
+
+void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals) {
+  // A program optimises a graph for each set of sizes, and their dumps must not overwrite each other.
+  static std::atomic<int> graphs_dumped = 0;
+  const int number = options.dump.empty() ? 0 : graphs_dumped++;
+  int step = 0;
+  const auto dump = [&](std::string_view name) {
+    if (options.dump.empty()) return;
+    write_file(options.dump / text("graph{}_{}_{}.ir", number, step++, name), to_string(graph));
+  };
+
+  graph.tidy();
+  warn_of_idle_patterns(graph, options.keep_float);
+  dump("lowered");
+  for (const Pass& pass : pipeline(options, goals)) {
+    bool changed = false;
+    for_each_graph(graph, [&](Graph& part) { changed |= pass.run(part); });
+    dump(pass.name);
+    if (changed) verify(graph, pass.name);
+  }
+}
+
+}  // namespace ingot

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ingot/options.h"
+#include "ir/graph.h"
+
+/// The passes that look at more than one node's operands. Each takes a tidy graph and leaves it tidy, does
+/// not enter subgraphs, and returns whether it changed anything.
+namespace ingot::opt {
+
+/// x / c becomes x * (1 / c), except where the last bit could decide an integer.
+bool multiply_by_reciprocals(Graph& graph);
+
+/// Turns float32 work into 16-bit work, if `options.precision` asks for it.
+bool narrow(Graph& graph, const Options& options);
+
+/// Joins products of one input with constant weights into one product that is then sliced.
+bool join_siblings(Graph& graph);
+
+/// Makes each ungrouped convolution's input channels fill a multiple of `alignment` bytes.
+bool align_convolutions(Graph& graph, int alignment);
+
+}  // namespace ingot::opt

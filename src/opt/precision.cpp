@@ -1,0 +1,217 @@
+#include "opt/precision.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/elements.h"
+#include "opt/match.h"
+#include "opt/rewrite.h"
+#include "opt/weights.h"
+
+namespace ingot::opt {
+namespace {
+
+bool applies_any(const Node& node, std::initializer_list<Fn> functions) {
+  const auto* elementwise = node.as<op::Elementwise>();
+  return elementwise != nullptr && std::ranges::find(functions, elementwise->fn) != functions.end();
+}
+
+/// The work that 16 bits make faster.
+bool is_product(const Node& node) {
+  return node.as<op::MatMul>() || node.as<op::Conv>() || node.as<op::Attention>() ||
+         node.as<op::MatMul4Bit>();
+}
+
+/// Whether precision asked of the node's result is not asked of its operands.
+bool absorbs_error(const Node& node) {
+  // Products this short transform coordinates.
+  constexpr std::int64_t longest_transform = 4;
+  if (node.as<op::MatMul>()) return !is_at_most(node.inputs[0].dim(-1), longest_transform);
+  return is_product(node) || node.as<op::Normalize>();
+}
+
+bool magnifies_error(const Node& node) {
+  const auto is_discrete = [](const TensorType& type) { return is_integer(type.dtype); };
+  return node.as<op::Nms>() || node.as<op::Quantize>() || node.as<op::Bitcast>() ||
+         applies_any(node, {Fn::floor, Fn::ceil, Fn::round, Fn::rem, Fn::sin, Fn::cos, Fn::tan}) ||
+         (subgraphs(node.op).empty() && std::ranges::any_of(node.types, is_discrete));
+}
+
+/// Whether the node's types are tied to something outside it.
+bool has_fixed_types(const Node& node) {
+  return node.as<op::Cast>() || node.as<op::Dequantize>() || binds_symbols(node.op) ||
+         !subgraphs(node.op).empty();
+}
+
+/// A sum or a product of so many elements that it may leave float16's range.
+bool is_long_reduction(const Node& node) {
+  constexpr std::int64_t most_terms = 32;
+  Dim terms = 1;
+  Combine combine = Combine::max;
+  if (const auto* reduce = node.as<op::Reduce>()) {
+    combine = reduce->combine;
+    for (const int axis : reduce->axes) terms *= node.inputs[0].dim(axis);
+  } else if (const auto* pool = node.as<op::Pool>()) {
+    combine = pool->combine;
+    for (const WindowAxis& axis : pool->window) terms *= axis.size;
+  } else if (const auto* scan = node.as<op::Scan>()) {
+    combine = scan->combine;
+    terms = node.inputs[0].dim(-1);
+  }
+  return combine == Combine::product || (combine == Combine::sum && !is_at_most(terms, most_terms));
+}
+
+bool is_power(const Node& node) {
+  return applies_any(node, {Fn::pow, Fn::exp}) ||
+         (applies_any(node, {Fn::mul}) && node.inputs[0] == node.inputs[1]);
+}
+
+/// What a float32 value becomes.
+enum class Width : std::uint8_t {
+  /// Not float32.
+  other,
+  /// A constant or a view of one, which takes whichever type its user has.
+  either,
+  narrow,
+  /// Stays float32 because nothing is gained by casting it yet.
+  wide,
+  /// Stays float32, and may not fit the narrow type, so the work that reads it stays too.
+  extreme,
+};
+
+class Analysis {
+ public:
+  Analysis(const Graph& graph, DType type, std::span<const std::string> keep_float)
+      : graph_(graph),
+        type_(type),
+        keep_float_(keep_float),
+        exact_(needs_every_bit(graph)),
+        summed_(graph.nodes().size()),
+        narrowed_(graph.nodes().size()),
+        widths_(graph.nodes().size(), Width::other) {}
+
+  std::vector<bool> run() {
+    find_summed_nodes();
+    for (const auto& node : graph_.nodes()) {
+      widths_[node->id] = choose_width(*node);
+      narrowed_[node->id] = widths_[node->id] == Width::narrow;
+    }
+    for (const Value& output : graph_.outputs()) widen_ending(output);
+    return std::move(narrowed_);
+  }
+
+ private:
+  Width width_of(Value value) const {
+    return value.dtype() == DType::f32 ? widths_[value.node->id] : Width::other;
+  }
+
+  bool reads(const Node& node, Width width) const {
+    return std::ranges::any_of(node.inputs, [&](Value input) { return width_of(input) == width; });
+  }
+
+  void find_summed_nodes() {
+    for (const auto& node : graph_.nodes()) {
+      const auto* reduce = node->as<op::Reduce>();
+      const auto* pool = node->as<op::Pool>();
+      if ((reduce && reduce->combine == Combine::sum) || (pool && pool->combine == Combine::sum)) {
+        summed_[view_chain(node->inputs[0]).source.node->id] = true;
+      }
+    }
+  }
+
+  Width choose_width(const Node& node) const {
+    if (node.as<op::Constant>()) return Width::either;
+    if (is_view(node.op)) {
+      const Width width = width_of(node.inputs[0]);
+      return width == Width::either && !constant_of(view_chain(node.inputs[0]).source) ? Width::wide : width;
+    }
+    if (node.inputs.empty() || has_fixed_types(node)) return Width::wide;
+    if (matches_any(keep_float_, node.origin)) return Width::extreme;
+    if (is_product(node)) {
+      const bool stays = node.inputs[0].dtype() != DType::f32 || (exact_[node.id] && !absorbs_error(node));
+      return stays ? Width::wide : Width::narrow;
+    }
+    if (is_long_reduction(node) || (summed_[node.id] && is_power(node)) || reads_extreme_constant(node)) {
+      return Width::extreme;
+    }
+    if (reads(node, Width::extreme)) return restores_range(node) ? Width::wide : Width::extreme;
+    if (exact_[node.id] && !absorbs_error(node)) return Width::wide;
+    const bool reads_table = node.as<op::Gather>() && reads(node, Width::either);
+    return reads_table || reads(node, Width::narrow) ? Width::narrow : Width::wide;
+  }
+
+  /// An epsilon, or the number that masks a score.
+  bool reads_extreme_constant(const Node& node) const {
+    if (node.as<op::Gather>()) return false;
+    return std::ranges::any_of(node.inputs, [&](Value input) {
+      const Tensor* constant =
+          width_of(input) == Width::either ? constant_of(view_chain(input).source) : nullptr;
+      if (constant == nullptr || !is_out_of_range(*constant, type_)) return false;
+      // A bound that the narrow type never reaches means the same when clamped.
+      const double bound = scalar_of(input).value_or(0);
+      return !(applies_any(node, {Fn::min}) && bound > 1) && !(applies_any(node, {Fn::max}) && bound < -1);
+    });
+  }
+
+  /// Whether a node that reads an extreme value gives an ordinary one.
+  bool restores_range(const Node& node) const {
+    if (node.as<op::Softmax>() || node.as<op::Normalize>()) return true;
+    if (applies_any(node, {Fn::div}))
+      return width_of(node.inputs[0]) != Width::either && width_of(node.inputs[1]) == Width::extreme;
+    if (applies_any(node, {Fn::mul})) return reads(node, Width::narrow) || reads(node, Width::wide);
+    return applies_any(node,
+                       {Fn::log, Fn::log1p, Fn::sigmoid, Fn::tanh, Fn::erf, Fn::sin, Fn::cos, Fn::sign});
+  }
+
+  /// Keeps in float32 the arithmetic that only a graph output reads. It is fused with the output's store, so
+  /// that costs nothing.
+  void widen_ending(Value output) {
+    std::vector<std::pair<Value, bool>> stack = {{output, true}};
+    while (!stack.empty()) {
+      const auto [value, is_last] = stack.back();
+      stack.pop_back();
+      const bool reorders = value.as<op::Reshape>() || value.as<op::Transpose>();
+      // Small probabilities underflow in float16.
+      const bool fuses = reorders || value.as<op::Elementwise>() || (is_last && value.as<op::Softmax>());
+      if (!fuses || value.dtype() != DType::f32 || !has_one_use(value) || !narrowed_[value.node->id])
+        continue;
+      narrowed_[value.node->id] = false;
+      for (const Value& input : value.node->inputs) stack.emplace_back(input, is_last && reorders);
+    }
+  }
+
+  const Graph& graph_;
+  DType type_;
+  std::span<const std::string> keep_float_;
+  std::vector<bool> exact_;
+  std::vector<bool> summed_;
+  std::vector<bool> narrowed_;
+  std::vector<Width> widths_;
+};
+
+}  // namespace
+
+std::vector<bool> needs_every_bit(const Graph& graph) {
+  std::vector<bool> exact(graph.nodes().size());
+  for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
+    const Node& node = **entry;
+    if (node.as<op::Dequantize>()) exact[node.inputs[1].node->id] = true;
+    if (magnifies_error(node)) exact[node.id] = true;
+    if (!exact[node.id] || absorbs_error(node)) continue;
+    for (const Value& input : node.inputs) exact[input.node->id] = true;
+  }
+  return exact;
+}
+
+std::vector<bool> nodes_to_narrow(const Graph& graph, DType type, std::span<const std::string> keep_float) {
+  return Analysis(graph, type, keep_float).run();
+}
+
+bool is_out_of_range(const Tensor& constant, DType type) {
+  const double magnitude = largest_magnitude(constant);
+  const double smallest_normal = std::ldexp(1.0, 1 - float_format(type).bias);
+  // Past half of the range, adding two such numbers overflows.
+  return magnitude > largest_value(type) / 2 || (magnitude > 0 && magnitude < smallest_normal);
+}
+
+}  // namespace ingot::opt

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "opt/rewrite.h"
+
+/// The rules, by family. Within a list, the first that fires wins.
+namespace ingot::opt {
+
+/// Merges views, and moves broadcasts after other work.
+Rules view_rules();
+/// Computes what follows from constants.
+Rules folding_rules();
+/// Identities of arithmetic, logic and casts.
+Rules algebra_rules();
+/// Simplifies Gather, CheckIndex, Concat and Pad.
+Rules movement_rules();
+/// Recognises activations, softmax and norms that are spelt out.
+Rules function_rules();
+/// A score that is masked with this or less has no weight beside one that is not masked.
+constexpr double masking_score = -1e4;
+/// Recognises attention.
+Rules attention_rules();
+/// Gives an Attention the cheapest form of its mask and of its key heads.
+Rules attention_operand_rules();
+/// Simplifies what surrounds a MatMul or a Conv.
+Rules product_rules();
+/// Moves per-channel scales and shifts into weights and one bias.
+Rules affine_rules();
+
+}  // namespace ingot::opt

@@ -1,0 +1,160 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "opt/match.h"
+#include "opt/passes.h"
+
+namespace ingot::opt {
+namespace {
+
+/// A product with constant weights, and the steps after it that only lead to one another.
+struct Sibling {
+  Value product;
+  /// One for each channel, or empty.
+  std::vector<double> bias;
+  /// Functions of the step before and of numbers.
+  std::vector<Value> activation;
+  /// The last of all these.
+  Value end;
+
+  int axis() const { return product.as<op::Conv>() ? 1 : product.rank() - 1; }
+  std::int64_t channels() const { return product.dim(axis()).sample(); }
+};
+
+bool has_constant_weights(const Node& node) {
+  const auto* conv = node.as<op::Conv>();
+  const bool joinable =
+      conv != nullptr ? conv->groups == 1 : node.as<op::MatMul>() && node.inputs[1].rank() == 2;
+  return joinable && node.inputs[1].as<op::Constant>();
+}
+
+/// Whether `step` applies a function to `x` alone, or to `x` and then a number.
+bool is_activation_of(Value step, Value x) {
+  return step.as<op::Elementwise>() && step.input(0) == x && step.dtype() == x.dtype() &&
+         (step.node->inputs.size() == 1 || (step.node->inputs.size() == 2 && scalar_of(step.input(1))));
+}
+
+bool are_alike(const Sibling& a, const Sibling& b) {
+  // A slice that starts after an odd number of channels would misalign the kernel that reads it.
+  constexpr std::int64_t vector_channels = 8;
+  const auto same_step = [](Value x, Value y) {
+    return x.node->op == y.node->op &&
+           (x.node->inputs.size() == 1 || scalar_of(x.input(1)) == scalar_of(y.input(1)));
+  };
+  return a.product.node->op == b.product.node->op &&
+         a.product.input(1).dtype() == b.product.input(1).dtype() &&
+         (a.channels() % vector_channels == 0) == (b.channels() % vector_channels == 0) &&
+         std::ranges::equal(a.activation, b.activation, same_step);
+}
+
+class Joiner {
+ public:
+  explicit Joiner(Graph& graph) : graph_(graph), b_(graph), sole_user_(graph.nodes().size()) {
+    for (const auto& node : graph.nodes()) {
+      for (const Value& input : node->inputs) {
+        if (has_one_use(input) && node->types.size() == 1) sole_user_[input.node->id] = node->result();
+      }
+    }
+  }
+
+  bool run() {
+    bool changed = false;
+    for (const std::vector<Sibling>& family : families()) {
+      if (family.size() < 2) continue;
+      join(family);
+      changed = true;
+    }
+    return changed;
+  }
+
+ private:
+  Value user_of(Value value) const { return sole_user_[value.node->id]; }
+
+  Sibling with_epilogue(Value product) const {
+    Sibling sibling{product, {}, {}, product};
+    // Doubles hold any float's bias, but not every integer's.
+    if (const Value sum = user_of(product);
+        sum && sum.is(Fn::add) && sum.input(0) == product && is_float(sum.dtype())) {
+      if (const auto bias = channel_values(sum.input(1), sibling.axis())) {
+        sibling.bias = *bias;
+        sibling.end = sum;
+      }
+    }
+    while (user_of(sibling.end) && is_activation_of(user_of(sibling.end), sibling.end)) {
+      sibling.end = sibling.activation.emplace_back(user_of(sibling.end));
+    }
+    return sibling;
+  }
+
+  /// Elementwise work fuses into a product, but not through a slice. Another pass over a large result costs
+  /// more than a joined product saves.
+  bool would_lose_fusion(const Sibling& sibling) const {
+    constexpr std::int64_t most_elements_reread = 1 << 18;
+    const Value user = user_of(sibling.end);
+    return user && (user.as<op::Elementwise>() || user.as<op::Cast>()) &&
+           sibling.end.type().elements().sample() > most_elements_reread;
+  }
+
+  /// The products that can be joined, in the graph's order.
+  std::vector<std::vector<Sibling>> families() const {
+    constexpr std::size_t most_kinds = 16;
+    std::vector<std::vector<Sibling>> families;
+    std::unordered_map<Value, std::vector<std::size_t>> by_input;
+    for (const auto& node : graph_.nodes()) {
+      if (!has_constant_weights(*node) || has_one_use(node->inputs[0])) continue;
+      Sibling sibling = with_epilogue(node->result());
+      if (would_lose_fusion(sibling)) continue;
+      std::vector<std::size_t>& kinds = by_input[node->inputs[0]];
+      const auto kind =
+          std::ranges::find_if(kinds, [&](std::size_t i) { return are_alike(families[i][0], sibling); });
+      if (kind != kinds.end()) {
+        families[*kind].push_back(std::move(sibling));
+      } else if (kinds.size() < most_kinds) {
+        kinds.push_back(families.size());
+        families.push_back({std::move(sibling)});
+      }
+    }
+    return families;
+  }
+
+  void join(const std::vector<Sibling>& family) {
+    const Sibling& first = family[0];
+    std::vector<Value> weights;
+    std::vector<double> bias;
+    std::int64_t channels = 0;
+    for (const Sibling& sibling : family) {
+      weights.push_back(sibling.product.input(1));
+      bias.insert(bias.end(), sibling.bias.begin(), sibling.bias.end());
+      bias.resize(channels += sibling.channels());
+    }
+    b_.set_origin(first.product.node->origin);
+    const Value all_weights = b_.concat(std::move(weights), first.product.as<op::Conv>() ? 0 : 1);
+    Value all = b_.emit(first.product.node->op, {first.product.input(0), all_weights});
+    // Simplification drops this again if it is all zeros.
+    all = b_.add(all, channel_constant(b_, bias, all.type(), first.axis()));
+    for (const Value& step : first.activation) {
+      const Fn fn = step.as<op::Elementwise>()->fn;
+      all = arity(fn) == 1 ? b_.map(fn, all) : b_.map(fn, all, unbroadcast(step.input(1)));
+    }
+    std::int64_t start = 0;
+    for (const Sibling& sibling : family) {
+      b_.set_origin(sibling.end.node->origin);
+      graph_.replace(*sibling.end.node, {b_.slice(all, first.axis(), start, sibling.channels())});
+      start += sibling.channels();
+    }
+  }
+
+  Graph& graph_;
+  Builder b_;
+  std::vector<Value> sole_user_;
+};
+
+}  // namespace
+
+bool join_siblings(Graph& graph) {
+  const bool changed = Joiner(graph).run();
+  if (changed) graph.tidy();
+  return changed;
+}
+
+}  // namespace ingot::opt
