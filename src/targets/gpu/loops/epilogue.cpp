@@ -13,11 +13,11 @@ using Kind = Instruction::Kind;
 
 /// An epilogue whose axes are the fewest for its batch, then for its rows, then for its columns.
 struct MatrixLoop {
-  MatrixLoop(const Fused& epilogue, const MatrixAxes& axes) {
+  MatrixLoop(const Fused& epilogue, const MatrixAxes& axes) : fused(epilogue) {
     std::vector<int> order = axes.batch;
     order.insert(order.end(), axes.rows.begin(), axes.rows.end());
     order.push_back(axes.column);
-    fused = transposed(epilogue, order);
+    permute_axes(fused, order);
     const std::vector<int> ranks =
         merge_axes(fused.shape, fused.views(),
                    {static_cast<int>(axes.batch.size()), static_cast<int>(axes.rows.size()), 1});

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 
 #include "base/check.h"
 
@@ -58,14 +57,6 @@ int power_of_two_in(const Dim& value, int limit) {
   int power = 1;
   while (power * 2 <= limit && value.known_divisor() % (power * 2) == 0) power *= 2;
   return power;
-}
-
-Fused transposed(Fused fused, std::span<const int> permutation) {
-  for (View* view : fused.views()) *view = transposed(*view, permutation);
-  Shape shape;
-  for (const int axis : permutation) shape.push_back(fused.shape[axis]);
-  fused.shape = std::move(shape);
-  return fused;
 }
 
 }  // namespace ingot::gpu

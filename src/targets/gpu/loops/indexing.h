@@ -56,7 +56,4 @@ bool fits_32_bits(const Fused& fused);
 /// The largest power of two, up to `limit`, that always divides `value`.
 int power_of_two_in(const Dim& value, int limit);
 
-/// The loop whose axis i is `permutation[i]` of the given one.
-Fused transposed(Fused fused, std::span<const int> permutation);
-
 }  // namespace ingot::gpu

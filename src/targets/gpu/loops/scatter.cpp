@@ -1,0 +1,63 @@
+#include "base/check.h"
+#include "targets/gpu/kernel_writer.h"
+#include "targets/gpu/loops/arithmetic.h"
+#include "targets/gpu/loops/families.h"
+
+namespace ingot::gpu {
+namespace {
+
+constexpr int threads = 128;
+/// Up to this many indices, searching them all costs less than a launch that sorts them.
+constexpr int most_unsorted = 32;
+
+}  // namespace
+
+std::vector<Launch> scatter_launches(const StepRequest& request) {
+  const std::optional<Combine> combine = std::get<op::Scatter>(request.step.op.value()).combine;
+  Schedule& schedule = request.schedule;
+  const View& indices = request.step.inputs[1];
+  const View& updates = request.step.inputs[2];
+  const View& output = request.step.outputs[0];
+  const Dim count = indices.shape[0];
+  const Dim columns = output.shape[1];
+  std::vector<Launch> launches =
+      loop_launches(copy_loop(request.step.inputs[0], output), schedule, request.chip);
+
+  KernelWriter writer(schedule);
+  std::string members;
+  View targets = indices;
+  const bool sorted = !count.is_constant() || count.sample() > most_unsorted;
+  if (sorted) {
+    targets = schedule.add_scratch({DType::i64, {count}}, {0});
+    const View order = schedule.add_scratch({DType::i64, {count}}, {0});
+    for (Launch& launch : sort_launches(schedule, indices, targets, order, /*descending=*/false)) {
+      launches.push_back(std::move(launch));
+    }
+    members += accessor("order", writer.pointer(order));
+  }
+  members += accessor("targets", writer.pointer(targets));
+  members += accessor("updates", writer.pointer(updates));
+  members += accessor("output", writer.pointer(output));
+  members += accessor("count", writer.argument(count));
+  members += accessor("columns", writer.argument(columns));
+
+  const int width =
+      vector_width(output, 1, vector_width(updates, 1, 16 / static_cast<int>(size_of(output.dtype))));
+  const std::string body = text(R"({}#include "kernels/scatter.cuh"
+
+struct Scatter {{
+  using Type = {};
+  using Combine = {};
+  static constexpr int threads = {}, width = {};
+  static constexpr bool sorted = {};
+{}}};
+{})",
+                                include_for(output.dtype), storage_type(output.dtype),
+                                combine ? combine_type(*combine) : "loops::Replace", threads, width, sorted,
+                                members, entry_point(threads, "Scatterer<Scatter>::run"));
+  launches.emplace_back(with_grid(writer.finish("scatter", body), threads,
+                                  ceil_div(count * floor_div(columns, width), threads)));
+  return launches;
+}
+
+}  // namespace ingot::gpu
