@@ -18,8 +18,8 @@ namespace nb = nanobind;
 /// Python's ingot.Tensor.
 struct Array {
   Tensor tensor;
-  /// The stream on which the elements may still be being written.
-  std::optional<Stream> producer;
+  /// The stream on which the elements may still be being written. Guarded by the GIL.
+  mutable std::optional<Stream> producer;
 
   /// Makes the elements safe to use in work queued on `consumer`, or with none, anywhere.
   void wait(std::optional<Stream> consumer = std::nullopt) const;

@@ -92,8 +92,12 @@ Array to_device(nb::handle object, const std::string& target, int ordinal) {
 
 void Array::wait(std::optional<Stream> consumer) const {
   if (!producer || producer == consumer || !tensor.device()) return;
-  const nb::gil_scoped_release unlocked;
-  tensor.device()->synchronize(*producer);
+  {
+    const Stream stream = *producer;
+    const nb::gil_scoped_release unlocked;
+    tensor.device()->synchronize(stream);
+  }
+  producer.reset();
 }
 
 const char* buffer_format(DType type) {
