@@ -1,0 +1,170 @@
+#include "targets/gpu/bound_stage.h"
+
+#include "base/check.h"
+#include "base/log.h"
+
+namespace ingot::gpu {
+namespace {
+
+/// A NaN in every float type that has one, and -1 as an index.
+constexpr std::uint8_t poison = 0xff;
+
+std::uintptr_t address_in(const Call& call, const CompiledStage::Port& port) {
+  return reinterpret_cast<std::uintptr_t>((port.is_output ? call.outputs : call.inputs)[port.number].data());
+}
+
+void raise_to(std::atomic<std::int64_t>& counter, std::int64_t value) {
+  for (std::int64_t seen = counter; seen < value && !counter.compare_exchange_weak(seen, value);) {
+  }
+}
+
+}  // namespace
+
+Layout::Layout(const CompiledStage& stage, Bindings bindings)
+    : scratch(pack_scratch(*stage.schedule, bindings)) {
+  for (const int buffer : stage.counters) {
+    counters_offsets.push_back(counters_bytes);
+    counters_bytes += round_up(stage.schedule->buffers[buffer].bytes.evaluate(bindings), 256);
+  }
+  raise_to(stage.session->counters.scratch_bytes, scratch.bytes);
+  raise_to(stage.session->counters.live_bytes, scratch.live_bytes);
+}
+
+BoundStage::BoundStage(const CompiledStage& stage, Layout layout, const Workspace& workspace,
+                       const Call& call)
+    : stage_(stage), layout_(std::move(layout)) {
+  placement_.bindings.assign(call.bindings.begin(), call.bindings.end());
+  placement_.state = address_of(workspace.state);
+  place_buffers(workspace, call);
+  launches_.reserve(stage.launches.size());
+  for (const ReadyLaunch& launch : stage.launches) launches_.emplace_back(launch, placement_);
+  // Recording costs more than it saves on sizes that never come again.
+  runs_until_recording_ = stage.session->settings.replay == Replay::off ? -1 : stage.is_static ? 0 : 1;
+}
+
+void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
+  const std::vector<Buffer>& buffers = stage_.schedule->buffers;
+  const bool isolate = stage_.session->settings.isolate_buffers;
+  GpuDevice& device = *stage_.session->device;
+  std::vector<std::uintptr_t>& addresses = placement_.addresses;
+  addresses.resize(buffers.size());
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const std::int64_t offset = layout_.scratch.offsets[i];
+    if (offset < 0) {
+      addresses[i] = address_of(stage_.constants[i]);
+    } else if (isolate) {
+      const std::int64_t bytes = buffers[i].bytes.evaluate(call.bindings);
+      addresses[i] = address_of(isolated_scratch_.emplace_back(device.reserve(bytes), bytes).first);
+    } else {
+      addresses[i] = address_of(workspace.scratch) + offset;
+    }
+  }
+  for (std::size_t i = 0; i < stage_.counters.size(); ++i) {
+    const int buffer = stage_.counters[i];
+    if (isolate) {
+      const std::int64_t bytes = buffers[buffer].bytes.evaluate(call.bindings);
+      addresses[buffer] = address_of(isolated_counters_.emplace_back(device.reserve(bytes)));
+      device.driver().fill(at_address(addresses[buffer]), 0, bytes, call.stream);
+    } else {
+      addresses[buffer] = address_of(workspace.counters) + layout_.counters_offsets[i];
+    }
+  }
+  for (const CompiledStage::Port& port : stage_.ports) addresses[port.buffer] = address_in(call, port);
+}
+
+void BoundStage::follow_ports(const Call& call) {
+  for (const CompiledStage::Port& port : stage_.ports) {
+    const std::uintptr_t address = address_in(call, port);
+    if (address == placement_.addresses[port.buffer]) continue;
+    placement_.addresses[port.buffer] = address;
+    for (const int user : port.users) {
+      launches_[user].follow(port.buffer);
+      if (recording_ && std::find(moved_.begin(), moved_.end(), user) == moved_.end()) moved_.push_back(user);
+    }
+  }
+}
+
+void BoundStage::begin_run(const Call& call) {
+  follow_ports(call);
+  for (const auto& [memory, bytes] : isolated_scratch_)
+    stage_.driver().fill(memory.get(), poison, bytes, call.stream);
+}
+
+void BoundStage::run(const Call& call) {
+  Session& session = *stage_.session;
+  begin_run(call);
+  if (runs_until_recording_ >= 0 && runs_until_recording_-- == 0) try_recording();
+  if (!recording_) {
+    launch_in_order(stage_.driver(), launches_, call.stream, session.uses_dependent_launch());
+    session.counters.launches += std::ssize(launches_);
+    return;
+  }
+  for (const int launch : moved_) recording_->update(launch, launches_[launch].kernel_start());
+  moved_.clear();
+  recording_->launch(call.stream);
+  ++session.counters.replays;
+}
+
+void BoundStage::try_recording() {
+  try {
+    record();
+  } catch (const DeviceError& error) {
+    log_at(LogLevel::warning, "a plan could not be recorded, so its kernels are launched one by one: {}",
+           error.what());
+  }
+}
+
+void BoundStage::record() {
+  const Session& session = *stage_.session;
+  const std::vector<int>& first_launch = stage_.first_launch;
+  std::vector<std::vector<int>> waits;
+  if (session.settings.side_by_side)
+    waits = step_dependencies(*stage_.schedule, layout_.scratch, placement_.bindings);
+
+  std::unique_ptr<Recording> recording = stage_.driver().begin_recording();
+  for (std::size_t step = 0; step + 1 < first_launch.size(); ++step) {
+    for (int i = first_launch[step]; i < first_launch[step + 1]; ++i) {
+      std::vector<int> after;
+      if (session.settings.side_by_side && i == first_launch[step]) {
+        for (const int earlier : waits[step]) after.push_back(first_launch[earlier + 1] - 1);
+      } else if (i > 0) {
+        after.push_back(i - 1);
+      }
+      const auto overlaps = [&](int earlier) { return may_overlap(launches_[earlier], launches_[i]); };
+      const bool dependent = session.uses_dependent_launch() && !after.empty() &&
+                             std::all_of(after.begin(), after.end(), overlaps);
+      launches_[i].record(*recording, after, dependent);
+    }
+  }
+  recording->finish();
+  recording_ = std::move(recording);
+}
+
+std::vector<StepProfile> BoundStage::profile(const Call& call) {
+  const Session& session = *stage_.session;
+  // No step writes what it reads, so each can be repeated in its turn. That hides the cost of starting a
+  // replay.
+  const int repeats = platform_settings(session.platform).time_candidates ? 10 : 1;
+  begin_run(call);
+  std::vector<StepProfile> profiles;
+  for (std::size_t i = 0; i < stage_.candidate_names.size(); ++i) {
+    const auto its_launches =
+        std::span(launches_).first(stage_.first_launch[i + 1]).subspan(stage_.first_launch[i]);
+    std::vector<BoundLaunch> repeated;
+    for (int turn = 0; turn < repeats; ++turn)
+      repeated.insert(repeated.end(), its_launches.begin(), its_launches.end());
+    // The device must be busy while the timed replay is queued, or the host's delay would count.
+    const auto keep_busy = [&] {
+      if (repeats > 1) launch_in_order(stage_.driver(), repeated, call.stream, false);
+    };
+    const double microseconds =
+        time_in_order(stage_.driver(), repeated, call.stream, session.uses_dependent_launch(), keep_busy);
+    const Step& step = stage_.schedule->steps[i];
+    const Work work = work_of(step, call.bindings);
+    profiles.push_back({step.name, text("{}: {}", describe(step), stage_.candidate_names[i]),
+                        microseconds / repeats / 1000, work.flops, work.bytes});
+  }
+  return profiles;
+}
+
+}  // namespace ingot::gpu

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "plan/packing.h"
+#include "targets/gpu/compiled_stage.h"
+
+namespace ingot::gpu {
+
+/// The memory that one run at a time works in.
+struct Workspace {
+  Allocation scratch;
+  std::int64_t scratch_bytes = 0;
+  /// All zero between runs.
+  Allocation counters;
+  std::int64_t counters_bytes = 0;
+  /// A RunState.
+  Allocation state;
+};
+
+/// Where a stage's scratch and counters lie in a Workspace, at one request's sizes.
+struct Layout {
+  Layout(const CompiledStage& stage, Bindings bindings);
+
+  Packing scratch;
+  /// In the order of `CompiledStage::counters`.
+  std::vector<std::int64_t> counters_offsets;
+  std::int64_t counters_bytes = 0;
+};
+
+/// A stage with every argument worked out for one set of sizes in one workspace, and perhaps recorded. The
+/// callers' buffers may be elsewhere on each run. For one thread at a time.
+class BoundStage {
+ public:
+  BoundStage(const CompiledStage& stage, Layout layout, const Workspace& workspace, const Call& call);
+  BoundStage(const BoundStage&) = delete;
+  BoundStage& operator=(const BoundStage&) = delete;
+
+  bool serves(Bindings bindings) const {
+    return std::equal(bindings.begin(), bindings.end(), placement_.bindings.begin(),
+                      placement_.bindings.end());
+  }
+
+  void run(const Call& call);
+  std::vector<StepProfile> profile(const Call& call);
+
+ private:
+  void place_buffers(const Workspace& workspace, const Call& call);
+  void begin_run(const Call& call);
+  void follow_ports(const Call& call);
+  void record();
+  void try_recording();
+
+  const CompiledStage& stage_;
+  Layout layout_;
+  Placement placement_;
+  /// When buffers are isolated, the scratch ones with their sizes, and the counters.
+  std::vector<std::pair<Allocation, std::int64_t>> isolated_scratch_;
+  std::vector<Allocation> isolated_counters_;
+  std::vector<BoundLaunch> launches_;
+  /// The launches whose arguments have changed since the recording last saw them.
+  std::vector<int> moved_;
+  std::unique_ptr<Recording> recording_;
+  /// How many more eager runs come before the recording is made. Negative once none is to be made.
+  int runs_until_recording_;
+};
+
+}  // namespace ingot::gpu

@@ -1,0 +1,100 @@
+#include <chrono>
+#include <future>
+
+#include "base/log.h"
+#include "targets/gpu/disk_cache.h"
+#include "targets/gpu/step_choice.h"
+
+namespace ingot::gpu {
+namespace {
+
+using Wanted = std::vector<std::pair<StepChoice*, StepChoice::Entry*>>;
+
+/// Builds all the kernels of the wanted candidates in one batch. Libraries are loaded and set up meanwhile.
+void build_together(const Wanted& wanted, KernelCache& cache) {
+  const auto write_all = [&](bool of_vendor) {
+    std::vector<const Kernel*> kernels;
+    for (const auto& [choice, entry] : wanted) {
+      const bool is_vendors = entry->candidate.family == KernelFamily::vendor;
+      if (is_vendors == of_vendor && choice->write(*entry)) collect_kernels(entry->launches, kernels);
+    }
+    return kernels;
+  };
+  const std::vector<const Kernel*> own = write_all(false);
+  const auto calls_library = [](const auto& one) {
+    return one.second->candidate.family == KernelFamily::vendor;
+  };
+  if (std::none_of(wanted.begin(), wanted.end(), calls_library)) return cache.prepare(own);
+  std::future<void> compiling = std::async(std::launch::async, [&] { cache.prepare(own); });
+  const std::vector<const Kernel*> helpers = write_all(true);
+  cache.prepare(helpers);
+  compiling.get();
+}
+
+/// Prefers the candidate that won when an equal step was tuned, in this process or an earlier one.
+bool prefer_winner(StepChoice& choice, const std::string& key, Session& session) {
+  if (!session.winners.contains(key)) {
+    const std::optional<std::string> stored = read_cache("choices", key);
+    if (!stored) return false;
+    session.winners[key] = *stored;
+  }
+  return choice.prefer(session.winners[key]);
+}
+
+/// Times the first of each group of equal steps, and gives its winner to them all.
+void tune(const std::map<std::string, std::vector<StepChoice*>>& groups, const Schedule& schedule,
+          Session& session) {
+  const auto start = std::chrono::steady_clock::now();
+  try {
+    Tuner tuner(session, schedule);
+    for (const auto& [key, group] : groups) {
+      const std::string winner = session.winners[key] = group.front()->tune(tuner);
+      write_cache("choices", key, winner);
+      for (StepChoice* choice : group) choice->prefer(winner);
+    }
+  } catch (const OutOfMemoryError& error) {
+    log_at(LogLevel::warning, "tuning stops early, and the cost model picks the other kernels: {}",
+           error.what());
+  }
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  log_at(LogLevel::info, "timed the candidates for {} distinct steps in {:.3f} s", groups.size(),
+         taken.count());
+}
+
+}  // namespace
+
+std::vector<StepPlan> choose_candidates(Schedule& schedule, Session& session) {
+  const std::lock_guard lock(session.choosing);
+  std::optional<OnDevice> scope;
+  if (session.device) scope.emplace(session.device->driver());
+  const bool may_time = session.device && session.settings.time_candidates && !session.settings.choose;
+  std::list<StepChoice> choices;
+  std::map<std::string, std::vector<StepChoice*>> to_tune;
+  Wanted wanted;
+  for (const Step& step : schedule.steps) {
+    StepChoice& choice = choices.emplace_back(session, schedule, step);
+    if (session.settings.choose) choice.prefer_as_told();
+    const std::string key = may_time ? choice.tuning_key() : "";
+    if (key.empty() || prefer_winner(choice, key, session)) {
+      wanted.emplace_back(&choice, &choice.favourite());
+      continue;
+    }
+    std::vector<StepChoice*>& group = to_tune[key];
+    group.push_back(&choice);
+    if (group.size() > 1) continue;
+    for (StepChoice::Entry* entry : choice.shortlist()) wanted.emplace_back(&choice, entry);
+  }
+  build_together(wanted, session.kernels);
+
+  if (!to_tune.empty()) {
+    tune(to_tune, schedule, session);
+    wanted.clear();
+    for (StepChoice& choice : choices) wanted.emplace_back(&choice, &choice.favourite());
+    build_together(wanted, session.kernels);
+  }
+  std::vector<StepPlan> plans;
+  for (StepChoice& choice : choices) plans.push_back(choice.finish());
+  return plans;
+}
+
+}  // namespace ingot::gpu

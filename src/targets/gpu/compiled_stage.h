@@ -1,0 +1,43 @@
+#pragma once
+
+#include "targets/gpu/gpu_target.h"
+
+namespace ingot::gpu {
+
+/// A schedule with its kernels and weights on the device: all of an executable that runs do not change.
+struct CompiledStage {
+  /// An input or an output that some launch names.
+  struct Port {
+    int buffer = 0;
+    bool is_output = false;
+    int number = 0;
+    /// Positions in `launches`.
+    std::vector<int> users;
+  };
+
+  CompiledStage(std::shared_ptr<Session> session, std::unique_ptr<Schedule> schedule,
+                std::vector<StepPlan> plans);
+
+  Driver& driver() const { return session->device->driver(); }
+
+  std::shared_ptr<Session> session;
+  std::unique_ptr<Schedule> schedule;
+  /// Step i is launches [first_launch[i], first_launch[i + 1]).
+  std::vector<ReadyLaunch> launches;
+  std::vector<int> first_launch;
+  std::vector<std::string> candidate_names;
+  /// By buffer number. Null for all but the constants that launches name.
+  std::vector<Allocation> constants;
+  std::vector<Port> ports;
+  /// The numbers of the counters buffers that launches name.
+  std::vector<int> counters;
+  /// The message for fault number i + 1.
+  std::vector<std::string> faults;
+  bool uses_run_count = false;
+  /// The symbols that the launches and buffers may depend on are those below this.
+  int symbol_count = 0;
+  /// Whether no buffer's size depends on a symbol.
+  bool is_static = true;
+};
+
+}  // namespace ingot::gpu

@@ -1,0 +1,195 @@
+#include <list>
+#include <thread>
+
+#include "base/check.h"
+#include "targets/gpu/bound_stage.h"
+
+namespace ingot::gpu {
+namespace {
+
+/// How many sets of sizes each context remembers the arguments and the recording of.
+constexpr std::size_t most_bound_stages = 256;
+/// Past this many, contexts are taken back from streams that nobody has been seen to wait for.
+constexpr std::size_t most_contexts = 32;
+
+/// A workspace and what has been bound to it. The work that uses it is ordered by being on one stream.
+class Context {
+ public:
+  explicit Context(const CompiledStage& stage) : stage_(stage), device_(*stage.session->device) {}
+
+  BoundStage& prepare(const Call& call, std::uint64_t run) {
+    if (!workspace_.state) make_state(call.stream);
+    if (stage_.uses_run_count) {
+      device_.driver().copy(&run, workspace_.state.get(), sizeof run, CopyDirection::to_device, call.stream);
+    }
+    if (bound_.empty() || !bound_.front().serves(call.bindings)) bring_to_front(call);
+    return bound_.front();
+  }
+
+  bool has_fault() const { return fault_ && *static_cast<int*>(fault_.get()) != 0; }
+  /// The number of a fault that finished work has reported, or 0. Forgets it.
+  int take_fault() { return fault_ ? std::exchange(*static_cast<int*>(fault_.get()), 0) : 0; }
+
+  /// The last run's.
+  Stream stream = 0;
+  std::thread::id thread;
+  /// Whether a thread is queueing work with it now.
+  bool is_taken = false;
+  /// Whether all its work is known to have finished, so that it can move to another stream.
+  bool is_settled = true;
+
+ private:
+  void make_state(Stream on) {
+    // In pinned memory the host reads the fault word without a transfer.
+    fault_ = device_.reserve(sizeof(int), Memory::pinned);
+    const RunState state = {.fault = new (fault_.get()) int(0)};
+    Allocation memory = device_.reserve(sizeof state);
+    device_.driver().copy(&state, memory.get(), sizeof state, CopyDirection::to_device, on);
+    workspace_.state = std::move(memory);
+  }
+
+  void bring_to_front(const Call& call) {
+    const auto serves = [&](const BoundStage& bound) { return bound.serves(call.bindings); };
+    if (const auto found = std::find_if(bound_.begin(), bound_.end(), serves); found != bound_.end()) {
+      return bound_.splice(bound_.begin(), bound_, found);
+    }
+    Layout layout(stage_, call.bindings);
+    if (!stage_.session->settings.isolate_buffers) {
+      grow(workspace_.scratch, workspace_.scratch_bytes, layout.scratch.bytes);
+      if (grow(workspace_.counters, workspace_.counters_bytes, layout.counters_bytes)) {
+        device_.driver().fill(workspace_.counters.get(), 0, workspace_.counters_bytes, call.stream);
+      }
+    }
+    bound_.emplace_front(stage_, std::move(layout), workspace_, call);
+    if (bound_.size() > most_bound_stages) bound_.pop_back();
+  }
+
+  /// Returns whether the memory is new. All that was bound to the old goes with it, so there is room to spare
+  /// for sizes that keep growing.
+  bool grow(Allocation& memory, std::int64_t& bytes, std::int64_t needed) {
+    if (needed <= bytes) return false;
+    const std::int64_t wanted = std::max(needed, bytes + bytes / 4);
+    bound_.clear();
+    memory.reset();
+    bytes = 0;
+    memory = device_.reserve(wanted);
+    bytes = wanted;
+    return true;
+  }
+
+  const CompiledStage& stage_;
+  GpuDevice& device_;
+  Allocation fault_;
+  Workspace workspace_;
+  /// The most recently used first.
+  std::list<BoundStage> bound_;
+};
+
+class GpuExecutable final : public Executable {
+ public:
+  explicit GpuExecutable(CompiledStage stage) : stage_(std::move(stage)) {
+    // Counts the scratch that the samples need, which is all there is to report without a device.
+    Layout(stage_, stage_.schedule->symbols->samples());
+  }
+
+  ~GpuExecutable() override {
+    const auto is_settled = [](const Context& context) { return context.is_settled; };
+    if (!std::all_of(contexts_.begin(), contexts_.end(), is_settled)) stage_.driver().drain();
+  }
+
+  void run(const Call& call) override {
+    if (stage_.launches.empty()) return;
+    const Call own = with_own_symbols(call);
+    const Lease context = take_context(call.stream);
+    const OnDevice scope(stage_.driver());
+    context->prepare(own, runs_++).run(own);
+  }
+
+  std::vector<StepProfile> profile(const Call& call) override {
+    if (stage_.launches.empty()) return {};
+    const Call own = with_own_symbols(call);
+    Lease context = take_context(call.stream);
+    const OnDevice scope(stage_.driver());
+    std::vector<StepProfile> profiles = context->prepare(own, runs_++).profile(own);
+    context.reset();
+    raise_faults(call.stream);
+    return profiles;
+  }
+
+  void raise_faults(Stream stream) override {
+    const std::lock_guard lock(mutex_);
+    for (Context& context : contexts_) {
+      if (!is_callers(context, stream) || context.is_settled) continue;
+      context.is_settled = true;
+      if (const int fault = context.take_fault()) throw InputError(stage_.faults.at(fault - 1));
+    }
+  }
+
+ private:
+  struct GiveBack {
+    std::mutex* mutex;
+    void operator()(Context* context) const {
+      const std::lock_guard lock(*mutex);
+      context->is_taken = false;
+    }
+  };
+  using Lease = std::unique_ptr<Context, GiveBack>;
+
+  /// Later stages' symbols must not make sizes look new.
+  Call with_own_symbols(Call call) const {
+    call.bindings = call.bindings.first(std::min<std::size_t>(call.bindings.size(), stage_.symbol_count));
+    return call;
+  }
+
+  static bool is_callers(const Context& context, Stream stream) {
+    return !context.is_taken && context.stream == stream && context.thread == std::this_thread::get_id();
+  }
+
+  Lease take_context(Stream stream) {
+    if (!stage_.session->device) {
+      fail<DeviceError>("this program was compiled for {} without a device, so it cannot run",
+                        stage_.session->chip().architecture);
+    }
+    const std::lock_guard lock(mutex_);
+    Context& context = find_context(stream);
+    context.stream = stream;
+    context.thread = std::this_thread::get_id();
+    context.is_taken = true;
+    context.is_settled = false;
+    return {&context, GiveBack{&mutex_}};
+  }
+
+  Context& find_context(Stream stream) {
+    for (Context& context : contexts_) {
+      if (is_callers(context, stream)) return context;
+    }
+    // Threads may share a stream's context unless one could be blamed for the other's fault.
+    for (Context& context : contexts_) {
+      if (!context.is_taken && (context.is_settled || (context.stream == stream && stage_.faults.empty())))
+        return context;
+    }
+    if (contexts_.size() >= most_contexts) {
+      stage_.driver().drain();
+      for (Context& context : contexts_) context.is_settled |= !context.is_taken && !context.has_fault();
+      for (Context& context : contexts_) {
+        if (context.is_settled) return context;
+      }
+    }
+    return contexts_.emplace_back(stage_);
+  }
+
+  CompiledStage stage_;
+  std::atomic<std::uint64_t> runs_ = 0;
+  std::mutex mutex_;
+  std::list<Context> contexts_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(std::shared_ptr<Session> session,
+                                            std::unique_ptr<Schedule> schedule, std::vector<StepPlan> plans) {
+  return std::make_unique<GpuExecutable>(
+      CompiledStage(std::move(session), std::move(schedule), std::move(plans)));
+}
+
+}  // namespace ingot::gpu

@@ -1,0 +1,76 @@
+#include "targets/gpu/gpu_target.h"
+
+#include <chrono>
+
+#include "base/files.h"
+#include "base/log.h"
+
+namespace ingot::gpu {
+namespace {
+
+std::string list_choices(const Schedule& schedule, const std::vector<StepPlan>& plans) {
+  std::string lines;
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    lines += text("{}: {} runs as {}\n", i, describe(schedule.steps[i]), plans[i].candidate);
+  }
+  return lines;
+}
+
+}  // namespace
+
+Session::Session(std::string platform, std::shared_ptr<const Toolchain> toolchain,
+                 std::shared_ptr<GpuDevice> device, const Options& options, Counters& counters)
+    : platform(std::move(platform)),
+      options(options),
+      counters(counters),
+      settings(resolve_settings(this->platform, options)),
+      device(std::move(device)),
+      kernels(std::move(toolchain), this->device ? &this->device->driver() : nullptr,
+              counters.kernels_compiled, options.dump) {}
+
+GpuTarget::GpuTarget(const std::shared_ptr<GpuDevice>& device, const Options& options, Counters& counters)
+    : session_(std::make_shared<Session>(device->platform(), device->driver().toolchain(), device, options,
+                                         counters)) {}
+
+GpuTarget::GpuTarget(std::string platform, std::shared_ptr<const Toolchain> toolchain, const Options& options,
+                     Counters& counters)
+    : session_(
+          std::make_shared<Session>(std::move(platform), std::move(toolchain), nullptr, options, counters)) {}
+
+std::string GpuTarget::description() const {
+  if (session_->device) return session_->device->driver().device_name();
+  return text("{} (no device)", session_->chip().architecture);
+}
+
+std::optional<OptimizeGoals> GpuTarget::goals() const {
+  OptimizeGoals goals;
+  goals.matrix_alignment = 16;
+  return goals;
+}
+
+std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> graph) {
+  auto last = std::chrono::steady_clock::now();
+  const auto lap = [&] {
+    const auto start = std::exchange(last, std::chrono::steady_clock::now());
+    return std::chrono::duration<double>(last - start).count();
+  };
+  auto schedule = std::make_unique<Schedule>(make_schedule(*graph));
+  graph.reset();
+  const double scheduling = lap();
+
+  const std::filesystem::path& dump = session_->options.dump;
+  const int number = schedules_dumped_++;
+  if (!dump.empty()) write_file(dump / text("schedule-{}.txt", number), to_string(*schedule));
+  std::vector<StepPlan> plans = choose_candidates(*schedule, *session_);
+  if (!dump.empty()) write_file(dump / text("choices-{}.txt", number), list_choices(*schedule, plans));
+  const double choosing = lap();
+
+  const std::size_t steps = plans.size();
+  auto executable = make_executable(session_, std::move(schedule), std::move(plans));
+  log_at(LogLevel::info,
+         "{} steps: scheduled in {:.3f} s, kernels chosen and built in {:.3f} s, weights sent in {:.3f} s",
+         steps, scheduling, choosing, lap());
+  return executable;
+}
+
+}  // namespace ingot::gpu

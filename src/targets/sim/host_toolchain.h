@@ -1,0 +1,27 @@
+#pragma once
+
+#include "targets/gpu/driver.h"
+#include "targets/sim/kernels/machine.cuh"
+
+namespace ingot::sim {
+
+/// Builds kernels into shared objects with the compiler that built Ingot.
+std::shared_ptr<const gpu::Toolchain> make_host_toolchain(gpu::Chip chip);
+
+/// One of those shared objects, loaded.
+class HostFunction final : public gpu::Function {
+ public:
+  HostFunction(const std::string& code, std::string symbol, SimulatedMachine& machine);
+  HostFunction(const HostFunction&) = delete;
+  HostFunction& operator=(const HostFunction&) = delete;
+  ~HostFunction() override;
+
+  std::string name;
+  void (*entry)(const void* arguments) = nullptr;
+  SimulatedKernelLimits limits = {};
+
+ private:
+  void* library_ = nullptr;
+};
+
+}  // namespace ingot::sim

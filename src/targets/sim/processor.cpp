@@ -1,0 +1,311 @@
+#include "targets/sim/processor.h"
+
+#include <sys/mman.h>
+
+#include <boost/context/detail/fcontext.hpp>
+#include <csignal>
+
+#include "base/check.h"
+#include "base/hash.h"
+
+namespace ingot::sim {
+namespace {
+
+namespace context = boost::context::detail;
+
+constexpr int most_threads = 1024;
+constexpr int most_lanes = 64;
+constexpr int most_exchanged_bytes = 256;
+/// Not a power of two, or the tops of all the stacks would fall in the same sets of the host's cache.
+constexpr std::size_t stack_bytes = (256 << 10) + 1088;
+
+enum class State : std::uint8_t { ready, at_wave_barrier, at_block_barrier, finished };
+
+/// The operations at which a wave's lanes meet. An exchange is named by its size in bytes.
+constexpr int meeting_sync = -1;
+constexpr int meeting_shuffle = -2;
+
+struct PendingCopy {
+  char* to;
+  int bytes;
+  int group;
+  std::array<char, 16> data;
+};
+
+struct Fiber {
+  context::fcontext_t resume = nullptr;
+  State state = State::ready;
+  /// The line of the block barrier, or the wave's operation.
+  int waits_at = 0;
+  unsigned exchanges = 0;
+  unsigned shuffles = 0;
+  int open_group = 0;
+  std::vector<PendingCopy> copies;
+};
+
+/// Two of each, since a lane may go on to the next meeting while another still reads this one's.
+struct WaveMail {
+  alignas(16) char exchanged[2][most_lanes * most_exchanged_bytes];
+  unsigned shuffled[2][most_lanes];
+};
+
+/// The launch in progress.
+struct Processor {
+  SimulatedMachine machine;
+  const gpu::KernelStart* kernel = nullptr;
+  int wave_size = 0;
+  std::uint64_t random = 0;
+  char* stacks = nullptr;
+  context::fcontext_t scheduler = nullptr;
+  std::array<Fiber, most_threads> fibers;
+  std::array<WaveMail, most_threads / 32> mail;
+  bool has_waited_for_earlier_kernels = false;
+  /// What the running thread did wrong. Signal handlers set these, so they own no memory.
+  const char* mistake = nullptr;
+  std::optional<const void*> bad_address;
+};
+
+std::mutex processor_mutex;
+Processor processor;
+thread_local bool is_simulating = false;
+
+Fiber& running() { return processor.fibers[processor.machine.thread]; }
+int lane() { return processor.machine.thread & (processor.wave_size - 1); }
+WaveMail& mail() { return processor.mail[processor.machine.thread >> __builtin_ctz(processor.wave_size)]; }
+
+void suspend(State state, int waits_at) {
+  running().state = state;
+  running().waits_at = waits_at;
+  processor.scheduler = context::jump_fcontext(processor.scheduler, nullptr).fctx;
+}
+
+/// Leaves the running thread for good.
+void give_up(const char* mistake, std::optional<const void*> address = std::nullopt) {
+  processor.mistake = mistake;
+  processor.bad_address = address;
+  suspend(State::finished, 0);
+}
+
+const char* exchange(const void* mine, int bytes) {
+  if (bytes < 1 || bytes > most_exchanged_bytes) give_up("exchanged too many bytes");
+  char* all = mail().exchanged[running().exchanges++ % 2];
+  std::memcpy(all + static_cast<std::ptrdiff_t>(lane()) * bytes, mine, bytes);
+  suspend(State::at_wave_barrier, bytes);
+  return all;
+}
+
+unsigned shuffle(unsigned word, int from) {
+  unsigned* all = mail().shuffled[running().shuffles++ % 2];
+  all[lane()] = word;
+  suspend(State::at_wave_barrier, meeting_shuffle);
+  return all[from];
+}
+
+/// The destination is garbage from now until the wait, which is the worst that a GPU may do.
+void copy_async(void* to, const void* from, int bytes, bool valid) {
+  const std::ptrdiff_t offset = static_cast<char*>(to) - processor.machine.shared;
+  if (offset < 0 || offset + bytes > processor.kernel->shared_bytes)
+    give_up("copied to outside shared memory,", to);
+  if ((offset & (bytes - 1)) != 0) give_up("copied to a misaligned address", to);
+  if (valid && (reinterpret_cast<std::uintptr_t>(from) & (bytes - 1)) != 0)
+    give_up("copied from a misaligned address", from);
+  PendingCopy& copy =
+      running().copies.emplace_back(PendingCopy{static_cast<char*>(to), bytes, running().open_group, {}});
+  if (valid) std::memcpy(copy.data.data(), from, bytes);
+  std::memset(to, poison, bytes);
+}
+
+void wait_for_copies(int pending) {
+  Fiber& fiber = running();
+  auto copy = fiber.copies.begin();
+  for (; copy != fiber.copies.end() && copy->group < fiber.open_group - pending; ++copy) {
+    std::memcpy(copy->to, copy->data.data(), copy->bytes);
+  }
+  fiber.copies.erase(fiber.copies.begin(), copy);
+}
+
+std::array<struct sigaction, NSIG> earlier_handlers;
+
+void on_signal(int number, siginfo_t* information, void* /*context*/) {
+  if (!is_simulating) {
+    // The host's own crash: it happens again on return, and goes to whoever had the signal before.
+    sigaction(number, &earlier_handlers[number], nullptr);
+    if (information->si_code <= 0) raise(number);
+  } else if (number == SIGSEGV || number == SIGBUS) {
+    give_up("touched memory", information->si_addr);
+  } else {
+    give_up(number == SIGFPE ? "divided an integer by zero" : "made a misaligned access, or trapped");
+  }
+}
+
+/// Again on each launch, since a test runner may have installed handlers of its own meanwhile.
+void catch_signals() {
+  struct sigaction action = {};
+  action.sa_sigaction = on_signal;
+  // The handler leaves without returning, so the signal must stay unblocked.
+  action.sa_flags = SA_SIGINFO | SA_NODEFER;
+  for (const int number : {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE}) {
+    struct sigaction earlier = {};
+    sigaction(number, &action, &earlier);
+    if (earlier.sa_sigaction != on_signal) earlier_handlers[number] = earlier;
+  }
+}
+
+const HostFunction& function() { return static_cast<const HostFunction&>(*processor.kernel->function); }
+
+void thread_main(context::transfer_t from) {
+  processor.scheduler = from.fctx;
+  function().entry(processor.kernel->arguments.data());
+  suspend(State::finished, 0);
+}
+
+[[noreturn]] void fail_block(const std::string& what) {
+  const int* block = processor.machine.block;
+  fail<DeviceError>("the kernel {} failed in block ({}, {}, {}): {}", function().name, block[0], block[1],
+                    block[2], what);
+}
+
+/// Visits [0, count) in an order that differs from one call to the next.
+template <class Visit>
+void in_shuffled_order(std::int64_t count, const Visit& visit) {
+  processor.random = hash_combine(processor.random, 0x5bd1e995);
+  auto position = static_cast<std::int64_t>((processor.random >> 32) % count);
+  auto step = static_cast<std::int64_t>((processor.random & 0xffffffff) % count) | 1;
+  while ((count & (count - 1)) != 0 && std::gcd(step, count) != 1) ++step;
+  step %= count;
+  for (std::int64_t i = 0; i < count; ++i) {
+    visit(position);
+    position += position + step < count ? step : step - count;
+  }
+}
+
+void run_thread(int thread) {
+  processor.machine.thread = thread;
+  Fiber& fiber = processor.fibers[thread];
+  is_simulating = true;
+  fiber.resume = context::jump_fcontext(fiber.resume, nullptr).fctx;
+  is_simulating = false;
+  if (processor.mistake == nullptr) return;
+  const std::string place = processor.bad_address ? " " + device_memory().locate(*processor.bad_address) : "";
+  fail_block(text("thread {} {}{}", thread, std::exchange(processor.mistake, nullptr), place));
+}
+
+std::string whereabouts(int thread) {
+  const Fiber& fiber = processor.fibers[thread];
+  if (fiber.state == State::finished) return text("thread {} has finished", thread);
+  if (fiber.state == State::at_block_barrier)
+    return text("thread {} waits at the block barrier on line {}", thread, fiber.waits_at);
+  if (fiber.waits_at > 0) return text("thread {} waits at an exchange of {} bytes", thread, fiber.waits_at);
+  return text("thread {} waits at a {}", thread, fiber.waits_at == meeting_sync ? "wave barrier" : "shuffle");
+}
+
+void require_together(int thread, int other) {
+  const Fiber& a = processor.fibers[thread];
+  const Fiber& b = processor.fibers[other];
+  if (a.state != b.state || a.waits_at != b.waits_at) {
+    fail_block(text("its threads diverge at a barrier: {}, but {}", whereabouts(thread), whereabouts(other)));
+  }
+}
+
+/// Runs a wave until it has finished or waits for the rest of the block.
+void run_wave(int first) {
+  const int lanes = std::min(processor.wave_size, processor.kernel->threads - first);
+  do {
+    in_shuffled_order(lanes, [&](std::int64_t lane) { run_thread(first + static_cast<int>(lane)); });
+    for (int lane = 1; lane < lanes; ++lane) require_together(first, first + lane);
+  } while (processor.fibers[first].state == State::at_wave_barrier);
+}
+
+void run_block() {
+  const int threads = processor.kernel->threads;
+  std::memset(processor.machine.shared, poison, processor.kernel->shared_bytes);
+  for (int thread = 0; thread < threads; ++thread) {
+    Fiber& fiber = processor.fibers[thread];
+    fiber.resume =
+        context::make_fcontext(processor.stacks + (thread + 1) * stack_bytes, stack_bytes, thread_main);
+    fiber.state = State::ready;
+    fiber.exchanges = fiber.shuffles = fiber.open_group = 0;
+    fiber.copies.clear();
+  }
+  // A whole wave that has finished no longer counts at barriers, on any platform.
+  for (bool any_waits = true; any_waits;) {
+    int waiting = -1;
+    in_shuffled_order(divide_up(threads, processor.wave_size), [&](std::int64_t wave) {
+      const int first = static_cast<int>(wave) * processor.wave_size;
+      if (processor.fibers[first].state != State::finished) run_wave(first);
+      if (processor.fibers[first].state == State::finished) return;
+      if (waiting >= 0) require_together(waiting, first);
+      waiting = first;
+    });
+    any_waits = waiting >= 0;
+  }
+}
+
+void check_limits(const gpu::KernelStart& kernel) {
+  const SimulatedKernelLimits& limits = function().limits;
+  if (kernel.threads < 1 || kernel.threads > std::min(limits.threads, most_threads)) {
+    fail<DeviceError>("the kernel {} is built for {} threads, but launched with {}", function().name,
+                      limits.threads, kernel.threads);
+  }
+  INGOT_CHECK(limits.argument_bytes <=
+              std::ssize(kernel.arguments) * std::int64_t{sizeof(gpu::KernelStart::Line)});
+  INGOT_CHECK(kernel.cluster == 1);
+}
+
+}  // namespace
+
+SimulatedMachine& machine() {
+  static const bool is_set_up = [] {
+    processor.machine = {
+        .sync_block = [](int line) { suspend(State::at_block_barrier, line); },
+        .sync_wave = [] { suspend(State::at_wave_barrier, meeting_sync); },
+        .exchange = exchange,
+        .shuffle = shuffle,
+        .copy_async = copy_async,
+        .commit_copies = [] { ++running().open_group; },
+        .wait_for_copies = wait_for_copies,
+        .wait_for_earlier_kernels = [] { processor.has_waited_for_earlier_kernels = true; },
+    };
+    void* stacks = mmap(nullptr, most_threads * stack_bytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    processor.stacks = static_cast<char*>(stacks);
+    return stacks != MAP_FAILED;
+  }();
+  if (!is_set_up) fail<OutOfMemoryError>("cannot map the stacks of the simulator's threads");
+  return processor.machine;
+}
+
+GuardedMemory& device_memory() {
+  // Never destroyed, since tensors may outlive any static.
+  static auto* memory = new GuardedMemory;
+  return *memory;
+}
+
+void run_grid(const gpu::KernelStart& kernel, int wave_size, std::uint64_t seed) {
+  const std::lock_guard lock(processor_mutex);
+  processor.kernel = &kernel;
+  processor.wave_size = wave_size;
+  processor.random = seed;
+  processor.has_waited_for_earlier_kernels = false;
+  check_limits(kernel);
+  catch_signals();
+  // What a launch that failed left behind is not this one's doing.
+  device_memory().take_damage();
+  const std::shared_ptr<void> shared(device_memory().allocate(kernel.shared_bytes, 1024),
+                                     [](void* data) { device_memory().release(data); });
+  processor.machine.shared = static_cast<char*>(shared.get());
+  const std::array<std::int64_t, 3> grid = {kernel.grid[0], kernel.grid[1], kernel.grid[2]};
+  std::copy(kernel.grid.begin(), kernel.grid.end(), processor.machine.grid);
+  in_shuffled_order(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
+    for (int axis = 0; axis < 3; block /= grid[axis++])
+      processor.machine.block[axis] = static_cast<int>(block % grid[axis]);
+    run_block();
+  });
+  if (const std::string place = device_memory().take_damage(); !place.empty()) {
+    fail<DeviceError>("the kernel {} wrote {}", function().name, place);
+  }
+  if (!processor.has_waited_for_earlier_kernels)
+    fail<DeviceError>("the kernel {} never calls wait_for_earlier_kernels", function().name);
+}
+
+}  // namespace ingot::sim

@@ -1,0 +1,149 @@
+#include "targets/sim/sim_target.h"
+
+#include "base/check.h"
+#include "base/hash.h"
+#include "targets/gpu/gpu_target.h"
+#include "targets/sim/processor.h"
+
+namespace ingot {
+namespace sim {
+namespace {
+
+/// Keeps its own copy of each kernel's arguments, as a real graph does, and runs its nodes in any order that
+/// their dependencies allow.
+class SimRecording final : public gpu::Recording {
+ public:
+  explicit SimRecording(gpu::Driver& driver) : driver_(driver) {}
+
+  void add_kernel(const gpu::KernelStart& kernel, std::span<const int> after, bool /*dependent*/) override {
+    for (const int earlier : after) nodes_.at(earlier).followers.push_back(static_cast<int>(nodes_.size()));
+    nodes_.push_back({kernel, static_cast<int>(after.size())});
+  }
+  void add_call(const std::function<void(Stream)>& /*call*/, std::span<const int> /*after*/) override {
+    fail<DeviceError>("the simulator cannot record a library call");
+  }
+  void finish() override {}
+  void update(int node, const gpu::KernelStart& kernel) override { nodes_.at(node).kernel = kernel; }
+
+  void launch(Stream stream) override {
+    std::vector<int> waits;
+    std::vector<int> ready;
+    for (const Node& node : nodes_) {
+      if (node.waits == 0) ready.push_back(static_cast<int>(waits.size()));
+      waits.push_back(node.waits);
+    }
+    while (!ready.empty()) {
+      random_ = hash_combine(random_, 0x5bd1e995);
+      std::swap(ready[random_ % ready.size()], ready.back());
+      const Node& node = nodes_[ready.back()];
+      ready.pop_back();
+      driver_.launch(node.kernel, stream, false);
+      for (const int follower : node.followers) {
+        if (--waits[follower] == 0) ready.push_back(follower);
+      }
+    }
+  }
+
+ private:
+  struct Node {
+    gpu::KernelStart kernel;
+    int waits = 0;
+    std::vector<int> followers;
+  };
+
+  gpu::Driver& driver_;
+  std::vector<Node> nodes_;
+  std::uint64_t random_ = 0;
+};
+
+gpu::Chip simulated_chip(int wave_size) {
+  const bool has_matrix_unit = wave_size == 32;
+  return {.architecture = text("sim_wave{}", wave_size),
+          .wave_size = wave_size,
+          .processors = 4,
+          .shared_bytes_per_block = (has_matrix_unit ? 163 : 64) << 10,
+          .shared_bytes_per_processor = (has_matrix_unit ? 164 : 64) << 10,
+          .matrix_unit = has_matrix_unit ? gpu::MatrixUnit::mma_sync : gpu::MatrixUnit::none,
+          .matrix_fp8 = has_matrix_unit,
+          .flops_per_second = has_matrix_unit ? 10e12 : 1e12,
+          .bytes_per_second = 100e9};
+}
+
+/// Does all work at once, whatever its stream.
+class SimDriver final : public gpu::Driver {
+ public:
+  explicit SimDriver(int wave_size) : toolchain_(make_host_toolchain(simulated_chip(wave_size))) {}
+
+  std::string platform() const override { return "sim"; }
+  int ordinal() const override { return 0; }
+  std::string device_name() const override {
+    return text("simulated GPU with waves of {}", chip().wave_size);
+  }
+  const gpu::Chip& chip() const override { return toolchain_->chip(); }
+  std::int64_t cache_bytes() const override { return 64 << 10; }
+  std::shared_ptr<const gpu::Toolchain> toolchain() override { return toolchain_; }
+
+  /// Aligned only as far as kernels may assume, which leaves the least room between a buffer and its guard
+  /// pages.
+  void* allocate(std::int64_t bytes, Memory /*memory*/) override {
+    return device_memory().allocate(bytes, 16);
+  }
+  void release(void* data, Memory /*memory*/) noexcept override { device_memory().release(data); }
+
+  void copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
+            Stream /*stream*/) override {
+    if (direction != gpu::CopyDirection::to_device) device_memory().check_range(from, bytes);
+    if (direction != gpu::CopyDirection::to_host) device_memory().check_range(to, bytes);
+    std::memcpy(to, from, bytes);
+  }
+
+  void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream /*stream*/) override {
+    device_memory().check_range(data, bytes);
+    std::memset(data, value, bytes);
+  }
+
+  Stream create_stream() override { return ++streams_; }
+  void destroy_stream(Stream /*stream*/) noexcept override {}
+  void synchronize(Stream /*stream*/) override {}
+  void drain() noexcept override {}
+
+  double time(Stream /*stream*/, const std::function<void()>& queue) override {
+    const auto start = std::chrono::steady_clock::now();
+    queue();
+    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  std::unique_ptr<gpu::Function> load(const std::string& code, const std::string& symbol) override {
+    return std::make_unique<HostFunction>(code, symbol, machine());
+  }
+
+  /// Each launch gets another order of threads, so a result that depends on it does not repeat.
+  void launch(const gpu::KernelStart& kernel, Stream /*stream*/, bool /*dependent*/) override {
+    run_grid(kernel, chip().wave_size, ++launches_);
+  }
+
+  std::unique_ptr<gpu::Recording> begin_recording() override { return std::make_unique<SimRecording>(*this); }
+
+ private:
+  std::shared_ptr<const gpu::Toolchain> toolchain_;
+  std::atomic<Stream> streams_ = 0;
+  std::atomic<std::uint64_t> launches_ = 0;
+};
+
+}  // namespace
+}  // namespace sim
+
+std::unique_ptr<Target> make_sim_target(const Options& options, Counters& counters) {
+  const auto open = [](int wave_size) {
+    return std::make_shared<gpu::GpuDevice>(std::make_shared<sim::SimDriver>(wave_size));
+  };
+  static const std::map<std::string, std::shared_ptr<gpu::GpuDevice>> devices = {{"sim", open(32)},
+                                                                                 {"sim:64", open(64)}};
+  if (!devices.contains(options.target))
+    fail<OptionError>("the simulator's targets are 'sim' and 'sim:64', not '{}'", options.target);
+  if (options.device != 0)
+    fail<DeviceError>("there is no simulated device {}: the only one is 0", options.device);
+  return std::make_unique<gpu::GpuTarget>(devices.at(options.target), options, counters);
+}
+
+}  // namespace ingot
