@@ -2,12 +2,14 @@
 
 #include "base/check.h"
 #include "runtime/ref_target.h"
+#include "targets/cpu/cpu_target.h"
 
 namespace ingot {
 
 std::unique_ptr<Target> open_target(const Options& options, Counters& counters) {
   const std::string& name = options.target;
-  if (name == "ref" || name == "auto") return make_ref_target(counters);
+  if (name == "ref") return make_ref_target(counters);
+  if (name == "cpu" || name == "auto") return make_cpu_target(options, counters);
   fail<OptionError>("target is '{}', but must be one of auto, ref, cpu, cuda, or a chip such as cuda:sm_90",
                     name);
 }

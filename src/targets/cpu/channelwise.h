@@ -1,0 +1,25 @@
+#pragma once
+
+#include "targets/cpu/epilogue.h"
+#include "targets/cpu/window.h"
+
+namespace ingot::cpu {
+
+/// Combines, for each channel of each output pixel, that channel of the pixels that its window reads.
+struct WindowFold {
+  const Routines& routines;
+  const Window& window;
+  const Epilogue& epilogue;
+  /// The type of the results.
+  DType dtype;
+  std::int64_t channels;
+  Combine combine = Combine::sum;
+  /// If set, held values [taps, channels] that the terms of a sum are multiplied by.
+  void* weights = nullptr;
+  /// Each tap reads this many channels further on than the one before.
+  std::int64_t channels_per_tap = 0;
+
+  void run(const Frame& frame) const;
+};
+
+}  // namespace ingot::cpu

@@ -1,0 +1,218 @@
+#include "targets/cpu/cpu_target.h"
+
+#include <algorithm>
+#include <chrono>
+#include <fstream>
+#include <map>
+
+#include "base/check.h"
+#include "base/files.h"
+#include "plan/packing.h"
+#include "targets/cpu/kernel.h"
+
+namespace ingot::cpu {
+namespace {
+
+/// Scratch memory, with one arena for each run in progress.
+class Arenas {
+ public:
+  /// The arena returns here when the pointer is dropped.
+  std::shared_ptr<Tensor> borrow(std::int64_t bytes) {
+    std::unique_lock lock(mutex_);
+    if (idle_.empty()) idle_.emplace_back();
+    std::shared_ptr<Tensor> arena(new Tensor(std::move(idle_.back())), [this](Tensor* used) {
+      const std::lock_guard guard(mutex_);
+      idle_.push_back(std::move(*std::unique_ptr<Tensor>(used)));
+    });
+    idle_.pop_back();
+    lock.unlock();
+    if (arena->elements() < bytes) {
+      *arena = {};
+      *arena = Tensor::empty(DType::u8, {bytes});
+    }
+    return arena;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Tensor> idle_;
+};
+
+/// What the executables of one target share.
+struct Resources {
+  const Options& options;
+  Counters& counters;
+  const Routines& routines;
+  WeightCache weights;
+  Arenas arenas;
+};
+
+std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step) {
+  if (!step.op) return make_loop(shop, step);
+  if (std::holds_alternative<op::MatMul>(*step.op)) return make_matmul(shop, step);
+  if (std::holds_alternative<op::MatMul4Bit>(*step.op)) return make_matmul_4bit(shop, step);
+  if (std::holds_alternative<op::Conv>(*step.op)) return make_conv(shop, step);
+  if (std::holds_alternative<op::Pool>(*step.op)) return make_channelwise(shop, step);
+  if (std::holds_alternative<op::Attention>(*step.op)) return make_attention(shop, step);
+  return make_ordered(shop, step);
+}
+
+void raise_to(std::atomic<std::int64_t>& counter, std::int64_t value) {
+  for (std::int64_t seen = counter; seen < value && !counter.compare_exchange_weak(seen, value);) {
+  }
+}
+
+class CpuExecutable final : public Executable {
+ public:
+  CpuExecutable(Schedule schedule, std::shared_ptr<Resources> resources)
+      : schedule_(std::move(schedule)), resources_(std::move(resources)) {
+    std::vector<int> readers(schedule_.buffers.size());
+    for (const Step& step : schedule_.steps) {
+      for (const View* view : reads_of(step)) ++readers[view->buffer];
+    }
+    Workshop shop{schedule_, resources_->routines, resources_->weights};
+    for (Step& step : schedule_.steps) {
+      kernels_.push_back(make_kernel(shop, step));
+      for (const int buffer : std::exchange(shop.taken, {})) {
+        if (--readers[buffer] == 0) schedule_.buffers[buffer].value = {};
+      }
+    }
+    for (std::size_t i = 0; i < readers.size(); ++i) {
+      Tensor& value = schedule_.buffers[i].value;
+      if (value.defined())
+        value = readers[i] > 0 ? resources_->weights.share(aligned(value.dense())) : Tensor();
+    }
+  }
+
+  void run(const Call& call) override {
+    std::shared_ptr<Tensor> arena;
+    const Frame frame = start(call, arena);
+    for (const auto& kernel : kernels_) kernel->run(frame);
+  }
+
+  std::vector<StepProfile> profile(const Call& call) override {
+    std::shared_ptr<Tensor> arena;
+    const Frame frame = start(call, arena);
+    std::vector<StepProfile> profiles;
+    for (std::size_t i = 0; i < kernels_.size(); ++i) {
+      const Work work = work_of(schedule_.steps[i], call.bindings);
+      profiles.push_back({schedule_.steps[i].name,
+                          text("{}: {}", kernels_[i]->name(), describe(schedule_.steps[i])),
+                          std::numeric_limits<double>::infinity(), work.flops, work.bytes});
+    }
+    // The steps run in order, so that each finds the caches as it would in a real run.
+    constexpr int rounds = 3;
+    for (int round = 0; round < rounds; ++round) {
+      for (std::size_t i = 0; i < kernels_.size(); ++i) {
+        const auto begin = std::chrono::steady_clock::now();
+        kernels_[i]->run(frame);
+        const std::chrono::duration<double, std::milli> taken = std::chrono::steady_clock::now() - begin;
+        profiles[i].milliseconds = std::min(profiles[i].milliseconds, taken.count());
+      }
+    }
+    return profiles;
+  }
+
+ private:
+  /// A model's file may hold its tensors at any address.
+  static Tensor aligned(const Tensor& dense) {
+    if (reinterpret_cast<std::uintptr_t>(dense.data()) % size_of(dense.dtype()) == 0) return dense;
+    Tensor moved = Tensor::empty(dense.dtype(), dense.shape());
+    copy(dense, moved);
+    return moved;
+  }
+
+  std::shared_ptr<const Packing> packing_for(Bindings bindings) {
+    constexpr std::size_t most_remembered = 1024;
+    const std::lock_guard lock(mutex_);
+    if (packings_.size() > most_remembered) packings_.clear();
+    auto& packing = packings_[Extents(bindings.begin(), bindings.end())];
+    if (!packing) {
+      packing = std::make_shared<const Packing>(pack_scratch(schedule_, bindings));
+      raise_to(resources_->counters.scratch_bytes, packing->bytes);
+      raise_to(resources_->counters.live_bytes, packing->live_bytes);
+    }
+    return packing;
+  }
+
+  Frame start(const Call& call, std::shared_ptr<Tensor>& arena) {
+    const auto packing = packing_for(call.bindings);
+    arena = resources_->arenas.borrow(packing->bytes);
+    resources_->counters.launches += std::ssize(kernels_);
+    Frame frame{std::vector<void*>(schedule_.buffers.size()), call.bindings, runs_++};
+    for (std::size_t i = 0; i < frame.buffers.size(); ++i) {
+      const Buffer& buffer = schedule_.buffers[i];
+      switch (buffer.kind) {
+        case Buffer::Kind::input: frame.buffers[i] = call.inputs[buffer.port].data(); break;
+        case Buffer::Kind::output: frame.buffers[i] = call.outputs[buffer.port].data(); break;
+        case Buffer::Kind::constant: frame.buffers[i] = buffer.value.data(); break;
+        default:
+          if (packing->offsets[i] >= 0) frame.buffers[i] = arena->data_as<std::byte>() + packing->offsets[i];
+      }
+    }
+    return frame;
+  }
+
+  Schedule schedule_;
+  std::shared_ptr<Resources> resources_;
+  std::vector<std::unique_ptr<Kernel>> kernels_;
+  std::atomic<std::uint64_t> runs_ = 0;
+  std::mutex mutex_;
+  std::map<Extents, std::shared_ptr<const Packing>> packings_;
+};
+
+class CpuTarget final : public Target {
+ public:
+  CpuTarget(const Options& options, Counters& counters, const Routines& routines)
+      : resources_(new Resources{options, counters, routines}) {}
+
+  std::string name() const override { return "cpu"; }
+
+  std::string description() const override {
+    std::ifstream info("/proc/cpuinfo");
+    std::string line;
+    while (std::getline(info, line) && !line.starts_with("model name")) {
+    }
+    return text("{} ({})", info ? line.substr(line.find(':') + 2) : "CPU", resources_->routines.name);
+  }
+
+  std::optional<OptimizeGoals> goals() const override { return OptimizeGoals{}; }
+
+  std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) override {
+    Schedule schedule = make_schedule(*graph);
+    // Each weight can then be freed as soon as it has been packed.
+    graph.reset();
+    const std::filesystem::path& dump = resources_->options.dump;
+    if (!dump.empty()) write_file(dump / text("schedule-{}.txt", schedules_dumped_++), to_string(schedule));
+    return std::make_unique<CpuExecutable>(std::move(schedule), resources_);
+  }
+
+ private:
+  std::shared_ptr<Resources> resources_;
+  std::atomic<int> schedules_dumped_ = 0;
+};
+
+}  // namespace
+
+std::vector<const Routines*> usable_routines() {
+  std::vector<const Routines*> usable;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    usable.push_back(&avx512_routines);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_routines);
+#endif
+  usable.push_back(&baseline_routines);
+  return usable;
+}
+
+std::unique_ptr<Target> make_target(const Options& options, Counters& counters, const Routines& routines) {
+  return std::make_unique<CpuTarget>(options, counters, routines);
+}
+
+}  // namespace ingot::cpu
+
+std::unique_ptr<ingot::Target> ingot::make_cpu_target(const Options& options, Counters& counters) {
+  return cpu::make_target(options, counters, *cpu::usable_routines().front());
+}

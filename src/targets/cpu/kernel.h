@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/schedule.h"
+#include "targets/cpu/blocks.h"
+#include "targets/cpu/simd/routines.h"
+
+namespace ingot::cpu {
+
+/// What one run of a schedule gives its kernels.
+struct Frame {
+  /// By buffer number.
+  std::vector<void*> buffers;
+  Bindings bindings;
+  /// How many runs came before.
+  std::uint64_t run = 0;
+
+  std::int64_t operator()(const Dim& dim) const { return dim.evaluate(bindings); }
+  /// The address of a view's first element.
+  template <class T = void>
+  T* data(const View& view) const {
+    return reinterpret_cast<T*>(advance(buffers[view.buffer], view.dtype, (*this)(view.offset)));
+  }
+};
+
+/// A way to run one step. Many threads may run it at once.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  virtual void run(const Frame& frame) const = 0;
+  virtual std::string name() const = 0;
+};
+
+/// Lets the executables of one target hold a single copy of equal weights.
+class WeightCache {
+ public:
+  /// A live tensor with the same type, shape and bytes as this dense one, or else this one.
+  Tensor share(const Tensor& weights);
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::pair<std::weak_ptr<void>, void*>> by_digest_;
+};
+
+/// What kernels are made with.
+struct Workshop {
+  Schedule& schedule;
+  const Routines& routines;
+  WeightCache& weights;
+  /// A buffer number for each view that a kernel has copied, and will not read when it runs.
+  std::vector<int> taken;
+
+  /// Whether `take` can give the view's elements.
+  bool is_known(const View& view) const;
+  /// The elements of a step's input, for a kernel that keeps them in a layout of its own.
+  Tensor take(const View& view);
+  /// A dense view of memory that is the step's own while it runs.
+  View add_temporary(Step& step, const TensorType& type);
+};
+
+std::unique_ptr<Kernel> make_loop(Workshop& shop, Step& step);
+std::unique_ptr<Kernel> make_matmul(Workshop& shop, Step& step);
+std::unique_ptr<Kernel> make_matmul_4bit(Workshop& shop, Step& step);
+std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step);
+/// For a Pool, or a Conv in which each channel is a group.
+std::unique_ptr<Kernel> make_channelwise(Workshop& shop, Step& step);
+std::unique_ptr<Kernel> make_attention(Workshop& shop, Step& step);
+/// For Scatter, Scan, Sort, Compact and Nms.
+std::unique_ptr<Kernel> make_ordered(Workshop& shop, Step& step);
+
+}  // namespace ingot::cpu

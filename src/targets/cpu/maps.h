@@ -1,0 +1,21 @@
+#pragma once
+
+#include "targets/cpu/blocks.h"
+#include "targets/cpu/simd/routines.h"
+
+namespace ingot::cpu {
+
+/// The routine for `fn` on operands of a held type. The caller must rule out integer division by zero, and
+/// `wrap` the results of a narrower integer type. A lone operand must not repeat.
+Map find_map(const Routines& routines, Fn fn, DType held);
+
+/// in[0] + in[1] * in[2].
+Map find_multiply_add(const Routines& routines, DType held);
+
+/// Brings held integers into the range of `type`, as storing and loading them would.
+void wrap(DType type, void* held, std::int64_t count);
+
+/// Sets held elements to the result of combining no values of `type`.
+void fill_with_identity(Combine combine, DType type, void* held, std::int64_t count);
+
+}  // namespace ingot::cpu

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "targets/cpu/kernel.h"
+
+namespace ingot::cpu {
+
+/// How products of one element type are computed.
+struct Arithmetic {
+  Arithmetic(DType elements, const Routines& routines);
+
+  /// What both operands are converted to, and the type of their sums.
+  DType operand;
+  DType sum;
+  Multiply multiply;
+  /// Depths are padded to a multiple of this, with zeros.
+  int depth_multiple = 1;
+  int lanes;
+  int panel_width;
+  int panel_rows;
+};
+
+/// The right-hand sides [batch..., depth, columns] of products, read in panels of `panel_width` columns.
+class Panels {
+ public:
+  virtual ~Panels() = default;
+
+  struct Panel {
+    /// Rows of `panel_width` operands, with zeros past the last column.
+    const void* data;
+    /// True if `data` is in lasting memory rather than in `room`.
+    bool lasts;
+  };
+  /// Rows `first` to `first + depth` of the panel that starts at `column`. It may be built in `room`.
+  virtual Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
+                     std::int64_t depth, void* room) const = 0;
+};
+
+/// Panels of a view of a step's input. A constant is packed once, and the original is not needed again.
+std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arithmetic& arithmetic);
+
+/// Writes `depth` rows of up to `panel_width` columns as a panel.
+void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t depth, std::int64_t columns,
+                void* panel);
+
+/// Matrix number `batch` of a view [batch..., rows, columns].
+Matrix matrix_at(const Frame& frame, const View& view, std::int64_t batch);
+
+}  // namespace ingot::cpu

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ir/functions.h"
+
+namespace ingot::cpu {
+
+/// Rows of adjacent elements, `stride` elements apart.
+struct Block {
+  void* data = nullptr;
+  std::int64_t stride = 0;
+  /// If set, each row is one element, repeated.
+  bool repeats = false;
+};
+
+/// out = f(in...), one row after another. With two or more operands, `out` may be the first of them.
+struct MapCall {
+  Block in[3];
+  Block out;
+  std::int64_t rows = 1;
+  std::int64_t columns = 1;
+};
+using Map = void (*)(const MapCall& call);
+
+/// out[rows, columns] = clamp(a[rows, depth] b[depth, columns] + initial + addend). Strides are between rows.
+/// `columns` is a multiple of the lanes, and at most a panel's width.
+struct MultiplyCall {
+  const void* a = nullptr;
+  std::int64_t a_stride = 0;
+  const void* b = nullptr;
+  std::int64_t b_stride = 0;
+  void* out = nullptr;
+  std::int64_t out_stride = 0;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t depth = 0;
+  /// Optional, and may be `out`.
+  const void* initial = nullptr;
+  std::int64_t initial_stride = 0;
+  /// Both are optional, and for float32 alone. `bounds` is the lowest value and the highest.
+  const float* addend = nullptr;
+  std::int64_t addend_stride = 0;
+  const float* bounds = nullptr;
+  /// Memory that the next call will read as its `b`, to fetch meanwhile.
+  const void* upcoming = nullptr;
+};
+using Multiply = void (*)(const MultiplyCall& call);
+
+/// The routines that are compiled for each instruction set.
+struct Routines {
+  const char* name;
+  /// float32 elements in a vector.
+  int lanes;
+  /// The columns and rows of a product that fit in registers.
+  int panel_width;
+  int panel_rows;
+
+  /// For float32 operands; null if `fn` has no vector form. Booleans are int32, and `select` moves any 32
+  /// bits.
+  Map (*map)(Fn fn);
+  /// in[0] + in[1] * in[2].
+  Map multiply_add;
+  float (*reduce)(Combine combine, const float* x, std::int64_t count);
+  /// Replaces x with exp(x - largest) and returns the sum. `count` is a multiple of the lanes.
+  float (*exponentiate)(float* x, std::int64_t count, float largest);
+
+  Multiply multiply_floats;
+  /// int16 operands and int32 sums. `depth` is even, and b's rows are interleaved in pairs.
+  Multiply multiply_pairs;
+  /// Turns `pairs` rows of a panel's bytes into twice as many rows of (code - zero) * scale, low half first.
+  void (*expand_nibbles)(const std::uint8_t* codes, std::int64_t pairs, const float* scales,
+                         const float* zeros, float* out);
+};
+
+extern const Routines baseline_routines;
+extern const Routines avx2_routines;
+extern const Routines avx512_routines;
+
+}  // namespace ingot::cpu

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "targets/cpu/simd/maps.h"
+#include "targets/cpu/simd/multiply.h"
+
+namespace ingot::cpu {
+namespace {
+
+/// The routines, for the instruction set that the including file is compiled for.
+constexpr Routines routines_named(const char* name) {
+  return {.name = name,
+          .lanes = lanes,
+          .panel_width = panel_width,
+          .panel_rows = panel_rows,
+          .map = float_map,
+          .multiply_add = ternary([](auto sum, auto a, auto b) { return sum + a * b; }),
+          .reduce = reduce,
+          .exponentiate = exponentiate,
+          .multiply_floats = multiply<FloatProduct>,
+          .multiply_pairs = multiply<PairProduct>,
+          .expand_nibbles = expand_nibbles};
+}
+
+}  // namespace
+}  // namespace ingot::cpu

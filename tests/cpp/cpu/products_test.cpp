@@ -1,0 +1,234 @@
+#include <cmath>
+#include <limits>
+
+#include "cpu/case.h"
+#include "support/tensors.h"
+
+namespace ingot::testing {
+namespace {
+
+using enum DType;
+
+struct Types {
+  DType left;
+  DType right;
+  DType result;
+};
+constexpr Types product_types[] = {{f32, f32, f32},
+                                   {f16, f16, f16},
+                                   {bf16, bf16, f32},
+                                   {f64, f64, f64},
+                                   {u8, i8, i32},
+                                   {i8, u8, i32},
+                                   {i8, i8, i8},
+                                   {i32, i32, i32},
+                                   {u32, u32, u32},
+                                   {i64, i64, i64},
+                                   {f8e4m3fn, f8e4m3fn, f32}};
+
+double spread_for(DType dtype) { return is_float(dtype) ? 1 : 30; }
+
+TEST(CpuMatMul, EveryTypeWithConstantAndVaryingOperands) {
+  for (const auto& [left, right, result] : product_types) {
+    Case c;
+    const Value a = c.input(left, {2, c.size(13), 531}, spread_for(left));
+    const Value turned = c.b.transpose(c.input(right, {2, 19, 531}, spread_for(right)), {0, 2, 1});
+    EXPECT_TRUE(
+        c.agrees({c.b.matmul(a, c.weights(right, {531, 21}, spread_for(right)), result),
+                  c.b.matmul(a, c.weights(right, {2, 531, 5}), result), c.b.matmul(a, turned, result)}))
+        << to_string(left);
+  }
+}
+
+TEST(CpuMatMul, EverySizeOfBlock) {
+  for (const std::int64_t m : {1, 2, 3, 4, 5, 7, 8, 9, 10, 140}) {
+    for (const std::int64_t n : {1, 24, 275}) {
+      Case c;
+      const Value a = c.b.transpose(c.input(f32, {c.size(33), c.size(m)}), {1, 0});
+      const Value b = c.input(f32, {a.dim(1), c.size(n)});
+      // Small integers, whose sums are exact.
+      for (Tensor& input : c.inputs) input = random_tensor(i8, input.shape(), m + n, 5).cast(f32);
+      EXPECT_TRUE(c.agrees({c.b.matmul(a, b)}, 0)) << m << " by " << n;
+    }
+  }
+}
+
+TEST(CpuMatMul, BroadcastBatches) {
+  Case c;
+  const Value a = c.input(f32, {c.size(3), 2, 5, 17});
+  EXPECT_TRUE(c.agrees({c.b.matmul(a, c.weights(f32, {2, 17, 9})), c.b.matmul(c.weights(f32, {4, 5}), a),
+                        c.b.matmul(c.b.transpose(a, {1, 0, 2, 3}), c.weights(f32, {17, 16}))}));
+}
+
+TEST(CpuMatMul, EightBitSumsDoNotSaturate) {
+  Case c;
+  const Value a = c.input(Tensor::from_doubles(u8, {8, 64}, std::vector<double>(512, 255)));
+  const Value b = c.b.constant(Tensor::from_doubles(i8, {64, 32}, std::vector<double>(2048, -128)));
+  EXPECT_EQ(c.run({c.b.matmul(a, b, i32)})[0].to_integers(), std::vector<std::int64_t>(256, 64 * 255 * -128));
+}
+
+TEST(CpuMatMul, Epilogues) {
+  for (const std::int64_t n : {48, 50}) {
+    for (const std::int64_t k : {20, 300}) {
+      Case c;
+      const Value a = c.input(f32, {2, c.size(15), k});
+      c.inputs[0].data_as<float>()[3] = std::numeric_limits<float>::quiet_NaN();
+      const auto layer = [&] { return c.b.add(c.b.matmul(a, c.weights(f32, {k, n})), c.weights(f32, {n})); };
+      const Value residual = c.input(f32, {2, a.dim(1), n});
+      const Value both = layer();
+      EXPECT_TRUE(
+          c.agrees({c.b.max(c.b.add(residual, layer()), 0.0), c.b.min(c.b.max(layer(), -1.0), 6.0),
+                    c.b.map(Fn::gelu, layer()), c.b.transpose(layer(), {2, 1, 0}),
+                    c.b.concat({layer(), layer()}, 2), both, c.b.mul(both, c.input(f32, {a.dim(1), 1}))}));
+    }
+  }
+}
+
+TEST(CpuMatMul, FourBitWeights) {
+  for (const DType dtype : {f32, f16, f64}) {
+    for (const std::int64_t group_size : {6, 32, 512}) {
+      Case c;
+      const std::int64_t k = 301;
+      const std::int64_t groups = (k + group_size - 1) / group_size;
+      const Value a = c.input(dtype, {2, c.size(4), k});
+      const Extents codes{37, groups * group_size / 2};
+      const Value scales = c.weights(dtype, {37, groups}, 0.1);
+      const Value zeros = c.weights(dtype, {37, groups}, 4);
+      EXPECT_TRUE(
+          c.agrees({c.b.emit(op::MatMul4Bit{group_size}, {a, c.weights(u8, codes, 63), scales, zeros}),
+                    c.b.emit(op::MatMul4Bit{group_size},
+                             {a, c.input(u8, to_shape(codes), 63), c.input(dtype, {37, groups}), zeros})}));
+    }
+  }
+}
+
+/// The same window on each spatial axis.
+struct Geometry {
+  Extents x;
+  std::int64_t outputs;
+  std::int64_t size;
+  std::int64_t stride = 1;
+  std::int64_t pad = 0;
+  std::int64_t dilation = 1;
+  std::int64_t groups = 1;
+
+  std::vector<WindowAxis> window(Value input, bool transposed) const {
+    std::vector<WindowAxis> axes;
+    const std::int64_t span = (size - 1) * dilation + 1 - 2 * pad;
+    for (int axis = 2; axis < input.rank(); ++axis) {
+      const Dim& length = input.dim(axis);
+      axes.push_back({size, stride, dilation, pad,
+                      transposed ? (length - 1) * stride + span + 1 : floor_div(length - span, stride) + 1});
+    }
+    return axes;
+  }
+
+  Value input(Case& c, DType dtype) const {
+    Shape shape = to_shape(x);
+    shape.back() = c.size(x.back());
+    return c.input(dtype, shape, spread_for(dtype));
+  }
+
+  Value conv(Case& c, Value input, const Types& types, bool transposed = false, bool constant = true) const {
+    Extents shape(x.size(), size);
+    shape[0] = outputs;
+    shape[1] = x[1] / groups;
+    const double spread = spread_for(types.right);
+    const Value w =
+        constant ? c.weights(types.right, shape, spread) : c.input(types.right, to_shape(shape), spread);
+    return c.b.emit(op::Conv{window(input, transposed), groups, transposed, types.result}, {input, w});
+  }
+};
+
+const Geometry geometries[] = {{{2, 3, 17, 19}, 16, 7, 2, 3},
+                               {{1, 40, 9, 8}, 24, 3, 1, 1},
+                               {{2, 16, 6, 7}, 32, 1},
+                               {{2, 8, 7, 7}, 5, 1, 2},
+                               {{1, 12, 9, 9}, 9, 3, 2, 2, 2, 3},
+                               {{2, 19, 8, 9}, 19, 3, 2, 1, 1, 19},
+                               {{1, 4, 6, 6}, 8, 3, 1, 1, 1, 4},
+                               {{2, 1, 200}, 6, 10, 5, 4},
+                               {{1, 5, 4, 5, 6}, 7, 2, 1, 1},
+                               {{1, 2, 3, 2}, 3, 5, 1, 2},
+                               {{1, 300, 3, 20}, 300, 3, 1, 1, 1, 300},
+                               {{1, 4, 5, 5}, 8, 1, 1, 1}};
+
+TEST(CpuConv, EveryGeometry) {
+  for (const Geometry& geometry : geometries) {
+    Case c;
+    const Value x = geometry.input(c, f32);
+    const Types types{f32, f32, f32};
+    EXPECT_TRUE(c.agrees({geometry.conv(c, x, types), geometry.conv(c, x, types, false, false),
+                          geometry.conv(c, x, types, true)}))
+        << to_string(geometry.x);
+  }
+}
+
+TEST(CpuConv, EveryType) {
+  for (const Types& types : product_types) {
+    Case c;
+    std::vector<Value> outputs;
+    for (const int number : {0, 4, 5}) {
+      const Value x = geometries[number].input(c, types.left);
+      for (const bool transposed : {false, true})
+        outputs.push_back(geometries[number].conv(c, x, types, transposed));
+    }
+    EXPECT_TRUE(c.agrees(outputs)) << to_string(types.left);
+  }
+}
+
+TEST(CpuConv, ChainsThroughSlicesOfAConcatenation) {
+  Case c;
+  const Types types{f32, f32, f32};
+  const auto layer = [&](const Geometry& geometry, Value x) {
+    return c.b.add(geometry.conv(c, x, types), c.weights(f32, {geometry.outputs, 1, 1}));
+  };
+  const Geometry enter{{2, 8, 9, 11}, 32, 1};
+  const Value both = c.b.map(Fn::silu, layer(enter, enter.input(c, f32)));
+  const Value half = c.b.slice(both, 1, 16, 16);
+  const Value refined = c.b.max(c.b.add(layer({{2, 16, 9, 11}, 16, 3, 1, 1}, half), half), 0.0);
+  EXPECT_TRUE(c.agrees({layer({{2, 48, 9, 11}, 16, 1}, c.b.concat({both, refined}, 1))}));
+}
+
+TEST(CpuPool, EveryGeometryAndCombination) {
+  for (const Geometry& geometry : geometries) {
+    for (const DType dtype : {f32, f16, i8}) {
+      Case c;
+      const Value x = geometry.input(c, dtype);
+      const auto pool = [&](Combine combine) {
+        return c.b.emit(op::Pool{combine, geometry.window(x, false)}, {x});
+      };
+      EXPECT_TRUE(c.agrees({pool(Combine::max), pool(Combine::min), c.b.div(pool(Combine::sum), 2.0)}))
+          << to_string(geometry.x);
+    }
+  }
+}
+
+TEST(CpuAttention, MasksHeadsAndTypes) {
+  for (const DType dtype : {f32, f16, f64}) {
+    for (const auto& [queries, keys] : {std::pair{1, 270}, {37, 9}, {140, 265}}) {
+      if (queries > 100 && dtype != f32) continue;
+      Case c;
+      const Dim q_count = c.size(queries);
+      const Dim k_count = c.size(keys);
+      const Shape scores{2, 2, q_count, k_count};
+      // The logits have a deviation of 3.
+      const Value q = c.b.transpose(c.input(dtype, {2, q_count, 2, 9}, 3), {0, 2, 1, 3});
+      const Value k = c.input(dtype, {2, 1, k_count, 9});
+      const Value v = c.input(dtype, {2, 1, k_count, 19});
+      const Value padding = c.b.broadcast(c.input(dtype, {2, 1, 1, k_count}), scores);
+      const Value whole_rows = c.b.broadcast(c.input(boolean, {2, 2, q_count, 1}), scores);
+      const double scale = 1.0 / 3;
+      EXPECT_TRUE(c.agrees(
+          {c.b.emit(op::Attention{scale}, {q, k, v}), c.b.emit(op::Attention{scale}, {q, k, v, padding}),
+           c.b.emit(op::Attention{scale, k_count - q_count, true}, {q, k, v, c.input(boolean, scores)}),
+           c.b.emit(op::Attention{scale, Dim(-1)}, {q, k, v}),
+           c.b.emit(op::Attention{scale}, {q, k, v, whole_rows}),
+           c.b.emit(op::Attention{scale, std::nullopt, true}, {q, k, v, whole_rows})}))
+          << queries << " by " << keys;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ingot::testing
