@@ -1,4 +1,5 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -75,10 +76,14 @@ Options read_options(const Keywords& keywords) {
                                                         "a symbol's size or the list of an input's sizes");
     }
   }
+  options.batch_buckets = keywords.get<Extents>("batch_buckets", "a list of sizes").value_or(Extents());
   if (const auto tune = keywords.word("tune")) options.tune = parse_tune(*tune);
   for (const std::string& family : keywords.words("kernels"))
     options.kernels.push_back(parse_kernel_family(family));
   if (const auto replay = keywords.word("replay")) options.replay = parse_replay(*replay);
+  if (const auto coalesce = keywords.get<bool>("coalesce_io", "True or False"))
+    options.coalesce_io = *coalesce;
+  options.memory_limit = keywords.get<std::int64_t>("memory_limit", "a number of bytes");
   if (const auto dump = keywords.get<std::filesystem::path>("dump", "a path")) options.dump = *dump;
   return options;
 }
@@ -139,6 +144,8 @@ void bind_compile(nb::module_& module) {
   module.def("read_onnx", read_onnx, nb::call_guard<nb::gil_scoped_release>());
   module.def("parse_onnx", parse_bytes);
   module.def("compile", compile_source);
+  module.def("load", load, nb::arg("file"), nb::arg("target").none(), nb::arg("device").none(),
+             nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace ingot::python

@@ -1,5 +1,6 @@
 #include "ingot/program.h"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -122,6 +123,21 @@ nb::dict stats(const Program& program) {
   return result;
 }
 
+nb::bytes pickled(const Program& program) {
+  std::string bytes;
+  {
+    const nb::gil_scoped_release unlocked;
+    bytes = program.serialize();
+  }
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+void unpickle(Program& uninitialised, const nb::bytes& state) {
+  const std::string_view bytes(state.c_str(), state.size());
+  const nb::gil_scoped_release unlocked;
+  new (&uninitialised) Program(deserialize(bytes));
+}
+
 }  // namespace
 
 void bind_program(nb::module_& module) {
@@ -136,6 +152,10 @@ void bind_program(nb::module_& module) {
       .def("warmup", warmup, "shapes"_a = nb::none(), "Prepares the plan for inputs of these shapes.")
       .def("profile", profile, "inputs"_a.none(), "Times each step of the plan for these inputs, alone.")
       .def("stats", stats, "Counts what the program has done so far, and the memory that it holds.")
+      .def("save", &Program::save, "file"_a, nb::call_guard<nb::gil_scoped_release>(),
+           "Writes the program to a file that ingot.load reads.")
+      .def("__getstate__", pickled)
+      .def("__setstate__", unpickle)
       .attr("__module__") = "ingot";
 }
 

@@ -1,7 +1,7 @@
 """Ingot compiles a trained model into a program that runs fast on a GPU or a CPU."""
 
 from ingot import _setup
-from ingot._compile import compile, read_onnx
+from ingot._compile import compile, load, read_onnx
 from ingot._core import Model, Program, Tensor, describe_target, supported_operators, to_device
 from ingot._errors import (
     DeviceError,
@@ -35,6 +35,7 @@ __all__ = [
     "ValueInfo",
     "compile",
     "describe_target",
+    "load",
     "read_onnx",
     "supported_operators",
     "to_device",

@@ -47,9 +47,12 @@ def compile(
     io_types: Mapping[str, object] | None = None,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, int | Sequence[int]] | None = None,
+    batch_buckets: Sequence[int] | None = None,
     tune: str = "quick",
     kernels: Sequence[str] | None = None,
     replay: str | None = None,
+    coalesce_io: bool = True,
+    memory_limit: int | None = None,
     dump: Path | None = None,
 ) -> Program:
     """Compiles an ONNX model, given as a path, bytes, an onnx.ModelProto or an ingot.Model.
@@ -63,9 +66,12 @@ def compile(
         io_types: New types for inputs and outputs, such as {"x": "float16"}.
         outputs: Values of the model to return instead of its own outputs.
         shapes: Fixes symbolic sizes, by input or by symbol: {"x": [8, 3, 224, 224]} or {"batch": 8}.
+        batch_buckets: Sizes that a batch is padded up to, where rows are shown not to affect each other.
         tune: "none", "quick" or "exhaustive".
         kernels: Limits the candidates to any of "portable", "native" and "vendor".
         replay: "off", "straight" (all but loops) or "all"; by default, the platform's choice.
+        coalesce_io: Small host inputs share one transfer, and so do small outputs.
+        memory_limit: Bytes of working memory for all requests in flight. Past it, they wait their turn.
         dump: A folder for the IR after each pass, kernel sources and code objects.
     """
     options = {
@@ -77,9 +83,17 @@ def compile(
         "io_types": io_types,
         "outputs": outputs,
         "shapes": shapes,
+        "batch_buckets": batch_buckets,
         "tune": tune,
         "kernels": kernels,
         "replay": replay,
+        "coalesce_io": coalesce_io,
+        "memory_limit": memory_limit,
         "dump": dump,
     }
     return _core.compile(model if isinstance(model, Model | str | os.PathLike) else read_onnx(model), options)
+
+
+def load(file: Path, target: str | None = None, *, device: int | None = None) -> Program:
+    """Reads a file that `Program.save` wrote. `target` and `device` replace those that it was saved with."""
+    return _core.load(file, target, device)

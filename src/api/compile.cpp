@@ -1,7 +1,30 @@
 #include "api/targets.h"
+#include "base/files.h"
+#include "base/format.h"
 #include "runtime/program_impl.h"
+#include "runtime/saved_program.h"
 
 namespace ingot {
+namespace {
+
+Program restore(runtime::SavedProgram saved, const std::optional<std::string>& target,
+                std::optional<int> device) {
+  saved.options.target = target.value_or(saved.options.target);
+  saved.options.device = device.value_or(saved.options.device);
+  auto impl = std::make_shared<Program::Impl>(std::move(saved.model), saved.options, open_target);
+  impl->prepare_likely_plan();
+  const runtime::ThreadCount threads(saved.options.threads);
+  for (const runtime::SavedPlan& plan : saved.plans) impl->plans.prepare(plan.signature, plan.observed);
+  return Program(std::move(impl));
+}
+
+runtime::SavedProgram read_saved(const std::filesystem::path& path) {
+  InputFile file(path);
+  const std::span<const std::byte> bytes = file.map();
+  return runtime::decode({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, text("'{}'", path));
+}
+
+}  // namespace
 
 Program compile(Model model, const Options& options) {
   auto impl = std::make_shared<Program::Impl>(std::move(model), options, open_target);
@@ -11,6 +34,16 @@ Program compile(Model model, const Options& options) {
 
 Program compile(const std::filesystem::path& onnx_file, const Options& options) {
   return compile(read_onnx(onnx_file), options);
+}
+
+Program load(const std::filesystem::path& file, const std::optional<std::string>& target,
+             std::optional<int> device) {
+  return restore(read_saved(file), target, device);
+}
+
+Program deserialize(std::string_view bytes, const std::optional<std::string>& target,
+                    std::optional<int> device) {
+  return restore(runtime::decode(bytes, "the data"), target, device);
 }
 
 }  // namespace ingot

@@ -1,5 +1,7 @@
 #include "ir/op_dims.h"
 
+#include "ir/polynomial.h"
+
 namespace ingot {
 
 void for_each_dim(Op& op, const std::function<void(Dim&)>& visit) {
@@ -32,6 +34,20 @@ void for_each_dim(Op& op, const std::function<void(Dim&)>& visit) {
         }
       },
       op);
+}
+
+bool reads_symbol(const Dim& dim, int symbol) {
+  if (dim.is_constant()) return false;
+  for (const auto& term : Polynomial::terms_of(dim)) {
+    for (const int number : term.first) {
+      const auto& atom = Polynomial::state_of(dim)->atoms[number];
+      if (atom.symbol == symbol || reads_symbol(atom.numerator, symbol) ||
+          reads_symbol(atom.denominator, symbol)) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 }  // namespace ingot

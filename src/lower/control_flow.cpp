@@ -98,10 +98,6 @@ Value Subgraphs::capture(int number, Value outer) {
   if (outer.node->is_constant) return b.constant(*ref::known_tensor(outer));
   if (auto sizes = ref::known_sizes(outer))
     return b.cast(b.sizes(std::move(*sizes), outer.shape()), outer.dtype());
-  const auto& reads = context_.scope.session().reads;
-  if (const auto read = reads.find(outer); read != reads.end() && outer.dtype() == DType::i64) {
-    return b.sizes(read->second, to_shape(samples(outer.shape())));
-  }
   const auto [entry, is_new] = inputs_.try_emplace(outer);
   if (is_new) {
     captured_.push_back(outer);

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <limits>
-#include <set>
 
 #include "lower/control_flow.h"
 #include "lower/host_task.h"
+#include "model/graph_order.h"
 #include "ref/fold.h"
 
 namespace ingot::lowering {
@@ -52,9 +52,7 @@ std::vector<Operand> lower_body(const Repetition& loop, Subgraphs& graphs) {
                                    b.reshape(yes, to_shape(counter_shape(loop.body.inputs[1])))});
   }
   for (const Value& rows : loop.sliced) inputs.emplace_back(b.gather(graphs.capture(0, rows), turn, 0));
-  std::vector<std::string> names;
-  for (const ValueInfo& output : loop.body.outputs) names.push_back(output.name);
-  std::vector<Operand> outputs = graphs.lower(0, loop.body, std::move(inputs), names);
+  std::vector<Operand> outputs = graphs.lower(0, loop.body, std::move(inputs), output_names(loop.body));
   if (loop.is_scan()) outputs.insert(outputs.begin(), yes);
   outputs[0] = as_condition(b, outputs[0], "the body's first output");
   return outputs;
@@ -117,24 +115,6 @@ std::optional<std::vector<Operand>> emit_loop(Context& c, const Repetition& loop
   return finals;
 }
 
-/// Adds the names that the graph, or one inside it, takes from the graphs around it.
-void add_outer_names(const ModelGraph& graph, std::set<std::string>& names) {
-  std::set<std::string> read;
-  for (const ValueInfo& output : graph.outputs) read.insert(output.name);
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    for (const std::string& output : node->outputs) read.erase(output);
-    read.insert(node->inputs.begin(), node->inputs.end());
-    for (const auto& attribute : node->attributes) {
-      const auto* inner = std::get_if<std::shared_ptr<const ModelGraph>>(&attribute.second);
-      if (inner != nullptr) add_outer_names(**inner, read);
-    }
-  }
-  read.erase("");
-  for (const ValueInfo& input : graph.inputs) read.erase(input.name);
-  for (const auto& initializer : graph.initializers) read.erase(initializer.first);
-  names.merge(read);
-}
-
 /// Makes the loop's body into a model of its own, in HostTask's form.
 class BodyModel {
  public:
@@ -160,9 +140,7 @@ class BodyModel {
       capture(rows, loop.sliced[i]);
       prepend("Gather", {rows, turn}, own[loop.state.size() + i].name);
     }
-    std::set<std::string> outer_names;
-    add_outer_names(loop.body, outer_names);
-    for (const std::string& name : outer_names) capture(name, c.scope.find(name));
+    for (const std::string& name : outer_names(loop.body)) capture(name, c.scope.find(name));
   }
 
   const ModelGraph& graph() const { return graph_; }

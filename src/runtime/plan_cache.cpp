@@ -24,7 +24,7 @@ const DeclaredDim* declared_axis(const ValueInfo& declared, std::size_t axis) {
 /// Gives each free axis a symbol. Axes of one name are merged, under a guard, only if their sizes agree.
 LoweringRequest request_for(const std::vector<ValueInfo>& inputs, const Signature& signature) {
   LoweringRequest request{.symbols = std::make_shared<Symbols>()};
-  auto field = signature.form.begin();
+  auto next_field = [&, next = std::size_t{0}]() mutable { return signature.form.at(next++); };
   std::map<std::pair<std::string, std::int64_t>, Dim> named;
   const auto size_of_axis = [&](const ValueInfo& input, int axis) -> Dim {
     const DeclaredDim* declared = declared_axis(input, axis);
@@ -39,11 +39,11 @@ LoweringRequest request_for(const std::vector<ValueInfo>& inputs, const Signatur
     return first;
   };
   for (const ValueInfo& input : inputs) {
-    const Port port = {static_cast<Port::Kind>(*field++), static_cast<int>(*field++)};
+    const Port port = {static_cast<Port::Kind>(next_field()), static_cast<int>(next_field())};
     request.ports.push_back(port);
     for (int item = 0; item < port.count; ++item) {
-      TensorType& type = request.types.emplace_back(TensorType{static_cast<DType>(*field++), {}});
-      for (const std::int64_t rank = *field++; type.rank() < rank;) {
+      TensorType& type = request.types.emplace_back(TensorType{static_cast<DType>(next_field()), {}});
+      for (const std::int64_t rank = next_field(); type.rank() < rank;) {
         type.shape.push_back(size_of_axis(input, type.rank()));
       }
     }
@@ -98,6 +98,21 @@ void Signature::add_tensor(const ValueInfo& declared, DType dtype, const Extents
     const DeclaredDim* dim = declared_axis(declared, axis);
     if (dim == nullptr || !dim->size) sizes.push_back(shape[axis]);
   }
+}
+
+std::vector<FreeAxis> free_axes(const std::vector<ValueInfo>& inputs, const Values& arguments) {
+  std::vector<FreeAxis> axes;
+  int tensor = 0;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    for (int item = 0; item < arguments.ports[i].count; ++item, ++tensor) {
+      for (int axis = 0; axis < arguments.tensors[tensor].rank(); ++axis) {
+        const DeclaredDim* dim = declared_axis(inputs[i], axis);
+        if (dim == nullptr || !dim->size)
+          axes.push_back({tensor, axis, dim ? dim->name : std::string_view()});
+      }
+    }
+  }
+  return axes;
 }
 
 std::size_t PlanCache::SignatureHash::operator()(const Signature& signature) const {

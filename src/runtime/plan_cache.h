@@ -23,6 +23,17 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 };
 
+/// An axis of a request that the model's inputs do not fix.
+struct FreeAxis {
+  int tensor = 0;
+  int axis = 0;
+  /// The declared one, if any.
+  std::string_view name;
+};
+
+/// In the order of their symbols.
+std::vector<FreeAxis> free_axes(const std::vector<ValueInfo>& inputs, const Values& arguments);
+
 /// One lowering of a model, compiled.
 struct Plan {
   /// The request that it was lowered for.
@@ -56,6 +67,8 @@ class PlanCache {
                                       std::span<const std::int64_t> observed = {});
 
   Signature signature_of(const Values& arguments) const;
+  /// Whether a request with this signature has run lately.
+  bool has_served(const Signature& signature) const { return last_plan_for(signature) != nullptr; }
   /// Lowers without compiling. The graph's first symbols are the signature's sizes.
   Lowered lower_for(const Signature& signature, std::span<const std::int64_t> observed = {}) const;
   std::vector<std::shared_ptr<const Plan>> plans() const;

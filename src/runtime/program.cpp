@@ -1,10 +1,14 @@
 #include <omp.h>
 
+#include <limits>
+
 #include "base/check.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "runtime/interface.h"
 #include "runtime/program_impl.h"
 #include "runtime/results.h"
+#include "runtime/saved_program.h"
 
 namespace ingot {
 namespace runtime {
@@ -52,7 +56,9 @@ Program::Impl::Impl(Model source, const Options& options, runtime::OpenTarget op
       outputs(runtime::declared_outputs(*model, options)),
       engine(checked(options), open),
       is_offline(engine.is_offline()),
-      plans(engine, model, inputs, options) {
+      plans(engine, model, inputs, options),
+      buckets(options.batch_buckets, inputs, plans) {
+  if (options.memory_limit) gate.emplace(*options.memory_limit);
   require_supported(*model, options);
 }
 
@@ -71,6 +77,14 @@ void Program::Impl::prepare_likely_plan() {
   }
 }
 
+std::int64_t Program::Impl::working_bytes(const runtime::Values& arguments, const runtime::Queue& queue) {
+  // Scratch is measured as it is laid out, so nothing bounds that of a new shape.
+  if (!plans.has_served(buckets.served_signature(arguments))) return std::numeric_limits<std::int64_t>::max();
+  std::int64_t bytes = engine.counters.scratch_bytes;
+  for (const Tensor& input : arguments.tensors) bytes += queue.is_usable(input) ? 0 : input.bytes();
+  return bytes;
+}
+
 Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
                            std::vector<runtime::StageProfile>* profile) {
   if (is_offline) {
@@ -82,8 +96,11 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   const runtime::Delivery delivery(outputs, options.out, arguments.tensors);
   runtime::Queue queue(engine, options.stream.value_or(0), delivery.is_all_on_host() && options.out.empty());
   if (profile != nullptr) queue.start_profile(*profile);
-  Outputs results = delivery.deliver(plans.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
-  if (!options.stream || delivery.is_all_on_host() || delivery.has_host_buffer()) queue.wait();
+  std::optional<runtime::MemoryGate::Pass> pass;
+  if (gate) pass.emplace(*gate, working_bytes(arguments, queue));
+  Outputs results = delivery.deliver(buckets.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
+  // Under a memory limit, a request's share is free again only once its work is done.
+  if (!options.stream || gate || delivery.is_all_on_host() || delivery.has_host_buffer()) queue.wait();
   return results;
 }
 
@@ -117,10 +134,20 @@ std::vector<StepProfile> Program::profile(const Inputs& inputs) const {
   return steps;
 }
 
+void Program::save(const std::filesystem::path& file) const { write_file(file, serialize()); }
+
+std::string Program::serialize() const {
+  runtime::SavedProgram saved = {*impl_->model, impl_->engine.options};
+  for (const auto& plan : impl_->plans.plans()) saved.plans.push_back({plan->signature, plan->observed});
+  return runtime::encode(saved);
+}
+
 std::map<std::string, std::int64_t> Program::stats() const {
   const Counters& counters = impl_->engine.counters;
   return {{"lowerings", counters.lowerings.load()},
           {"plans", std::ssize(impl_->plans.plans())},
+          {"padded", impl_->buckets.padded_requests()},
+          {"waits", impl_->gate ? impl_->gate->waits() : 0},
           {"kernels_compiled", counters.kernels_compiled.load()},
           {"launches", counters.launches.load()},
           {"replays", counters.replays.load()},

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "ingot/program.h"
+#include "runtime/buckets.h"
+#include "runtime/memory_gate.h"
 #include "runtime/plan_cache.h"
 
 namespace ingot {
@@ -17,12 +19,17 @@ struct Program::Impl {
   /// Times the stages into `profile`, if it is given.
   Outputs run(const Inputs& request, const RunOptions& options, std::vector<runtime::StageProfile>* profile);
 
+  /// What a request is charged against the memory limit.
+  std::int64_t working_bytes(const runtime::Values& arguments, const runtime::Queue& queue);
+
   const std::shared_ptr<const Model> model;
   const std::vector<ValueInfo> inputs;
   std::vector<ValueInfo> outputs;
   runtime::Engine engine;
   const bool is_offline;
   runtime::PlanCache plans;
+  runtime::Buckets buckets;
+  std::optional<runtime::MemoryGate> gate;
 };
 
 namespace runtime {

@@ -32,17 +32,12 @@ Engine::Engine(Options chosen, OpenTarget open)
 bool Engine::is_offline() const { return !device && target->name() != "ref" && target->name() != "cpu"; }
 
 Queue::~Queue() {
-  if (!in_flight_.empty()) {
-    try {
-      engine_.device->synchronize(stream_);
-    } catch (const DeviceError&) {
-      // Only a request that is already failing leaves copies in flight, and its own error is the one to
-      // report.
-    }
-  }
   if (unchecked_.empty()) return;
   const std::lock_guard lock(engine_.unchecked_mutex);
-  for (const auto& executable : unchecked_) add_once(engine_.unchecked[stream_], executable);
+  Executables& list = engine_.unchecked[std::this_thread::get_id()][stream_];
+  // A stage that only this list holds belongs to a plan that has left the cache.
+  std::erase_if(list, [](const auto& executable) { return executable.use_count() == 1; });
+  for (const auto& executable : unchecked_) add_once(list, executable);
 }
 
 bool Queue::is_own(const Tensor& tensor) const {
@@ -110,9 +105,9 @@ void Queue::make_usable(std::span<Tensor> tensors) {
 void Queue::upload_together(const std::vector<Tensor*>& tensors) {
   std::int64_t total = 0;
   for (const Tensor* tensor : tensors) total += padded(tensor->bytes());
-  // Pinned memory must be held until the stream has read it, which only a request that waits can do. One
-  // block at a time is enough, and keeps a long loop from piling them up.
-  const bool pins = results_go_to_host_ && in_flight_.empty();
+  // Pinned memory is held until the next wait, so a request takes one block at most, and only if it will
+  // wait.
+  const bool pins = results_go_to_host_ && !std::exchange(has_pinned_, true);
   const Tensor source = pins ? engine_.device->allocate(DType::u8, {total}, Memory::pinned, stream_)
                              : Tensor::empty(DType::u8, {total});
   const Tensor block = allocate(DType::u8, {total});
@@ -122,7 +117,6 @@ void Queue::upload_together(const std::vector<Tensor*>& tensors) {
     *tensor = part_of(block, offset, tensor->dtype(), tensor->shape());
     offset += padded(tensor->bytes());
   }
-  if (pins) in_flight_.push_back(source);
   copy(source, block);
 }
 
@@ -146,7 +140,6 @@ void Queue::bring_to_host(std::span<Tensor> tensors) {
     if (tensor.owner() == result_block_.owner()) {
       if (!block.defined()) {
         block = engine_.device->allocate(DType::u8, result_block_.shape(), Memory::pinned, stream_);
-        in_flight_.push_back(block);
         copy(result_block_, block);
       }
       continue;
@@ -186,23 +179,30 @@ void Queue::add_to_profile(Executable& executable, const Call& call) {
 
 void Queue::wait() {
   if (!engine_.device) return;
+  engine_.device->synchronize(stream_);
+  std::map<Stream, Executables> earlier;
   {
     const std::lock_guard lock(engine_.unchecked_mutex);
-    if (auto earlier = engine_.unchecked.extract(stream_)) {
-      for (const auto& executable : earlier.mapped()) add_once(unchecked_, executable);
-    }
+    if (auto entry = engine_.unchecked.extract(std::this_thread::get_id()))
+      earlier = std::move(entry.mapped());
   }
-  engine_.device->synchronize(stream_);
-  in_flight_.clear();
   // Every stage is asked, so that none keeps a fault to blame on a later request.
   std::exception_ptr first;
-  for (const auto& executable : std::exchange(unchecked_, {})) {
-    try {
-      executable->raise_faults(stream_);
-    } catch (const InputError&) {
-      if (!first) first = std::current_exception();
+  const auto ask = [&](const Executables& executables, Stream stream) {
+    for (const auto& executable : executables) {
+      try {
+        executable->raise_faults(stream);
+      } catch (const InputError&) {
+        if (!first) first = std::current_exception();
+      }
     }
+  };
+  for (const auto& [stream, executables] : earlier) {
+    if (stream != stream_) engine_.device->synchronize(stream);
+    ask(executables, stream);
   }
+  ask(unchecked_, stream_);
+  unchecked_.clear();
   if (first) std::rethrow_exception(first);
 }
 

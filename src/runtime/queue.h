@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "plan/target.h"
@@ -28,8 +29,8 @@ struct Engine {
   /// Held while lowering and compiling.
   std::mutex compiling;
 
-  /// By stream, what requests have queued and returned without waiting for.
-  std::map<Stream, Executables> unchecked;
+  /// What each thread's requests have queued on each stream, and returned without waiting for.
+  std::map<std::thread::id, std::map<Stream, Executables>> unchecked;
   std::mutex unchecked_mutex;
 };
 
@@ -69,7 +70,7 @@ class Queue {
   Tensor on_host(Tensor tensor);
 
   void run(const std::shared_ptr<Executable>& executable, const Call& call);
-  /// Waits for the stream, and raises any fault met on it.
+  /// Waits for the stream, and raises any fault that this request or an earlier one of its thread has met.
   void wait();
 
   /// From now on, each stage is timed the first time it runs.
@@ -86,8 +87,7 @@ class Queue {
   const bool results_go_to_host_;
   /// Queued since the last wait.
   Executables unchecked_;
-  /// Pinned memory that queued copies read.
-  std::vector<Tensor> in_flight_;
+  bool has_pinned_ = false;
   /// The device memory that `allocate_results` cut small results from.
   Tensor result_block_;
   std::vector<StageProfile>* profile_ = nullptr;

@@ -1,0 +1,31 @@
+#include "runtime/memory_gate.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace ingot::runtime {
+
+MemoryGate::MemoryGate(std::int64_t limit) : limit_(limit) {
+  if (limit < 1) fail<OptionError>("memory_limit is {}, but must be a positive number of bytes", limit);
+}
+
+MemoryGate::Pass::Pass(MemoryGate& gate, std::int64_t bytes)
+    : gate_(gate), bytes_(std::clamp<std::int64_t>(bytes, 1, gate.limit_)) {
+  std::unique_lock lock(gate.mutex_);
+  const std::int64_t place = gate.arrived_++;
+  const auto is_its_turn = [&] { return gate.admitted_ == place && bytes_ <= gate.limit_ - gate.held_; };
+  if (!is_its_turn()) ++gate.waits_;
+  gate.changed_.wait(lock, is_its_turn);
+  ++gate.admitted_;
+  gate.held_ += bytes_;
+  gate.changed_.notify_all();
+}
+
+MemoryGate::Pass::~Pass() {
+  const std::lock_guard lock(gate_.mutex_);
+  gate_.held_ -= bytes_;
+  gate_.changed_.notify_all();
+}
+
+}  // namespace ingot::runtime
