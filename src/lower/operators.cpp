@@ -11,6 +11,7 @@ const OperatorTable& operator_table() {
     OperatorTable all;
     add_activations(all);
     add_arithmetic(all);
+    add_control_flow(all);
     add_convolution(all);
     add_creation(all);
     add_indexing(all);
