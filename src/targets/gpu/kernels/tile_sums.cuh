@@ -1,0 +1,230 @@
+// A block's sums on their way out: through shared memory, across a split of the depth, and into the epilogue.
+#pragma once
+
+#include "kernels/prelude.cuh"
+
+/// A tile of sums in shared memory, as `slices` that have yet to be added. Lines are padded and runs of four
+/// are permuted, so that neither a unit's stores nor an epilogue's loads meet in a bank.
+template <class Sum_, int rows_, int columns_, int slices>
+struct SharedSums {
+  using Sum = Sum_;
+  static constexpr int rows = rows_;
+  static constexpr int columns = columns_;
+  static constexpr int pitch = columns + 8;
+  static constexpr int bytes = slices * rows * pitch * sizeof(Sum);
+
+  static INGOT_DEVICE Sum* at(int slice, int row, int column) {
+    const int permuted = column ^ (column >> 3 & 4);
+    return reinterpret_cast<Sum*>(shared_memory()) + (slice * rows + row) * pitch + permuted;
+  }
+
+  template <int n>
+  static INGOT_DEVICE void write(int slice, int row, int column, const Sum* sums) {
+    Vector<Sum, n> vector{};
+    INGOT_UNROLL
+    for (int i = 0; i < n; ++i) vector.set(i, sums[i]);
+    store_vector(at(slice, row, column), vector);
+  }
+
+  template <class Unit>
+  static INGOT_DEVICE void write_wave(Unit& unit, int slice, int first_row, int first_column) {
+    INGOT_UNROLL
+    for (int j = 0; j < Unit::lane_columns; j += Unit::run) {
+      INGOT_UNROLL
+      for (int i = 0; i < Unit::lane_rows; ++i) {
+        write<Unit::run>(slice, first_row + Unit::row(i), first_column + Unit::column(j), &unit.at(i, j));
+      }
+    }
+  }
+
+  /// Adds up `n` adjacent columns of the slices.
+  template <int n>
+  static INGOT_DEVICE void read(int row, int column, Sum* sums) {
+    constexpr int width = n < 4 ? n : 4;
+    INGOT_UNROLL
+    for (int slice = 0; slice < slices; ++slice) {
+      INGOT_UNROLL
+      for (int first = 0; first < n; first += width) {
+        const auto vector = load_vector<width>(at(slice, row, column + first));
+        INGOT_UNROLL
+        for (int i = 0; i < width; ++i)
+          sums[first + i] = slice == 0 ? vector[i] : add(sums[first + i], vector[i]);
+      }
+    }
+  }
+
+  /// Makes `read` give these four sums.
+  static INGOT_DEVICE void replace(int row, int column, const Sum* sums) {
+    const Sum zeros[4] = {};
+    INGOT_UNROLL
+    for (int slice = 0; slice < slices; ++slice) write<4>(slice, row, column, slice == 0 ? sums : zeros);
+  }
+
+  /// Integers wrap.
+  static INGOT_DEVICE Sum add(Sum a, Sum b) {
+    using Wrapping = Choose<is_same<Sum, int>, unsigned, Sum>;
+    return static_cast<Sum>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
+  }
+};
+
+/// Counts this block in, once its threads' stores are visible. True in the last of `expected` blocks, which
+/// also restores the counter. `flag` is a word of shared memory.
+INGOT_DEVICE bool arrives_last(int* counter, int expected, int* flag) {
+  sync_block();
+  if (thread_id() == 0) {
+    fence_device();
+    const bool last = atomic_add(counter, 1) == expected - 1;
+    if (last) {
+      *counter = 0;
+      fence_device();
+    }
+    *flag = last;
+  }
+  sync_block();
+  return *flag != 0;
+}
+
+/// Joins the sums of the `splits` blocks that share a tile, through the tile's `partials`. The last block to
+/// arrive adds them, always in the same order, and is the only one to get true.
+template <class Sums, int threads>
+INGOT_DEVICE bool join_splits(typename Sums::Sum* partials, int* counter, int split, int splits, int rows) {
+  using Sum = typename Sums::Sum;
+  constexpr int elements = Sums::rows * Sums::columns;
+  constexpr int items = (elements / 4 + threads - 1) / threads;
+  // Enough loads in flight to hide their latency, in few registers.
+  constexpr int group = items >= 8 ? 2 : items >= 4 ? 4 : 8;
+  const auto start = [](int item) { return static_cast<unsigned>(thread_id() + item * threads) * 4; };
+  const auto is_used = [&](int item) { return start(item) < static_cast<unsigned>(rows * Sums::columns); };
+
+  INGOT_UNROLL
+  for (int item = 0; item < items; ++item) {
+    if (!is_used(item)) continue;
+    Sum sums[4];
+    Sums::template read<4>(start(item) / Sums::columns, start(item) % Sums::columns, sums);
+    store_vector(partials + split * elements + start(item), encode_vector<Sum, 4>(sums));
+  }
+  // The first line's padding is free.
+  int* flag = reinterpret_cast<int*>(reinterpret_cast<Sum*>(shared_memory()) + Sums::columns);
+  if (!arrives_last(counter, splits, flag)) return false;
+
+  Sum totals[items][4] = {};
+  INGOT_NO_UNROLL
+  for (int first = 0; first < splits; first += group) {
+    Vector<Sum, 4> loaded[group * items] = {};
+    INGOT_UNROLL
+    for (int i = 0; i < group * items; ++i) {
+      const int from = first + i / items;
+      if (from < splits && is_used(i % items))
+        loaded[i] = load_vector<4>(partials + from * elements + start(i % items));
+    }
+    INGOT_UNROLL
+    for (int i = 0; i < group * items * 4; ++i) {
+      Sum& total = totals[i / 4 % items][i % 4];
+      total = Sums::add(total, loaded[i / 4][i % 4]);
+    }
+  }
+  INGOT_UNROLL
+  for (int item = 0; item < items; ++item) {
+    if (is_used(item)) Sums::replace(start(item) / Sums::columns, start(item) % Sums::columns, totals[item]);
+  }
+  sync_block();
+  return true;
+}
+
+/// Where a tile's results go.
+template <class Index>
+struct ResultRange {
+  int batch;
+  Index first_row;
+  Index first_column;
+  int rows;
+  int columns;
+};
+
+/// Runs a generated Epilogue over a tile. An item is one call's adjacent columns. Neighbouring threads take
+/// neighbouring items of a row.
+template <class Epilogue, class Sums, int threads, class Index>
+class TileEpilogue {
+ public:
+  INGOT_DEVICE TileEpilogue(const Arguments& args, const ResultRange<Index>& range)
+      : args_(args), range_(range) {}
+
+  /// Starts the first loads. Call it once, as long before `finish` as registers allow.
+  INGOT_DEVICE void begin() {
+    if constexpr (keeps_columns) columns_ = Epilogue::columns(args_, result_column(0));
+    fetch(0);
+  }
+
+  INGOT_DEVICE void finish() {
+    INGOT_NO_UNROLL
+    for (int first = 0; first < items; first += group) {
+      Fetched now[group];
+      INGOT_UNROLL
+      for (int i = 0; i < group; ++i) now[i] = fetched_[i];
+      if (first + group < items) fetch(first + group);
+      INGOT_UNROLL
+      for (int i = 0; i < group; ++i) store(first + i, now[i]);
+    }
+  }
+
+ private:
+  static constexpr int width = Epilogue::width;
+  static constexpr int per_row = Sums::columns / width;
+  static constexpr int items = (Sums::rows * per_row + threads - 1) / threads;
+  static constexpr int group = items < 4 ? items : 4;
+  static constexpr bool keeps_columns = threads % per_row == 0;
+
+  struct Fetched {
+    typename Epilogue::Row row;
+    typename Epilogue::Columns columns;
+    typename Epilogue::Inputs inputs;
+  };
+
+  static INGOT_DEVICE int row(int item) {
+    const unsigned thread = thread_id();
+    if constexpr (keeps_columns) return thread / per_row + item * (threads / per_row);
+    return (thread + item * threads) / per_row;
+  }
+
+  static INGOT_DEVICE int column(int item) {
+    const unsigned number = thread_id() + (keeps_columns ? 0 : item * threads);
+    return number % per_row * width;
+  }
+
+  /// Items outside the results load from their edge, which saves a branch.
+  INGOT_DEVICE Index result_column(int item) const {
+    return range_.first_column + smaller(column(item), range_.columns - width);
+  }
+
+  INGOT_DEVICE void fetch(int first) {
+    INGOT_UNROLL
+    for (int i = 0; i < group; ++i) {
+      Fetched& fetched = fetched_[i];
+      const Index column = result_column(first + i);
+      fetched.row =
+          Epilogue::row(args_, range_.batch, range_.first_row + smaller(row(first + i), range_.rows - 1));
+      if constexpr (!keeps_columns) fetched.columns = Epilogue::columns(args_, column);
+      fetched.inputs = Epilogue::inputs(args_, fetched.row, column);
+    }
+  }
+
+  INGOT_DEVICE void store(int item, const Fetched& fetched) const {
+    if (row(item) >= range_.rows || column(item) >= range_.columns) return;
+    typename Sums::Sum sums[width];
+    Sums::template read<width>(row(item), column(item), sums);
+    typename Epilogue::Result results[width];
+    INGOT_UNROLL
+    for (int i = 0; i < width; ++i) results[i] = static_cast<typename Epilogue::Result>(sums[i]);
+    const Index first = range_.first_column + column(item);
+    if constexpr (keeps_columns) {
+      Epilogue::store(args_, fetched.row, first, columns_, fetched.inputs, results);
+    } else {
+      Epilogue::store(args_, fetched.row, first, fetched.columns, fetched.inputs, results);
+    }
+  }
+
+  const Arguments& args_;
+  ResultRange<Index> range_;
+  typename Epilogue::Columns columns_{};
+  Fetched fetched_[group] = {};
+};

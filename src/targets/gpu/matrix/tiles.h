@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "targets/gpu/matrix/product.h"
+#include "targets/gpu/matrix/unit.h"
+
+namespace ingot::gpu {
+
+/// A configuration of kernels/tiled_product.cuh.
+struct Tile {
+  int rows = 0;
+  int columns = 0;
+  int depth = 0;
+  int stages = 0;
+  int waves_m = 1;
+  int waves_n = 1;
+  int waves_k = 1;
+  /// How many blocks must fit a processor's registers.
+  int blocks = 1;
+
+  int waves() const { return waves_m * waves_n * waves_k; }
+  /// Large tiles are for products with tiles enough to fill the chip.
+  bool may_split() const { return rows * columns <= 128 * 64; }
+};
+
+std::string to_string(const Tile& tile);
+
+/// The tiles that can run this product on this chip; at least one.
+std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip& chip);
+
+/// For a block that walks `depth_tiles` stages.
+int shared_bytes(const Tile& tile, const Product& product, std::int64_t depth_tiles);
+
+/// The cost model, at the samples. `epilogue_bytes` is the memory that the epilogue moves for each result.
+double tiled_microseconds(const Tile& tile, int splits, const Product& product, const Unit& unit,
+                          const Chip& chip, double epilogue_bytes);
+
+}  // namespace ingot::gpu
