@@ -32,17 +32,27 @@ const char* reason_for_refusing(const ModelNode& node);
 // One for each family of operators, in the file of that name. `operator_table` calls them all.
 void add_activations(OperatorTable& table);
 void add_arithmetic(OperatorTable& table);
+void add_attention(OperatorTable& table);
 void add_control_flow(OperatorTable& table);
 void add_convolution(OperatorTable& table);
 void add_creation(OperatorTable& table);
+void add_einsum(OperatorTable& table);
+void add_gguf(OperatorTable& table);
 void add_indexing(OperatorTable& table);
 void add_matrix(OperatorTable& table);
+void add_microsoft_attention(OperatorTable& table);
 void add_normalization(OperatorTable& table);
+void add_packing(OperatorTable& table);
 void add_pooling(OperatorTable& table);
 void add_quantization(OperatorTable& table);
+void add_recurrent(OperatorTable& table);
 void add_reductions(OperatorTable& table);
 void add_resize(OperatorTable& table);
+void add_sampling(OperatorTable& table);
+void add_selection(OperatorTable& table);
+void add_sequences(OperatorTable& table);
 void add_shapes(OperatorTable& table);
+void add_signal(OperatorTable& table);
 void add_slicing(OperatorTable& table);
 
 }  // namespace ingot::lowering
