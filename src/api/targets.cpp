@@ -3,12 +3,19 @@
 #include "base/check.h"
 #include "runtime/ref_target.h"
 #include "targets/cpu/cpu_target.h"
+#include "targets/cuda/cuda_target.h"
+#include "targets/sim/sim_target.h"
 
 namespace ingot {
 
 std::unique_ptr<Target> open_target(const Options& options, Counters& counters) {
   const std::string& name = options.target;
   if (name == "ref") return make_ref_target(counters);
+  if (name == "cuda" || name.starts_with("cuda:")) return make_cuda_target(options, counters);
+  if (name == "auto" && has_cuda_device()) return make_cuda_target(options, counters);
+#ifdef INGOT_SIMULATOR
+  if (name == "sim" || name.starts_with("sim:")) return make_sim_target(options, counters);
+#endif
   if (name == "cpu" || name == "auto") return make_cpu_target(options, counters);
   fail<OptionError>("target is '{}', but must be one of auto, ref, cpu, cuda, or a chip such as cuda:sm_90",
                     name);

@@ -6,6 +6,7 @@
 #include "base/check.h"
 #include "ref/evaluate.h"
 #include "support/tensors.h"
+#include "targets/cuda/cuda_target.h"
 #include "targets/gpu/settings.h"
 #include "targets/sim/sim_target.h"
 
@@ -83,6 +84,7 @@ std::vector<std::string> available_gpu_targets() {
     for (std::string name; std::getline(stream, name, ',');) names.push_back(name);
     return names;
   }
+  if (has_cuda_device()) return {"cuda"};
   return {"sim", "sim:64"};
 }
 
@@ -94,7 +96,8 @@ Options options_for(const std::string& target) {
 }
 
 std::unique_ptr<Target> open_gpu_target(const Options& options, Counters& counters) {
-  return make_sim_target(options, counters);
+  return options.target.starts_with("sim") ? make_sim_target(options, counters)
+                                           : make_cuda_target(options, counters);
 }
 
 std::vector<Tensor> run_on_gpu(Target& target, Executable& executable, const Graph& graph,

@@ -1,0 +1,117 @@
+#include "targets/cuda/nvrtc_toolchain.h"
+
+#include <nvrtc.h>
+
+#include "base/check.h"
+#include "targets/cuda/api.h"
+
+namespace ingot::cuda {
+namespace {
+
+struct Nvrtc {
+  SharedLibrary library;
+  INGOT_IMPORT(nvrtcVersion);
+  INGOT_IMPORT(nvrtcGetErrorString);
+  INGOT_IMPORT(nvrtcCreateProgram);
+  INGOT_IMPORT(nvrtcDestroyProgram);
+  INGOT_IMPORT(nvrtcCompileProgram);
+  INGOT_IMPORT(nvrtcGetProgramLogSize);
+  INGOT_IMPORT(nvrtcGetProgramLog);
+  INGOT_IMPORT(nvrtcGetCUBINSize);
+  INGOT_IMPORT(nvrtcGetCUBIN);
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc loaded = [] {
+    const std::string name = text("libnvrtc.so.{}", CUDA_VERSION / 1000);
+    const std::optional<SharedLibrary> library = SharedLibrary::find({name});
+    if (!library) {
+      fail<DeviceError>(
+          "the target 'cuda' compiles with NVRTC, but {} was not found: install the CUDA toolkit, or the "
+          "Python package nvidia-cuda-nvrtc",
+          name);
+    }
+    return Nvrtc{*library};
+  }();
+  return loaded;
+}
+
+void check_nvrtc(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS) fail<DeviceError>("NVRTC failed: {}", nvrtc().nvrtcGetErrorString(result));
+}
+
+class NvrtcToolchain final : public gpu::Toolchain {
+ public:
+  explicit NvrtcToolchain(gpu::Chip chip)
+      : chip_(std::move(chip)),
+        // NVRTC's own cache would only repeat Ingot's, and would start the driver.
+        flags_{"--gpu-architecture=" + chip_.architecture,
+               "--std=c++20",
+               "--device-as-default-execution-space",
+               "--minimal",
+               "--no-cache",
+               "--disable-warnings"} {
+    int major = 0;
+    int minor = 0;
+    check_nvrtc(nvrtc().nvrtcVersion(&major, &minor));
+    identity_ = text("nvrtc {}.{} {}", major, minor, join(flags_, " "));
+  }
+
+  const gpu::Chip& chip() const override { return chip_; }
+  std::string identity() const override { return identity_; }
+  std::string code_extension() const override { return ".cubin"; }
+
+  std::string compile(const std::string& source,
+                      std::span<const gpu::EmbeddedHeader> headers) const override {
+    std::vector<const char*> names;
+    std::vector<const char*> texts;
+    for (const gpu::EmbeddedHeader& header : headers) {
+      names.push_back(header.name);
+      texts.push_back(header.text);
+    }
+    nvrtcProgram program = nullptr;
+    check_nvrtc(nvrtc().nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                           static_cast<int>(names.size()), texts.data(), names.data()));
+    const std::unique_ptr<nvrtcProgram, decltype(Nvrtc::nvrtcDestroyProgram)> owner(
+        &program, nvrtc().nvrtcDestroyProgram);
+
+    std::vector<const char*> flags;
+    for (const std::string& flag : flags_) flags.push_back(flag.c_str());
+    const nvrtcResult result =
+        nvrtc().nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data());
+    if (result != NVRTC_SUCCESS) {
+      const std::string log = fetch(program, nvrtc().nvrtcGetProgramLogSize, nvrtc().nvrtcGetProgramLog);
+      const std::string message =
+          text("{}\n{}", nvrtc().nvrtcGetErrorString(result), log.substr(0, 4000).c_str());
+      if (result == NVRTC_ERROR_COMPILATION) throw InternalError(message);
+      throw DeviceError(message);
+    }
+    return fetch(program, nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN);
+  }
+
+  std::vector<gpu::Candidate> native_candidates(const gpu::StepRequest& /*request*/) const override {
+    return {};
+  }
+
+ private:
+  static std::string fetch(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, std::size_t*),
+                           nvrtcResult (*get)(nvrtcProgram, char*)) {
+    std::size_t size = 0;
+    check_nvrtc(get_size(program, &size));
+    std::string bytes(size, '\0');
+    check_nvrtc(get(program, bytes.data()));
+    return bytes;
+  }
+
+  gpu::Chip chip_;
+  std::vector<std::string> flags_;
+  std::string identity_;
+};
+
+}  // namespace
+
+std::shared_ptr<const gpu::Toolchain> make_nvrtc_toolchain(gpu::Chip chip) {
+  return std::make_shared<NvrtcToolchain>(std::move(chip));
+}
+
+}  // namespace ingot::cuda
