@@ -12,6 +12,7 @@ Program restore(runtime::SavedProgram saved, const std::optional<std::string>& t
   saved.options.target = target.value_or(saved.options.target);
   saved.options.device = device.value_or(saved.options.device);
   auto impl = std::make_shared<Program::Impl>(std::move(saved.model), saved.options, open_target);
+  impl->engine.target->preload(saved.cache);
   impl->prepare_likely_plan();
   const runtime::ThreadCount threads(saved.options.threads);
   for (const runtime::SavedPlan& plan : saved.plans) impl->plans.prepare(plan.signature, plan.observed);

@@ -50,6 +50,9 @@ class Executable {
   virtual std::vector<StepProfile> profile(const Call& call) = 0;
 };
 
+/// Compiled kernels and tuning choices, each under a key that names all that it depends on.
+using CacheEntries = std::map<std::string, std::string>;
+
 /// A place to run, opened for one Program with its Options and Counters, which outlive it. The executables of
 /// one Target share kernels and weights.
 class Target {
@@ -70,6 +73,14 @@ class Target {
   /// Compiles a tidy graph that holds no Loop, Branch, ReadSizes or HostCall. It may record guards. The
   /// executable keeps the graph's symbols, and needs nothing else of it afterwards.
   virtual std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) = 0;
+
+  /// What compiling has built or measured so far, for a saved program. Never called during `compile`.
+  virtual CacheEntries cache_entries() const { return {}; }
+  /// Offers `compile` the entries of a saved program, which may come from any target, chip or release.
+  virtual void preload(const CacheEntries& /*entries*/) {}
+
+  /// Waits for the work on all of the device's streams, whose handles may no longer be valid.
+  virtual void wait_for_every_stream() {}
 };
 
 }  // namespace ingot

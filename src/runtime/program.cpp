@@ -139,6 +139,10 @@ void Program::save(const std::filesystem::path& file) const { write_file(file, s
 std::string Program::serialize() const {
   runtime::SavedProgram saved = {*impl_->model, impl_->engine.options};
   for (const auto& plan : impl_->plans.plans()) saved.plans.push_back({plan->signature, plan->observed});
+  {
+    const std::lock_guard lock(impl_->engine.compiling);
+    saved.cache = impl_->engine.target->cache_entries();
+  }
   return runtime::encode(saved);
 }
 

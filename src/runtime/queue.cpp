@@ -197,10 +197,8 @@ void Queue::wait() {
       }
     }
   };
-  for (const auto& [stream, executables] : earlier) {
-    if (stream != stream_) engine_.device->synchronize(stream);
-    ask(executables, stream);
-  }
+  if (earlier.size() > earlier.count(stream_)) engine_.target->wait_for_every_stream();
+  for (const auto& [stream, executables] : earlier) ask(executables, stream);
   ask(unchecked_, stream_);
   unchecked_.clear();
   if (first) std::rethrow_exception(first);

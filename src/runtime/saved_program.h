@@ -21,8 +21,7 @@ struct SavedProgram {
   Model model;
   Options options;
   std::vector<SavedPlan> plans;
-  /// Compiled kernels and tuning choices, as the target names them.
-  std::map<std::string, std::string> cache;
+  CacheEntries cache;
 };
 
 std::string encode(const SavedProgram& program);

@@ -8,6 +8,9 @@
 namespace ingot::gpu {
 namespace {
 
+constexpr std::string_view kernel_prefix = "kernels/";
+constexpr std::string_view choice_prefix = "choices/";
+
 std::string list_choices(const Schedule& schedule, const std::vector<StepPlan>& plans) {
   std::string lines;
   for (std::size_t i = 0; i < plans.size(); ++i) {
@@ -71,6 +74,22 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
          "{} steps: scheduled in {:.3f} s, kernels chosen and built in {:.3f} s, weights sent in {:.3f} s",
          steps, scheduling, choosing, lap());
   return executable;
+}
+
+CacheEntries GpuTarget::cache_entries() const {
+  CacheEntries entries;
+  for (auto& [key, code] : session_->kernels.codes())
+    entries[text("{}{}", kernel_prefix, key)] = std::move(code);
+  for (const auto& [key, winner] : session_->winners) entries[text("{}{}", choice_prefix, key)] = winner;
+  return entries;
+}
+
+void GpuTarget::preload(const CacheEntries& entries) {
+  for (const auto& [key, contents] : entries) {
+    if (key.starts_with(kernel_prefix))
+      session_->kernels.keep_code(key.substr(kernel_prefix.size()), contents);
+    if (key.starts_with(choice_prefix)) session_->winners[key.substr(choice_prefix.size())] = contents;
+  }
 }
 
 }  // namespace ingot::gpu

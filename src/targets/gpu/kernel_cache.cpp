@@ -82,6 +82,22 @@ const Function* KernelCache::function(const Kernel& kernel) {
   return its_entry.function.get();
 }
 
+std::map<std::string, std::string> KernelCache::codes() {
+  const std::lock_guard lock(mutex_);
+  return codes_;
+}
+
+void KernelCache::keep_code(const std::string& key, std::string code) {
+  const std::lock_guard lock(mutex_);
+  codes_[key] = std::move(code);
+}
+
+std::optional<std::string> KernelCache::kept_code(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  const auto found = codes_.find(key);
+  return found != codes_.end() ? std::optional(found->second) : std::nullopt;
+}
+
 KernelCache::Entry& KernelCache::entry(const Kernel& kernel) {
   const std::string key = kernel.name + digest(kernel.source);
   const std::lock_guard lock(mutex_);
@@ -111,7 +127,8 @@ std::unique_ptr<Function> KernelCache::build(const Kernel& kernel) {
     write_file(dumped + ".cu", source);
     for (const EmbeddedHeader& header : headers) write_file(dump_ / header.name, header.text);
   }
-  std::optional<std::string> code = read_cache("kernels", key);
+  std::optional<std::string> code = kept_code(key);
+  if (!code) code = read_cache("kernels", key);
   if (!code) {
     const auto start = std::chrono::steady_clock::now();
     code = toolchain_->compile(source, headers);
@@ -120,6 +137,7 @@ std::unique_ptr<Function> KernelCache::build(const Kernel& kernel) {
     ++compiled_;
     write_cache("kernels", key, *code);
   }
+  keep_code(key, *code);
   if (!dump_.empty()) write_file(dumped + toolchain_->code_extension(), *code);
   return driver_ != nullptr ? driver_->load(*code, symbol) : nullptr;
 }

@@ -24,6 +24,10 @@ class KernelCache {
   /// Null without a driver, and otherwise good for as long as this cache. Throws if the kernel did not build.
   const Function* function(const Kernel& kernel);
 
+  /// The code objects that were built, read or given, by their key in the cache on disk.
+  std::map<std::string, std::string> codes();
+  void keep_code(const std::string& key, std::string code);
+
  private:
   struct Entry {
     std::once_flag once;
@@ -32,6 +36,7 @@ class KernelCache {
   };
 
   Entry& entry(const Kernel& kernel);
+  std::optional<std::string> kept_code(const std::string& key);
   void build_once(const Kernel& kernel, Entry& entry);
   std::unique_ptr<Function> build(const Kernel& kernel);
 
@@ -41,6 +46,7 @@ class KernelCache {
   std::filesystem::path dump_;
   std::mutex mutex_;
   std::map<std::string, Entry> entries_;
+  std::map<std::string, std::string> codes_;
 };
 
 /// The embedded headers that `source` includes, directly or not.
