@@ -168,7 +168,9 @@ Replacement recognise_attention(Builder& b, Value value) {
   const Value q = scores->product.input(0);
   const Value keys = scores->product.input(1);
   const Value v = value.input(1);
-  if (!suits_fused_kernel(q, keys, v, value.dtype())) return std::nullopt;
+  // Two layers with a softmax between them are faster as products with packed weights.
+  const bool are_layers = keys.node->is_constant && v.node->is_constant;
+  if (are_layers || !suits_fused_kernel(q, keys, v, value.dtype())) return std::nullopt;
 
   Shape leading = batch_and_heads(*scores);
   // The number of heads must be static.

@@ -85,7 +85,7 @@ using HalfSpace = Ramp;
 
 HalfSpace complement(HalfSpace half) {
   half.offset = -half.offset - 1;
-  for (std::int64_t& step : half.steps) step = -step;
+  for (Dim& step : half.steps) step = -step;
   return half;
 }
 
@@ -109,7 +109,7 @@ std::optional<HalfSpace> constant_half_space(const Tensor& tensor) {
       return std::nullopt;
     }
   }
-  HalfSpace half{offset, std::vector<std::int64_t>(rank)};
+  HalfSpace half{offset, Shape(rank)};
   half.steps[rank - 2] = 1;
   half.steps[rank - 1] = -1;
   return lower != 0 ? half : complement(half);
@@ -122,7 +122,7 @@ std::optional<HalfSpace> as_half_space(Value value, int depth = 8) {
     std::optional<Ramp> half = as_ramp(value.input(1));
     if (!low || !half) return std::nullopt;
     half->offset = half->offset - low->offset - (value.is(Fn::less) ? 1 : 0);
-    for (int axis = 0; axis < value.rank(); ++axis) half->steps[axis] -= low->steps[axis];
+    for (int axis = 0; axis < value.rank(); ++axis) half->steps[axis] += -low->steps[axis];
     return half;
   }
   if (depth == 0 || !(value.is(Fn::bit_not) || is_view(value.node->op))) return std::nullopt;
@@ -134,7 +134,7 @@ std::optional<HalfSpace> as_half_space(Value value, int depth = 8) {
 /// The offset for which `keep`, of rank 4, is true just where key <= query + offset.
 std::optional<Dim> causal_offset_of(Value keep) {
   const std::optional<HalfSpace> half = as_half_space(keep);
-  const std::vector<std::int64_t> causal = {0, 0, 1, -1};
+  const std::vector<Dim> causal = {0, 0, 1, -1};
   return half && half->steps == causal ? std::optional(half->offset) : std::nullopt;
 }
 

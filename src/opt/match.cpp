@@ -11,30 +11,31 @@ bool is_real(DType type) { return is_float(type) && is_arithmetic(type); }
 /// Larger offsets and steps could overflow when ramps are combined, and index nothing.
 constexpr std::int64_t largest_ramp_number = std::int64_t{1} << 30;
 
-bool is_moderate(std::int64_t number) {
-  return number > -largest_ramp_number && number < largest_ramp_number;
+bool is_moderate(const Dim& number) {
+  return number.sample() > -largest_ramp_number && number.sample() < largest_ramp_number;
 }
 
 std::optional<Ramp> constant_ramp(const Tensor& tensor) {
   constexpr std::int64_t most_elements_read = 1 << 20;
   if (tensor.elements() == 0 || tensor.elements() > most_elements_read) return std::nullopt;
   const std::vector<std::int64_t> values = tensor.to_integers();
-  if (!std::ranges::all_of(values, is_moderate)) return std::nullopt;
+  const auto [lowest, highest] = std::ranges::minmax(values);
+  if (!is_moderate(lowest) || !is_moderate(highest)) return std::nullopt;
   const Extents strides = row_major_strides(tensor.shape());
-  Ramp ramp{values[0], std::vector<std::int64_t>(tensor.rank())};
+  Ramp ramp{values[0], Shape(tensor.rank())};
   // Each axis repeats the block of the axes after it, moved by its step.
   for (int axis = tensor.rank() - 1; axis >= 0; --axis) {
     const std::int64_t block = strides[axis];
     if (tensor.shape()[axis] > 1) ramp.steps[axis] = values[block] - values[0];
     for (std::int64_t i = block; i < block * tensor.shape()[axis]; ++i) {
-      if (values[i] - values[i - block] != ramp.steps[axis]) return std::nullopt;
+      if (values[i] - values[i - block] != ramp.steps[axis].sample()) return std::nullopt;
     }
   }
   return ramp;
 }
 
 std::optional<Ramp> reshaped_ramp(const Ramp& ramp, const Shape& from, const Shape& to) {
-  Ramp result{ramp.offset, std::vector<std::int64_t>(to.size())};
+  Ramp result{ramp.offset, Shape(to.size())};
   for (const AxisGroup& group : reshape_groups(from, to)) {
     if (group.from.empty()) return std::nullopt;
     Dim step = ramp.steps[group.from.back()];
@@ -43,8 +44,7 @@ std::optional<Ramp> reshaped_ramp(const Ramp& ramp, const Shape& from, const Sha
     }
     step = ramp.steps[group.from.back()];
     for (auto axis = group.to.rbegin(); axis != group.to.rend(); step *= to[*axis++]) {
-      if (!step.is_constant()) return std::nullopt;
-      result.steps[*axis] = step.sample();
+      result.steps[*axis] = step;
     }
   }
   return result;
@@ -54,7 +54,7 @@ std::optional<Ramp> ramp_within(Value value, int depth);
 
 std::optional<Ramp> computed_ramp(Value value, int depth) {
   if (const auto* sizes = value.as<op::Sizes>(); sizes && sizes->values.size() == 1) {
-    return Ramp{sizes->values[0], std::vector<std::int64_t>(value.rank())};
+    return Ramp{sizes->values[0], Shape(value.rank())};
   }
   if (const Tensor* tensor = constant_of(value)) return constant_ramp(*tensor);
   if (value.as<op::Iota>()) return Ramp{0, {value.dim(0) == 1 ? 0 : 1}};
@@ -71,10 +71,9 @@ std::optional<Ramp> computed_ramp(Value value, int depth) {
     for (int axis = 0; axis < value.rank(); ++axis) ramp->steps[axis] += other->steps[axis] * sign;
     return ramp;
   }
-  if (!other->offset.is_constant() || std::ranges::count(other->steps, 0) != value.rank())
-    return std::nullopt;
+  if (other->steps != Shape(value.rank())) return std::nullopt;
   ramp->offset *= other->offset;
-  for (std::int64_t& step : ramp->steps) step *= other->offset.sample();
+  for (Dim& step : ramp->steps) step *= other->offset;
   return ramp;
 }
 
@@ -160,16 +159,22 @@ std::optional<Ramp> as_ramp(Value value) {
   return ramp_within(value, deepest);
 }
 
+std::optional<Ramp> as_flat_ramp(Value value) {
+  std::optional<Ramp> ramp = as_ramp(value);
+  if (ramp) ramp = reshaped_ramp(*ramp, value.shape(), {value.type().elements()});
+  return ramp && ramp->steps[0].is_constant() ? ramp : std::nullopt;
+}
+
 std::optional<Ramp> viewed_ramp(Ramp ramp, Value view) {
   if (view.as<op::Reshape>()) return reshaped_ramp(ramp, view.input(0).shape(), view.shape());
-  const std::vector<std::int64_t> steps = ramp.steps;
+  const std::vector<Dim> steps = ramp.steps;
   for (int axis = 0; axis < view.rank(); ++axis) {
     if (const auto* transpose = view.as<op::Transpose>())
       ramp.steps[axis] = steps[transpose->permutation[axis]];
     if (const auto* slice = view.as<op::Slice>()) {
       if (!is_moderate(slice->steps[axis])) return std::nullopt;
       ramp.offset += slice->starts[axis] * steps[axis];
-      ramp.steps[axis] = view.dim(axis) == 1 ? 0 : steps[axis] * slice->steps[axis];
+      ramp.steps[axis] = view.dim(axis) == 1 ? Dim(0) : steps[axis] * slice->steps[axis];
     }
   }
   return ramp;

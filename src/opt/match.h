@@ -47,9 +47,11 @@ bool is_at_most(const Dim& a, const Dim& b);
 struct Ramp {
   Dim offset;
   /// 0 on an axis of size 1.
-  std::vector<std::int64_t> steps;
+  std::vector<Dim> steps;
 };
 std::optional<Ramp> as_ramp(Value value);
+/// The ramp of one axis that holds a value's elements in row-major order, if its step is a constant.
+std::optional<Ramp> as_flat_ramp(Value value);
 /// What the node `view` makes of a ramp that is its operand.
 std::optional<Ramp> viewed_ramp(Ramp ramp, Value view);
 

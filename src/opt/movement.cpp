@@ -14,17 +14,12 @@ constexpr std::size_t most_parts = 256;
 // gather(x, [a, a + d, a + 2d, ...]) == slice(x), in the shape of the indices
 Replacement gather_as_slice(Builder& b, Value value) {
   const auto* gather = value.as<op::Gather>();
-  const std::optional<Ramp> ramp = gather ? as_ramp(value.input(1)) : std::nullopt;
+  const std::optional<Ramp> ramp = gather ? as_flat_ramp(value.input(1)) : std::nullopt;
   if (!ramp) return std::nullopt;
-  const Value indices = value.input(1);
-  std::int64_t step = 0;
-  Dim count = 1;
-  for (int axis = indices.rank() - 1; axis >= 0; count *= indices.dim(axis--)) {
-    if (indices.dim(axis) == 1) continue;
-    if (count == 1) step = ramp->steps[axis];
-    if (step == 0 || count * step != ramp->steps[axis]) return std::nullopt;
-  }
-  return b.reshape(b.slice(value.input(0), gather->axis, ramp->offset, count, step), value.shape());
+  const Dim count = value.input(1).type().elements();
+  if (ramp->steps[0] == 0 && count != 1) return std::nullopt;
+  return b.reshape(b.slice(value.input(0), gather->axis, ramp->offset, count, ramp->steps[0].sample()),
+                   value.shape());
 }
 
 /// Bounds on the elements of an integer value. Either may be unknown.
@@ -33,10 +28,15 @@ struct Bounds {
   std::optional<Dim> highest;
 };
 
-Bounds ramp_bounds(const Ramp& ramp, const Shape& shape) {
-  Bounds bounds{ramp.offset, ramp.offset};
+Bounds ramp_bounds(Value value) {
+  const std::optional<Ramp> flat = as_flat_ramp(value);
+  const std::optional<Ramp> ramp = flat ? flat : as_ramp(value);
+  if (!ramp || !is_static(ramp->steps)) return {};
+  const Shape shape = flat ? Shape{value.type().elements()} : value.shape();
+  Bounds bounds{ramp->offset, ramp->offset};
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    *(ramp.steps[axis] < 0 ? bounds.lowest : bounds.highest) += (shape[axis] - 1) * ramp.steps[axis];
+    *(ramp->steps[axis].sample() < 0 ? bounds.lowest : bounds.highest) +=
+        (shape[axis] - 1) * ramp->steps[axis];
   }
   return bounds;
 }
@@ -52,12 +52,16 @@ Bounds clamp_bounds(const Bounds& a, const Bounds& b, bool is_min) {
 }
 
 Bounds bounds_of(Value value, int depth) {
-  if (const std::optional<Ramp> ramp = as_ramp(value)) return ramp_bounds(*ramp, value.shape());
   value = view_chain(value).source;
+  if (const Tensor* tensor = constant_of(value); tensor != nullptr && tensor->elements() > 0) {
+    const auto [lowest, highest] = std::ranges::minmax(tensor->to_integers());
+    // Far ends, as in an open clamp, bound nothing, and arithmetic on them would overflow.
+    constexpr std::int64_t far = std::int64_t{1} << 60;
+    return lowest > -far && highest < far ? Bounds{lowest, highest} : Bounds{};
+  }
   if (const auto* check = value.as<op::CheckIndex>()) return {0, check->limit - 1};
   if (value.as<op::Sort>() && value.index == 1) return {0, value.input(0).dim(-1) - 1};
   if (value.as<op::Compact>() && value.index == 0) return {0, value.dim(0) - 1};
-  if (value.as<op::Iota>()) return {0, value.dim(0) - 1};
   if (value.as<op::Cast>() && !is_float(value.input(0).dtype()) && bits_of(value.input(0).dtype()) <= 16) {
     const DType type = value.input(0).dtype();
     return {std::llround(lowest_value(type)), std::llround(largest_value(type))};
@@ -66,17 +70,34 @@ Bounds bounds_of(Value value, int depth) {
     return clamp_bounds(bounds_of(value.input(0), depth - 1), bounds_of(value.input(1), depth - 1),
                         value.is(Fn::min));
   }
-  return {};
+  return ramp_bounds(value);
 }
 
 // check_index(i) == i, if i is always in range
 Replacement drop_index_check(Builder&, Value value) {
   const auto* check = value.as<op::CheckIndex>();
   if (check == nullptr) return std::nullopt;
-  const Bounds bounds = bounds_of(value.input(0), /*depth=*/2);
-  const bool is_valid = bounds.lowest && bounds.highest && is_at_most(0, *bounds.lowest) &&
-                        is_at_most(*bounds.highest, check->limit - 1);
-  return is_valid ? Replacement(value.input(0)) : std::nullopt;
+  const auto fits = [&](const Bounds& bounds) {
+    return bounds.lowest && bounds.highest && is_at_most(0, *bounds.lowest) &&
+           is_at_most(*bounds.highest, check->limit - 1);
+  };
+  // A slice of a ramp has tighter bounds than the whole, but they may be symbolic where the whole's are not.
+  const Value indices = value.input(0);
+  return fits(bounds_of(indices, /*depth=*/2)) || fits(ramp_bounds(indices)) ? Replacement(indices)
+                                                                             : std::nullopt;
+}
+
+// i <= j is a constant if their ranges do not overlap. Exporters spell a mask of all ones as 0 <= position.
+Replacement compare_by_bounds(Builder& b, Value value) {
+  if (!(value.is(Fn::less) || value.is(Fn::less_equal)) || value.input(0).dtype() != DType::i64)
+    return std::nullopt;
+  const Bounds left = ramp_bounds(value.input(0));
+  const Bounds right = left.lowest ? ramp_bounds(value.input(1)) : Bounds{};
+  if (!right.lowest) return std::nullopt;
+  const int gap = value.is(Fn::less) ? 1 : 0;
+  if (is_at_most(*left.highest + gap, *right.lowest)) return b.full(DType::boolean, value.shape(), 1);
+  if (is_at_most(*right.highest + 1 - gap, *left.lowest)) return b.full(DType::boolean, value.shape(), 0);
+  return std::nullopt;
 }
 
 // slice(concat(x, y, z)) == slice(y), or slice(concat(y, z)) if nothing else reads x there
@@ -205,8 +226,8 @@ Replacement pad_into_window(Builder& b, Value value) {
 }  // namespace
 
 Rules movement_rules() {
-  return {gather_as_slice,       drop_index_check, slice_of_concat, flatten_concats,
-          merge_adjacent_slices, merge_pads,       pad_before_cast, pad_into_window};
+  return {gather_as_slice,       drop_index_check, compare_by_bounds, slice_of_concat, flatten_concats,
+          merge_adjacent_slices, merge_pads,       pad_before_cast,   pad_into_window};
 }
 
 }  // namespace ingot::opt

@@ -1,7 +1,6 @@
 #include "opt/optimize.h"
 
 #include <algorithm>
-#include <atomic>
 #include <functional>
 #include <unordered_set>
 
@@ -85,22 +84,14 @@ void warn_of_idle_patterns(Graph& root, std::vector<std::string> patterns) {
 }  // namespace
 
 void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals) {
-  // A program optimises a graph for each set of sizes, and their dumps must not overwrite each other.
-  static std::atomic<int> graphs_dumped = 0;
-  const int number = options.dump.empty() ? 0 : graphs_dumped++;
-  int step = 0;
-  const auto dump = [&](std::string_view name) {
-    if (options.dump.empty()) return;
-    write_file(options.dump / text("graph{}_{}_{}.ir", number, step++, name), to_string(graph));
-  };
-
   graph.tidy();
   warn_of_idle_patterns(graph, options.keep_float);
-  dump("lowered");
+  int step = 0;
   for (const Pass& pass : pipeline(options, goals)) {
     bool changed = false;
     for_each_graph(graph, [&](Graph& part) { changed |= pass.run(part); });
-    dump(pass.name);
+    if (!options.dump.empty())
+      write_file(options.dump / text("pass{}_{}.txt", ++step, pass.name), to_string(graph));
     if (changed) verify(graph, pass.name);
   }
 }

@@ -175,6 +175,11 @@ class Analysis {
       const bool fuses = reorders || value.as<op::Elementwise>() || (is_last && value.as<op::Softmax>());
       if (!fuses || value.dtype() != DType::f32 || !has_one_use(value) || !narrowed_[value.node->id])
         continue;
+      // A value that others read too would be stored in both types.
+      const auto is_shared = [&](Value input) {
+        return width_of(input) == Width::narrow && !has_one_use(input);
+      };
+      if (std::ranges::any_of(value.node->inputs, is_shared)) continue;
       narrowed_[value.node->id] = false;
       for (const Value& input : value.node->inputs) stack.emplace_back(input, is_last && reorders);
     }

@@ -86,6 +86,27 @@ Replacement transpose_before_reshape(Builder& b, Value value) {
   return b.reshape(b.transpose(x, *permutation), value.shape());
 }
 
+// transpose(reshape(transpose(x))) == transpose(reshape(x)), if the reshape only splits axes
+Replacement split_before_transpose(Builder& b, Value value) {
+  if (!value.as<op::Transpose>() || !value.input(0).as<op::Reshape>() || is_empty(value)) return std::nullopt;
+  const Value reshaped = value.input(0);
+  const auto* inner = reshaped.input(0).as<op::Transpose>();
+  if (inner == nullptr) return std::nullopt;
+  // Each axis of the reshape, after the axis of x that it is a piece of. One of size 1 may go anywhere.
+  std::vector<std::pair<int, int>> pieces;
+  for (int axis = 0; axis < reshaped.rank(); ++axis) pieces.emplace_back(-1, axis);
+  for (const AxisGroup& group : reshape_groups(reshaped.input(0).shape(), reshaped.shape())) {
+    if (group.from.size() != 1) return std::nullopt;
+    for (const int axis : group.to) pieces[axis].first = inner->permutation[group.from[0]];
+  }
+  std::ranges::sort(pieces);
+  Shape shape;
+  std::vector<int> order;
+  for (const auto& piece : pieces) shape.push_back(reshaped.dim(order.emplace_back(piece.second)));
+  const Value split = b.reshape(reshaped.input(0).input(0), std::move(shape));
+  return b.emit(value.node->op, {b.transpose(split, inverse_permutation(order))});
+}
+
 /// The shape for x in reshape(broadcast(x)), if no group mixes repeated axes with others.
 std::optional<Shape> shape_before_broadcast(Value reshaped) {
   const Value broadcast = reshaped.input(0);
@@ -120,6 +141,37 @@ Replacement view_before_broadcast(Builder& b, Value view) {
   return b.broadcast(b.reshape(x, *shape), view.shape());
 }
 
+// broadcast(reshape(broadcast(x))) == reshape(broadcast(x)), if the later repeats fall between the reshape's
+// groups. Upsampling one axis after another then takes one copy.
+Replacement merge_repeats(Builder& b, Value value) {
+  if (!value.as<op::Broadcast>() || !value.input(0).as<op::Reshape>() || is_empty(value)) return std::nullopt;
+  const Value reshaped = value.input(0);
+  const Value inner = reshaped.input(0);
+  if (!inner.as<op::Broadcast>() || !has_one_use(reshaped)) return std::nullopt;
+  Shape before;
+  Shape after;
+  int next = 0;
+  const auto take_repeats_up_to = [&](int end) {
+    for (; next < end; ++next) {
+      before.emplace_back(1);
+      after.push_back(value.dim(next));
+    }
+  };
+  for (const AxisGroup& group : reshape_groups(inner.shape(), reshaped.shape())) {
+    if (group.to.empty()) return std::nullopt;
+    take_repeats_up_to(group.to.front());
+    for (; next <= group.to.back(); ++next) {
+      if (value.dim(next) != reshaped.dim(next)) return std::nullopt;
+    }
+    for (const int axis : group.from) {
+      before.push_back(inner.input(0).dim(axis));
+      after.push_back(inner.dim(axis));
+    }
+  }
+  take_repeats_up_to(value.rank());
+  return b.reshape(b.broadcast(b.reshape(inner.input(0), before), after), value.shape());
+}
+
 // f(broadcast(x), broadcast(y)) == broadcast(f(x, y)), on the axes that every operand repeats along
 Replacement compute_before_broadcast(Builder& b, Value value) {
   const bool is_pointwise = value.as<op::Elementwise>() || value.as<op::Cast>() || value.as<op::Bitcast>() ||
@@ -150,9 +202,16 @@ Replacement gather_before_broadcast(Builder& b, Value value) {
 }  // namespace
 
 Rules view_rules() {
-  return {merge_equal_views,        merge_transposes,       merge_slices,
-          transpose_of_unit_axes,   view_before_broadcast,  transpose_before_reshape,
-          compute_before_broadcast, gather_before_broadcast};
+  return {merge_equal_views,
+          merge_transposes,
+          merge_slices,
+          transpose_of_unit_axes,
+          view_before_broadcast,
+          transpose_before_reshape,
+          compute_before_broadcast,
+          gather_before_broadcast,
+          split_before_transpose,
+          merge_repeats};
 }
 
 }  // namespace ingot::opt

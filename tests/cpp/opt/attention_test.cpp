@@ -1,0 +1,187 @@
+#include "opt/fixture.h"
+
+namespace ingot::testing {
+namespace {
+
+using enum DType;
+
+constexpr double lowest_float = std::numeric_limits<float>::lowest();
+
+class Attention : public ::testing::Test, public Sample {
+ protected:
+  void make_operands(const Dim& batch, const Dim& queries, const Dim& keys, DType dtype = f32) {
+    q = input({batch, 4, queries, 8}, dtype);
+    k = input({batch, 4, keys, 8}, dtype);
+    v = input({batch, 4, keys, 6}, dtype);
+  }
+  Value scores() { return b.matmul(q, b.move_axis(k, -1, -2)); }
+  Value attend(Value masked) { return b.matmul(softmax(masked), v); }
+  Value attend_or_zero(Value masked) {
+    const Value p = softmax(masked);
+    return b.matmul(b.select(b.map(Fn::is_nan, p), b.scalar(f32, 0), p), v);
+  }
+  Value choose(Value keep, Value kept, double fill) {
+    return b.select(keep, kept, b.scalar(kept.dtype(), fill));
+  }
+  Value additive(Value keep, double fill) { return choose(keep, b.scalar(f32, 0), fill); }
+
+  /// For two sequences of five keys. The second is masked throughout.
+  Value padding() {
+    return input(Tensor::from_integers(boolean, {2, 1, 1, 5}, Extents{1, 1, 0, 1, 0, 0, 0, 0, 0, 0}));
+  }
+  Value triangle(const Dim& rows, const Dim& columns, const Dim& offset) {
+    return b.less_equal(b.iota({rows, columns}, 1), b.add(b.iota({rows, columns}, 0), b.size(offset)));
+  }
+
+  const op::Attention& fused() const { return *find("attention").as<op::Attention>(); }
+  bool has_mask() const { return find("attention").node->inputs.size() == 4; }
+  Value stored_mask() const { return find("attention").input(3).input(0); }
+
+  Value q;
+  Value k;
+  Value v;
+};
+
+TEST_F(Attention, ScalesOnEverySideAreMerged) {
+  const Dim batch = size(2);
+  const Dim keys = size(5);
+  make_operands(batch, size(3), keys);
+  const Value turned =
+      b.reshape(b.transpose(b.reshape(k, {batch * 4, keys, 8}), {0, 2, 1}), {batch, 4, 8, keys});
+  EXPECT_EQ(optimised({attend(b.div(b.matmul(b.mul(q, 0.5), b.mul(turned, 3.0)), 2.0))}), "attention");
+  EXPECT_EQ(fused().scale, 0.75);
+}
+
+TEST_F(Attention, AHugeAdditiveMaskStaysSmallAndAveragesAMaskedRow) {
+  make_operands(2, size(3), 5);
+  EXPECT_EQ(optimised({attend_or_zero(b.add(additive(padding(), lowest_float), scores()))}),
+            "attention select");
+  EXPECT_EQ(stored_mask().shape(), (Shape{2, 1, 1, 5}));
+}
+
+TEST_F(Attention, AnInfiniteMaskBecomesBooleanAndAMaskedRowZero) {
+  make_operands(2, 3, 5);
+  EXPECT_EQ(optimised({attend_or_zero(b.add(scores(), additive(padding(), -infinity)))}), "attention");
+  EXPECT_EQ(stored_mask().dtype(), boolean);
+  EXPECT_TRUE(fused().zero_masked_rows);
+}
+
+TEST_F(Attention, AMaskedRowStaysNaN) {
+  make_operands(2, 3, 5);
+  EXPECT_EQ(optimised({attend(choose(padding(), scores(), -infinity))}), "attention");
+  EXPECT_FALSE(fused().zero_masked_rows);
+}
+
+TEST_F(Attention, ReplacedScoresAreForgottenInAMaskedRow) {
+  make_operands(2, 3, 5);
+  EXPECT_EQ(optimised({attend(b.select(b.map(Fn::bit_not, padding()), b.scalar(f32, -1e4), scores()))}),
+            "attention select");
+}
+
+TEST_F(Attention, SeveralMasksAndALateScaleCombine) {
+  make_operands(2, 5, 5);
+  const Value biased = b.mul(b.sub(scores(), input({4, 5, 5})), 0.5);
+  optimised(
+      {attend(b.add(choose(triangle(5, 5, 0), biased, lowest_float), additive(padding(), lowest_float)))});
+  EXPECT_EQ(count("attention"), 1);
+}
+
+TEST_F(Attention, CompetingSmallFillsAreLeftAlone) {
+  make_operands(2, 5, 5);
+  optimised({attend(b.add(choose(triangle(5, 5, 0), scores(), -1e4), additive(padding(), -1e4)))});
+  EXPECT_EQ(count("attention"), 0);
+}
+
+TEST_F(Attention, AConstantTriangleIsCausal) {
+  for (const double fill : {-infinity, lowest_float}) {
+    for (const int offset : {-2, 0, 1}) {
+      Sample s;
+      const Value keep = s.b.less_equal(s.b.iota({4, 5}, 1), s.b.add(s.b.iota({4, 5}, 0), offset));
+      const Value mask = s.b.select(keep, s.b.scalar(f32, 0), s.b.scalar(f32, fill));
+      s.optimised({s.b.matmul(s.softmax(s.b.add(s.b.matmul(s.input({4, 3}), s.input({3, 5})), mask)),
+                              s.input({5, 2}))});
+      // Under a finite fill, a query that sees no key averages them all.
+      const bool is_causal = offset >= 0 || fill == -infinity;
+      EXPECT_EQ(s.find("attention").as<op::Attention>()->causal_offset,
+                is_causal ? std::optional<Dim>(offset) : std::nullopt);
+      EXPECT_EQ(s.find("attention").node->inputs.size(), is_causal ? 3 : 4);
+    }
+  }
+}
+
+TEST_F(Attention, OtherTrianglesAreNotCausal) {
+  make_operands(1, 3, 3);
+  const Value upper = constant(boolean, {3, 3}, {1, 1, 1, 0, 1, 1, 0, 0, 1});
+  const Value banded = constant(boolean, {3, 3}, {1, 0, 0, 1, 1, 0, 0, 1, 1});
+  const auto masked_by = [&](Value keep) {
+    return b.emit(op::Attention{}, {q, k, v, b.broadcast(keep, {1, 4, 3, 3})});
+  };
+  optimised({masked_by(upper), masked_by(banded)});
+  for (const Value& output : graph.outputs()) EXPECT_FALSE(output.as<op::Attention>()->causal_offset);
+}
+
+TEST_F(Attention, ComparedPositionsAreCausalBesidePadding) {
+  const Dim queries = size(3);
+  make_operands(2, queries, 5);
+  const Value keep = b.map(Fn::bit_and, padding(), triangle(queries, 5, 5 - queries));
+  EXPECT_EQ(optimised({attend_or_zero(choose(keep, scores(), -infinity))}), "attention");
+  EXPECT_EQ(fused().causal_offset, 5 - queries);
+  EXPECT_EQ(stored_mask().shape(), (Shape{2, 1, 1, 5}));
+}
+
+TEST_F(Attention, ASliceOfACausalBufferIsCausal) {
+  const Dim past = size(2);
+  const Dim queries = size(3);
+  make_operands(1, queries, past + queries);
+  const Value keep = b.slice(b.slice(triangle(16, 16, 0), 0, past, queries), 1, 0, past + queries);
+  EXPECT_EQ(optimised({attend(choose(keep, scores(), lowest_float))}), "attention");
+  EXPECT_EQ(fused().causal_offset, past);
+  EXPECT_FALSE(has_mask());
+}
+
+TEST_F(Attention, HeadsFlattenedIntoTheBatchAreRestored) {
+  const Dim batch = size(2);
+  make_operands(batch, 3, 5);
+  const auto flat = [&](Value x) { return b.reshape(x, {batch * 4, x.dim(2), x.dim(3)}); };
+  const Value raw = b.reshape(b.matmul(flat(q), b.move_axis(flat(k), -1, -2)), {batch, 4, 3, 5});
+  const Value mixed = b.matmul(softmax(flat(b.add(raw, input({batch, 1, 3, 5})))), flat(v));
+  EXPECT_EQ(optimised({b.reshape(mixed, {batch, 4, 3, 6})}), "attention");
+}
+
+TEST_F(Attention, RepeatedKeyHeadsAreGrouped) {
+  const Dim batch = size(2);
+  const Dim keys = size(5);
+  const auto repeated = [&](const Shape& stored) {
+    return b.reshape(b.broadcast(b.reshape(input({batch, 2, keys, 8}), stored), {batch, 2, 2, keys, 8}),
+                     {batch, 4, keys, 8});
+  };
+  q = input({batch, 4, 3, 8});
+  k = b.mul(repeated({batch, 2, 1, keys, 8}), 0.5);
+  v = repeated({batch, 2, 1, keys, 8});
+  const Value grouped = attend(scores());
+  // Heads that alternate are not groups.
+  k = repeated({batch, 1, 2, keys, 8});
+  v = repeated({batch, 1, 2, keys, 8});
+  optimised({grouped, attend(scores())});
+  EXPECT_EQ(graph.outputs()[0].input(1).dim(1), 2);
+  EXPECT_EQ(graph.outputs()[1].input(1).dim(1), 4);
+}
+
+TEST_F(Attention, AWideSoftmaxInAHalfModel) {
+  tolerance = 2e-3;
+  make_operands(2, 3, 5, f16);
+  const Value masked = choose(padding(), b.mul(scores(), 0.25), -65504);
+  EXPECT_EQ(optimised({b.matmul(b.cast(softmax(b.cast(masked, f32)), f16), v)}), "attention select");
+}
+
+TEST_F(Attention, NearMissesAreLeftAlone) {
+  make_operands(2, 5, 5);
+  const auto fresh_scores = [&] { return b.matmul(input(q.shape()), b.move_axis(k, -1, -2)); };
+  const Value shared = softmax(fresh_scores());
+  optimised({shared, b.matmul(shared, v), b.matmul(b.emit(op::Softmax{2}, {fresh_scores()}), v),
+             attend(b.map(Fn::tanh, fresh_scores())), attend(choose(padding(), fresh_scores(), -1))});
+  EXPECT_EQ(count("attention"), 0);
+}
+
+}  // namespace
+}  // namespace ingot::testing
