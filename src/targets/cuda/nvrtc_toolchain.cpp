@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "targets/cuda/api.h"
+#include "targets/cuda/hopper/hopper.h"
 
 namespace ingot::cuda {
 namespace {
@@ -89,8 +90,8 @@ class NvrtcToolchain final : public gpu::Toolchain {
     return fetch(program, nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN);
   }
 
-  std::vector<gpu::Candidate> native_candidates(const gpu::StepRequest& /*request*/) const override {
-    return {};
+  std::vector<gpu::Candidate> native_candidates(const gpu::StepRequest& request) const override {
+    return hopper_candidates(request);
   }
 
  private:

@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/check.h"
+#include "targets/cuda/hopper/hopper.h"
+#include "targets/cuda/hopper/product.h"
+#include "targets/cuda/hopper/tensor_map.h"
+#include "targets/gpu/kernel_writer.h"
+
+namespace ingot::cuda {
+namespace {
+
+constexpr int panel_columns = 64;
+
+/// See kernels/hopper_attention.cuh.
+struct AttentionTiling {
+  int warpgroups = 2;
+  int keys = 128;
+  int stages = 2;
+  /// On one processor.
+  int blocks = 1;
+};
+
+constexpr AttentionTiling tilings[] = {{2, 128, 2, 1}, {2, 176, 2, 1}, {2, 144, 2, 1}, {3, 128, 3, 1},
+                                       {2, 64, 2, 1},  {1, 128, 1, 2}, {1, 64, 2, 2},  {1, 128, 1, 3}};
+
+class AttentionKernel {
+ public:
+  AttentionKernel(const gpu::StepRequest& request, const AttentionTiling& tiling)
+      : request_(request),
+        tiling_(tiling),
+        attention_(std::get<op::Attention>(*request.step.op)),
+        inputs_(request.step.inputs),
+        key_panels_(static_cast<int>(divide_up(inputs_[1].shape[3].sample(), panel_columns))),
+        value_panels_(static_cast<int>(divide_up(inputs_[2].shape[3].sample(), panel_columns))),
+        tiles_(inputs_[0].shape[0] * inputs_[0].shape[1] * ceil_div(inputs_[0].shape[2], queries())) {}
+
+  bool fits() const {
+    constexpr int kept_by_system = 1024;
+    return needed_registers() <= registers().available &&
+           (shared_bytes() + kept_by_system) * tiling_.blocks <= request_.chip.shared_bytes_per_processor;
+  }
+
+  std::string name() const {
+    return text("hopper {}x{} s{}b{}", queries(), tiling_.keys, tiling_.stages, tiling_.blocks);
+  }
+
+  double microseconds() const {
+    constexpr double clocks_per_microsecond = 1700;
+    const double steps = std::ceil(static_cast<double>(inputs_[1].shape[2].sample()) / tiling_.keys /
+                                   (attention_.causal_offset ? 2 : 1));
+    const double turns = std::ceil(static_cast<double>(tiles_.sample()) / request_.chip.processors);
+    const double multiplying = queries() * tiling_.keys * (key_panels_ + value_panels_) / 32.0;
+    const double softmax = queries() * tiling_.keys / (inputs_.size() > 3 ? 8.0 : 14.0);
+    const double loading = tiling_.keys * (key_panels_ + value_panels_) * 128 / 36.0;
+    const double step =
+        std::max({multiplying, softmax, loading}) + 0.3 * std::min(multiplying, softmax) + 150;
+    return 2.5 + turns * (steps * step + 2000.0 / tiling_.blocks) / clocks_per_microsecond;
+  }
+
+  gpu::Kernel write() const {
+    gpu::KernelWriter writer(request_.schedule);
+    const DType type = inputs_[0].dtype;
+    const View* mask = inputs_.size() > 3 ? &inputs_[3] : nullptr;
+    const RegisterPlan plan = registers();
+    std::string source =
+        text(R"(#include "kernels/hopper_attention.cuh"
+struct Config {{
+  using Element = {};
+  using Mask = {};
+  static constexpr int warpgroups = {}, keys = {}, stages = {}, key_panels = {}, value_panels = {};
+  static constexpr bool mask_pairs = {}, causal = {}, zero_masked_rows = {};
+  static constexpr int loader_registers = {}, worker_registers = {};
+}};
+)",
+             gpu::storage_type(type), mask != nullptr ? gpu::storage_type(mask->dtype) : "void",
+             tiling_.warpgroups, tiling_.keys, tiling_.stages, key_panels_, value_panels_,
+             mask != nullptr && vector_width(*mask, 3, 2) == 2, attention_.causal_offset.has_value(),
+             attention_.zero_masked_rows, plan.loader, plan.worker);
+    source += define_product("ScoreProduct", {type, type, tiling_.keys});
+    source +=
+        define_product("ValueProduct", {type, type, value_panels_ * panel_columns, /*from_registers=*/true});
+    std::vector<std::string> maps;
+    for (int i = 0; i < 3; ++i) {
+      maps.push_back(
+          writer.descriptor(tiled_map(inputs_[i], {1, 1, i == 0 ? queries() : tiling_.keys, panel_columns})));
+    }
+    source += text(R"(
+INGOT_KERNEL({}, {}) {{
+  HopperAttention<Config, ScoreProduct, ValueProduct>({{
+      {}}}).run({});
+}}
+)",
+                   plan.threads, tiling_.blocks, problem_text(writer, mask), join(maps));
+
+    gpu::Kernel kernel = writer.finish("hopper_attention", source);
+    kernel.grid = [tiles = tiles_,
+                   most = std::int64_t{request_.chip.processors} * tiling_.blocks](Bindings bindings) {
+      return gpu::Grid{std::min(tiles.evaluate(bindings), most), 1, 1};
+    };
+    kernel.threads = plan.threads;
+    kernel.shared_bytes = shared_bytes();
+    return kernel;
+  }
+
+ private:
+  int queries() const { return 64 * tiling_.warpgroups; }
+  int needed_registers() const {
+    return value_panels_ * 32 + tiling_.keys * 3 / 4 + (inputs_.size() > 3 ? 32 : 20);
+  }
+  RegisterPlan registers() const {
+    return plan_registers(tiling_.warpgroups, tiling_.blocks, needed_registers() + 8);
+  }
+
+  int shared_bytes() const {
+    const int rows = key_panels_ * queries() + (key_panels_ + value_panels_) * tiling_.stages * tiling_.keys;
+    return rows * 128 + 16 * (2 * tiling_.stages + 1);
+  }
+
+  /// The members of an AttentionProblem.
+  std::string problem_text(gpu::KernelWriter& writer, const View* mask) const {
+    const Shape& q = inputs_[0].shape;
+    const Shape& v = inputs_[2].shape;
+    std::vector<std::string> members;
+    for (const Dim& size :
+         {q[0], q[1], floor_div(q[1], v[1]), q[2], v[2], v[3], attention_.causal_offset.value_or(0)}) {
+      members.push_back(text("int({})", writer.argument(size)));
+    }
+    members.push_back(text("float({})", attention_.scale));
+    const auto add_view = [&](const View& view, int axes) {
+      members.push_back(writer.pointer(view));
+      std::vector<std::string> strides;
+      // A stride that is known to be zero lets both of a thread's rows share their loads.
+      for (int axis = 0; axis < axes; ++axis) {
+        strides.push_back(
+            view.shape[axis] == 1 || view.strides[axis] == 0 ? "0" : writer.argument(view.strides[axis]));
+      }
+      members.push_back("{" + join(strides) + "}");
+    };
+    add_view(request_.step.outputs[0], 3);
+    if (mask != nullptr) add_view(*mask, 4);
+    return join(members, ",\n      ");
+  }
+
+  gpu::StepRequest request_;
+  AttentionTiling tiling_;
+  const op::Attention& attention_;
+  const std::vector<View>& inputs_;
+  int key_panels_;
+  int value_panels_;
+  Dim tiles_;
+};
+
+bool is_supported(const Step& step) {
+  const auto& attention = std::get<op::Attention>(*step.op);
+  const std::span<const View> operands = std::span(step.inputs).first(3);
+  const Shape& q = operands[0].shape;
+  const Dim offset = attention.causal_offset.value_or(0);
+  const auto suits = [](const View& view) {
+    return view.shape[3].is_constant() && view.shape[3].sample() <= 256 && is_mappable(view);
+  };
+  return size_of(operands[0].dtype) == 2 && attention.scale > 0 &&
+         std::isnormal(static_cast<float>(attention.scale)) && std::ranges::all_of(operands, suits) &&
+         vector_width(step.outputs[0], 3, 8) == 8 && gpu::fits_32_bits(q[0] * q[1] * q[2]) &&
+         gpu::fits_32_bits(q[2] + offset) && gpu::fits_32_bits(operands[1].shape[2] - offset);
+}
+
+}  // namespace
+
+std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request) {
+  if (!is_supported(request.step)) return {};
+  std::vector<gpu::Candidate> candidates;
+  for (const AttentionTiling& tiling : tilings) {
+    const AttentionKernel kernel(request, tiling);
+    if (!kernel.fits()) continue;
+    candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
+                          [kernel] { return std::vector<gpu::Launch>{kernel.write()}; }});
+  }
+  return candidates;
+}
+
+}  // namespace ingot::cuda

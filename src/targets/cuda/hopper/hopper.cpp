@@ -1,0 +1,33 @@
+#include "targets/cuda/hopper/hopper.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace ingot::cuda {
+
+std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request) {
+  const std::optional<Op>& op = request.step.op;
+  if (request.chip.architecture != "sm_90a" || !op) return {};
+  if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
+  if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {
+    return hopper_matrix_candidates(request);
+  }
+  return {};
+}
+
+RegisterPlan plan_registers(int workers, int blocks, int wanted) {
+  // A quarter of a processor has 512 registers for each lane, which its warps take in eights.
+  const auto share = [](std::int64_t registers, std::int64_t warps) {
+    return static_cast<int>(std::min<std::int64_t>(registers / warps / 8 * 8, 248));
+  };
+  const int with_one_loader_warp = share(512, divide_up(blocks * (4 * workers + 1), 4));
+  if (wanted <= with_one_loader_warp) return {128 * workers + 32, 0, 0, with_one_loader_warp};
+
+  constexpr int loader = 32;
+  const int pool = share(512, blocks * (workers + 1)) * (workers + 1);
+  const int worker = share(pool - loader, workers);
+  return {128 * (workers + 1), std::min(pool - worker * workers, 40), worker, worker};
+}
+
+}  // namespace ingot::cuda

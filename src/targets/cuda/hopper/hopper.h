@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "targets/gpu/candidate.h"
+
+namespace ingot::cuda {
+
+/// The kernels for sm_90a that suit the step, if any do.
+std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request);
+
+std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request);
+std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request);
+
+/// How a block of worker warpgroups and one loader shares the register file.
+struct RegisterPlan {
+  int threads = 0;
+  /// What each side sets its count to; 0 where all threads keep the count that they start with.
+  int loader = 0;
+  int worker = 0;
+  /// What a worker may use, either way.
+  int available = 0;
+};
+
+/// For workers that need `wanted` registers each, in `blocks` blocks on a processor.
+RegisterPlan plan_registers(int workers, int blocks, int wanted);
+
+}  // namespace ingot::cuda

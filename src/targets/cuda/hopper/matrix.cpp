@@ -1,0 +1,123 @@
+#include <algorithm>
+#include <memory>
+
+#include "base/check.h"
+#include "targets/cuda/hopper/hopper.h"
+#include "targets/cuda/hopper/matrix_tiles.h"
+#include "targets/cuda/hopper/product.h"
+#include "targets/cuda/hopper/tensor_map.h"
+
+namespace ingot::cuda {
+namespace {
+
+/// Registers that a worker needs beside its sums and what it fetches ahead.
+constexpr int working_registers = 44;
+
+/// What the candidates of one step have in common.
+struct Shared {
+  MatrixProblem problem;
+  std::optional<View> packed_weights;
+};
+
+std::string narrow_argument(gpu::KernelWriter& writer, const Dim& value) {
+  return text("int({})", writer.argument(value));
+}
+
+std::string windows_text(gpu::KernelWriter& writer, const MatrixProblem& problem) {
+  if (!problem.window) return "{}";
+  const auto& [down, across] = *problem.window;
+  const auto both = [&](const Dim& first, const Dim& second) {
+    const std::string first_text = narrow_argument(writer, first);
+    return text("{{{}, {}}}", first_text, narrow_argument(writer, second));
+  };
+  const std::vector<std::string> outputs = {writer.divisor(across.output), writer.divisor(down.output)};
+  const std::vector<std::string> members = {"{" + join(outputs) + "}",
+                                            both(across.stride, down.stride),
+                                            both(across.pad, down.pad),
+                                            both(across.dilation, down.dilation),
+                                            narrow_argument(writer, across.size),
+                                            narrow_argument(writer, problem.chunks())};
+  return "{" + join(members, ",\n      ") + "}";
+}
+
+gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& problem, const View& weights,
+                         const MatrixTiling& tiling) {
+  gpu::KernelWriter writer(request.schedule);
+  const gpu::EpilogueCode epilogue = gpu::write_epilogue(writer, request.step.fused, problem.axes, 8);
+  const int stages = tiling.stages(problem.row_bytes, request.chip);
+  const RegisterPlan registers =
+      plan_registers(tiling.workers(), tiling.blocks, tiling.sums_per_thread() * 5 / 4 + working_registers);
+
+  const Dim row_tiles = ceil_div(problem.rows, tiling.rows * (tiling.paired ? 2 : 1));
+  const std::int64_t column_tiles = divide_up(problem.columns, tiling.columns);
+  // The tiles in flight form a near square, so that they share rows and weights in L2.
+  const int band = column_tiles <= 4 ? 1 : 2048 / tiling.rows / (tiling.paired ? 2 : 1);
+  std::vector<std::string> sizes;
+  for (const Dim& size :
+       Shape{problem.rows, problem.columns, problem.steps(), tiling.splits, row_tiles, column_tiles, band}) {
+    sizes.push_back(narrow_argument(writer, size));
+  }
+  const std::string windows = windows_text(writer, problem);
+  const std::string inputs = writer.descriptor(
+      problem.window ? im2col_map(problem.inputs, *problem.window, tiling.rows, problem.depth())
+                     : tiled_map(problem.inputs, {tiling.rows, problem.depth()}));
+  const std::string weight_map =
+      writer.descriptor(tiled_map(weights, {tiling.columns / (tiling.paired ? 2 : 1), problem.depth()}));
+
+  const std::string config = text(R"(struct Config {{
+  static constexpr int rows = {}, columns = {}, row_bytes = {}, stages = {}, teams = {}, warpgroups = {}, element_bytes = {};
+  static constexpr bool windowed = {}, paired = {}, split = {};
+  static constexpr int loader_registers = {}, worker_registers = {}, prefetch_registers = {};
+}};
+)",
+                                  tiling.rows, tiling.columns, problem.row_bytes, stages, tiling.teams,
+                                  tiling.warpgroups, size_of(weights.dtype), problem.window.has_value(),
+                                  tiling.paired, tiling.splits > 1, registers.loader, registers.worker,
+                                  registers.available - tiling.sums_per_thread() - working_registers);
+  const std::string product =
+      define_product("Product", {problem.inputs.dtype, weights.dtype, tiling.columns});
+  gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
+                                     text(R"(#include "kernels/hopper_matrix.cuh"
+{}{}{}
+INGOT_KERNEL({}, {}) {{
+  const Windows windows = {};
+  HopperMatrix<Config, Product, Epilogue>(args, {{{}}}).run({}, {}, windows);
+}}
+)",
+                                          epilogue.source, config, product, registers.threads, tiling.blocks,
+                                          windows, join(sizes), inputs, weight_map));
+
+  // A split tile has a cluster to itself; otherwise blocks stay and take tile after tile.
+  const std::int64_t most_clusters =
+      tiling.splits > 1 ? INT32_MAX : request.chip.processors * tiling.blocks / tiling.cluster();
+  kernel.grid = [=](Bindings bindings) {
+    return gpu::Grid{std::min(row_tiles.evaluate(bindings) * column_tiles, most_clusters) * tiling.cluster(),
+                     1, 1};
+  };
+  kernel.threads = registers.threads;
+  kernel.cluster = tiling.cluster();
+  kernel.shared_bytes = stages * (tiling.stage_bytes(problem.row_bytes) + 16) + 32 + tiling.incoming_bytes();
+  return kernel;
+}
+
+}  // namespace
+
+std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request) {
+  const std::optional<MatrixProblem> problem = matrix_problem(request);
+  if (!problem) return {};
+  const auto shared = std::make_shared<Shared>(Shared{*problem});
+  std::vector<gpu::Candidate> candidates;
+  for (const MatrixTiling& tiling : matrix_tilings(*problem, request.chip)) {
+    const auto build = [request, shared, tiling] {
+      if (!shared->packed_weights)
+        shared->packed_weights = add_packed_weights(request.schedule, shared->problem);
+      return std::vector<gpu::Launch>{
+          write_kernel(request, shared->problem, *shared->packed_weights, tiling)};
+    };
+    candidates.push_back(
+        {tiling.name(), KernelFamily::native, estimated_microseconds(tiling, *problem, request), build});
+  }
+  return candidates;
+}
+
+}  // namespace ingot::cuda

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "targets/gpu/candidate.h"
+#include "targets/gpu/loops/epilogue.h"
+
+namespace ingot::cuda {
+
+/// A matmul or a convolution as the Hopper kernel sees it: rows of inputs, a tap at a time, by constant
+/// weights.
+struct MatrixProblem {
+  /// [rows, channels], or with `window`, [images, height, width, channels].
+  View inputs;
+  std::optional<std::array<WindowAxis, 2>> window;
+  /// The constant [columns, ...], whose other axes run over the taps and then the channels.
+  View weights;
+  gpu::MatrixAxes axes;
+  Dim rows;
+  std::int64_t columns = 0;
+  std::int64_t channels = 0;
+  std::int64_t taps = 1;
+  /// How much of a row one stage holds.
+  int row_bytes = 128;
+
+  int depth() const { return row_bytes / static_cast<int>(size_of(inputs.dtype)); }
+  std::int64_t chunks() const { return (channels + depth() - 1) / depth(); }
+  std::int64_t steps() const { return taps * chunks(); }
+};
+
+/// Nothing if the kernel cannot run the step.
+std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request);
+
+/// Adds the weights as the kernel reads them: [columns, taps * chunks * depth], padded with zeros to whole
+/// chunks and to 32 columns, in which column 8q + 2j + e is row 8j + 2q + e.
+View add_packed_weights(Schedule& schedule, const MatrixProblem& problem);
+
+}  // namespace ingot::cuda

@@ -1,0 +1,135 @@
+#include "targets/cuda/hopper/matrix_tiles.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/check.h"
+
+namespace ingot::cuda {
+namespace {
+
+// rows, columns, warpgroups in a team, teams, blocks.
+constexpr MatrixTiling shapes[] = {
+    // Two warpgroups on one large tile move the fewest bytes.
+    {128, 256, 2, 1, 1},
+    {128, 192, 2, 1, 1},
+    {256, 128, 2, 1, 1},
+    {128, 128, 2, 1, 1},
+    // Teams hide the epilogue.
+    {128, 160, 1, 2, 1},
+    {128, 128, 1, 2, 1},
+    {128, 96, 1, 2, 1},
+    {128, 128, 2, 2, 1},
+    {256, 64, 2, 2, 1},
+    {256, 32, 2, 2, 1},
+    // Small blocks fill the chip on small problems, and start early.
+    {128, 128, 1, 1, 2},
+    {128, 64, 2, 1, 2},
+    {64, 128, 1, 1, 2},
+    {64, 64, 1, 1, 2},
+    {64, 32, 1, 1, 2},
+};
+
+std::int64_t tile_count(const MatrixTiling& tiling, const MatrixProblem& problem) {
+  return round_up(divide_up(problem.rows.sample(), tiling.rows), tiling.paired ? 2 : 1) *
+         divide_up(problem.columns, tiling.columns);
+}
+
+/// Roughly the instructions that the epilogue issues for each result.
+double epilogue_instructions(const Fused& epilogue) {
+  double count = 1;
+  for (const Instruction& instruction : epilogue.instructions) {
+    if (instruction.kind == Instruction::Kind::result || instruction.kind == Instruction::Kind::literal)
+      continue;
+    const bool is_costly = instruction.kind == Instruction::Kind::map && instruction.fn >= Fn::sqrt &&
+                           instruction.fn <= Fn::gelu_tanh;
+    count += is_costly ? 10 : 0.75;
+  }
+  return count;
+}
+
+}  // namespace
+
+int MatrixTiling::incoming_bytes() const {
+  return static_cast<int>(divide_up(4, splits)) * (splits - 1) * 16 * columns * 4;
+}
+
+int MatrixTiling::stages(int row_bytes, const gpu::Chip& chip) const {
+  // Each block also has a kilobyte that the system keeps, and its barriers.
+  constexpr int overhead = 1024 + 512;
+  constexpr int most_stages = 16;
+  const int room = chip.shared_bytes_per_processor / blocks - overhead - incoming_bytes();
+  return std::min(room / stage_bytes(row_bytes), most_stages);
+}
+
+std::string MatrixTiling::name() const {
+  return text("hopper {}x{} w{}t{}b{}{}{}", rows, columns, warpgroups, teams, blocks, paired ? " paired" : "",
+              splits > 1 ? text(" split {}", splits) : "");
+}
+
+std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu::Chip& chip) {
+  std::vector<MatrixTiling> tilings;
+  for (MatrixTiling tiling : shapes) {
+    const std::int64_t tiles = tile_count(tiling, problem);
+    const bool is_smallest = tiling.rows == 64 && tiling.columns == 32;
+    const bool is_mostly_empty = problem.columns * 2 <= tiling.columns ||
+                                 (tiling.rows > 64 && problem.rows.sample() * 2 <= tiling.rows);
+    if (is_mostly_empty && !is_smallest) continue;
+    tilings.push_back(tiling);
+
+    if (tiling.blocks == 1 && tiling.columns >= 96 && problem.rows.sample() > 4 * tiling.rows &&
+        problem.steps() >= 4) {
+      tilings.push_back(tiling);
+      tilings.back().paired = true;
+    }
+    if (tiling.rows != 64) continue;
+    for (const int splits : {2, 3, 4, 6, 8}) {
+      tiling.splits = splits;
+      if (tiles * splits <= 2 * chip.processors && problem.steps() >= 2 * splits &&
+          tiling.stages(problem.row_bytes, chip) >= 2) {
+        tilings.push_back(tiling);
+      }
+    }
+  }
+  return tilings;
+}
+
+double estimated_microseconds(const MatrixTiling& tiling, const MatrixProblem& problem,
+                              const gpu::StepRequest& request) {
+  constexpr double clocks_per_microsecond = 1700;
+  constexpr double launch_microseconds = 2.2;
+  // Bytes a clock from L2: to one processor, and to all.
+  constexpr double processor_intake = 52;
+  constexpr double chip_intake = 4600;
+
+  const gpu::Chip& chip = request.chip;
+  const auto blocks = static_cast<double>(tile_count(tiling, problem) * tiling.splits);
+  const double turns = std::ceil(blocks / chip.processors);
+  const double steps = std::ceil(static_cast<double>(problem.steps()) / tiling.splits);
+
+  const double product_clocks = std::max(tiling.columns / 2.0, 16 + tiling.columns / 4.0);
+  const double multiplying = tiling.rows / 64.0 * problem.row_bytes / 32 * product_clocks;
+  const double received = tiling.stage_bytes(problem.row_bytes) / processor_intake;
+  const double fetched = (tiling.rows + tiling.columns / (tiling.paired ? 2.0 : 1.0)) * problem.row_bytes *
+                         blocks / turns / chip_intake;
+  const double mainloop =
+      steps * (std::max({multiplying, received, fetched}) + 0.1 * std::min(multiplying, fetched));
+
+  // One warp to a scheduler issues at about half the rate of two.
+  const double results = tiling.rows * tiling.columns / 128.0;
+  const double epilogue =
+      400 + results * epilogue_instructions(request.step.fused) * (tiling.warpgroups == 1 ? 1.8 : 1.2);
+  const bool overlaps = tiling.teams > 1 || tiling.blocks > 1;
+  const double each = overlaps ? std::max(mainloop, (mainloop + epilogue) / 2) : mainloop + epilogue;
+  const double clocks =
+      (turns - 1) * each + mainloop + epilogue + (tiling.splits > 1 ? 500 + 60 * tiling.splits : 0);
+
+  const double compute = clocks / clocks_per_microsecond;
+  const double memory =
+      1e6 * static_cast<double>(work_of(request.step, request.schedule.symbols->samples()).bytes) /
+      chip.bytes_per_second;
+  return launch_microseconds + (tiling.blocks == 1 ? 0.6 : 0) + std::max(compute, memory) +
+         0.15 * std::min(compute, memory);
+}
+
+}  // namespace ingot::cuda

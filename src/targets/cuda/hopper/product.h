@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "ingot/dtype.h"
+
+namespace ingot::cuda {
+
+/// One warpgroup instruction: sums [64, columns] += a [64, depth] * b [depth, columns], over 32 bytes of
+/// depth.
+struct Product {
+  DType a = DType::f16;
+  DType b = DType::f16;
+  int columns = 0;
+  /// If set, `a` is four registers and `b` has its columns adjacent in memory. Otherwise both are in shared
+  /// memory, with their depth adjacent.
+  bool from_registers = false;
+};
+
+/// Whether the instruction takes this type; float32 stands for tf32.
+bool is_product_type(DType type);
+
+/// Defines `struct NAME { static void run(sums, a, b, bool accumulate); }`. The instruction lists every
+/// register of the sums, so its text depends on the number of columns.
+std::string define_product(const std::string& name, const Product& product);
+
+}  // namespace ingot::cuda

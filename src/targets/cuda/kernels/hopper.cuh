@@ -1,0 +1,196 @@
+// Hopper's asynchronous machinery: transaction barriers, the tensor copy engine, clusters and warpgroup
+// products. Shared memory is named by its 32-bit address throughout.
+#pragma once
+
+#include "kernels/prelude.cuh"
+
+constexpr int warpgroup_threads = 128;
+
+INGOT_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+/// The warpgroup's number, in a form that the compiler knows to be the same across a warp.
+INGOT_DEVICE int warpgroup_id() { return shuffle(thread_id() / warpgroup_threads, 0); }
+
+/// True in one lane of the calling warp.
+INGOT_DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// The address in block `rank` of the cluster that corresponds to this block's `address`.
+INGOT_DEVICE u32 in_block(u32 address, int rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+/// A barrier in 8 bytes of shared memory. A phase ends once its arrivals, and the bytes that it expects, have
+/// come.
+struct Barrier {
+  u32 address;
+
+  /// The barrier `index` places after this one.
+  INGOT_DEVICE Barrier operator[](int index) const { return {address + 8 * index}; }
+
+  INGOT_DEVICE void initialize(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  INGOT_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  INGOT_DEVICE void arrive_in_block(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+  }
+
+  INGOT_DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Waits for the end of the phase with this parity. A new barrier passes for parity 1.
+  INGOT_DEVICE void wait(int parity) const {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
+            address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+/// Makes newly initialised barriers visible to the block, or the cluster, and to the copy engine.
+template <bool across_cluster>
+INGOT_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  sync_block();
+  if constexpr (across_cluster) {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  }
+}
+
+/// A place in a ring of `stages` buffers, with the parity of the lap.
+template <int stages>
+struct Ring {
+  int stage = 0;
+  int parity = 0;
+
+  INGOT_DEVICE void advance() {
+    if (++stage == stages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+
+  INGOT_DEVICE void advance(int count) {
+    const u32 position = stage + count;
+    stage = position % stages;
+    parity ^= position / stages & 1;
+  }
+};
+
+// Copies of one box of a tensor map to shared memory. Elements outside the tensor arrive as zeros.
+// Coordinates start with the fastest axis.
+
+INGOT_DEVICE void prefetch_descriptor(const Descriptor& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+INGOT_DEVICE void copy_box(u32 to, Barrier done, const Descriptor& map, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
+      "[%2];" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(x), "r"(y)
+      : "memory");
+}
+
+INGOT_DEVICE void copy_box(u32 to, Barrier done, const Descriptor& map, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
+      "%6}], [%2];" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+/// To the same place, and the same barrier, in both blocks of a cluster of two.
+INGOT_DEVICE void copy_box_to_pair(u32 to, Barrier done, const Descriptor& map, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(x), "r"(y), "h"(static_cast<u16>(3))
+      : "memory");
+}
+
+/// One tap of consecutive windows of an im2col map, from the window whose corner is at (x, y) of `image`.
+INGOT_DEVICE void copy_pixels(u32 to, Barrier done, const Descriptor& map, int channel, int x, int y,
+                              int image, int tap_x, int tap_y) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(static_cast<u16>(tap_x)),
+      "h"(static_cast<u16>(tap_y))
+      : "memory");
+}
+
+/// Brings a box as far as the L2 cache.
+INGOT_DEVICE void prefetch_box(const Descriptor& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y)
+               : "memory");
+}
+
+/// Stores four words in another block's shared memory, and counts their bytes on its barrier.
+template <class T>
+INGOT_DEVICE void send_words(u32 remote_address, u32 remote_barrier, const T* words) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+          remote_address),
+      "r"(remote_barrier), "r"(bit_cast<u32>(words[0])), "r"(bit_cast<u32>(words[1])),
+      "r"(bit_cast<u32>(words[2])), "r"(bit_cast<u32>(words[3]))
+      : "memory");
+}
+
+/// Every warp of a warpgroup calls one of these to trade registers with the others. 0 leaves them as
+/// launched.
+template <int count>
+INGOT_DEVICE void give_up_registers() {
+  if constexpr (count > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+template <int count>
+INGOT_DEVICE void take_registers() {
+  if constexpr (count > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+/// Describes to a warpgroup product a matrix in swizzled rows of `row_bytes` (32, 64 or 128). `panel_bytes`
+/// is the distance to the next such columns, for an operand that is transposed. Adding bytes / 16 moves it.
+template <int row_bytes>
+INGOT_DEVICE u64 matrix_at(u32 address, int panel_bytes = 16) {
+  constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  constexpr u64 eight_rows = 8 * row_bytes / 16;
+  return swizzle << 62 | eight_rows << 32 | static_cast<u64>(panel_bytes / 16) << 16 |
+         (address & 0x3ffff) / 16;
+}
+
+INGOT_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INGOT_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int pending>
+INGOT_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+
+/// Keeps the compiler from moving uses of registers that a product works on across this point.
+template <class T, int n>
+INGOT_DEVICE void pin(T (&registers)[n]) {
+  INGOT_UNROLL
+  for (int i = 0; i < n; ++i) {
+    if constexpr (is_same<T, float>) {
+      asm volatile("" : "+f"(registers[i])::"memory");
+    } else {
+      asm volatile("" : "+r"(registers[i])::"memory");
+    }
+  }
+}

@@ -1,0 +1,381 @@
+// Fused attention of 16-bit floats on Hopper.
+//
+// Blocks are persistent. One warp loads queries, keys and values through the copy engine, and each worker
+// warpgroup takes 64 queries. A warpgroup starts the next scores and the last weighted sum together and
+// computes the softmax while they run; the warpgroups take turns at the tensor cores.
+//
+// Config gives: Element; Mask (void for none); mask_pairs (two adjacent keys load as one vector); warpgroups,
+// keys (in a step), stages; key_panels and value_panels (of 64 columns); causal; zero_masked_rows;
+// loader_registers, worker_registers.
+#pragma once
+
+#include "kernels/hopper.cuh"
+
+/// Strides are for batch, head, query and key.
+template <class Config>
+struct AttentionProblem {
+  int batches;
+  int heads;
+  int heads_per_key_head;
+  int queries;
+  int keys;
+  int value_size;
+  int causal_offset;
+  float scale;
+  typename Config::Element* output;
+  long long output_strides[3];
+  const typename Config::Mask* mask;
+  long long mask_strides[4];
+};
+
+template <class Config, class ScoreProduct, class ValueProduct>
+class HopperAttention {
+ public:
+  INGOT_DEVICE explicit HopperAttention(const AttentionProblem<Config>& problem) : problem_(problem) {}
+
+  INGOT_DEVICE void run(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
+    allow_later_kernels();
+    const int warpgroup = warpgroup_id();
+    if (thread_id() == workers * warpgroup_threads) {
+      prefetch_descriptor(queries);
+      prefetch_descriptor(keys);
+      prefetch_descriptor(values);
+    }
+    if (thread_id() <= 2 * stages) {
+      full()[thread_id()].initialize(1);
+      empty()[thread_id()].initialize(4 * workers);
+    }
+    publish_barriers<false>();
+    wait_for_earlier_kernels();
+
+    if (warpgroup == workers) {
+      give_up_registers<Config::loader_registers>();
+      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(queries, keys, values);
+    } else {
+      take_registers<Config::worker_registers>();
+      work(warpgroup);
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr bool masked = !is_same<typename Config::Mask, void>;
+  static constexpr int workers = Config::warpgroups;
+  static constexpr int stages = Config::stages;
+  static constexpr int tile_queries = 64 * workers;
+  static constexpr int query_panel_bytes = tile_queries * 128;
+  static constexpr int panel_bytes = Config::keys * 128;
+  static constexpr int score_count = Config::keys / 2;
+  static constexpr int sum_count = Config::value_panels * 32;
+  static constexpr float log2_e = 1.4426950408889634F;
+
+  // Each buffer has a pair of barriers, at its number: the key stages, the value stages, then the queries.
+  static constexpr int query_buffer = 2 * stages;
+  static INGOT_DEVICE u32 queries_at() { return shared_address(shared_memory()); }
+  static INGOT_DEVICE u32 keys_at(int stage) {
+    return queries_at() + Config::key_panels * (query_panel_bytes + stage * panel_bytes);
+  }
+  static INGOT_DEVICE u32 values_at(int stage) {
+    return keys_at(stages) + Config::value_panels * stage * panel_bytes;
+  }
+  static INGOT_DEVICE Barrier full() { return {values_at(stages)}; }
+  static INGOT_DEVICE Barrier empty() { return full()[query_buffer + 1]; }
+
+  struct Tile {
+    int batch;
+    int head;
+    int first_query;
+    int steps;
+  };
+
+  /// What the softmax remembers of a thread's two rows. The totals are each thread's own share.
+  struct Rows {
+    float largest[2];
+    float total[2];
+  };
+
+  INGOT_DEVICE int query_tiles() const { return (problem_.queries + tile_queries - 1) / tile_queries; }
+  INGOT_DEVICE int tile_count() const { return problem_.batches * problem_.heads * query_tiles(); }
+
+  INGOT_DEVICE Tile tile_at(u32 number) const {
+    // Under a causal mask the longest tiles go first. Otherwise a head's tiles run together and share its
+    // keys in L2.
+    const u32 all_heads = problem_.batches * problem_.heads;
+    const u32 head = Config::causal ? number % all_heads : number / query_tiles();
+    const int first_query =
+        tile_queries * (Config::causal ? query_tiles() - 1 - number / all_heads : number % query_tiles());
+    const int seen = Config::causal
+                         ? smaller(problem_.keys, first_query + tile_queries + problem_.causal_offset)
+                         : problem_.keys;
+    return {static_cast<int>(head / problem_.heads), static_cast<int>(head % problem_.heads), first_query,
+            (larger(seen, 1) + Config::keys - 1) / Config::keys};
+  }
+
+  template <int panels>
+  static INGOT_DEVICE void fill(int buffer, int parity, u32 to, int bytes_each, const Descriptor& map,
+                                int row, int head, int batch) {
+    empty()[buffer].wait(parity ^ 1);
+    full()[buffer].arrive_expecting(panels * bytes_each);
+    INGOT_UNROLL
+    for (int panel = 0; panel < panels; ++panel)
+      copy_box(to + panel * bytes_each, full()[buffer], map, 64 * panel, row, head, batch);
+  }
+
+  INGOT_DEVICE void load(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
+    Ring<stages> key_ring;
+    Ring<stages> value_ring;
+    int parity = 0;
+    for (int number = block_id(); number < tile_count(); number += block_count(), parity ^= 1) {
+      const Tile tile = tile_at(number);
+      const int key_head = tile.head / problem_.heads_per_key_head;
+      // Keys run one step ahead of values, as the workers use them.
+      INGOT_NO_UNROLL
+      for (int step = 0; step <= tile.steps; ++step) {
+        if (step < tile.steps) {
+          fill<Config::key_panels>(key_ring.stage, key_ring.parity, keys_at(key_ring.stage), panel_bytes,
+                                   keys, step * Config::keys, key_head, tile.batch);
+          key_ring.advance();
+        }
+        if (step == 0) {
+          fill<Config::key_panels>(query_buffer, parity, queries_at(), query_panel_bytes, queries,
+                                   tile.first_query, tile.head, tile.batch);
+        } else {
+          fill<Config::value_panels>(stages + value_ring.stage, value_ring.parity,
+                                     values_at(value_ring.stage), panel_bytes, values,
+                                     (step - 1) * Config::keys, key_head, tile.batch);
+          value_ring.advance();
+        }
+      }
+    }
+  }
+
+  static INGOT_DEVICE void release(int buffer) {
+    if (lane_id() == 0) empty()[buffer].arrive();
+  }
+
+  // Named barrier 1 + w opens when warpgroup w and the one before it have both come.
+  static INGOT_DEVICE void await_turn(int warpgroup) {
+    if constexpr (workers > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+  }
+
+  static INGOT_DEVICE void pass_turn(int warpgroup) {
+    if constexpr (workers > 1) {
+      asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1 == workers ? 1 : warpgroup + 2) : "memory");
+    }
+  }
+
+  static INGOT_DEVICE void start_scores(float (&scores)[score_count], int warpgroup, int stage) {
+    const u64 queries = matrix_at<128>(queries_at() + warpgroup * 64 * 128);
+    const u64 keys = matrix_at<128>(keys_at(stage));
+    begin_products();
+    INGOT_UNROLL
+    for (int i = 0; i < 4 * Config::key_panels; ++i) {
+      ScoreProduct::run(scores, queries + (i / 4 * query_panel_bytes + i % 4 * 32) / 16,
+                        keys + (i / 4 * panel_bytes + i % 4 * 32) / 16, i > 0);
+    }
+    commit_products();
+  }
+
+  static INGOT_DEVICE void start_sums(float (&sums)[sum_count], u32 (&weights)[score_count / 2], int stage) {
+    const u64 values = matrix_at<128>(values_at(stage), panel_bytes);
+    pin(sums);
+    pin(weights);
+    begin_products();
+    INGOT_UNROLL
+    for (int i = 0; i < Config::keys / 16; ++i)
+      ValueProduct::run(sums, weights + 4 * i, values + i * 128, true);
+    commit_products();
+  }
+
+  // Score i of a thread is in row i / 2 % 2 of its two, and this many keys after its first.
+  static INGOT_DEVICE constexpr int key_of(int i) { return i / 4 * 8 + i % 2; }
+
+  template <class Mask>
+  static INGOT_DEVICE float mask_value(Mask element) {
+    if constexpr (is_same<Mask, boolean>) {
+      return decode(element) ? 0.0F : -infinity;
+    } else {
+      return to_float(element);
+    }
+  }
+
+  template <class Mask>
+  INGOT_DEVICE void add_mask(float (&scores)[score_count], const Mask* mask, const Tile& tile, int query,
+                             int key) const {
+    const long long* strides = problem_.mask_strides;
+    INGOT_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const Mask* row = mask + tile.batch * strides[0] + tile.head * strides[1] +
+                        smaller(query + 8 * r, problem_.queries - 1) * strides[2];
+      INGOT_UNROLL
+      for (int i = 2 * r; i < score_count; i += 4) {
+        Mask pair[2];
+        if constexpr (Config::mask_pairs) {
+          const Vector<Mask, 2> both = load_vector<2>(row + smaller(key + key_of(i), problem_.keys - 2));
+          pair[0] = both[0];
+          pair[1] = both[1];
+        } else {
+          pair[0] = row[smaller(key + key_of(i), problem_.keys - 1) * strides[3]];
+          pair[1] = row[smaller(key + key_of(i) + 1, problem_.keys - 1) * strides[3]];
+        }
+        scores[i] = fmaf(scores[i], problem_.scale, mask_value(pair[0]));
+        scores[i + 1] = fmaf(scores[i + 1], problem_.scale, mask_value(pair[1]));
+      }
+    }
+  }
+
+  /// Turns scores into weights, and gives the factors by which the earlier sums must shrink.
+  INGOT_DEVICE void softmax(float (&scores)[score_count], Rows& rows, float (&shrink)[2], const Tile& tile,
+                            int query, int step) const {
+    const int key = step * Config::keys + lane_id() % 4 * 2;
+    if constexpr (masked) add_mask(scores, problem_.mask, tile, query, key);
+    const int end = (step + 1) * Config::keys;
+    if (end > problem_.keys || (Config::causal && end > tile.first_query + problem_.causal_offset + 1)) {
+      INGOT_UNROLL
+      for (int i = 0; i < score_count; ++i) {
+        const int causal_end = query + i / 2 % 2 * 8 + problem_.causal_offset + 1;
+        if (key_of(i) >= (Config::causal ? smaller(problem_.keys, causal_end) : problem_.keys) - key)
+          scores[i] = -infinity;
+      }
+    }
+
+    // Without a mask the scale, which is positive, joins the exponent's factor. A mask may hold the lowest
+    // float, which must not be multiplied before the subtraction.
+    const float factor = masked ? log2_e : problem_.scale * log2_e;
+    INGOT_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      float largest = rows.largest[r];
+      INGOT_UNROLL
+      for (int i = 2 * r; i < score_count; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
+      largest = fmaxf(largest, shuffle_xor(largest, 1));
+      largest = fmaxf(largest, shuffle_xor(largest, 2));
+      const float base = largest == -infinity ? 0.0F : largest;
+      shrink[r] = quick_exp2((rows.largest[r] - base) * factor);
+      rows.largest[r] = largest;
+      const float offset = -base * factor;
+      float total = rows.total[r] * shrink[r];
+      INGOT_UNROLL
+      for (int i = 0; i < score_count / 2; ++i) {
+        float& score = scores[i / 2 * 4 + 2 * r + i % 2];
+        score = quick_exp2(masked ? (score - base) * factor : fmaf(score, factor, offset));
+        total += score;
+      }
+      rows.total[r] = total;
+    }
+  }
+
+  static INGOT_DEVICE u32 pack(float low, float high) {
+    return is_same<Element, f16> ? pack_halves(low, high) : pack_bfloats(low, high);
+  }
+
+  /// Transposes words among the four lanes that share a row, so that each holds 8 adjacent columns.
+  static INGOT_DEVICE void transpose_in_quad(u32 (&words)[4]) {
+    INGOT_UNROLL
+    for (int bit = 1; bit <= 2; bit *= 2) {
+      const bool is_upper = (lane_id() & bit) != 0;
+      INGOT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if ((i & bit) != 0) continue;
+        const u32 received = shuffle_xor(is_upper ? words[i] : words[i + bit], bit);
+        words[i] = is_upper ? received : words[i];
+        words[i + bit] = is_upper ? words[i + bit] : received;
+      }
+    }
+  }
+
+  INGOT_DEVICE void store(const float (&sums)[sum_count], const Rows& rows, const Tile& tile,
+                          int query) const {
+    const long long* strides = problem_.output_strides;
+    INGOT_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      float total = rows.total[r];
+      total += shuffle_xor(total, 1);
+      total += shuffle_xor(total, 2);
+      const float factor = Config::zero_masked_rows && total == 0 ? 0.0F : quick_reciprocal(total);
+      Element* row =
+          problem_.output + tile.batch * strides[0] + tile.head * strides[1] + (query + 8 * r) * strides[2];
+      INGOT_UNROLL
+      for (int group = 0; group < sum_count / 16; ++group) {
+        Vector<Element, 8> vector;
+        INGOT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const int first = 16 * group + 4 * i + 2 * r;
+          vector.words[i] = pack(sums[first] * factor, sums[first + 1] * factor);
+        }
+        transpose_in_quad(vector.words);
+        const int column = 32 * group + lane_id() % 4 * 8;
+        if (query + 8 * r < problem_.queries && column < problem_.value_size)
+          store_vector(row + column, vector);
+      }
+    }
+  }
+
+  INGOT_DEVICE void work(int warpgroup) const {
+    if (warpgroup == workers - 1) pass_turn(warpgroup);
+    Ring<stages> key_ring;
+    Ring<stages> value_ring;
+    int parity = 0;
+    for (int number = block_id(); number < tile_count(); number += block_count(), parity ^= 1) {
+      const Tile tile = tile_at(number);
+      const int query = tile.first_query + wave_id() * 16 + lane_id() / 4;
+      Rows rows = {{-infinity, -infinity}, {0, 0}};
+      float shrink[2];
+      float scores[score_count];
+      u32 weights[score_count / 2];
+      float sums[sum_count];
+      INGOT_UNROLL
+      for (int i = 0; i < sum_count; ++i) sums[i] = 0;
+
+      const auto take_scores = [&](int step) {
+        pin(scores);
+        release(key_ring.stage);
+        key_ring.advance();
+        if (step + 1 == tile.steps) release(query_buffer);
+        softmax(scores, rows, shrink, tile, query, step);
+        // Waiting here also keeps the assembler from lifting the wait for the weighted sum above the softmax.
+        pin(scores);
+        if (step + 1 < tile.steps) full()[key_ring.stage].wait(key_ring.parity);
+      };
+      const auto pack_weights = [&] {
+        INGOT_UNROLL
+        for (int i = 0; i < score_count / 2; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
+      };
+      const auto start_weighted_sum = [&] {
+        INGOT_UNROLL
+        for (int i = 0; i < sum_count; ++i) sums[i] *= shrink[i / 2 % 2];
+        full()[stages + value_ring.stage].wait(value_ring.parity);
+        start_sums(sums, weights, value_ring.stage);
+      };
+      const auto finish_weighted_sum = [&] {
+        wait_for_products<0>();
+        pin(sums);
+        release(stages + value_ring.stage);
+        value_ring.advance();
+      };
+
+      full()[query_buffer].wait(parity);
+      full()[key_ring.stage].wait(key_ring.parity);
+      start_scores(scores, warpgroup, key_ring.stage);
+      wait_for_products<0>();
+      take_scores(0);
+      pack_weights();
+      INGOT_NO_UNROLL
+      for (int step = 1; step < tile.steps; ++step) {
+        await_turn(warpgroup);
+        start_scores(scores, warpgroup, key_ring.stage);
+        start_weighted_sum();
+        pass_turn(warpgroup);
+        wait_for_products<1>();
+        take_scores(step);
+        finish_weighted_sum();
+        pack_weights();
+      }
+      start_weighted_sum();
+      finish_weighted_sum();
+      store(sums, rows, tile, query);
+    }
+    if (warpgroup == 0) await_turn(warpgroup);
+  }
+
+  const AttentionProblem<Config> problem_;
+};

@@ -1,0 +1,336 @@
+// Matmul and implicit-GEMM convolution with constant weights, on Hopper.
+//
+// Blocks are persistent. One warp feeds a ring of stages through the copy engine, each stage holding
+// `row_bytes` of depth for a tile's rows and columns. Teams of warpgroups take the block's tiles in turn, so
+// that one team's epilogue runs under another's products. Within each 32 columns the weights are ordered so
+// that a thread's sums are 8 adjacent columns, which go from registers straight to the epilogue.
+//
+// Config gives: rows, columns, row_bytes, stages; teams, warpgroups (in a team); element_bytes; windowed
+// (rows are a convolution's windows); paired (clusters of two blocks share the weights); split (a cluster
+// shares one tile's depth); loader_registers, worker_registers, prefetch_registers.
+#pragma once
+
+#include "kernels/hopper.cuh"
+
+struct MatrixProblem {
+  int rows;
+  int columns;
+  /// Stages of depth: taps times `chunks`.
+  int steps;
+  /// Blocks that share one tile's depth.
+  int splits;
+  /// Tiles, or pairs of tiles, down the rows; and how many of those are finished before the next columns
+  /// start.
+  int row_tiles;
+  int column_tiles;
+  int band;
+};
+
+/// Where a convolution's windows are. Axis 0 is the width.
+struct Windows {
+  Divisor outputs[2];
+  int strides[2];
+  int pads[2];
+  int dilations[2];
+  int taps_across;
+  int chunks;
+};
+
+template <class Config, class Product, class Epilogue>
+class HopperMatrix {
+ public:
+  INGOT_DEVICE HopperMatrix(const Arguments& args, const MatrixProblem& problem)
+      : args_(args), problem_(problem) {
+    const int cluster = Config::paired ? 2 : Config::split ? problem.splits : 1;
+    rank_ = block_id() % cluster;
+    first_tile_ = block_id() / cluster;
+    tile_stride_ = block_count() / cluster;
+    first_step_ = Config::split ? problem.steps * rank_ / cluster : 0;
+    step_count_ = Config::split ? problem.steps * (rank_ + 1) / cluster - first_step_ : problem.steps;
+  }
+
+  INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights, const Windows& windows) {
+    allow_later_kernels();
+    const int warpgroup = warpgroup_id();
+    if (thread_id() == workers * warpgroup_threads) {
+      prefetch_descriptor(weights);
+      prefetch_descriptor(inputs);
+    }
+    if (thread_id() < stages) {
+      full()[thread_id()].initialize(1);
+      empty()[thread_id()].initialize(4 * Config::warpgroups * (Config::paired ? 2 : 1));
+    }
+    if (thread_id() < 4) turn()[thread_id()].initialize(Config::split ? 1 : 4 * Config::warpgroups);
+    publish_barriers<Config::paired || Config::split>();
+
+    if (warpgroup == workers) {
+      give_up_registers<Config::loader_registers>();
+      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(inputs, weights, windows);
+    } else {
+      take_registers<Config::worker_registers>();
+      work(warpgroup / Config::warpgroups, warpgroup % Config::warpgroups);
+    }
+  }
+
+ private:
+  using Sum = typename Epilogue::Result;
+  using Index = typename Epilogue::Index;
+
+  static constexpr int stages = Config::stages;
+  static constexpr int workers = Config::teams * Config::warpgroups;
+  static constexpr int depth = Config::row_bytes / Config::element_bytes;
+  static constexpr int input_bytes = Config::rows * Config::row_bytes;
+  static constexpr int stage_bytes = input_bytes + Config::columns * Config::row_bytes;
+  /// Products of 64 rows that each warpgroup does for one tile.
+  static constexpr int slabs = Config::rows / Config::warpgroups / 64;
+  static constexpr int sum_count = Config::columns / 2;
+  static constexpr int column_groups = Config::columns / 32;
+  static constexpr int pieces = 8 / Epilogue::width;
+
+  struct Corner {
+    int row;
+    int column;
+  };
+
+  /// What a thread's epilogue reads for 8 columns of its rows.
+  struct Fetched {
+    typename Epilogue::Columns columns[pieces];
+    typename Epilogue::Inputs inputs[2 * slabs][pieces];
+  };
+  static constexpr int fetched_ahead =
+      larger(1, smaller(column_groups, Config::prefetch_registers * 4 / static_cast<int>(sizeof(Fetched))));
+
+  static INGOT_DEVICE u32 stage_at(int stage) {
+    return shared_address(shared_memory()) + stage * stage_bytes;
+  }
+  static INGOT_DEVICE Barrier full() { return {stage_at(stages)}; }
+  static INGOT_DEVICE Barrier empty() { return full()[stages]; }
+  /// One for each team, which may then start its products; or with a split, one for each warp's incoming
+  /// sums.
+  static INGOT_DEVICE Barrier turn() { return full()[2 * stages]; }
+  static constexpr int incoming_sums_offset = stages * stage_bytes + 16 * stages + 32;
+
+  INGOT_DEVICE int tile_count() const { return problem_.row_tiles * problem_.column_tiles; }
+
+  INGOT_DEVICE Corner corner_of(u32 tile) const {
+    const u32 band_tiles = problem_.band * problem_.column_tiles;
+    const u32 top = tile / band_tiles * problem_.band;
+    const u32 height = smaller<u32>(problem_.band, problem_.row_tiles - top);
+    const u32 within = tile % band_tiles;
+    const int row_tile = top + within % height;
+    return {(Config::paired ? 2 * row_tile + rank_ : row_tile) * Config::rows,
+            static_cast<int>(within / height) * Config::columns};
+  }
+
+  INGOT_DEVICE void load_weights(const Descriptor& weights, int stage, int step, int column) const {
+    full()[stage].arrive_expecting(stage_bytes);
+    const u32 to = stage_at(stage) + input_bytes;
+    if constexpr (Config::paired) {
+      const int share = rank_ * (Config::columns / 2);
+      copy_box_to_pair(to + share * Config::row_bytes, full()[stage], weights, step * depth, column + share);
+    } else {
+      copy_box(to, full()[stage], weights, step * depth, column);
+    }
+  }
+
+  INGOT_DEVICE void load(const Descriptor& inputs, const Descriptor& weights, const Windows& windows) const {
+    Corner corner = corner_of(first_tile_);
+    int preloaded = smaller(stages, step_count_);
+    for (int i = 0; i < preloaded; ++i) load_weights(weights, i, first_step_ + i, corner.column);
+    if (!Config::paired && corner.row == 0 && tile_count() <= tile_stride_) {
+      for (int i = preloaded; i < step_count_; ++i)
+        prefetch_box(weights, (first_step_ + i) * depth, corner.column);
+    }
+    const int first_tap = Config::windowed && Config::split ? first_step_ / windows.chunks : 0;
+    const int first_tap_y = Config::windowed && Config::split ? first_tap / windows.taps_across : 0;
+    wait_for_earlier_kernels();
+
+    Ring<stages> ring;
+    for (int tile = first_tile_;;) {
+      // The second of a pair may have no rows. It reads the first rows, so that its partner still gets the
+      // weights.
+      const int row = corner.row < problem_.rows ? corner.row : 0;
+      const int line = windows.outputs[0].divide(row);
+      const int image = windows.outputs[1].divide(line);
+      const int x = (row - line * windows.outputs[0].value) * windows.strides[0] - windows.pads[0];
+      const int y = (line - image * windows.outputs[1].value) * windows.strides[1] - windows.pads[1];
+      int chunk = first_step_ - first_tap * windows.chunks;
+      int tap_x = first_tap - first_tap_y * windows.taps_across;
+      int tap_y = first_tap_y;
+
+      INGOT_NO_UNROLL
+      for (int i = 0; i < step_count_; ++i, ring.advance()) {
+        if (i >= preloaded) {
+          empty()[ring.stage].wait(ring.parity ^ 1);
+          load_weights(weights, ring.stage, first_step_ + i, corner.column);
+        }
+        if constexpr (Config::windowed) {
+          copy_pixels(stage_at(ring.stage), full()[ring.stage], inputs, chunk * depth, x, y, image,
+                      tap_x * windows.dilations[0], tap_y * windows.dilations[1]);
+          if (++chunk == windows.chunks) {
+            chunk = 0;
+            if (++tap_x == windows.taps_across) {
+              tap_x = 0;
+              ++tap_y;
+            }
+          }
+        } else {
+          copy_box(stage_at(ring.stage), full()[ring.stage], inputs, (first_step_ + i) * depth, row);
+        }
+      }
+      preloaded = 0;
+      tile += tile_stride_;
+      if (tile >= tile_count()) break;
+      corner = corner_of(tile);
+    }
+
+    if constexpr (Config::paired) {
+      // The block must outlive its partner's last arrivals on its barriers.
+      for (int i = 0; i < stages; ++i, ring.advance()) empty()[ring.stage].wait(ring.parity ^ 1);
+    }
+  }
+
+  INGOT_DEVICE void release(int stage) const {
+    if constexpr (Config::paired) {
+      if (lane_id() < 2) empty()[stage].arrive_in_block(lane_id());
+    } else if (lane_id() == 0) {
+      empty()[stage].arrive();
+    }
+  }
+
+  INGOT_DEVICE void multiply(Sum (&sums)[slabs][sum_count], Ring<stages>& ring, int team,
+                             int warpgroup) const {
+    int previous = 0;
+    INGOT_NO_UNROLL
+    for (int i = 0; i < step_count_; ++i, ring.advance()) {
+      const u64 rows =
+          matrix_at<Config::row_bytes>(stage_at(ring.stage) + warpgroup * (input_bytes / Config::warpgroups));
+      const u64 columns = matrix_at<Config::row_bytes>(stage_at(ring.stage) + input_bytes);
+      full()[ring.stage].wait(ring.parity);
+      begin_products();
+      INGOT_UNROLL
+      for (int byte = 0; byte < Config::row_bytes; byte += 32) {
+        INGOT_UNROLL
+        for (int slab = 0; slab < slabs; ++slab) {
+          Product::run(sums[slab], rows + (slab * 64 * Config::row_bytes + byte) / 16, columns + byte / 16,
+                       byte > 0 || i > 0);
+        }
+      }
+      commit_products();
+      wait_for_products<1>();
+      if (i > 0) release(previous);
+      previous = ring.stage;
+    }
+    if (Config::teams > 1 && lane_id() == 0) turn()[team + 1 == Config::teams ? 0 : team + 1].arrive();
+    wait_for_products<0>();
+    release(previous);
+    INGOT_UNROLL
+    for (int slab = 0; slab < slabs; ++slab) pin(sums[slab]);
+  }
+
+  /// Warp w of every block sends its sums to block w % splits, which adds them in the order of rank.
+  /// Returns whether this warp holds the total.
+  INGOT_DEVICE bool add_across_cluster(Sum (&sums)[sum_count]) const {
+    constexpr int warp_bytes = sum_count * 32 * 4;
+    const int warp = shuffle(wave_id(), 0);
+    const int owner = warp % problem_.splits;
+    const int others = problem_.splits - 1;
+    const int slots = incoming_sums_offset + warp / problem_.splits * others * warp_bytes + lane_id() * 16;
+    if (rank_ != owner) {
+      const u32 slot = in_block(stage_at(0) + slots + (rank_ - (rank_ > owner ? 1 : 0)) * warp_bytes, owner);
+      const u32 barrier = in_block(turn()[warp].address, owner);
+      INGOT_UNROLL
+      for (int i = 0; i < sum_count; i += 4) send_words(slot + i * 128, barrier, sums + i);
+      return false;
+    }
+    if (lane_id() == 0) turn()[warp].arrive_expecting(others * warp_bytes);
+    turn()[warp].wait(0);
+    INGOT_NO_UNROLL
+    for (int other = 0; other < others; ++other) {
+      const auto* slot = reinterpret_cast<const Sum*>(shared_memory() + slots + other * warp_bytes);
+      INGOT_UNROLL
+      for (int i = 0; i < sum_count; i += 4) {
+        const Vector<Sum, 4> part = load_vector<4>(slot + i * 32);
+        INGOT_UNROLL
+        for (int j = 0; j < 4; ++j) sums[i + j] += part[j];
+      }
+    }
+    return true;
+  }
+
+  /// Columns past the end read column 0 instead, and are not stored.
+  INGOT_DEVICE void fetch(Fetched& fetched, const typename Epilogue::Row (&rows)[2 * slabs],
+                          int first_column) const {
+    INGOT_UNROLL
+    for (int piece = 0; piece < pieces; ++piece) {
+      const int wanted = first_column + piece * Epilogue::width;
+      const Index column = wanted < problem_.columns ? wanted : 0;
+      fetched.columns[piece] = Epilogue::columns(args_, column);
+      INGOT_UNROLL
+      for (int r = 0; r < 2 * slabs; ++r) fetched.inputs[r][piece] = Epilogue::inputs(args_, rows[r], column);
+    }
+  }
+
+  INGOT_DEVICE void work(int team, int warpgroup) const {
+    Ring<stages> ring;
+    ring.advance(team * step_count_);
+    int turn_parity = team == 0 ? 1 : 0;
+    for (int tile = first_tile_ + team * tile_stride_; tile < tile_count();
+         tile += Config::teams * tile_stride_) {
+      const Corner corner = corner_of(tile);
+      const int first_row = corner.row + warpgroup * 64 * slabs + wave_id() % 4 * 16 + lane_id() / 4;
+      const int first_column = corner.column + lane_id() % 4 * 8;
+      const auto row_number = [&](int r) { return first_row + r / 2 * 64 + r % 2 * 8; };
+      typename Epilogue::Row rows[2 * slabs];
+      INGOT_UNROLL
+      for (int r = 0; r < 2 * slabs; ++r)
+        rows[r] = Epilogue::row(args_, 0, smaller(row_number(r), problem_.rows - 1));
+
+      wait_for_earlier_kernels();
+      Fetched fetched[fetched_ahead];
+      INGOT_UNROLL
+      for (int group = 0; group < fetched_ahead; ++group)
+        fetch(fetched[group], rows, first_column + 32 * group);
+
+      if constexpr (Config::teams > 1) {
+        turn()[team].wait(turn_parity);
+        turn_parity ^= 1;
+      }
+      Sum sums[slabs][sum_count];
+      multiply(sums, ring, team, warpgroup);
+      if constexpr (Config::teams > 1) ring.advance((Config::teams - 1) * step_count_);
+      if constexpr (Config::split) {
+        if (!add_across_cluster(sums[0])) return;
+      }
+
+      INGOT_UNROLL
+      for (int group = 0; group < column_groups; ++group) {
+        Fetched& ready = fetched[group % fetched_ahead];
+        INGOT_UNROLL
+        for (int r = 0; r < 2 * slabs; ++r) {
+          Sum results[8];
+          INGOT_UNROLL
+          for (int i = 0; i < 8; ++i) results[i] = sums[r / 2][16 * group + i / 2 * 4 + r % 2 * 2 + i % 2];
+          INGOT_UNROLL
+          for (int piece = 0; piece < pieces; ++piece) {
+            const int column = first_column + 32 * group + piece * Epilogue::width;
+            if (row_number(r) >= problem_.rows || column >= problem_.columns) continue;
+            Epilogue::store(args_, rows[r], column, ready.columns[piece], ready.inputs[r][piece],
+                            results + piece * Epilogue::width);
+          }
+        }
+        if (group + fetched_ahead < column_groups)
+          fetch(ready, rows, first_column + 32 * (group + fetched_ahead));
+      }
+      if constexpr (Config::split) return;
+    }
+  }
+
+  const Arguments& args_;
+  const MatrixProblem problem_;
+  int rank_;
+  int first_tile_;
+  int tile_stride_;
+  int first_step_;
+  int step_count_;
+};

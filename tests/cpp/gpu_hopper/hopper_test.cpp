@@ -1,0 +1,223 @@
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "base/format.h"
+#include "ir/builder.h"
+#include "support/targets.h"
+#include "support/tensors.h"
+
+namespace ingot::testing {
+namespace {
+
+bool has_hopper() {
+  if (available_gpu_targets()[0] != "cuda") return false;
+  const std::string name = describe_target("cuda");
+  return name.find("H100") != std::string::npos || name.find("H200") != std::string::npos;
+}
+
+/// A graph under construction, with random values for its inputs.
+struct Case {
+  explicit Case(int seed) : random(seed) {}
+
+  int between(int low, int high) { return std::uniform_int_distribution(low, high)(random); }
+  template <class T>
+  T any_of(std::initializer_list<T> choices) {
+    return choices.begin()[random() % choices.size()];
+  }
+
+  Value input(DType dtype, const Shape& shape, double spread = 1) {
+    inputs.push_back(random_tensor(dtype, samples(shape), random(), is_integer(dtype) ? 30 : spread));
+    return graph->add_input({dtype, shape}, "x");
+  }
+
+  Value weights(DType dtype, const Extents& shape, std::int64_t depth) {
+    const double spread = is_integer(dtype) ? 30 : size_of(dtype) == 1 ? 1 : 1 / std::sqrt(depth);
+    return b.constant(random_tensor(dtype, shape, random(), spread));
+  }
+
+  /// Bias, an activation and a residual, in any mix. Integer sums stay exact.
+  Value epilogue(Value sums) {
+    const bool is_exact = is_integer(sums.dtype());
+    if (between(0, 3) > 0) sums = b.add(sums, weights(sums.dtype(), {sums.dim(-1).sample()}, 1));
+    if (!is_exact && between(0, 1) == 1) sums = b.map(any_of({Fn::gelu, Fn::silu, Fn::abs}), sums);
+    return between(0, 1) == 1 ? b.add(sums, input(sums.dtype(), sums.shape())) : sums;
+  }
+
+  /// With `every` above 1, a seeded part of the candidates is tried.
+  ::testing::AssertionResult check(Value output, DType operands, int every = 1) {
+    graph->set_outputs({output});
+    graph->tidy();
+    Options options = options_for("cuda");
+    options.precision = Precision::tf32;
+    std::vector<std::string> tried;
+    const std::size_t salt = random();
+    const auto is_chosen = [&](const gpu::Candidate& candidate) {
+      const bool is_drawn = (std::hash<std::string>()(candidate.name) + salt) % every == 0;
+      return candidate.family == KernelFamily::native &&
+             (is_drawn || candidate.name.starts_with("hopper 64x32"));
+    };
+    const double tolerance = operands == DType::bf16 ? 1e-2 : 1.5e-3;
+    auto result = check_against_ref(graph, options, inputs, {}, tolerance,
+                                    {.every_candidate = true, .filter = is_chosen, .tried = &tried});
+    const auto is_hopper = [](const std::string& name) { return name.starts_with("hopper"); };
+    if (result && std::ranges::none_of(tried, is_hopper))
+      return ::testing::AssertionFailure() << "no Hopper candidate ran";
+    return result;
+  }
+
+  std::mt19937 random;
+  std::shared_ptr<Graph> graph = std::make_shared<Graph>();
+  Builder b{*graph};
+  std::vector<Tensor> inputs;
+};
+
+DType result_for(DType operands) {
+  return is_integer(operands) ? DType::i32 : size_of(operands) == 1 ? DType::f32 : operands;
+}
+
+Value matmul(Case& c, DType type, const Dim& rows, int depth, int columns) {
+  const Value x = c.b.slice(c.input(type, {rows, depth + 48 - depth % 16}), 1, 16, depth);
+  const DType weight_type = type == DType::u8 ? DType::i8 : type;
+  return c.epilogue(c.b.matmul(x, c.weights(weight_type, {depth, columns}, depth), result_for(type)));
+}
+
+/// `image` is [images, spatial...]. The input is `gap` channels short of its buffer's.
+Value conv(Case& c, DType type, Shape image, int channels, int gap, int columns,
+           std::vector<WindowAxis> window) {
+  Extents weight_shape = {columns, channels};
+  std::int64_t depth = channels;
+  for (std::size_t i = 0; i < window.size(); ++i) {
+    WindowAxis& axis = window[i];
+    axis.output =
+        floor_div(image[i + 1] + axis.pad + axis.output - (axis.size - 1) * axis.dilation - 1, axis.stride) +
+        1;
+    weight_shape.push_back(axis.size);
+    depth *= axis.size;
+  }
+  image.emplace_back(channels + gap);
+  const Value x = c.b.slice(c.b.move_axis(c.input(type, image), -1, 1), 1, gap, channels);
+  const Value sums =
+      c.b.emit(op::Conv{window, 1, false, result_for(type)}, {x, c.weights(type, weight_shape, depth)});
+  return c.epilogue(c.b.move_axis(sums, 1, -1));
+}
+
+/// Until `conv` sets it, a window's `output` holds its padding at the far end.
+WindowAxis window_of(int size, int stride = 1, int dilation = 1, int before = 0, int after = 0) {
+  return {size, stride, dilation, before, after};
+}
+
+class Hopper : public ::testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    if (!has_hopper()) GTEST_SKIP() << "these kernels run only on an H100 or H200";
+  }
+
+  DType type_for_seed() const {
+    constexpr DType types[] = {DType::f16, DType::f16,      DType::bf16, DType::f32,
+                               DType::i8,  DType::f8e4m3fn, DType::f16,  DType::i8};
+    return types[GetParam() % std::size(types)];
+  }
+};
+
+TEST_P(Hopper, MatmulOfOddSizes) {
+  Case c(GetParam());
+  const DType type = GetParam() == 7 ? DType::u8 : type_for_seed();
+  const Dim rows = c.graph->symbols()->add_size("rows", c.between(1, 700));
+  EXPECT_TRUE(c.check(matmul(c, type, rows, c.any_of({24, 100, 256, 520}), c.any_of({7, 36, 80, 250, 264})),
+                      type, 6));
+}
+
+TEST_P(Hopper, ConvOfOddWindows) {
+  Case c(100 + GetParam());
+  const DType type = type_for_seed();
+  Shape image = {c.graph->symbols()->add_size("batch", c.between(2, 3))};
+  std::vector<WindowAxis> window;
+  for (int axis = GetParam() == 6 ? 1 : 0; axis < 2; ++axis) {
+    image.emplace_back(c.between(9, 24));
+    window.push_back(
+        window_of(c.between(1, 4), c.between(1, 3), c.between(1, 2), c.between(0, 2), c.between(0, 2)));
+  }
+  EXPECT_TRUE(c.check(
+      conv(c, type, image, c.any_of({16, 32, 96, 128}), c.any_of({0, 16}), c.any_of({20, 64, 136}), window),
+      type, 6));
+}
+
+TEST_P(Hopper, AttentionWithMasksAndTails) {
+  Case c(200 + GetParam());
+  const int seed = GetParam();
+  const DType type = seed == 3 ? DType::bf16 : DType::f16;
+  const std::int64_t size = std::array{128, 64, 80, 64, 128, 32, 256, 64}[seed];
+  const Dim keys =
+      seed % 2 == 0 ? Dim(2 * c.between(100, 200)) : c.graph->symbols()->add_size("keys", c.between(50, 400));
+  const Dim queries = c.between(30, 300);
+  const auto heads = [&](const Dim& length, int count, double spread) {
+    return c.b.transpose(c.input(type, {2, length, count, size}, spread), {0, 2, 1, 3});
+  };
+  // The logits have a deviation of 3.
+  std::vector<Value> operands = {heads(queries, 4, 3), heads(keys, 2, 1), heads(keys, 2, 1)};
+  op::Attention attention{1 / std::sqrt(size), std::nullopt, seed % 4 == 1};
+  if (seed % 3 == 1) attention.causal_offset = keys - queries;
+  if (seed == 2 || seed == 7) operands.push_back(c.input(seed == 2 ? type : DType::f32, {2, 1, 1, keys}));
+  if (seed == 4 || seed == 5)
+    operands.push_back(c.input(DType::boolean, {2, 1, queries, seed == 5 ? 1 : keys}));
+  if (operands.size() == 4) operands[3] = c.b.broadcast(operands[3], {2, 4, queries, keys});
+  EXPECT_TRUE(c.check(c.b.emit(attention, operands), type));
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, Hopper, ::testing::Range(0, 8));
+
+// In these, each block takes several tiles, so that every ring wraps and every team has its turns.
+
+TEST_F(Hopper, EveryTilingOverManyTiles) {
+  Case c(1);
+  EXPECT_TRUE(c.check(matmul(c, DType::f16, 9001, 200, 712), DType::f16));
+}
+
+TEST_F(Hopper, EverySplitOfADeepConvolution) {
+  Case c(2);
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  EXPECT_TRUE(c.check(conv(c, DType::f16, {1, 9, 7}, 192, 0, 136, {three, three}), DType::f16));
+}
+
+TEST_F(Hopper, AStemReadsEachRowOfTapsAsOneRun) {
+  Case c(3);
+  EXPECT_TRUE(
+      c.check(conv(c, DType::f16, {7, 115, 115}, 16, 0, 64, {window_of(4), window_of(4)}), DType::f16));
+}
+
+TEST_F(Hopper, AttentionOverManyTiles) {
+  Case c(4);
+  const Shape shape = {5, 16, 520, 64};
+  const std::vector<Value> operands = {c.input(DType::f16, shape, 3), c.input(DType::f16, shape),
+                                       c.input(DType::f16, shape)};
+  EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.125}, operands), DType::f16));
+}
+
+TEST(HopperWithoutADevice, EachKernelCompiles) {
+  Case c(5);
+  const Value x = c.input(DType::f16, {2, 4, 300, 64});
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  c.graph->set_outputs({matmul(c, DType::i8, 4000, 512, 256),
+                        conv(c, DType::bf16, {1, 7, 7}, 256, 0, 64, {three, three}),
+                        c.b.emit(op::Attention{0.125, 0}, {x, x, x})});
+  c.graph->tidy();
+  Options options = options_for("cuda:sm_90");
+  options.kernels = {KernelFamily::native};
+  options.dump = std::filesystem::path(::testing::TempDir()) / text("ingot-hopper-{}", getpid());
+  Counters counters;
+  open_gpu_target(options, counters)->compile(c.graph);
+  std::string files;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(options.dump))
+    files += entry.path().filename().string() + " ";
+  std::filesystem::remove_all(options.dump);
+  for (const char* kernel : {"hopper_matmul", "hopper_conv", "hopper_attention"}) {
+    EXPECT_NE(files.find(kernel), std::string::npos) << files;
+  }
+}
+
+}  // namespace
+}  // namespace ingot::testing
