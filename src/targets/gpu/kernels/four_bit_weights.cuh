@@ -27,7 +27,9 @@ struct FourBitWeights {
     INGOT_DEVICE Number raised_code(int i) const {
       const u32 word = codes.words[i / 8];
       const int shift = 19 - i % 8 * 4;
-      return bit_cast<float>(((shift >= 0 ? word << shift : word >> -shift) & 0x780000U) | 0x41800000U);
+      // From a register, the exponent joins the masking in one instruction.
+      const u32 sixteen = opaque(0x41800000);
+      return bit_cast<float>(((shift >= 0 ? word << shift : word >> -shift) & 0x780000U) | sixteen);
     }
     INGOT_DEVICE Number raised_zero() const { return decode(zero) + 16; }
   };

@@ -91,41 +91,44 @@ INGOT_DEVICE bool join_splits(typename Sums::Sum* partials, int* counter, int sp
   using Sum = typename Sums::Sum;
   constexpr int elements = Sums::rows * Sums::columns;
   constexpr int items = (elements / 4 + threads - 1) / threads;
-  // Enough loads in flight to hide their latency, in few registers.
-  constexpr int group = items >= 8 ? 2 : items >= 4 ? 4 : 8;
-  const auto start = [](int item) { return static_cast<unsigned>(thread_id() + item * threads) * 4; };
-  const auto is_used = [&](int item) { return start(item) < static_cast<unsigned>(rows * Sums::columns); };
+  const int used = rows * Sums::columns;
 
-  INGOT_UNROLL
-  for (int item = 0; item < items; ++item) {
-    if (!is_used(item)) continue;
+  INGOT_NO_UNROLL
+  for (unsigned start = thread_id() * 4; start < used; start += threads * 4) {
     Sum sums[4];
-    Sums::template read<4>(start(item) / Sums::columns, start(item) % Sums::columns, sums);
-    store_vector(partials + split * elements + start(item), encode_vector<Sum, 4>(sums));
+    Sums::template read<4>(start / Sums::columns, start % Sums::columns, sums);
+    store_vector(partials + split * elements + start, encode_vector<Sum, 4>(sums));
   }
   // The first line's padding is free.
   int* flag = reinterpret_cast<int*>(reinterpret_cast<Sum*>(shared_memory()) + Sums::columns);
   if (!arrives_last(counter, splits, flag)) return false;
 
-  Sum totals[items][4] = {};
+  // Each turn has enough loads in flight to hide their latency.
+  constexpr int turn_items = items < 4 ? items : 4;
+  constexpr int turn_splits = items < 4 ? 8 : 4;
   INGOT_NO_UNROLL
-  for (int first = 0; first < splits; first += group) {
-    Vector<Sum, 4> loaded[group * items] = {};
-    INGOT_UNROLL
-    for (int i = 0; i < group * items; ++i) {
-      const int from = first + i / items;
-      if (from < splits && is_used(i % items))
-        loaded[i] = load_vector<4>(partials + from * elements + start(i % items));
+  for (int start = thread_id() * 4; start < used; start += turn_items * threads * 4) {
+    Sum totals[turn_items][4] = {};
+    INGOT_NO_UNROLL
+    for (int first = 0; first < splits; first += turn_splits) {
+      Vector<Sum, 4> loaded[turn_splits * turn_items] = {};
+      INGOT_UNROLL
+      for (int i = 0; i < turn_splits * turn_items; ++i) {
+        const int from = first + i / turn_items;
+        const int at = smaller(start + i % turn_items * threads * 4, used - 4);
+        if (from < splits) loaded[i] = load_vector<4>(partials + from * elements + at);
+      }
+      INGOT_UNROLL
+      for (int i = 0; i < turn_splits * turn_items * 4; ++i) {
+        Sum& total = totals[i / 4 % turn_items][i % 4];
+        total = Sums::add(total, loaded[i / 4][i % 4]);
+      }
     }
     INGOT_UNROLL
-    for (int i = 0; i < group * items * 4; ++i) {
-      Sum& total = totals[i / 4 % items][i % 4];
-      total = Sums::add(total, loaded[i / 4][i % 4]);
+    for (int i = 0; i < turn_items; ++i) {
+      const unsigned at = start + i * threads * 4;
+      if (at < used) Sums::replace(at / Sums::columns, at % Sums::columns, totals[i]);
     }
-  }
-  INGOT_UNROLL
-  for (int item = 0; item < items; ++item) {
-    if (is_used(item)) Sums::replace(start(item) / Sums::columns, start(item) % Sums::columns, totals[item]);
   }
   sync_block();
   return true;

@@ -63,8 +63,11 @@ int copies_per_thread(const Operand& operand, int extent, const Tile& tile, int 
 }
 
 bool can_load(const Operand& operand, int extent, const Tile& tile, int threads) {
-  // More would take long to compile, and too many registers. A window keeps a position for each copy.
-  const int most_copies = operand.kind == Operand::Kind::strided ? 32 : 16;
+  // More would take long to compile, and too many registers. A window keeps a position for each copy, and
+  // 4-bit weights keep their codes.
+  const int most_copies = operand.kind == Operand::Kind::strided    ? 32
+                          : operand.kind == Operand::Kind::windowed ? 16
+                                                                    : 8;
   const int line = operand.depth_fastest ? tile.depth : extent;
   return std::has_single_bit(static_cast<unsigned>(line)) && line / operand.width <= threads &&
          copies_per_thread(operand, extent, tile, threads) <= most_copies;
@@ -104,7 +107,7 @@ std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip
   };
   for (Tile tile : mma ? std::span<const Tile>(mma_tiles) : std::span<const Tile>(fma_tiles)) {
     if (mma) tile.depth /= element_bytes;
-    if (!mma && element_bytes == 8) tile.blocks = (tile.blocks + 1) / 2;
+    if (element_bytes == 8 || product.b.kind == Operand::Kind::four_bit) tile.blocks = (tile.blocks + 1) / 2;
     offer(tile);
   }
   if (mma && std::min(product.a.width, product.b.width) * element_bytes < 16) {
