@@ -1,3 +1,4 @@
+#include "base/elements.h"
 #include "lower/idioms.h"
 #include "ref/fold.h"
 
@@ -31,6 +32,19 @@ Value variadic(Context& c) {
   Value result = c.input(0);
   for (const Value& operand : c.inputs(1)) result = c.b.map(fn, result, operand);
   return result;
+}
+
+/// x - log(sum(exp(x))) is a log-softmax. Rounded step by step, its small results would all be zero.
+Value subtract(Context& c) {
+  const Value x = c.input(0);
+  const Value y = second_operand(c);
+  const auto* sum = y.is(Fn::log) ? y.input(0).as<op::Reduce>() : nullptr;
+  if (sum != nullptr && sum->combine == Combine::sum && sum->axes.size() == 1) {
+    const Value terms = y.input(0).input(0);
+    if (terms.is(Fn::exp) && terms.input(0) == x)
+      return c.b.emit(op::Softmax{.axis = sum->axes[0], .log = true}, {x});
+  }
+  return c.b.sub(x, y);
 }
 
 Value mean_of_inputs(Context& c) {
@@ -104,6 +118,11 @@ Value converted(Context& c, DType to) {
   if (x.dtype() == to) return x;
   const std::string rounding = c.choice("round_mode", {"up", "down", "nearest"});
   if (to == DType::f8e8m0 && rounding != "up") x = to_power_of_two(c.b, x, rounding == "nearest");
+  if (is_float(x.dtype()) && is_integer(to) && bits_of(to) < 8) {
+    // ONNX leaves a float beyond the range undefined. Its reference, by way of ml_dtypes, gives zero.
+    x = widened(c.b, x);
+    x = masked(c.b, both(c.b, c.b.less(lowest_value(to) - 1, x), c.b.less(x, largest_value(to) + 1)), x);
+  }
   return c.b.cast(x, to, is_float(to) && bits_of(to) == 8 && c.flag("saturate", true));
 }
 
@@ -149,7 +168,7 @@ void add_arithmetic(OperatorTable& table) {
   table.add("IsInf", is_infinite);
 
   table.add("Add", binary<Fn::add>);
-  table.add("Sub", binary<Fn::sub>);
+  table.add("Sub", subtract);
   table.add("Mul", binary<Fn::mul>);
   table.add("Div", binary<Fn::div>);
   table.add("Pow", power);

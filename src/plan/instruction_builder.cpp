@@ -91,9 +91,15 @@ int InstructionBuilder::dequantize(int q, int scale, int zero) {
 int InstructionBuilder::softmax(const op::Softmax& softmax, int x) {
   const int shifted = map(Fn::sub, {x, reduce(Combine::max, x)});
   const int weight = map(Fn::exp, {shifted});
-  const int total = reduce(Combine::sum, weight);
-  if (softmax.log) return map(Fn::sub, {shifted, map(Fn::log, {total})});
-  return map(Fn::mul, {weight, map(Fn::div, {literal(type_of(x), 1), total})});
+  const int one = literal(type_of(x), 1);
+  if (!softmax.log) return map(Fn::mul, {weight, map(Fn::div, {one, reduce(Combine::sum, weight)})});
+  // The largest scores weigh 1 each. Summed apart, they cannot swamp the rest, which are the winner's whole
+  // result.
+  const int zero = literal(type_of(x), 0);
+  const int is_lower = map(Fn::less, {shifted, zero});
+  const int lower = reduce(Combine::sum, map(Fn::select, {is_lower, weight, zero}));
+  const int largest = reduce(Combine::sum, map(Fn::select, {is_lower, zero, weight}));
+  return map(Fn::sub, {shifted, map(Fn::log1p, {map(Fn::add, {lower, map(Fn::sub, {largest, one})})})});
 }
 
 int InstructionBuilder::normalize(const op::Normalize& normalize, const Shape& shape, int x) {

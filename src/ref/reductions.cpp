@@ -159,14 +159,17 @@ Tensor compute(const op::Pool& op, const Evaluation& e) {
 void softmax_in_place(std::span<double> scores, bool log) {
   double largest = identity_of(Combine::max);
   for (const double score : scores) largest = combined(Combine::max, largest, score);
-  double total = 0;
+  // The largest scores weigh 1 each, and would swamp the others in one sum.
+  double lower = 0;
+  double top = 0;
   for (double& score : scores) {
     score -= largest;
     const double weight = std::exp(score);
-    total += weight;
+    (score < 0 ? lower : top) += weight;
     if (!log) score = weight;
   }
-  const double log_total = std::log(total);
+  const double total = lower + top;
+  const double log_total = std::log1p(lower + (top - 1));
   for (double& score : scores) score = log ? score - log_total : score / total;
 }
 
