@@ -25,7 +25,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Skips slow tests, and drops those whose `target` parameter was not chosen."""
+    """Drops the tests of targets that were not chosen, and skips slow ones and those of absent targets."""
     others = set(TARGETS) - set(chosen_targets(config))
     kept, dropped = [], []
     for item in items:
@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
         (dropped if target in others else kept).append(item)
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow to run it"))
+        elif target in chosen_targets(config) and (reason := why_absent(target)):
+            item.add_marker(pytest.mark.skip(reason=reason))
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 
@@ -49,6 +51,4 @@ def why_absent(target):
 @pytest.fixture(params=TARGETS)
 def target(request):
     """Each target in turn. For fewer: @pytest.mark.parametrize("target", [...], indirect=True)."""
-    if reason := why_absent(request.param):
-        pytest.skip(reason)
     return request.param
