@@ -95,7 +95,7 @@ INGOT_DEVICE T shift_right(T x, T count) {
 
 // Of floats, as accurate as the C library.
 
-INGOT_DEVICE float rsqrt(float x) { return 1.0F / ::sqrtf(x); }
+INGOT_DEVICE float rsqrt(float x) { return reciprocal_root(x); }
 INGOT_DEVICE double rsqrt(double x) { return 1.0 / ::sqrt(x); }
 INGOT_DEVICE float sigmoid(float x) { return 1.0F / (1.0F + ::expf(-x)); }
 INGOT_DEVICE double sigmoid(double x) { return 1.0 / (1.0 + ::exp(-x)); }

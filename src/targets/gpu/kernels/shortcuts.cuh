@@ -71,6 +71,15 @@ INGOT_DEVICE float rounded_product(float a, float b) {
 #endif
 }
 
+/// Within 2 units in the last place.
+INGOT_DEVICE float reciprocal_root(float x) {
+#if defined(__CUDA_ARCH__)
+  return rsqrtf(x);
+#else
+  return 1.0F / sqrtf(x);
+#endif
+}
+
 /// The top half of the 64-bit product.
 INGOT_DEVICE unsigned multiply_high(unsigned a, unsigned b) {
 #if defined(__CUDA_ARCH__)

@@ -35,7 +35,7 @@ std::string Indexing::split(const std::string& number, std::span<const Digit> di
     terms[digit.axis].push_back(times(name, digit.step));
   }
   for (const auto& [axis, parts] : terms)
-    code += text("    Index {} = {};\n", coordinate(axis), sum_of(parts));
+    code += text("    [[maybe_unused]] Index {} = {};\n", coordinate(axis), sum_of(parts));
   return code;
 }
 

@@ -1,5 +1,7 @@
 #include "targets/gpu/loops/point_code.h"
 
+#include <cmath>
+
 #include "base/check.h"
 #include "targets/gpu/loops/arithmetic.h"
 
@@ -24,6 +26,26 @@ std::vector<bool> feeding_jumps(const Fused& fused) {
     for (const int operand : instruction.operands) feeds[operand] = true;
   }
   return feeds;
+}
+
+/// Whether each value is rounded to a 16-bit float on every way to memory.
+std::vector<bool> bound_for_16_bits(const Fused& fused) {
+  const auto is_half = [](DType type) { return is_float(type) && bits_of(type) == 16; };
+  std::vector<bool> bound(fused.instructions.size(), true);
+  for (const Store& store : fused.stores) bound[store.value] = false;
+  for (int number = static_cast<int>(bound.size()) - 1; number >= 0; --number) {
+    const Instruction& instruction = fused.instructions[number];
+    if (is_half(instruction.dtype)) bound[number] = true;
+    for (const int operand : instruction.operands) bound[operand] = bound[operand] && bound[number];
+  }
+  return bound;
+}
+
+/// Whether the instruction is a float literal whose reciprocal is a normal float32.
+bool has_plain_reciprocal(const Instruction& instruction) {
+  if (instruction.kind != Kind::literal || !is_float(instruction.dtype)) return false;
+  const double magnitude = std::abs(instruction.value.to_doubles()[0]);
+  return magnitude > 0x1p-126 && magnitude < 0x1p126;
 }
 
 /// Values that are only moved keep their stored bits, which spares conversions and keeps NaNs as they are.
@@ -60,7 +82,8 @@ PointCode::PointCode(const Fused& fused, KernelWriter& writer, int row_points)
       writer_(writer),
       row_points_(row_points),
       stored_form_(stored_forms(fused)),
-      must_be_accurate_(feeding_jumps(fused)) {}
+      must_be_accurate_(feeding_jumps(fused)),
+      bound_for_16_bits_(bound_for_16_bits(fused)) {}
 
 std::string PointCode::statements(const std::vector<int>& targets) {
   const std::vector<bool> needed = needed_by(fused_, targets, /*through_loads=*/false);
@@ -137,8 +160,12 @@ std::string PointCode::map_definition(int number) {
   for (const int operand : instruction.operands) {
     operands.push_back(stored_form_[number] && !operands.empty() ? element(operand) : value(operand));
   }
-  return map_expression(instruction.fn, fused_.instructions[instruction.operands.back()].dtype, operands,
-                        !must_be_accurate_[number]);
+  const Instruction& last = fused_.instructions[instruction.operands.back()];
+  const bool quick = !must_be_accurate_[number];
+  if (quick && bound_for_16_bits_[number] && instruction.fn == Fn::div && has_plain_reciprocal(last)) {
+    return text("{} * (1 / {})", operands[0], operands[1]);
+  }
+  return map_expression(instruction.fn, last.dtype, operands, quick);
 }
 
 std::string PointCode::fault_if(int number, const std::string& condition, const std::string& cause) {

@@ -40,6 +40,7 @@ class PointCode {
   int row_points_;
   std::vector<bool> stored_form_;
   std::vector<bool> must_be_accurate_;
+  std::vector<bool> bound_for_16_bits_;
   std::map<int, std::string> sources_;
   std::map<int, std::string> definitions_;
 };

@@ -52,8 +52,10 @@ TileCode::TileCode(const Fused& fused, Tile tile, int outer_rank, Indexing& inde
   for (const int position : instructions_of(fused, Kind::position)) {
     const View& view = fused.instructions[position].view;
     note_view(variable(position), view);
-    point_code_.set_source(
-        position, text("{} + ({})", indexing_.wide(view.offset), offset_at_point(view, variable(position))));
+    // A small offset joins the sum before it widens, so that the compiler can compare it in 32 bits.
+    const bool is_small = view.offset.is_constant() && std::abs(view.offset.sample()) < 1 << 24;
+    const std::string offset = is_small ? indexing_.index(view.offset) : indexing_.wide(view.offset);
+    point_code_.set_source(position, text("{} + ({})", offset, offset_at_point(view, variable(position))));
   }
   for (int store = 0; store < std::ssize(fused.stores); ++store) {
     note_view(store_name(store), fused.stores[store].view);
