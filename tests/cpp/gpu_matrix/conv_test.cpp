@@ -61,6 +61,17 @@ TEST(Conv, EveryTile) {
   check_candidates("stages", [](Case& c) { layer(c, {2, 80, 13, 11}, 136, 1, 1); });
 }
 
+TEST(Conv, TransposedInPhases) {
+  check_candidates("in phases", [](Case& c) {
+    const Dim height = c.size(5, 4);
+    const op::Conv conv{
+        .window = {{4, 2, 1, 1, 2 * height}, {4, 3, 1, -1, 17}}, .transposed = true, .result = DType::f16};
+    const Value x = c.channels_last(DType::f16, {2, 16, height, 5});
+    const Value y = c.b.emit(conv, {x, c.constant(DType::f16, {24, 16, 4, 4})});
+    c.finish(c.b.add(y, c.channels_last(DType::f16, y.shape())), 1);
+  });
+}
+
 TEST(Conv, OneKernelServesOtherSizes) {
   check_random_cases(2, 8, [](Case& c) {
     const Shape x = {c.size(2, c.between(1, 3)), 32, c.size(7, c.between(2, 20)),

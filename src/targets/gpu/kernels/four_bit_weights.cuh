@@ -3,6 +3,16 @@
 
 #include "kernels/conv_window.cuh"
 
+/// (word & mask) | bits, for which a compiler spends two instructions when both are constants.
+INGOT_DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+#if defined(__CUDA_ARCH__)
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+#else
+  return (word & mask) | bits;
+#endif
+}
+
 /// `Access` gives the `Type` of the scales, and the `width` of a load: an even number of weights within a
 /// group.
 template <class Access_, class Index>
@@ -27,9 +37,8 @@ struct FourBitWeights {
     INGOT_DEVICE Number raised_code(int i) const {
       const u32 word = codes.words[i / 8];
       const int shift = 19 - i % 8 * 4;
-      // From a register, the exponent joins the masking in one instruction.
-      const u32 sixteen = opaque(0x41800000);
-      return bit_cast<float>(((shift >= 0 ? word << shift : word >> -shift) & 0x780000U) | sixteen);
+      return bit_cast<float>(
+          mask_and_set(shift >= 0 ? word << shift : word >> -shift, 0x780000U, 0x41800000U));
     }
     INGOT_DEVICE Number raised_zero() const { return decode(zero) + 16; }
   };
