@@ -56,9 +56,12 @@ bool is_identity(const Node& node) {
 Node& Builder::share(Node& node) {
   if (binds_symbols(node.op)) return node;
   const std::uint64_t hash = hash_of(node);
-  for (auto [entry, end] = known_.equal_range(hash); entry != end; ++entry) {
+  for (auto [entry, end] = known_.equal_range(hash); entry != end;) {
     Node& known = *entry->second;
-    if (known.replacements.empty() && known.inputs == node.inputs && known.op == node.op) return known;
+    // Nodes that were replaced or emptied would pile up under the hash of one that is made again and again.
+    const bool is_gone = !known.replacements.empty() || known.op.index() != node.op.index();
+    if (!is_gone && known.inputs == node.inputs && known.op == node.op) return known;
+    entry = is_gone ? known_.erase(entry) : std::next(entry);
   }
   known_.emplace(hash, &node);
   return node;

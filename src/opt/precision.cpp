@@ -75,7 +75,7 @@ enum class Width : std::uint8_t {
   narrow,
   /// Stays float32 because nothing is gained by casting it yet.
   wide,
-  /// Stays float32, and may not fit the narrow type, so the work that reads it stays too.
+  /// Stays float32, and may not fit the narrow type's range or digits, so the work that reads it stays too.
   extreme,
 };
 
@@ -123,8 +123,11 @@ class Analysis {
     if (node.as<op::Constant>()) return Width::either;
     if (is_view(node.op)) {
       const Width width = width_of(node.inputs[0]);
+      // With the cast before the view, a product can give its result unrounded.
+      if (width == Width::narrow && exact_[node.id] && node.uses == 1) return Width::wide;
       return width == Width::either && !constant_of(view_chain(node.inputs[0]).source) ? Width::wide : width;
     }
+    if (node.as<op::Random>() || (node.as<op::Cast>() && as_ramp(node.inputs[0]))) return Width::extreme;
     if (node.inputs.empty() || has_fixed_types(node)) return Width::wide;
     if (matches_any(keep_float_, node.origin)) return Width::extreme;
     if (is_product(node)) {

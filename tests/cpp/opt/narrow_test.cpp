@@ -128,6 +128,14 @@ TEST_F(Narrow, AnglesAndIndicesStayExact) {
   EXPECT_EQ(find("tanh").dtype(), f32);
 }
 
+TEST_F(Narrow, RandomNumbersAndPositionsAreNotRounded) {
+  const Value x = hidden(size(4));
+  const Value draws = b.less(b.emit(op::Random{x.shape(), 1}, {}), b.map(Fn::sigmoid, x));
+  optimised({draws, layer(b.sub(x, b.cast(b.iota(x.shape(), 0), f32)))});
+  EXPECT_EQ(find("less").input(0).dtype(), f32);
+  EXPECT_EQ(find("sub").dtype(), f32);
+}
+
 TEST_F(Narrow, AnEmbeddingIsNarrowedButNotAQuantizationScale) {
   const Value rows = b.gather(weights({10, 16}), b.checked_index(input({4}, i64), 10), 0);
   const Value codes = b.emit(
