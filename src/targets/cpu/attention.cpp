@@ -111,7 +111,6 @@ class Attender {
       arithmetic_.multiply({.a = a.data,
                             .a_stride = a.row_stride,
                             .b = panel_,
-                            .b_stride = width,
                             .out = sums,
                             .out_stride = out.row_stride,
                             .rows = rows,

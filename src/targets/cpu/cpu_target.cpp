@@ -4,11 +4,13 @@
 #include <chrono>
 #include <fstream>
 #include <map>
+#include <utility>
 
 #include "base/check.h"
 #include "base/files.h"
 #include "plan/packing.h"
 #include "targets/cpu/kernel.h"
+#include "targets/cpu/onednn_api.h"
 
 namespace ingot::cpu {
 namespace {
@@ -47,8 +49,22 @@ struct Resources {
   Arenas arenas;
 };
 
-std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step) {
-  if (!step.op) return make_loop(shop, step);
+bool allows(const Options& options, KernelFamily family) {
+  return options.kernels.empty() || std::ranges::count(options.kernels, family) > 0;
+}
+
+bool allows_only_vendor(const Options& options) {
+  return !allows(options, KernelFamily::portable) && !allows(options, KernelFamily::native);
+}
+
+std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& options) {
+  if (!step.op) return make_loop(shop, step.fused);
+  if (allows(options, KernelFamily::vendor)) {
+    if (auto kernel = make_onednn(shop, step, allows_only_vendor(options))) return kernel;
+  }
+  if (allows(options, KernelFamily::native)) {
+    if (auto kernel = make_winograd(shop, step)) return kernel;
+  }
   if (std::holds_alternative<op::MatMul>(*step.op)) return make_matmul(shop, step);
   if (std::holds_alternative<op::MatMul4Bit>(*step.op)) return make_matmul_4bit(shop, step);
   if (std::holds_alternative<op::Conv>(*step.op)) return make_conv(shop, step);
@@ -72,7 +88,7 @@ class CpuExecutable final : public Executable {
     }
     Workshop shop{schedule_, resources_->routines, resources_->weights};
     for (Step& step : schedule_.steps) {
-      kernels_.push_back(make_kernel(shop, step));
+      kernels_.push_back(make_kernel(shop, step, resources_->options));
       for (const int buffer : std::exchange(shop.taken, {})) {
         if (--readers[buffer] == 0) schedule_.buffers[buffer].value = {};
       }
@@ -208,6 +224,11 @@ std::vector<const Routines*> usable_routines() {
 }
 
 std::unique_ptr<Target> make_target(const Options& options, Counters& counters, const Routines& routines) {
+  if (allows_only_vendor(options) && onednn::api() == nullptr) {
+    fail<DeviceError>(
+        "the vendor's kernels need oneDNN 3, but libdnnl.so.3 was not found: install it with "
+        "'pip install onednn-cpu-gomp', or allow the portable kernels");
+  }
   return std::make_unique<CpuTarget>(options, counters, routines);
 }
 

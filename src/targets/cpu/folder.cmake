@@ -9,3 +9,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${simd}/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
+
+# oneDNN is loaded at run time. Its headers' own installation is the last place to look.
+find_path(INGOT_ONEDNN_INCLUDE oneapi/dnnl/dnnl.h REQUIRED)
+cmake_path(GET INGOT_ONEDNN_INCLUDE PARENT_PATH onednn_prefix)
+set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/onednn_api.cpp PROPERTIES
+  COMPILE_DEFINITIONS INGOT_ONEDNN_FOLDER="${onednn_prefix}/lib")
+target_include_directories(${target} SYSTEM PRIVATE ${INGOT_ONEDNN_INCLUDE})

@@ -63,10 +63,15 @@ struct Workshop {
   View add_temporary(Step& step, const TensorType& type);
 };
 
-std::unique_ptr<Kernel> make_loop(Workshop& shop, Step& step);
+std::unique_ptr<Kernel> make_loop(const Workshop& shop, const Fused& fused);
 std::unique_ptr<Kernel> make_matmul(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_matmul_4bit(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step);
+/// Null unless the step is a convolution that Winograd's method makes faster.
+std::unique_ptr<Kernel> make_winograd(Workshop& shop, Step& step);
+/// Null unless the step is a MatMul or a Conv for which oneDNN has a real kernel, with exact sums of
+/// integers. Unless `always` is set, that kernel must also use instructions that Ingot's own do not.
+std::unique_ptr<Kernel> make_onednn(Workshop& shop, Step& step, bool always);
 /// For a Pool, or a Conv in which each channel is a group.
 std::unique_ptr<Kernel> make_channelwise(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_attention(Workshop& shop, Step& step);

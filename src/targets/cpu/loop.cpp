@@ -251,8 +251,8 @@ class Loop final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_loop(Workshop& shop, Step& step) {
-  return std::make_unique<Loop>(step.fused, shop.routines);
+std::unique_ptr<Kernel> make_loop(const Workshop& shop, const Fused& fused) {
+  return std::make_unique<Loop>(fused, shop.routines);
 }
 
 }  // namespace ingot::cpu

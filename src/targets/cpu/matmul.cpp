@@ -23,11 +23,11 @@ class NibblePanels final : public Panels {
  public:
   NibblePanels(Workshop& shop, Step& step)
       : routines_(shop.routines),
+        width_(Arithmetic(step.inputs[0].dtype, shop.routines).panel_width),
         group_size_(std::get<op::MatMul4Bit>(*step.op).group_size),
         sources_(step.inputs.begin() + 1, step.inputs.end()) {
     for (const View& source : sources_) {
-      const Shape shape{ceil_div(source.shape[0], routines_.panel_width), source.shape[1],
-                        routines_.panel_width};
+      const Shape shape{ceil_div(source.shape[0], width_), source.shape[1], width_};
       const DType dtype = source.dtype == DType::u8 ? DType::u8 : held_type(source.dtype);
       if (!shop.is_known(source)) {
         packed_.push_back({.temporary = shop.add_temporary(step, {dtype, shape})});
@@ -53,7 +53,6 @@ class NibblePanels final : public Panels {
 
   Panel read(const Frame& frame, std::int64_t, std::int64_t column, std::int64_t first, std::int64_t depth,
              void* room) const override {
-    const std::int64_t width = routines_.panel_width;
     const std::int64_t groups = frame(sources_[1].shape[1]);
     const auto* codes =
         static_cast<const std::uint8_t*>(packed_[0].data(frame)) + column * frame(sources_[0].shape[1]);
@@ -63,16 +62,16 @@ class NibblePanels final : public Panels {
       const std::int64_t end = std::min(first + depth, (group + 1) * group_size_);
       const auto expand = [&]<class T>(T* out, auto routine) {
         const auto of_group = [&](const Packed& packed) {
-          return static_cast<const T*>(packed.data(frame)) + column * groups + group * width;
+          return static_cast<const T*>(packed.data(frame)) + column * groups + group * width_;
         };
-        routine(codes + k / 2 * width, divide_up(end - k, 2), of_group(packed_[1]), of_group(packed_[2]),
-                out + (k - first) * width);
+        routine(codes + k / 2 * width_, divide_up(end - k, 2), of_group(packed_[1]), of_group(packed_[2]),
+                out + (k - first) * width_);
       };
       if (held == DType::f32) {
         expand(static_cast<float*>(room), routines_.expand_nibbles);
       } else {
         expand(static_cast<double*>(room),
-               [&](auto... arguments) { expand_to_doubles(width, arguments...); });
+               [&](auto... arguments) { expand_to_doubles(width_, arguments...); });
       }
       k = end;
     }
@@ -91,19 +90,19 @@ class NibblePanels final : public Panels {
   /// [columns, length] -> [panels, length, panel width].
   void interleave(const Matrix& source, std::int64_t columns, std::int64_t length, DType dtype,
                   void* packed) const {
-    const std::int64_t width = routines_.panel_width;
-    parallel_for(divide_up(columns, width), divide_up(1 << 16, length * width),
+    parallel_for(divide_up(columns, width_), divide_up(1 << 16, length * width_),
                  [&](std::int64_t begin, std::int64_t end) {
-                   for (std::int64_t column = begin * width; column < end * width; column += width) {
+                   for (std::int64_t column = begin * width_; column < end * width_; column += width_) {
                      void* panel = advance(packed, dtype, column * length);
-                     if (columns - column < width) std::memset(panel, 0, length * width * size_of(dtype));
-                     copy_matrix(source.from(column, 0).transposed(), {dtype, panel, width}, length,
-                                 std::min(width, columns - column));
+                     if (columns - column < width_) std::memset(panel, 0, length * width_ * size_of(dtype));
+                     copy_matrix(source.from(column, 0).transposed(), {dtype, panel, width_}, length,
+                                 std::min(width_, columns - column));
                    }
                  });
   }
 
   const Routines& routines_;
+  std::int64_t width_;
   std::int64_t group_size_;
   /// The codes, the scales and the zeros.
   std::vector<View> sources_;

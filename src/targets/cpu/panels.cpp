@@ -10,15 +10,16 @@ namespace ingot::cpu {
 namespace {
 
 constexpr int widest_panel = 64;
+constexpr int plain_width = 16;
 
 /// For the types that have no vector routine. Integers are unsigned here, so that they wrap.
 template <class T>
 void multiply_plainly(const MultiplyCall& call) {
   for (std::int64_t row = 0; row < call.rows; ++row) {
-    T sums[widest_panel] = {};
+    T sums[plain_width] = {};
     const T* a = static_cast<const T*>(call.a) + row * call.a_stride;
     for (std::int64_t k = 0; k < call.depth; ++k) {
-      const T* b = static_cast<const T*>(call.b) + k * call.b_stride;
+      const T* b = static_cast<const T*>(call.b) + k * plain_width;
 #pragma omp simd
       for (std::int64_t i = 0; i < call.columns; ++i) sums[i] += a[k] * b[i];
     }
@@ -113,6 +114,8 @@ Arithmetic::Arithmetic(DType elements, const Routines& routines)
     multiply = routines.multiply_pairs;
     depth_multiple = 2;
   } else if (sum != DType::f32) {
+    lanes = 1;
+    panel_width = plain_width;
     multiply = sum == DType::f64   ? multiply_plainly<double>
                : sum == DType::i32 ? multiply_plainly<std::uint32_t>
                                    : multiply_plainly<std::uint64_t>;
@@ -126,6 +129,10 @@ std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arit
   }
   if (!shop.is_known(distinct)) return std::make_unique<ViewPanels>(view, arithmetic);
   return std::make_unique<PackedPanels>(shop.take(distinct), view.shape, arithmetic, shop.weights);
+}
+
+std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic) {
+  return std::make_unique<PackedPanels>(weights, to_shape(weights.shape()), arithmetic, shop.weights);
 }
 
 void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t depth, std::int64_t columns,

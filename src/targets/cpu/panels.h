@@ -38,6 +38,9 @@ class Panels {
 /// Panels of a view of a step's input. A constant is packed once, and the original is not needed again.
 std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arithmetic& arithmetic);
 
+/// Panels of weights [batch..., depth, columns].
+std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic);
+
 /// Writes `depth` rows of up to `panel_width` columns as a panel.
 void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t depth, std::int64_t columns,
                 void* panel);

@@ -81,7 +81,6 @@ class Worker {
         MultiplyCall call{.a = left.data,
                           .a_stride = left.row_stride,
                           .b = panel.data,
-                          .b_stride = arithmetic_.panel_width,
                           .out = sums,
                           .out_stride = sums_.row_stride,
                           .rows = block.rows,

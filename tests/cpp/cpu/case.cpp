@@ -76,7 +76,8 @@ std::vector<Tensor> run_fenced(Executable& executable, const Graph& graph, const
                                         : alone[i].to_integers() != expected[i].to_integers()) {
         return failure(text("output {}, {}, has error {}", i, expected[i], error));
       }
-      if (std::memcmp(alone[i].data(), together[i].data(), alone[i].bytes()) != 0) {
+      const bool is_own = options.kernels != std::vector{KernelFamily::vendor};
+      if (is_own && std::memcmp(alone[i].data(), together[i].data(), alone[i].bytes()) != 0) {
         return failure(text("output {} depends on the number of threads", i));
       }
     }

@@ -12,8 +12,8 @@ namespace ingot::testing {
 std::vector<Tensor> run_fenced(Executable& executable, const Graph& graph, const std::vector<Tensor>& inputs,
                                Bindings bindings);
 
-/// Checks that a tidy graph agrees with ref under each instruction set, and that threads change no bit of it.
-/// Outputs that are not floats must be equal.
+/// Checks that a tidy graph agrees with ref under each instruction set, and that threads change no bit of
+/// what Ingot's own kernels give. Outputs that are not floats must be equal.
 ::testing::AssertionResult agrees_on_cpu(const std::shared_ptr<const Graph>& graph,
                                          const std::vector<Tensor>& inputs, Bindings bindings,
                                          double tolerance, const Options& options = {});

@@ -3,6 +3,7 @@
 
 #include "cpu/case.h"
 #include "support/tensors.h"
+#include "targets/cpu/cpu_target.h"
 
 namespace ingot::testing {
 namespace {
@@ -188,6 +189,74 @@ TEST(CpuConv, ChainsThroughSlicesOfAConcatenation) {
   const Value half = c.b.slice(both, 1, 16, 16);
   const Value refined = c.b.max(c.b.add(layer({{2, 16, 9, 11}, 16, 3, 1, 1}, half), half), 0.0);
   EXPECT_TRUE(c.agrees({layer({{2, 48, 9, 11}, 16, 1}, c.b.concat({both, refined}, 1))}));
+}
+
+TEST(CpuConv, Winograd) {
+  const std::pair<Geometry, std::string> cases[] = {{{{2, 35, 9, 38}, 41, 3, 1, 1}, "winograd 4x4"},
+                                                    {{{1, 32, 29, 26}, 272, 3}, "winograd 4x4"},
+                                                    {{{1, 48, 7, 9}, 32, 3, 1, 2}, "winograd 2x2"}};
+  for (const auto& [geometry, kernel] : cases) {
+    for (const DType dtype : {f32, f16}) {
+      Case c;
+      const Value y = geometry.conv(c, geometry.input(c, dtype), {dtype, dtype, dtype});
+      const Value result = c.b.max(c.b.add(y, c.input(dtype, y.shape())), 0.0);
+      // The transforms magnify rounding errors a few times.
+      EXPECT_TRUE(c.agrees({result}, dtype == f32 ? 2e-6 : tolerance_for(dtype))) << to_string(geometry.x);
+      EXPECT_TRUE(c.kernels({result}).find(kernel) != std::string::npos) << c.kernels({result});
+      c.options.kernels = {KernelFamily::portable};
+      EXPECT_EQ(c.kernels({result}).find("winograd"), std::string::npos);
+    }
+  }
+}
+
+class CpuOnednn : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      Counters counters;
+      make_cpu_target(vendor_case().options, counters);
+    } catch (const DeviceError& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  static Case vendor_case() { return {.options = {.kernels = {KernelFamily::vendor}}}; }
+};
+
+TEST_F(CpuOnednn, Convolutions) {
+  for (const Geometry& geometry : geometries) {
+    Case c = vendor_case();
+    const Value x = geometry.input(c, f32);
+    const Value y = geometry.conv(c, x, {f32, f32, f32});
+    Extents per_channel(y.rank() - 1, 1);
+    per_channel[0] = geometry.outputs;
+    const std::vector outputs{c.b.max(c.b.add(y, c.weights(f32, per_channel)), 0.0)};
+    EXPECT_TRUE(c.agrees(outputs)) << to_string(geometry.x);
+    if (geometry.groups == 1 && geometry.pad < geometry.size / 2 + 1) {
+      EXPECT_NE(c.kernels(outputs).find("oneDNN"), std::string::npos) << to_string(geometry.x);
+    }
+  }
+}
+
+TEST_F(CpuOnednn, ProductsOfEveryTypeWithStridedOperands) {
+  for (const Types& types : product_types) {
+    for (const double spread : {15, 31}) {
+      Case c = vendor_case();
+      const Value a = c.input(types.left, {2, c.size(13), 140}, is_float(types.left) ? 1 : 63);
+      const auto product = [&](Value x) {
+        return c.b.matmul(x,
+                          c.weights(types.right, {x.dim(2).sample(), 50}, is_float(types.left) ? 1 : spread),
+                          types.result);
+      };
+      const Value x = geometries[1].input(c, types.left);
+      const std::vector outputs{product(a), c.b.transpose(product(c.b.slice(a, 2, 5, 100)), {0, 2, 1}),
+                                geometries[1].conv(c, x, types)};
+      EXPECT_TRUE(c.agrees(outputs)) << to_string(types.left);
+      if (types.left == f32 || (types.left == u8 && spread == 15)) {
+        EXPECT_NE(c.kernels(outputs).find("oneDNN"), std::string::npos) << to_string(types.left);
+      }
+    }
+  }
 }
 
 TEST(CpuPool, EveryGeometryAndCombination) {

@@ -49,66 +49,67 @@ INGOT_INLINE void for_each_sum(auto body) {
   }
 }
 
-/// Computes `Rows` rows from `row` on. Returns how far it has fetched the upcoming panel.
+/// Fetches a panel into the second-level cache, at a quarter of the rate at which the present one is read.
+struct Fetcher {
+  const char* next;
+  const char* end;
+};
+
+/// Computes the rows from `row` to `end_row`, `Rows` at a time.
 template <class Product, int Rows, int Vectors>
-[[gnu::noinline]] const char* multiply_rows(const MultiplyCall& call, std::int64_t row,
-                                            const char* upcoming) {
+[[gnu::noinline]] void multiply_rows(const MultiplyCall& call, std::int64_t row, std::int64_t end_row,
+                                     Fetcher& fetcher) {
   using Vector = typename Product::Vector;
   const std::int64_t a_stride = call.a_stride / Product::elements_per_word;
-  const std::int64_t b_stride = call.b_stride;
-  const float* a = static_cast<const float*>(call.a) + row * a_stride;
-  const float* const end = a + call.depth / Product::elements_per_word;
-  const auto* b = static_cast<const float*>(call.b);
-  float* out = static_cast<float*>(call.out) + row * call.out_stride;
-
-  Vector sums[Rows][Vectors];
-  for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-    sums[r][v] = Vector{};
-    if (v * sizeof(Vector) % cache_line != 0) return;
-    __builtin_prefetch(out + r * call.out_stride + v * lanes);
-    if (call.addend != nullptr) __builtin_prefetch(call.addend + (row + r) * call.addend_stride + v * lanes);
-  });
-  const auto step = [&]() __attribute__((always_inline)) {
-    for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-      sums[r][v] += Product::multiply(Product::broadcast(a + r * a_stride), load<Vector>(b + v * lanes));
-    });
-    ++a;
-    b += b_stride;
-  };
-  while (end - a >= 4) {
-    // A quarter of the rate at which b is read, so that four calls fetch a panel.
-    for (int line = 0; line < panel_width * 4; line += cache_line) __builtin_prefetch(upcoming + line, 0, 2);
-    upcoming += panel_width * 4;
-    step();
-    step();
-    step();
-    step();
-  }
-  while (a < end) step();
-
-  const auto add = [&](const void* terms, std::int64_t stride) __attribute__((always_inline)) {
-    if (terms == nullptr) return;
-    for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-      sums[r][v] += load<Vector>(static_cast<const float*>(terms) + (row + r) * stride + v * lanes);
-    });
-  };
-  add(call.initial, call.initial_stride);
-  if constexpr (Product::elements_per_word == 1) {
-    add(call.addend, call.addend_stride);
-    if (call.bounds != nullptr) {
-      const Floats low = splat(call.bounds[0]);
-      const Floats high = splat(call.bounds[1]);
+  const std::int64_t words = call.depth / Product::elements_per_word;
+  for (; row < end_row; row += Rows) {
+    // Visits this tile's vectors in an array that is laid out as the results are.
+    const auto walk = [&](const void* array, std::int64_t stride, auto body) __attribute__((always_inline)) {
+      float* line = static_cast<float*>(const_cast<void*>(array)) + row * stride;
       for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-        const Floats raised = low > sums[r][v] ? low : sums[r][v];
-        sums[r][v] = high < raised ? high : raised;
+        body(r, v, line + v * lanes);
+        if (v == Vectors - 1) line += stride;
       });
+    };
+    const auto fetch = [](int, int v, const float* address) __attribute__((always_inline)) {
+      if (v * sizeof(Vector) % cache_line == 0) __builtin_prefetch(address);
+    };
+    walk(call.out, call.out_stride, fetch);
+    if (call.addend != nullptr) walk(call.addend, call.addend_stride, fetch);
+
+    Vector sums[Rows][Vectors];
+    for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) { sums[r][v] = Vector{}; });
+    const float* a = static_cast<const float*>(call.a) + row * a_stride;
+    const auto* b = static_cast<const float*>(call.b);
+    const char* upcoming = fetcher.next < fetcher.end ? fetcher.next : static_cast<const char*>(call.b);
+    const float* const end = a + words;
+    fetcher.next += words * panel_width;
+    do {
+      __builtin_prefetch(upcoming, 0, 2);
+      for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
+        sums[r][v] += Product::multiply(Product::broadcast(a + r * a_stride), load<Vector>(b + v * lanes));
+      });
+      b += panel_width;
+      upcoming += panel_width;
+    } while (++a != end);
+
+    const auto add = [&](int r, int v, const float* term)
+                         __attribute__((always_inline)) { sums[r][v] += load<Vector>(term); };
+    if (call.initial != nullptr) walk(call.initial, call.initial_stride, add);
+    if constexpr (Product::elements_per_word == 1) {
+      if (call.addend != nullptr) walk(call.addend, call.addend_stride, add);
+      if (call.bounds != nullptr) {
+        const Floats low = splat(call.bounds[0]);
+        const Floats high = splat(call.bounds[1]);
+        for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
+          const Floats raised = low > sums[r][v] ? low : sums[r][v];
+          sums[r][v] = high < raised ? high : raised;
+        });
+      }
     }
+    walk(call.out, call.out_stride,
+         [&](int r, int v, float* out) __attribute__((always_inline)) { store(out, sums[r][v]); });
   }
-  const std::int64_t out_stride = call.out_stride;
-  for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-    store(out + r * out_stride + v * lanes, sums[r][v]);
-  });
-  return upcoming;
 }
 
 template <class Product, int Vectors = panel_vectors>
@@ -116,28 +117,22 @@ void multiply(const MultiplyCall& call) {
   if constexpr (Vectors > 1) {
     if (call.columns < Vectors * lanes) return multiply<Product, Vectors - 1>(call);
   }
-  // Only a whole panel earns every height: the others take six rows, or else one.
-  constexpr bool whole = Vectors == panel_vectors && Product::elements_per_word == 1;
-  const auto* first = static_cast<const char*>(call.upcoming != nullptr ? call.upcoming : call.b);
-  const char* upcoming = first;
-  for (std::int64_t row = 0; row < call.rows;) {
-    if (upcoming - first >= call.depth * panel_width * 4 / Product::elements_per_word) upcoming = first;
-    const std::int64_t left = call.rows - row;
-    // A last call for a row or two would wait on its own sums, so the last two calls share what is left.
-    const std::int64_t rows = whole && left > panel_rows && left < panel_rows + 4 ? left / 2
-                              : left >= panel_rows                                ? panel_rows
-                              : whole                                             ? left
-                                                                                  : 1;
-    switch (rows) {
-      case 6: upcoming = multiply_rows<Product, 6, Vectors>(call, row, upcoming); break;
-      case 5: upcoming = multiply_rows<Product, whole ? 5 : 1, Vectors>(call, row, upcoming); break;
-      case 4: upcoming = multiply_rows<Product, whole ? 4 : 1, Vectors>(call, row, upcoming); break;
-      case 3: upcoming = multiply_rows<Product, whole ? 3 : 1, Vectors>(call, row, upcoming); break;
-      case 2: upcoming = multiply_rows<Product, whole ? 2 : 1, Vectors>(call, row, upcoming); break;
-      default: upcoming = multiply_rows<Product, 1, Vectors>(call, row, upcoming);
-    }
-    row += rows;
+  const auto* upcoming = static_cast<const char*>(call.upcoming);
+  Fetcher fetcher{upcoming, upcoming == nullptr
+                                ? nullptr
+                                : upcoming + call.depth / Product::elements_per_word * panel_width * 4};
+  // A tile of under four rows would wait on its own sums, so tiles of five and four make up the remainder.
+  const std::int64_t missing = (panel_rows - call.rows % panel_rows) % panel_rows;
+  const std::int64_t fives = missing % 2 * 5;
+  const std::int64_t fours = missing / 2 * 4;
+  const std::int64_t sixes = call.rows - fives - fours;
+  if (sixes < 0) {
+    multiply_rows<Product, 2, Vectors>(call, 0, call.rows / 2 * 2, fetcher);
+    return multiply_rows<Product, 1, Vectors>(call, call.rows / 2 * 2, call.rows, fetcher);
   }
+  multiply_rows<Product, panel_rows, Vectors>(call, 0, sixes, fetcher);
+  if (fives > 0) multiply_rows<Product, 5, Vectors>(call, sixes, sixes + fives, fetcher);
+  if (fours > 0) multiply_rows<Product, 4, Vectors>(call, sixes + fives, call.rows, fetcher);
 }
 
 void expand_nibbles(const std::uint8_t* codes, std::int64_t pairs, const float* scales, const float* zeros,

@@ -28,8 +28,8 @@ using Map = void (*)(const MapCall& call);
 struct MultiplyCall {
   const void* a = nullptr;
   std::int64_t a_stride = 0;
+  /// A panel: its rows are `panel_width` apart.
   const void* b = nullptr;
-  std::int64_t b_stride = 0;
   void* out = nullptr;
   std::int64_t out_stride = 0;
   std::int64_t rows = 0;
@@ -46,6 +46,18 @@ struct MultiplyCall {
   const void* upcoming = nullptr;
 };
 using Multiply = void (*)(const MultiplyCall& call);
+
+/// Winograd's transforms for 3 x 3 windows and square tiles of results, for at least a vector's channels. A
+/// tile of side n is computed from (n + 2)^2 pixels, through as many products, which lie `stride` elements
+/// apart.
+struct WinogradTransforms {
+  /// The finite points that the polynomials are evaluated at are 0, +-points[0] and, for side 4, +-points[1].
+  int side;
+  float points[2];
+  void (*from_pixels)(const float* const* pixels, std::int64_t channels, float* factors, std::int64_t stride);
+  void (*to_pixels)(const float* products, std::int64_t stride, std::int64_t channels, float* pixels,
+                    std::int64_t line_stride, std::int64_t pixel_stride);
+};
 
 /// The routines that are compiled for each instruction set.
 struct Routines {
@@ -71,6 +83,7 @@ struct Routines {
   /// Turns `pairs` rows of a panel's bytes into twice as many rows of (code - zero) * scale, low half first.
   void (*expand_nibbles)(const std::uint8_t* codes, std::int64_t pairs, const float* scales,
                          const float* zeros, float* out);
+  WinogradTransforms winograd[2];
 };
 
 extern const Routines baseline_routines;

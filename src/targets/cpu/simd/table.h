@@ -2,6 +2,7 @@
 
 #include "targets/cpu/simd/maps.h"
 #include "targets/cpu/simd/multiply.h"
+#include "targets/cpu/simd/winograd.h"
 
 namespace ingot::cpu {
 namespace {
@@ -18,7 +19,8 @@ constexpr Routines routines_named(const char* name) {
           .exponentiate = exponentiate,
           .multiply_floats = multiply<FloatProduct>,
           .multiply_pairs = multiply<PairProduct>,
-          .expand_nibbles = expand_nibbles};
+          .expand_nibbles = expand_nibbles,
+          .winograd = {transforms<SmallTile>(), transforms<LargeTile>()}};
 }
 
 }  // namespace

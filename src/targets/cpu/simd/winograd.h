@@ -1,0 +1,116 @@
+#pragma once
+
+#include "targets/cpu/simd/vector.h"
+
+// Along one axis, the factor for a finite point p weighs the pixels by the coefficients of the product of (x
+// - q) over the other finite points q, and the last factor by those of the product over all. Result i is the
+// sum of p^i times each point's product, and the last result takes the last product too.
+namespace ingot::cpu {
+namespace {
+
+struct SmallTile {
+  static constexpr int side = 2;
+  static constexpr float a = 1;
+  static constexpr float b = 0;
+
+  INGOT_INLINE static void spread(auto in, auto out) {
+    const Floats x1 = in(1);
+    const Floats x2 = in(2);
+    out(0, x2 - in(0));
+    out(1, x2 + x1);
+    out(2, x2 - x1);
+    out(3, in(3) - x1);
+  }
+
+  INGOT_INLINE static void collect(auto in, auto out) {
+    const Floats m1 = in(1);
+    const Floats m2 = in(2);
+    out(0, in(0) + m1 + m2);
+    out(1, m1 - m2 + in(3));
+  }
+};
+
+struct LargeTile {
+  static constexpr int side = 4;
+  // Points on both sides of 1 keep the powers' sizes close, and so lose less to rounding than 1 and 2 do.
+  static constexpr float a = 0.625F;
+  static constexpr float b = 1.5F;
+
+  INGOT_INLINE static void spread(auto in, auto out) {
+    const Floats x1 = in(1);
+    const Floats x2 = in(2);
+    const Floats x3 = in(3);
+    const Floats x4 = in(4);
+    out(0, x4 - x2 * (a * a + b * b) + in(0) * (a * a * b * b));
+    const Floats even_a = x4 - x2 * (b * b);
+    const Floats odd_a = x3 - x1 * (b * b);
+    out(1, even_a + odd_a * a);
+    out(2, even_a - odd_a * a);
+    const Floats even_b = x4 - x2 * (a * a);
+    const Floats odd_b = x3 - x1 * (a * a);
+    out(3, even_b + odd_b * b);
+    out(4, even_b - odd_b * b);
+    out(5, in(5) - x3 * (a * a + b * b) + x1 * (a * a * b * b));
+  }
+
+  INGOT_INLINE static void collect(auto in, auto out) {
+    const Floats even_a = in(1) + in(2);
+    const Floats odd_a = in(1) - in(2);
+    const Floats even_b = in(3) + in(4);
+    const Floats odd_b = in(3) - in(4);
+    const Floats first = in(0) + even_a + even_b;
+    const Floats last = in(5) + odd_a * (a * a * a) + odd_b * (b * b * b);
+    out(0, first);
+    out(1, odd_a * a + odd_b * b);
+    out(2, even_a * (a * a) + even_b * (b * b));
+    out(3, last);
+  }
+};
+
+/// Calls `body(channel)` for vectors that cover the channels. The last may overlap the one before it.
+INGOT_INLINE void for_each_vector(std::int64_t channels, auto body) {
+  for (std::int64_t next = 0; next < channels; next += lanes)
+    body(next + lanes <= channels ? next : channels - lanes);
+}
+
+template <class Tile>
+void from_pixels(const float* const* pixels, std::int64_t channels, float* factors, std::int64_t stride) {
+  constexpr int span = Tile::side + 2;
+  for_each_vector(channels, [&](std::int64_t channel) {
+    Floats half[span][span];
+    for (int x = 0; x < span; ++x) {
+      Tile::spread([&](int y) { return load(pixels[y * span + x] + channel); },
+                   [&](int y, Floats v) { half[y][x] = v; });
+    }
+    for (int y = 0; y < span; ++y) {
+      float* out = factors + y * span * stride + channel;
+      Tile::spread([&](int x) { return half[y][x]; }, [&](int x, Floats v) { store(out + x * stride, v); });
+    }
+  });
+}
+
+template <class Tile>
+void to_pixels(const float* products, std::int64_t stride, std::int64_t channels, float* pixels,
+               std::int64_t line_stride, std::int64_t pixel_stride) {
+  constexpr int span = Tile::side + 2;
+  for_each_vector(channels, [&](std::int64_t channel) {
+    Floats half[span][Tile::side];
+    for (int y = 0; y < span; ++y) {
+      const float* in = products + y * span * stride + channel;
+      Tile::collect([&](int x) { return load(in + x * stride); }, [&](int x, Floats v) { half[y][x] = v; });
+    }
+    for (int x = 0; x < Tile::side; ++x) {
+      float* out = pixels + x * pixel_stride + channel;
+      Tile::collect([&](int y) { return half[y][x]; },
+                    [&](int y, Floats v) { store(out + y * line_stride, v); });
+    }
+  });
+}
+
+template <class Tile>
+constexpr WinogradTransforms transforms() {
+  return {Tile::side, {Tile::a, Tile::b}, from_pixels<Tile>, to_pixels<Tile>};
+}
+
+}  // namespace
+}  // namespace ingot::cpu
