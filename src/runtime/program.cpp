@@ -50,12 +50,12 @@ void refine_outputs(std::vector<ValueInfo>& outputs, const runtime::Plan& plan) 
 
 }  // namespace
 
-Program::Impl::Impl(Model source, const Options& options, runtime::OpenTarget open)
+Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTarget& open)
     : model(std::make_shared<const Model>(std::move(source))),
       inputs(runtime::declared_inputs(*model, options)),
       outputs(runtime::declared_outputs(*model, options)),
       engine(checked(options), open),
-      is_offline(engine.is_offline()),
+      is_offline(engine.is_gpu() && !engine.device),
       plans(engine, model, inputs, options),
       buckets(options.batch_buckets, inputs, plans) {
   if (options.memory_limit) gate.emplace(*options.memory_limit);

@@ -12,7 +12,7 @@ namespace ingot {
 
 struct Program::Impl {
   /// Checks the options against the model, and opens the target. Prepares no plan.
-  Impl(Model source, const Options& options, runtime::OpenTarget open);
+  Impl(Model source, const Options& options, const runtime::OpenTarget& open);
 
   /// Prepares the plan for plausible sizes, if the model lowers with them.
   void prepare_likely_plan();

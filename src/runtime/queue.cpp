@@ -23,13 +23,13 @@ void add_once(Executables& list, const std::shared_ptr<Executable>& executable) 
 
 }  // namespace
 
-Engine::Engine(Options chosen, OpenTarget open)
+Engine::Engine(Options chosen, const OpenTarget& open)
     : options(std::move(chosen)),
       target(open(options, counters)),
       device(target->device()),
       alignment(target->alignment()) {}
 
-bool Engine::is_offline() const { return !device && target->name() != "ref" && target->name() != "cpu"; }
+bool Engine::is_gpu() const { return target->name() != "ref" && target->name() != "cpu"; }
 
 Queue::~Queue() {
   if (unchecked_.empty()) return;

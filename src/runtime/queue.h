@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -11,15 +12,15 @@
 
 namespace ingot::runtime {
 
-using OpenTarget = std::unique_ptr<Target> (*)(const Options&, Counters&);
+using OpenTarget = std::function<std::unique_ptr<Target>(const Options&, Counters&)>;
 using Executables = std::vector<std::shared_ptr<Executable>>;
 
 /// A Program's target, and what all its plans and requests share.
 struct Engine {
-  Engine(Options chosen, OpenTarget open);
+  Engine(Options chosen, const OpenTarget& open);
 
-  /// True when compiling for a GPU that is absent.
-  bool is_offline() const;
+  /// With no `device`, the target compiles for a GPU that is absent.
+  bool is_gpu() const;
 
   const Options options;
   Counters counters;

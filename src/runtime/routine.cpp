@@ -63,37 +63,48 @@ Tensor rows_of(const Tensor& tensor, std::int64_t first, std::int64_t count) {
   return tensor.strided(std::move(shape), {}, first * tensor.strides()[0]);
 }
 
+/// Runs one turn or a block of them, from `turn` on, and moves `turn` and the state along. Returns whether
+/// the loop goes on.
+bool advance(const step::Loop& loop, bool as_block, std::int64_t& turn, Tensors& arguments,
+             const Tensors& scanned, Attempt& attempt) {
+  Queue& queue = attempt.queue;
+  const Routine& routine = as_block ? *loop.block : *loop.body;
+  const std::int64_t turns = as_block ? loop.block_turns : 1;
+  const std::size_t first_scanned = 1 + loop.state_count;
+  Tensors places(routine.outputs.size());
+  for (std::size_t i = 0; i < scanned.size(); ++i) {
+    INGOT_CHECK(turn + turns <= scanned[i].shape()[0]);
+    const Tensor rows = rows_of(scanned[i], turn, turns);
+    places[first_scanned + i] =
+        as_block ? rows : rows.reshaped({rows.shape().begin() + 1, rows.shape().end()});
+  }
+  arguments[0] = host_integer(turn);
+  Tensors results = *run(routine, arguments, {places}, attempt);
+  for (std::size_t i = first_scanned; i < first_scanned + scanned.size(); ++i) {
+    if (results[i].data() != places[i].data()) queue.copy(results[i], places[i]);
+  }
+  std::move(results.begin() + 1, results.begin() + first_scanned, arguments.begin() + 1);
+  const bool go = read_integer(results[0], queue) != 0;
+  turn += !go && as_block && loop.block_counts_turns ? read_integer(results.back(), queue) : turns;
+  return go;
+}
+
 Tensors run_loop(const step::Loop& loop, Tensors operands, Attempt& attempt) {
   Queue& queue = attempt.queue;
   const std::int64_t trips = read_integer(operands[0], queue);
   bool go = read_integer(operands[1], queue) != 0;
   Tensors arguments(std::make_move_iterator(operands.begin() + 1), std::make_move_iterator(operands.end()));
   for (std::size_t i = 1 + loop.state_count; i < arguments.size(); ++i) {
-    if (loop.body->target_reads[i]) queue.make_usable({&arguments[i], 1});
+    if (loop.body->target_reads[i] || (loop.block && loop.block->target_reads[i]))
+      queue.make_usable({&arguments[i], 1});
   }
   Tensors scanned;
   for (const TensorType& type : loop.scanned) {
     scanned.push_back(queue.allocate(type.dtype, evaluate(type.shape, attempt.bindings)));
   }
-
-  const std::size_t first_row = 1 + loop.state_count;
-  Tensors rows(first_row + scanned.size());
   std::int64_t turn = 0;
-  for (; go && turn < trips; ++turn) {
-    arguments[0] = host_integer(turn);
-    for (std::size_t i = 0; i < scanned.size(); ++i) {
-      const Extents& shape = scanned[i].shape();
-      INGOT_CHECK(turn < shape[0]);
-      rows[first_row + i] =
-          scanned[i].strided({shape.begin() + 1, shape.end()}, {}, turn * scanned[i].strides()[0]);
-    }
-    Tensors results = *run(*loop.body, arguments, {rows}, attempt);
-    for (std::size_t i = first_row; i < rows.size(); ++i) {
-      if (results[i].data() != rows[i].data()) queue.copy(results[i], rows[i]);
-    }
-    go = read_integer(results[0], queue) != 0;
-    std::move(results.begin() + 1, results.begin() + 1 + loop.state_count, arguments.begin() + 1);
-  }
+  while (go && turn < trips)
+    go = advance(loop, loop.block && trips - turn >= loop.block_turns, turn, arguments, scanned, attempt);
 
   Tensors results(arguments.begin() + 1, arguments.begin() + 1 + loop.state_count);
   for (Tensor& tensor : scanned) {

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/check.h"
+#include "runtime/guarded_turns.h"
 #include "runtime/routine.h"
 
 namespace ingot::runtime {
@@ -226,15 +227,36 @@ class Splitter {
     return std::make_shared<Routine>(Splitter(graph, control_outputs, engine_, body_cache_).build());
   }
 
+  bool is_read(Value value) const {
+    const auto reads_it = [&](const std::vector<Value>& values) {
+      return std::ranges::count(values, value) > 0;
+    };
+    return reads_it(graph_->outputs()) ||
+           std::ranges::any_of(graph_->nodes(), [&](const auto& node) { return reads_it(node->inputs); });
+  }
+
+  step::Loop loop_step(Node& node) const {
+    const op::Loop& loop = *node.as<op::Loop>();
+    step::Loop step = {nested(loop.body, 1),
+                       loop.state_count,
+                       {node.types.begin() + loop.state_count, node.types.end() - 1}};
+    if (!engine_.is_gpu()) return step;
+    if (const auto block =
+            guarded_turns(node, is_read(node.result(static_cast<int>(node.types.size()) - 1)))) {
+      step.block = nested(block->graph, 0);
+      step.block_turns = block->turns;
+      step.block_counts_turns = block->counts_turns;
+    }
+    return step;
+  }
+
   void add_end(Node& node, std::vector<int> operands) {
     Step added = {{}, std::move(operands)};
     for (int i = 0; i < std::ssize(node.types); ++i) added.outputs.push_back(slot_of(node.result(i)));
     if (const auto* read = node.as<op::ReadSizes>()) {
       added.action = step::Read{read->first_symbol};
-    } else if (const auto* loop = node.as<op::Loop>()) {
-      added.action = step::Loop{nested(loop->body, 1),
-                                loop->state_count,
-                                {node.types.begin() + loop->state_count, node.types.end() - 1}};
+    } else if (node.as<op::Loop>()) {
+      added.action = loop_step(node);
     } else if (const auto* branch = node.as<op::Branch>()) {
       added.action = step::Branch{nested(branch->if_true, 0), nested(branch->if_false, 0)};
     } else {
