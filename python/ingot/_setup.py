@@ -3,7 +3,9 @@
 import atexit
 import logging
 import os
+import site
 import sys
+import sysconfig
 from pathlib import Path
 
 from ingot import _core
@@ -14,7 +16,8 @@ _logger = logging.getLogger("ingot")
 def add_library_folders() -> None:
     """Tells Ingot where pip and conda put NVRTC, cuDNN and oneDNN, which it loads when first needed."""
     nvidia = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/lib"))]
-    for folder in (*nvidia, Path(sys.prefix) / "lib"):
+    prefixes = (sys.prefix, sysconfig.get_path("data"), site.getuserbase())
+    for folder in (*nvidia, *(Path(prefix) / "lib" for prefix in dict.fromkeys(prefixes))):
         _core.add_library_folder(os.fsencode(folder.absolute()))
 
 

@@ -1,0 +1,8 @@
+# pip installs the build's requirements, which bring oneDNN's and NVIDIA's headers, under temporary prefixes.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+  OUTPUT_VARIABLE package_folders COMMAND_ERROR_IS_FATAL ANY)
+foreach(folder ${package_folders})
+  if(folder MATCHES "(.*)/lib/python3[^/]*/(site|dist)-packages$")
+    list(APPEND CMAKE_PREFIX_PATH ${CMAKE_MATCH_1} ${folder})
+  endif()
+endforeach()
