@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "targets/cuda/chips.h"
 #include "targets/cuda/nvrtc_toolchain.h"
+#include "targets/cuda/vendor/vendor.h"
 
 namespace ingot::cuda {
 namespace {
@@ -77,7 +78,12 @@ CudaDriver::CudaDriver(int ordinal) : api_(api()), ordinal_(ordinal) {
 
 std::shared_ptr<const gpu::Toolchain> CudaDriver::toolchain() { return make_nvrtc_toolchain(chip_); }
 
-std::vector<gpu::Candidate> CudaDriver::vendor_candidates(const gpu::StepRequest& /*request*/) { return {}; }
+std::vector<gpu::Candidate> CudaDriver::vendor_candidates(const gpu::StepRequest& request) {
+  for (const auto source : {cublas_candidates, cudnn_conv_candidates, cudnn_attention_candidates}) {
+    if (std::vector<gpu::Candidate> found = source(request, ordinal_); !found.empty()) return found;
+  }
+  return {};
+}
 
 bool CudaDriver::enter() noexcept {
   CUcontext current = nullptr;

@@ -2,6 +2,7 @@
 
 #include "base/check.h"
 #include "base/log.h"
+#include "targets/gpu/replay_check.h"
 
 namespace ingot::gpu {
 namespace {
@@ -54,7 +55,7 @@ void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
       addresses[i] = address_of(stage_.constants[i]);
     } else if (isolate) {
       const std::int64_t bytes = buffers[i].bytes.evaluate(call.bindings);
-      addresses[i] = address_of(isolated_scratch_.emplace_back(device.reserve(bytes), bytes).first);
+      addresses[i] = address_of(isolated_scratch_.emplace_back(device.reserve(bytes)));
     } else {
       addresses[i] = address_of(workspace.scratch) + offset;
     }
@@ -84,34 +85,59 @@ void BoundStage::follow_ports(const Call& call) {
   }
 }
 
-void BoundStage::begin_run(const Call& call) {
-  follow_ports(call);
-  for (const auto& [memory, bytes] : isolated_scratch_)
-    stage_.driver().fill(memory.get(), poison, bytes, call.stream);
+void BoundStage::poison_scratch(Stream stream) {
+  const std::vector<Buffer>& buffers = stage_.schedule->buffers;
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (layout_.scratch.offsets[i] < 0) continue;
+    stage_.driver().fill(at_address(placement_.addresses[i]), poison,
+                         buffers[i].bytes.evaluate(placement_.bindings), stream);
+  }
 }
 
 void BoundStage::run(const Call& call) {
-  Session& session = *stage_.session;
-  begin_run(call);
-  if (runs_until_recording_ >= 0 && runs_until_recording_-- == 0) try_recording();
-  if (!recording_) {
-    launch_in_order(stage_.driver(), launches_, call.stream, session.uses_dependent_launch());
-    session.counters.launches += std::ssize(launches_);
-    return;
+  follow_ports(call);
+  if (runs_until_recording_ >= 0 && runs_until_recording_-- == 0) try_recording(call);
+  if (!isolated_scratch_.empty()) poison_scratch(call.stream);
+  if (recording_) {
+    replay(call.stream);
+  } else {
+    run_eagerly(call.stream);
   }
-  for (const int launch : moved_) recording_->update(launch, launches_[launch].kernel_start());
-  moved_.clear();
-  recording_->launch(call.stream);
-  ++session.counters.replays;
 }
 
-void BoundStage::try_recording() {
+void BoundStage::run_eagerly(Stream stream) {
+  launch_in_order(stage_.driver(), launches_, stream, stage_.session->uses_dependent_launch());
+  stage_.session->counters.launches += std::ssize(launches_);
+}
+
+void BoundStage::replay(Stream stream) {
+  for (const int launch : moved_) recording_->update(launch, launches_[launch].kernel_start());
+  moved_.clear();
+  recording_->launch(stream);
+  ++stage_.session->counters.replays;
+}
+
+void BoundStage::try_recording(const Call& call) {
+  const Session& session = *stage_.session;
+  // What the eager run left in scratch must not stand in for what the replay fails to write.
+  const auto replay_afresh = [&] {
+    poison_scratch(call.stream);
+    replay(call.stream);
+  };
+  std::string failure;
   try {
     record();
+    if (const std::optional<double> tolerance = session.settings.verify_replay) {
+      failure =
+          compare_replay(*session.device, call, *tolerance, [&] { run_eagerly(call.stream); }, replay_afresh);
+    }
   } catch (const DeviceError& error) {
-    log_at(LogLevel::warning, "a plan could not be recorded, so its kernels are launched one by one: {}",
-           error.what());
+    failure = error.what();
   }
+  if (failure.empty()) return;
+  recording_.reset();
+  log_at(LogLevel::warning, "a plan's replay has failed, so its kernels are launched one by one: {}",
+         failure);
 }
 
 void BoundStage::record() {
@@ -145,7 +171,7 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
   // No step writes what it reads, so each can be repeated in its turn. That hides the cost of starting a
   // replay.
   const int repeats = platform_settings(session.platform).time_candidates ? 10 : 1;
-  begin_run(call);
+  follow_ports(call);
   std::vector<StepProfile> profiles;
   for (std::size_t i = 0; i < stage_.candidate_names.size(); ++i) {
     const auto its_launches =

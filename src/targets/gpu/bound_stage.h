@@ -44,16 +44,19 @@ class BoundStage {
 
  private:
   void place_buffers(const Workspace& workspace, const Call& call);
-  void begin_run(const Call& call);
+
   void follow_ports(const Call& call);
   void record();
-  void try_recording();
+  void try_recording(const Call& call);
+  void run_eagerly(Stream stream);
+  void replay(Stream stream);
+  void poison_scratch(Stream stream);
 
   const CompiledStage& stage_;
   Layout layout_;
   Placement placement_;
-  /// When buffers are isolated, the scratch ones with their sizes, and the counters.
-  std::vector<std::pair<Allocation, std::int64_t>> isolated_scratch_;
+  /// When buffers are isolated.
+  std::vector<Allocation> isolated_scratch_;
   std::vector<Allocation> isolated_counters_;
   std::vector<BoundLaunch> launches_;
   /// The launches whose arguments have changed since the recording last saw them.

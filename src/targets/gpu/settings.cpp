@@ -23,6 +23,9 @@ Settings platform_settings(std::string_view platform) {
 
 Settings resolve_settings(std::string_view platform, const Options& options) {
   Settings settings = platform_settings(platform);
+  if (const char* verify = std::getenv("INGOT_VERIFY_REPLAY");
+      verify != nullptr && verify == std::string_view("1"))
+    settings.verify_replay = 0;
   for (const auto& change : overrides) change(settings);
   if (options.replay) settings.replay = *options.replay;
   if (options.tune == Tune::none) settings.time_candidates = false;

@@ -13,6 +13,9 @@ namespace ingot::gpu {
 /// How a GPU target works, where the user's Options do not say.
 struct Settings {
   Replay replay = Replay::off;
+  /// If set, each new recording is checked against an eager run of the same request, within this absolute
+  /// tolerance.
+  std::optional<double> verify_replay;
   /// Whether the tuner times candidates. Otherwise the cost model decides.
   bool time_candidates = true;
   /// Gives every buffer an allocation of its own, and poisons scratch before each run, so that an overrun

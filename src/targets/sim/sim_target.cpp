@@ -9,23 +9,38 @@ namespace ingot {
 namespace sim {
 namespace {
 
+/// The stream that library calls are recorded on, and what this thread has queued on it.
+constexpr Stream captured_stream = ~Stream{0};
+thread_local std::vector<std::function<void()>> captured;
+
+/// Does the work at once, unless it is being recorded.
+void queue_on(Stream stream, std::function<void()> work) {
+  if (stream == captured_stream) return captured.push_back(std::move(work));
+  work();
+}
+
 /// Keeps its own copy of each kernel's arguments, as a real graph does, and runs its nodes in any order that
 /// their dependencies allow.
 class SimRecording final : public gpu::Recording {
  public:
   explicit SimRecording(gpu::Driver& driver) : driver_(driver) {}
 
-  void add_kernel(const gpu::KernelStart& kernel, std::span<const int> after, bool /*dependent*/) override {
-    for (const int earlier : after) nodes_.at(earlier).followers.push_back(static_cast<int>(nodes_.size()));
-    nodes_.push_back({kernel, static_cast<int>(after.size())});
+  void add_kernel(const gpu::KernelStart& kernel, std::span<const int> after, bool dependent) override {
+    add_call([&](Stream stream) { driver_.launch(kernel, stream, dependent); }, after);
   }
-  void add_call(const std::function<void(Stream)>& /*call*/, std::span<const int> /*after*/) override {
-    fail<DeviceError>("the simulator cannot record a library call");
-  }
-  void finish() override {}
-  void update(int node, const gpu::KernelStart& kernel) override { nodes_.at(node).kernel = kernel; }
 
-  void launch(Stream stream) override {
+  void add_call(const std::function<void(Stream)>& call, std::span<const int> after) override {
+    for (const int earlier : after) nodes_.at(earlier).followers.push_back(static_cast<int>(nodes_.size()));
+    nodes_.push_back({capture(call), static_cast<int>(after.size())});
+  }
+
+  void finish() override {}
+
+  void update(int node, const gpu::KernelStart& kernel) override {
+    nodes_.at(node).work = capture([&](Stream stream) { driver_.launch(kernel, stream, false); });
+  }
+
+  void launch(Stream /*stream*/) override {
     std::vector<int> waits;
     std::vector<int> ready;
     for (const Node& node : nodes_) {
@@ -37,7 +52,7 @@ class SimRecording final : public gpu::Recording {
       std::swap(ready[random_ % ready.size()], ready.back());
       const Node& node = nodes_[ready.back()];
       ready.pop_back();
-      driver_.launch(node.kernel, stream, false);
+      for (const auto& work : node.work) work();
       for (const int follower : node.followers) {
         if (--waits[follower] == 0) ready.push_back(follower);
       }
@@ -46,10 +61,16 @@ class SimRecording final : public gpu::Recording {
 
  private:
   struct Node {
-    gpu::KernelStart kernel;
+    std::vector<std::function<void()>> work;
     int waits = 0;
     std::vector<int> followers;
   };
+
+  static std::vector<std::function<void()>> capture(const std::function<void(Stream)>& call) {
+    captured.clear();
+    call(captured_stream);
+    return std::move(captured);
+  }
 
   gpu::Driver& driver_;
   std::vector<Node> nodes_;
@@ -69,7 +90,6 @@ gpu::Chip simulated_chip(int wave_size) {
           .bytes_per_second = 100e9};
 }
 
-/// Does all work at once, whatever its stream.
 class SimDriver final : public gpu::Driver {
  public:
   explicit SimDriver(int wave_size) : toolchain_(make_host_toolchain(simulated_chip(wave_size))) {}
@@ -91,15 +111,19 @@ class SimDriver final : public gpu::Driver {
   void release(void* data, Memory /*memory*/) noexcept override { device_memory().release(data); }
 
   void copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
-            Stream /*stream*/) override {
-    if (direction != gpu::CopyDirection::to_device) device_memory().check_range(from, bytes);
-    if (direction != gpu::CopyDirection::to_host) device_memory().check_range(to, bytes);
-    std::memcpy(to, from, bytes);
+            Stream stream) override {
+    queue_on(stream, [=] {
+      if (direction != gpu::CopyDirection::to_device) device_memory().check_range(from, bytes);
+      if (direction != gpu::CopyDirection::to_host) device_memory().check_range(to, bytes);
+      std::memcpy(to, from, bytes);
+    });
   }
 
-  void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream /*stream*/) override {
-    device_memory().check_range(data, bytes);
-    std::memset(data, value, bytes);
+  void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) override {
+    queue_on(stream, [=] {
+      device_memory().check_range(data, bytes);
+      std::memset(data, value, bytes);
+    });
   }
 
   Stream create_stream() override { return ++streams_; }
@@ -118,8 +142,8 @@ class SimDriver final : public gpu::Driver {
   }
 
   /// Each launch gets another order of threads, so a result that depends on it does not repeat.
-  void launch(const gpu::KernelStart& kernel, Stream /*stream*/, bool /*dependent*/) override {
-    run_grid(kernel, chip().wave_size, ++launches_);
+  void launch(const gpu::KernelStart& kernel, Stream stream, bool /*dependent*/) override {
+    queue_on(stream, [this, kernel] { run_grid(kernel, chip().wave_size, ++launches_); });
   }
 
   std::unique_ptr<gpu::Recording> begin_recording() override { return std::make_unique<SimRecording>(*this); }

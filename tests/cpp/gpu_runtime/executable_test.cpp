@@ -1,3 +1,4 @@
+#include <bit>
 #include <thread>
 
 #include "fixtures.h"
@@ -135,6 +136,62 @@ TEST(Executable, ProfileTimesEachStepAndComputesTheOutputs) {
   EXPECT_EQ(steps.size(), make_schedule(*compiled.graph).steps.size());
   for (const StepProfile& step : steps) EXPECT_GT(step.milliseconds, 0) << step.kernel;
   expect_right({outputs[0].to_host(), outputs[1].to_host()}, *compiled.graph, input_of(10, 1));
+}
+
+/// Runs y = -x twice, on an x that a library call fills with bytes of 0x3f when it runs eagerly, and that
+/// `recorded` is left to fill otherwise. Expects the right answer both times, and returns how often a
+/// recording was launched.
+std::int64_t replays_with(std::optional<double> tolerance,
+                          const std::function<void(gpu::Driver&, void*, Stream)>& recorded) {
+  const gpu::SettingsOverride override([&](gpu::Settings& settings) { settings.verify_replay = tolerance; });
+  Counters counters;
+  const std::unique_ptr<Target> target = open_gpu_target(with_replay(Replay::all), counters);
+  const std::shared_ptr<gpu::Session>& session = static_cast<gpu::GpuTarget&>(*target).session();
+  gpu::Driver& driver = session->device->driver();
+  Graph graph;
+  graph.set_outputs({Builder(graph).map(Fn::neg, graph.add_input({DType::f32, {4}}, "x"))});
+  graph.tidy();
+  auto schedule = std::make_unique<Schedule>(make_schedule(graph));
+  const int x = reads_of(schedule->steps.at(0)).at(0)->buffer;
+  schedule->buffers[x].kind = Buffer::Kind::scratch;
+  std::vector<gpu::Launch> launches =
+      gpu::loop_launches(schedule->steps[0].fused, *schedule, session->chip());
+  launches.insert(launches.begin(),
+                  gpu::LibraryCall{"planted", {x}, [&](gpu::Addresses addresses, Bindings, Stream stream) {
+                                     void* data = gpu::at_address(addresses[x]);
+                                     stream == 0 ? driver.fill(data, 0x3f, 16, stream)
+                                                 : recorded(driver, data, stream);
+                                   }});
+  const auto executable = gpu::make_executable(session, std::move(schedule),
+                                               {{"planted", gpu::make_ready(launches, session->kernels)}});
+  for (int turn = 0; turn < 2; ++turn) {
+    const Tensor y = run_on_gpu(*target, *executable, graph, {Tensor::zeros(DType::f32, {4})}).at(0);
+    for (const double value : y.to_doubles())
+      EXPECT_NEAR(value, -std::bit_cast<float>(0x3f3f3f3f), tolerance.value_or(0));
+  }
+  return counters.replays;
+}
+
+TEST(Executable, VerifyingCatchesAFaultInARecordingAndStillGivesTheRightAnswer) {
+  const auto slightly_off = [](gpu::Driver& driver, void* data, Stream stream) {
+    driver.fill(data, 0x3f, 16, stream);
+    driver.fill(static_cast<char*>(data) + 8, 0x40, 1, stream);
+  };
+  const CapturedLog log;
+  EXPECT_EQ(replays_with(1e-3, slightly_off), 3);
+  EXPECT_EQ(log.lines.find("replay has failed"), std::string::npos);
+  EXPECT_EQ(replays_with(0, slightly_off), 1);
+  EXPECT_CONTAINS(log.lines, "output 0, float32[4], element 2");
+  EXPECT_EQ(replays_with(1e-3, [](gpu::Driver&, void*, Stream) {}), 1)
+      << "a recording that leaves scratch unwritten";
+}
+
+TEST(Executable, AFailedRecordingFallsBackToEagerRuns) {
+  const CapturedLog log;
+  EXPECT_EQ(replays_with(std::nullopt,
+                         [](gpu::Driver&, void*, Stream) { throw DeviceError("not while recording"); }),
+            0);
+  EXPECT_CONTAINS(log.lines, "launched one by one: not while recording");
 }
 
 TEST(Executable, DefaultsComeFromThePlatformUnlessTheOptionsSay) {
