@@ -5,4 +5,5 @@
 #include "ingot/model.h"
 #include "ingot/options.h"
 #include "ingot/program.h"
+#include "ingot/quantize.h"
 #include "ingot/tensor.h"

@@ -14,7 +14,8 @@ from ingot._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from ingot._records import StepProfile, ValueInfo
+from ingot._quantize import Quantized, quantize
+from ingot._records import LayerReport, StepProfile, ValueInfo
 
 __version__ = "0.1.0"
 
@@ -24,11 +25,13 @@ __all__ = [
     "FileError",
     "InputError",
     "InternalError",
+    "LayerReport",
     "Model",
     "ModelError",
     "OptionError",
     "OutOfMemoryError",
     "Program",
+    "Quantized",
     "StepProfile",
     "Tensor",
     "UnsupportedError",
@@ -36,6 +39,7 @@ __all__ = [
     "compile",
     "describe_target",
     "load",
+    "quantize",
     "read_onnx",
     "supported_operators",
     "to_device",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from ingot import _core
+from ingot._calibration import Metric, Progress, Samples, calibration_options
 from ingot._core import Model, Program
 from ingot._errors import ModelError
 
@@ -46,6 +47,9 @@ def compile(
     keep_float: Sequence[str] | None = None,
     io_types: Mapping[str, object] | None = None,
     outputs: Sequence[str] | None = None,
+    calibration: Samples | None = None,
+    max_error: float | None = None,
+    metric: Metric | None = None,
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     batch_buckets: Sequence[int] | None = None,
     tune: str = "quick",
@@ -61,10 +65,14 @@ def compile(
         target: "auto", "ref", "cpu" or "cuda"; with a chip, as in "cuda:sm_90", no device is needed.
         device: Which GPU.
         threads: For CPU work; by default, one for each processor.
-        precision: "fp32", "tf32", "fp16" or "bf16".
+        precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8".
         keep_float: Shell patterns for the names of nodes that keep their precision.
         io_types: New types for inputs and outputs, such as {"x": "float16"}.
         outputs: Values of the model to return instead of its own outputs.
+        calibration: Samples for int8 and fp8, or to find what overflows in fp16; see `quantize`. A model
+            that is already quantized needs none.
+        max_error: The most harmful layers keep their precision until the samples are within this.
+        metric: `metric(reference, actual)` measures that error; by default, the relative error.
         shapes: Fixes symbolic sizes, by input or by symbol: {"x": [8, 3, 224, 224]} or {"batch": 8}.
         batch_buckets: Sizes that a batch is padded up to, where rows are shown not to affect each other.
         tune: "none", "quick" or "exhaustive".
@@ -91,7 +99,9 @@ def compile(
         "memory_limit": memory_limit,
         "dump": dump,
     }
-    return _core.compile(model if isinstance(model, Model | str | os.PathLike) else read_onnx(model), options)
+    source = model if isinstance(model, Model | str | os.PathLike) else read_onnx(model)
+    with Progress() as progress:
+        return _core.compile(source, options | calibration_options(calibration, max_error, metric, progress))
 
 
 def load(file: Path, target: str | None = None, *, device: int | None = None) -> Program:

@@ -29,3 +29,22 @@ class StepProfile:
     flops: int
     bytes: int
     """The least memory traffic that the step needs."""
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """What became of one convolution or matrix product; in fp16, also of any node that overflows."""
+
+    name: str
+    op_type: str
+    precision: str
+    """One of int8, fp8, fp16, fp32 or, for a layer that was not quantized, float."""
+    reason: str
+    """Why the layer is not in the precision that was asked for. Empty if it is."""
+    error: float
+    """The relative error that rounding its own operands is estimated to add to its output."""
+    input_scales: list[float]
+    """One for each quantized activation that it reads."""
+    input_zero_points: list[int]
+    weight_scales: list[float]
+    """One for each output channel."""

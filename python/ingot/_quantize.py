@@ -1,0 +1,72 @@
+"""Turning a model into one that computes in 8 or 16 bits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ingot import _core
+from ingot._calibration import Metric, Progress, Samples, calibration_options
+from ingot._compile import Path, Source, read_onnx
+from ingot._core import Model
+from ingot._records import LayerReport
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Compile it with `ingot.compile(result.model, precision=..., keep_float=result.keep_float)`."""
+
+    model: Model
+    """For int8 and fp8, with QuantizeLinear and DequantizeLinear nodes."""
+    report: list[LayerReport]
+    keep_float: list[str]
+    """The caller's patterns and, in fp16, the nodes that must stay in fp32."""
+    error: float | None
+    """The error on the samples kept aside, if `max_error` was given."""
+
+    def save(self, file: Path) -> None:
+        """Writes the model as ONNX. Past 2 GB the weights go to a second file, with ".data" added."""
+        _core.write_onnx(self.model, file)
+
+
+def quantize(
+    model: Source | Model,
+    precision: str = "int8",
+    calibration: Samples | None = None,
+    *,
+    target: str = "auto",
+    device: int = 0,
+    threads: int | None = None,
+    keep_float: Sequence[str] | None = None,
+    max_error: float | None = None,
+    metric: Metric | None = None,
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    attention: bool = False,
+    plain: bool = False,
+) -> Quantized:
+    """Calibrates a model, which is left as it was, and returns a new one.
+
+    Args:
+        precision: "int8", "fp8" or "fp16".
+        calibration: Any iterable of {input name: array}, on the host or the device. It is read once, and a
+            sample is not touched after the next has been asked for.
+        target: Where the samples run.
+        keep_float: Shell patterns for the names of nodes that are not quantized.
+        max_error: The most harmful layers return to float until the samples kept aside are within this.
+        metric: `metric(reference, actual)` gives the error of one sample from two dicts of NumPy arrays. By
+            default it is the largest relative error, in Euclidean norms, among the outputs.
+        shapes: Fixes symbolic sizes while calibrating, as in `compile`.
+        attention: Also quantizes the two products inside attention, which rules out the fused kernel.
+        plain: One scale a tensor, from its largest value, and no corrections: a baseline to compare with.
+    """
+    with Progress() as progress:
+        options = {
+            "target": target,
+            "device": device,
+            "threads": threads,
+            "precision": precision,
+            "keep_float": keep_float,
+            "shapes": shapes,
+            "attention": attention,
+            "plain": plain,
+            **calibration_options(calibration, max_error, metric, progress),
+        }
+        return Quantized(*_core.quantize(model if isinstance(model, Model) else read_onnx(model), options))
