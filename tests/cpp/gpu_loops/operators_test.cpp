@@ -93,7 +93,10 @@ TEST(Sort, KeepsTheFirstFew) {
   for (const std::int64_t keep : {1, 5, 64})
     add_all(c, op::Sort{true, keep}, {c.input(DType::f16, {3, 300})});
   add_all(c, op::Sort{true, 7}, {c.input(DType::f16, {2, 4099})});
-  EXPECT_TRUE(c.agrees_on_one_target(0));
+  add_all(c, op::Sort{true, 100}, {c.input(DType::f16, {2, 4099})});
+  add_all(c, op::Sort{true, 3}, {c.input(DType::f16, {9, 20})});
+  add_all(c, op::Sort{false, 32}, {c.input(DType::i64, {c.symbol(3000, 11000)}, 100)});
+  EXPECT_TRUE(c.agrees(0));
 }
 
 TEST(Sort, MergesLongRows) {
@@ -160,6 +163,7 @@ TEST(Operators, EveryFamilyCompilesForHopper) {
   add_scan(c, Combine::sum, DType::f16, {2, 20000});
   add_all(c, op::Compact{}, {c.input(DType::boolean, {70})});
   add_scatter(c, Combine::sum, DType::f32, 3000, 8);
+  add_all(c, op::Sort{true, 5}, {c.input(DType::f16, {3, 300})});
   add_nms(c, 9, 2, 0.5);
   c.output(c.b.cast(c.b.emit(op::Softmax{1}, {c.input(DType::f16, {8, 768})}), DType::f8e4m3fn));
   c.output(c.b.reduce(Combine::max, c.input(DType::i64, {c.symbol(1 << 20, 9), 8}), {0}));

@@ -33,7 +33,7 @@ TEST(Pointwise, TakesSeveralTilesToAThread) {
   const Value x = c.input(DType::i8, {c.symbol(1 << 24, 4099)});
   c.output(c.b.add(x, c.b.cast(c.b.iota(x.shape(), 0), DType::i8)));
   EXPECT_TRUE(c.agrees_on_one_target(0));
-  EXPECT_TRUE(c.tried("x8") && c.tried("x4"));
+  EXPECT_TRUE(c.tried("x8"));
 }
 
 TEST(Pointwise, ServesOtherSizesThanItsSamples) {

@@ -40,6 +40,13 @@ TEST(Rows, SymbolicLengthsAreWalkedInPasses) {
   }
 }
 
+TEST(Rows, AFarLongerRowThanTheSampleAsksForANewPlan) {
+  Case c;
+  c.output(c.b.reduce(Combine::max, c.input(DType::u8, {c.symbol(3, 1 << 20)}), {0}));
+  const std::string failure = c.agrees_on_one_target(0).message();
+  EXPECT_NE(failure.find("fail the guard"), std::string::npos) << failure;
+}
+
 TEST(Rows, StridedRowsAreTakenSideBySide) {
   Case c;
   c.output(c.b.mul(c.b.reduce(Combine::sum, c.input(DType::f16, {2, 49, 72}), {1}), 1.0 / 49));

@@ -1,5 +1,5 @@
-// Stable sorting of rows. Blocks sort pieces of them in shared memory with a bitonic network, and further
-// launches merge the pieces. At every level only the first `keep` entries of a run survive.
+// Stable sorting of rows. One launch sorts pieces of them, and further ones merge the pieces. At every level
+// only the first `keep` entries of a run survive.
 #pragma once
 
 #include "kernels/functions.cuh"
@@ -26,7 +26,21 @@ struct alignas(2 * sizeof(Number)) SortEntry {
   Number key;
 
   INGOT_DEVICE bool operator<(const SortEntry& other) const {
+    if constexpr (sizeof(Number) == 4)
+      return (u64{key} << 32 | position) < (u64{other.key} << 32 | other.position);
     return key < other.key || (key == other.key && position < other.position);
+  }
+
+  /// Follows every real entry.
+  static INGOT_DEVICE SortEntry padding() { return {~Number{0}, ~Number{0}}; }
+
+  INGOT_DEVICE SortEntry least_in_wave() const {
+    SortEntry least = *this;
+    INGOT_UNROLL
+    for (int mask = 1; mask < wave_size; mask *= 2) {
+      least = smaller(least, SortEntry{shuffle_xor(least.position, mask), shuffle_xor(least.key, mask)});
+    }
+    return least;
   }
 };
 
@@ -34,7 +48,8 @@ struct alignas(2 * sizeof(Number)) SortEntry {
 template <class Sort>
 class Sorter {
  public:
-  /// Sorts `capacity` entries: one piece of a long row, or several short rows, each padded to `span`.
+  /// A block sorts `capacity` entries with a bitonic network: one piece of a long row, or several short rows,
+  /// each padded to `span`.
   static INGOT_DEVICE void sort_pieces(const Arguments& args) {
     allow_later_kernels();
     wait_for_earlier_kernels();
@@ -42,7 +57,7 @@ class Sorter {
     const int span_bits = static_cast<int>(Sort::span_bits(args));
     const int span = 1 << span_bits;
     const i64 length = Sort::length(args);
-    const i64 pieces = (length + span - 1) >> span_bits;
+    const i64 pieces = piece_count(args);
     const i64 first_row = block_id() / pieces * (Sort::capacity >> span_bits);
     const i64 piece = block_id() % pieces;
     const int count =
@@ -50,13 +65,8 @@ class Sorter {
 
     for (int i = thread_id(); i < count; i += Sort::threads) {
       const i64 position = piece * span + (i & (span - 1));
-      Entry entry{~Number{0}, ~Number{0}};
-      if (position < length) {
-        const Number key =
-            ordered_bits(decode(Sort::input(args)[(first_row + (i >> span_bits)) * length + position]));
-        entry = {static_cast<Number>(position), Sort::descending ? ~key : key};
-      }
-      entries[i] = entry;
+      entries[i] =
+          position < length ? entry_at(args, first_row + (i >> span_bits), position) : Entry::padding();
     }
     const int kept = static_cast<int>(smaller<i64>(Sort::keep(args), span));
     int kept_bits = 0;
@@ -65,15 +75,47 @@ class Sorter {
     sync_block();
 
     for (int i = thread_id(); i < count; i += Sort::threads) {
-      const i64 row = first_row + (i >> span_bits);
       const int rank = i & (span - 1);
-      if (rank >= kept) continue;
-      if (pieces == 1) {
-        write_result(args, row, rank, entries[i]);
-      } else {
-        reinterpret_cast<Entry*>(Sort::runs_out(args))[(row * pieces + piece) * kept + rank] = entries[i];
+      if (rank < kept) write_from_piece(args, first_row + (i >> span_bits), piece, rank, entries[i]);
+    }
+  }
+
+  /// For a small `keep`: a wave picks a piece's first entries one by one. Each lane knows the least of its
+  /// own share, and the whole wave searches the winner's share for its next.
+  static INGOT_DEVICE void select_from_pieces(const Arguments& args) {
+    allow_later_kernels();
+    wait_for_earlier_kernels();
+    const i64 number = static_cast<i64>(block_id()) * (Sort::threads / wave_size) + wave_id();
+    const i64 row = number / piece_count(args);
+    const i64 piece = number % piece_count(args);
+    if (row >= Sort::rows(args)) return;
+    const i64 start = piece * Sort::capacity;
+    const int count = static_cast<int>(smaller<i64>(Sort::length(args) - start, Sort::capacity));
+
+    constexpr int depth = 16;
+    Entry own = Entry::padding();
+    for (int first = lane_id(); first < count; first += depth * wave_size) {
+      INGOT_UNROLL
+      for (int i = 0; i < depth; ++i) {
+        own = smaller(own, entry_at(args, row,
+                                    start + (first + i * wave_size < count ? first + i * wave_size : first)));
       }
     }
+    const int kept = static_cast<int>(smaller<i64>(Sort::keep(args), count));
+    Entry picked = Entry::padding();
+    for (int rank = 0; rank < kept; ++rank) {
+      const Entry least = own.least_in_wave();
+      if (lane_id() == rank) picked = least;
+      const int winner = static_cast<int>(least.position % wave_size);
+      Entry next = Entry::padding();
+      for (int i = winner + lane_id() * wave_size; i < count; i += wave_size * wave_size) {
+        const Entry entry = entry_at(args, row, start + i);
+        if (least < entry) next = smaller(next, entry);
+      }
+      next = next.least_in_wave();
+      if (lane_id() == winner) own = next;
+    }
+    if (lane_id() < kept) write_from_piece(args, row, piece, lane_id(), picked);
   }
 
   /// Merges each `ways` neighbouring runs, which stand for `covered` elements each. A thread finds one
@@ -96,9 +138,16 @@ class Sorter {
     const Entry* runs = reinterpret_cast<const Entry*>(Sort::runs_in(args)) + row * pitch;
     const Entry entry = runs[own * run_length + rank];
     const i64 group = own / ways;
-    for (i64 run = group * ways; run < (group + 1) * ways && run * covered < length && rank < keep; ++run) {
-      if (run != own)
-        rank += count_before(runs + run * run_length, smaller(run_length, length - run * covered), entry);
+    const i64 end = (group + 1) * ways;
+    for (i64 first = group * ways; first < end && rank < keep; first += searches) {
+      Number lengths[searches];
+      INGOT_UNROLL
+      for (int i = 0; i < searches; ++i) {
+        const i64 run = first + i;
+        lengths[i] =
+            run < end && run != own ? larger<i64>(smaller(run_length, length - run * covered), 0) : 0;
+      }
+      rank += count_before(entry, runs + first * run_length, run_length, lengths);
     }
     if (rank >= keep) return;
     if (Sort::is_last(args) != 0) {
@@ -112,6 +161,18 @@ class Sorter {
  private:
   using Number = typename Sort::Number;
   using Entry = SortEntry<Number>;
+
+  /// How many runs a thread searches at once, so that their loads overlap.
+  static constexpr int searches = 4;
+
+  static INGOT_DEVICE i64 piece_count(const Arguments& args) {
+    return (Sort::length(args) + Sort::capacity - 1) / Sort::capacity;
+  }
+
+  static INGOT_DEVICE Entry entry_at(const Arguments& args, i64 row, i64 position) {
+    const Number key = ordered_bits(decode(Sort::input(args)[row * Sort::length(args) + position]));
+    return {static_cast<Number>(position), Sort::descending ? ~key : key};
+  }
 
   static INGOT_DEVICE void put_in_order(Entry& low, Entry& high) {
     const Entry a = low;
@@ -135,7 +196,12 @@ class Sorter {
       put_in_order(stretch[i], stretch[(1 << (bits - 1)) + old_run - 1 - i]);
     }
     for (int distance = old_run / 2; distance > 0; distance /= 2) {
-      sync_block();
+      // Once the step before was this short too, a wave's pairs are made of entries that it wrote itself.
+      if (distance < wave_size && distance < old_run / 2) {
+        sync_wave();
+      } else {
+        sync_block();
+      }
       for (int pair = thread_id(); pair < stretches << (new_bits - 1); pair += Sort::threads) {
         Entry* stretch = entries + (pair >> (new_bits - 1) << bits);
         const int i = pair & ((1 << (new_bits - 1)) - 1);
@@ -145,17 +211,34 @@ class Sorter {
     }
   }
 
-  static INGOT_DEVICE i64 count_before(const Entry* run, i64 length, const Entry& entry) {
-    i64 low = 0;
-    for (i64 high = length; low < high;) {
-      const i64 middle = (low + high) >> 1;
-      if (run[middle] < entry) {
-        low = middle + 1;
-      } else {
-        high = middle;
+  /// How many entries precede `entry` in runs that start `spacing` apart and are no longer than that.
+  static INGOT_DEVICE i64 count_before(const Entry& entry, const Entry* runs, i64 spacing,
+                                       const Number* lengths) {
+    Number counts[searches] = {};
+    Number step = 1;
+    while (step <= static_cast<Number>(spacing / 2)) step *= 2;
+    for (; step > 0; step /= 2) {
+      Entry probes[searches];
+      INGOT_UNROLL
+      for (int i = 0; i < searches; ++i) {
+        probes[i] =
+            counts[i] + step <= lengths[i] ? runs[i * spacing + (counts[i] + step - 1)] : Entry::padding();
       }
+      INGOT_UNROLL
+      for (int i = 0; i < searches; ++i) counts[i] += probes[i] < entry ? step : 0;
     }
-    return low;
+    i64 total = 0;
+    INGOT_UNROLL
+    for (int i = 0; i < searches; ++i) total += counts[i];
+    return total;
+  }
+
+  static INGOT_DEVICE void write_from_piece(const Arguments& args, i64 row, i64 piece, int rank,
+                                            const Entry& entry) {
+    if (piece_count(args) == 1) return write_result(args, row, rank, entry);
+    const i64 run_length = smaller<i64>(Sort::keep(args), Sort::capacity);
+    reinterpret_cast<Entry*>(Sort::runs_out(args))[(row * piece_count(args) + piece) * run_length + rank] =
+        entry;
   }
 
   static INGOT_DEVICE void write_result(const Arguments& args, i64 row, i64 rank, const Entry& entry) {

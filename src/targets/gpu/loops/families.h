@@ -19,9 +19,18 @@ std::vector<Launch> scan_launches(const StepRequest& request);
 std::vector<Launch> compact_launches(const StepRequest& request);
 std::vector<Launch> scatter_launches(const StepRequest& request);
 std::vector<Launch> nms_launches(const StepRequest& request);
-/// op::Sort of dense views.
-std::vector<Launch> sort_launches(Schedule& schedule, const View& input, const View& values,
+/// op::Sort of dense views, as the whole step or a part of it.
+std::vector<Launch> sort_launches(const StepRequest& request, const View& input, const View& values,
                                   const View& indices, bool descending);
+
+/// The length to shape a team of threads for. A symbolic one may turn out longer than a small sample.
+std::int64_t planned_length(const Dim& length, std::int64_t least_if_symbolic);
+/// Guards a cost to stay below `harmless`, or near its sample. Kernels are right at any size, but a request
+/// that is far from the samples deserves kernels of its own.
+void guard_growth(const Dim& cost, std::int64_t harmless);
+/// The rounds of one thread along a row, and the totals that one launch leaves for the next.
+constexpr std::int64_t harmless_rounds = 2048;
+constexpr std::int64_t harmless_totals = 1 << 20;
 
 /// The definition of a kernel that calls `loops::function(args)`.
 std::string entry_point(int threads, std::string_view function);

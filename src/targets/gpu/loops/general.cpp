@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/check.h"
 #include "targets/gpu/loops/families.h"
 
@@ -17,7 +19,7 @@ std::vector<Launch> operator_launches(const StepRequest& request) {
   if (std::holds_alternative<op::Scatter>(op)) return scatter_launches(request);
   if (std::holds_alternative<op::Nms>(op)) return nms_launches(request);
   const Step& step = request.step;
-  return sort_launches(request.schedule, step.inputs[0], step.outputs[0], step.outputs[1],
+  return sort_launches(request, step.inputs[0], step.outputs[0], step.outputs[1],
                        std::get<op::Sort>(op).descending);
 }
 
@@ -27,6 +29,15 @@ Kernel with_grid(Kernel kernel, int threads, const Dim& blocks, std::int64_t par
   kernel.threads = threads;
   kernel.grid = [blocks, parts](Bindings bindings) { return Grid{blocks.evaluate(bindings), parts, 1}; };
   return kernel;
+}
+
+std::int64_t planned_length(const Dim& length, std::int64_t least_if_symbolic) {
+  return length.is_constant() ? length.sample() : std::max(length.sample(), least_if_symbolic);
+}
+
+void guard_growth(const Dim& cost, std::int64_t harmless) {
+  constexpr std::int64_t most_growth = 64;
+  decide_less(cost, std::max(harmless, checked_mul(cost.sample(), most_growth)));
 }
 
 std::string entry_point(int threads, std::string_view function) {

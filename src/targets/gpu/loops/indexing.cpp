@@ -8,7 +8,10 @@
 namespace ingot::gpu {
 
 std::string Indexing::wide(const Dim& value) {
-  return sizes_ == Sizes::literal ? writer_.size(value) : writer_.argument(value);
+  if (sizes_ == Sizes::argument) return writer_.argument(value);
+  const auto known = std::ranges::find(written_, value, &Written::value);
+  return known != written_.end() ? known->text
+                                 : written_.emplace_back(Written{value, writer_.size(value)}).text;
 }
 
 std::string Indexing::index(const Dim& value) {

@@ -39,7 +39,14 @@ class Indexing {
   std::string split(const std::string& number, std::span<const Digit> digits);
 
  private:
+  /// Equal sizes share an argument, which lets the compiler share the arithmetic on them.
+  struct Written {
+    Dim value;
+    std::string text;
+  };
+
   KernelWriter& writer_;
+  std::vector<Written> written_;
   Sizes sizes_;
   bool narrow_;
 };

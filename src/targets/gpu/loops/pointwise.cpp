@@ -109,7 +109,7 @@ std::vector<Candidate> pointwise_candidates(const Fused& loop, Schedule& schedul
   const int threads = tiles >= std::int64_t{512} * chip.processors ? 256 : 128;
 
   // A thread takes more tiles only once the chip is full of threads, and until it moves this many bytes.
-  constexpr double ample_bytes = 96;
+  constexpr double ample_bytes = 40;
   const std::int64_t resident_threads = std::int64_t{1024} * chip.processors;
   int repeats = 1;
   while (repeats < 8 && tiles >= 2 * repeats * resident_threads &&
@@ -118,18 +118,11 @@ std::vector<Candidate> pointwise_candidates(const Fused& loop, Schedule& schedul
     repeats *= 2;
   }
 
-  std::vector<Candidate> candidates;
-  double microseconds = launch_microseconds + cost.bytes / chip.bytes_per_second * 1e6;
-  for (const int count : {repeats, repeats / 2}) {
-    if (count == 0) continue;
-    candidates.push_back({.name = text("pointwise {}x{}", tiling.tile.points(), count),
-                          .microseconds = microseconds,
-                          .build = [&loop, &schedule, tiling, threads, count] {
-                            return build(loop, schedule, tiling, threads, count);
-                          }});
-    microseconds *= 1.02;
-  }
-  return candidates;
+  return {{.name = text("pointwise {}x{}", tiling.tile.points(), repeats),
+           .microseconds = launch_microseconds + cost.bytes / chip.bytes_per_second * 1e6,
+           .build = [&loop, &schedule, tiling, threads, repeats] {
+             return build(loop, schedule, tiling, threads, repeats);
+           }}};
 }
 
 }  // namespace ingot::gpu

@@ -34,6 +34,8 @@ int rows_in_tile(const Fused& loop, const Tile& tile) {
   return tile.points() / tile.step(static_cast<int>(loop.shape.size()) - loop.reduced_rank - 1);
 }
 
+std::int64_t planned_chunks(const Tiling& tiling) { return planned_length(tiling.chunks(), 32); }
+
 bool stores_points(const Fused& loop) {
   return std::ranges::any_of(loop.stores, [](const Store& store) { return !store.per_row; });
 }
@@ -80,6 +82,8 @@ class RowPlanner {
  private:
   /// The registers that a thread may fill with a row.
   static constexpr int row_registers = 112;
+  static constexpr int other_registers = 24;
+  static constexpr int processor_registers = 65536;
 
   Tiling tiling(int axis, int width) const {
     Tile tile{std::vector<int>(loop_.shape.size(), 1)};
@@ -88,10 +92,9 @@ class RowPlanner {
   }
 
   void add_adjacent_teams(const Tiling& tiling) {
-    constexpr int largest_team = 512;
-    const std::int64_t chunks = tiling.chunks().sample();
+    const std::int64_t chunks = planned_chunks(tiling);
     for (const int depth : {1, 2, 3, 4, 6, 8, 16}) {
-      const std::int64_t least = std::min<std::int64_t>(divide_up(chunks, depth), largest_team);
+      const std::int64_t least = std::min<std::int64_t>(divide_up(chunks, depth), depth == 1 ? 1024 : 512);
       const auto team = static_cast<int>(least <= chip_.wave_size ? std::bit_ceil<std::uint64_t>(least)
                                                                   : round_up(least, chip_.wave_size));
       // Small blocks spread a few rows over the whole chip.
@@ -104,7 +107,7 @@ class RowPlanner {
   void add_strided_teams(const Tiling& tiling) {
     for (const int teams : {2, 8, 32, 128}) {
       for (const int threads : {128, 256, 512}) {
-        if (threads / teams > 2 * tiling.chunks().sample()) continue;
+        if (threads / teams > 2 * planned_chunks(tiling)) continue;
         add({.tiling = tiling, .team_is_adjacent = false, .team = threads / teams, .teams = teams});
       }
     }
@@ -123,9 +126,10 @@ class RowPlanner {
   /// Completes a plan whose threads are settled, in each way that suits it.
   void add(RowPlan plan) {
     const Dim chunks = plan.tiling.chunks();
-    const std::int64_t each = divide_up(chunks.sample(), plan.team);
+    const std::int64_t each = divide_up(planned_chunks(plan.tiling), plan.team);
     plan.held = chunks.is_constant() && each <= 16;
-    if (plan.held && each * registers_per_chunk(plan) > row_registers) plan.held = false;
+    const int registers = std::min(row_registers, processor_registers / plan.threads() - other_registers);
+    if (plan.held && each * registers_per_chunk(plan) > registers) plan.held = false;
     const int streamed_depth = std::clamp(32 / registers_per_chunk(plan), 1, 8);
     plan.depth = static_cast<int>(plan.held ? each : std::min<std::int64_t>(each, streamed_depth));
     add_estimated(plan);
@@ -149,13 +153,13 @@ class RowPlanner {
     constexpr double cycle_microseconds = 0.0006;
     const int points = plan.tiling.tile.points();
     const auto blocks = static_cast<double>(plan.blocks().sample() * plan.parts);
-    const std::int64_t each = divide_up(plan.tiling.chunks().sample(), std::int64_t{plan.team} * plan.parts);
+    const std::int64_t each = divide_up(planned_chunks(plan.tiling), std::int64_t{plan.team} * plan.parts);
     const double levels = passes_ * std::log2(plan.team);
     const double instructions = 40 + static_cast<double>(each * points) * cost_.instructions_per_point +
                                 2 * levels * rows_in_tile(loop_, plan.tiling.tile);
 
-    const int registers = 24 + plan.depth * registers_per_chunk(plan);
-    const int resident = std::clamp(65536 / std::max(registers, 32) / plan.threads(), 1, 32);
+    const int registers = other_registers + plan.depth * registers_per_chunk(plan);
+    const int resident = std::clamp(processor_registers / std::max(registers, 32) / plan.threads(), 1, 32);
     const auto loads = static_cast<double>(plan.held ? 1 : divide_up(each, plan.depth) * walks_);
     const double latency =
         std::max(blocks / (resident * chip_.processors), 1.0) *
@@ -171,7 +175,10 @@ class RowPlanner {
         blocks * plan.threads() * instructions / (128 * busy * chip_.processors) * cycle_microseconds;
 
     const double slowest = std::max({latency, memory, issue});
-    return launch_microseconds * (plan.parts > 1 ? passes_ + 1 : 1) + slowest +
+    // Between launches, each member reads its share of the parts' totals one after another.
+    const double handover =
+        launch_microseconds + static_cast<double>(divide_up(plan.parts, plan.team)) * load_microseconds / 2;
+    return launch_microseconds + (plan.parts > 1 ? passes_ * handover : 0) + slowest +
            0.2 * (latency + memory + issue - slowest);
   }
 
@@ -193,6 +200,7 @@ int shared_bytes_for(const Fused& loop, const RowPlan& plan, const Chip& chip) {
 
 std::vector<Launch> build(const Fused& loop, Schedule& schedule, const Chip& chip, const RowPlan& plan) {
   const std::vector<std::vector<int>> passes = passes_of(loop);
+  guard_growth(plan.tiling.chunks(), harmless_rounds * plan.team * plan.depth * plan.parts);
   KernelWriter writer(schedule);
   std::string stage = "0";
   std::string partials = "static_cast<u64*>(nullptr)";
@@ -200,6 +208,7 @@ std::vector<Launch> build(const Fused& loop, Schedule& schedule, const Chip& chi
     std::int64_t reductions = 0;
     for (const std::vector<int>& pass : passes) reductions += std::ssize(pass);
     const Dim slots = plan.tiling.rows() * (reductions * rows_in_tile(loop, plan.tiling.tile) * plan.parts);
+    guard_growth(slots, harmless_totals);
     stage = writer.argument(Dim(0));
     partials = writer.pointer(schedule.add_scratch({DType::u64, {slots}}, {0}));
   }
@@ -231,6 +240,7 @@ std::vector<Candidate> row_candidates(const Fused& loop, Schedule& schedule, con
   std::vector<Candidate> candidates;
   for (const RowPlan& plan : RowPlanner(loop, chip).plans()) {
     if (candidates.size() == most_candidates) break;
+    if (!candidates.empty() && plan.microseconds > 3 * candidates[0].microseconds) break;
     if (shared_bytes_for(loop, plan, chip) > chip.shared_bytes_per_block) continue;
     candidates.push_back(
         {.name = plan.name(), .microseconds = plan.microseconds, .build = [&loop, &schedule, &chip, plan] {

@@ -21,13 +21,16 @@ std::vector<Launch> launches(const StepRequest& request, Combine combine, std::s
   const View& input = step.inputs[0];
   const Dim length = input.shape.back();
   const Dim rows = product(std::span(input.shape).first(input.rank() - 1));
-  const auto team = static_cast<int>(
-      std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(divide_up(length.sample(), depth), threads)));
+  const auto team = static_cast<int>(std::bit_ceil<std::uint64_t>(
+      std::min<std::int64_t>(divide_up(planned_length(length, 128), depth), threads)));
   const Dim blocks = ceil_div(rows, threads / team);
   const std::int64_t segments =
       std::max<std::int64_t>(std::min(length.sample() / (threads * depth * least_rounds),
                                       8 * request.chip.processors / blocks.sample()),
                              1);
+
+  guard_growth(length, harmless_rounds * team * depth * segments);
+  if (segments > 1) guard_growth(rows * segments, harmless_totals);
 
   KernelWriter writer(request.schedule);
   std::string members = accessor("only_totals", writer.argument(Dim(0)));

@@ -30,7 +30,7 @@ std::vector<Launch> scatter_launches(const StepRequest& request) {
   if (sorted) {
     targets = schedule.add_scratch({DType::i64, {count}}, {0});
     const View order = schedule.add_scratch({DType::i64, {count}}, {0});
-    for (Launch& launch : sort_launches(schedule, indices, targets, order, /*descending=*/false)) {
+    for (Launch& launch : sort_launches(request, indices, targets, order, /*descending=*/false)) {
       launches.push_back(std::move(launch));
     }
     members += accessor("order", writer.pointer(order));

@@ -13,8 +13,9 @@ namespace {
 constexpr int capacity = 2048;
 constexpr int piece_threads = 512;
 constexpr int merge_threads = 128;
+constexpr int select_threads = 128;
 /// How many runs a merge joins at the sample sizes. Longer rows get wider merges, not more of them.
-constexpr int usual_ways = 8;
+constexpr int usual_ways = 4;
 
 std::int64_t power(std::int64_t base, int exponent) {
   std::int64_t result = 1;
@@ -34,8 +35,10 @@ std::int64_t span_bits_for(std::int64_t length) {
 
 class SortWriter {
  public:
-  SortWriter(Schedule& schedule, const View& input, const View& values, const View& indices, bool descending)
-      : schedule_(schedule),
+  SortWriter(const StepRequest& request, const View& input, const View& values, const View& indices,
+             bool descending)
+      : schedule_(request.schedule),
+        wave_size_(request.chip.wave_size),
         input_(input),
         values_(values),
         indices_(indices),
@@ -45,14 +48,14 @@ class SortWriter {
         number_type_(size_of(input.dtype) == 8 || !fits_32_bits(length_) ? DType::u64 : DType::u32) {}
 
   std::vector<Launch> launches() {
-    if (!decide_less(capacity, length_)) return {sort_pieces(nullptr)};
+    if (!decide_less(capacity, length_)) return {start_runs(nullptr)};
     int merges = length_.is_constant() ? 1 : 2;
     while (power(usual_ways, merges) * capacity < length_.sample()) ++merges;
     const Dim pitch = ceil_div(length_, capacity) * decide_min(values_.shape.back(), capacity);
     const TensorType runs_type{number_type_, {rows_ * pitch * 2}};
     View runs = schedule_.add_scratch(runs_type, {0});
     View spare = merges > 1 ? schedule_.add_scratch(runs_type, {0}) : runs;
-    std::vector<Launch> launches{sort_pieces(&runs)};
+    std::vector<Launch> launches{start_runs(&runs)};
     for (int level = 0; level < merges; ++level) {
       launches.emplace_back(merge_runs(runs, spare, pitch, level, merges));
       std::swap(runs, spare);
@@ -85,14 +88,23 @@ struct Sort {{
   }
 
   /// Without `runs`, each row is one piece.
-  Kernel sort_pieces(const View* runs) const {
+  Kernel start_runs(const View* runs) const {
     KernelWriter writer(schedule_);
+    const std::string members =
+        accessor("runs_out", runs != nullptr ? writer.pointer(*runs) : "static_cast<Number*>(nullptr)");
+    const Dim& keep = values_.shape.back();
+    // Each lane holds one of the picked entries, and should have several of its own to offer.
+    const bool picks_few = keep.is_constant() && keep.sample() <= 32 && length_.sample() >= 4 * wave_size_;
+    if (!picks_few) return sort_pieces(writer, members);
+    return with_grid(finish(writer, members, select_threads, "select_from_pieces"), select_threads,
+                     ceil_div(rows_ * ceil_div(length_, capacity), select_threads / wave_size_));
+  }
+
+  Kernel sort_pieces(KernelWriter& writer, std::string members) const {
     const LateSize span_bits = [length = length_](Bindings bindings) {
       return span_bits_for(length.evaluate(bindings));
     };
-    std::string members = accessor("span_bits", writer.argument(span_bits));
-    members +=
-        accessor("runs_out", runs != nullptr ? writer.pointer(*runs) : "static_cast<Number*>(nullptr)");
+    members += accessor("span_bits", writer.argument(span_bits));
     Kernel kernel = finish(writer, members, piece_threads, "sort_pieces");
     kernel.shared_bytes = capacity * 2 * static_cast<int>(size_of(number_type_));
     kernel.grid = [rows = rows_, length = length_, span_bits](Bindings bindings) {
@@ -121,6 +133,7 @@ struct Sort {{
   }
 
   Schedule& schedule_;
+  int wave_size_;
   const View& input_;
   const View& values_;
   const View& indices_;
@@ -133,9 +146,9 @@ struct Sort {{
 
 }  // namespace
 
-std::vector<Launch> sort_launches(Schedule& schedule, const View& input, const View& values,
+std::vector<Launch> sort_launches(const StepRequest& request, const View& input, const View& values,
                                   const View& indices, bool descending) {
-  return SortWriter(schedule, input, values, indices, descending).launches();
+  return SortWriter(request, input, values, indices, descending).launches();
 }
 
 }  // namespace ingot::gpu
