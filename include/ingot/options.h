@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,12 +13,14 @@
 
 namespace ingot {
 
-enum class Precision : std::uint8_t { fp32, tf32, fp16, bf16 };
+enum class Precision : std::uint8_t { fp32, tf32, fp16, bf16, int8, fp8 };
 enum class Tune : std::uint8_t { none, quick, exhaustive };
 /// Ingot's kernels for any GPU, its kernels for one architecture, and the vendor's libraries.
 enum class KernelFamily : std::uint8_t { portable, native, vendor };
 /// `straight` replays everything but loops.
 enum class Replay : std::uint8_t { off, straight, all };
+
+struct Quantization;
 
 struct Options {
   /// "auto", "ref", "cpu" or "cuda". With a chip, as in "cuda:sm_90", it compiles for a device that is
@@ -27,6 +30,8 @@ struct Options {
   /// For CPU work. By default, one for each processor that the process may use.
   std::optional<int> threads;
   Precision precision = Precision::fp32;
+  /// For int8 and fp8: the samples and the error budget. See ingot/quantize.h.
+  std::shared_ptr<const Quantization> quantization;
   /// Shell patterns for the names of nodes that keep their precision.
   std::vector<std::string> keep_float;
   /// Inputs and outputs keep the model's types unless named here.

@@ -100,6 +100,17 @@ Replacement fold_constants(Builder& b, Value value) {
   return is_worth_folding(value) ? folded(b, value) : std::nullopt;
 }
 
+Replacement fold_all_but_weights(Builder& b, Value value) {
+  const bool is_weights =
+      value.as<op::Dequantize>() && value.rank() > 1 && bits_of(value.input(0).dtype()) == 8;
+  return is_weights ? std::nullopt : fold_constants(b, value);
+}
+
+// Weights that a model quantizes itself shrink, however large they are.
+Replacement fold_quantize(Builder& b, Value value) {
+  return value.as<op::Quantize>() && value.node->is_constant ? folded(b, value) : std::nullopt;
+}
+
 // A convolution's weights are packed for its kernel, which can be done ahead of time only to a constant.
 Replacement fold_quantized_filters(Builder& b, Value conv) {
   if (!conv.as<op::Conv>()) return std::nullopt;
@@ -135,5 +146,7 @@ Replacement broadcast_repeats(Builder& b, Value value) {
 }  // namespace
 
 Rules folding_rules() { return {fold_constants, fold_quantized_filters, broadcast_repeats}; }
+
+Rules folding_rules_sparing_weights() { return {fold_all_but_weights, fold_quantize}; }
 
 }  // namespace ingot::opt

@@ -60,10 +60,9 @@ class Narrower {
 
 }  // namespace
 
-bool narrow(Graph& graph, const Options& options) {
-  if (options.precision != Precision::fp16 && options.precision != Precision::bf16) return false;
-  const DType type = options.precision == Precision::fp16 ? DType::f16 : DType::bf16;
-  const std::vector<bool> chosen = nodes_to_narrow(graph, type, options.keep_float);
+bool narrow(Graph& graph, DType type, std::span<const std::string> keep_float) {
+  if (type == DType::f32) return false;
+  const std::vector<bool> chosen = nodes_to_narrow(graph, type, keep_float);
   if (std::ranges::find(chosen, true) == chosen.end()) return false;
   {
     Narrower narrower(graph, type);

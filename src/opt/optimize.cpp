@@ -26,10 +26,21 @@ Rules joined(std::initializer_list<Rules> families) {
   return rules;
 }
 
+/// The type of the float work that 8 bits do not cover.
+DType narrow_type_for(Precision precision, const OptimizeGoals& goals) {
+  switch (precision) {
+    case Precision::fp16: return DType::f16;
+    case Precision::bf16: return DType::bf16;
+    case Precision::int8:
+    case Precision::fp8: return goals.beside_eight_bits;
+    default: return DType::f32;
+  }
+}
+
 std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
   using namespace opt;
-  const Rules basic =
-      joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(), product_rules()});
+  const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(),
+                              product_rules(), quantized_input_rules()});
   const auto applying = [&options, basic](const Rules& more) {
     return [&options, rules = joined({basic, more})](Graph& graph) {
       rewrite(graph, rules, options.keep_float);
@@ -39,15 +50,32 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
   const auto then_simplifying = [simplify = applying({})](std::function<bool(Graph&)> change) {
     return [simplify, change](Graph& graph) { return change(graph) && simplify(graph); };
   };
+  const auto if_quantized = [&options](Rules rules) {
+    return [&options, rules](Graph& graph) {
+      const auto is_coded = [](const std::unique_ptr<Node>& node) {
+        return node->as<op::Quantize>() || node->as<op::Dequantize>();
+      };
+      if (rules.empty() || std::ranges::none_of(graph.nodes(), is_coded)) return false;
+      rewrite(graph, rules, options.keep_float);
+      return true;
+    };
+  };
+  const DType narrow_type = narrow_type_for(options.precision, goals);
+  const bool is_exact = options.precision == Precision::fp32 || options.precision == Precision::tf32;
   return {
+      {"eight_bits", if_quantized(joined({view_rules(), folding_rules_sparing_weights(),
+                                          quantized_rules(goals.fp8_products)}))},
       {"simplify", applying({})},
       {"recognise", applying(joined({function_rules(), attention_rules(), attention_operand_rules()}))},
       {"fold_scales", applying(affine_rules())},
       {"reciprocals", multiply_by_reciprocals},
-      {"narrow", then_simplifying([&](Graph& graph) { return narrow(graph, options); })},
+      {"narrow", then_simplifying([&options, narrow_type](Graph& graph) {
+         return narrow(graph, narrow_type, options.keep_float);
+       })},
       {"join_siblings", then_simplifying(join_siblings)},
       {"align",
        then_simplifying([&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); })},
+      {"quick_quantize", if_quantized(is_exact ? Rules() : quick_quantize_rules())},
   };
 }
 

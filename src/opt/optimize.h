@@ -10,6 +10,10 @@ struct OptimizeGoals {
   /// Matrix kernels want their reduced axis to come in multiples of this many bytes. 0 leaves narrow
   /// convolutions, such as an RGB stem, as they are.
   int matrix_alignment = 0;
+  /// Whether products of 8-bit floats are fast. If not, the same values are multiplied in a wider type.
+  bool fp8_products = false;
+  /// In a model compiled for int8 or fp8, the type of the work that stays in floats.
+  DType beside_eight_bits = DType::f32;
 };
 
 /// Runs every pass over the graph and its subgraphs, narrowing it as `options.precision` asks, and leaves it

@@ -10,8 +10,8 @@ namespace ingot::opt {
 /// x / c becomes x * (1 / c), except where the last bit could decide an integer.
 bool multiply_by_reciprocals(Graph& graph);
 
-/// Turns float32 work into 16-bit work, if `options.precision` asks for it.
-bool narrow(Graph& graph, const Options& options);
+/// Turns float32 work into work in `type`, but for the nodes whose names match `keep_float`.
+bool narrow(Graph& graph, DType type, std::span<const std::string> keep_float);
 
 /// Joins products of one input with constant weights into one product that is then sliced.
 bool join_siblings(Graph& graph);

@@ -22,12 +22,18 @@ bool is_product(const Node& node) {
          node.as<op::MatMul4Bit>();
 }
 
+/// An 8-bit product, perhaps less what its zero points add.
+bool is_product_of_bytes(Value value) {
+  for (int terms = 0; terms < 2 && value.is(Fn::sub); ++terms) value = value.input(0);
+  return is_product(*value.node) && size_of(value.input(0).dtype()) == 1;
+}
+
 /// Whether precision asked of the node's result is not asked of its operands.
 bool absorbs_error(const Node& node) {
   // Products this short transform coordinates.
   constexpr std::int64_t longest_transform = 4;
   if (node.as<op::MatMul>()) return !is_at_most(node.inputs[0].dim(-1), longest_transform);
-  return is_product(node) || node.as<op::Normalize>();
+  return is_product(node) || node.as<op::Normalize>() || node.as<op::Quantize>();
 }
 
 bool magnifies_error(const Node& node) {
@@ -39,8 +45,8 @@ bool magnifies_error(const Node& node) {
 
 /// Whether the node's types are tied to something outside it.
 bool has_fixed_types(const Node& node) {
-  return node.as<op::Cast>() || node.as<op::Dequantize>() || binds_symbols(node.op) ||
-         !subgraphs(node.op).empty();
+  return node.as<op::Cast>() || node.as<op::Quantize>() || node.as<op::Dequantize>() ||
+         binds_symbols(node.op) || !subgraphs(node.op).empty();
 }
 
 /// A sum or a product of so many elements that it may leave float16's range.
@@ -66,6 +72,14 @@ bool is_power(const Node& node) {
          (applies_any(node, {Fn::mul}) && node.inputs[0] == node.inputs[1]);
 }
 
+/// Whether the node turns the sums of an 8-bit product into real values.
+bool scales_sums(const Node& node) {
+  if (!applies_any(node, {Fn::mul})) return false;
+  const Value sums = node.inputs[0];
+  return sums.as<op::Cast>() ? sums.input(0).dtype() == DType::i32 && is_product_of_bytes(sums.input(0))
+                             : is_product_of_bytes(sums);
+}
+
 /// What a float32 value becomes.
 enum class Width : std::uint8_t {
   /// Not float32.
@@ -75,6 +89,8 @@ enum class Width : std::uint8_t {
   narrow,
   /// Stays float32 because nothing is gained by casting it yet.
   wide,
+  /// Stays float32 while it is in an 8-bit product's epilogue, and is narrow once it has to be stored.
+  pending,
   /// Stays float32, and may not fit the narrow type's range or digits, so the work that reads it stays too.
   extreme,
 };
@@ -123,6 +139,7 @@ class Analysis {
     if (node.as<op::Constant>()) return Width::either;
     if (is_view(node.op)) {
       const Width width = width_of(node.inputs[0]);
+      if (width == Width::pending) return exact_[node.id] ? Width::wide : Width::narrow;
       // With the cast before the view, a product can give its result unrounded.
       if (width == Width::narrow && exact_[node.id] && node.uses == 1) return Width::wide;
       return width == Width::either && !constant_of(view_chain(node.inputs[0]).source) ? Width::wide : width;
@@ -134,11 +151,17 @@ class Analysis {
       const bool stays = node.inputs[0].dtype() != DType::f32 || (exact_[node.id] && !absorbs_error(node));
       return stays ? Width::wide : Width::narrow;
     }
+    if (scales_sums(node)) return Width::pending;
     if (is_long_reduction(node) || (summed_[node.id] && is_power(node)) || reads_extreme_constant(node)) {
       return Width::extreme;
     }
     if (reads(node, Width::extreme)) return restores_range(node) ? Width::wide : Width::extreme;
     if (exact_[node.id] && !absorbs_error(node)) return Width::wide;
+    if (reads(node, Width::pending)) {
+      return node.uses == 1 && applies_any(node, {Fn::add, Fn::sub, Fn::mul, Fn::min, Fn::max})
+                 ? Width::pending
+                 : Width::narrow;
+    }
     const bool reads_table = node.as<op::Gather>() && reads(node, Width::either);
     return reads_table || reads(node, Width::narrow) ? Width::narrow : Width::wide;
   }
@@ -203,7 +226,7 @@ std::vector<bool> needs_every_bit(const Graph& graph) {
   std::vector<bool> exact(graph.nodes().size());
   for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
     const Node& node = **entry;
-    if (node.as<op::Dequantize>()) exact[node.inputs[1].node->id] = true;
+    if (node.as<op::Quantize>() || node.as<op::Dequantize>()) exact[node.inputs[1].node->id] = true;
     if (magnifies_error(node)) exact[node.id] = true;
     if (!exact[node.id] || absorbs_error(node)) continue;
     for (const Value& input : node.inputs) exact[input.node->id] = true;

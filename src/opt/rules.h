@@ -9,6 +9,14 @@ namespace ingot::opt {
 Rules view_rules();
 /// Computes what follows from constants.
 Rules folding_rules();
+/// The same, but leaves 8-bit weights for `quantized_rules` to find.
+Rules folding_rules_sparing_weights();
+/// Keeps quantized values in 8 bits through views, concats and maxima, and multiplies them so.
+Rules quantized_rules(bool fp8_products);
+/// Quantizes a graph input in the pass that pads it.
+Rules quantized_input_rules();
+/// Spares Quantize its division, where the last bit does not matter.
+Rules quick_quantize_rules();
 /// Identities of arithmetic, logic and casts.
 Rules algebra_rules();
 /// Simplifies Gather, CheckIndex, Concat and Pad.

@@ -10,7 +10,8 @@ namespace {
 /// A product with constant weights, and the steps after it that only lead to one another.
 struct Sibling {
   Value product;
-  /// One for each channel, or empty.
+  /// One for each channel, or empty. Only an 8-bit product has a scale, which makes its sums float32.
+  std::vector<double> scale;
   std::vector<double> bias;
   /// Functions of the step before and of numbers.
   std::vector<Value> activation;
@@ -30,6 +31,7 @@ bool has_constant_weights(const Node& node) {
 
 /// Whether `step` applies a function to `x` alone, or to `x` and then a number.
 bool is_activation_of(Value step, Value x) {
+  if (step.as<op::Cast>()) return is_float(x.dtype()) && size_of(step.dtype()) == 2;
   return step.as<op::Elementwise>() && step.input(0) == x && step.dtype() == x.dtype() &&
          (step.node->inputs.size() == 1 || (step.node->inputs.size() == 2 && scalar_of(step.input(1))));
 }
@@ -42,7 +44,7 @@ bool are_alike(const Sibling& a, const Sibling& b) {
            (x.node->inputs.size() == 1 || scalar_of(x.input(1)) == scalar_of(y.input(1)));
   };
   return a.product.node->op == b.product.node->op &&
-         a.product.input(1).dtype() == b.product.input(1).dtype() &&
+         a.product.input(1).dtype() == b.product.input(1).dtype() && a.scale.empty() == b.scale.empty() &&
          (a.channels() % vector_channels == 0) == (b.channels() % vector_channels == 0) &&
          std::ranges::equal(a.activation, b.activation, same_step);
 }
@@ -70,11 +72,21 @@ class Joiner {
  private:
   Value user_of(Value value) const { return sole_user_[value.node->id]; }
 
+  void take_scale(Sibling& sibling) const {
+    const Value sums = is_integer(sibling.product.dtype()) ? user_of(sibling.product) : sibling.product;
+    if (!sums || sums.dtype() != DType::f32 || (sums != sibling.product && !sums.as<op::Cast>())) return;
+    const Value scaled = user_of(sums);
+    if (!scaled || !scaled.is(Fn::mul) || scaled.input(0) != sums) return;
+    sibling.scale = channel_values(scaled.input(1), sibling.axis()).value_or(std::vector<double>());
+    if (!sibling.scale.empty()) sibling.end = scaled;
+  }
+
   Sibling with_epilogue(Value product) const {
-    Sibling sibling{product, {}, {}, product};
+    Sibling sibling{.product = product, .end = product};
+    if (size_of(product.input(0).dtype()) == 1) take_scale(sibling);
     // Doubles hold any float's bias, but not every integer's.
-    if (const Value sum = user_of(product);
-        sum && sum.is(Fn::add) && sum.input(0) == product && is_float(sum.dtype())) {
+    if (const Value sum = user_of(sibling.end);
+        sum && sum.is(Fn::add) && sum.input(0) == sibling.end && is_float(sum.dtype())) {
       if (const auto bias = channel_values(sum.input(1), sibling.axis())) {
         sibling.bias = *bias;
         sibling.end = sum;
@@ -91,7 +103,9 @@ class Joiner {
   bool would_lose_fusion(const Sibling& sibling) const {
     constexpr std::int64_t most_elements_reread = 1 << 18;
     const Value user = user_of(sibling.end);
-    return user && (user.as<op::Elementwise>() || user.as<op::Cast>()) &&
+    const bool is_eight_bits = size_of(sibling.product.input(0).dtype()) == 1;
+    if (is_eight_bits && (sibling.scale.empty() || (user && user.as<op::Quantize>()))) return true;
+    return user && (user.as<op::Elementwise>() || user.as<op::Cast>() || user.as<op::Quantize>()) &&
            sibling.end.type().elements().sample() > most_elements_reread;
   }
 
@@ -120,21 +134,28 @@ class Joiner {
   void join(const std::vector<Sibling>& family) {
     const Sibling& first = family[0];
     std::vector<Value> weights;
+    std::vector<double> scale;
     std::vector<double> bias;
     std::int64_t channels = 0;
     for (const Sibling& sibling : family) {
       weights.push_back(sibling.product.input(1));
+      scale.insert(scale.end(), sibling.scale.begin(), sibling.scale.end());
       bias.insert(bias.end(), sibling.bias.begin(), sibling.bias.end());
       bias.resize(channels += sibling.channels());
     }
     b_.set_origin(first.product.node->origin);
     const Value all_weights = b_.concat(std::move(weights), first.product.as<op::Conv>() ? 0 : 1);
     Value all = b_.emit(first.product.node->op, {first.product.input(0), all_weights});
+    if (!scale.empty()) {
+      all = b_.cast(all, DType::f32);
+      all = b_.mul(all, channel_constant(b_, scale, all.type(), first.axis()));
+    }
     // Simplification drops this again if it is all zeros.
     all = b_.add(all, channel_constant(b_, bias, all.type(), first.axis()));
     for (const Value& step : first.activation) {
-      const Fn fn = step.as<op::Elementwise>()->fn;
-      all = arity(fn) == 1 ? b_.map(fn, all) : b_.map(fn, all, unbroadcast(step.input(1)));
+      all = step.node->inputs.size() == 1
+                ? b_.emit(step.node->op, {all})
+                : b_.map(step.as<op::Elementwise>()->fn, all, unbroadcast(step.input(1)));
     }
     std::int64_t start = 0;
     for (const Sibling& sibling : family) {

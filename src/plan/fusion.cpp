@@ -147,9 +147,21 @@ class Grouping {
     return link;
   }
 
+  /// Such a cast is better inlined in the reduction, which then reads fewer bytes.
+  bool only_widens_for_a_reduction(const Node& node) const {
+    const bool widens = (node.as<op::Cast>() || node.as<op::Dequantize>()) &&
+                        size_of(node.types[0].dtype) > size_of(node.inputs[0].dtype());
+    return widens && node.uses == 1 && last_user_[node.id] != nullptr &&
+           reduced_axes_of(*last_user_[node.id]) &&
+           !fusion_.groups[fusion_.roles[node.id].group].reduced_axes;
+  }
+
   bool join_group(const Node& node, Role& role) {
     const std::optional<std::vector<int>> axes = reduced_axes_of(node);
     if (role.group < 0 || reads_at_other_points(node, 0) || (!is_pointwise(node) && !axes)) return false;
+    // Codes that are stored in any case are cheaper to read again than their values are to store.
+    if (node.as<op::Dequantize>() && node.inputs[0].node->uses > 1) return false;
+    if (only_widens_for_a_reduction(node)) return false;
     Group& group = fusion_.groups[role.group];
     const bool is_open = group.reduced_axes || takes_epilogue(*group.members[0]);
     if (!is_open || std::ssize(group.members) >= most_nodes_per_step) return false;
@@ -225,7 +237,7 @@ class Inlining {
     for (int depth = 0; depth < deepest && (step->as<op::Cast>() || step->as<op::CheckIndex>()); ++depth) {
       step = fusion_.source(step->inputs[0]).node;
     }
-    return is_generator(*step) || step->as<op::Input>();
+    return is_generator(*step) || step->as<op::Input>() || step->as<op::Dequantize>();
   }
 
   void visit(const Node& node) {

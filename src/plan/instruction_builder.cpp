@@ -68,14 +68,38 @@ int InstructionBuilder::compute(const Node& node, const std::vector<int>& operan
       {.kind = Kind::check_index, .dtype = DType::i64, .operands = {x, limit}, .origin = node.origin});
 }
 
+bool InstructionBuilder::is_literal(int value, double number) const {
+  const Instruction& instruction = fused_.instructions[value];
+  return instruction.kind == Kind::literal && instruction.value.to_doubles()[0] == number;
+}
+
+int InstructionBuilder::rounded_to_byte(int quotient, int zero) {
+  // Adding this leaves the nearest integer in a float's low bits, at the speed of an addition.
+  constexpr double rounder = 0x1.8p23;
+  const DType to = type_of(zero);
+  const double shift = fused_.instructions[zero].value.to_doubles()[0];
+  const int raised = map(Fn::max, {quotient, literal(DType::f32, lowest_value(to) - shift)});
+  const int clamped = map(Fn::min, {raised, literal(DType::f32, largest_value(to) - shift)});
+  const int sum = map(Fn::add, {clamped, literal(DType::f32, rounder)});
+  const int bits = append({.kind = Kind::bitcast, .dtype = DType::i32, .operands = {sum}});
+  return cast(shift == 0 ? bits : map(Fn::add, {bits, literal(DType::i32, shift)}), to);
+}
+
 int InstructionBuilder::quantize(const op::Quantize& quantize, int x, int scale, int zero) {
   const DType to = type_of(zero);
   const DType narrow = type_of(x);
   const DType wide = bits_of(to) > 16 ? DType::f64 : working_type(narrow);
+  int quotient = cast(x, working_type(narrow));
+  if (!is_literal(scale, 1)) quotient = map(Fn::div, {quotient, cast(scale, working_type(narrow))});
   // The quotient is rounded to x's type, as it would be if that division stood alone.
-  const int exact = map(Fn::div, {cast(x, working_type(narrow)), cast(scale, working_type(narrow))});
-  const int quotient = cast(cast(exact, narrow), wide);
-  if (is_float(to)) return cast(map(Fn::add, {quotient, cast(zero, wide)}), to, quantize.saturate);
+  quotient = cast(cast(quotient, narrow), wide);
+  if (is_float(to))
+    return cast(is_literal(zero, 0) ? quotient : map(Fn::add, {quotient, cast(zero, wide)}), to,
+                quantize.saturate);
+  if (bits_of(to) == 8 && wide == DType::f32 && is_literal(scale, 1) &&
+      fused_.instructions[zero].kind == Kind::literal) {
+    return rounded_to_byte(quotient, zero);
+  }
   const int sum = map(Fn::add, {map(Fn::round, {quotient}), cast(zero, wide)});
   const int raised = map(Fn::max, {sum, literal(wide, lowest_value(to))});
   return cast(map(Fn::min, {raised, literal(wide, largest_value(to))}), to);
@@ -84,7 +108,8 @@ int InstructionBuilder::quantize(const op::Quantize& quantize, int x, int scale,
 int InstructionBuilder::dequantize(int q, int scale, int zero) {
   const DType wide = working_type(type_of(scale));
   const DType exact = is_integer(type_of(q)) && bits_of(type_of(q)) > 16 ? DType::i64 : wide;
-  const int centered = cast(map(Fn::sub, {cast(q, exact), cast(zero, exact)}), wide);
+  const int centered =
+      is_literal(zero, 0) ? cast(q, wide) : cast(map(Fn::sub, {cast(q, exact), cast(zero, exact)}), wide);
   return cast(map(Fn::mul, {centered, cast(scale, wide)}), type_of(scale));
 }
 

@@ -25,6 +25,8 @@ class InstructionBuilder {
 
  private:
   DType type_of(int value) const { return fused_.instructions[value].dtype; }
+  bool is_literal(int value, double number) const;
+  int rounded_to_byte(int quotient, int zero);
   int reduce(Combine combine, int value);
   int quantize(const op::Quantize& quantize, int x, int scale, int zero);
   int dequantize(int q, int scale, int zero);

@@ -48,6 +48,8 @@ std::string GpuTarget::description() const {
 std::optional<OptimizeGoals> GpuTarget::goals() const {
   OptimizeGoals goals;
   goals.matrix_alignment = 16;
+  goals.fp8_products = session_->chip().matrix_fp8;
+  goals.beside_eight_bits = DType::f16;
   return goals;
 }
 

@@ -233,8 +233,8 @@ TEST_F(Simplify, EachPassIsDumped) {
   options.dump = std::filesystem::path(::testing::TempDir()) / "ingot_optimiser_dump";
   const Value x = input({2});
   optimised({b.mul(x, b.map(Fn::sigmoid, x))});
-  EXPECT_NE(read_file(options.dump / "pass1_simplify.txt").find("sigmoid"), std::string::npos);
-  EXPECT_NE(read_file(options.dump / "pass2_recognise.txt").find("silu"), std::string::npos);
+  EXPECT_NE(read_file(options.dump / "pass2_simplify.txt").find("sigmoid"), std::string::npos);
+  EXPECT_NE(read_file(options.dump / "pass3_recognise.txt").find("silu"), std::string::npos);
   std::filesystem::remove_all(options.dump);
 }
 

@@ -56,7 +56,9 @@ struct NarrowInteger {
 };
 
 // clang-format off
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ < 890
 template <> struct Element<f8e4m3fn> : NarrowFloat<f8e4m3fn, 4, 3, 7, Specials::nan_all_ones> {};
+#endif
 template <> struct Element<f8e4m3fnuz> : NarrowFloat<f8e4m3fnuz, 4, 3, 8, Specials::nan_sign_only> {};
 template <> struct Element<f8e5m2> : NarrowFloat<f8e5m2, 5, 2, 15, Specials::ieee> {};
 template <> struct Element<f8e5m2fnuz> : NarrowFloat<f8e5m2fnuz, 5, 2, 16, Specials::nan_sign_only> {};
@@ -68,6 +70,26 @@ template <> struct Element<u4> : NarrowInteger<u4, u8, 4> {};
 template <> struct Element<i2> : NarrowInteger<i2, i8, 2> {};
 template <> struct Element<u2> : NarrowInteger<u2, u8, 2> {};
 // clang-format on
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+template <>
+struct Element<f8e4m3fn> {
+  using Value = float;
+
+  static INGOT_DEVICE float decode(f8e4m3fn x) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16{x.bits}));
+    return half_bits_to_float(static_cast<u16>(halves));
+  }
+
+  /// The instruction saturates, so what would round past the largest value is made NaN first.
+  static INGOT_DEVICE f8e4m3fn encode(float x) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(fabsf(x) > 464.0F ? not_a_number : x));
+    return {static_cast<u8>(pair)};
+  }
+};
+#endif
 
 /// A bare exponent, which rounds up.
 template <>
