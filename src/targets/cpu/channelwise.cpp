@@ -58,46 +58,103 @@ class Channelwise final : public Kernel {
   View held_weights_;
 };
 
+/// One thread's part in a fold.
+class Folder {
+ public:
+  Folder(const WindowFold& fold, const Placement& placement)
+      : fold_(fold),
+        held_(held_type(fold.dtype)),
+        width_(std::min(fold.channels, widest_tile)),
+        runner_(fold.epilogue, placement, width_),
+        sums_{held_, working_memory(Purpose::sums, largest_tile * size_of(held_)), width_},
+        room_{held_, working_memory(Purpose::rows, largest_tile * size_of(held_)), width_},
+        add_tap_(fold.weights != nullptr ? find_multiply_add(fold.routines, held_)
+                                         : find_map(fold.routines, function_of(fold.combine), held_)) {
+    fill_with_identity(fold.combine, fold.dtype, &identity_, 1);
+  }
+
+  void run(std::int64_t begin, std::int64_t end) {
+    for (std::int64_t pixel = begin; pixel < end;) {
+      const Window::Line line = fold_.window.line(pixel, std::min(end, pixel + largest_tile / width_));
+      reaches_.clear();
+      for (std::int64_t tap = 0; tap < fold_.window.taps(); ++tap) {
+        if (const Window::Reach reach = fold_.window.reach(line, tap); reach.count > 0)
+          reaches_.emplace_back(tap, reach);
+      }
+      for (std::int64_t channel = 0; channel < fold_.channels; channel += width_) {
+        const std::int64_t count = std::min(width_, fold_.channels - channel);
+        if (fits_registers(count)) {
+          sum_in_registers(line.count, channel, count);
+        } else {
+          fold_tap_by_tap(line.count, channel, count);
+        }
+        runner_.run(sums_, pixel, line.count, channel, count);
+      }
+      pixel += line.count;
+    }
+  }
+
+ private:
+  static constexpr std::int64_t widest_tile = 128;
+  static constexpr std::int64_t largest_tile = 4096;
+
+  bool fits_registers(std::int64_t channels) const {
+    if (fold_.weights == nullptr || channels < fold_.routines.lanes || reaches_.empty()) return false;
+    const Window::Reach& reach = reaches_.front().second;
+    return reach.input.dtype == DType::f32 && reach.input.column_stride == 1 && reach.step == 1;
+  }
+
+  /// Takes each run of pixels that the same taps reach.
+  void sum_in_registers(std::int64_t pixels, std::int64_t channel, std::int64_t count) {
+    const std::int64_t stride = reaches_.front().second.input.row_stride;
+    for (std::int64_t first = 0, end = 0; first < pixels; first = end) {
+      end = pixels;
+      taps_.clear();
+      for (const auto& [tap, reach] : reaches_) {
+        if (first >= reach.first + reach.count) continue;
+        end = std::min(end, first < reach.first ? reach.first : reach.first + reach.count);
+        if (first < reach.first) continue;
+        taps_.push_back({static_cast<float*>(reach.input.data) + (first - reach.first) * stride + channel,
+                         static_cast<float*>(fold_.weights) + tap * fold_.channels + channel});
+      }
+      fold_.routines.weigh_taps({taps_.data(), std::ssize(taps_), stride,
+                                 static_cast<float*>(sums_.data) + first * width_, width_, end - first,
+                                 count});
+    }
+  }
+
+  void fold_tap_by_tap(std::int64_t pixels, std::int64_t channel, std::int64_t count) const {
+    fill(held_, sums_.data, pixels * width_, &identity_);
+    for (const auto& [tap, reach] : reaches_) {
+      const Matrix terms =
+          rows_of(reach.input, {0, reach.count, channel + tap * fold_.channels_per_tap, count}, room_);
+      const Block reached{sums_.from(reach.first, 0).data, reach.step * width_};
+      const Block factors{
+          fold_.weights != nullptr ? advance(fold_.weights, held_, tap * fold_.channels + channel) : nullptr};
+      add_tap_({{reached, {terms.data, terms.row_stride}, factors}, reached, reach.count, count});
+    }
+  }
+
+  const WindowFold& fold_;
+  DType held_;
+  std::int64_t width_;
+  Epilogue::Runner runner_;
+  Matrix sums_;
+  Matrix room_;
+  Map add_tap_;
+  std::uint64_t identity_ = 0;
+  /// The present line's, by tap.
+  std::vector<std::pair<std::int64_t, Window::Reach>> reaches_;
+  std::vector<Tap> taps_;
+};
+
 }  // namespace
 
 void WindowFold::run(const Frame& frame) const {
-  const DType held = held_type(dtype);
-  const Map add_tap =
-      weights != nullptr ? find_multiply_add(routines, held) : find_map(routines, function_of(combine), held);
   const Placement placement = epilogue.place(frame);
-  const std::int64_t width = std::min(channels, tile_elements / 8);
-  const std::int64_t height = tile_elements / width;
-  const std::int64_t tile_bytes = tile_elements * size_of(held);
-
-  constexpr std::int64_t terms_per_task = 1 << 15;
-  parallel_for(
-      window.pixels(), divide_up(terms_per_task, channels * window.taps()),
-      [&](std::int64_t begin, std::int64_t end) {
-        Epilogue::Runner runner(epilogue, placement, width);
-        const Matrix sums{held, working_memory(Purpose::sums, tile_bytes), width};
-        const Matrix room{held, working_memory(Purpose::rows, tile_bytes), width};
-        fill_with_identity(combine, dtype, room.data, 1);
-        const std::uint64_t identity = *static_cast<std::uint64_t*>(room.data);
-        for (std::int64_t pixel = begin; pixel < end;) {
-          const Window::Line line = window.line(pixel, std::min(end, pixel + height));
-          for (std::int64_t channel = 0; channel < channels; channel += width) {
-            const std::int64_t count = std::min(width, channels - channel);
-            fill(held, sums.data, line.count * width, &identity);
-            for (std::int64_t tap = 0; tap < window.taps(); ++tap) {
-              const Window::Reach reach = window.reach(line, tap);
-              if (reach.count == 0) continue;
-              const Matrix terms =
-                  rows_of(reach.input, {0, reach.count, channel + tap * channels_per_tap, count}, room);
-              const Block reached{sums.from(reach.first, 0).data, reach.step * width};
-              const Block factors{weights != nullptr ? advance(weights, held, tap * channels + channel)
-                                                     : nullptr};
-              add_tap({{reached, {terms.data, terms.row_stride}, factors}, reached, reach.count, count});
-            }
-            runner.run(sums, pixel, line.count, channel, count);
-          }
-          pixel += line.count;
-        }
-      });
+  constexpr std::int64_t terms_per_task = 1 << 16;
+  parallel_for(window.pixels(), divide_up(terms_per_task, channels * window.taps()),
+               [&](std::int64_t begin, std::int64_t end) { Folder(*this, placement).run(begin, end); });
 }
 
 std::unique_ptr<Kernel> make_channelwise(Workshop& shop, Step& step) {

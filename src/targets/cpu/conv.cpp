@@ -77,10 +77,34 @@ struct Groups {
   Dim taps;
 };
 
+/// How many neighbouring groups to treat as one, so that their outputs fill a panel.
+std::int64_t groups_to_join(const Groups& groups, const Arithmetic& arithmetic) {
+  std::int64_t joined = 1;
+  while (groups.count % (2 * joined) == 0 &&
+         2 * joined * groups.outputs.sample() <= std::max(arithmetic.lanes, 16))
+    joined *= 2;
+  return joined;
+}
+
+/// Weights [groups, taps * inputs, outputs] for groups that are `joined` times as large, with zeros between
+/// the parts.
+Tensor block_diagonal(const Tensor& weights, const Groups& groups, std::int64_t joined) {
+  const std::int64_t taps = groups.taps.sample();
+  const std::int64_t inputs = groups.inputs.sample();
+  const std::int64_t outputs = groups.outputs.sample();
+  const std::int64_t row = joined * outputs;
+  const Extents shape{groups.count / joined, joined, taps, inputs, outputs};
+  Tensor result = Tensor::zeros(weights.dtype(), {groups.count / joined, taps * joined * inputs, row});
+  const Extents& from = weights.strides();
+  copy(weights.strided(shape, {joined * from[0], from[0], inputs * from[1], from[1], from[2]}),
+       result.strided(shape, {result.strides()[0], inputs * row + outputs, joined * inputs * row, row, 1}));
+  return result;
+}
+
 /// A product of patches, gathered a block at a time, with the weights.
 class Conv final : public Kernel {
  public:
-  Conv(Workshop& shop, const Step& step)
+  Conv(Workshop& shop, const Step& step, bool join_groups)
       : x_(step.inputs[0]),
         axes_(std::get<op::Conv>(*step.op).window),
         groups_(step),
@@ -88,13 +112,18 @@ class Conv final : public Kernel {
         epilogue_(step.fused, 1, shop.routines) {
     const View& w = step.inputs[1];
     const Dim depth = groups_.taps * groups_.inputs;
-    weights_ = make_panels(shop,
-                           {w.buffer,
-                            w.dtype,
-                            {groups_.count, depth, groups_.outputs},
-                            {groups_.outputs * depth, 1, depth},
-                            w.offset},
-                           arithmetic_);
+    const View matrices{w.buffer,
+                        w.dtype,
+                        {groups_.count, depth, groups_.outputs},
+                        {groups_.outputs * depth, 1, depth},
+                        w.offset};
+    const std::int64_t joined = join_groups && shop.is_known(w) ? groups_to_join(groups_, arithmetic_) : 1;
+    weights_ = joined == 1
+                   ? make_panels(shop, matrices, arithmetic_)
+                   : make_panels(shop, block_diagonal(shop.take(matrices), groups_, joined), arithmetic_);
+    groups_.count /= joined;
+    groups_.inputs *= joined;
+    groups_.outputs *= joined;
   }
 
   std::string name() const override { return "convolution"; }
@@ -193,11 +222,11 @@ class TransposedConv final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step) {
+std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step, bool join_groups) {
   const Groups groups(step);
   if (groups.count > 1 && groups.inputs == 1 && groups.outputs == 1) return make_channelwise(shop, step);
   if (std::get<op::Conv>(*step.op).transposed) return std::make_unique<TransposedConv>(shop, step);
-  return std::make_unique<Conv>(shop, step);
+  return std::make_unique<Conv>(shop, step, join_groups);
 }
 
 }  // namespace ingot::cpu

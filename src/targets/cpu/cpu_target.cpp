@@ -67,7 +67,8 @@ std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& o
   }
   if (std::holds_alternative<op::MatMul>(*step.op)) return make_matmul(shop, step);
   if (std::holds_alternative<op::MatMul4Bit>(*step.op)) return make_matmul_4bit(shop, step);
-  if (std::holds_alternative<op::Conv>(*step.op)) return make_conv(shop, step);
+  if (std::holds_alternative<op::Conv>(*step.op))
+    return make_conv(shop, step, allows(options, KernelFamily::native));
   if (std::holds_alternative<op::Pool>(*step.op)) return make_channelwise(shop, step);
   if (std::holds_alternative<op::Attention>(*step.op)) return make_attention(shop, step);
   return make_ordered(shop, step);

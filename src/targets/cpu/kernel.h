@@ -66,7 +66,8 @@ struct Workshop {
 std::unique_ptr<Kernel> make_loop(const Workshop& shop, const Fused& fused);
 std::unique_ptr<Kernel> make_matmul(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_matmul_4bit(Workshop& shop, Step& step);
-std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step);
+/// With `join_groups`, narrow groups run several at a time, with zeros for the weights between them.
+std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step, bool join_groups);
 /// Null unless the step is a convolution that Winograd's method makes faster.
 std::unique_ptr<Kernel> make_winograd(Workshop& shop, Step& step);
 /// Null unless the step is a MatMul or a Conv for which oneDNN has a real kernel, with exact sums of

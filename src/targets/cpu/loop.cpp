@@ -75,7 +75,8 @@ Tiling tile_reduction(const Placement& placement, int kept_rank) {
                        ? kept_rank - 1
                        : longest_axis(placement, 0, kept_rank);
   const auto jumps = [&](int view) { return std::abs(placement.stride(view, reduced)) > 1; };
-  bool along_kept = shape[reduced] < short_axis && shape[kept] > shape[reduced];
+  // Each row ends with a sum across a vector's lanes, so even a row of a few vectors is better transposed.
+  bool along_kept = shape[reduced] < 2 * short_axis && shape[kept] > shape[reduced];
   for (int view = 0; view < std::ssize(placement.offsets) && !along_kept; ++view) {
     along_kept = jumps(view) && placement.stride(view, kept) == 1 && shape[kept] >= short_axis &&
                  adjacent_views(placement, reduced) < adjacent_views(placement, kept);

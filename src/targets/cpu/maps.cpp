@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
+#include <functional>
 #include <numbers>
+#include <numeric>
 #include <utility>
 
 #include "base/check.h"
@@ -49,8 +50,6 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 template <class T>
 Map library_map(Fn fn) {
   switch (fn) {
-    case Fn::expm1: return unary<T>([](double x) { return std::expm1(x); });
-    case Fn::log1p: return unary<T>([](double x) { return std::log1p(x); });
     case Fn::sin: return unary<T>([](T x) { return std::sin(x); });
     case Fn::cos: return unary<T>([](T x) { return std::cos(x); });
     case Fn::tan: return unary<T>([](double x) { return std::tan(x); });
@@ -81,6 +80,8 @@ Map double_map(Fn fn) {
     case Fn::rsqrt: return unary<T>([](T x) { return 1 / std::sqrt(x); });
     case Fn::exp: return unary<T>([](T x) { return std::exp(x); });
     case Fn::log: return unary<T>([](T x) { return std::log(x); });
+    case Fn::expm1: return unary<T>([](T x) { return std::expm1(x); });
+    case Fn::log1p: return unary<T>([](T x) { return std::log1p(x); });
     case Fn::tanh: return unary<T>([](T x) { return std::tanh(x); });
     case Fn::erf: return unary<T>([](T x) { return std::erf(x); });
     case Fn::sigmoid: return unary<T>([](T x) { return sigmoid(x); });
@@ -166,10 +167,40 @@ Map general_map(Fn fn) {
   }
 }
 
+template <class T>
+void reduce_plainly(Combine combine, const void* x, std::int64_t count, void* total) {
+  const auto fold = [&]<class U>(U, auto step) {
+    const auto* first = static_cast<const U*>(x);
+    *static_cast<U*>(total) = std::accumulate(first + 1, first + count, *first, step);
+  };
+  using Wrapping =
+      typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
+  switch (combine) {
+    case Combine::sum: return fold(Wrapping{}, std::plus());
+    case Combine::product: return fold(Wrapping{}, std::multiplies());
+    case Combine::min: return fold(T{}, [](T a, T b) { return b < a || std::isnan(b) ? b : a; });
+    case Combine::max: return fold(T{}, [](T a, T b) { return b > a || std::isnan(b) ? b : a; });
+  }
+}
+
 }  // namespace
 
+void reduce_run(const Routines& routines, Combine combine, DType held, const void* x, std::int64_t count,
+                void* total) {
+  switch (held) {
+    case DType::f32:
+      *static_cast<float*>(total) = routines.reduce(combine, static_cast<const float*>(x), count);
+      return;
+    case DType::f64: return reduce_plainly<double>(combine, x, count, total);
+    case DType::i32: return reduce_plainly<std::int32_t>(combine, x, count, total);
+    case DType::i64: return reduce_plainly<std::int64_t>(combine, x, count, total);
+    default: return reduce_plainly<std::uint64_t>(combine, x, count, total);
+  }
+}
+
 Map find_map(const Routines& routines, Fn fn, DType held) {
-  if (held == DType::f32 || (held == DType::i32 && fn == Fn::select)) {
+  if (held == DType::f32 ||
+      (held == DType::i32 && (fn == Fn::select || fn == Fn::bit_and || fn == Fn::bit_or))) {
     if (const Map map = routines.map(fn)) return map;
   }
   switch (held) {

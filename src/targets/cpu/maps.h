@@ -12,6 +12,10 @@ Map find_map(const Routines& routines, Fn fn, DType held);
 /// in[0] + in[1] * in[2].
 Map find_multiply_add(const Routines& routines, DType held);
 
+/// Combines one or more adjacent held elements into `total`, which may be the first of them.
+void reduce_run(const Routines& routines, Combine combine, DType held, const void* x, std::int64_t count,
+                void* total);
+
 /// Brings held integers into the range of `type`, as storing and loading them would.
 void wrap(DType type, void* held, std::int64_t count);
 

@@ -147,8 +147,11 @@ class Ordered final : public Kernel {
       std::vector<std::pair<std::uint64_t, std::int64_t>> entries(values.size());
       for (std::int64_t i = 0; i < std::ssize(values); ++i)
         entries[i] = {sort_key(wide, values[i]) ^ (descending ? ~0ULL : 0), i};
-      std::nth_element(entries.begin(), entries.begin() + keep, entries.end());
-      std::sort(entries.begin(), entries.begin() + keep);
+      if (16 * keep < std::ssize(entries)) {
+        std::partial_sort(entries.begin(), entries.begin() + keep, entries.end());
+      } else {
+        std::sort(entries.begin(), entries.end());
+      }
       const std::byte* source = advance(frame.data(in_[0]), type, row * std::ssize(values));
       std::byte* sorted = advance(frame.data(out_[0]), type, row * keep);
       std::int64_t* indices = frame.data<std::int64_t>(out_[1]) + row * keep;

@@ -153,7 +153,7 @@ Block TileRunner::gather(const Operation& operation) {
   for (std::int64_t row = 0; row < extent.rows; ++row) {
     Matrix from = source.from(row, 0);
     const Matrix to = raw.from(row, 0);
-    if (of_values.columns > 1) {
+    if (!index.repeats) {
       with_word(size_of(source.dtype), [&]<class Word>(Word) {
         for (std::int64_t i = 0; i < extent.columns; ++i) {
           const std::int64_t offset =
@@ -162,11 +162,19 @@ Block TileRunner::gather(const Operation& operation) {
           static_cast<Word*>(to.data)[i] = reads ? static_cast<const Word*>(from.data)[offset] : 0;
         }
       });
-    } else if (element<std::int32_t>(guard, row, 0) != 0) {
-      from.data = advance(from.data, from.dtype, element<std::int64_t>(index, row, 0) * index_stride);
-      copy_matrix(from, to, 1, extent.columns);
-    } else {
-      fill(to.dtype, to.data, extent.columns, &zero);
+      continue;
+    }
+    // Copies or clears each run of elements that the guard treats alike.
+    from.data = advance(from.data, from.dtype, element<std::int64_t>(index, row, 0) * index_stride);
+    const auto* reads = static_cast<const std::int32_t*>(guard.data) + row * guard.stride;
+    for (std::int64_t first = 0, end = 0; first < extent.columns; first = end) {
+      end = guard.repeats ? extent.columns
+                          : std::find(reads + first, reads + extent.columns, reads[first] ^ 1) - reads;
+      if (reads[first] != 0) {
+        copy_matrix(from.from(0, first), to.from(0, first), 1, end - first);
+      } else {
+        fill(to.dtype, to.from(0, first).data, end - first, &zero);
+      }
     }
   }
   if (raw.data != out.data) convert(raw.dtype, raw.data, operation.type, out.data, extent.count());
@@ -278,35 +286,26 @@ Block TileRunner::reduce(const Operation& operation) {
     copy_matrix(as_matrix(type, in), {type, spare_register(), columns}, rows, columns);
     in = {spare_register(), columns};
   }
-  // Combines `count` rows of `from` into one.
-  const auto fold_rows = [&](const Block& from, std::int64_t count, std::int64_t width, void* into) {
-    std::memmove(into, from.data, width * size_of(type));
-    operation.map({{{into}, {advance(from.data, type, from.stride), from.stride}}, {into}, count - 1, width});
+  const auto reduce_adjacent = [&](const void* first, std::int64_t count, void* total) {
+    reduce_run(program_.routines, instruction.combine, type, first, count, total);
   };
 
-  std::int64_t width = columns;
-  if (is_reduced(tiling_.column_axis)) {
-    const bool is_one_run = is_reduced(tiling_.row_axis) && in.stride == columns;
-    const std::int64_t runs = is_one_run ? 1 : rows;
-    const std::int64_t length = is_one_run ? rows * columns : columns;
-    for (std::int64_t run = 0; run < runs; ++run) {
-      void* first = advance(in.data, type, run * in.stride);
-      if (type == DType::f32) {
-        static_cast<float*>(out.data)[run] =
-            program_.routines.reduce(instruction.combine, static_cast<float*>(first), length);
-      } else {
-        fold_rows({first, 1}, length, 1, advance(out.data, type, run));
-      }
-    }
-    width = is_reduced(tiling_.row_axis) ? 1 : rows;
-    if (is_reduced(tiling_.row_axis)) fold_rows({out.data, 1}, runs, 1, out.data);
-  } else if (is_reduced(tiling_.row_axis)) {
-    fold_rows(in, rows, columns, out.data);
+  const bool along_rows = is_reduced(tiling_.row_axis);
+  if (!is_reduced(tiling_.column_axis)) {
+    INGOT_CHECK(along_rows || rows == 1);
+    std::memcpy(out.data, in.data, columns * size_of(type));
+    operation.map(
+        {{{out.data}, {advance(in.data, type, in.stride), in.stride}}, {out.data}, rows - 1, columns});
+  } else if (along_rows && in.stride == columns) {
+    reduce_adjacent(in.data, rows * columns, out.data);
   } else {
-    copy_matrix(as_matrix(type, in), {type, out.data, columns}, rows, columns);
-    width = rows * columns;
+    const Matrix totals_by_row{type, out.data, 1};
+    for (std::int64_t row = 0; row < rows; ++row) {
+      reduce_adjacent(as_matrix(type, in).from(row, 0).data, columns, totals_by_row.from(row, 0).data);
+    }
+    if (along_rows) reduce_adjacent(out.data, rows, out.data);
   }
-  wrap(instruction.dtype, out.data, width);
+  wrap(instruction.dtype, out.data, extent_of({&out}).count());
   return out;
 }
 

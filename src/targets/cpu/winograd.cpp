@@ -110,7 +110,8 @@ class Winograd final : public Kernel {
       layout.tiles[axis] = divide_up(layout.output[axis], side_);
     }
     const std::int64_t tiles = frame(x_.shape[0]) * layout.tiles[0] * layout.tiles[1];
-    const auto [height, width] = block_size(tiles);
+    const std::int64_t height = block_height(tiles);
+    const std::int64_t width = block_width(divide_up(tiles, height));
     const std::int64_t column_blocks = divide_up(outputs_, width);
     const Placement placement = epilogue_.place(frame);
 
@@ -146,17 +147,20 @@ class Winograd final : public Kernel {
             row_stride, matrix_stride};
   }
 
-  /// How many tiles and output channels a thread takes at a time.
-  std::pair<std::int64_t, std::int64_t> block_size(std::int64_t tiles) const {
+  /// How many tiles a thread takes at a time.
+  std::int64_t block_height(std::int64_t tiles) const {
     // Each block streams all its weights, which takes 24 tiles to pay for, and more if they come from memory.
     const std::int64_t weight_bytes = span_ * span_ * inputs_ * outputs_ * std::int64_t{sizeof(float)};
     const std::int64_t tallest = weight_bytes > (2 << 20) ? 54 : 24;
-    const std::int64_t height = round_up(divide_up(tiles, divide_up(tiles, tallest)), arithmetic_.panel_rows);
+    return round_up(divide_up(tiles, divide_up(tiles, tallest)), arithmetic_.panel_rows);
+  }
+
+  /// How many output channels it takes: fewer if there are too few blocks of tiles to share.
+  std::int64_t block_width(std::int64_t row_blocks) const {
     const std::int64_t threads = omp_get_max_threads();
-    const std::int64_t row_blocks = divide_up(tiles, height);
     const std::int64_t shares = row_blocks >= 4 * threads ? 1 : threads / std::gcd(threads, row_blocks);
     const std::int64_t column_blocks = std::max(shares, divide_up(outputs_, widest_block));
-    return {height, round_up(divide_up(outputs_, column_blocks), arithmetic_.panel_width)};
+    return round_up(divide_up(outputs_, column_blocks), arithmetic_.panel_width);
   }
 
   void transform_pixels(const Layout& layout, const Region& block, const Stack& factors) const {

@@ -92,8 +92,8 @@ TEST(CpuLoops, VectorFunctionsAreAccurateAtEveryMagnitude) {
   for (int i = -10500; i < 10500; ++i) points.push_back(i * 0.01);
   const Tensor x = Tensor::from_doubles(f32, {std::ssize(points)}, points);
   points = x.to_doubles();
-  for (const Fn fn : {Fn::exp, Fn::log, Fn::tanh, Fn::erf, Fn::sigmoid, Fn::silu, Fn::gelu, Fn::gelu_tanh,
-                      Fn::rsqrt, Fn::floor, Fn::ceil, Fn::round}) {
+  for (const Fn fn : {Fn::exp, Fn::expm1, Fn::log, Fn::log1p, Fn::tanh, Fn::erf, Fn::sigmoid, Fn::silu,
+                      Fn::gelu, Fn::gelu_tanh, Fn::rsqrt, Fn::floor, Fn::ceil, Fn::round}) {
     Case c;
     const std::vector<double> actual = c.run({c.b.map(fn, c.input(x))})[0].to_doubles();
     const std::vector<double> expected = ref::evaluate(*c.graph, c.inputs)[0].to_doubles();

@@ -85,8 +85,8 @@ constexpr Map ternary(F) {
   return map_many<F, 0, 1, 2>;
 }
 
-INGOT_INLINE Ints is_true(Floats boolean) { return reinterpret<Ints>(boolean) != 0; }
-INGOT_INLINE bool is_true(float boolean) { return reinterpret<std::int32_t>(boolean) != 0; }
+INGOT_INLINE Ints bits(Floats x) { return reinterpret<Ints>(x); }
+INGOT_INLINE std::int32_t bits(float x) { return reinterpret<std::int32_t>(x); }
 
 Map float_map(Fn fn) {
   switch (fn) {
@@ -100,6 +100,8 @@ Map float_map(Fn fn) {
     case Fn::rsqrt: return unary([](Floats x) { return 1.0F / sqrt(x); });
     case Fn::exp: return unary([](Floats x) { return exp(x); });
     case Fn::log: return unary([](Floats x) { return log(x); });
+    case Fn::expm1: return unary([](Floats x) { return expm1(x); });
+    case Fn::log1p: return unary([](Floats x) { return log1p(x); });
     case Fn::tanh: return unary([](Floats x) { return tanh(x); });
     case Fn::erf: return unary([](Floats x) { return erf(x); });
     case Fn::sigmoid: return unary([](Floats x) { return sigmoid(x); });
@@ -114,25 +116,31 @@ Map float_map(Fn fn) {
     case Fn::div: return binary([](auto a, auto b) { return a / b; });
     case Fn::min: return binary([](auto a, auto b) { return smaller(a, b); });
     case Fn::max: return binary([](auto a, auto b) { return larger(a, b); });
+    case Fn::bit_and: return binary([](auto a, auto b) { return bits(a) & bits(b); });
+    case Fn::bit_or: return binary([](auto a, auto b) { return bits(a) | bits(b); });
     case Fn::equal: return binary([](auto a, auto b) { return (a == b) & 1; });
     case Fn::less: return binary([](auto a, auto b) { return (a < b) & 1; });
     case Fn::less_equal: return binary([](auto a, auto b) { return (a <= b) & 1; });
     case Fn::select:
-      return ternary([](auto condition, auto a, auto b) { return is_true(condition) ? a : b; });
+      return ternary([](auto condition, auto a, auto b) { return bits(condition) != 0 ? a : b; });
     default: return nullptr;
   }
 }
 
-template <class F>
-INGOT_INLINE float fold_lanes(Floats v, F combine) {
-  float parts[lanes];
-  store(parts, v);
-#pragma GCC unroll 4
-  for (int half = lanes / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < half; ++i) parts[i] = combine(parts[i], parts[i + half]);
+template <class V, class F>
+INGOT_INLINE float fold_lanes(V v, F combine) {
+  if constexpr (sizeof(V) == 16) {
+    v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+    return combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2))[0];
+  } else if constexpr (sizeof(V) == 32) {
+    return fold_lanes(
+        combine(__builtin_shufflevector(v, v, 0, 1, 2, 3), __builtin_shufflevector(v, v, 4, 5, 6, 7)),
+        combine);
+  } else {
+    return fold_lanes(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
+                              __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)),
+                      combine);
   }
-  return parts[0];
 }
 
 template <class F>
@@ -170,7 +178,7 @@ float exponentiate(float* x, std::int64_t count, float largest) {
     store(x + i, weight);
     sum += weight;
   }
-  return fold_lanes(sum, [](float a, float b) { return a + b; });
+  return fold_lanes(sum, [](auto a, auto b) { return a + b; });
 }
 
 }  // namespace

@@ -20,6 +20,11 @@ INGOT_INLINE Floats polynomial(Floats x, float highest, auto... rest) {
 
 INGOT_INLINE Floats power_of_two(Ints n) { return reinterpret<Floats>((reinterpret<Bits>(n) + 127) << 23); }
 
+/// (exp(r) - 1) / r for |r| <= ln(2) / 2.
+INGOT_INLINE Floats exp_slope(Floats r) {
+  return polynomial(r, 0.0013901285F, 0.008363162F, 0.041666854F, 0.16666578F, 0.5F, 1.0F);
+}
+
 /// exp(x) = fraction * 2^exponent.
 struct Scaled {
   Floats fraction;
@@ -32,8 +37,7 @@ INGOT_INLINE Scaled scaled_exp(Floats x) {
   const Floats shifted = x * 1.44269504F + rounder;
   const Floats n = shifted - rounder;
   const Floats r = x - n * ln2_high - n * ln2_low;
-  // (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, followed by the two exact terms.
-  return {polynomial(r, 0.0013901285F, 0.008363162F, 0.041666854F, 0.16666578F, 0.5F, 1.0F, 1.0F),
+  return {exp_slope(r) * r + 1.0F,
           reinterpret<Ints>(reinterpret<Bits>(shifted) - reinterpret<Bits>(splat(rounder)))};
 }
 
@@ -66,6 +70,15 @@ INGOT_INLINE Floats log(Floats x) {
   const Floats finite = exponent * ln2_high + (f + (s * (tail - f) + exponent * ln2_low));
   const Floats otherwise = x == 0.0F ? splat(-infinity) : splat(__builtin_nanf(""));
   return x > 0.0F ? (x == infinity ? x : finite) : otherwise;
+}
+
+INGOT_INLINE Floats expm1(Floats x) { return magnitude(x) < 0.3465F ? x * exp_slope(x) : exp(x) - 1.0F; }
+
+INGOT_INLINE Floats log1p(Floats x) {
+  const Floats sum = x + 1.0F;
+  // The quotient makes up for the rounding of the sum.
+  const Floats corrected = log(sum) * (x / (sum - 1.0F));
+  return (sum == 1.0F) | (x == infinity) ? x : corrected;
 }
 
 INGOT_INLINE Floats sigmoid(Floats x) {

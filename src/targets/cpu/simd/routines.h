@@ -47,6 +47,23 @@ struct MultiplyCall {
 };
 using Multiply = void (*)(const MultiplyCall& call);
 
+/// The pixels that one tap of a window reads, and its weight for each channel.
+struct Tap {
+  const float* pixels;
+  const float* weights;
+};
+
+/// out[pixel, channel] = the sum over the taps of pixel times weight, for at least a vector's channels.
+struct WeighCall {
+  const Tap* taps = nullptr;
+  std::int64_t tap_count = 0;
+  std::int64_t pixel_stride = 0;
+  float* out = nullptr;
+  std::int64_t out_stride = 0;
+  std::int64_t pixels = 0;
+  std::int64_t channels = 0;
+};
+
 /// Winograd's transforms for 3 x 3 windows and square tiles of results, for at least a vector's channels. A
 /// tile of side n is computed from (n + 2)^2 pixels, through as many products, which lie `stride` elements
 /// apart.
@@ -68,8 +85,8 @@ struct Routines {
   int panel_width;
   int panel_rows;
 
-  /// For float32 operands; null if `fn` has no vector form. Booleans are int32, and `select` moves any 32
-  /// bits.
+  /// For float32 operands; null if `fn` has no vector form. Booleans are int32, and `select` and the bitwise
+  /// functions take any 32 bits.
   Map (*map)(Fn fn);
   /// in[0] + in[1] * in[2].
   Map multiply_add;
@@ -83,6 +100,7 @@ struct Routines {
   /// Turns `pairs` rows of a panel's bytes into twice as many rows of (code - zero) * scale, low half first.
   void (*expand_nibbles)(const std::uint8_t* codes, std::int64_t pairs, const float* scales,
                          const float* zeros, float* out);
+  void (*weigh_taps)(const WeighCall& call);
   WinogradTransforms winograd[2];
 };
 

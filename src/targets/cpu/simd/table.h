@@ -20,6 +20,7 @@ constexpr Routines routines_named(const char* name) {
           .multiply_floats = multiply<FloatProduct>,
           .multiply_pairs = multiply<PairProduct>,
           .expand_nibbles = expand_nibbles,
+          .weigh_taps = weigh_taps,
           .winograd = {transforms<SmallTile>(), transforms<LargeTile>()}};
 }
 

@@ -51,6 +51,12 @@ INGOT_INLINE Floats with_sign(Floats positive, Floats x) {
   return reinterpret<Floats>(reinterpret<Bits>(positive) | (reinterpret<Bits>(x) & sign_bit));
 }
 
+/// Calls `body(channel)` for vectors that cover the channels. The last may overlap the one before it.
+INGOT_INLINE void for_each_vector(std::int64_t channels, auto body) {
+  for (std::int64_t next = 0; next < channels; next += lanes)
+    body(next + lanes <= channels ? next : channels - lanes);
+}
+
 // NaN wins in both.
 template <class T>
 INGOT_INLINE T smaller(T a, T b) {

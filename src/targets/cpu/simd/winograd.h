@@ -67,12 +67,6 @@ struct LargeTile {
   }
 };
 
-/// Calls `body(channel)` for vectors that cover the channels. The last may overlap the one before it.
-INGOT_INLINE void for_each_vector(std::int64_t channels, auto body) {
-  for (std::int64_t next = 0; next < channels; next += lanes)
-    body(next + lanes <= channels ? next : channels - lanes);
-}
-
 template <class Tile>
 void from_pixels(const float* const* pixels, std::int64_t channels, float* factors, std::int64_t stride) {
   constexpr int span = Tile::side + 2;
