@@ -1,6 +1,7 @@
 #include "lower/context.h"
 
 #include <bit>
+#include <limits>
 
 #include "ref/fold.h"
 
@@ -37,7 +38,8 @@ Dim add_read_value(Symbols& symbols, std::string name, std::int64_t sample) {
   constexpr std::int64_t beyond_any_size = std::int64_t{1} << 61;
   Dim value = symbols.add_value(std::move(name), sample);
   if (sample < beyond_any_size && sample > -beyond_any_size) return value;
-  (value + (sample < 0 ? 1 : 0)).fix();
+  // The least int64 cannot be subtracted, but this quotient tells it from every other.
+  (sample == std::numeric_limits<std::int64_t>::min() ? floor_div(value + 1, 2) : value).fix();
   return sample;
 }
 

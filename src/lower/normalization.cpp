@@ -1,5 +1,6 @@
 #include "lower/idioms.h"
 #include "lower/reductions.h"
+#include "lower/window.h"
 
 namespace ingot::lowering {
 namespace {
@@ -175,6 +176,8 @@ Value local_response_normalization(Context& c) {
   const Value x = widened(b, c.input(0));
   require_rank_from(x, 2);
   const std::int64_t size = c.positive("size");
+  INGOT_REQUIRE(size <= longest_overhanging_window, "a window of {} channels does not suit {}", size,
+                x.type());
   const Value squares =
       b.reshape(b.mul(x, x), {x.dim(0), 1, x.dim(1), product(subshape(x.shape(), 2, x.rank()))});
   const op::Pool across_channels{

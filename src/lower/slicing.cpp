@@ -39,6 +39,8 @@ Value slice_axis(Builder& b, Value x, int axis, const Dim& start, const Dim& end
   const Dim last = slice_bound(end, size, step > 0 ? 0 : -1, high);
   const Dim distance = step > 0 ? last - first : first - last;
   if (!decide_less(0, distance)) return b.slice(x, axis, 0, 0);
+  // A step this long takes one element, and would overflow a stride.
+  if (std::abs(step) > INT32_MAX && !decide_less(std::abs(step), distance)) return b.slice(x, axis, first, 1);
   return b.slice(x, axis, first, ceil_div(distance, std::abs(step)), step);
 }
 

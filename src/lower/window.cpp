@@ -30,7 +30,8 @@ Window window_of(const Context& c, const Shape& input, const Extents& kernel) {
   const std::string rule = c.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""});
   Window window;
   for (std::size_t i = 0; i < count; ++i) {
-    INGOT_REQUIRE(kernel[i] > 0, "the window {} is empty", kernel);
+    INGOT_REQUIRE(kernel[i] > 0 && kernel[i] <= std::max(input[i].sample(), longest_overhanging_window),
+                  "a window of {} does not suit the spatial sizes {}", kernel, input);
     WindowAxis& axis = window.axes.emplace_back(WindowAxis{kernel[i], strides[i], dilations[i]});
     const std::int64_t reach = checked_add(checked_mul(axis.size - 1, axis.dilation), 1);
     Dim& after = window.pads_after.emplace_back();

@@ -4,6 +4,9 @@
 
 namespace ingot::lowering {
 
+/// A window may be longer than its input, but one beyond this as well is a mistake that would run for ages.
+constexpr std::int64_t longest_overhanging_window = 1 << 16;
+
 /// A sliding window, as the attributes strides, dilations, pads, auto_pad and ceil_mode describe it.
 struct Window {
   std::vector<WindowAxis> axes;

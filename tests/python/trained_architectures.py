@@ -90,7 +90,8 @@ def whisper(path, exporter):
     from transformers import WhisperForConditionalGeneration
 
     def forward(model, features, tokens):
-        return model(features, decoder_input_ids=tokens, use_cache=False).logits
+        mask = torch.ones_like(tokens)
+        return model(features, decoder_input_ids=tokens, decoder_attention_mask=mask, use_cache=False).logits
 
     inputs = {
         "features": (torch.zeros(2, 80, 3000), {0: "batch"}),

@@ -1,0 +1,132 @@
+"""Trained networks of several kinds match ONNX Runtime on real inputs, with their symbolic sizes left free."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ingot
+import trained_architectures as models
+from small_models import relative_error
+from trained_models import PHOTOGRAPHS, photographs
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)]
+each_exporter = pytest.mark.parametrize("exporter", models.EXPORTERS)
+
+CAT_IN_COCO = 17
+CUP_IN_COCO = 47
+CATS_IN_IMAGENET = range(281, 286)
+ESPRESSO_IN_IMAGENET = 967
+SENTENCES = {
+    "hello world": "həlˈoʊ wˈɜːld.",  # noqa: RUF001
+    "the cat is sleeping in the garden": "ðə kˈæt ɪz slˈiːpɪŋ ɪnðə ɡˈɑːɹdən.",  # noqa: RUF001
+    "good morning": "ɡˈʊd mˈɔːɹnɪŋ.",  # noqa: RUF001
+}
+
+
+class Checked:
+    """Runs a model in both engines, and returns Ingot's outputs if they agree."""
+
+    def __init__(self, path, target, tolerance=1e-4):
+        self.program = ingot.compile(path, target)
+        self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        self.tolerance = tolerance
+
+    def __call__(self, **inputs):
+        outputs = [np.asarray(output) for output in self.program.run(inputs).values()]
+        for output, expected in zip(outputs, self.session.run(None, inputs), strict=True):
+            assert output.shape == expected.shape
+            assert relative_error(output, expected) < self.tolerance
+        return outputs
+
+    def lowerings(self):
+        return self.program.stats()["lowerings"]
+
+
+def tokenizer(path):
+    return pytest.importorskip("tokenizers").Tokenizer.from_file(str(path()))
+
+
+@each_exporter
+def test_gpt2_generates_text_with_a_cache(exporter, target):
+    words, model = tokenizer(models.gpt2_tokenizer), Checked(models.gpt2(exporter), target)
+    text = words.encode("One, two, three, four,").ids
+    cache = [np.zeros((1, 12, 0, 64), np.float32)] * len(models.GPT2_CACHE)
+    for _ in range(8):
+        past = cache[0].shape[2]
+        logits, *cache = model(
+            tokens=np.array([text[past:]]),
+            mask=np.ones((1, len(text)), np.int64),
+            positions=np.arange(past, len(text))[None],
+            **{f"past_{name}": tensor for name, tensor in zip(models.GPT2_CACHE, cache, strict=True)},
+        )
+        text.append(int(logits[0, -1].argmax()))
+    assert words.decode(text) == "One, two, three, four, five, six, seven, eight,"
+    assert model.lowerings() <= 3
+
+
+def voice_inputs(phonemes):
+    numbers = json.loads(models.voice_settings().read_text())["phoneme_id_map"]
+    ids = [number for symbol in "_".join(f"^{phonemes}$") for number in numbers[symbol]]
+    noise, slowness, duration_noise = 0, 1.1, 0
+    return {
+        "input": np.array([ids]),
+        "input_lengths": np.array([len(ids)]),
+        "scales": np.array([noise, slowness, duration_noise], np.float32),
+    }
+
+
+def test_a_piper_voice_without_noise(target):
+    model = Checked(models.voice(), target)
+    runs = [(model(**voice_inputs(phonemes))[0].size, model.lowerings()) for phonemes in SENTENCES.values()]
+    lengths, lowerings = map(set, zip(*runs, strict=True))
+    assert len(lengths) == len(SENTENCES)
+    assert len(lowerings) == 1, "the first sentence's plan should serve the others"
+
+
+def spoken_features(phonemes):
+    """What Whisper takes, for the piper voice as ONNX Runtime renders it."""
+    transformers, signal = pytest.importorskip("transformers"), pytest.importorskip("scipy.signal")
+    (audio,) = onnxruntime.InferenceSession(models.voice()).run(None, voice_inputs(phonemes))
+    resampled = signal.resample_poly(audio.ravel(), 16000, 22050)
+    return transformers.WhisperFeatureExtractor()(
+        resampled, sampling_rate=16000, return_tensors="np"
+    ).input_features
+
+
+@each_exporter
+def test_whisper_transcribes_speech(exporter, target):
+    words, model = tokenizer(models.whisper_tokenizer), Checked(models.whisper(exporter), target)
+    prompt = [
+        words.token_to_id(f"<|{name}|>") for name in ("startoftranscript", "en", "transcribe", "notimestamps")
+    ]
+    sentences = ["hello world", "good morning"]
+    features = np.concatenate([spoken_features(SENTENCES[sentence]) for sentence in sentences])
+    tokens = np.array([prompt] * len(sentences))
+    for _ in range(3):
+        (logits,) = model(features=features, tokens=tokens)
+        tokens = np.column_stack([tokens, logits[:, -1].argmax(-1)])
+    heard = [words.decode(row).lower().replace(",", "").strip(" .!") for row in tokens.tolist()]
+    assert heard == sentences
+    assert model.lowerings() <= 2
+
+
+@each_exporter
+def test_detr_finds_objects_in_images_of_any_size(exporter, target):
+    model = Checked(models.detr(exporter), target)
+    cat, coffee = (photographs()[PHOTOGRAPHS.index(name)] for name in ("chelsea", "coffee"))
+    for images, label in (
+        (np.stack([cat, coffee]), CAT_IN_COCO),
+        (coffee[None, :, 3:, 30:].repeat(2, 2).repeat(2, 3), CUP_IN_COCO),
+    ):
+        logits, _ = model(image=images)
+        assert label in logits[0].argmax(-1)
+
+
+@each_exporter
+def test_vit_labels_photographs(exporter, target):
+    model = Checked(models.vit(exporter), target)
+    assert model(image=photographs()[:1])[0].argmax() in CATS_IN_IMAGENET
+    assert model(image=photographs()[1:4])[0][0].argmax() == ESPRESSO_IN_IMAGENET
+    assert model.lowerings() <= 2
