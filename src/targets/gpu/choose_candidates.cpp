@@ -3,7 +3,7 @@
 
 #include "base/log.h"
 #include "targets/gpu/disk_cache.h"
-#include "targets/gpu/step_choice.h"
+#include "targets/gpu/shortlist.h"
 
 namespace ingot::gpu {
 namespace {
@@ -42,8 +42,7 @@ bool prefer_winner(StepChoice& choice, const std::string& key, Session& session)
 }
 
 /// Times the first of each group of equal steps, and gives its winner to them all.
-void tune(const std::map<std::string, std::vector<StepChoice*>>& groups, const Schedule& schedule,
-          Session& session) {
+void tune(const StepGroups& groups, const Schedule& schedule, Session& session) {
   const auto start = std::chrono::steady_clock::now();
   try {
     Tuner tuner(session, schedule);
@@ -69,7 +68,7 @@ std::vector<StepPlan> choose_candidates(Schedule& schedule, Session& session) {
   if (session.device) scope.emplace(session.device->driver());
   const bool may_time = session.device && session.settings.time_candidates && !session.settings.choose;
   std::list<StepChoice> choices;
-  std::map<std::string, std::vector<StepChoice*>> to_tune;
+  StepGroups to_tune;
   Wanted wanted;
   for (const Step& step : schedule.steps) {
     StepChoice& choice = choices.emplace_back(session, schedule, step);
@@ -77,12 +76,15 @@ std::vector<StepPlan> choose_candidates(Schedule& schedule, Session& session) {
     const std::string key = may_time ? choice.tuning_key() : "";
     if (key.empty() || prefer_winner(choice, key, session)) {
       wanted.emplace_back(&choice, &choice.favourite());
-      continue;
+    } else {
+      to_tune[key].push_back(&choice);
     }
-    std::vector<StepChoice*>& group = to_tune[key];
-    group.push_back(&choice);
-    if (group.size() > 1) continue;
-    for (StepChoice::Entry* entry : choice.shortlist()) wanted.emplace_back(&choice, entry);
+  }
+  draw_up_shortlists(to_tune, session.options.tune);
+  for (const auto& [key, group] : to_tune) {
+    for (StepChoice::Entry& entry : group.front()->entries()) {
+      if (entry.is_listed) wanted.emplace_back(group.front(), &entry);
+    }
   }
   build_together(wanted, session.kernels);
 

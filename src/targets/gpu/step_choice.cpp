@@ -23,13 +23,6 @@ bool is_static(const Step& step) {
          std::all_of(writes.begin(), writes.end(), is_fixed);
 }
 
-/// How many of one family's candidates are timed. The leading family is that of the cost model's best.
-int shortlist_length(Tune tune, KernelFamily family, bool leads) {
-  if (tune == Tune::exhaustive) return 32;
-  if (family == KernelFamily::vendor) return 3;
-  return leads ? 4 : 2;
-}
-
 }  // namespace
 
 StepChoice::StepChoice(Session& session, Schedule& schedule, const Step& step)
@@ -89,19 +82,6 @@ StepChoice::Entry& StepChoice::favourite() {
   fail<InternalError>("nothing can run node '{}' ({}): {}", step().name, describe(step()), last_failure_);
 }
 
-std::vector<StepChoice::Entry*> StepChoice::shortlist() {
-  const KernelFamily leading = entries_.front().candidate.family;
-  std::map<KernelFamily, int> taken;
-  std::vector<Entry*> listed;
-  for (Entry& entry : entries_) {
-    const KernelFamily family = entry.candidate.family;
-    const int room =
-        entry.is_allowed ? shortlist_length(session_.options.tune, family, family == leading) : 1;
-    if (taken[family]++ < room) listed.push_back(&entry);
-  }
-  return listed;
-}
-
 void StepChoice::drop(Entry& entry, const Error& error) {
   entry.is_dropped = true;
   last_failure_ = error.what();
@@ -136,11 +116,11 @@ std::optional<std::vector<ReadyLaunch>> StepChoice::build(Entry& entry) {
 std::string StepChoice::tune(Tuner& tuner) {
   std::vector<Contender> contenders;
   std::size_t allowed = 0;
-  for (Entry* entry : shortlist()) {
-    const Candidate& candidate = entry->candidate;
-    if (auto launches = build(*entry)) {
+  for (Entry& entry : entries_) {
+    const Candidate& candidate = entry.candidate;
+    if (auto launches = entry.is_listed ? build(entry) : std::nullopt) {
       contenders.push_back({candidate.name, candidate.family, candidate.microseconds, std::move(*launches)});
-      allowed += entry->is_allowed ? 1 : 0;
+      allowed += entry.is_allowed ? 1 : 0;
     }
   }
   if (allowed == 0) return favourite().candidate.name;

@@ -15,6 +15,8 @@ class StepChoice {
     /// False for portable kernels that the options rule out. They serve only if nothing else does.
     bool is_allowed = true;
     bool is_dropped = false;
+    /// Whether it is to be timed.
+    bool is_listed = false;
     /// Empty until it has been written.
     std::vector<Launch> launches;
   };
@@ -34,12 +36,11 @@ class StepChoice {
 
   /// The first candidate that has not been dropped.
   Entry& favourite();
-  /// Those worth timing, and then the portable one that they are checked against if it is not among them.
-  std::vector<Entry*> shortlist();
+  std::list<Entry>& entries() { return entries_; }
   /// Writes the entry's launches if they are not yet. Returns false if it has been dropped.
   bool write(Entry& entry);
 
-  /// The name of the fastest on the shortlist.
+  /// The name of the fastest of those that are listed.
   std::string tune(Tuner& tuner);
   /// The favourite, or the first after it that builds.
   StepPlan finish();

@@ -91,17 +91,17 @@ class Tuner::Trial {
 
   /// Runs the contender once, and returns parts of each buffer that the step writes.
   std::vector<double> results(const Contender& contender) {
-    place_all(contender);
     for (const auto& [buffer, dtype] : written_) tuner_.fill_with_noise(dtype, memory_.at(buffer));
-    for (const ReadyLaunch& launch : contender.launches)
-      BoundLaunch(launch, placement_).launch(driver_, tuner_.stream_, false);
+    run_once(contender);
     std::vector<double> values;
     for (const auto& [buffer, dtype] : written_) read_parts(dtype, memory_.at(buffer), values);
     return values;
   }
 
-  /// For a contender whose `results` have been taken.
   double microseconds(const Contender& contender, int repeats) {
+    // A library may set itself up on its first call, which it cannot do while it is being recorded.
+    if (contender.family == KernelFamily::vendor) run_once(contender);
+    place_all(contender);
     std::vector<Placement> placements(repeats, placement_);
     const std::vector<Tensor> copies =
         tuner_.weights_are_cold_ ? give_own_weights(contender, placements) : std::vector<Tensor>();
@@ -116,6 +116,12 @@ class Tuner::Trial {
 
  private:
   const Buffer& buffer_at(int number) const { return tuner_.schedule_.buffers[number]; }
+
+  void run_once(const Contender& contender) {
+    place_all(contender);
+    for (const ReadyLaunch& launch : contender.launches)
+      BoundLaunch(launch, placement_).launch(driver_, tuner_.stream_, false);
+  }
 
   Tensor allocate_for(int buffer) const {
     return tuner_.device_.allocate(DType::u8, {buffer_at(buffer).bytes.sample()}, Memory::device,
@@ -246,29 +252,36 @@ const Contender* Tuner::fastest(const Step& step, std::span<const Contender> con
   Trial trial(*this, step);
   const std::vector<double> expected = trial.results(reference);
   const double tolerance = tolerance_for(step, session_.options.precision == Precision::tf32);
+  const auto is_right = [&](const Contender& contender) {
+    const double error = &contender == &reference ? 0 : distance(trial.results(contender), expected);
+    if (error <= tolerance) return true;
+    log_at(LogLevel::warning, "{}: {} is dropped, since its results are {:.2g} away from those of {}",
+           describe(step), contender.name, error, reference.name);
+    return false;
+  };
+
+  // Checking takes longer than timing, so quick tuning checks only those that would win.
+  const bool checks_all = session_.options.tune == Tune::exhaustive;
   const int repeats = repeats_for(reference.microseconds);
-  const Contender* best = nullptr;
-  double best_score = 0;
+  std::multimap<double, const Contender*> by_score;
   for (const Contender& contender : contenders) {
     try {
-      const double error = &contender == &reference ? 0 : distance(trial.results(contender), expected);
-      if (!(error <= tolerance)) {
-        log_at(LogLevel::warning, "{}: {} is dropped, since its results are {:.2g} away from those of {}",
-               describe(step), contender.name, error, reference.name);
-        continue;
-      }
+      if (checks_all && !is_right(contender)) continue;
       const double microseconds = trial.microseconds(contender, repeats);
       log_at(LogLevel::debug, "tuning {}: {}: {:.2f} us (modelled {:.2f})", describe(step), contender.name,
              microseconds, contender.microseconds);
-      const double score = microseconds * (contender.family == KernelFamily::vendor ? vendor_handicap : 1);
-      if (best == nullptr || score < best_score) std::tie(best, best_score) = std::pair(&contender, score);
+      by_score.emplace(microseconds * (contender.family == KernelFamily::vendor ? vendor_handicap : 1),
+                       &contender);
     } catch (const Error& error) {
       log_at(LogLevel::warning, "{}: {} is dropped: {}", describe(step), contender.name, error.what());
       // Throws if the failure has left the device unusable.
       device_.synchronize(stream_);
     }
   }
-  return best;
+  for (const auto& [score, contender] : by_score) {
+    if (checks_all || is_right(*contender)) return contender;
+  }
+  return nullptr;
 }
 
 }  // namespace ingot::gpu
