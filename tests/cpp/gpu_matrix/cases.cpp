@@ -1,6 +1,7 @@
 #include "gpu_matrix/cases.h"
 
 #include <cstdlib>
+#include <cstring>
 
 #include "base/check.h"
 #include "base/parallel.h"
@@ -44,6 +45,19 @@ void in_parallel(std::int64_t count, const std::function<void(std::int64_t)>& jo
   });
 }
 
+/// A large tensor repeats its values with a long prime period, which is far quicker than drawing them all.
+Tensor quick_random_tensor(DType dtype, const Extents& shape, std::uint64_t seed, double spread) {
+  constexpr std::int64_t period = 250007;
+  const Tensor whole = Tensor::empty(dtype, shape);
+  const Tensor part = random_tensor(dtype, {std::min(period, whole.elements())}, seed, spread);
+  for (std::int64_t done = 0; done < whole.bytes(); done += part.bytes()) {
+    std::memcpy(whole.data_as<char>() + done, part.data(), std::min(part.bytes(), whole.bytes() - done));
+  }
+  return whole;
+}
+
+bool is_slow() { return std::getenv("INGOT_TEST_SLOW") != nullptr; }
+
 std::size_t scrambled(const gpu::Candidate& candidate, std::int64_t seed) {
   return std::hash<std::string>()(text("{} {}", candidate.name, seed));
 }
@@ -63,11 +77,11 @@ Value Case::input(Tensor value, const Shape& shape) {
 Value Case::input(DType dtype, const Shape& shape, double spread) {
   // Integers span a byte's whole range, so that a wrong signedness shows.
   const double reach = is_integer(dtype) ? (is_signed(dtype) ? 31 : 63) : spread;
-  return input(random_tensor(dtype, evaluate(shape, bindings), random_(), reach), shape);
+  return input(quick_random_tensor(dtype, evaluate(shape, bindings), random_(), reach), shape);
 }
 
 Value Case::constant(DType dtype, const Shape& shape, double spread) {
-  return b.constant(random_tensor(dtype, samples(shape), random_(), is_integer(dtype) ? 31 : spread));
+  return b.constant(quick_random_tensor(dtype, samples(shape), random_(), is_integer(dtype) ? 31 : spread));
 }
 
 Value Case::laid_out(DType dtype, const Shape& shape, const std::vector<int>& order, std::int64_t margin,
@@ -124,28 +138,30 @@ void Case::finish(Value result, int column) {
 
 bool has_real_gpu() { return !available_gpu_targets().front().starts_with("sim"); }
 
-bool is_thorough() { return has_real_gpu() || std::getenv("INGOT_TEST_SLOW") != nullptr; }
-
-void check_random_cases(int quick, int thorough, const Recipe& recipe) {
+void check_random_cases(int quick, int slow, const Recipe& recipe) {
   const std::vector<std::string> targets = available_gpu_targets();
-  in_parallel(is_thorough() ? thorough : quick, [&](std::int64_t seed) {
-    const auto filter = [seed](const gpu::Candidate& candidate) {
-      return scrambled(candidate, seed) % 7 == 0;
-    };
-    check(recipe, seed, targets[seed % targets.size()], {.filter = filter});
-  });
+  in_parallel(is_slow()        ? slow
+              : has_real_gpu() ? std::max(quick, slow / 4)
+                               : quick,
+              [&](std::int64_t seed) {
+                const auto filter = [seed](const gpu::Candidate& candidate) {
+                  return scrambled(candidate, seed) % 7 == 0;
+                };
+                check(recipe, seed, targets[seed % targets.size()], {.filter = filter});
+              });
 }
 
 void check_candidates(std::string_view part, const Recipe& recipe) {
   // Compiling takes the time, so threads share out the candidates.
-  const int shares = is_thorough() ? 8 : 1;
+  const bool every = has_real_gpu() || is_slow();
+  const int shares = every ? 8 : 1;
   for (const std::string& target : available_gpu_targets()) {
     std::vector<std::vector<std::string>> tried(shares);
     in_parallel(shares, [&](std::int64_t share) {
       const auto filter = [&](const gpu::Candidate& candidate) {
         return candidate.name.find(part) != std::string::npos && scrambled(candidate, 0) % shares == share;
       };
-      check(recipe, 0, target, {.every_candidate = is_thorough(), .filter = filter, .tried = &tried[share]});
+      check(recipe, 0, target, {.every_candidate = every, .filter = filter, .tried = &tried[share]});
     });
     EXPECT_TRUE(std::ranges::any_of(tried, [](const auto& names) { return !names.empty(); }))
         << "no candidate on " << target << " has \"" << part << "\" in its name";

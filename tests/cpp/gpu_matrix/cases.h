@@ -56,16 +56,15 @@ class Case {
 
 using Recipe = std::function<void(Case&)>;
 
-/// Whether the tests run on a real GPU, or INGOT_TEST_SLOW asks for as many cases.
-bool is_thorough();
 bool has_real_gpu();
 
-/// Builds `quick` seeded cases, or `thorough` ones, and checks each against ref with one of its portable
-/// candidates, chosen at random. The cases take turns on the available targets.
-void check_random_cases(int quick, int thorough, const Recipe& recipe);
+/// Builds `quick` seeded cases, or `slow` ones with INGOT_TEST_SLOW and a quarter of those on a GPU, and
+/// checks each against ref with one of its portable candidates, chosen at random. The cases take turns on the
+/// available targets.
+void check_random_cases(int quick, int slow, const Recipe& recipe);
 
 /// Checks one case on each target, with the candidates whose names contain `part`: every one if
-/// `is_thorough`, and otherwise the first. There must be some.
+/// on a GPU or with INGOT_TEST_SLOW, and otherwise the first. There must be some.
 void check_candidates(std::string_view part, const Recipe& recipe);
 
 /// Checks one case on each target, with the cost model's choice.

@@ -83,7 +83,7 @@ TEST(MatMul, EveryHalfTile) { check_candidates("stages", linear(all_types[0], 27
 
 TEST(MatMul, EveryFloatTile) { check_candidates("stages", linear(all_types[1], 140, 136, 200)); }
 
-TEST(MatMul, ByteSumsAreExactWhenSplit) { check_candidates("split 4", linear(all_types[2], 20, 40, 2000)); }
+TEST(MatMul, ByteSumsAreExactWhenSplit) { check_candidates("split", linear(all_types[2], 20, 40, 2000)); }
 
 TEST(MatMul, Tf32RoundsToNearest) {
   // Truncation would take nearly a whole unit in the last place from each operand, which is past the

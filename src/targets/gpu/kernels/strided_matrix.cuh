@@ -44,14 +44,24 @@ struct StridedMatrix {
     }
 
     INGOT_DEVICE void copy(int tile, int part = 0, int parts = 1) const {
-      const Index lines_left = Tile::depth_fastest ? (depth_left_ > 0 ? positions_left_ : 0)
-                                                   : (positions_left_ > 0 ? depth_left_ : 0);
       INGOT_UNROLL
       for (int pass = 0; pass < Share::passes; ++pass) {
         const int line = pass * Share::lines_per_pass;
         if (Share::takes(pass, part, parts)) {
-          Share::copy(tile, pass, data_ + static_cast<Index>(offset_ + line * line_stride_),
-                      line < lines_left);
+          Share::copy(tile, pass, address(line), line < lines_left());
+        }
+      }
+    }
+
+    /// Asks the cache for the next `tiles`.
+    INGOT_DEVICE void prefetch_tiles(int tiles) const {
+      constexpr int burst_bytes = 64;
+      if (Share::element() * sizeof(T) % burst_bytes != 0) return;
+      INGOT_NO_UNROLL
+      for (Loader ahead = *this; tiles > 0; --tiles, ahead.advance()) {
+        INGOT_UNROLL
+        for (int line = 0; line < Tile::lines; line += Share::lines_per_pass) {
+          if (line < ahead.lines_left()) prefetch(ahead.address(line));
         }
       }
     }
@@ -66,6 +76,16 @@ struct StridedMatrix {
 
     /// It may wrap around outside the range.
     using Offset = Unsigned<sizeof(Index)>;
+
+    INGOT_DEVICE const T* address(int line) const {
+      return data_ + static_cast<Index>(offset_ + line * line_stride_);
+    }
+
+    /// From this thread's first line.
+    INGOT_DEVICE Index lines_left() const {
+      return Tile::depth_fastest ? (depth_left_ > 0 ? positions_left_ : 0)
+                                 : (positions_left_ > 0 ? depth_left_ : 0);
+    }
 
     const T* data_;
     Offset offset_;

@@ -67,19 +67,28 @@ struct SharedSums {
   }
 };
 
-/// Counts this block in, once its threads' stores are visible. True in the last of `expected` blocks, which
-/// also restores the counter. `flag` is a word of shared memory.
+/// Adds one to a counter that wraps to zero at `limit`, and returns the old value. Whoever sees the new value
+/// also sees what the block stored before.
+INGOT_DEVICE int count_in(int* counter, int limit) {
+#if defined(__CUDA_ARCH__)
+  int old;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(counter), "r"(limit - 1)
+               : "memory");
+#else
+  fence_device();
+  const int old = atomic_add(counter, 1);
+  if (old == limit - 1) *counter = 0;
+  fence_device();
+#endif
+  return old;
+}
+
+/// True in the last of `expected` blocks to get here. `flag` is a word of shared memory.
 INGOT_DEVICE bool arrives_last(int* counter, int expected, int* flag) {
   sync_block();
-  if (thread_id() == 0) {
-    fence_device();
-    const bool last = atomic_add(counter, 1) == expected - 1;
-    if (last) {
-      *counter = 0;
-      fence_device();
-    }
-    *flag = last;
-  }
+  if (thread_id() == 0) *flag = count_in(counter, expected) == expected - 1;
   sync_block();
   return *flag != 0;
 }
@@ -144,8 +153,9 @@ struct ResultRange {
   int columns;
 };
 
-/// Runs a generated Epilogue over a tile. An item is one call's adjacent columns. Neighbouring threads take
-/// neighbouring items of a row.
+/// Runs a generated Epilogue over a tile. An item is one call's adjacent columns, and neighbouring threads
+/// take neighbouring items. An item outside the results repeats one at their edge and stores the same values
+/// again: without branches, the items of a group overlap their latencies.
 template <class Epilogue, class Sums, int threads, class Index>
 class TileEpilogue {
  public:
@@ -154,19 +164,26 @@ class TileEpilogue {
 
   /// Starts the first loads. Call it once, as long before `finish` as registers allow.
   INGOT_DEVICE void begin() {
-    if constexpr (keeps_columns) columns_ = Epilogue::columns(args_, result_column(0));
+    if constexpr (keeps_columns) columns_ = Epilogue::columns(args_, range_.first_column + column(0));
     fetch(0);
   }
 
   INGOT_DEVICE void finish() {
+    if (thread_id() >= range_.rows * per_row) return;
     INGOT_NO_UNROLL
-    for (int first = 0; first < items; first += group) {
+    for (int first = 0;; first += group) {
       Fetched now[group];
+      typename Sums::Sum sums[group][width];
       INGOT_UNROLL
-      for (int i = 0; i < group; ++i) now[i] = fetched_[i];
-      if (first + group < items) fetch(first + group);
+      for (int i = 0; i < group; ++i) {
+        now[i] = fetched_[i];
+        Sums::template read<width>(row(first + i), column(first + i), sums[i]);
+      }
+      const bool is_last = group == items || (first + group) * threads >= range_.rows * per_row;
+      if (!is_last) fetch(first + group);
       INGOT_UNROLL
-      for (int i = 0; i < group; ++i) store(first + i, now[i]);
+      for (int i = 0; i < group; ++i) store(first + i, now[i], sums[i]);
+      if (is_last) return;
     }
   }
 
@@ -183,38 +200,30 @@ class TileEpilogue {
     typename Epilogue::Inputs inputs;
   };
 
-  static INGOT_DEVICE int row(int item) {
+  INGOT_DEVICE int row(int item) const {
     const unsigned thread = thread_id();
-    if constexpr (keeps_columns) return thread / per_row + item * (threads / per_row);
-    return (thread + item * threads) / per_row;
+    const int row =
+        keeps_columns ? thread / per_row + item * (threads / per_row) : (thread + item * threads) / per_row;
+    return smaller(row, range_.rows - 1);
   }
 
-  static INGOT_DEVICE int column(int item) {
+  INGOT_DEVICE int column(int item) const {
     const unsigned number = thread_id() + (keeps_columns ? 0 : item * threads);
-    return number % per_row * width;
-  }
-
-  /// Items outside the results load from their edge, which saves a branch.
-  INGOT_DEVICE Index result_column(int item) const {
-    return range_.first_column + smaller(column(item), range_.columns - width);
+    return smaller<int>(number % per_row * width, range_.columns - width);
   }
 
   INGOT_DEVICE void fetch(int first) {
     INGOT_UNROLL
     for (int i = 0; i < group; ++i) {
       Fetched& fetched = fetched_[i];
-      const Index column = result_column(first + i);
-      fetched.row =
-          Epilogue::row(args_, range_.batch, range_.first_row + smaller(row(first + i), range_.rows - 1));
-      if constexpr (!keeps_columns) fetched.columns = Epilogue::columns(args_, column);
-      fetched.inputs = Epilogue::inputs(args_, fetched.row, column);
+      const Index first_column = range_.first_column + column(first + i);
+      fetched.row = Epilogue::row(args_, range_.batch, range_.first_row + row(first + i));
+      if constexpr (!keeps_columns) fetched.columns = Epilogue::columns(args_, first_column);
+      fetched.inputs = Epilogue::inputs(args_, fetched.row, first_column);
     }
   }
 
-  INGOT_DEVICE void store(int item, const Fetched& fetched) const {
-    if (row(item) >= range_.rows || column(item) >= range_.columns) return;
-    typename Sums::Sum sums[width];
-    Sums::template read<width>(row(item), column(item), sums);
+  INGOT_DEVICE void store(int item, const Fetched& fetched, const typename Sums::Sum* sums) const {
     typename Epilogue::Result results[width];
     INGOT_UNROLL
     for (int i = 0; i < width; ++i) results[i] = static_cast<typename Epilogue::Result>(sums[i]);

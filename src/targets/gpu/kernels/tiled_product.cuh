@@ -6,8 +6,9 @@
 //   rows, columns, depth, stages      the tile and the ring;
 //   waves_m, waves_n, waves_k         how the waves divide a stage;
 //   constant_b                        whether the right operand can be read before earlier kernels finish;
-//   grouped                           whether batches are a convolution's groups, side by side in the result;
-//   may_split                         whether the grid's third axis may divide the depth;
+//   prefetch_b                        whether the cache is asked for more of it than the stages hold;
+//   grouped                            whether batches are a convolution's groups, side by side in the
+//   result; may_split                         whether the grid's third axis may divide the depth;
 //   early_epilogue                    whether the epilogue's first loads start before the product.
 #pragma once
 
@@ -58,11 +59,15 @@ class TiledProduct {
     if constexpr (!Config::constant_b) wait_for_earlier_kernels();
     LoaderA loader_a(a, {row, rows, begin, end});
     LoaderB loader_b(b, {column, columns, begin, end});
-    fill_stages(loader_a, loader_b, tiles);
+    fill_stages(loader_a, loader_b, tiles, row == 0);
     if constexpr (Config::early_epilogue) results.begin();
 
     Unit unit;
-    multiply(unit, loader_a, loader_b, tiles);
+    if (!spares_idle_waves || (wave_row() < rows && wave_column() < columns)) {
+      multiply<true>(unit, loader_a, loader_b, tiles);
+    } else if constexpr (spares_idle_waves) {
+      multiply<false>(unit, loader_a, loader_b, tiles);
+    }
     if constexpr (!Config::early_epilogue) results.begin();
     sync_block();
     Sums::write_wave(unit, wave_slice(), wave_row(), wave_column());
@@ -98,13 +103,15 @@ class TiledProduct {
   using Results = TileEpilogue<Epilogue, Sums, threads, Index>;
   static constexpr int stage_bytes = TileA::bytes + TileB::bytes;
   static constexpr int steps = wave_depth / Unit::step;
+  /// In a large tile at the edge, the waves that have no results only load, and leave the unit to the others.
+  static constexpr bool spares_idle_waves = Config::rows * Config::columns >= 128 * 128;
   static_assert(stages >= 2 && steps >= 2 && steps % 2 == 0);
 
   static INGOT_DEVICE int wave_row() {
-    return static_cast<unsigned>(wave_id()) % Config::waves_m * wave_rows;
+    return static_cast<unsigned>(wave_id()) / Config::waves_n % Config::waves_m * wave_rows;
   }
   static INGOT_DEVICE int wave_column() {
-    return static_cast<unsigned>(wave_id()) / Config::waves_m % Config::waves_n * wave_columns;
+    return static_cast<unsigned>(wave_id()) % Config::waves_n * wave_columns;
   }
   static INGOT_DEVICE int wave_slice() {
     return static_cast<unsigned>(wave_id()) / (Config::waves_m * Config::waves_n) % Config::waves_k;
@@ -112,11 +119,16 @@ class TiledProduct {
 
   /// Starts loading every stage but the last. Weights go first, while earlier kernels may still be running.
   /// No stage past `tiles` is ever touched, so a short product needs less shared memory.
-  static INGOT_DEVICE void fill_stages(LoaderA& a, LoaderB& b, int tiles) {
+  static INGOT_DEVICE void fill_stages(LoaderA& a, LoaderB& b, int tiles, bool is_first_row) {
     INGOT_NO_UNROLL
     for (int stage = 0; stage < smaller(stages - 1, tiles); ++stage) {
       b.copy(stage * stage_bytes + TileA::bytes);
       b.advance();
+    }
+    if constexpr (Config::prefetch_b) {
+      // Enough for a small layer's weights, and too little to push anything out of the cache.
+      constexpr int most_bytes = 128 * 1024;
+      if (is_first_row) b.prefetch_tiles(smaller(tiles - (stages - 1), most_bytes / TileB::bytes));
     }
     if constexpr (Config::constant_b) wait_for_earlier_kernels();
     INGOT_NO_UNROLL
@@ -131,7 +143,8 @@ class TiledProduct {
 
   /// While one step is multiplied, the next moves into registers, and a part of a later tile into the stage
   /// that the last barrier freed.
-  static INGOT_DEVICE void multiply(Unit& unit, LoaderA& a, LoaderB& b, int tiles) {
+  template <bool has_results>
+  static INGOT_DEVICE void multiply(Unit& unit, LoaderA& a, LoaderB& b, int tiles_left) {
     const int start_a = opaque(Unit::Left::start(wave_row(), wave_slice() * wave_depth));
     const int start_b = opaque(Unit::Right::start(wave_column(), wave_slice() * wave_depth));
     typename Unit::Left left[2];
@@ -139,6 +152,7 @@ class TiledProduct {
     int reading = 0;
     int writing = (stages - 1) * stage_bytes;
     const auto load_step = [&](int step) {
+      if constexpr (!has_results) return;
       left[step % 2].load(reading, start_a, step * Unit::step);
       right[step % 2].load(reading + TileA::bytes, start_b, step * Unit::step);
     };
@@ -147,7 +161,7 @@ class TiledProduct {
     sync_block();
     load_step(0);
     INGOT_NO_UNROLL
-    for (int tiles_left = tiles; tiles_left > 0; --tiles_left) {
+    do {
       INGOT_UNROLL
       for (int step = 0; step < steps - 1; ++step) {
         load_step(step + 1);
@@ -155,7 +169,7 @@ class TiledProduct {
           a.copy(writing, step, steps - 1);
           b.copy(writing + TileA::bytes, step, steps - 1);
         }
-        unit.add(left[step % 2], right[step % 2]);
+        if constexpr (has_results) unit.add(left[step % 2], right[step % 2]);
       }
       commit_copies();
       a.advance();
@@ -165,8 +179,8 @@ class TiledProduct {
       wait_for_copies<stages - 2>();
       sync_block();
       load_step(0);
-      unit.add(left[1], right[1]);
-    }
+      if constexpr (has_results) unit.add(left[1], right[1]);
+    } while (--tiles_left > 0);
   }
 };
 

@@ -245,7 +245,7 @@ double attention_microseconds(const StepRequest& request, const Problem& problem
   const double softmax = unit.kind == MatrixUnit::none ? 12 : 48;
   const double wave_rows = static_cast<double>(tile.rows) / tile.waves;
   const double turn = 2.0 * tile.rows * tile.keys * (depth + softmax) / unit.flops_per_microsecond *
-                      (1 + 8 / wave_rows + 8.0 / tile.keys) * std::max(1.0, 6 / (tile.waves * resident));
+                      (1.2 + 10 / wave_rows + 12.0 / tile.keys) * std::max(1.0, 6 / (tile.waves * resident));
   const double stalls = std::ceil(queued / resident) *
                         (2 * load_latency + turns * std::max(0.0, load_latency - turn * resident / 2));
   const double reading =

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "targets/gpu/matrix/cost_model.h"
 #include "targets/gpu/matrix/families.h"
 #include "targets/gpu/matrix/tiles.h"
 
@@ -14,7 +15,7 @@ constexpr int band_columns = 2048;
 constexpr std::int64_t short_grid_limit = 1 << 16;
 constexpr int split_choices[] = {2, 3, 4, 6, 8, 12, 16, 32, 64};
 /// Each tile is offered whole, and with this many of its best splits.
-constexpr std::size_t splits_offered = 2;
+constexpr std::size_t splits_offered = 3;
 
 /// The grid of kernels/tiled_product.cuh. A request with more tiles than the sample has less need of a split,
 /// so it splits no further than the sample's scratch allows.
@@ -76,24 +77,29 @@ std::string config_text(const StepRequest& request, const Product& product, cons
   const int threads = tile.waves() * request.chip.wave_size;
   const int lane_sums = tile.rows * tile.columns * tile.waves_k / threads;
   const bool early_epilogue = unit.kind != MatrixUnit::none && lane_sums * threads * tile.blocks <= 24 * 1024;
-  return struct_text("Config", {Setting(sizes.definition()),
-                                unit.setting(),
-                                {"rows", tile.rows},
-                                {"columns", tile.columns},
-                                {"depth", tile.depth},
-                                {"stages", tile.stages},
-                                {"waves_m", tile.waves_m},
-                                {"waves_n", tile.waves_n},
-                                {"waves_k", tile.waves_k},
-                                {"constant_b", product.b.constant},
-                                {"grouped", product.grouped},
-                                {"may_split", tile.may_split()},
-                                {"early_epilogue", early_epilogue}});
+  return struct_text("Config",
+                     {Setting(sizes.definition()),
+                      unit.setting(),
+                      {"rows", tile.rows},
+                      {"columns", tile.columns},
+                      {"depth", tile.depth},
+                      {"stages", tile.stages},
+                      {"waves_m", tile.waves_m},
+                      {"waves_n", tile.waves_n},
+                      {"waves_k", tile.waves_k},
+                      {"constant_b", product.b.constant},
+                      {"prefetch_b", product.b.constant && product.b.kind == Operand::Kind::strided &&
+                                         tile.may_split() && !std::getenv("INGOT_REREAD")},
+                      {"grouped", product.grouped},
+                      {"may_split", tile.may_split()},
+                      {"early_epilogue", early_epilogue}});
 }
 
-Kernel tiled_kernel(const StepRequest& request, const Product& product, const Unit& unit, const Tile& tile,
-                    int splits) {
+Kernel tiled_kernel(const StepRequest& request, const Product& product, const Unit& unit,
+                    const Tiling& tiling) {
   const Step& step = request.step;
+  const Tile& tile = tiling.tile;
+  const int splits = tiling.splits;
   const TileGrid grid(product, tile, splits);
   const int threads = tile.waves() * request.chip.wave_size;
   KernelWriter writer(request.schedule);
@@ -146,27 +152,36 @@ INGOT_KERNEL({}, {}) {{
   const std::int64_t depth = fixed_split ? divide_up(product.depth.sample(), splits) : product.depth.sample();
   kernel.shared_bytes =
       shared_bytes(tile, product, product.depth.is_constant() ? divide_up(depth, tile.depth) : tile.stages);
+  if (tiling.most_resident > 0) {
+    kernel.shared_bytes = request.chip.shared_bytes_per_processor / (tiling.most_resident + 1);
+  }
   return kernel;
 }
 
-/// The splits worth timing, with their costs.
-std::vector<std::pair<double, int>> choose_splits(const Tile& tile, const Product& product, const Unit& unit,
-                                                  const Chip& chip, double result_bytes) {
-  const auto cost = [&](int splits) {
-    return std::pair(tiled_microseconds(tile, splits, product, unit, chip, result_bytes), splits);
-  };
-  const std::int64_t tiles = product.batches.sample() * divide_up(product.rows.sample(), tile.rows) *
-                             divide_up(product.columns.sample(), tile.columns);
+/// The ways of running a tile that are worth timing, with their costs.
+std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Product& product,
+                                                      const CostModel& model, const Chip& chip) {
+  const Dim tiles =
+      product.batches * ceil_div(product.rows, tile.rows) * ceil_div(product.columns, tile.columns);
   const std::int64_t depth_tiles = divide_up(product.depth.sample(), tile.depth);
-  std::vector<std::pair<double, int>> choices;
+  std::vector<std::pair<double, Tiling>> choices;
+  const auto add = [&](int splits) {
+    Tiling tiling{tile, splits};
+    choices.emplace_back(model.microseconds(tiling), tiling);
+    const std::int64_t even_share = divide_up(tiles.sample() * splits, chip.processors);
+    if (chip.dependent_launch && tiles.is_constant() && product.depth.is_constant() &&
+        even_share < model.resident(tiling)) {
+      tiling.most_resident = static_cast<int>(even_share);
+      choices.emplace_back(model.microseconds(tiling), tiling);
+    }
+  };
   for (const int splits : split_choices) {
     const bool all_have_work = divide_up(depth_tiles, divide_up(depth_tiles, splits)) == splits;
-    if (tile.may_split() && all_have_work && tiles <= 4 * chip.processors / splits)
-      choices.push_back(cost(splits));
+    if (tile.may_split() && all_have_work && tiles.sample() <= 4 * chip.processors / splits) add(splits);
   }
-  std::ranges::sort(choices);
+  std::ranges::stable_sort(choices, {}, &std::pair<double, Tiling>::first);
   choices.resize(std::min(choices.size(), splits_offered));
-  choices.push_back(cost(1));
+  add(1);
   return choices;
 }
 
@@ -180,14 +195,13 @@ void add_tiled_candidates(const StepRequest& request, const Product& whole,
   narrowed.b.width = std::min(whole.b.width, full_width(whole.b.dtype));
   const auto product = std::make_shared<const Product>(std::move(narrowed));
   const Unit unit = unit_for(request, product->a.dtype);
-  const double result_bytes = epilogue_bytes(request.step.fused);
+  const CostModel model(*product, unit, request.chip, epilogue_bytes(request.step.fused));
   for (const Tile& tile : tiles_for(*product, unit, request.chip)) {
-    for (const auto& [microseconds, splits] :
-         choose_splits(tile, *product, unit, request.chip, result_bytes)) {
-      candidates.push_back({.name = text("portable {}{}", tile, splits > 1 ? text(", split {}", splits) : ""),
+    for (const auto& [microseconds, tiling] : choose_tilings(tile, *product, model, request.chip)) {
+      candidates.push_back({.name = text("portable {}", tiling),
                             .microseconds = microseconds,
-                            .build = [request, product, unit, tile, splits = splits] {
-                              return std::vector<Launch>{tiled_kernel(request, *product, unit, tile, splits)};
+                            .build = [request, product, unit, tiling = tiling] {
+                              return std::vector<Launch>{tiled_kernel(request, *product, unit, tiling)};
                             }});
     }
   }

@@ -25,16 +25,21 @@ struct Tile {
   bool may_split() const { return rows * columns <= 128 * 64; }
 };
 
-std::string to_string(const Tile& tile);
+/// A tile, and choices that need no other compiled kernel.
+struct Tiling {
+  Tile tile;
+  int splits = 1;
+  /// If not 0, blocks take so much shared memory that only this many share a processor. A grid that starts
+  /// while an earlier one runs goes wherever room appears, and so may crowd onto half of the processors.
+  int most_resident = 0;
+};
+
+std::string to_string(const Tiling& tiling);
 
 /// The tiles that can run this product on this chip; at least one.
 std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip& chip);
 
 /// For a block that walks `depth_tiles` stages.
 int shared_bytes(const Tile& tile, const Product& product, std::int64_t depth_tiles);
-
-/// The cost model, at the samples. `epilogue_bytes` is the memory that the epilogue moves for each result.
-double tiled_microseconds(const Tile& tile, int splits, const Product& product, const Unit& unit,
-                          const Chip& chip, double epilogue_bytes);
 
 }  // namespace ingot::gpu

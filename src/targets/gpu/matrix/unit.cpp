@@ -22,7 +22,7 @@ Unit unit_for(const StepRequest& request, DType operand) {
                        (fp8 && chip.matrix_fp8);
   if (chip.matrix_unit == MatrixUnit::mma_sync && on_unit) {
     // One instruction covers the same bytes whatever the type.
-    return {MatrixUnit::mma_sync, 0.6 * peak * 2 / static_cast<double>(size_of(operand))};
+    return {MatrixUnit::mma_sync, 0.78 * peak * 2 / static_cast<double>(size_of(operand))};
   }
   return {MatrixUnit::none, peak / (size_of(operand) == 8 ? 40 : 20)};
 }

@@ -11,7 +11,7 @@ namespace ingot::gpu {
 struct Unit {
   /// `none` is plain multiplication and addition.
   MatrixUnit kind = MatrixUnit::none;
-  /// For one processor, at the best that these kernels reach.
+  /// For one processor, with the operands already in registers.
   double flops_per_microsecond = 1;
 
   /// The #include line, and the `Unit` of a kernel's configuration.
