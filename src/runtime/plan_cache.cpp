@@ -171,8 +171,7 @@ Values PlanCache::run(const Values& arguments, const Destinations& destinations,
     }
     (attempt.bound > std::ssize(known) ? tried : fruitless).push_back(plan);
     if (fruitless.size() > most_fruitless_attempts) {
-      fail<UnsupportedError>("{}: the shapes depend on data that changes each time it is computed",
-                             model_->source);
+      fail<UnsupportedError>("the model's shapes depend on data that changes each time it is computed");
     }
     known.assign(attempt.bindings.begin(), attempt.bindings.begin() + attempt.bound);
   }
@@ -222,7 +221,7 @@ Lowered PlanCache::lower_for(const Signature& signature, std::span<const std::in
 std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Lowered lowered,
                                              std::span<const std::int64_t> observed) {
   const std::int64_t number = engine_.counters.lowerings++;
-  log_at(LogLevel::info, "{}: lowering for the sizes {} and the data {}", model_->source, signature.sizes,
+  log_at(LogLevel::info, "lowered for the sizes {} and the data {}", signature.sizes,
          std::vector(observed.begin(), observed.end()));
   Options options = options_;
   if (!options.dump.empty()) {

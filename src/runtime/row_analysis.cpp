@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "base/log.h"
+#include "ir/builder.h"
 #include "ir/op_dims.h"
 
 namespace ingot::runtime {
@@ -23,6 +24,37 @@ struct Rows {
 using Verdict = std::optional<Rows>;
 
 Verdict only_if(bool condition, const Rows& rows) { return condition ? Verdict(rows) : std::nullopt; }
+
+/// Says of integers that each is its own row's number times `stride`, plus something in [0, span).
+struct Offsets {
+  Dim stride;
+  Dim span;
+};
+
+/// The value behind any views, and behind a Concat that a Slice takes apart again.
+Value source_of(Value value) {
+  while (is_view(value.node->op)) {
+    const auto* slice = value.as<op::Slice>();
+    value = value.input(0);
+    const auto* concat = value.as<op::Concat>();
+    if (slice == nullptr || concat == nullptr || slice->steps[concat->axis] != 1) continue;
+    Dim start = 0;
+    for (const Value& part : value.node->inputs) {
+      if (start == slice->starts[concat->axis] && part.dim(concat->axis) == slice->shape[concat->axis])
+        value = part;
+      start += part.dim(concat->axis);
+    }
+  }
+  return value;
+}
+
+/// The one size that every element equals.
+std::optional<Dim> uniform_size(Value value) {
+  const auto* sizes = source_of(value).as<op::Sizes>();
+  if (sizes != nullptr && sizes->values.size() == 1) return sizes->values[0];
+  const std::optional<double> number = uniform_value(value);
+  return number ? std::optional<Dim>(static_cast<std::int64_t>(*number)) : std::nullopt;
+}
 
 class RowAnalysis {
  public:
@@ -99,7 +131,44 @@ class RowAnalysis {
     return found;
   }
 
+  /// Exporters index a mask by row and column, as in mask[arange(batch)[:, None], arange(length)].
+  std::optional<Offsets> offsets_of(Value value, int depth = 0) const {
+    constexpr int deepest = 8;
+    value = source_of(value);
+    if (depth == deepest) return std::nullopt;
+    if (const auto* constant = value.as<op::Constant>(); constant != nullptr && !is_empty(value)) {
+      const auto [least, most] = std::ranges::minmax(constant->value.to_integers());
+      return least >= 0 ? std::optional(Offsets{0, Dim(most) + 1}) : std::nullopt;
+    }
+    if (const auto* iota = value.as<op::Iota>()) {
+      if (!varies(iota->length)) return Offsets{0, iota->length};
+      return iota->length == *batch_ ? std::optional(Offsets{1, 1}) : std::nullopt;
+    }
+    if (const auto* check = value.as<op::CheckIndex>()) {
+      return varies(check->limit) ? offsets_of(value.input(0), depth + 1) : Offsets{0, check->limit};
+    }
+    if (!value.is(Fn::add) && !value.is(Fn::mul)) return std::nullopt;
+    const std::optional<Offsets> a = offsets_of(value.input(0), depth + 1);
+    if (!a) return std::nullopt;
+    if (value.is(Fn::add)) {
+      const std::optional<Offsets> b = offsets_of(value.input(1), depth + 1);
+      return b ? std::optional(Offsets{a->stride + b->stride, a->span + b->span - 1}) : std::nullopt;
+    }
+    const std::optional<Dim> factor = uniform_size(value.input(1));
+    if (!factor || !decide_less(0, *factor)) return std::nullopt;
+    return Offsets{a->stride * *factor, (a->span - 1) * *factor + 1};
+  }
+
+  /// Whether each index falls in its own row's run of an axis of this length.
+  bool stays_in_own_row(Value indices, const Dim& length) const {
+    const std::optional<Offsets> offsets = varies(length) ? offsets_of(indices) : std::nullopt;
+    return offsets && length == *batch_ * offsets->stride && !decide_less(offsets->stride, offsets->span);
+  }
+
   Verdict of(const Node& node) const {
+    const auto* check = node.as<op::CheckIndex>();
+    if (check != nullptr && stays_in_own_row(node.inputs[0], check->limit))
+      return rows_[node.inputs[0].node->id];
     if (binds_symbols(node.op) || has_varying_attribute(node)) return std::nullopt;
     std::vector<Rows> in;
     for (const Value& input : node.inputs) in.push_back(rows_[input.node->id]);
@@ -121,10 +190,14 @@ class RowAnalysis {
     return run ? Verdict({axis, *run}) : std::nullopt;
   }
 
-  static Verdict gathered(const op::Gather& gather, const Rows& data, const Rows& indices, int index_rank) {
-    if (!data) return Rows{gather.axis + indices.axis, indices.run};
-    if (indices || data.axis == gather.axis) return std::nullopt;
-    return Rows{data.axis + (data.axis > gather.axis ? index_rank - 1 : 0), data.run};
+  Verdict gathered(const Node& node, int axis, const Rows& data, const Rows& indices) const {
+    const Dim& length = node.inputs[0].dim(axis);
+    if (!data ||
+        (data.axis == axis && length == *batch_ * data.run && stays_in_own_row(node.inputs[1], length))) {
+      return Rows{axis + indices.axis, indices.run};
+    }
+    if (indices || data.axis == axis) return std::nullopt;
+    return Rows{data.axis + (data.axis > axis ? node.inputs[1].rank() - 1 : 0), data.run};
   }
 
   /// For a node with rows in at least one operand.
@@ -149,7 +222,7 @@ class RowAnalysis {
             },
             [&](const op::Concat& o) { return only_if(all_alike && o.axis != x.axis, x); },
             [&](const op::Pad& o) { return only_if(x && o.before[x.axis] == 0 && o.after[x.axis] == 0, x); },
-            [&](const op::Gather& o) { return gathered(o, x, in[1], node.inputs[1].rank()); },
+            [&](const op::Gather& o) { return gathered(node, o.axis, x, in[1]); },
             [&](const op::Reduce& o) { return spares(o.axes); },
             [&](const op::Normalize& o) { return spares(o.axes); },
             [&](const op::Softmax& o) { return spares({o.axis}); },

@@ -142,6 +142,12 @@ def test_the_first_request_has_the_bits_of_later_ones_however_it_travels(target,
     assert len({answer.tobytes() for answer in answers}) == 1
 
 
+# Row numbers, as a column, and column numbers.
+GRID = """s = Shape<end = 1>(x) n = Squeeze(s) start = Squeeze(zero) step = Squeeze(one) end = Squeeze(three)
+          count = Range(start, n, step) rows = Unsqueeze(count, one) columns = Range(start, end, step)
+          f = Reshape(x, flat)"""
+
+
 @pytest.mark.parametrize(
     ("nodes", "is_padded"),
     [
@@ -149,6 +155,10 @@ def test_the_first_request_has_the_bits_of_later_ones_however_it_travels(target,
         ("y = Transpose(x)", True),
         ("f = Reshape(x, flat) e = Exp(f) s = Shape(x) y = Reshape(e, s)", True),
         ("r = Floor(x) a = Abs(r) i = Cast<to = 7>(a) n = Add(i, one) y = Div(one, n)", True),
+        (f"{GRID} first = Mul(rows, four) i = Add(first, columns) y = Gather(f, i)", True),
+        (f"{GRID} first = Mul(rows, three) i = Add(first, columns) y = Gather(f, i)", False),
+        (f"{GRID} first = Mul(rows, four) i = Sub(first, columns) y = Gather(f, i)", False),
+        (f"{GRID} y = GatherND(x, rows)", True),
         ("y = Softmax<axis = 0>(x)", False),
         ("y = ReduceMean(x, zero)", False),
         ("y = CumSum(x, zero)", False),
@@ -169,7 +179,9 @@ def test_the_first_request_has_the_bits_of_later_ones_however_it_travels(target,
 )
 def test_only_models_whose_rows_cannot_mix_are_padded(nodes, is_padded):
     constants = "int64[1] flat = {-1}, int64[1] zero = {0}, int64[1] one = {1}, int64[1] three = {3}"
-    graph = f"g (float[n, 4] x) => (y) <{constants}, int64[1] far = {{-1000}}> {{ {nodes} }}"
+    graph = (
+        f"g (float[n, 4] x) => (y) <{constants}, int64 four = {{4}}, int64[1] far = {{-1000}}> {{ {nodes} }}"
+    )
     pair = Pair(graph, "ref", batch_buckets=[4])
     pair.check(x=floats(3, 4))
     assert pair.stat("padded") == is_padded

@@ -1,0 +1,196 @@
+"""Times what a server leans on: loops, changing shapes, a growing KV cache, loading, and many threads.
+
+python bench/serving.py loop shapes decoder load threads
+"""
+
+import argparse
+import os
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import ingot
+
+WIDTH, HEADS, HEAD_SIZE = 768, 12, 64
+HEADER = '<ir_version: 9, opset_import: ["" : 20]>'
+
+LAYER = """
+    n{i} = LayerNormalization(h{i}, gain, shift)
+    p{i} = MatMul(n{i}, qkv{i})
+    qw{i}, kw{i}, vw{i} = Split<axis = 2, num_outputs = 3>(p{i})
+    qh{i} = Reshape(qw{i}, split)  q{i} = Transpose<perm = [0, 2, 1, 3]>(qh{i})
+    kh{i} = Reshape(kw{i}, split)  k{i} = Transpose<perm = [0, 2, 1, 3]>(kh{i})
+    vh{i} = Reshape(vw{i}, split)  v{i} = Transpose<perm = [0, 2, 1, 3]>(vh{i})
+    {cache}
+    kt{i} = Transpose<perm = [0, 1, 3, 2]>(keys{i})
+    raw{i} = MatMul(q{i}, kt{i})  scores{i} = Mul(raw{i}, scale)  weights{i} = Softmax(scores{i})
+    mixed{i} = MatMul(weights{i}, values{i})
+    back{i} = Transpose<perm = [0, 2, 1, 3]>(mixed{i})  joined{i} = Reshape(back{i}, join)
+    a{i} = MatMul(joined{i}, out{i})  r{i} = Add(h{i}, a{i})
+    m{i} = LayerNormalization(r{i}, gain, shift)
+    u{i} = MatMul(m{i}, up{i})  g{i} = Gelu(u{i})  d{i} = MatMul(g{i}, down{i})  h{next} = Add(r{i}, d{i})
+"""
+
+
+def transformer(layers: int, is_decoder: bool) -> onnx.ModelProto:
+    """BERT's or GPT-2's sizes, with random weights. The decoder takes one token and a cache of any length."""
+    vocabulary = 50257 if is_decoder else 1000
+    matrices = {"table": (vocabulary, WIDTH), "gain": (WIDTH,), "shift": (WIDTH,)}
+    inputs, outputs, nodes = ["int64[1, 1] ids" if is_decoder else "int64[batch, length] ids"], ["y"], ""
+    for i in range(layers):
+        cache = f"keys{i} = Identity(k{i}) values{i} = Identity(v{i})"
+        if is_decoder:
+            cache = f"keys{i} = Concat<axis = 2>(past_keys{i}, k{i}) "
+            cache += f"values{i} = Concat<axis = 2>(past_values{i}, v{i})"
+            inputs += [f"float[1, {HEADS}, past, {HEAD_SIZE}] past_{name}{i}" for name in ("keys", "values")]
+            outputs += [f"keys{i}", f"values{i}"]
+        nodes += LAYER.format(i=i, next=i + 1, cache=cache)
+        matrices |= {f"qkv{i}": (WIDTH, 3 * WIDTH), f"out{i}": (WIDTH, WIDTH)}
+        matrices |= {f"up{i}": (WIDTH, 4 * WIDTH), f"down{i}": (4 * WIDTH, WIDTH)}
+    head = "tied = Transpose(table) y = MatMul(last, tied)" if is_decoder else "y = Identity(last)"
+    model = onnx.parser.parse_model(f"""{HEADER} g ({", ".join(inputs)}) => ({", ".join(outputs)})
+        <int64[4] split = {{0, 0, {HEADS}, {HEAD_SIZE}}}, int64[3] join = {{0, 0, {WIDTH}}},
+         float scale = {{0.125}}> {{
+        h0 = Gather(table, ids) {nodes} last = LayerNormalization(h{layers}, gain, shift) {head} }}""")
+    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.03
+    for name, shape in matrices.items():
+        values = np.resize(noise, shape) + np.float32(name == "gain")
+        model.graph.initializer.append(numpy_helper.from_array(values, name))
+    return model
+
+
+def milliseconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def steady(program: ingot.Program, inputs: dict[str, Any], runs: int = 30) -> float:
+    return statistics.median(milliseconds(lambda: program.run(inputs)) for _ in range(runs))
+
+
+def placed(array: np.typing.NDArray[Any], target: str) -> Any:
+    return array if target in ("ref", "cpu") else ingot.to_device(array, target)
+
+
+def time_loop(target: str, layers: int) -> None:
+    model = onnx.parser.parse_model(pathlib.Path(__file__).with_name("stepper.onnxtxt").read_text())
+    grid = np.zeros((256, 256), np.float32)
+    grid[0] = 1
+    inputs = {"x": placed(grid, target)}
+    for replay in ("all", "off"):
+        program = ingot.compile(model, target, replay=replay)
+        turns = np.asarray(program.run(inputs)["steps"].to_host())
+        print(f"loop, replay {replay}: {turns} turns in {steady(program, inputs, 9):.2f} ms")
+
+
+def time_shapes(target: str, layers: int) -> None:
+    model = ingot.read_onnx(transformer(layers, is_decoder=False))
+    program = ingot.compile(model, target, precision="fp16")
+
+    def request(batch: int, length: int) -> dict[str, Any]:
+        return {"ids": placed(np.ones((batch, length), np.int64), target)}
+
+    extras = []
+    for number in np.random.default_rng(0).permutation(8 * 128)[:200]:
+        inputs = request(1 + number % 8, 1 + number // 8)
+        extras.append(milliseconds(partial(program.run, inputs)) - steady(program, inputs, 4))
+    print(
+        f"shapes: {program.stats()['lowerings']} lowerings for {len(extras)} shapes; a new one costs "
+        f"{statistics.median(extras):.2f} ms extra (median), {max(extras):.1f} at most"
+    )
+    for shape in ([1, 128], [32, 128]):
+        static = ingot.compile(model, target, precision="fp16", shapes={"ids": shape})
+        times = [steady(each, request(*shape)) for each in (program, static)]
+        print(f"shapes: {shape} takes {times[0]:.3f} ms, and {times[1]:.3f} ms when fixed")
+
+
+def time_decoder(target: str, layers: int) -> None:
+    names = [f"{name}{i}" for i in range(layers) for name in ("keys", "values")]
+    io_types = {prefix + name: "float16" for name in names for prefix in ("", "past_")}
+    program = ingot.compile(transformer(layers, is_decoder=True), target, precision="fp16", io_types=io_types)
+    empty = placed(np.zeros((1, HEADS, 0, HEAD_SIZE), np.float16), target)
+    inputs = {"ids": np.array([[7]])} | {f"past_{name}": empty for name in names}
+    times, work = [], []
+    for _ in range(528):
+        start = time.perf_counter()
+        outputs = program.run(inputs)
+        times.append(1e3 * (time.perf_counter() - start))
+        inputs |= {f"past_{name}": outputs[name] for name in names}
+        work.append(program.stats()["lowerings"] + program.stats()["kernels_compiled"])
+    print(
+        f"decoder: {statistics.median(times[-32:]):.3f} ms a token at a context of 512 "
+        f"({steady(program, inputs):.3f} ms at one length); token {work.index(work[-1])} compiled last"
+    )
+
+
+def time_load(target: str, layers: int) -> None:
+    program = ingot.compile(transformer(layers, False), target, precision="fp16", shapes={"ids": [1, 128]})
+    with tempfile.TemporaryDirectory() as folder:
+        file = pathlib.Path(folder, "saved.ingot")
+        program.save(file)
+        os.environ["INGOT_CACHE_DIR"] = folder
+        start = time.perf_counter()
+        loaded = ingot.load(file)
+        print(
+            f"load: {file.stat().st_size >> 20} MiB in {time.perf_counter() - start:.2f} s with no cache, "
+            f"compiling {loaded.stats()['kernels_compiled']} kernels"
+        )
+
+
+def time_threads(target: str, layers: int) -> None:
+    threads, requests = 8, 12500
+    program = ingot.compile(
+        onnx.parser.parse_model(f"{HEADER} g (float[n] x) => (y) {{ y = Add(x, x) }}"), target, threads=1
+    )
+
+    def serve(thread: int, count: int) -> int:
+        xs = (np.full(1 + request % 7, thread + request, np.float32) for request in range(count))
+        return sum(not np.array_equal(program.run({"x": x})["y"], 2 * x) for x in xs)
+
+    def resident_mib() -> float:
+        return (
+            int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+        )
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(partial(serve, count=requests // 10), range(threads)))
+        before, start = resident_mib(), time.perf_counter()
+        wrong = sum(pool.map(partial(serve, count=requests), range(threads)))
+    print(
+        f"threads: {threads * requests} requests in {time.perf_counter() - start:.1f} s, {wrong} wrong; "
+        f"memory grew by {resident_mib() - before:.1f} MiB"
+    )
+
+
+PARTS = {
+    "loop": time_loop,
+    "shapes": time_shapes,
+    "decoder": time_decoder,
+    "threads": time_threads,
+    "load": time_load,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--target", default="cuda")
+    parser.add_argument("--layers", type=int, default=12, help="of the transformers")
+    arguments = parser.parse_args()
+    for name, part in PARTS.items():
+        if name in arguments.parts:
+            part(arguments.target, arguments.layers)
+
+
+if __name__ == "__main__":
+    main()
