@@ -35,7 +35,7 @@ class Case:
 
 def noise(dtype: DTypeLike, *shape: int, deviation: float = 1) -> Array:
     """Normal values, which repeat with a long prime period so that a gigabyte of them is quick to make."""
-    period = np.random.default_rng(shape + (int(deviation),)).standard_normal(1_000_003) * deviation
+    period = np.random.default_rng((*shape, int(deviation))).standard_normal(1_000_003) * deviation
     return np.resize(period.clip(-127, 127).astype(dtype), shape)
 
 

@@ -27,7 +27,7 @@ def model_of(
 
 
 def deep_network(node_count: int) -> bytes:
-    """Residual layers of ten nodes, with the shape arithmetic and spelt-out activation that exporters write."""
+    """Residual layers of ten nodes, with shape arithmetic and an activation as exporters write them."""
     rng = np.random.default_rng(0)
     nodes, weights = [], []
     for layer in range(node_count // 10):
@@ -93,9 +93,7 @@ def peak_bytes() -> int:
 def report_memory(folder: Path, gigabytes: float, target: str) -> None:
     size = write_heavy_network(folder, gigabytes)
     before = peak_bytes()
-    print(
-        f"{size / 2**30:.1f} GiB of external weights; the process peaks at {before / size:.3f} times that so far"
-    )
+    print(f"{size / 2**30:.1f} GiB of external weights; the peak is {before / size:.3f} times that so far")
     model = ingot.read_onnx(folder / "model.onnx")
     print(f"  once read:     {peak_bytes() / size:.3f} times")
     del model
@@ -120,7 +118,8 @@ def main() -> None:
         seconds_to_compile(100, arguments.target)
         small, large = (seconds_to_compile(arguments.nodes * times, arguments.target) for times in (1, 10))
         print(
-            f"{arguments.nodes} nodes: {small:.2f} s; ten times as many: {large:.2f} s, or {large / small:.1f} times as long"
+            f"{arguments.nodes} nodes: {small:.2f} s; ten times as many: {large:.2f} s, "
+            f"or {large / small:.1f} times as long"
         )
 
 

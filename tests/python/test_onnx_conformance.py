@@ -28,7 +28,7 @@ KNOWN_MISMATCHES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts as padding the taps that ceil_mode adds beyond it, which ONNX Runtime does not"
     ),
-    "test_attention_4d_causal_fp16_expanded": "two values are off by two float16 steps where nothing is fused",
+    "test_attention_4d_causal_fp16_expanded": "two values are off by two float16 steps without fusion",
 }
 
 # The simulator builds each kernel with the host compiler, which is too slow for more.

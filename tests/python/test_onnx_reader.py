@@ -176,7 +176,8 @@ def test_versions_that_are_too_new():
 
 def test_local_functions_with_references_defaults_overloads_and_their_own_opset():
     text = """
-    g (float[2,2,2] x) => (float[2,2,2] a, float[2,2,2] b, float[2,2,2] same, float[2,2,2] c, float[2,2,2] d) {
+    g (float[2,2,2] x)
+        => (float[2,2,2] a, float[2,2,2] b, float[2,2,2] same, float[2,2,2] c, float[2,2,2] d) {
         a = local.Outer <slope = 0.25> (x)
         b, same = local.Inner (x)
         c = local.Inner:old (x)

@@ -1,4 +1,4 @@
-"""Trained networks of several kinds match ONNX Runtime on real inputs, with their symbolic sizes left free."""
+"""Trained networks of several kinds match ONNX Runtime on real inputs, with symbolic sizes left free."""
 
 import json
 
