@@ -78,7 +78,7 @@ INGOT_INLINE Floats log1p(Floats x) {
   const Floats sum = x + 1.0F;
   // The quotient makes up for the rounding of the sum.
   const Floats corrected = log(sum) * (x / (sum - 1.0F));
-  return (sum == 1.0F) | (x == infinity) ? x : corrected;
+  return ((sum == 1.0F) | (x == infinity)) ? x : corrected;
 }
 
 INGOT_INLINE Floats sigmoid(Floats x) {
