@@ -20,7 +20,8 @@ from report import Result
 
 HERE = Path(__file__).parent
 RECORDED = json.loads((HERE / "recorded.json").read_text())
-ERROR_LIMITS = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2}
+ERROR_LIMITS = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2, "int8": 0.02, "fp8": 0.02}
+RESNET_INT8_ERROR_LIMIT = 0.05
 PYTORCH_MODES = {"eager": "eager", "torch.compile": "compile"}
 
 
@@ -99,6 +100,8 @@ def measure_ingot(model: Path, options: dict[str, Any], arguments: argparse.Name
             warm = measure("compile")
             result |= warm if "failure" in warm else {"warm_compile_s": warm["compile_s"]}
     limit = ERROR_LIMITS[options["precision"]]
+    if options["precision"] == "int8" and model.stem.startswith("resnet50"):
+        limit = RESNET_INT8_ERROR_LIMIT
     if not result.get("error", 0) <= limit:  # A NaN fails too.
         result["failure"] = f"the error is over {limit:g}"
     return result
@@ -107,6 +110,8 @@ def measure_ingot(model: Path, options: dict[str, Any], arguments: argparse.Name
 def measure_peers(model: Path, precision: str, peer: str, timeout: float) -> dict[str, Result]:
     if peer == "onnxruntime":
         return {peer: run_script("measure.py", [peer, str(model), "{}"], timeout)}
+    if precision == "int8":  # torch.compile has no int8 convolutions on a GPU.
+        return {}
     return {
         label: run_script("peers.py", [mode, precision, model.stem], timeout)
         for label, mode in PYTORCH_MODES.items()

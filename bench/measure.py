@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 import ingot
 from metrics import latency_ms, relative_error
+from samples import calibration_samples
 
 
 def read_arrays(model: Path, *, expected: bool) -> dict[str, NDArray[Any]]:
@@ -34,6 +35,8 @@ def measure_ingot(mode: str, model: Path, options: dict[str, Any]) -> dict[str, 
     # alive so that the peak of memory so far is the present level.
     arrays = read_arrays(model, expected=False)
     inputs = {name: ingot.to_device(array, options["target"]) for name, array in arrays.items()}
+    if options.get("precision") in ("int8", "fp8"):
+        options = options | {"calibration": list(calibration_samples(model.stem, arrays))}
     resident_before, mapped_before = resident_bytes()
 
     start = time.perf_counter()

@@ -7,8 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "ingot/model.h"
-#include "ingot/tensor.h"
+#include "ingot/program.h"
 #include "tensor/device.h"
 
 namespace ingot::python {
@@ -56,8 +55,16 @@ nb::str to_str(std::string_view bytes);
 /// A list of ingot.ValueInfo.
 nb::list describe(const std::vector<ValueInfo>& values);
 
+/// A mapping of arrays as a request whose work will be queued on `stream`.
+Inputs read_inputs(nb::handle mapping, Stream stream);
+nb::dict to_dict(Outputs outputs, std::optional<Stream> producer = std::nullopt);
+/// The keyword arguments of ingot.compile or ingot.quantize, which must outlive the callbacks in the result.
+Options read_options(const nb::dict& keywords);
+std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords);
+
 void bind_tensor(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_quantize(nb::module_& module);
 
 }  // namespace ingot::python

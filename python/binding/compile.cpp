@@ -25,7 +25,7 @@ class Keywords {
 
   template <class T>
   std::optional<T> get(const char* name, std::string_view expected) const {
-    const nb::object value = keywords_[name];
+    const nb::object value = find(name);
     if (value.is_none()) return std::nullopt;
     return read_option<T>(value, name, expected);
   }
@@ -33,13 +33,13 @@ class Keywords {
   std::optional<std::string> word(const char* name) const { return get<std::string>(name, "a string"); }
 
   std::vector<std::string> words(const char* name) const {
-    if (nb::isinstance<nb::str>(keywords_[name])) return {*word(name)};
+    if (nb::isinstance<nb::str>(find(name))) return {*word(name)};
     return get<std::vector<std::string>>(name, "a list of strings").value_or(std::vector<std::string>{});
   }
 
   std::vector<std::pair<std::string, nb::object>> items(const char* name) const {
     std::vector<std::pair<std::string, nb::object>> result;
-    const nb::object mapping = keywords_[name];
+    const nb::object mapping = find(name);
     if (mapping.is_none()) return result;
     if (!nb::hasattr(mapping, "keys"))
       fail<OptionError>("{} is {}, but must be a dict", name, nb::repr(mapping).c_str());
@@ -49,6 +49,8 @@ class Keywords {
   }
 
  private:
+  nb::object find(const char* name) const { return keywords_.attr("get")(name); }
+
   nb::dict keywords_;
 };
 
@@ -59,7 +61,7 @@ DType read_dtype(nb::handle value, const std::string& name) {
                     nb::repr(value).c_str());
 }
 
-Options read_options(const Keywords& keywords) {
+Options plain_options(const Keywords& keywords) {
   Options options;
   if (const auto target = keywords.word("target")) options.target = *target;
   if (const auto device = keywords.get<int>("device", "an integer")) options.device = *device;
@@ -89,8 +91,8 @@ Options read_options(const Keywords& keywords) {
 }
 
 /// Python's `source` is a Model or a path. A file's weights are handed over, so that compiling can free them.
-Program compile_source(nb::handle source, nb::dict keywords) {
-  const Options options = read_options(Keywords(std::move(keywords)));
+Program compile_source(nb::handle source, const nb::dict& keywords) {
+  const Options options = read_options(keywords);
   if (nb::isinstance<Model>(source)) {
     const Model& model = nb::cast<const Model&>(source);
     const nb::gil_scoped_release unlocked;
@@ -124,6 +126,12 @@ nb::object declared_shape(const ValueInfo& value) {
 }
 
 }  // namespace
+
+Options read_options(const nb::dict& keywords) {
+  Options options = plain_options(Keywords(keywords));
+  options.quantization = read_quantization(keywords);
+  return options;
+}
 
 nb::list describe(const std::vector<ValueInfo>& values) {
   const nb::object record = nb::module_::import_("ingot._records").attr("ValueInfo");

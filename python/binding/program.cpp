@@ -39,14 +39,6 @@ Datum read_datum(nb::handle value, const Use& use) {
   return sequence;
 }
 
-Inputs read_inputs(nb::handle mapping, Stream stream) {
-  Inputs inputs;
-  for_each_named(mapping, "inputs", [&](const std::string& name, nb::handle value) {
-    inputs.emplace(name, read_datum(value, {"input", name, stream}));
-  });
-  return inputs;
-}
-
 RunOptions read_run_options(nb::handle out, nb::handle stream) {
   RunOptions options;
   if (!stream.is_none() && !nb::try_cast(stream, options.stream.emplace())) {
@@ -80,9 +72,7 @@ nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::hand
     outputs = program.run(inputs, options);
   }
   release_dropped_owners();
-  nb::dict result;
-  for (auto& [name, datum] : outputs) result[to_str(name)] = to_python(std::move(datum), options.stream);
-  return result;
+  return to_dict(std::move(outputs), options.stream);
 }
 
 void warmup(const Program& program, nb::handle mapping) {
@@ -139,6 +129,20 @@ void unpickle(Program& uninitialised, const nb::bytes& state) {
 }
 
 }  // namespace
+
+Inputs read_inputs(nb::handle mapping, Stream stream) {
+  Inputs inputs;
+  for_each_named(mapping, "inputs", [&](const std::string& name, nb::handle value) {
+    inputs.emplace(name, read_datum(value, {"input", name, stream}));
+  });
+  return inputs;
+}
+
+nb::dict to_dict(Outputs outputs, std::optional<Stream> producer) {
+  nb::dict result;
+  for (auto& [name, datum] : outputs) result[to_str(name)] = to_python(std::move(datum), producer);
+  return result;
+}
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program", "A compiled model. Many threads may run it at once.")

@@ -1,17 +1,28 @@
 #include "api/targets.h"
 #include "base/files.h"
-#include "base/format.h"
+#include "base/log.h"
+#include "quant/quantizer.h"
 #include "runtime/program_impl.h"
 #include "runtime/saved_program.h"
 
 namespace ingot {
 namespace {
 
+void report_missing_fp8(const Program::Impl& program) {
+  const Target& target = *program.engine.target;
+  if (program.engine.options.precision == Precision::fp8 &&
+      !target.goals().value_or(OptimizeGoals()).fp8_products) {
+    log_at(LogLevel::warning, "{} has no fp8 arithmetic, so the same values are computed in a wider type",
+           target.description());
+  }
+}
+
 Program restore(runtime::SavedProgram saved, const std::optional<std::string>& target,
                 std::optional<int> device) {
   saved.options.target = target.value_or(saved.options.target);
   saved.options.device = device.value_or(saved.options.device);
   auto impl = std::make_shared<Program::Impl>(std::move(saved.model), saved.options, open_target);
+  report_missing_fp8(*impl);
   impl->engine.target->preload(saved.cache);
   impl->prepare_likely_plan();
   const runtime::ThreadCount threads(saved.options.threads);
@@ -28,9 +39,16 @@ runtime::SavedProgram read_saved(const std::filesystem::path& path) {
 }  // namespace
 
 Program compile(Model model, const Options& options) {
-  auto impl = std::make_shared<Program::Impl>(std::move(model), options, open_target);
+  Options settled = options;
+  quant::apply_quantization(model, settled, open_target);
+  auto impl = std::make_shared<Program::Impl>(std::move(model), settled, open_target);
+  report_missing_fp8(*impl);
   impl->prepare_likely_plan();
   return Program(std::move(impl));
+}
+
+Quantized quantize(Model model, const Options& options) {
+  return quant::quantize(std::move(model), options, open_target);
 }
 
 Program compile(const std::filesystem::path& onnx_file, const Options& options) {

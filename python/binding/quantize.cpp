@@ -1,0 +1,74 @@
+#include "ingot/quantize.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/check.h"
+#include "binding.h"
+
+namespace ingot::python {
+namespace {
+
+std::optional<Inputs> next_sample(nb::handle iterator) {
+  const nb::gil_scoped_acquire locked;
+  release_dropped_owners();
+  const nb::object sample = nb::steal(PyIter_Next(iterator.ptr()));
+  if (sample.is_valid()) return read_inputs(sample, 0);
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return std::nullopt;
+}
+
+nb::tuple quantize_model(const Model& model, const nb::dict& keywords) {
+  const Options options = read_options(keywords);
+  Quantized result;
+  {
+    const nb::gil_scoped_release unlocked;
+    result = quantize(model, options);
+  }
+  const nb::object record = nb::module_::import_("ingot._records").attr("LayerReport");
+  nb::list report;
+  for (const LayerReport& layer : result.report) {
+    report.append(record(to_str(layer.name), to_str(layer.op_type), layer.precision, to_str(layer.reason),
+                         layer.error, layer.input_scales, layer.input_zero_points, layer.weight_scales));
+  }
+  nb::list patterns;
+  for (const std::string& pattern : result.keep_float) patterns.append(to_str(pattern));
+  return nb::make_tuple(std::move(result.model), report, patterns, result.error);
+}
+
+}  // namespace
+
+std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) {
+  const auto given = [&](const char* name) { return nb::handle(PyDict_GetItemString(keywords.ptr(), name)); };
+  const auto is_set = [&](const char* name) { return given(name).is_valid() && !given(name).is_none(); };
+  auto settings = std::make_shared<Quantization>();
+  if (is_set("calibration"))
+    settings->next_sample = [iterator = given("calibration")] { return next_sample(iterator); };
+  if (is_set("max_error") && !nb::try_cast(given("max_error"), settings->max_error))
+    fail<OptionError>("max_error is {}, but must be a number", nb::repr(given("max_error")).c_str());
+  if (is_set("metric")) {
+    settings->metric = [metric = given("metric")](const Outputs& reference, const Outputs& actual) {
+      const nb::gil_scoped_acquire locked;
+      return nb::cast<double>(metric(to_dict(reference), to_dict(actual)));
+    };
+  }
+  settings->attention = is_set("attention") && nb::bool_(given("attention"));
+  settings->plain = is_set("plain") && nb::bool_(given("plain"));
+  if (is_set("progress")) {
+    // Running Python code also lets it raise KeyboardInterrupt.
+    settings->progress = [progress = given("progress")](std::string_view stage, std::int64_t done) {
+      const nb::gil_scoped_acquire locked;
+      progress(to_str(stage), done);
+    };
+  }
+  return settings;
+}
+
+void bind_quantize(nb::module_& module) {
+  module.def("quantize", quantize_model);
+  module.def("write_onnx", write_onnx, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace ingot::python

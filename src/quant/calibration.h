@@ -1,0 +1,39 @@
+#pragma once
+
+#include <compare>
+
+#include "quant/job.h"
+#include "quant/statistics.h"
+
+namespace ingot::quant {
+
+/// A value to watch, and how to divide it into channels.
+struct Probe {
+  enum class Detail : std::uint8_t {
+    /// Only the largest magnitude, as `high`.
+    magnitude,
+    /// Ranges and moments, but no picked elements.
+    moments,
+    full,
+  };
+
+  std::string value;
+  /// 1 for the whole tensor.
+  std::int64_t channels = 1;
+  /// The number of axes after the channels'. If any, there is one axis before it.
+  int spatial_axes = 0;
+  Detail detail = Detail::full;
+
+  auto operator<=>(const Probe&) const = default;
+};
+
+struct Calibration {
+  std::map<Probe, Statistics> statistics;
+  /// Host copies of a few samples, if there is an error budget.
+  std::vector<Inputs> kept;
+};
+
+/// Runs each sample once. Throws an InputError that names the sample, counting from 0, and its faulty input.
+Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job);
+
+}  // namespace ingot::quant

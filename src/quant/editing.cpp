@@ -1,0 +1,100 @@
+#include "quant/editing.h"
+
+#include <algorithm>
+
+#include "base/format.h"
+#include "model/graph_order.h"
+
+namespace ingot::quant {
+
+bool is_any(const ModelNode& node, std::initializer_list<std::string_view> op_types) {
+  return node.domain.empty() && !node.outputs.empty() &&
+         std::find(op_types.begin(), op_types.end(), node.op_type) != op_types.end();
+}
+
+std::string input_of(const ModelNode& node, int number) {
+  return number < std::ssize(node.inputs) ? node.inputs[number] : "";
+}
+
+bool is_quantizable(DType type) { return type == DType::f32 || type == DType::f16 || type == DType::bf16; }
+
+const Tensor* float_constant(const ModelGraph& graph, const std::string& name) {
+  const auto found = graph.initializers.find(name);
+  if (found == graph.initializers.end() || !found->second.defined()) return nullptr;
+  return is_quantizable(found->second.dtype()) ? &found->second : nullptr;
+}
+
+Links::Links(const ModelGraph& graph, const Names& exposed) : exposed_(exposed.begin(), exposed.end()) {
+  for (const ModelNode& node : graph.nodes) {
+    for (const std::string& name : names_read(node)) readers_[name].push_back(&node);
+    for (const std::string& name : node.outputs) {
+      if (!name.empty()) producers_[name] = &node;
+    }
+  }
+}
+
+const ModelNode* Links::producer(const std::string& value) const {
+  const auto found = producers_.find(value);
+  return found != producers_.end() ? found->second : nullptr;
+}
+
+const std::vector<const ModelNode*>& Links::readers(const std::string& value) const {
+  static const std::vector<const ModelNode*> none;
+  const auto found = readers_.find(value);
+  return found != readers_.end() ? found->second : none;
+}
+
+const ModelNode* Links::only_reader(const std::string& value) const {
+  return readers(value).size() == 1 && !is_exposed(value) ? readers(value)[0] : nullptr;
+}
+
+Editor::Editor(ModelGraph& graph, int opset) : graph_(graph), opset_(opset) { take_names(graph); }
+
+void Editor::take_names(const ModelGraph& graph) {
+  for (const ValueInfo& input : graph.inputs) taken_.insert(input.name);
+  for (const auto& initializer : graph.initializers) taken_.insert(initializer.first);
+  for (const ModelNode& node : graph.nodes) {
+    taken_.insert(node.name);
+    taken_.insert(node.outputs.begin(), node.outputs.end());
+    for (const ModelGraph* nested : nested_graphs(node)) take_names(*nested);
+  }
+}
+
+std::string Editor::fresh(const std::string& hint) {
+  std::string name = hint;
+  while (!taken_.insert(name).second) name = text("{}_{}", hint, ++repeats_[hint]);
+  return name;
+}
+
+std::string Editor::constant(const std::string& hint, Tensor value) {
+  std::string name = fresh(hint);
+  graph_.initializers[name] = std::move(value);
+  return name;
+}
+
+std::string Editor::integers(const std::vector<std::int64_t>& values) {
+  return constant("integers", Tensor::from_integers(DType::i64, {std::ssize(values)}, values));
+}
+
+std::string Editor::add(const std::string& hint, std::string op_type, Names inputs, Attributes attributes) {
+  std::string name = fresh(hint);
+  graph_.nodes.push_back(
+      {name, "", std::move(op_type), std::move(inputs), {name}, std::move(attributes), opset_});
+  return name;
+}
+
+void prune(ModelGraph& graph, const Names& wanted) {
+  std::unordered_set<std::string> read(wanted.begin(), wanted.end());
+  std::vector<ModelNode> needed;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const auto is_read = [&](const std::string& name) { return read.contains(name); };
+    if (std::none_of(node->outputs.begin(), node->outputs.end(), is_read)) continue;
+    for (const std::string& name : names_read(*node)) read.insert(name);
+    needed.push_back(std::move(*node));
+  }
+  std::reverse(needed.begin(), needed.end());
+  graph.nodes = std::move(needed);
+  std::erase_if(graph.initializers, [&](const auto& entry) { return !read.contains(entry.first); });
+}
+
+}  // namespace ingot::quant

@@ -1,0 +1,254 @@
+// Chooses the encodings, smoothing and rounded weights for int8 and fp8.
+#include <numeric>
+
+#include "model/graph_order.h"
+#include "quant/calibration.h"
+#include "quant/qdq.h"
+#include "quant/scheme.h"
+#include "quant/smoothing.h"
+
+namespace ingot::quant {
+namespace {
+
+using Kind = Layer::Kind;
+
+/// The activations that a layer reads.
+std::vector<Probe> probes_of(const Layer& layer) {
+  const Names& inputs = layer.node->inputs;
+  if (layer.kind == Kind::product) return {{inputs[0]}, {inputs[1]}};
+  return {{inputs[0], layer.weights.channels(), layer.weights.values.rank() - 2}};
+}
+
+/// The expected squares of one element from each channel, summed with their importance.
+double energy_of(const Statistics& statistics, const std::vector<double>& importance) {
+  double sum = 0;
+  for (std::int64_t c = 0; c < std::ssize(importance); ++c) sum += importance[c] * statistics.mean_square(c);
+  return sum;
+}
+
+/// The importance that makes errors relative to the tensor's own size.
+std::vector<double> even_importance(const Statistics& statistics) {
+  const double energy = energy_of(statistics, std::vector<double>(statistics.channels.size(), 1));
+  return std::vector<double>(statistics.channels.size(), energy > 0 ? 1 / energy : 0);
+}
+
+class EightBits final : public Scheme {
+ public:
+  EightBits(const Model& model, const Links& links, std::vector<Layer> layers, const Job& job)
+      : model_(model), links_(links), job_(job), layers_(std::move(layers)), fitted_(layers_.size()) {
+    Calibration calibration = calibrate(model, choose_probes(), job);
+    kept = std::move(calibration.kept);
+    statistics_ = std::move(calibration.statistics);
+    for (const int i : candidates()) weigh(i);
+    std::map<std::string, std::vector<int>> projections;
+    for (const int i : candidates()) {
+      if (layers_[i].kind == Kind::projection) projections[layers_[i].node->inputs[0]].push_back(i);
+    }
+    for (const auto& [value, readers] : projections) {
+      job.report_progress("choosing ranges", std::ssize(smoothings_));
+      fit_projections(readers, smoothings_[value]);
+    }
+    for (const int i : candidates()) {
+      job.report_progress("rounding weights", i);
+      layers_[i].kind == Kind::product ? fit_product(i) : round_weights(i);
+    }
+  }
+
+  std::vector<int> candidates() const override {
+    std::vector<int> found;
+    for (int i = 0; i < std::ssize(layers_); ++i) {
+      if (layers_[i].exemption.empty()) found.push_back(i);
+    }
+    return found;
+  }
+
+  Quantized apply(const std::set<int>& chosen) const override {
+    QdqPlan plan = {.families = families_of({chosen.begin(), chosen.end()})};
+    for (const int i : chosen) plan.layers[layers_[i].node] = fitted_[i].plan;
+    encode_families(plan);
+    Quantized result = {.keep_float = job_.options.keep_float};
+    for (int i = 0; i < std::ssize(layers_); ++i) {
+      const Layer& layer = layers_[i];
+      LayerReport& report = result.report.emplace_back(
+          LayerReport{label_of(*layer.node), layer.node->op_type, "float", layer.exemption});
+      if (chosen.contains(i)) {
+        QuantizedLayer& planned = plan.layers[layer.node];
+        if (layer.kind == Kind::convolution)
+          planned.inputs = {plan.encodings.at(plan.families.family_of.at(layer.node->inputs[0])).encoding};
+        describe(report, planned, fitted_[i]);
+        continue;
+      }
+      plan.spared.insert(layer.node);
+      if (!layer.exemption.empty()) continue;
+      report.reason = "max_error needs it";
+      // With no layer left in 8 bits, this is what tells `compile` that the model needs no samples.
+      if (chosen.empty()) result.keep_float.push_back(literal_pattern(report.name));
+    }
+    result.model = insert_qdq(model_, links_, plan, job_.exposed);
+    return result;
+  }
+
+ private:
+  struct Fitted {
+    QuantizedLayer plan;
+    QuantizedWeights weights;
+    /// For each channel of the input.
+    std::vector<double> importance;
+  };
+
+  bool is_fp8() const { return job_.options.precision == Precision::fp8; }
+  const Statistics& input_of(const Layer& layer, int number = 0) const {
+    return statistics_.at(probes_of(layer)[number]);
+  }
+
+  Encoding encode(const Distribution& distribution, DType real, bool allows_zero_point) const {
+    const EncodingRules rules = {is_fp8(), real, allows_zero_point};
+    return job_.settings.plain ? covering_encoding(distribution, rules) : best_encoding(distribution, rules);
+  }
+
+  Families families_of(const std::vector<int>& chosen) const {
+    Names convolved;
+    for (const int i : chosen) {
+      if (layers_[i].kind == Kind::convolution) convolved.push_back(layers_[i].node->inputs[0]);
+    }
+    return {model_.graph, links_, convolved};
+  }
+
+  /// Whether something other than the family's own movement reads this member.
+  bool is_consumed(const std::string& value, const Families& families) const {
+    const auto& readers = links_.readers(value);
+    return std::any_of(readers.begin(), readers.end(),
+                       [&](const ModelNode* node) { return !families.movers.contains(node); });
+  }
+
+  std::vector<Probe> choose_probes() {
+    std::vector<Probe> probes;
+    for (const int i : candidates()) {
+      for (const Probe& probe : probes_of(layers_[i])) probes.push_back(probe);
+      if (layers_[i].kind == Kind::convolution) member_probes_[probes.back().value] = probes.back();
+    }
+    const Families families = families_of(candidates());
+    for (const auto& [value, family] : families.family_of) {
+      // Sparing a layer can take a mover out of its family, and that mover then consumes what it reads.
+      const bool may_be_consumed = job_.settings.max_error && links_.readers(value).size() > 1;
+      if (may_be_consumed || is_consumed(value, families))
+        probes.push_back(member_probes_.try_emplace(value, Probe{value}).first->second);
+    }
+    return probes;
+  }
+
+  /// Finds how much each input channel matters, and exempts a layer whose operands turn out not to suit.
+  void weigh(int i) {
+    Layer& layer = layers_[i];
+    Fitted& fitted = fitted_[i];
+    fitted.plan = {.layer = &layer, .real = input_of(layer).dtype};
+    if (!is_quantizable(fitted.plan.real)) layer.exemption = "its operands are not 16- or 32-bit floats";
+    if (input_of(layer).elements == 0) layer.exemption = "its input is empty in every sample";
+    if (layer.kind == Kind::product) return;
+    fitted.importance = channel_importance(layer.weights);
+    if (!std::isfinite(std::accumulate(fitted.importance.begin(), fitted.importance.end(), 0.0)))
+      layer.exemption = "its weights are not finite";
+  }
+
+  /// For all the projections of one value.
+  void fit_projections(const std::vector<int>& readers, Smoothing& smoothing) {
+    const Statistics& input = input_of(layers_[readers[0]]);
+    std::vector<Weights> matrices;
+    std::vector<double> importance(input.channels.size());
+    bool smooths = !job_.settings.plain;
+    for (const int i : readers) {
+      matrices.push_back(layers_[i].weights);
+      for (std::size_t c = 0; c < importance.size(); ++c) importance[c] += fitted_[i].importance[c];
+      smooths = smooths && has_adjustable_bias(model_.graph, layers_[i]);
+    }
+    if (smooths) smoothing = choose_smoothing(input, matrices, {is_fp8(), input.dtype});
+    Distribution distribution;
+    distribution.add(input, smoothing, importance);
+    const Encoding encoding = encode(distribution, input.dtype, true);
+    for (const int i : readers) {
+      fitted_[i].plan.inputs = {encoding};
+      fitted_[i].plan.smoothing = &smoothing;
+    }
+  }
+
+  void fit_product(int i) {
+    for (const Probe& probe : probes_of(layers_[i])) {
+      const Statistics& operand = statistics_.at(probe);
+      Distribution distribution;
+      distribution.add(operand, {}, even_importance(operand));
+      fitted_[i].plan.inputs.push_back(encode(distribution, operand.dtype, false));
+    }
+  }
+
+  void round_weights(int i) {
+    Fitted& fitted = fitted_[i];
+    fitted.weights = quantize_weights(layers_[i].weights, input_of(layers_[i]), smoothing_of(fitted.plan),
+                                      {is_fp8(), !job_.settings.plain});
+    if (job_.settings.plain) fitted.weights.corrections.clear();
+    fitted.plan.weights = &fitted.weights;
+  }
+
+  static Smoothing smoothing_of(const QuantizedLayer& layer) {
+    return layer.smoothing != nullptr ? *layer.smoothing : Smoothing();
+  }
+
+  void encode_families(QdqPlan& plan) const {
+    std::map<std::string, Names> consumed;
+    for (const auto& [value, family] : plan.families.family_of) {
+      if (is_consumed(value, plan.families) && member_probes_.contains(value))
+        consumed[family].push_back(value);
+    }
+    for (const auto& [family, values] : consumed) {
+      Distribution distribution;
+      DType real = DType::f32;
+      bool is_padded = false;
+      for (const std::string& value : values) {
+        const Statistics& statistics = statistics_.at(member_probes_.at(value));
+        distribution.add(statistics, {}, even_importance(statistics));
+        real = statistics.dtype;
+        for (const ModelNode* reader : links_.readers(value))
+          is_padded = is_padded || (plan.layers.contains(reader) && plan.layers[reader].layer->is_padded);
+      }
+      plan.encodings[family] = {encode(distribution, real, !is_padded), real};
+    }
+  }
+
+  /// The error's estimate takes the channels, and the errors of the operands, to be independent.
+  void describe(LayerReport& report, const QuantizedLayer& planned, const Fitted& fitted) const {
+    report.precision = to_string(job_.options.precision);
+    report.weight_scales = fitted.weights.scales;
+    double squared = 0;
+    for (int number = 0; number < std::ssize(planned.inputs); ++number) {
+      const Encoding& encoding = planned.inputs[number];
+      report.input_scales.push_back(encoding.scale);
+      report.input_zero_points.push_back(encoding.zero);
+      const Statistics& input = input_of(*planned.layer, number);
+      const std::vector<double> importance =
+          planned.weights != nullptr ? fitted.importance : even_importance(input);
+      Distribution distribution;
+      distribution.add(input, smoothing_of(planned), importance);
+      if (const double energy = energy_of(input, importance); energy > 0)
+        squared += (distribution.error(encoding) + fitted.weights.error) / energy;
+    }
+    report.error = std::sqrt(squared);
+  }
+
+  const Model& model_;
+  const Links& links_;
+  const Job& job_;
+  std::vector<Layer> layers_;
+  /// In step with `layers_`.
+  std::vector<Fitted> fitted_;
+  std::map<Probe, Statistics> statistics_;
+  std::map<std::string, Probe> member_probes_;
+  std::map<std::string, Smoothing> smoothings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Scheme> eight_bit_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
+                                         const Job& job) {
+  return std::make_unique<EightBits>(model, links, std::move(layers), job);
+}
+
+}  // namespace ingot::quant

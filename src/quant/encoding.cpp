@@ -1,0 +1,146 @@
+#include "quant/encoding.h"
+
+#include "base/elements.h"
+
+namespace ingot::quant {
+namespace {
+
+/// Clipping errs in one direction, on the values that say the most, and more so on data yet unseen.
+constexpr float cost_of_clipping = 4;
+/// A float format loses nothing by leaving room for larger values than the samples had.
+constexpr double fp8_headroom = 2;
+
+/// An extreme within this many standard deviations of the mean is taken for a bound, and else for a tail.
+constexpr double least_tail = 2;
+/// As much data again would pass the extreme about once: by this share of its distance from the mean, with
+/// this chance.
+constexpr std::pair<double, double> unseen_tail[] = {{0.1, 0.6}, {0.3, 0.15}};
+
+Encoding unsigned_encoding(double low, double high, DType real) {
+  const float scale = storable_scale((high - low) / 255, real);
+  return {DType::u8, scale, static_cast<int>(std::min(std::round(-low / scale), 255.0))};
+}
+
+struct Candidate {
+  Encoding encoding;
+  double error;
+  /// The share of the full range that it keeps.
+  double share;
+};
+
+/// The best of `encode(share)` for shares from 1 downwards.
+template <class Encode>
+Candidate shrink(const Distribution& distribution, Encode encode) {
+  constexpr double step = 0.94;
+  constexpr double least_share = 0.02;
+  constexpr double hopeless = 2;
+  Candidate best = {encode(1.0), distribution.error(encode(1.0), cost_of_clipping), 1};
+  for (double share = step; share > least_share; share *= step) {
+    const double error = distribution.error(encode(share), cost_of_clipping);
+    if (error < best.error) best = {encode(share), error, share};
+    if (error >= hopeless * best.error) break;
+  }
+  return best;
+}
+
+}  // namespace
+
+float storable_scale(double wanted, DType real) {
+  if (!(wanted > 0)) return 1;
+  // The product of two scales must still be a normal float32.
+  const double least = real == DType::f16 ? 0x1p-24 : 0x1p-60;
+  return static_cast<float>(rounded_to(real, std::max(wanted, least), true));
+}
+
+void Distribution::add(const Statistics& statistics, const Smoothing& smoothing,
+                       std::span<const double> importance) {
+  if (statistics.picked.empty()) return;
+  if (unit_ == 0) unit_ = std::max(*std::max_element(importance.begin(), importance.end()), 1e-300);
+  const auto channels = static_cast<double>(statistics.channels.size());
+  const auto add_value = [&](double value, std::int64_t channel, double share) {
+    const float factor = smoothing.factor(channel);
+    values_.push_back((static_cast<float>(value) - smoothing.shift(channel)) / factor);
+    weights_.push_back(
+        static_cast<float>(std::min(share * importance[channel] / unit_ * factor * factor, 1e20)));
+    low_ = std::min(low_, values_.back());
+    high_ = std::max(high_, values_.back());
+  };
+  const double picked_share = channels / static_cast<double>(statistics.picked.size());
+  for (const Statistics::Element& element : statistics.picked)
+    add_value(element.value, element.channel, picked_share);
+  const double once = statistics.average(1);
+  for (std::int64_t c = 0; c < std::ssize(statistics.channels); ++c) {
+    const double mean = statistics.mean(c);
+    const double variance = statistics.mean_square(c) - mean * mean;
+    for (const double extreme : {statistics.channels[c].low, statistics.channels[c].high}) {
+      // Picking misses the tails, so each extreme is taken to occur once in each sample.
+      add_value(extreme, c, once * static_cast<double>(statistics.samples));
+      largest_seen_ = std::max(largest_seen_, std::abs(values_.back()));
+      const double reach = extreme - mean;
+      if (reach * reach <= least_tail * least_tail * variance) continue;
+      for (const auto& [further, chance] : unseen_tail) {
+        // Zero is a common bound, and so is never crossed.
+        if (const double value = extreme + further * reach; value * extreme > 0)
+          add_value(value, c, once * chance);
+      }
+    }
+  }
+}
+
+double Distribution::error(const Encoding& encoding, float clipping_cost) const {
+  const float inverse = 1 / encoding.scale;
+  const float* values = values_.data();
+  const float* weights = weights_.data();
+  const std::size_t count = values_.size();
+  float sum = 0;
+  if (is_float(encoding.stored)) {
+#pragma omp simd reduction(+ : sum)
+    for (std::size_t i = 0; i < count; ++i) {
+      const float error = nearest_fp8(values[i] * inverse) - values[i] * inverse;
+      sum += weights[i] * error * error;
+    }
+  } else {
+    const auto lowest = static_cast<float>((encoding.stored == DType::u8 ? 0 : -128) - encoding.zero);
+    const float highest = lowest + 255;
+#pragma omp simd reduction(+ : sum)
+    for (std::size_t i = 0; i < count; ++i) {
+      const float steps = values[i] * inverse;
+      const float held = std::min(std::max(steps, lowest), highest);
+      const float error = nearest_integer(held) - steps;
+      sum += weights[i] * error * error * (std::abs(error) > 0.5F ? clipping_cost : 1);
+    }
+  }
+  return unit_ * sum * encoding.scale * encoding.scale;
+}
+
+Encoding covering_encoding(const Distribution& distribution, const EncodingRules& rules) {
+  const double magnitude = distribution.largest_seen();
+  return {rules.is_fp8 ? DType::f8e4m3fn : DType::i8,
+          storable_scale(magnitude / (rules.is_fp8 ? largest_fp8 : 127), rules.real)};
+}
+
+Encoding best_encoding(const Distribution& distribution, const EncodingRules& rules) {
+  const double low = distribution.low();
+  const double high = distribution.high();
+  const double magnitude = std::max(-low, high);
+  if (rules.is_fp8)
+    return {DType::f8e4m3fn,
+            storable_scale(fp8_headroom * distribution.largest_seen() / largest_fp8, rules.real)};
+  const auto top_shrunk = [&](double bottom) {
+    return shrink(distribution,
+                  [&](double share) { return unsigned_encoding(bottom, high * share, rules.real); });
+  };
+  if (low == 0) return top_shrunk(0).encoding;
+
+  const Candidate symmetric = shrink(distribution, [&](double share) {
+    return Encoding{DType::i8, storable_scale(magnitude * share / 127, rules.real)};
+  });
+  if (!rules.allows_zero_point) return symmetric.encoding;
+  const double top = high * top_shrunk(low).share;
+  const Candidate shifted =
+      shrink(distribution, [&](double share) { return unsigned_encoding(low * share, top, rules.real); });
+  constexpr double worthwhile = 0.85;
+  return shifted.error < worthwhile * symmetric.error ? shifted.encoding : symmetric.encoding;
+}
+
+}  // namespace ingot::quant

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <set>
+
+#include "quant/job.h"
+#include "quant/weights.h"
+
+namespace ingot::quant {
+
+/// A Conv, a Gemm or a MatMul of the outermost graph.
+struct Layer {
+  enum class Kind : std::uint8_t {
+    convolution,
+    /// An activation times a constant matrix.
+    projection,
+    /// Two activations.
+    product,
+  };
+
+  const ModelNode* node = nullptr;
+  Kind kind = Kind::product;
+  /// Undefined for a product.
+  Weights weights;
+  /// Whether it reads past its input's edge, which makes a zero point cost a copy.
+  bool is_padded = false;
+  /// Why it is not to be quantized. Empty if it is.
+  std::string exemption;
+};
+
+std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, const Job& job);
+
+/// The nodes of each spelt-out attention, from the product of queries and keys to the product with values.
+std::set<const ModelNode*> attention_nodes(const ModelGraph& graph, const Links& links);
+
+/// Whether the graph, or one nested in it, has an operator that works on quantized values.
+bool has_quantized_operators(const ModelGraph& graph);
+
+}  // namespace ingot::quant

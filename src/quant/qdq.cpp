@@ -1,0 +1,212 @@
+#include "quant/qdq.h"
+
+#include <algorithm>
+
+#include "model/graph_order.h"
+#include "quant/folding.h"
+
+namespace ingot::quant {
+namespace {
+
+/// The first opsets with a scale for each channel, and with fp8 and 16-bit scales.
+constexpr int per_channel_opset = 13;
+constexpr int fp8_opset = 19;
+
+int opset_for(const QdqPlan& plan) {
+  for (const auto& [node, layer] : plan.layers) {
+    if (layer.real != DType::f32 || is_float(layer.inputs[0].stored)) return fp8_opset;
+  }
+  return per_channel_opset;
+}
+
+/// A constant with one element for each output channel, along its last axis.
+const Tensor* bias_of(const ModelGraph& graph, const std::string& name, const Layer& layer) {
+  const Tensor* bias = float_constant(graph, name);
+  const std::int64_t outputs = layer.weights.outputs();
+  return bias != nullptr && bias->elements() == outputs && bias->shape().back() == outputs ? bias : nullptr;
+}
+
+/// Every value of the source keeps its name and its float meaning. The rounded ones are added beside them,
+/// readers choose between the two, and whatever is left unread is dropped at the end.
+class Writer {
+ public:
+  Writer(const Model& source, const Links& links, const QdqPlan& plan)
+      : source_(source.graph),
+        links_(links),
+        plan_(plan),
+        model_(source),
+        editor_(model_.graph, opset_for(plan)) {}
+
+  Model run(const Names& exposed) {
+    model_.graph.nodes.clear();
+    for (const ModelNode& node : source_.nodes) {
+      if (const auto layer = plan_.layers.find(&node); layer != plan_.layers.end()) {
+        write_layer(node, layer->second);
+      } else if (plan_.families.movers.contains(&node)) {
+        model_.graph.nodes.push_back(node);
+        write_rounded_mover(node);
+      } else {
+        write_other(node);
+      }
+    }
+    prune(model_.graph, exposed);
+    fold_into_layer_norms(model_.graph, exposed);
+    return std::move(model_);
+  }
+
+ private:
+  std::string constant(const std::string& hint, DType type, Extents shape,
+                       const std::vector<double>& values) {
+    return editor_.constant(hint, Tensor::from_doubles(type, std::move(shape), values));
+  }
+
+  std::string round_trip(const std::string& value, const std::string& hint, const Encoding& encoding,
+                         DType real) {
+    const std::string scale = constant(hint + "_scale", real, {}, {encoding.scale});
+    const std::string zero =
+        constant(hint + "_zero", encoding.stored, {}, {static_cast<double>(encoding.zero)});
+    const std::string codes = editor_.add(hint + "_quantized", "QuantizeLinear", {value, scale, zero});
+    return editor_.add(hint + "_dequantized", "DequantizeLinear", {codes, scale, zero});
+  }
+
+  /// A member of a family, rounded as the family is. `unrounded` is what to round, if it is the first use.
+  const std::string& member(const std::string& value, const std::string& unrounded) {
+    std::string& name = members_[value];
+    const FamilyEncoding& family = plan_.encodings.at(plan_.families.family_of.at(value));
+    if (name.empty()) name = round_trip(unrounded, value, family.encoding, family.real);
+    return name;
+  }
+  const std::string& member(const std::string& value) { return member(value, value); }
+
+  /// Whether readers other than layers take the rounded value, so that the float one need not be stored.
+  bool is_stored_rounded(const std::string& value) const {
+    if (!plan_.families.family_of.contains(value) || links_.producer(value) == nullptr) return false;
+    const auto& readers = links_.readers(value);
+    const auto is_spared = [&](const ModelNode* reader) { return plan_.spared.contains(reader); };
+    return !links_.is_exposed(value) && std::none_of(readers.begin(), readers.end(), is_spared);
+  }
+
+  void write_rounded_mover(const ModelNode& node) {
+    ModelNode twin = node;
+    twin.name = editor_.fresh(label_of(node) + "_rounded");
+    for (int i = 0; i < moved_inputs(node); ++i) twin.inputs[i] = member(node.inputs[i]);
+    for (std::string& output : twin.outputs) output = editor_.fresh(output + "_moved");
+    model_.graph.nodes.push_back(twin);
+    for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+      if (plan_.families.family_of.contains(node.outputs[i])) member(node.outputs[i], twin.outputs[i]);
+    }
+  }
+
+  void write_other(const ModelNode& original) {
+    ModelNode node = original;
+    for (std::string& input : node.inputs) {
+      if (is_stored_rounded(input)) input = member(input);
+    }
+    if (const auto bias = new_biases_.find(&original); bias != new_biases_.end())
+      node.inputs[bias->second.first] = bias->second.second;
+    model_.graph.nodes.push_back(std::move(node));
+  }
+
+  std::string projection_input(const std::string& value, const QuantizedLayer& layer) {
+    std::string& name = projected_[value];
+    if (!name.empty()) return name;
+    const Smoothing& smoothing = *layer.smoothing;
+    const Extents shape = {layer.layer->weights.channels()};
+    std::string x = value;
+    if (!smoothing.shifts.empty()) {
+      std::vector<double> offsets;
+      for (const float shift : smoothing.shifts) offsets.push_back(-shift);
+      x = editor_.add(value + "_centered", "Add",
+                      {x, constant(value + "_offsets", layer.real, shape, offsets)});
+    }
+    if (!smoothing.factors.empty()) {
+      std::vector<double> gains;
+      for (const float factor : smoothing.factors) gains.push_back(1 / factor);
+      x = editor_.add(value + "_smoothed", "Mul", {x, constant(value + "_gains", layer.real, shape, gains)});
+    }
+    return name = round_trip(x, value, layer.inputs[0], layer.real);
+  }
+
+  std::string dequantized_weights(const std::string& hint, const QuantizedLayer& layer) {
+    const QuantizedWeights& weights = *layer.weights;
+    const Extents shape = {std::ssize(weights.scales)};
+    return editor_.add(
+        hint + "_dequantized", "DequantizeLinear",
+        {editor_.constant(hint + "_quantized", weights.codes),
+         constant(hint + "_scales", layer.real, shape, {weights.scales.begin(), weights.scales.end()}),
+         editor_.constant(hint + "_zeros", Tensor::zeros(weights.codes.dtype(), shape))},
+        {{"axis", std::int64_t{layer.layer->weights.axis}}});
+  }
+
+  /// `gain` times the layer's corrections, added to `bias` if there is one.
+  std::string corrected(const Tensor* bias, const QuantizedLayer& layer, double gain = 1) {
+    const std::vector<double>& corrections = layer.weights->corrections;
+    std::vector<double> values =
+        bias != nullptr ? bias->to_doubles() : std::vector<double>(corrections.size());
+    for (std::size_t n = 0; n < values.size(); ++n) values[n] += gain * corrections[n];
+    return constant(label_of(*layer.layer->node) + "_bias", layer.real,
+                    bias != nullptr ? bias->shape() : Extents{std::ssize(values)}, values);
+  }
+
+  /// A MatMul's bias is in the Add that follows it, or else in a new one.
+  void write_corrected_matmul(ModelNode node, const QuantizedLayer& layer) {
+    const std::string result = node.outputs[0];
+    const ModelNode* reader = links_.only_reader(result);
+    if (reader != nullptr && is_any(*reader, {"Add"}) && reader->inputs.size() == 2) {
+      const int side = reader->inputs[0] == result ? 1 : 0;
+      if (const Tensor* bias = bias_of(source_, reader->inputs[side], *layer.layer)) {
+        new_biases_[reader] = {side, corrected(bias, layer)};
+        model_.graph.nodes.push_back(std::move(node));
+        return;
+      }
+    }
+    node.outputs[0] = editor_.fresh(result + "_uncorrected");
+    model_.graph.nodes.push_back(node);
+    editor_.add(node.name + "_correction", "Add", {node.outputs[0], corrected(nullptr, layer)});
+    model_.graph.nodes.back().outputs = {result};
+  }
+
+  void write_layer(ModelNode node, const QuantizedLayer& layer) {
+    node.name = node.name.empty() ? editor_.fresh(label_of(node)) : node.name;
+    if (layer.layer->kind == Layer::Kind::product) {
+      for (int i = 0; i < 2; ++i)
+        node.inputs[i] = round_trip(node.inputs[i], node.inputs[i], layer.inputs[i], layer.real);
+      return model_.graph.nodes.push_back(std::move(node));
+    }
+    const bool is_convolution = layer.layer->kind == Layer::Kind::convolution;
+    node.inputs[0] = is_convolution ? member(node.inputs[0]) : projection_input(node.inputs[0], layer);
+    node.inputs[1] = dequantized_weights(node.inputs[1], layer);
+    if (!layer.weights->corrections.empty() && has_adjustable_bias(source_, *layer.layer)) {
+      if (node.op_type == "MatMul") return write_corrected_matmul(std::move(node), layer);
+      node.inputs.resize(3);
+      node.inputs[2] = corrected(bias_of(source_, node.inputs[2], *layer.layer), layer,
+                                 attribute_or(node, "alpha", 1.0F) / attribute_or(node, "beta", 1.0F));
+    }
+    model_.graph.nodes.push_back(std::move(node));
+  }
+
+  const ModelGraph& source_;
+  const Links& links_;
+  const QdqPlan& plan_;
+  Model model_;
+  Editor editor_;
+  /// The rounded form of each value, for convolutions and for projections.
+  std::map<std::string, std::string> members_;
+  std::map<std::string, std::string> projected_;
+  /// For an Add, which input changes, and to what.
+  std::map<const ModelNode*, std::pair<int, std::string>> new_biases_;
+};
+
+}  // namespace
+
+bool has_adjustable_bias(const ModelGraph& graph, const Layer& layer) {
+  const std::string bias = input_of(*layer.node, 2);
+  return attribute_or(*layer.node, "beta", 1.0F) != 0 &&
+         (bias.empty() || bias_of(graph, bias, layer) != nullptr);
+}
+
+Model insert_qdq(const Model& model, const Links& links, const QdqPlan& plan, const Names& exposed) {
+  return Writer(model, links, plan).run(exposed);
+}
+
+}  // namespace ingot::quant

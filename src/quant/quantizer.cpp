@@ -1,0 +1,102 @@
+#include "quant/quantizer.h"
+
+#include "base/check.h"
+#include "quant/folding.h"
+#include "quant/scheme.h"
+#include "runtime/program_impl.h"
+
+namespace ingot::quant {
+namespace {
+
+const Quantization& settings_of(const Options& options) {
+  static const Quantization none;
+  return options.quantization ? *options.quantization : none;
+}
+
+bool has_eight_bits(Precision precision) {
+  return precision == Precision::int8 || precision == Precision::fp8;
+}
+
+void check_budget(const Quantization& settings) {
+  if (settings.max_error && !(*settings.max_error >= 0))
+    fail<OptionError>("max_error is {}, but must be 0 or more", *settings.max_error);
+  if (settings.max_error && !settings.next_sample)
+    fail<OptionError>("max_error needs calibration samples to measure on");
+  if (settings.metric && !settings.max_error)
+    fail<OptionError>("metric measures the error for max_error, which is not given");
+}
+
+Job make_job(const Model& model, const Options& options, const runtime::OpenTarget& open) {
+  Job job = {options, settings_of(options), [&open](Model source, const Options& chosen) {
+               return Program(std::make_shared<Program::Impl>(std::move(source), chosen, open));
+             }};
+  job.options.quantization = nullptr;
+  job.options.tune = Tune::none;
+  job.options.batch_buckets.clear();
+  job.options.dump.clear();
+  // This also checks the options against the model, before any sample is consumed.
+  if (Program::Impl(model, job.options, open).is_offline) {
+    job.options.target = "cpu";
+    job.options.device = 0;
+    job.options.kernels.clear();
+  }
+  job.exposed = options.outputs;
+  for (const ValueInfo& output : model.graph.outputs) job.exposed.push_back(output.name);
+  return job;
+}
+
+/// Throws unless the model arrived quantized, or has no layer that samples would change.
+void require_no_need_of_samples(const Model& model, const Options& options) {
+  if (!has_eight_bits(options.precision) || has_quantized_operators(model.graph)) return;
+  const Job job = {options, settings_of(options)};
+  for (const Layer& layer : find_layers(model.graph, Links(model.graph, {}), job)) {
+    if (layer.exemption.empty())
+      fail<InputError>("{} needs calibration samples, as the model is not already quantized",
+                       options.precision);
+  }
+}
+
+}  // namespace
+
+std::string literal_pattern(const std::string& name) {
+  std::string pattern;
+  for (const char letter : name) {
+    if (std::string_view("*?[\\").find(letter) != std::string_view::npos) pattern += '\\';
+    pattern += letter;
+  }
+  return pattern;
+}
+
+Quantized quantize(Model model, const Options& options, const runtime::OpenTarget& open) {
+  if (!has_eight_bits(options.precision) && options.precision != Precision::fp16)
+    fail<OptionError>("precision is '{}', but calibration is for int8, fp8 and fp16", options.precision);
+  check_budget(settings_of(options));
+  if (!settings_of(options).next_sample) {
+    require_no_need_of_samples(model, options);
+    return {.model = std::move(model), .keep_float = options.keep_float};
+  }
+  const Job job = make_job(model, options, open);
+  const runtime::ThreadCount threads(options.threads);
+  const bool is_half = options.precision == Precision::fp16;
+  if (!is_half) fold_weights(model, job);
+  const Links links(model.graph, job.exposed);
+  const auto scheme =
+      (is_half ? half_scheme : eight_bit_scheme)(model, links, find_layers(model.graph, links, job), job);
+  if (job.settings.max_error) return fit_budget(model, *scheme, job);
+  const std::vector<int> all = scheme->candidates();
+  return scheme->apply({all.begin(), all.end()});
+}
+
+void apply_quantization(Model& model, Options& options, const runtime::OpenTarget& open) {
+  check_budget(settings_of(options));
+  if (settings_of(options).next_sample) {
+    Quantized result = quantize(std::move(model), options, open);
+    model = std::move(result.model);
+    options.keep_float = std::move(result.keep_float);
+  } else {
+    require_no_need_of_samples(model, options);
+  }
+  options.quantization = nullptr;
+}
+
+}  // namespace ingot::quant

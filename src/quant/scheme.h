@@ -1,0 +1,33 @@
+#pragma once
+
+#include "quant/layers.h"
+
+namespace ingot::quant {
+
+/// A calibrated way to lower a model's precision, in which each layer can be spared.
+class Scheme {
+ public:
+  virtual ~Scheme() = default;
+
+  /// The layers that it can lower, as positions in the list that it was made from.
+  virtual std::vector<int> candidates() const = 0;
+  /// The result with only these candidates lowered.
+  virtual Quantized apply(const std::set<int>& chosen) const = 0;
+
+  /// The samples that calibration kept aside.
+  std::vector<Inputs> kept;
+};
+
+/// These run the samples. The arguments must outlive the scheme.
+std::unique_ptr<Scheme> eight_bit_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
+                                         const Job& job);
+std::unique_ptr<Scheme> half_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
+                                    const Job& job);
+
+/// Spares the fewest of the most harmful layers that bring the error within the job's budget.
+Quantized fit_budget(const Model& model, const Scheme& scheme, const Job& job);
+
+/// The shell pattern that matches this name alone.
+std::string literal_pattern(const std::string& name);
+
+}  // namespace ingot::quant

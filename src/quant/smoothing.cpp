@@ -1,0 +1,103 @@
+#include "quant/smoothing.h"
+
+#include "base/elements.h"
+
+namespace ingot::quant {
+namespace {
+
+/// Candidates are judged on this many output channels of each matrix.
+constexpr std::int64_t judged_outputs = 64;
+/// Smoothing may cost a multiply and an add for each element, so it must leave at most this of the squared
+/// error.
+constexpr double worthwhile = 0.8;
+/// Keeps a channel that the samples barely used from being magnified without bound.
+constexpr double least_share_of_typical = 0.25;
+
+class Judge {
+ public:
+  Judge(const Statistics& input, const std::vector<Weights>& readers, const EncodingRules& rules)
+      : input_(input), rules_(rules), importance_(input.channels.size()) {
+    for (const Weights& reader : readers) {
+      const std::vector<double> part =
+          channel_importance(readers_.emplace_back(some_outputs(reader, judged_outputs)));
+      for (std::size_t c = 0; c < part.size(); ++c) importance_[c] += part[c];
+    }
+  }
+
+  double error(const Smoothing& smoothing) const {
+    Distribution distribution;
+    distribution.add(input_, smoothing, importance_);
+    double sum = distribution.error(best_encoding(distribution, rules_));
+    for (const Weights& reader : readers_)
+      sum += quantize_weights(reader, input_, smoothing, {rules_.is_fp8}).error;
+    return sum;
+  }
+
+  /// With `strength` 1 the channels' ranges become equal, and with 0 the weights' do.
+  std::vector<float> factors(double strength, const std::vector<float>& shifts) const {
+    std::vector<double> ranges;
+    for (std::size_t c = 0; c < shifts.size(); ++c)
+      ranges.push_back(std::max(input_.channels[c].high - shifts[c], shifts[c] - input_.channels[c].low));
+    ranges = relative(std::move(ranges));
+    const std::vector<double> squares = relative(importance_);
+    std::vector<float> result;
+    for (std::size_t c = 0; c < ranges.size(); ++c) {
+      const double factor = std::pow(ranges[c], strength) / std::pow(squares[c], (1 - strength) / 2);
+      // It is the reciprocal that the model stores.
+      result.push_back(1 / storable_scale(1 / factor, rules_.real));
+    }
+    return result;
+  }
+
+ private:
+  static std::vector<double> relative(std::vector<double> values) {
+    std::vector<double> sorted = values;
+    std::nth_element(sorted.begin(), sorted.begin() + std::ssize(sorted) / 2, sorted.end());
+    const double median = sorted[sorted.size() / 2];
+    for (double& value : values) value = median > 0 ? std::max(value / median, least_share_of_typical) : 1;
+    return values;
+  }
+
+  const Statistics& input_;
+  EncodingRules rules_;
+  std::vector<Weights> readers_;
+  std::vector<double> importance_;
+};
+
+/// Integers are as fine everywhere in their range, and floats are finest near zero.
+std::vector<float> centers(const Statistics& input, const EncodingRules& rules) {
+  std::vector<float> result;
+  for (std::int64_t c = 0; c < std::ssize(input.channels); ++c) {
+    const double center = rules.is_fp8 ? input.mean(c) : (input.channels[c].low + input.channels[c].high) / 2;
+    result.push_back(static_cast<float>(rounded_to(rules.real, center)));
+  }
+  return result;
+}
+
+}  // namespace
+
+Smoothing choose_smoothing(const Statistics& input, const std::vector<Weights>& readers,
+                           const EncodingRules& rules) {
+  // The ranges of single channels mean little until each has had this many values.
+  constexpr std::int64_t fewest_rows = 64;
+  if (input.elements < fewest_rows * std::ssize(input.channels)) return {};
+  const Judge judge(input, readers, rules);
+  Smoothing best;
+  double least = worthwhile * judge.error(best);
+  const auto offer = [&](Smoothing candidate) {
+    const double error = judge.error(candidate);
+    if (!(error < least)) return;
+    least = error;
+    best = std::move(candidate);
+  };
+  const std::vector<float> shifts = centers(input, rules);
+  offer({shifts, {}});
+  if (rules.is_fp8) return best;
+  for (const double strength : {0.4, 0.6, 0.8}) {
+    offer({{}, judge.factors(strength, std::vector<float>(shifts.size()))});
+    offer({shifts, judge.factors(strength, shifts)});
+  }
+  return best;
+}
+
+}  // namespace ingot::quant
