@@ -1,5 +1,8 @@
 #include "targets/cuda/cuda_target.h"
 
+#include <map>
+#include <mutex>
+
 #include "base/check.h"
 #include "base/log.h"
 #include "targets/cuda/chips.h"

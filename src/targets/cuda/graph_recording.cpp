@@ -1,3 +1,5 @@
+#include <set>
+
 #include "base/check.h"
 #include "targets/cuda/cuda_driver.h"
 

@@ -1,6 +1,8 @@
 #include "targets/gpu/bound_launch.h"
 
+#include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "base/check.h"
 

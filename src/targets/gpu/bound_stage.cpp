@@ -1,5 +1,8 @@
 #include "targets/gpu/bound_stage.h"
 
+#include <algorithm>
+#include <atomic>
+
 #include "base/check.h"
 #include "base/log.h"
 #include "targets/gpu/replay_check.h"

@@ -1,5 +1,8 @@
 #include "targets/gpu/compiled_stage.h"
 
+#include <map>
+#include <set>
+
 #include "base/check.h"
 
 namespace ingot::gpu {

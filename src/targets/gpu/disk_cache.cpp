@@ -1,5 +1,8 @@
 #include "targets/gpu/disk_cache.h"
 
+#include <algorithm>
+#include <atomic>
+
 #include "base/check.h"
 #include "base/files.h"
 #include "base/hash.h"

@@ -1,5 +1,9 @@
+#include <algorithm>
+#include <atomic>
 #include <list>
+#include <mutex>
 #include <thread>
+#include <utility>
 
 #include "base/check.h"
 #include "targets/gpu/bound_stage.h"

@@ -1,11 +1,13 @@
 #include "targets/gpu/gpu_device.h"
 
+#include <algorithm>
 #include <bit>
 #include <utility>
 
 #include "base/check.h"
 #include "base/hash.h"
 #include "targets/gpu/settings.h"
+#include "targets/gpu/staged_transfer.h"
 #include "targets/gpu/strided_copier.h"
 
 namespace ingot::gpu {
@@ -16,6 +18,13 @@ namespace {
 constexpr std::int64_t most_idle_bytes = std::int64_t{2} << 30;
 /// A caller who never synchronizes is made to after this many pinned copies.
 constexpr std::size_t most_in_transit = 256;
+
+/// Below this size the driver's own staging, on one thread, is as quick.
+constexpr std::int64_t least_staged_bytes = 2 << 20;
+
+bool is_worth_staging(const Tensor& tensor) {
+  return tensor.memory() == Memory::host && tensor.bytes() >= least_staged_bytes;
+}
 
 /// Eight sizes to each doubling: at most an eighth is wasted, and nearby sizes share blocks.
 std::int64_t block_size(std::int64_t bytes) {
@@ -117,7 +126,11 @@ void GpuDevice::copy(const Tensor& from, const Tensor& to, Stream stream) {
   const Tensor dense_here =
       here.is_dense() ? here : allocate(here.dtype(), here.shape(), Memory::device, stream);
   if (is_here(to)) {
-    transfer(is_dense_on_host(from) ? from : from.to_host().dense(), dense_here, stream);
+    if (is_worth_staging(from)) {
+      send_staged(*this, {{from, dense_here.data_as<char>()}}, stream);
+    } else {
+      transfer(from.to_host().dense(), dense_here, stream);
+    }
     if (!to.is_dense()) copy_on_device(dense_here, to, stream);
     return;
   }
@@ -129,6 +142,8 @@ void GpuDevice::copy(const Tensor& from, const Tensor& to, Stream stream) {
 }
 
 void GpuDevice::transfer(const Tensor& from, const Tensor& to, Stream stream) {
+  if (is_worth_staging(to))
+    return fetch_staged(*this, from.data_as<char>(), to.data_as<char>(), to.bytes(), stream);
   const bool upload = from.on_host();
   driver_->copy(from.data(), to.data(), from.bytes(),
                 upload ? CopyDirection::to_device : CopyDirection::to_host, stream);

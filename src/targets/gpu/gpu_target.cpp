@@ -1,6 +1,7 @@
 #include "targets/gpu/gpu_target.h"
 
 #include <chrono>
+#include <utility>
 
 #include "base/files.h"
 #include "base/log.h"

@@ -1,7 +1,9 @@
 #include "targets/gpu/kernel_cache.h"
 
+#include <algorithm>
 #include <cctype>
 #include <chrono>
+#include <set>
 
 #include "base/check.h"
 #include "base/files.h"

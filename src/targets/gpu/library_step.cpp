@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "targets/gpu/library_step.h"
 
 namespace ingot::gpu {

@@ -1,5 +1,9 @@
 #include "targets/gpu/replay_check.h"
 
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
 #include "base/format.h"
 
 namespace ingot::gpu {

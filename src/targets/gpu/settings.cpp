@@ -1,5 +1,8 @@
 #include "targets/gpu/settings.h"
 
+#include <cstdlib>
+#include <map>
+
 #include "base/check.h"
 
 namespace ingot::gpu {

@@ -2,6 +2,9 @@
 
 #include <omp.h>
 
+#include <algorithm>
+#include <set>
+
 #include "base/hash.h"
 
 namespace ingot::gpu {

@@ -1,5 +1,7 @@
 #include "targets/gpu/step_choice.h"
 
+#include <algorithm>
+
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"

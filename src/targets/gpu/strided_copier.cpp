@@ -1,5 +1,8 @@
 #include "targets/gpu/strided_copier.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "base/check.h"
 
 namespace ingot::gpu {

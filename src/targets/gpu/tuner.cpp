@@ -1,5 +1,10 @@
 #include "targets/gpu/tuner.h"
 
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
 #include "base/check.h"
 #include "base/elements.h"
 #include "base/log.h"

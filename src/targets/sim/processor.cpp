@@ -2,8 +2,13 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <boost/context/detail/fcontext.hpp>
 #include <csignal>
+#include <cstring>
+#include <mutex>
+#include <numeric>
+#include <utility>
 
 #include "base/check.h"
 #include "base/hash.h"

@@ -1,5 +1,10 @@
 #include "targets/sim/sim_target.h"
 
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <map>
+
 #include "base/check.h"
 #include "base/hash.h"
 #include "targets/gpu/gpu_target.h"

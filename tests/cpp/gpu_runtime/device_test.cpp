@@ -47,6 +47,14 @@ TEST_F(GpuMemory, ARepeatedAxisIsCopiedOut) {
       same_bits({uploaded(row).strided({3, 5}, {0, 1}).to_host()}, {row.strided({3, 5}, {0, 1}).dense()}));
 }
 
+TEST_F(GpuMemory, LargeTransfersGoThroughSeveralWindows) {
+  const Tensor large = Tensor::empty(DType::i32, {1201, 2003});
+  std::iota(large.data_as<int>(), large.data_as<int>() + large.elements(), 0);
+  for (const Tensor& tensor : {large, large.transposed(std::array{1, 0})}) {
+    EXPECT_TRUE(same_bits({uploaded(tensor).to_host()}, {tensor}));
+  }
+}
+
 TEST_F(GpuMemory, RunningOutIsAnErrorThatLeavesTheDeviceUsable) {
   EXPECT_CONTAINS(message_of<OutOfMemoryError>(
                       [&] { device_.allocate(DType::u8, {std::int64_t{1} << 42}, Memory::device, 0); }),
