@@ -20,6 +20,7 @@ from report import Result
 
 HERE = Path(__file__).parent
 RECORDED = json.loads((HERE / "recorded.json").read_text())
+NAMES = [*RECORDED["workloads"], *RECORDED["others"]]
 ERROR_LIMITS = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2, "int8": 0.02, "fp8": 0.02}
 RESNET_INT8_ERROR_LIMIT = 0.05
 PYTORCH_MODES = {"eager": "eager", "torch.compile": "compile"}
@@ -28,7 +29,7 @@ PYTORCH_MODES = {"eager": "eager", "torch.compile": "compile"}
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    option("names", nargs="*", metavar="NAME", help=f"any of {', '.join(RECORDED['workloads'])}")
+    option("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default the first six")
     option("--target", default="auto")
     option("--precision", help="one, or several with commas (default: fp16 on a GPU, fp32 on the CPU)")
     option("--kernels", action="append", help="all, or families with commas; repeat it to compare sets")
@@ -43,8 +44,8 @@ def parse_arguments() -> argparse.Namespace:
     option("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
     arguments.names = arguments.names or list(RECORDED["workloads"])
-    if unknown := [name for name in arguments.names if name not in RECORDED["workloads"]]:
-        parser.error(f"no workload is named {unknown[0]}: choose from {', '.join(RECORDED['workloads'])}")
+    if unknown := [name for name in arguments.names if name not in NAMES]:
+        parser.error(f"no workload is named {unknown[0]}: choose from {', '.join(NAMES)}")
     if unknown := [name for name in (arguments.precision or "fp32").split(",") if name not in ERROR_LIMITS]:
         parser.error(f"no precision is named '{unknown[0]}': choose from {', '.join(ERROR_LIMITS)}")
     return arguments
@@ -98,7 +99,7 @@ def measure_ingot(model: Path, options: dict[str, Any], arguments: argparse.Name
         result = measure("profile" if arguments.profile else "full")
         if "failure" not in result and not arguments.no_warm:
             warm = measure("compile")
-            result |= warm if "failure" in warm else {"warm_compile_s": warm["compile_s"]}
+            result |= warm if "failure" in warm else {f"warm_{key}": value for key, value in warm.items()}
     limit = ERROR_LIMITS[options["precision"]]
     if options["precision"] == "int8" and model.stem.startswith("resnet50"):
         limit = RESNET_INT8_ERROR_LIMIT
@@ -124,7 +125,7 @@ def compare(name: str, options: dict[str, Any], peer: str, arguments: argparse.N
     if arguments.peers:
         result["peers"] = measure_peers(model, precision, peer, arguments.timeout)
     elif RECORDED["device"] in result.get("device", ""):
-        result["peers"] = RECORDED["workloads"][name].get(precision, {})
+        result["peers"] = RECORDED["workloads"].get(name, {}).get(precision, {})
     else:
         result["peers"] = {}
     return result

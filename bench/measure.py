@@ -43,10 +43,10 @@ def measure_ingot(mode: str, model: Path, options: dict[str, Any]) -> dict[str, 
     program = ingot.compile(model, **options)
     program.run(inputs)
     result: dict[str, Any] = {"compile_s": time.perf_counter() - start}
+    result["host_peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - resident_before
     if mode == "compile":
         return result
 
-    result["host_peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - resident_before
     result["host_library_bytes"] = resident_bytes()[1] - mapped_before
     result["weight_bytes"] = sum(file.stat().st_size for file in model.parent.glob(f"{model.name}*"))
     result["target"], result["device"] = program.target, ingot.describe_target(program.target)

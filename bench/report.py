@@ -17,6 +17,7 @@ COLUMNS = {
     "warm s": 7,
     "host MB": 8,
     "libs MB": 8,
+    "warm MB": 8,
     "weights MB": 10,
     "scratch MB": 10,
     "/ live": 6,
@@ -24,8 +25,8 @@ COLUMNS = {
 LEGEND = """\
 error: |out - expected| / |expected| against PyTorch in fp32. speed-up: the peer's time over Ingot's.
 cold, warm: compiling and the first run, with an empty and a filled cache. host: how far the peak of
-resident memory rose meanwhile; libs: the part of that which maps libraries. / live: scratch over the
-largest set of tensors alive at once."""
+resident memory rose meanwhile; libs: the part of that which maps libraries; warm: the rise with a filled
+cache, where NVRTC does not run. / live: scratch over the largest set of tensors alive at once."""
 
 
 def line(cells: list[str]) -> str:
@@ -64,6 +65,7 @@ def row(result: Result) -> str:
         cell(result.get("warm_compile_s"), ".2f"),
         cell(result["host_peak_bytes"], ".0f", 1e6),
         cell(result["host_library_bytes"], ".0f", 1e6),
+        cell(result.get("warm_host_peak_bytes"), ".0f", 1e6),
         cell(result["weight_bytes"], ".0f", 1e6),
         cell(scratch, ".1f", 1e6),
         cell(scratch / live if live else None, ".2f"),
