@@ -34,6 +34,10 @@ struct Call {
   std::span<const Tensor> outputs;
   Bindings bindings;
   Stream stream = 0;
+  /// What op::Random reads. By default, the number of the executable's earlier runs.
+  std::optional<std::uint64_t> run;
+  /// The same for every call of one executable.
+  bool is_in_loop = false;
 };
 
 /// One stage, compiled. Many threads may run it at once.

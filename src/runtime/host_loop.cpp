@@ -69,6 +69,8 @@ Values run_host_loop(const op::HostTask& task, PlanCache& body, std::span<const 
     arguments.ports.insert(arguments.ports.end(), task.ports.begin() + task.state_count, task.ports.end());
     arguments.tensors.insert(arguments.tensors.end(), captured.begin(), captured.end());
 
+    // Every body's seeds count from the start, so the name keeps two loops' random numbers apart.
+    const Queue::Turn scope(queue, std::hash<std::string>()(task.name) + turn);
     state = body.run(arguments, {}, queue);
     go = read_condition(task, state, queue);
     for (auto scan = std::ssize(rows) - 1; scan >= 0; --scan) {

@@ -12,9 +12,8 @@ namespace {
 
 constexpr std::size_t most_plans = 64;
 constexpr std::size_t most_signatures = 4096;
-// Only data that changes from one attempt to the next, as random numbers do, makes an attempt read no further
-// than the one before.
-constexpr std::size_t most_fruitless_attempts = 100;
+// An attempt reads no further than the one before only if two plans round the same data differently.
+constexpr std::size_t most_fruitless_attempts = 16;
 
 /// Null where the declaration says nothing of the axis. A sequence's items may each have any shape.
 const DeclaredDim* declared_axis(const ValueInfo& declared, std::size_t axis) {
@@ -62,6 +61,23 @@ bool is_same_body(const ModelGraph& a, const ModelGraph& b) {
   };
   return std::ranges::equal(a.inputs, b.inputs, same_input) &&
          std::ranges::equal(a.initializers, b.initializers, same_constant);
+}
+
+/// A GPU's matrix kernels are chosen for the samples, and those that suit a few tiles are half as fast on
+/// many. So a plan serves one of three ranges of size, judged by its median product.
+void guard_size_range(const Graph& graph, int input_symbols) {
+  // A large GPU is filled by about 128 tiles of 128 by 128.
+  constexpr std::int64_t filling_elements = 1 << 21;
+  std::vector<Dim> sizes;
+  for (const auto& node : graph.nodes()) {
+    if (!node->as<op::MatMul>() && !node->as<op::MatMul4Bit>() && !node->as<op::Conv>()) continue;
+    if (Dim size = node->types[0].elements(); size.last_symbol() < input_symbols)
+      sizes.push_back(std::move(size));
+  }
+  if (sizes.empty()) return;
+  std::ranges::stable_sort(sizes, {}, &Dim::sample);
+  const Dim& median = sizes[(sizes.size() - 1) / 2];
+  if (decide_less(median, filling_elements)) decide_less(median, filling_elements / 4);
 }
 
 /// From one for each of the model's outputs to one for each tensor.
@@ -230,6 +246,8 @@ std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Lowered
   }
   if (const std::optional<OptimizeGoals> goals = engine_.target->goals())
     optimize(*lowered.graph, options, *goals);
+
+  if (engine_.is_gpu()) guard_size_range(*lowered.graph, static_cast<int>(signature.sizes.size()));
 
   const auto plan = std::make_shared<Plan>();
   plan->signature = signature;

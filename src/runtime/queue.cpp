@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "base/hash.h"
 
 namespace ingot::runtime {
 namespace {
@@ -165,7 +166,19 @@ Tensor Queue::on_host(Tensor tensor) {
   return tensor;
 }
 
-void Queue::run(const std::shared_ptr<Executable>& executable, const Call& call) {
+Queue::Turn::Turn(Queue& queue, std::uint64_t number) : queue_(queue), outer_run_(queue.run_) {
+  queue.run_ = hash_combine(hash_combine(1, outer_run_), number);
+  ++queue.loop_depth_;
+}
+
+Queue::Turn::~Turn() {
+  queue_.run_ = outer_run_;
+  --queue_.loop_depth_;
+}
+
+void Queue::run(const std::shared_ptr<Executable>& executable, std::span<const Tensor> inputs,
+                std::span<const Tensor> outputs, Bindings bindings) {
+  const Call call = {inputs, outputs, bindings, stream_, run_, loop_depth_ > 0};
   if (engine_.device) add_once(unchecked_, executable);
   if (profile_ != nullptr) add_to_profile(*executable, call);
   executable->run(call);

@@ -27,6 +27,7 @@ struct Engine {
   const std::unique_ptr<Target> target;
   const std::shared_ptr<Device> device;
   const std::int64_t alignment;
+  std::atomic<std::uint64_t> requests = 0;
   /// Held while lowering and compiling.
   std::mutex compiling;
 
@@ -47,12 +48,24 @@ class Queue {
  public:
   /// `results_go_to_host` promises that the request ends by waiting.
   Queue(Engine& engine, Stream stream, bool results_go_to_host)
-      : engine_(engine), stream_(stream), results_go_to_host_(results_go_to_host) {}
+      : engine_(engine), stream_(stream), results_go_to_host_(results_go_to_host), run_(engine.requests++) {}
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
-  Stream stream() const { return stream_; }
+  /// While it lives, stages run as this turn of a loop, and draw that turn's own random numbers.
+  class Turn {
+   public:
+    Turn(Queue& queue, std::uint64_t number);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Queue& queue_;
+    const std::uint64_t outer_run_;
+  };
+
   /// Whether the tensor is in the target's memory.
   bool is_own(const Tensor& tensor) const;
   /// Whether a stage can take the tensor as it is: dense, aligned, and in the target's memory.
@@ -70,7 +83,8 @@ class Queue {
   void bring_to_host(std::span<Tensor> tensors);
   Tensor on_host(Tensor tensor);
 
-  void run(const std::shared_ptr<Executable>& executable, const Call& call);
+  void run(const std::shared_ptr<Executable>& executable, std::span<const Tensor> inputs,
+           std::span<const Tensor> outputs, Bindings bindings);
   /// Waits for the stream, and raises any fault that this request or an earlier one of its thread has met.
   void wait();
 
@@ -86,6 +100,10 @@ class Queue {
   Engine& engine_;
   const Stream stream_;
   const bool results_go_to_host_;
+  /// One for the whole request, so that it draws the same random numbers if it starts again under another
+  /// plan.
+  std::uint64_t run_;
+  int loop_depth_ = 0;
   /// Queued since the last wait.
   Executables unchecked_;
   bool has_pinned_ = false;

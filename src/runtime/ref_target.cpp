@@ -13,7 +13,8 @@ class RefExecutable : public Executable {
       : graph_(std::move(graph)), counters_(counters) {}
 
   void run(const Call& call) override {
-    const std::vector<Tensor> results = ref::evaluate(*graph_, call.inputs, call.bindings, runs_++);
+    const std::vector<Tensor> results =
+        ref::evaluate(*graph_, call.inputs, call.bindings, call.run.value_or(runs_++));
     for (std::size_t i = 0; i < results.size(); ++i) copy(results[i], call.outputs[i]);
     counters_.launches += std::ssize(graph_->nodes()) - std::ssize(graph_->inputs());
   }

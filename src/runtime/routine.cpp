@@ -43,7 +43,7 @@ Tensors run_stage(const step::Stage& stage, std::span<const Tensor> inputs, cons
     if (outputs[i].defined()) continue;
     outputs[i] = queue.allocate(stage.types[i].dtype, evaluate(stage.types[i].shape, attempt.bindings));
   }
-  queue.run(stage.executable, {inputs, outputs, attempt.bindings, queue.stream()});
+  queue.run(stage.executable, inputs, outputs, attempt.bindings);
   return outputs;
 }
 
@@ -79,6 +79,7 @@ bool advance(const step::Loop& loop, bool as_block, std::int64_t& turn, Tensors&
         as_block ? rows : rows.reshaped({rows.shape().begin() + 1, rows.shape().end()});
   }
   arguments[0] = host_integer(turn);
+  const Queue::Turn scope(queue, turn);
   Tensors results = *run(routine, arguments, {places}, attempt);
   for (std::size_t i = first_scanned; i < first_scanned + scanned.size(); ++i) {
     if (results[i].data() != places[i].data()) queue.copy(results[i], places[i]);

@@ -337,6 +337,44 @@ def test_sequence_map_takes_sequences_and_tensors(target):
     pair.check(xs=[floats(3)], w=floats(1))
 
 
+def test_a_request_that_changes_plan_keeps_its_random_numbers(target):
+    model = parse(
+        """g (float level) => (draw, y) {
+            draw = RandomUniform<shape = [1]>()
+            c = Less(draw, level)
+            y = If(c) <then_branch = t () => (a) { a = Concat<axis = 0>(draw, draw) },
+                       else_branch = e () => (b) { b = Neg(draw) }>
+        }"""
+    )
+    changing, settled = ingot.compile(model, target), ingot.compile(model, target)
+    for _ in range(20):
+        draw, y = changing.run({"level": np.array(0.3, np.float32)}).values()
+        np.testing.assert_array_equal(draw, settled.run({"level": np.array(2, np.float32)})["draw"])
+        assert y.shape == (2 if np.asarray(draw)[0] < 0.3 else 1,)
+    assert changing.stats()["plans"] == 2
+
+
+def test_each_turn_draws_its_own_random_numbers(target):
+    model = parse(
+        """g () => (draws) <int64 trips = {20}> {
+            draws = Loop(trips, "") <body = b (int64 i, bool go) => (bool more, float[1] draw) {
+                more = Identity(go)
+                draw = RandomUniform<shape = [1]>()
+            }>
+        }"""
+    )
+    program = ingot.compile(model, target)
+    assert len(np.unique([np.asarray(program.run({})["draws"]) for _ in range(2)])) == 40
+
+
+@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+@pytest.mark.parametrize("replay", ["straight", "all"])
+def test_straight_replay_leaves_loops_out(target, replay):
+    pair = Pair(COUNTED, target, replay=replay)
+    pair.check(x=floats(3), trips=9)
+    assert (pair.stat("replays") > 0) == (replay == "all")
+
+
 @pytest.mark.parametrize(
     ("node", "message"),
     [

@@ -42,8 +42,10 @@ BoundStage::BoundStage(const CompiledStage& stage, Layout layout, const Workspac
   place_buffers(workspace, call);
   launches_.reserve(stage.launches.size());
   for (const ReadyLaunch& launch : stage.launches) launches_.emplace_back(launch, placement_);
+  const Replay replay = stage.session->settings.replay;
+  const bool replays = replay == Replay::all || (replay == Replay::straight && !call.is_in_loop);
   // Recording costs more than it saves on sizes that never come again.
-  runs_until_recording_ = stage.session->settings.replay == Replay::off ? -1 : stage.is_static ? 0 : 1;
+  runs_until_recording_ = !replays ? -1 : stage.is_static ? 0 : 1;
 }
 
 void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {

@@ -106,7 +106,7 @@ class GpuExecutable final : public Executable {
     const Call own = with_own_symbols(call);
     const Lease context = take_context(call.stream);
     const OnDevice scope(stage_.driver());
-    context->prepare(own, runs_++).run(own);
+    context->prepare(own, call.run.value_or(runs_++)).run(own);
   }
 
   std::vector<StepProfile> profile(const Call& call) override {
@@ -114,7 +114,7 @@ class GpuExecutable final : public Executable {
     const Call own = with_own_symbols(call);
     Lease context = take_context(call.stream);
     const OnDevice scope(stage_.driver());
-    std::vector<StepProfile> profiles = context->prepare(own, runs_++).profile(own);
+    std::vector<StepProfile> profiles = context->prepare(own, call.run.value_or(runs_++)).profile(own);
     context.reset();
     raise_faults(call.stream);
     return profiles;

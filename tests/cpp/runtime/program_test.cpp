@@ -218,6 +218,18 @@ TEST_F(Runtime, GuardedTurnsStopWhereSingleOnesWouldAndMeetNoFault) {
   EXPECT_THROW(program.run({{"table", row({1, 1})}, {"end", scalar(3, DType::f32)}}), InputError);
 }
 
+TEST_F(Runtime, EachRangeOfSizesHasItsOwnPlanOnAGpu) {
+  Model model = model_of({{"x", DType::f32, {{DeclaredDim(), DeclaredDim{1}}}}}, {"y"},
+                         {node("MatMul", {"x", "w"}, "y")});
+  model.graph.initializers["w"] = Tensor::zeros(DType::f32, {1, 1024});
+  const Program program = compiled(model);
+  for (const auto& [rows, plans] :
+       {std::pair(511, 1), {512, 2}, {2047, 2}, {2048, 3}, {1 << 20, 3}, {1, 3}}) {
+    program.warmup({{"x", {rows, 1}}});
+    EXPECT_EQ(program.stats().at("plans"), plans) << rows;
+  }
+}
+
 TEST_F(Runtime, AProfileCountsEveryRunOfAStage) {
   const Program program = compiled(accumulation(/*is_counted=*/true));
   const Inputs inputs = {{"table", row(Doubles(200, 2))}, {"end", scalar(0, DType::f32)}};
