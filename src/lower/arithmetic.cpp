@@ -1,4 +1,5 @@
 #include "base/elements.h"
+#include "lower/float_sizes.h"
 #include "lower/idioms.h"
 #include "ref/fold.h"
 
@@ -116,6 +117,9 @@ Value to_power_of_two(Builder& b, Value x, bool nearest) {
 Value converted(Context& c, DType to) {
   Value x = c.input(0);
   if (x.dtype() == to) return x;
+  if (is_float(x.dtype()) && (to == DType::i64 || to == DType::i32)) {
+    if (auto sizes = truncated_sizes(x)) return c.b.cast(c.b.sizes(std::move(*sizes), x.shape()), to);
+  }
   const std::string rounding = c.choice("round_mode", {"up", "down", "nearest"});
   if (to == DType::f8e8m0 && rounding != "up") x = to_power_of_two(c.b, x, rounding == "nearest");
   if (is_float(x.dtype()) && is_integer(to) && bits_of(to) < 8) {

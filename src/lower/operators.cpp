@@ -20,6 +20,7 @@ const OperatorTable& operator_table() {
     add_indexing(all);
     add_matrix(all);
     add_microsoft_attention(all);
+    add_n_grams(all);
     add_normalization(all);
     add_packing(all);
     add_pooling(all);
@@ -47,8 +48,7 @@ const char* reason_for_refusing(const ModelNode& node) {
   if (node.domain == "ai.onnx.ml") return "Ingot has no classical machine-learning operators";
   if (!node.domain.empty()) return nullptr;
   if (node.op_type == "ImageDecoder") return "Ingot does not decode images";
-  const bool is_text = node.op_type.starts_with("String") || node.op_type == "RegexFullMatch" ||
-                       node.op_type == "TfIdfVectorizer";
+  const bool is_text = node.op_type.starts_with("String") || node.op_type == "RegexFullMatch";
   return is_text ? "Ingot has no string operators" : nullptr;
 }
 

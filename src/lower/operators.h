@@ -41,6 +41,7 @@ void add_gguf(OperatorTable& table);
 void add_indexing(OperatorTable& table);
 void add_matrix(OperatorTable& table);
 void add_microsoft_attention(OperatorTable& table);
+void add_n_grams(OperatorTable& table);
 void add_normalization(OperatorTable& table);
 void add_packing(OperatorTable& table);
 void add_pooling(OperatorTable& table);

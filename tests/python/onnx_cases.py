@@ -1,5 +1,8 @@
 """The test cases that come with the installed onnx package."""
 
+import functools
+import hashlib
+import os
 import pickle
 import re
 import warnings
@@ -10,9 +13,10 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test import loader
 
-CACHE = Path(__file__).parents[2] / "build" / f"onnx-{onnx.__version__}-cases.pickle"
+REVISION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+CACHE = Path(__file__).parents[2] / "build" / f"onnx-{onnx.__version__}-cases-{REVISION}.pickle"
 SUITES = ("node", "simple", "pytorch-converted", "pytorch-operator")
-TEXT_AND_IMAGE_OPERATORS = re.compile("String.*|RegexFullMatch|TfIdfVectorizer|ImageDecoder")
+TEXT_AND_IMAGE_OPERATORS = re.compile("String.*|RegexFullMatch|ImageDecoder")
 
 
 @dataclass
@@ -93,13 +97,14 @@ def collect(suite):
         )
 
 
+@functools.cache
 def load_cases():
     """Computing the node tests' expected outputs is slow, so they are kept on disk."""
     if not CACHE.exists():
         with warnings.catch_warnings(action="ignore"):
             cases = [case for suite in SUITES for case in collect(suite)]
         CACHE.parent.mkdir(exist_ok=True)
-        draft = CACHE.with_suffix(".draft")
+        draft = CACHE.with_suffix(f".{os.getpid()}")
         draft.write_bytes(pickle.dumps(cases))
         draft.replace(CACHE)
     return pickle.loads(CACHE.read_bytes())

@@ -101,6 +101,13 @@ def test_a_sample_on_the_simulator(name, target):
     check_all([case], target)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sim"], indirect=True)
+@pytest.mark.parametrize("group", sorted(GROUPS))
+def test_each_operator_on_the_simulator(group, target):
+    check_all(GROUPS[group][:1], target)
+
+
 def test_known_mismatches_are_under_one_percent():
     cases = [case for case in CASES if case.in_scope and case.suite == "node"]
     assert len(cases) > 1500
@@ -124,7 +131,6 @@ def test_every_operator_in_scope_has_a_lowering():
         "StringConcat",
         "StringNormalizer",
         "StringSplit",
-        "TfIdfVectorizer",
     }
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import ingot
 from single_nodes import Draw, Fixed, Node, real, reals, weights
+from small_models import onnxruntime_outputs, parse_model
 
 real_targets = pytest.mark.parametrize("target", ["ref", "cpu", "cuda"], indirect=True)
 END = 2**63 - 1
@@ -93,6 +94,18 @@ ARITHMETIC = [
     Node("DFT", lambda d: [d.floats(d.n, 1200, 1)], onesided=1, atol=2e-4, oracle="onnx"),
     Node("STFT", lambda d: [d.floats(d.n, 4 * d.m, 1), Fixed(3), weights(10)], atol=1e-4),
     Node("TopK", lambda d: [image(d), np.array([d.n])], outputs=2, axis=2, largest=0),
+    Node(
+        "TfIdfVectorizer",
+        lambda d: [d.integers(0, 3, d.n, d.m)],
+        mode="TFIDF",
+        min_gram_length=1,
+        max_gram_length=3,
+        max_skip_count=3,
+        pool_int64s=[2, 0, 1, 1, 0, 2, 2, 0, 1],
+        ngram_counts=[0, 2, 6],
+        ngram_indexes=[1, 0, 4, 3, 2],
+        weights=[0.5, 1.0, 2.0, 3.0, 4.0],
+    ),
     Node("NonZero", lambda d: [d.integers(0, d.n, d.n, 2, d.m)]),
     Node("Compress", lambda d: [image(d), d.floats(d.m - 2) > 0], axis=2),
     Node("Unique", lambda d: [d.integers(0, 2, 2, d.m, 1)], outputs=4, axis=1, sorted=0),
@@ -303,6 +316,33 @@ def test_an_empty_batch_gives_empty_outputs(node, target):
         assert 0 in none.shape
 
 
+@pytest.mark.parametrize(
+    ("formula", "is_symbolic"),
+    [
+        ("q = Div (sizes, three)  real = Ceil (q)", True),
+        ("p = Mul (sizes, half)  q = Sub (three, p)  r = Floor (q)  real = Mul (r, r)", True),
+        ("p = Add (sizes, half)  real = Div (p, three)", True),
+        ("real = Mul (sizes, inexact)", False),
+        ("q = Div (sizes, fifty_five)  real = Mul (q, fifty_five)", False),
+    ],
+)
+def test_sizes_that_pass_through_floats(formula, is_symbolic):
+    text = f"""
+    g (float[h,w] x) => (float[] y)
+    <float three = {{3}}, float half = {{0.5}}, float inexact = {{0.7}}, float fifty_five = {{55}}> {{
+        shape = Shape (x)  sizes = Cast <to = 1> (shape)
+        {formula}
+        whole = Cast <to = 7> (real)  y = ConstantOfShape (whole)
+    }}
+    """
+    model = parse_model(text)
+    program = ingot.compile(model, "ref")
+    for height in range(10, 34):
+        inputs = {"x": np.zeros((height, 50 - height), np.float32)}
+        assert program.run(inputs)["y"].shape == onnxruntime_outputs(model, inputs)["y"].shape
+    assert (program.stats()["lowerings"] <= 2) == is_symbolic
+
+
 # The elements and bytes of a block.
 GGUF_FORMATS = {
     **{
@@ -355,6 +395,22 @@ def test_random_operators_have_their_distributions(target):
     kept = draws(Node("Dropout", lambda d: [np.ones(count, np.float32), real(0.75), np.array(True)]), target)
     assert set(kept) == {0, 4}
     assert kept.mean() == pytest.approx(1, abs=0.06)
+
+
+@real_targets
+@pytest.mark.parametrize("seed", ["", ", seed = 1.0"])
+@pytest.mark.parametrize("turns", [2, 40])
+def test_each_turn_of_a_loop_draws_afresh(turns, seed, target):
+    text = f"""
+    g () => (float[] y) <int64 turns = {{{turns}}}> {{
+        y = Loop (turns, "") <body = b (int64 i, bool go) => (bool more, float[3] drawn) {{
+            more = Identity (go)
+            drawn = RandomUniform <shape = [3]{seed}> ()
+        }}>
+    }}
+    """
+    drawn = np.asarray(ingot.compile(parse_model(text), target).run({})["y"].to_host())
+    assert len(np.unique(drawn, axis=0)) == turns
 
 
 @real_targets

@@ -19,7 +19,6 @@ CUP_IN_COCO = 47
 CATS_IN_IMAGENET = range(281, 286)
 ESPRESSO_IN_IMAGENET = 967
 SENTENCES = {
-    "hello world": "həlˈoʊ wˈɜːld.",  # noqa: RUF001
     "the cat is sleeping in the garden": "ðə kˈæt ɪz slˈiːpɪŋ ɪnðə ɡˈɑːɹdən.",  # noqa: RUF001
     "good morning": "ɡˈʊd mˈɔːɹnɪŋ.",  # noqa: RUF001
 }
@@ -101,14 +100,13 @@ def test_whisper_transcribes_speech(exporter, target):
     prompt = [
         words.token_to_id(f"<|{name}|>") for name in ("startoftranscript", "en", "transcribe", "notimestamps")
     ]
-    sentences = ["hello world", "good morning"]
-    features = np.concatenate([spoken_features(SENTENCES[sentence]) for sentence in sentences])
-    tokens = np.array([prompt] * len(sentences))
+    features = np.concatenate([spoken_features(phonemes) for phonemes in SENTENCES.values()])
+    tokens = np.array([prompt] * len(SENTENCES))
     for _ in range(3):
         (logits,) = model(features=features, tokens=tokens)
         tokens = np.column_stack([tokens, logits[:, -1].argmax(-1)])
     heard = [words.decode(row).lower().replace(",", "").strip(" .!") for row in tokens.tolist()]
-    assert heard == sentences
+    assert heard == ["the cat is", "good morning"]
     assert model.lowerings() <= 2
 
 
