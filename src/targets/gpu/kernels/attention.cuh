@@ -31,8 +31,12 @@ class AttentionKernel {
       copy_values(block_.key_begin);
       commit_copies();
     }
-    INGOT_NO_UNROLL
-    for (Index key = block_.key_begin; key < block_.key_end; key += Config::keys) take_keys(key);
+    // A wave without rows only helps to load.
+    if (wave_row() < block_.rows) {
+      take_all_keys<true>();
+    } else {
+      take_all_keys<false>();
+    }
 
     sync_block();
     Results::Sums::write_wave(output_, 0, wave_row(), 0);
@@ -53,6 +57,8 @@ class AttentionKernel {
   using T = typename Config::Type;
   using Real = Value<T>;
   using Weigh = Softmax<Config>;
+  /// What scores still have to be multiplied by once they are masked.
+  static constexpr Real late_scale = Weigh::in_base_two ? Weigh::scale : 1;
   static constexpr int threads = Config::waves * wave_size;
   static constexpr int wave_rows = Config::rows / Config::waves;
   using Results = AttentionResults<Config, threads>;
@@ -125,15 +131,22 @@ class AttentionKernel {
     sync_block();
   }
 
+  template <bool has_rows>
+  INGOT_DEVICE void take_all_keys() {
+    INGOT_NO_UNROLL
+    for (Index key = block_.key_begin; key < block_.key_end; key += Config::keys) take_keys<has_rows>(key);
+  }
+
   /// Values arrive while the scores are computed, and the next keys while the values are weighed.
+  template <bool has_rows>
   INGOT_DEVICE void take_keys(Index key) {
     MaskTile mask;
-    if constexpr (Config::masked) load_mask(mask, key);
+    if constexpr (Config::masked && has_rows) load_mask(mask, key);
     await_tiles();
     if (key != block_.key_begin) copy_values(key);
     commit_copies();
     Scores scores;
-    multiply<Config::depth>(scores, tile_q, tile_k);
+    if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
     if constexpr (Config::long_depth) {
       for (Index first = Config::depth; first < block_.problem.depth; first += Config::depth) {
         sync_block();
@@ -141,7 +154,7 @@ class AttentionKernel {
         copy_keys(key, first);
         commit_copies();
         await_tiles();
-        multiply<Config::depth>(scores, tile_q, tile_k);
+        if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
       }
     }
     await_tiles();
@@ -150,9 +163,13 @@ class AttentionKernel {
       copy_keys(key + Config::keys, 0);
     }
     commit_copies();
+    if constexpr (has_rows) take_scores(scores, mask, key);
+  }
 
+  INGOT_DEVICE void take_scores(Scores& scores, const MaskTile& mask, Index key) {
     if constexpr (!Weigh::in_base_two) scale_and_mask(scores, mask);
     if (key + Config::keys > block_.key_limit(0)) hide_unseen_keys(scores, key);
+    follow_largest(scores);
     turn_into_weights(scores);
     add_values(scores);
   }
@@ -215,27 +232,43 @@ class AttentionKernel {
     }
   }
 
-  /// Also reweighs what the earlier keys gave. Each lane keeps its own share of a row's total.
-  INGOT_DEVICE void turn_into_weights(Scores& scores) {
-    constexpr Real scale = Weigh::in_base_two ? Weigh::scale : 1;
+  /// Reweighs what the earlier keys gave, if a row has found a much larger score. Until then its weights may
+  /// exceed 1 a little, which spares most tiles the work.
+  INGOT_DEVICE void follow_largest(Scores& scores) {
+    // Weights stay below e^5, far from what a 16-bit float can hold.
+    constexpr Real slack = 5;
+    Real largest[lane_rows];
+    bool outgrown = false;
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
-      Real largest = scores.at(i, 0);
+      Real found = scores.at(i, 0);
       INGOT_UNROLL
-      for (int j = 1; j < lane_keys; ++j) largest = Weigh::max(largest, scores.at(i, j));
-      largest = Scores::across_row(largest, [](Real a, Real b) { return Weigh::max(a, b); });
-      largest = Weigh::max(largest * scale, largest_[i]);
-      const Real pivot = Weigh::pivot(largest);
-      const Real decay = Weigh::weight(largest_[i] - pivot);
-      largest_[i] = largest;
+      for (int j = 1; j < lane_keys; ++j) found = Weigh::max(found, scores.at(i, j));
+      found = Scores::across_row(found, [](Real a, Real b) { return Weigh::max(a, b); }) * late_scale;
+      largest[i] = found - largest_[i] > slack ? found : largest_[i];
+      outgrown |= largest[i] != largest_[i];
+    }
+    if (!outgrown) return;
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const Real decay = Weigh::weight(largest_[i] - Weigh::pivot(largest[i]));
+      largest_[i] = largest[i];
       total_[i] *= decay;
       INGOT_UNROLL
+      for (int j = 0; j < Output::lane_columns; ++j) output_.at(i, j) *= decay;
+    }
+  }
+
+  /// Each lane keeps its own share of a row's total.
+  INGOT_DEVICE void turn_into_weights(Scores& scores) {
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const Real pivot = Weigh::pivot(largest_[i]);
+      INGOT_UNROLL
       for (int j = 0; j < lane_keys; ++j) {
-        scores.at(i, j) = Weigh::weight(scores.at(i, j) * scale - pivot);
+        scores.at(i, j) = Weigh::weight(scores.at(i, j) * late_scale - pivot);
         total_[i] += scores.at(i, j);
       }
-      INGOT_UNROLL
-      for (int j = 0; j < Output::lane_columns; ++j) output_.at(i, j) *= decay;
     }
   }
 

@@ -77,22 +77,22 @@ std::string config_text(const StepRequest& request, const Product& product, cons
   const int threads = tile.waves() * request.chip.wave_size;
   const int lane_sums = tile.rows * tile.columns * tile.waves_k / threads;
   const bool early_epilogue = unit.kind != MatrixUnit::none && lane_sums * threads * tile.blocks <= 24 * 1024;
-  return struct_text("Config",
-                     {Setting(sizes.definition()),
-                      unit.setting(),
-                      {"rows", tile.rows},
-                      {"columns", tile.columns},
-                      {"depth", tile.depth},
-                      {"stages", tile.stages},
-                      {"waves_m", tile.waves_m},
-                      {"waves_n", tile.waves_n},
-                      {"waves_k", tile.waves_k},
-                      {"constant_b", product.b.constant},
-                      {"prefetch_b", product.b.constant && product.b.kind == Operand::Kind::strided &&
-                                         tile.may_split() && !std::getenv("INGOT_REREAD")},
-                      {"grouped", product.grouped},
-                      {"may_split", tile.may_split()},
-                      {"early_epilogue", early_epilogue}});
+  return struct_text(
+      "Config",
+      {Setting(sizes.definition()),
+       unit.setting(),
+       {"rows", tile.rows},
+       {"columns", tile.columns},
+       {"depth", tile.depth},
+       {"stages", tile.stages},
+       {"waves_m", tile.waves_m},
+       {"waves_n", tile.waves_n},
+       {"waves_k", tile.waves_k},
+       {"constant_b", product.b.constant},
+       {"prefetch_b", product.b.constant && product.b.kind == Operand::Kind::strided && tile.may_split()},
+       {"grouped", product.grouped},
+       {"may_split", tile.may_split()},
+       {"early_epilogue", early_epilogue}});
 }
 
 Kernel tiled_kernel(const StepRequest& request, const Product& product, const Unit& unit,
@@ -190,7 +190,7 @@ std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Pr
 void add_tiled_candidates(const StepRequest& request, const Product& whole,
                           std::vector<Candidate>& candidates) {
   Product narrowed = whole;
-  narrowed.a.reread = std::getenv("INGOT_REREAD") != nullptr;
+
   // Expanded 4-bit weights are stored a vector at a time.
   narrowed.b.width = std::min(whole.b.width, full_width(whole.b.dtype));
   const auto product = std::make_shared<const Product>(std::move(narrowed));

@@ -5,7 +5,8 @@
 namespace ingot::gpu {
 
 std::string Unit::include() const {
-  return text("#include \"kernels/unit_{}.cuh\"\n", kind == MatrixUnit::mma_sync ? "mma" : "fma");
+  return (std::getenv("INGOT_TRY_A") ? "#define TRY_A\n" : "") +
+         text("#include \"kernels/unit_{}.cuh\"\n", kind == MatrixUnit::mma_sync ? "mma" : "fma");
 }
 
 Setting Unit::setting() const {
