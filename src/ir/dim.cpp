@@ -188,7 +188,7 @@ std::string to_string(const Dim& dim) {
       factors.push_back(std::to_string(std::abs(coefficient)));
     for (const int atom : monomial) factors.push_back(atom_text(*Polynomial::state_of(dim), atom));
     if (result.empty()) {
-      result = coefficient < 0 ? "-" : "";
+      if (coefficient < 0) result += '-';
     } else {
       result += coefficient < 0 ? " - " : " + ";
     }

@@ -115,14 +115,6 @@ void BoundLaunch::record(Recording& recording, std::span<const int> after, bool 
                      after);
 }
 
-void launch_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream,
-                     bool dependent_launch) {
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    launches[i].launch(driver, stream,
-                       dependent_launch && i > 0 && may_overlap(launches[i - 1], launches[i]));
-  }
-}
-
 double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream,
                      bool dependent_launch, const std::function<void()>& prepare) {
   // The first try also uploads the recording and the kernels' code.

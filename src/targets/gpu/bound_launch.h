@@ -65,10 +65,6 @@ inline bool may_overlap(const BoundLaunch& previous, const BoundLaunch& launch) 
   return previous.is_kernel() && launch.is_kernel();
 }
 
-/// Queues the launches one after another.
-void launch_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream,
-                     bool dependent_launch);
-
 /// The microseconds that the device takes over the launches when they are replayed one after another: the
 /// least of a few tries. `prepare` is queued before each try, and not timed.
 double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream,

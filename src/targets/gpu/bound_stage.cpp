@@ -12,6 +12,8 @@ namespace {
 
 /// A NaN in every float type that has one, and -1 as an index.
 constexpr std::uint8_t poison = 0xff;
+/// Of a Packing's offsets too.
+constexpr std::int64_t placement_alignment = 256;
 
 std::uintptr_t address_in(const Call& call, const CompiledStage::Port& port) {
   return reinterpret_cast<std::uintptr_t>((port.is_output ? call.outputs : call.inputs)[port.number].data());
@@ -28,20 +30,31 @@ Layout::Layout(const CompiledStage& stage, Bindings bindings)
     : scratch(pack_scratch(*stage.schedule, bindings)) {
   for (const int buffer : stage.counters) {
     counters_offsets.push_back(counters_bytes);
-    counters_bytes += round_up(stage.schedule->buffers[buffer].bytes.evaluate(bindings), 256);
+    counters_bytes += round_up(stage.schedule->buffers[buffer].bytes.evaluate(bindings), placement_alignment);
+  }
+  const std::vector<Buffer>& buffers = stage.schedule->buffers;
+  for (int i = 0; i < std::ssize(buffers); ++i) {
+    const bool is_placed = scratch.offsets[i] >= 0 || buffers[i].kind == Buffer::Kind::counters;
+    if (is_placed && !buffers[i].bytes.is_constant())
+      rooms.emplace_back(i, round_up(buffers[i].bytes.evaluate(bindings), placement_alignment));
   }
   raise_to(stage.session->counters.scratch_bytes, scratch.bytes);
   raise_to(stage.session->counters.live_bytes, scratch.live_bytes);
 }
 
-BoundStage::BoundStage(const CompiledStage& stage, Layout layout, const Workspace& workspace,
-                       const Call& call)
+bool Layout::has_room_for(const Schedule& schedule, Bindings bindings) const {
+  return std::all_of(rooms.begin(), rooms.end(), [&](const auto& room) {
+    return schedule.buffers[room.first].bytes.evaluate(bindings) <= room.second;
+  });
+}
+
+BoundStage::BoundStage(const CompiledStage& stage, std::shared_ptr<const Layout> layout,
+                       const Workspace& workspace, const Call& call)
     : stage_(stage), layout_(std::move(layout)) {
   placement_.bindings.assign(call.bindings.begin(), call.bindings.end());
   placement_.state = address_of(workspace.state);
   place_buffers(workspace, call);
   launches_.reserve(stage.launches.size());
-  for (const ReadyLaunch& launch : stage.launches) launches_.emplace_back(launch, placement_);
   const Replay replay = stage.session->settings.replay;
   const bool replays = replay == Replay::all || (replay == Replay::straight && !call.is_in_loop);
   // Recording costs more than it saves on sizes that never come again.
@@ -55,7 +68,7 @@ void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
   std::vector<std::uintptr_t>& addresses = placement_.addresses;
   addresses.resize(buffers.size());
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    const std::int64_t offset = layout_.scratch.offsets[i];
+    const std::int64_t offset = layout_->scratch.offsets[i];
     if (offset < 0) {
       addresses[i] = address_of(stage_.constants[i]);
     } else if (isolate) {
@@ -72,10 +85,14 @@ void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
       addresses[buffer] = address_of(isolated_counters_.emplace_back(device.reserve(bytes)));
       device.driver().fill(at_address(addresses[buffer]), 0, bytes, call.stream);
     } else {
-      addresses[buffer] = address_of(workspace.counters) + layout_.counters_offsets[i];
+      addresses[buffer] = address_of(workspace.counters) + layout_->counters_offsets[i];
     }
   }
   for (const CompiledStage::Port& port : stage_.ports) addresses[port.buffer] = address_in(call, port);
+}
+
+void BoundStage::bind_launches(std::size_t end) {
+  while (launches_.size() < end) launches_.emplace_back(stage_.launches[launches_.size()], placement_);
 }
 
 void BoundStage::follow_ports(const Call& call) {
@@ -84,7 +101,7 @@ void BoundStage::follow_ports(const Call& call) {
     if (address == placement_.addresses[port.buffer]) continue;
     placement_.addresses[port.buffer] = address;
     for (const int user : port.users) {
-      launches_[user].follow(port.buffer);
+      if (user < std::ssize(launches_)) launches_[user].follow(port.buffer);
       if (recording_ && std::find(moved_.begin(), moved_.end(), user) == moved_.end()) moved_.push_back(user);
     }
   }
@@ -93,7 +110,7 @@ void BoundStage::follow_ports(const Call& call) {
 void BoundStage::poison_scratch(Stream stream) {
   const std::vector<Buffer>& buffers = stage_.schedule->buffers;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    if (layout_.scratch.offsets[i] < 0) continue;
+    if (layout_->scratch.offsets[i] < 0) continue;
     stage_.driver().fill(at_address(placement_.addresses[i]), poison,
                          buffers[i].bytes.evaluate(placement_.bindings), stream);
   }
@@ -111,7 +128,15 @@ void BoundStage::run(const Call& call) {
 }
 
 void BoundStage::run_eagerly(Stream stream) {
-  launch_in_order(stage_.driver(), launches_, stream, stage_.session->uses_dependent_launch());
+  const bool dependent_launch = stage_.session->uses_dependent_launch();
+  // At new sizes, each step is bound while the device runs those before it.
+  for (std::size_t step = 1; step < stage_.first_launch.size(); ++step) {
+    bind_launches(stage_.first_launch[step]);
+    for (int i = stage_.first_launch[step - 1]; i < stage_.first_launch[step]; ++i) {
+      launches_[i].launch(stage_.driver(), stream,
+                          dependent_launch && i > 0 && may_overlap(launches_[i - 1], launches_[i]));
+    }
+  }
   stage_.session->counters.launches += std::ssize(launches_);
 }
 
@@ -146,11 +171,12 @@ void BoundStage::try_recording(const Call& call) {
 }
 
 void BoundStage::record() {
+  bind_launches(stage_.launches.size());
   const Session& session = *stage_.session;
   const std::vector<int>& first_launch = stage_.first_launch;
   std::vector<std::vector<int>> waits;
   if (session.settings.side_by_side)
-    waits = step_dependencies(*stage_.schedule, layout_.scratch, placement_.bindings);
+    waits = step_dependencies(*stage_.schedule, layout_->scratch, placement_.bindings);
 
   std::unique_ptr<Recording> recording = stage_.driver().begin_recording();
   for (std::size_t step = 0; step + 1 < first_launch.size(); ++step) {
@@ -177,6 +203,7 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
   // replay.
   const int repeats = platform_settings(session.platform).time_candidates ? 10 : 1;
   follow_ports(call);
+  bind_launches(stage_.launches.size());
   std::vector<StepProfile> profiles;
   for (std::size_t i = 0; i < stage_.candidate_names.size(); ++i) {
     const auto its_launches =
@@ -186,7 +213,8 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
       repeated.insert(repeated.end(), its_launches.begin(), its_launches.end());
     // The device must be busy while the timed replay is queued, or the host's delay would count.
     const auto keep_busy = [&] {
-      if (repeats > 1) launch_in_order(stage_.driver(), repeated, call.stream, false);
+      if (repeats == 1) return;
+      for (const BoundLaunch& launch : repeated) launch.launch(stage_.driver(), call.stream, false);
     };
     const double microseconds =
         time_in_order(stage_.driver(), repeated, call.stream, session.uses_dependent_launch(), keep_busy);

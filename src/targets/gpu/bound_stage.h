@@ -20,17 +20,24 @@ struct Workspace {
 struct Layout {
   Layout(const CompiledStage& stage, Bindings bindings);
 
+  /// Whether every buffer still fits its place at other sizes, which is quicker to find out than to pack
+  /// again.
+  bool has_room_for(const Schedule& schedule, Bindings bindings) const;
+
   Packing scratch;
   /// In the order of `CompiledStage::counters`.
   std::vector<std::int64_t> counters_offsets;
   std::int64_t counters_bytes = 0;
+  /// The number and the room of each of those buffers whose size is symbolic.
+  std::vector<std::pair<int, std::int64_t>> rooms;
 };
 
 /// A stage with every argument worked out for one set of sizes in one workspace, and perhaps recorded. The
 /// callers' buffers may be elsewhere on each run. For one thread at a time.
 class BoundStage {
  public:
-  BoundStage(const CompiledStage& stage, Layout layout, const Workspace& workspace, const Call& call);
+  BoundStage(const CompiledStage& stage, std::shared_ptr<const Layout> layout, const Workspace& workspace,
+             const Call& call);
   BoundStage(const BoundStage&) = delete;
   BoundStage& operator=(const BoundStage&) = delete;
 
@@ -45,6 +52,8 @@ class BoundStage {
  private:
   void place_buffers(const Workspace& workspace, const Call& call);
 
+  /// Works out the arguments of the launches before `end`, where they are not yet.
+  void bind_launches(std::size_t end);
   void follow_ports(const Call& call);
   void record();
   void try_recording(const Call& call);
@@ -53,7 +62,7 @@ class BoundStage {
   void poison_scratch(Stream stream);
 
   const CompiledStage& stage_;
-  Layout layout_;
+  std::shared_ptr<const Layout> layout_;
   Placement placement_;
   /// When buffers are isolated.
   std::vector<Allocation> isolated_scratch_;

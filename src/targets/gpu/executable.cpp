@@ -57,14 +57,18 @@ class Context {
     if (const auto found = std::find_if(bound_.begin(), bound_.end(), serves); found != bound_.end()) {
       return bound_.splice(bound_.begin(), bound_, found);
     }
-    Layout layout(stage_, call.bindings);
+    // Put back only once its memory exists, or running out of memory once would fail every later request.
+    std::shared_ptr<const Layout> layout = std::move(layout_);
+    if (!layout || !layout->has_room_for(*stage_.schedule, call.bindings))
+      layout = std::make_shared<Layout>(stage_, call.bindings);
     if (!stage_.session->settings.isolate_buffers) {
-      grow(workspace_.scratch, workspace_.scratch_bytes, layout.scratch.bytes);
-      if (grow(workspace_.counters, workspace_.counters_bytes, layout.counters_bytes)) {
+      grow(workspace_.scratch, workspace_.scratch_bytes, layout->scratch.bytes);
+      if (grow(workspace_.counters, workspace_.counters_bytes, layout->counters_bytes)) {
         device_.driver().fill(workspace_.counters.get(), 0, workspace_.counters_bytes, call.stream);
       }
     }
-    bound_.emplace_front(stage_, std::move(layout), workspace_, call);
+    layout_ = std::move(layout);
+    bound_.emplace_front(stage_, layout_, workspace_, call);
     if (bound_.size() > most_bound_stages) bound_.pop_back();
   }
 
@@ -85,6 +89,8 @@ class Context {
   GpuDevice& device_;
   Allocation fault_;
   Workspace workspace_;
+  /// The latest that was packed. It soon is that of the largest sizes.
+  std::shared_ptr<const Layout> layout_;
   /// The most recently used first.
   std::list<BoundStage> bound_;
 };

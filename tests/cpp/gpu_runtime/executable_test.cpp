@@ -72,6 +72,20 @@ TEST(Executable, ANewShapeRunsEagerlyAndIsRecordedWhenItRecurs) {
   EXPECT_EQ(replays_after(12), 1);
   EXPECT_EQ(replays_after(11), 2);
   EXPECT_EQ(replays_after(12), 3);
+  EXPECT_EQ(replays_after(300), 3) << "scratch has to grow";
+  EXPECT_EQ(replays_after(200), 3);
+  EXPECT_EQ(replays_after(200), 4);
+}
+
+TEST(Executable, ScratchThatDoesNotFitIsAnErrorForThatRequestAlone) {
+  const gpu::SettingsOverride override([](gpu::Settings& settings) { settings.isolate_buffers = false; });
+  const Compiled compiled(branching_graph(true), with_replay(Replay::all));
+  const Tensor untouched = compiled.target->device()->allocate(DType::f32, {1}, Memory::device, 0);
+  const std::vector<Tensor> tensors(2, untouched);
+  const std::vector<std::int64_t> rows = {std::int64_t{1} << 40};
+  EXPECT_THROW(compiled.executable->run({std::span(tensors).first(1), tensors, rows}), OutOfMemoryError);
+  expect_right(compiled.run(input_of(10, 1)), *compiled.graph, input_of(10, 1),
+               compiled.graph->symbols()->samples());
 }
 
 TEST(Executable, AFaultNamesItsNodeAndIsThenForgotten) {
