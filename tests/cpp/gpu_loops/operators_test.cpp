@@ -115,12 +115,12 @@ void add_scatter(Case& c, std::optional<Combine> combine, DType dtype, const Dim
 
 TEST(Scatter, AppliesRepeatedIndicesInOrder) {
   Case c;
-  const Dim many = c.symbol(50, 300);
+  const Dim many = c.symbol(1000, 300);
   add_scatter(c, std::nullopt, DType::f16, 20, 24);
   add_scatter(c, std::nullopt, DType::f8e4m3fn, many, 3);
   add_scatter(c, Combine::sum, DType::f32, many, 8);
   add_scatter(c, Combine::product, DType::i32, 20, 1);
-  add_scatter(c, Combine::max, DType::f16, 40, 24);
+  add_scatter(c, Combine::max, DType::f16, c.symbol(8, 200), 24);
   add_scatter(c, Combine::min, DType::i32, 20, 1);
   EXPECT_TRUE(c.agrees_on_one_target(float_tolerance));
 }

@@ -22,13 +22,20 @@ class Scatterer {
     const i64 place = number / vectors;
     const i64 column = number % vectors * width;
     if (place >= Scatter::count(args)) return;
-    T* destination = Scatter::output(args) + Scatter::targets(args)[place] * Scatter::columns(args) + column;
+    const i64 target = Scatter::targets(args)[place];
+    const i64 count = Scatter::count(args);
+    T* destination = Scatter::output(args) + target * Scatter::columns(args) + column;
     if constexpr (is_same<Combine, Replace>) {
-      if (next_alike(args, place, 1) < 0) store_vector(destination, update(args, place, column));
-    } else if (next_alike(args, place, -1) < 0) {
+      const i64 end = Scatter::sorted ? smaller(place + 2, count) : count;
+      if (!occurs(args, target, place + 1, end)) store_vector(destination, update(args, place, column));
+    } else if (!occurs(args, target, Scatter::sorted ? larger<i64>(place - 1, 0) : 0, place)) {
       Value<T> values[width];
       decode_vector(load_vector<width>(destination), values);
-      for (i64 next = place; next >= 0; next = next_alike(args, next, 1)) {
+      for (i64 next = place; next < count; ++next) {
+        if (Scatter::targets(args)[next] != target) {
+          if (Scatter::sorted) break;
+          continue;
+        }
         const Vector<T, width> vector = update(args, next, column);
         INGOT_UNROLL
         for (int i = 0; i < width; ++i) values[i] = Combine::of(values[i], decode(vector[i]));
@@ -42,14 +49,11 @@ class Scatterer {
   using Combine = typename Scatter::Combine;
   static constexpr int width = Scatter::width;
 
-  /// The nearest place in that direction with the same target, or -1.
-  static INGOT_DEVICE i64 next_alike(const Arguments& args, i64 place, int direction) {
-    const i64* targets = Scatter::targets(args);
-    for (i64 other = place + direction; other >= 0 && other < Scatter::count(args); other += direction) {
-      if (targets[other] == targets[place]) return other;
-      if (Scatter::sorted) break;
-    }
-    return -1;
+  /// It never stops early, so that its loads overlap.
+  static INGOT_DEVICE bool occurs(const Arguments& args, i64 target, i64 begin, i64 end) {
+    bool found = false;
+    for (i64 place = begin; place < end; ++place) found |= Scatter::targets(args)[place] == target;
+    return found;
   }
 
   static INGOT_DEVICE Vector<T, width> update(const Arguments& args, i64 place, i64 column) {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/check.h"
 #include "targets/gpu/kernel_writer.h"
 #include "targets/gpu/loops/arithmetic.h"
@@ -7,8 +9,14 @@ namespace ingot::gpu {
 namespace {
 
 constexpr int threads = 128;
-/// Up to this many indices, searching them all costs less than a launch that sorts them.
-constexpr int most_unsorted = 32;
+
+/// Whether sorting the indices costs less than having every thread search them all.
+bool sorting_pays(const Dim& count, const Dim& columns) {
+  constexpr int most_unsorted = 256;
+  constexpr int most_comparisons = 1 << 25;
+  const std::int64_t few = std::min<std::int64_t>(count.sample(), most_unsorted);
+  return columns.sample() > most_comparisons / (few * few) || decide_less(most_unsorted, count);
+}
 
 }  // namespace
 
@@ -26,7 +34,7 @@ std::vector<Launch> scatter_launches(const StepRequest& request) {
   KernelWriter writer(schedule);
   std::string members;
   View targets = indices;
-  const bool sorted = !count.is_constant() || count.sample() > most_unsorted;
+  const bool sorted = sorting_pays(count, columns);
   if (sorted) {
     targets = schedule.add_scratch({DType::i64, {count}}, {0});
     const View order = schedule.add_scratch({DType::i64, {count}}, {0});
