@@ -98,9 +98,17 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   if (profile != nullptr) queue.start_profile(*profile);
   std::optional<runtime::MemoryGate::Pass> pass;
   if (gate) pass.emplace(*gate, working_bytes(arguments, queue));
-  Outputs results = delivery.deliver(buckets.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
   // Under a memory limit, a request's share is free again only once its work is done.
-  if (!options.stream || gate || delivery.is_all_on_host() || delivery.has_host_buffer()) queue.wait();
+  const bool waits = !options.stream || gate || delivery.is_all_on_host() || delivery.has_host_buffer();
+  Outputs results;
+  try {
+    results = delivery.deliver(buckets.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
+  } catch (const Error&) {
+    // What it has queued must neither outlive the call nor leave a fault for the next one.
+    if (waits) queue.wait();
+    throw;
+  }
+  if (waits) queue.wait();
   return results;
 }
 

@@ -177,6 +177,14 @@ TEST_F(Runtime, AStreamIsNotWaitedForAndItsFaultSurfacesLater) {
   EXPECT_EQ(output(program.run(good)).to_doubles(), Doubles{6});
 }
 
+TEST_F(Runtime, ARequestThatFailsLeavesNoFaultForTheNext) {
+  const Program program = compiled(lookup());
+  EXPECT_THROW(
+      program.run({{"x", row({5})}, {"i", row({1}, DType::i64)}}, {.out = {{"picked", row({0, 0})}}}),
+      InputError);
+  EXPECT_EQ(output(program.run({{"x", row({5})}, {"i", row({0}, DType::i64)}})).to_doubles(), Doubles{5});
+}
+
 TEST_F(Runtime, AShapeInAHostInputIsReadWithoutTheDevice) {
   const Program program =
       compiled(model_of({vector_input("x"), {"shape", DType::i64, {{DeclaredDim{2}}}}}, {"y"},
