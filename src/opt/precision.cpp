@@ -158,6 +158,9 @@ class Analysis {
     if (reads(node, Width::extreme)) return restores_range(node) ? Width::wide : Width::extreme;
     if (exact_[node.id] && !absorbs_error(node)) return Width::wide;
     if (reads(node, Width::pending)) {
+      // Of two products' results, one has to be stored.
+      const auto is_pending = [&](Value input) { return width_of(input) == Width::pending; };
+      if (std::ranges::count_if(node.inputs, is_pending) > 1) return Width::narrow;
       return node.uses == 1 && applies_any(node, {Fn::add, Fn::sub, Fn::mul, Fn::min, Fn::max})
                  ? Width::pending
                  : Width::narrow;

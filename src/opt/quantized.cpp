@@ -82,6 +82,17 @@ Replacement cancel_round_trip(Builder&, Value value) {
   return is_exact ? Replacement(value.input(0).input(0)) : std::nullopt;
 }
 
+// quantize(max(x, 0)) == quantize(x), where zero is the lowest code
+Replacement rectify_by_saturating(Builder& b, Value value) {
+  const std::optional<Encoding> encoding = quantized(value);
+  if (!encoding || !is_byte_integer(encoding->stored) ||
+      encoding->zero != (encoding->stored == DType::u8 ? 0 : -128))
+    return std::nullopt;
+  const Value x = value.input(0);
+  if (!x.is(Fn::max) || !has_one_use(x) || scalar_of(x.input(1)) != 0) return std::nullopt;
+  return encoded_like(b, value, x.input(0));
+}
+
 // quantize(move(x)) == move(quantize(x)), so that it fuses into what makes x
 Replacement quantize_early(Builder& b, Value value) {
   if (!quantized(value)) return std::nullopt;
@@ -250,8 +261,8 @@ Replacement quantize_by_multiplying(Builder& b, Value value) {
 }  // namespace
 
 Rules quantized_rules(bool fp8_products) {
-  Rules rules = {cancel_round_trip, dequantize_late, transpose_quantized_weights, quantize_early,
-                 product_of_integers};
+  Rules rules = {cancel_round_trip,     dequantize_late, transpose_quantized_weights,
+                 rectify_by_saturating, quantize_early,  product_of_integers};
   if (fp8_products) rules.push_back(product_of_fp8);
   return rules;
 }

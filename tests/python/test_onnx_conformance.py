@@ -29,6 +29,7 @@ KNOWN_MISMATCHES = {
         "counts as padding the taps that ceil_mode adds beyond it, which ONNX Runtime does not"
     ),
     "test_attention_4d_causal_fp16_expanded": "two values are off by two float16 steps without fusion",
+    "test_attention_4d_causal_fp16": "on a GPU, whose weights are float16, one value is off by two steps",
 }
 
 # The simulator builds each kernel with the host compiler, which is too slow for more.

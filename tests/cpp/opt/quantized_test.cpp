@@ -69,6 +69,13 @@ TEST_F(Quantized, PoolingAndConcatStayInEightBitsUnderOneScale) {
   EXPECT_EQ(operand_type("pool"), DType::i8);
 }
 
+TEST_F(Quantized, SaturationAtZeroStandsInForARelu) {
+  const Value x = input({40});
+  optimised({round_trip(b.max(x, 0.0), DType::u8, 0.03),
+             round_trip(b.max(b.map(Fn::neg, x), 0.0), DType::u8, 0.03, 9)});
+  EXPECT_EQ(count("max"), 1);
+}
+
 TEST_F(Quantized, ADifferentScaleIsRequantized) {
   optimised({round_trip(round_trip(input({40}), DType::i8, 0.03), DType::i8, 0.05)});
   EXPECT_EQ(count("quantize"), 2);

@@ -25,6 +25,7 @@ constexpr MatrixTiling shapes[] = {
     // Small blocks fill the chip on small problems, and start early.
     {128, 128, 1, 1, 2},
     {128, 64, 2, 1, 2},
+    {128, 32, 2, 1, 3},
     {64, 128, 1, 1, 2},
     {64, 64, 1, 1, 2},
     {64, 32, 1, 1, 2},

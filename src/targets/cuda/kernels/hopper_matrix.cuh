@@ -92,13 +92,17 @@ class HopperMatrix {
     int column;
   };
 
-  /// What a thread's epilogue reads for 8 columns of its rows.
-  struct Fetched {
-    typename Epilogue::Columns columns[pieces];
-    typename Epilogue::Inputs inputs[2 * slabs][pieces];
-  };
-  static constexpr int fetched_ahead =
-      larger(1, smaller(column_groups, Config::prefetch_registers * 4 / static_cast<int>(sizeof(Fetched))));
+  // What a thread's epilogue reads for 8 columns of its rows, and for how many such groups it reads ahead.
+  // The inputs come from memory and get the registers first; the columns' own values are mostly in L1.
+  using Inputs = typename Epilogue::Inputs[2 * slabs][pieces];
+  using Columns = typename Epilogue::Columns[pieces];
+  static constexpr int input_registers = (sizeof(Inputs) + 3) / 4;
+  static constexpr int column_registers = (sizeof(Columns) + 3) / 4;
+  static constexpr int inputs_ahead = larger(
+      1, smaller(column_groups, (Config::prefetch_registers - column_registers / 2) / input_registers));
+  static constexpr int columns_ahead =
+      larger(1, smaller(column_groups,
+                        (Config::prefetch_registers - inputs_ahead * input_registers) / column_registers));
 
   static INGOT_DEVICE u32 stage_at(int stage) {
     return shared_address(shared_memory()) + stage * stage_bytes;
@@ -259,15 +263,23 @@ class HopperMatrix {
   }
 
   /// Columns past the end read column 0 instead, and are not stored.
-  INGOT_DEVICE void fetch(Fetched& fetched, const typename Epilogue::Row (&rows)[2 * slabs],
+  INGOT_DEVICE Index column_to_read(int first_column, int piece) const {
+    const int wanted = first_column + piece * Epilogue::width;
+    return wanted < problem_.columns ? wanted : 0;
+  }
+
+  INGOT_DEVICE void fetch(Columns& columns, int first_column) const {
+    INGOT_UNROLL
+    for (int piece = 0; piece < pieces; ++piece)
+      columns[piece] = Epilogue::columns(args_, column_to_read(first_column, piece));
+  }
+
+  INGOT_DEVICE void fetch(Inputs& inputs, const typename Epilogue::Row (&rows)[2 * slabs],
                           int first_column) const {
     INGOT_UNROLL
-    for (int piece = 0; piece < pieces; ++piece) {
-      const int wanted = first_column + piece * Epilogue::width;
-      const Index column = wanted < problem_.columns ? wanted : 0;
-      fetched.columns[piece] = Epilogue::columns(args_, column);
-      INGOT_UNROLL
-      for (int r = 0; r < 2 * slabs; ++r) fetched.inputs[r][piece] = Epilogue::inputs(args_, rows[r], column);
+    for (int i = 0; i < 2 * slabs * pieces; ++i) {
+      inputs[i / pieces][i % pieces] =
+          Epilogue::inputs(args_, rows[i / pieces], column_to_read(first_column, i % pieces));
     }
   }
 
@@ -287,10 +299,13 @@ class HopperMatrix {
         rows[r] = Epilogue::row(args_, 0, smaller(row_number(r), problem_.rows - 1));
 
       wait_for_earlier_kernels();
-      Fetched fetched[fetched_ahead];
+      Inputs inputs[inputs_ahead];
+      Columns columns[columns_ahead];
       INGOT_UNROLL
-      for (int group = 0; group < fetched_ahead; ++group)
-        fetch(fetched[group], rows, first_column + 32 * group);
+      for (int group = 0; group < inputs_ahead; ++group)
+        fetch(inputs[group], rows, first_column + 32 * group);
+      INGOT_UNROLL
+      for (int group = 0; group < columns_ahead; ++group) fetch(columns[group], first_column + 32 * group);
 
       if constexpr (Config::teams > 1) {
         turn()[team].wait(turn_parity);
@@ -305,7 +320,8 @@ class HopperMatrix {
 
       INGOT_UNROLL
       for (int group = 0; group < column_groups; ++group) {
-        Fetched& ready = fetched[group % fetched_ahead];
+        Inputs& own_inputs = inputs[group % inputs_ahead];
+        Columns& own_columns = columns[group % columns_ahead];
         INGOT_UNROLL
         for (int r = 0; r < 2 * slabs; ++r) {
           Sum results[8];
@@ -315,12 +331,14 @@ class HopperMatrix {
           for (int piece = 0; piece < pieces; ++piece) {
             const int column = first_column + 32 * group + piece * Epilogue::width;
             if (row_number(r) >= problem_.rows || column >= problem_.columns) continue;
-            Epilogue::store(args_, rows[r], column, ready.columns[piece], ready.inputs[r][piece],
+            Epilogue::store(args_, rows[r], column, own_columns[piece], own_inputs[r][piece],
                             results + piece * Epilogue::width);
           }
         }
-        if (group + fetched_ahead < column_groups)
-          fetch(ready, rows, first_column + 32 * (group + fetched_ahead));
+        if (group + columns_ahead < column_groups)
+          fetch(own_columns, first_column + 32 * (group + columns_ahead));
+        if (group + inputs_ahead < column_groups)
+          fetch(own_inputs, rows, first_column + 32 * (group + inputs_ahead));
       }
       if constexpr (Config::split) return;
     }

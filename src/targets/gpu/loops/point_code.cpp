@@ -11,8 +11,10 @@ namespace {
 using Kind = Instruction::Kind;
 
 /// Whether the slightest change in an operand can change the result by much.
-bool has_jumps(const Instruction& instruction) {
-  if (instruction.kind == Kind::cast) return !is_float(instruction.dtype);
+bool has_jumps(const Fused& fused, const Instruction& instruction) {
+  if (instruction.kind == Kind::cast) {
+    return !is_float(instruction.dtype) && is_float(fused.instructions[instruction.operands[0]].dtype);
+  }
   if (instruction.kind != Kind::map) return false;
   const Fn fn = instruction.fn;
   return gives_boolean(fn) || (fn >= Fn::sign && fn <= Fn::round) || fn == Fn::rem;
@@ -22,7 +24,7 @@ std::vector<bool> feeding_jumps(const Fused& fused) {
   std::vector<bool> feeds(fused.instructions.size());
   for (int number = static_cast<int>(feeds.size()) - 1; number >= 0; --number) {
     const Instruction& instruction = fused.instructions[number];
-    if (!feeds[number] && !has_jumps(instruction)) continue;
+    if (!feeds[number] && !has_jumps(fused, instruction)) continue;
     for (const int operand : instruction.operands) feeds[operand] = true;
   }
   return feeds;
@@ -130,7 +132,8 @@ std::string PointCode::definition(int number) {
                          writer_.run_count(), value(first)));
     case Kind::cast: {
       // Truncation would magnify the digits that a 16-bit float carries beyond its type.
-      const std::string operand = has_jumps(instruction) ? text("decode({})", element(first)) : value(first);
+      const std::string operand =
+          has_jumps(fused_, instruction) ? text("decode({})", element(first)) : value(first);
       return define(text("encode<{}>({})", stored,
                          cast_expression(fused_.instructions[first].dtype, instruction.dtype,
                                          instruction.saturate, operand)));
