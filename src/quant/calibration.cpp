@@ -55,7 +55,13 @@ class ProbeModel {
     output(add("Gather", {flat, add("Mod", {add("Slice", {positions_, zero, size}), modulus})}));
   }
 
-  Model take() { return std::move(model_); }
+  /// Adds outputs that cost nothing, but have all of the model check a sample's sizes.
+  Model take(const std::vector<ValueInfo>& original_outputs) {
+    for (const ValueInfo& info : original_outputs) {
+      if (info.dtype && !info.is_sequence && !info.is_optional) output(add("Shape", {info.name}));
+    }
+    return std::move(model_);
+  }
 
  private:
   std::string add(const char* op_type, Names inputs, Attributes attributes = {}) {
@@ -122,10 +128,20 @@ void accumulate(Statistics& statistics, const Probe& probe, const Readings& read
   statistics.dtype = readings.dtype;
   statistics.channels.resize(probe.channels);
   if (readings.elements() == 0) return;
+  if (std::ssize(readings.highs) != probe.channels)
+    fail<InputError>("the value '{}' has {} channels, but its layer takes {}", probe.value,
+                     readings.highs.size(), probe.channels);
   for (std::int64_t c = 0; c < probe.channels; ++c) {
     Statistics::Channel& channel = statistics.channels[c];
-    channel.low = statistics.samples == 0 ? readings.lows[c] : std::fmin(channel.low, readings.lows[c]);
-    channel.high = statistics.samples == 0 ? readings.highs[c] : std::fmax(channel.high, readings.highs[c]);
+    const double low = readings.lows[c];
+    const double high = readings.highs[c];
+    if (statistics.samples == 0) channel = {low, high, low, high};
+    const double lesser_low = std::fmax(channel.low, low);
+    const double lesser_high = std::fmin(channel.high, high);
+    channel.next_low = statistics.samples > 1 ? std::fmin(channel.next_low, lesser_low) : lesser_low;
+    channel.next_high = statistics.samples > 1 ? std::fmax(channel.next_high, lesser_high) : lesser_high;
+    channel.low = std::fmin(channel.low, low);
+    channel.high = std::fmax(channel.high, high);
     channel.sum += readings.sums[c];
     channel.squares += readings.squares[c];
   }
@@ -167,7 +183,7 @@ class Calibrator {
     ProbeModel probed(model);
     for (const Probe& probe : inputs_) probed.watch(probe);
     for (const auto& entry : result_.statistics) probed.watch(entry.first);
-    program_ = job.compile(probed.take(), options);
+    program_ = job.compile(probed.take(model.graph.outputs), options);
   }
 
   void add(const Inputs& sample, std::int64_t number) {

@@ -107,11 +107,19 @@ class EightBits final : public Scheme {
   }
 
   Families families_of(const std::vector<int>& chosen) const {
-    Names convolved;
+    Names rounded;
+    std::map<const ModelNode*, std::string> first_terms;
     for (const int i : chosen) {
-      if (layers_[i].kind == Kind::convolution) convolved.push_back(layers_[i].node->inputs[0]);
+      if (layers_[i].kind != Kind::convolution) continue;
+      const ModelNode& conv = *layers_[i].node;
+      rounded.push_back(conv.inputs[0]);
+      // Where two convolutions are added, only one can do the adding, and the other's result must be stored.
+      const ModelNode* sum = links_.only_reader(conv.outputs[0]);
+      if (is_fp8() || sum == nullptr || !is_any(*sum, {"Add"})) continue;
+      if (const auto [first, is_new] = first_terms.emplace(sum, conv.outputs[0]); !is_new)
+        rounded.push_back(first->second);
     }
-    return {model_.graph, links_, convolved};
+    return {model_.graph, links_, rounded};
   }
 
   /// Whether something other than the family's own movement reads this member.

@@ -10,11 +10,53 @@ constexpr float cost_of_clipping = 4;
 /// A float format loses nothing by leaving room for larger values than the samples had.
 constexpr double fp8_headroom = 2;
 
-/// An extreme within this many standard deviations of the mean is taken for a bound, and else for a tail.
-constexpr double least_tail = 2;
-/// As much data again would pass the extreme about once: by this share of its distance from the mean, with
-/// this chance.
-constexpr std::pair<double, double> unseen_tail[] = {{0.1, 0.6}, {0.3, 0.15}};
+using Channel = Statistics::Channel;
+
+struct Side {
+  double Channel::* extreme;
+  double Channel::* next;
+};
+
+/// How far any channel may reach on one side by chance, unlike the few that stand out in sample after sample.
+double ordinary_reach(const Statistics& statistics, Side side) {
+  std::vector<double> magnitudes;
+  for (const Channel& channel : statistics.channels) magnitudes.push_back(std::abs(channel.*side.extreme));
+  const auto quantile = magnitudes.end() - 1 - std::ssize(magnitudes) / 100;
+  std::nth_element(magnitudes.begin(), quantile, magnitudes.end());
+  double reach = 0;
+  for (const Channel& channel : statistics.channels) {
+    if (std::abs(channel.*side.next) <= *quantile) reach = std::max(reach, std::abs(channel.*side.extreme));
+  }
+  constexpr double margin = 1.3;
+  return margin * reach;
+}
+
+/// Values past a channel's extreme, each with the chance that as much data again would hold it. A channel
+/// that has been quiet may jump as far as `furthest`.
+std::vector<std::pair<double, double>> unseen_values(const Statistics& statistics, std::int64_t c, Side side,
+                                                     double furthest) {
+  // An extreme within this many standard deviations of the mean is a bound, not a tail.
+  constexpr double least_tail = 2;
+  const double mean = statistics.mean(c);
+  const double extreme = statistics.channels[c].*side.extreme;
+  const double reach = extreme - mean;
+  // Zero is a common bound too.
+  if (reach * extreme <= 0 ||
+      reach * reach <= least_tail * least_tail * (statistics.mean_square(c) - mean * mean))
+    return {};
+  // A normal distribution's tail.
+  std::vector<std::pair<double, double>> values = {{extreme + 0.1 * reach, 0.6},
+                                                   {extreme + 0.3 * reach, 0.15}};
+  // Sparse activations have far longer ones. As one sample outdid the rest in another channel, so may the
+  // next in this one.
+  const std::int64_t other = (c + 1) % std::ssize(statistics.channels);
+  const Channel& neighbour = statistics.channels[other];
+  const double growth =
+      (neighbour.*side.extreme - statistics.mean(other)) / (neighbour.*side.next - statistics.mean(other));
+  if (growth > 1 && std::abs(extreme) < furthest)
+    values.emplace_back(std::clamp(mean + growth * reach, -furthest, furthest), 0.5);
+  return values;
+}
 
 Encoding unsigned_encoding(double low, double high, DType real) {
   const float scale = storable_scale((high - low) / 255, real);
@@ -69,20 +111,15 @@ void Distribution::add(const Statistics& statistics, const Smoothing& smoothing,
   for (const Statistics::Element& element : statistics.picked)
     add_value(element.value, element.channel, picked_share);
   const double once = statistics.average(1);
-  for (std::int64_t c = 0; c < std::ssize(statistics.channels); ++c) {
-    const double mean = statistics.mean(c);
-    const double variance = statistics.mean_square(c) - mean * mean;
-    for (const double extreme : {statistics.channels[c].low, statistics.channels[c].high}) {
+  for (const Side side :
+       {Side{&Channel::low, &Channel::next_low}, Side{&Channel::high, &Channel::next_high}}) {
+    const double furthest = ordinary_reach(statistics, side);
+    for (std::int64_t c = 0; c < std::ssize(statistics.channels); ++c) {
       // Picking misses the tails, so each extreme is taken to occur once in each sample.
-      add_value(extreme, c, once * static_cast<double>(statistics.samples));
+      add_value(statistics.channels[c].*side.extreme, c, once * static_cast<double>(statistics.samples));
       largest_seen_ = std::max(largest_seen_, std::abs(values_.back()));
-      const double reach = extreme - mean;
-      if (reach * reach <= least_tail * least_tail * variance) continue;
-      for (const auto& [further, chance] : unseen_tail) {
-        // Zero is a common bound, and so is never crossed.
-        if (const double value = extreme + further * reach; value * extreme > 0)
-          add_value(value, c, once * chance);
-      }
+      for (const auto& [value, chance] : unseen_values(statistics, c, side, furthest))
+        add_value(value, c, once * chance);
     }
   }
 }

@@ -22,12 +22,12 @@ int moved_inputs(const ModelNode& node) {
                   static_cast<int>(node.inputs.size()));
 }
 
-Families::Families(const ModelGraph& graph, const Links& links, const Names& convolved) {
+Families::Families(const ModelGraph& graph, const Links& links, const Names& rounded) {
   const auto head = [&](std::string value) {
     while (family_of.try_emplace(value, value).first->second != value) value = family_of[value];
     return value;
   };
-  for (const std::string& value : convolved) head(value);
+  for (const std::string& value : rounded) head(value);
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const auto is_member = [&](const std::string& value) { return family_of.contains(value); };
     if (!only_moves(*node) || std::none_of(node->outputs.begin(), node->outputs.end(), is_member)) continue;

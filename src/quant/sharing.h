@@ -14,7 +14,7 @@ struct Families {
   std::map<std::string, std::string> family_of;
   std::set<const ModelNode*> movers;
 
-  Families(const ModelGraph& graph, const Links& links, const Names& convolved);
+  Families(const ModelGraph& graph, const Links& links, const Names& rounded);
 };
 
 /// How many of a moving node's first inputs it moves. The others are shapes and axes.

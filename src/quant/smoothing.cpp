@@ -12,6 +12,9 @@ constexpr std::int64_t judged_outputs = 64;
 constexpr double worthwhile = 0.8;
 /// Keeps a channel that the samples barely used from being magnified without bound.
 constexpr double least_share_of_typical = 0.25;
+/// Where the channels' own ranges are too unsteady to trust, only those past one of these quantiles are
+/// scaled.
+constexpr double outlier_quantiles[] = {0.9, 0.99};
 
 class Judge {
  public:
@@ -35,26 +38,42 @@ class Judge {
 
   /// With `strength` 1 the channels' ranges become equal, and with 0 the weights' do.
   std::vector<float> factors(double strength, const std::vector<float>& shifts) const {
-    std::vector<double> ranges;
-    for (std::size_t c = 0; c < shifts.size(); ++c)
-      ranges.push_back(std::max(input_.channels[c].high - shifts[c], shifts[c] - input_.channels[c].low));
-    ranges = relative(std::move(ranges));
-    const std::vector<double> squares = relative(importance_);
-    std::vector<float> result;
-    for (std::size_t c = 0; c < ranges.size(); ++c) {
-      const double factor = std::pow(ranges[c], strength) / std::pow(squares[c], (1 - strength) / 2);
-      // It is the reciprocal that the model stores.
-      result.push_back(1 / storable_scale(1 / factor, rules_.real));
-    }
-    return result;
+    const std::vector<double> ranges = relative(ranges_around(shifts), 0.5, least_share_of_typical);
+    std::vector<double> result = relative(importance_, 0.5, least_share_of_typical);
+    for (std::size_t c = 0; c < ranges.size(); ++c)
+      result[c] = std::pow(ranges[c], strength) / std::pow(result[c], (1 - strength) / 2);
+    return storable(result);
+  }
+
+  /// Brings the widest channels down to the range at this quantile, or by `strength` part of the way.
+  std::vector<float> outlier_factors(double quantile, double strength) const {
+    std::vector<double> result = relative(ranges_around(std::vector<float>(importance_.size())), quantile, 1);
+    for (double& factor : result) factor = std::pow(factor, strength);
+    return storable(result);
   }
 
  private:
-  static std::vector<double> relative(std::vector<double> values) {
+  std::vector<double> ranges_around(const std::vector<float>& shifts) const {
+    std::vector<double> ranges;
+    for (std::size_t c = 0; c < shifts.size(); ++c)
+      ranges.push_back(std::max(input_.channels[c].high - shifts[c], shifts[c] - input_.channels[c].low));
+    return ranges;
+  }
+
+  /// It is the reciprocals that the model stores.
+  std::vector<float> storable(const std::vector<double>& factors) const {
+    std::vector<float> result;
+    for (const double factor : factors) result.push_back(1 / storable_scale(1 / factor, rules_.real));
+    return result;
+  }
+
+  /// As multiples, of at least `least`, of the one at this quantile.
+  static std::vector<double> relative(std::vector<double> values, double quantile, double least) {
     std::vector<double> sorted = values;
-    std::nth_element(sorted.begin(), sorted.begin() + std::ssize(sorted) / 2, sorted.end());
-    const double median = sorted[sorted.size() / 2];
-    for (double& value : values) value = median > 0 ? std::max(value / median, least_share_of_typical) : 1;
+    const auto unit =
+        sorted.begin() + static_cast<std::ptrdiff_t>(quantile * static_cast<double>(sorted.size() - 1));
+    std::nth_element(sorted.begin(), unit, sorted.end());
+    for (double& value : values) value = *unit > 0 ? std::max(value / *unit, least) : 1;
     return values;
   }
 
@@ -93,6 +112,9 @@ Smoothing choose_smoothing(const Statistics& input, const std::vector<Weights>& 
   const std::vector<float> shifts = centers(input, rules);
   offer({shifts, {}});
   if (rules.is_fp8) return best;
+  for (const double quantile : outlier_quantiles) {
+    for (const double strength : {0.5, 0.75, 1.0}) offer({{}, judge.outlier_factors(quantile, strength)});
+  }
   for (const double strength : {0.4, 0.6, 0.8}) {
     offer({{}, judge.factors(strength, std::vector<float>(shifts.size()))});
     offer({shifts, judge.factors(strength, shifts)});

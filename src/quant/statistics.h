@@ -12,6 +12,9 @@ struct Statistics {
   struct Channel {
     double low = 0;
     double high = 0;
+    /// The extremes without the sample that holds `low` or `high`; with one sample, those themselves.
+    double next_low = 0;
+    double next_high = 0;
     double sum = 0;
     double squares = 0;
   };

@@ -83,6 +83,13 @@ def test_a_bad_sample_is_named(sample, message, precision):
         ingot.quantize(convolutional(), precision, [*images(2), sample], target="cpu")
 
 
+def test_a_free_size_that_a_layer_rejects_is_named():
+    text = "g (float[n,c,h,w] x) => (float[n,8,h,w] y) { y = Conv (x, k) }"
+    samples = [{"x": normal(0, 1, channels, 4, 4)} for channels in (8, 5)]
+    with pytest.raises(ingot.InputError, match=r"calibration sample 1: .*\b5\b"):
+        quantize(samples, parse_model(text, {"k": normal(1, 8, 8, 1, 1)}))
+
+
 def test_an_infinity_is_traced_to_its_input():
     with pytest.raises(ingot.InputError, match=r"sample 0: .*not finite.*input 'x' spans .* to inf"):
         quantize([spoilt(np.inf)])

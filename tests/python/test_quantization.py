@@ -91,6 +91,25 @@ def test_a_zero_point_is_used_where_it_is_free(pads, offset, stored, has_zero, t
     assert (zero.dtype, bool(zero)) == (stored, has_zero)
 
 
+def test_one_of_two_added_convolutions_is_stored_in_eight_bits(tmp_path):
+    text = "g (float[2,8,9,9] x) => (float[2,8,9,9] y) { a = Conv (x, u) b = Conv (x, v) y = Add (a, b) }"
+    model = parse_model(text, {"u": normal(0, 8, 8, 1, 1), "v": normal(1, 8, 8, 1, 1)})
+    inputs = {"x": normal(2, 2, 8, 9, 9)}
+    result = quantize(model, [inputs])
+    assert exported(result, tmp_path).graph.node[-1].input == ["a_dequantized", "b"]
+    assert error_of(result, model, inputs) < 0.02
+
+
+def test_smoothing_allows_for_channels_that_were_quiet():
+    def sparse(seed):
+        return {"x": np.maximum(normal(seed, 64, 512) - 2.3, 0) ** 2}
+
+    model, samples = projection(matrix(0, 512, 32)), [sparse(seed) for seed in range(4)]
+    unseen = {"x": np.concatenate([sparse(seed)["x"] for seed in range(4, 16)])}
+    full, plain = (error_of(quantize(model, samples, plain=plain), model, unseen) for plain in (False, True))
+    assert full < plain
+
+
 def projection(weights, dtype="float", opset=17):
     rows, columns = weights.shape
     text = f"g ({dtype}[n,{rows}] x) => ({dtype}[n,{columns}] y) {{ [project] y = MatMul (x, w) }}"
