@@ -12,8 +12,9 @@ target_link_options(ingot_python PRIVATE LINKER:--exclude-libs,ALL)
 # The extension is built beside links to the Python sources, which makes this build folder importable.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/ingot)
 set_target_properties(ingot_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package})
-file(GLOB scripts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ingot CONFIGURE_DEPENDS ingot/*.py ingot/*.pyi ingot/py.typed)
+file(MAKE_DIRECTORY ${package}/migraphx)
+file(GLOB scripts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ingot CONFIGURE_DEPENDS
+  ingot/*.py ingot/*.pyi ingot/py.typed ingot/migraphx/*.py)
 foreach(script ${scripts})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ingot/${script} ${package}/${script} SYMBOLIC)
 endforeach()

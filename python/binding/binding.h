@@ -66,5 +66,6 @@ void bind_tensor(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_quantize(nb::module_& module);
+void bind_migraphx(nb::module_& module);
 
 }  // namespace ingot::python

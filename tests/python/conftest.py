@@ -52,3 +52,13 @@ def why_absent(target):
 def target(request):
     """Each target in turn. For fewer: @pytest.mark.parametrize("target", [...], indirect=True)."""
     return request.param
+
+
+@pytest.fixture
+def gpu(target):
+    """MIGraphX's target "gpu", pointed at `target`."""
+    from ingot import migraphx
+
+    migraphx.set_gpu_target(target)
+    yield migraphx.get_target("gpu")
+    migraphx.set_gpu_target(None)

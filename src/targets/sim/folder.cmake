@@ -5,4 +5,4 @@ target_link_libraries(${target} PRIVATE Boost::headers)
 target_link_libraries(ingot PUBLIC Boost::context)
 set_source_files_properties(targets/sim/host_toolchain.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS "INGOT_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";INGOT_HOST_VERSION=\"${CMAKE_CXX_COMPILER_VERSION}\"")
-set_source_files_properties(api/targets.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_SIMULATOR)
+set_source_files_properties(api/addresses.cpp api/targets.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_SIMULATOR)

@@ -1,0 +1,157 @@
+"""Graphs built from MIGraphX's operators, against NumPy."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import ingot
+from ingot import migraphx
+from ingot.migraphx import op
+from quantizable_models import normal
+from small_models import relative_error
+
+A, B, IMAGE, FILTERS = normal(0, 3, 4), normal(1, 3, 4), normal(2, 1, 2, 6, 6), normal(3, 5, 2, 3, 3)
+BYTES, STEP = (20 * A).astype(np.int8), np.full((3, 4), 0.01, np.float32)
+WINDOWS = sliding_window_view(np.pad(IMAGE, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))[:, :, ::2, ::2]
+TILES = IMAGE.reshape(1, 2, 3, 2, 3, 2)
+POOL = {"lengths": [2, 2], "stride": [2, 2], "padding": [0, 0]}
+
+CASES = [
+    ("add", {}, [A, B], A + B),
+    ("prelu", {}, [A, B], np.where(A > 0, A, A * B)),
+    ("greater", {}, [A, B], (A > B).astype(np.float32)),
+    ("logical_xor", {}, [A > 0, B > 0], (A > 0) ^ (B > 0)),
+    ("not", {}, [A > 0], A <= 0),
+    ("rsqrt", {}, [A * A], 1 / abs(A)),
+    ("log2", {}, [A * A], np.log2(A * A)),
+    ("sqdiff", {}, [A, B], (A - B) ** 2),
+    ("mod", {}, [A, B], np.mod(A, B)),
+    ("fmod", {}, [A, B], np.fmod(A, B)),
+    ("clip", {}, [A, -abs(B), abs(B)], np.clip(A, -abs(B), abs(B))),
+    ("where", {}, [A > 0, A, B], np.where(A > 0, A, B)),
+    ("leaky_relu", {"alpha": 0.5}, [A], np.maximum(A, A / 2)),
+    ("convert", {"target_type": migraphx.shape.type_t.half_type}, [A], A.astype(np.float16)),
+    ("dot", {}, [A, B.T], A @ B.T),
+    ("quant_dot", {}, [BYTES, BYTES.T], BYTES.astype(np.int32) @ BYTES.T),
+    ("softmax", {"axis": 0}, [A], np.exp(A) / np.exp(A).sum(0)),
+    ("reduce_mean", {"axes": [1]}, [A], A.mean(1, keepdims=True)),
+    ("reduce_any", {"axes": [0]}, [A > 1], (A > 1).any(0, keepdims=True)),
+    ("argmax", {"axis": 1}, [A], A.argmax(1, keepdims=True)),
+    ("prefix_scan_sum", {"axis": 1}, [A], A.cumsum(1)),
+    ("reshape", {"dims": [0, 2, -1]}, [A], A.reshape(3, 2, 2)),
+    ("transpose", {"permutation": [1, 0]}, [A], A.T),
+    ("unsqueeze", {"axes": [1]}, [A], A[:, None]),
+    ("squeeze", {"axes": [0]}, [IMAGE], IMAGE[0]),
+    ("squeeze", {}, [A[:1, :1]], A[0, :1]),
+    ("multibroadcast", {"out_lens": [2, 3, 4]}, [A], np.stack([A, A])),
+    ("broadcast", {"axis": 0, "out_lens": [3, 4, 2]}, [A], np.stack([A, A], -1)),
+    ("slice", {"axes": [1], "starts": [1], "ends": [3]}, [A], A[:, 1:3]),
+    ("step", {"axes": [1], "steps": [2]}, [A], A[:, ::2]),
+    ("reverse", {"axes": [0]}, [A], A[::-1]),
+    ("concat", {"axis": 1}, [A, B], np.hstack([A, B])),
+    ("pad", {"pads": [1, 0, 0, 2], "value": 7}, [A], np.pad(A, [(1, 0), (0, 2)], constant_values=7)),
+    ("gather", {"axis": 1}, [A, np.int32([3, 0])], A[:, [3, 0]]),
+    (
+        "scatter_add",
+        {"axis": 0},
+        [A[0], np.int64([1, 1]), B[0, :2]],
+        A[0] + np.float32([0, B[0, :2].sum(), 0, 0]),
+    ),
+    (
+        "convolution",
+        {"padding": [1, 1], "stride": [2, 2]},
+        [IMAGE, FILTERS],
+        np.einsum("nchwij,kcij->nkhw", WINDOWS, FILTERS),
+    ),
+    ("pooling", {"mode": op.pooling_mode.max, **POOL}, [IMAGE], TILES.max((3, 5))),
+    ("pooling", {"mode": op.pooling_mode.average, **POOL}, [IMAGE], TILES.mean((3, 5))),
+    ("resize", {"scales": [1, 2], "coordinate_transformation_mode": "asymmetric"}, [A], A.repeat(2, 1)),
+    ("quantizelinear", {}, [A, STEP, BYTES], np.clip(np.rint(A / STEP) + BYTES, -128, 127).astype(np.int8)),
+    ("dequantizelinear", {}, [BYTES, STEP], BYTES * STEP),
+]
+
+
+def results(program, inputs):
+    program.compile(migraphx.get_target("ref"))
+    return [np.array(result) for result in program.run(inputs)]
+
+
+def parameter(module, name, array):
+    return module.add_parameter(name, migraphx.argument(array).get_shape())
+
+
+@pytest.mark.parametrize(("name", "attributes", "arrays", "expected"), CASES, ids=[case[0] for case in CASES])
+def test_operator(name, attributes, arrays, expected):
+    program = migraphx.program()
+    main = program.get_main_module()
+    operands = [parameter(main, "x", arrays[0]), *map(main.add_literal, arrays[1:])]
+    instruction = main.add_instruction(op(name, **attributes), operands)
+    assert instruction.shape() == migraphx.argument(np.ascontiguousarray(expected)).get_shape()
+    np.testing.assert_allclose(results(program, {"x": arrays[0]})[0], expected, rtol=1e-5, atol=1e-5)
+
+
+def branching():
+    """The two largest of each row of x or of -x, and x itself."""
+    program = migraphx.program()
+    main = program.get_main_module()
+    flag, x = parameter(main, "flag", np.array([True])), parameter(main, "x", A)
+    then, otherwise = program.create_module("then"), program.create_module("else")
+    then.add_return([x])
+    otherwise.add_return([otherwise.add_instruction(op("neg"), [x])])
+    chosen = main.add_instruction(
+        op("get_tuple_elem", index=0), [main.add_instruction(op("if"), [flag], [then, otherwise])]
+    )
+    top = main.add_instruction(op("topk", k=2, axis=1), [chosen])
+    main.add_return([x])
+    main.replace_return([main.add_instruction(op("get_tuple_elem", index=1), [top]), x])
+    return program
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_branches_tuples_and_source(flag):
+    scope = {"migraphx": migraphx}
+    exec(branching().to_py(), scope)
+    assert scope["p"] == branching()
+    indices, x = results(scope["p"], {"flag": np.array([flag]), "x": A})
+    np.testing.assert_array_equal(indices, np.argsort(-A if flag else A)[:, :2])
+    np.testing.assert_array_equal(x, A)
+
+
+def test_instructions_know_their_neighbours():
+    main = migraphx.program().get_main_module()
+    rows = migraphx.shape.dynamic_dimension(1, 4)
+    x = main.add_parameter("x", migraphx.shape(dyn_dims=[rows, migraphx.shape.dynamic_dimension(4, 4)]))
+    weights = main.add_literal(B.T)
+    y = main.add_instruction(op("dot"), [x, weights])
+    assert [each.name() for each in main] == ["@param", "@literal", "dot"]
+    assert (y.inputs(), x.outputs(), weights.get_literal().tolist()) == (
+        [x, weights],
+        [y],
+        B.T.ravel().tolist(),
+    )
+    assert [(axis.min, axis.max) for axis in y.shape().dyn_dims()] == [(1, 4), (3, 3)]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+def test_a_built_program_quantizes(gpu):
+    x, weights = normal(0, 16, 32), normal(1, 32, 32)
+    program = migraphx.program()
+    main = program.get_main_module()
+    main.add_instruction(op("dot"), [parameter(main, "x", x), main.add_literal(weights)])
+    migraphx.quantize_int8(program, gpu, [{"x": migraphx.argument(x)}])
+    program.compile(gpu)
+    assert 1e-3 < relative_error(program.run({"x": x})[0], x @ weights) < 0.02
+    with pytest.raises(RuntimeError, match="cannot be edited"):
+        main.add_literal(x)
+
+
+def test_mistakes_are_reported_on_insertion():
+    main = migraphx.program().get_main_module()
+    x = parameter(main, "x", A)
+    with pytest.raises(ingot.ModelError, match=r"dot of \(float_type, \{3, 4\}"):
+        main.add_instruction(op("dot"), [x, x])
+    with pytest.raises(ingot.UnsupportedError, match="no operator 'Conv'"):
+        op("Conv")
+    with pytest.raises(ingot.UnsupportedError, match=r"\['perm'\].*\['permutation'\]"):
+        op("transpose", perm=[1, 0])
+    assert list(main) == [x]
