@@ -84,6 +84,19 @@ TEST(Attention, TheLowestFloatMasksAsInTheUnfusedGraph) {
   check_best(with_hidden_rows(DType::f16, std::numeric_limits<float>::lowest(), true));
 }
 
+TEST(Attention, ScoresThatKeepRisingDoNotOverflow) {
+  // Each tile's largest score is a little, or far, above the one before.
+  check_best([](Case& c) {
+    constexpr std::int64_t keys = 250;
+    std::vector<double> ramps;
+    for (const double slope : {0.03, 0.1, 2.0}) {
+      for (std::int64_t key = 0; key < keys; ++key) ramps.push_back(slope * static_cast<double>(key));
+    }
+    const Value mask = c.input(Tensor::from_doubles(DType::f32, {3, keys}, ramps), {3, keys});
+    attend(c, DType::f16, {.queries = 3, .keys = keys, .depth = 32, .value_depth = 32}, {}, mask);
+  });
+}
+
 TEST(Attention, DecodingSplitsAGrowingCache) {
   for (const std::int64_t length : {3, 1500}) {
     check_candidates("split", [=](Case& c) {
@@ -99,6 +112,13 @@ TEST(Attention, SplitsThatSeeNoKeyAreHarmless) {
     attend(c, DType::f32,
            {.heads = 1, .key_heads = 1, .queries = 5, .keys = 600, .depth = 16, .value_depth = 16},
            {.causal_offset = -2, .zero_masked_rows = true});
+  });
+}
+
+TEST(Attention, ASplitGivesTheSameBitsOnEveryRun) {
+  check_split_repeats([](Case& c) {
+    attend(c, DType::f32,
+           {.heads = 1, .key_heads = 1, .queries = 5, .keys = 600, .depth = 16, .value_depth = 16});
   });
 }
 

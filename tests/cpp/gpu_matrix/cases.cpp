@@ -7,6 +7,7 @@
 #include "base/parallel.h"
 #include "plan/view.h"
 #include "support/tensors.h"
+#include "targets/gpu/settings.h"
 
 namespace ingot::testing {
 namespace {
@@ -170,6 +171,29 @@ void check_candidates(std::string_view part, const Recipe& recipe) {
 
 void check_best(const Recipe& recipe) {
   for (const std::string& target : available_gpu_targets()) check(recipe, 0, target, {});
+}
+
+void check_split_repeats(const Recipe& recipe) {
+  Case c(0);
+  recipe(c);
+  const gpu::SettingsOverride take_split([](gpu::Settings& settings) {
+    settings.choose = [](const Step&, std::span<const gpu::Candidate> candidates) {
+      // The sum of two parts would be the same in either order.
+      const auto split = std::ranges::find_if(candidates, [](const gpu::Candidate& candidate) {
+        return candidate.name.find("split") != std::string::npos &&
+               candidate.name.find("split 2") == std::string::npos;
+      });
+      return static_cast<int>(split - candidates.begin());
+    };
+  });
+  Options options = options_for(available_gpu_targets().front());
+  options.kernels = {KernelFamily::portable};
+  Counters counters;
+  const std::unique_ptr<Target> target = open_gpu_target(options, counters);
+  const std::unique_ptr<Executable> executable = target->compile(c.graph);
+  const auto run = [&] { return run_on_gpu(*target, *executable, *c.graph, c.inputs).front().to_doubles(); };
+  const std::vector<double> first = run();
+  for (int repeat = 0; repeat < 4; ++repeat) EXPECT_EQ(run(), first);
 }
 
 }  // namespace ingot::testing

@@ -70,4 +70,8 @@ void check_candidates(std::string_view part, const Recipe& recipe);
 /// Checks one case on each target, with the cost model's choice.
 void check_best(const Recipe& recipe);
 
+/// Runs a candidate that splits its sums several times, with blocks arriving in whatever order, and expects
+/// the same bits each time.
+void check_split_repeats(const Recipe& recipe);
+
 }  // namespace ingot::testing

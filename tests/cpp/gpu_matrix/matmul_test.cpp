@@ -85,6 +85,8 @@ TEST(MatMul, EveryFloatTile) { check_candidates("stages", linear(all_types[1], 1
 
 TEST(MatMul, ByteSumsAreExactWhenSplit) { check_candidates("split", linear(all_types[2], 20, 40, 2000)); }
 
+TEST(MatMul, ASplitGivesTheSameBitsOnEveryRun) { check_split_repeats(linear(all_types[1], 20, 40, 2000)); }
+
 TEST(MatMul, Tf32RoundsToNearest) {
   // Truncation would take nearly a whole unit in the last place from each operand, which is past the
   // tolerance.
