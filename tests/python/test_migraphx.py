@@ -134,6 +134,29 @@ def test_run_with_and_without_offload_copy(gpu, tmp_path):
         copying.run({"x": layer_input(6)})
 
 
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_run_async_queues_behind_torch_on_its_stream(gpu):
+    torch = pytest.importorskip("torch")
+    program = parse(layer(), default_dim_value=5)
+    program.compile(gpu, offload_copy=False)
+    source = torch.from_numpy(layer_input()).cuda()
+    x, y, stream = torch.zeros(5, 4).cuda(), torch.zeros(5, 3).cuda(), torch.cuda.Stream()
+    params = {
+        name: migraphx.argument_from_pointer(shape, tensor.data_ptr())
+        for (name, shape), tensor in zip(program.get_parameter_shapes().items(), (x, y), strict=True)
+    }
+    for _ in range(4):  # Later requests are replayed.
+        program.run_async(params, stream.cuda_stream, "ihipStream_t")
+    migraphx.gpu_sync()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**9)
+        x.copy_(source)
+    (result,) = program.run_async(params, stream.cuda_stream, "ihipStream_t")
+    assert not stream.query()
+    assert_layer_output(migraphx.from_gpu(result), layer_input())
+    assert_layer_output(y.cpu(), layer_input())
+
+
 @on_cpu
 def test_output_parameter_names(gpu):
     outputs = ", ".join(f"float[2] y{number}" for number in range(12))

@@ -1,6 +1,7 @@
 """Calibration as MIGraphX's users write it."""
 
 import gc
+import itertools
 import mmap
 import warnings
 
@@ -35,12 +36,10 @@ def report(gpu, samples, quantize=migraphx.quantize_int8, program=None):
     return program.quantization_report
 
 
-@pytest.mark.parametrize("target", ["cpu", "sim", "cuda"], indirect=True)
-@pytest.mark.parametrize("count", [1, 4, 64])
+@pytest.mark.parametrize(
+    ("target", "count"), [("sim", 4), *itertools.product(["cpu", "cuda"], [1, 4, 64])], indirect=["target"]
+)
 def test_equal_data_gives_equal_scales_however_samples_are_built(gpu, count):
-    if gpu.ingot_target == "sim" and count != 4:
-        pytest.skip("the simulator is slow, and one count covers its paths")
-
     def one_at_a_time(wait):
         samples = []
         for seed in range(count):

@@ -18,9 +18,14 @@ from ingot.migraphx._target import gpu_or_cpu
 class argument:
     """A view of any array with the buffer protocol or DLPack, which it keeps alive."""
 
+    _tensor: Tensor
+    _pageable: Pageable | None = None
+
     def __init__(self, buffer: object, /) -> None:
-        self._pageable: Pageable | None = buffer._pageable if isinstance(buffer, argument) else None
-        tensor: Tensor = buffer._tensor if isinstance(buffer, argument) else _core.as_tensor(buffer, "buffer")
+        if isinstance(buffer, argument):
+            buffer, self._pageable = buffer._tensor, buffer._pageable
+        # Borrowing a Tensor would wait for the stream that is still writing it.
+        tensor = buffer if isinstance(buffer, Tensor) else _core.as_tensor(buffer, "buffer")
         self._tensor = tensor if tensor.shape else _core.strided(tensor, [1], [0])
 
     def get_shape(self) -> shape:

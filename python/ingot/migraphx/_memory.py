@@ -79,6 +79,7 @@ def generate_argument(s: shape, seed: int = 0) -> argument:
 
 def allocate_gpu(s: shape, host: bool = False) -> argument:
     """Uninitialised device memory or, with `host`, pinned host memory."""
+    gpu_sync()  # The block may be a recycled one, which work from run_async still reads.
     return _allocate(s, gpu(), host)
 
 
