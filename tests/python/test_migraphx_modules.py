@@ -8,7 +8,7 @@ import ingot
 from ingot import migraphx
 from ingot.migraphx import op
 from quantizable_models import normal
-from small_models import relative_error
+from small_models import onnxruntime_outputs, parse_model, relative_error
 
 A, B, IMAGE, FILTERS = normal(0, 3, 4), normal(1, 3, 4), normal(2, 1, 2, 6, 6), normal(3, 5, 2, 3, 3)
 BYTES, STEP = (20 * A).astype(np.int8), np.full((3, 4), 0.01, np.float32)
@@ -88,6 +88,27 @@ def test_operator(name, attributes, arrays, expected):
     instruction = main.add_instruction(op(name, **attributes), operands)
     assert instruction.shape() == migraphx.argument(np.ascontiguousarray(expected)).get_shape()
     np.testing.assert_allclose(results(program, {"x": arrays[0]})[0], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "gates"), [("rnn", 1), ("gru", 3), ("lstm", 4)])
+def test_recurrent_layers(name, gates):
+    x, weights = normal(0, 5, 2, 3), {"w": normal(1, 2, 4 * gates, 3), "r": normal(2, 2, 4 * gates, 4)}
+    weights["first"] = normal(3, 2, 2, 4)
+    selectors = ["rnn_last_hs_output", "rnn_last_cell_output"][: 1 + (name == "lstm")]
+    declared = ", ".join(f"float[2,2,4] {each}" for each in selectors)
+    text = f"""g (float[5,2,3] x) => (float[5,2,2,4] y, {declared}) {{ y, {", ".join(selectors)} =
+        {name.upper()} <hidden_size = 4, direction = "bidirectional"> (x, w, r, , , first) }}"""
+    expected = onnxruntime_outputs(parse_model(text, weights), {"x": x}).values()
+
+    program = migraphx.program()
+    main = program.get_main_module()
+    w, r, first = map(main.add_literal, weights.values())
+    absent = main.add_instruction(op("undefined"), [])
+    layer = op(name, hidden_size=4, direction=op.rnn_direction.bidirectional)
+    y = main.add_instruction(layer, [parameter(main, "x", x), w, r, absent, absent, first])
+    main.add_return([y, *(main.add_instruction(op(each), [y]) for each in selectors)])
+    for got, wanted in zip(results(program, {"x": x}), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 def branching():

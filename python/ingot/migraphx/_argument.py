@@ -23,7 +23,7 @@ class argument:
 
     def __init__(self, buffer: object, /) -> None:
         if isinstance(buffer, argument):
-            buffer, self._pageable = buffer._tensor, buffer._pageable
+            self._pageable, buffer = buffer._pageable, buffer._tensor
         # Borrowing a Tensor would wait for the stream that is still writing it.
         tensor = buffer if isinstance(buffer, Tensor) else _core.as_tensor(buffer, "buffer")
         self._tensor = tensor if tensor.shape else _core.strided(tensor, [1], [0])

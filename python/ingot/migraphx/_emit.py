@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import ingot
 from ingot.migraphx._module import instruction_ref, module
-from ingot.migraphx._operators import OPERATORS, Value
+from ingot.migraphx._operators import OPERATORS, RECURRENT, SELECTORS, Value
 from ingot.migraphx._shape import dtype_of, shape
 from ingot.migraphx._signature import infer_outputs
 
@@ -21,6 +21,10 @@ _OPSET = 21
 def _declared(name: str, s: shape) -> onnx.ValueInfoProto:
     sizes = [axis.max if axis.is_fixed() else None for axis in s.dyn_dims()] if s.dynamic() else s.lens()
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype_of(s.type())), sizes)
+
+
+def _selected(instruction: instruction_ref) -> int:
+    return int(instruction.op().values().get("index", SELECTORS[instruction.name()]))
 
 
 class Graph:
@@ -58,8 +62,10 @@ class Graph:
             self.declare(instruction, attributes["parameter"])
         elif name == "@literal":
             self._values[instruction] = [self.constant(instruction.get_literal(), None)]
-        elif name == "get_tuple_elem":
-            self._values[instruction] = [self._read(instruction.inputs()[0])[attributes.get("index", 0)]]
+        elif name == "undefined":
+            self._values[instruction] = [""]
+        elif name in SELECTORS:
+            self._values[instruction] = [self._read(instruction.inputs()[0])[_selected(instruction)]]
         elif name == "if":
             then, otherwise = (Graph(self._names, self._values).of(each) for each in instruction._branches)
             (condition,) = self._read(instruction.inputs()[0])
@@ -77,7 +83,8 @@ class Graph:
         for instruction in source._instructions:
             self.add(instruction)
         for result in source._results():
-            for name, s in zip(self._read(result), result._shapes, strict=True):
+            shapes = [result.shape()] if result.name() in RECURRENT else result._shapes
+            for name, s in zip(self._read(result), shapes, strict=False):
                 output = _declared(self.node("Identity", name), s)
                 output.type.tensor_type.ClearField("shape")
                 self._proto.output.append(output)
@@ -108,9 +115,9 @@ def to_model(main: module) -> ingot.Model:
 
 
 def _tuple_shapes(instruction: instruction_ref) -> list[shape]:
-    if instruction.name() == "get_tuple_elem":
+    if instruction.name() in SELECTORS:
         (source,) = instruction.inputs()
-        return [source._shapes[instruction.op().values().get("index", 0)]]
+        return [source._shapes[_selected(instruction)]]
     then, otherwise = ([each.shape() for each in branch._results()] for branch in instruction._branches)
     if [(s.type(), s.lens()) for s in then] != [(s.type(), s.lens()) for s in otherwise]:
         raise ValueError(f"one branch gives {then}, but the other {otherwise}")
@@ -119,19 +126,21 @@ def _tuple_shapes(instruction: instruction_ref) -> list[shape]:
 
 def infer_shapes(instruction: instruction_ref) -> list[shape]:
     """Lowers a model of this instruction alone."""
+    if instruction.name() == "undefined":
+        return [shape(lens=[0])]
     try:
-        if instruction.name() in ("get_tuple_elem", "if"):
+        if instruction.name() in ("if", *SELECTORS):
             return _tuple_shapes(instruction)
         graph = _new_graph()
-        operands = {
-            f"operand {number}": each for number, each in enumerate(dict.fromkeys(instruction.inputs()))
-        }
-        for name, operand in operands.items():
-            graph.declare(operand, name)
+        parameters = {}
+        for number, operand in enumerate(dict.fromkeys(instruction.inputs())):
+            if operand.name() == "undefined":
+                graph.add(operand)
+            else:
+                graph.declare(operand, f"operand {number}")
+                parameters[f"operand {number}"] = operand.shape()
         model = _read(graph.returning(graph.add(instruction)))
-        return [
-            each.shape for each in infer_outputs(model, {name: x.shape() for name, x in operands.items()})
-        ]
+        return [each.shape for each in infer_outputs(model, parameters)]
     except (ingot.ModelError, TypeError, ValueError, IndexError) as error:
         shapes = "; ".join(str(s) for each in instruction.inputs() for s in each._shapes)
         kind = type(error) if isinstance(error, ingot.ModelError) else ingot.ModelError

@@ -9,7 +9,7 @@ import numpy as np
 import ingot
 from ingot.migraphx import _shape
 from ingot.migraphx._argument import argument
-from ingot.migraphx._operators import require_operator
+from ingot.migraphx._operators import RECURRENT, require_operator
 
 
 class op:
@@ -49,7 +49,7 @@ class instruction_ref:
         self._literal: argument | None = None
 
     def shape(self) -> _shape.shape:
-        if len(self._shapes) != 1:
+        if len(self._shapes) != 1 and self.name() not in RECURRENT:
             raise ingot.ModelError(
                 f"{self.name()} gives {len(self._shapes)} values: take one with get_tuple_elem"
             )

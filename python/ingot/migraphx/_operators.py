@@ -34,6 +34,10 @@ class Writer(Protocol):
 Emit = Callable[..., str | list[str]]
 OPERATORS: dict[str, Emit] = {}
 _ONNX_NAMES: dict[str, tuple[str, ...]] = {}
+RECURRENT = ("rnn", "gru", "lstm")
+"""Their value is every step's hidden state. They also hold the last states, for `SELECTORS`."""
+SELECTORS = {"get_tuple_elem": 0, "rnn_last_hs_output": 1, "rnn_last_cell_output": 2}
+"""Which of its operand's values each one takes, unless it has an `index`."""
 
 
 def _operator(name: str, *onnx_names: str) -> Callable[[Emit], Emit]:
@@ -43,7 +47,7 @@ def _operator(name: str, *onnx_names: str) -> Callable[[Emit], Emit]:
 
 
 def require_operator(name: str, attributes: Mapping[str, object]) -> None:
-    if name in ("if", "get_tuple_elem"):
+    if name in ("if", "undefined", *SELECTORS):
         return
     if name not in OPERATORS:
         raise ingot.UnsupportedError(
@@ -61,15 +65,19 @@ def onnx_operators_of(names: Collection[str]) -> set[str]:
     return {op_type for name in names for op_type in _ONNX_NAMES[name]}
 
 
+def _with_attributes(emit: Emit, names: Collection[str]) -> Emit:
+    keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    emit.__dict__["__signature__"] = inspect.Signature(keywords)
+    return emit
+
+
 def _direct(op_type: str, **defaults: Any) -> Emit:
     """An operator whose operands and attributes are ONNX's."""
 
     def emit(w: Writer, *operands: Value, **attributes: Any) -> str:
         return w.node(op_type, *(each.name for each in operands), **(defaults | attributes))
 
-    keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in defaults]
-    emit.__dict__["__signature__"] = inspect.Signature(keywords)
-    return emit
+    return _with_attributes(emit, defaults)
 
 
 def _comparison(op_type: str) -> Emit:
@@ -271,6 +279,24 @@ def _pooling(
     attributes |= _window(x, padding, stride, dilations, padding_mode)
     kernel = lengths or [1] * (x.shape.ndim() - 2)
     return w.node(op_type, x.name, kernel_shape=kernel, ceil_mode=int(ceil_mode), **attributes)
+
+
+def _recurrent(op_type: str, result_count: int, **defaults: int) -> Emit:
+    def emit(
+        w: Writer, *operands: Value, direction: int = 0, clip: float = 0, **attributes: int
+    ) -> list[str]:
+        way = ("forward", "reverse", "bidirectional")[direction]
+        names = (each.name for each in operands)
+        return w.nodes(
+            result_count, op_type, *names, direction=way, clip=float(clip) or None, **defaults | attributes
+        )
+
+    return _with_attributes(emit, ["direction", "clip", *defaults])
+
+
+_operator("rnn", "RNN")(_recurrent("RNN", 2, hidden_size=1))
+_operator("gru", "GRU")(_recurrent("GRU", 2, hidden_size=1, linear_before_reset=0))
+_operator("lstm", "LSTM")(_recurrent("LSTM", 3, hidden_size=1, input_forget=0))
 
 
 @_operator("resize", "Resize")
