@@ -8,7 +8,7 @@
 //   long_depth                         whether a key is longer than that, and is taken in chunks;
 //   width, out_width, mask_width       the vectors that the inputs, the output and the mask allow;
 //   masked, mask_per_key               whether there is a mask, and whether it is the same for every row;
-//   group, scale, causal, zero_masked_rows, may_split.
+//   few_keys, group, scale, causal, zero_masked_rows, may_split.
 #pragma once
 
 #include "kernels/attention_block.cuh"
@@ -259,7 +259,8 @@ class AttentionKernel {
     }
   }
 
-  /// Each lane keeps its own share of a row's total.
+  /// Each lane keeps its own share of a row's total. Weights are rounded to T before they meet the values.
+  /// Over many keys those errors average out; over few, the total must be that of the rounded weights.
   INGOT_DEVICE void turn_into_weights(Scores& scores) {
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
@@ -267,7 +268,7 @@ class AttentionKernel {
       INGOT_UNROLL
       for (int j = 0; j < lane_keys; ++j) {
         scores.at(i, j) = Weigh::weight(scores.at(i, j) * late_scale - pivot);
-        total_[i] += scores.at(i, j);
+        total_[i] += Config::few_keys ? decode(encode<T>(scores.at(i, j))) : scores.at(i, j);
       }
     }
   }

@@ -23,6 +23,7 @@ constexpr AttentionTile mma_tiles[] = {{128, 64, 4}, {128, 32, 4}, {128, 128, 8}
                                        {64, 128, 4}, {64, 64, 4},  {64, 32, 4},   {32, 128, 2}};
 constexpr AttentionTile fma_tiles[] = {{128, 32, 4}, {64, 64, 4}, {64, 32, 4}, {32, 32, 4}};
 constexpr int shortest_chunk = 16;
+constexpr std::int64_t few_keys = 64;
 /// A block's share of the keys must be worth the cost of joining it.
 constexpr std::int64_t fewest_split_keys = 128;
 constexpr std::int64_t most_splits = 64;
@@ -168,6 +169,7 @@ std::string config_text(const Problem& problem, const Unit& unit, const Attentio
                       {"mask_width", problem.mask ? vector_width(*problem.mask, 3, 2) : 1},
                       {"masked", problem.mask.has_value()},
                       {"mask_per_key", problem.mask_per_key},
+                      {"few_keys", problem.element_bytes() == 2 && problem.keys().sample() <= few_keys},
                       {"group", problem.group},
                       scale,
                       {"causal", problem.op.causal_offset.has_value()},

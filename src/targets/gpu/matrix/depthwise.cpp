@@ -114,13 +114,23 @@ void add_depthwise_candidates(const StepRequest& request, std::vector<Candidate>
   const View& w = request.step.inputs[1];
   if (conv.groups == 1 || w.shape[1] != 1 || w.shape[0].sample() / conv.groups > largest_multiplier) return;
   const int widest = power_of_two_factor(w.shape[0], std::min(8, full_width(w.dtype)));
-  for (const int run : {1, 2, 4}) {
-    if (run > 1 && !unrolls(conv)) break;
-    candidates.push_back({.name = text("portable depthwise, runs of {}", run),
-                          .microseconds = depthwise_microseconds(request, widest, run),
-                          .build = [request, widest, run] {
-                            return std::vector<Launch>{depthwise_kernel(request, widest, run)};
+  const auto offer = [&](int width, int run) {
+    candidates.push_back({.name = text("portable depthwise, {} channels in runs of {}", width, run),
+                          .microseconds = depthwise_microseconds(request, width, run),
+                          .build = [request, width, run] {
+                            return std::vector<Launch>{depthwise_kernel(request, width, run)};
                           }});
+  };
+  offer(widest, 1);
+  if (!unrolls(conv)) return;
+  offer(widest, 2);
+  offer(widest, 4);
+  // Long runs share the most inputs under a wide window. Take the length that overhangs a line less.
+  const std::int64_t outputs = conv.window.back().output.sample();
+  const int long_run = round_up(outputs, 7) < round_up(outputs, 8) ? 7 : 8;
+  if (conv.window.back().stride <= 2) {
+    offer(std::min(widest, 4), long_run);
+    if (widest > 4) offer(widest, long_run);
   }
 }
 
