@@ -98,7 +98,9 @@ Program compile_source(nb::handle source, const nb::dict& keywords) {
     const nb::gil_scoped_release unlocked;
     return compile(model, options);
   }
-  const auto file = nb::cast<std::filesystem::path>(source);
+  std::filesystem::path file;
+  if (!nb::try_cast(source, file))
+    throw FileError(std::string(nb::repr(source).c_str()) + " cannot be the name of a file");
   const nb::gil_scoped_release unlocked;
   return compile(file, options);
 }

@@ -44,7 +44,10 @@ void learn_replacement(State& state, const Dim& difference) {
     return !term.first.empty() && term.first.front() == latest;
   };
   if (std::ranges::any_of(terms, mentions_latest)) return;
-  state.atoms[latest].replacement = exact_div(Polynomial::make(std::move(terms), &state), -coefficient);
+  const Dim rest = Polynomial::make(std::move(terms), &state);
+  // A stage that reads the atom may run before a later symbol is bound.
+  if (rest.last_symbol() > Polynomial::make({{{latest}, 1}}, &state).last_symbol()) return;
+  state.atoms[latest].replacement = exact_div(rest, -coefficient);
   state.has_replacements = true;
 }
 

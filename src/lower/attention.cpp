@@ -15,7 +15,7 @@ Value split_heads(Builder& b, Value x, const Dim& heads) {
 Value join_heads(Builder& b, Value x) { return merge_axes(b, b.move_axis(x, 1, 2), 2, 4); }
 
 Value rotated(Builder& b, Value x, Value cosines, Value sines, bool interleaved) {
-  const Dim pairs = cosines.dim(2);
+  const Dim& pairs = cosines.dim(2);
   INGOT_REQUIRE(!decide_less(x.dim(3), 2 * pairs), "heads of size {} do not have {} pairs to rotate",
                 x.dim(3).sample(), pairs.sample());
   const Value first = widened(b, b.slice(x, 3, 0, pairs, interleaved ? 2 : 1));

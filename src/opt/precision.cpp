@@ -5,7 +5,7 @@
 
 #include "base/elements.h"
 #include "opt/match.h"
-#include "opt/rewrite.h"
+#include "opt/rules.h"
 #include "opt/weights.h"
 
 namespace ingot::opt {
@@ -30,8 +30,6 @@ bool is_product_of_bytes(Value value) {
 
 /// Whether precision asked of the node's result is not asked of its operands.
 bool absorbs_error(const Node& node) {
-  // Products this short transform coordinates.
-  constexpr std::int64_t longest_transform = 4;
   if (node.as<op::MatMul>()) return !is_at_most(node.inputs[0].dim(-1), longest_transform);
   return is_product(node) || node.as<op::Normalize>() || node.as<op::Quantize>();
 }

@@ -71,6 +71,9 @@ std::optional<Linear> as_linear(Value value) {
   if (!is_product(product) || !is_float(value.dtype()) || !has_one_use(value) || !has_one_use(product)) {
     return std::nullopt;
   }
+  // Products this short transform coordinates, whose last bit may decide an integer.
+  if (product.as<op::MatMul>() && is_at_most(product.input(0).dim(-1), longest_transform))
+    return std::nullopt;
   if (product == value) return Linear{product, {}};
   const std::optional<std::vector<double>> bias = channel_values(value.input(1), channel_axis(product));
   return bias ? std::optional(Linear{product, *bias}) : std::nullopt;

@@ -207,8 +207,10 @@ Replacement product_of_codes(Builder& b, Value value, bool (*takes)(DType)) {
   const bool can_center = integers && constant_of(weights->codes) &&
                           (conv != nullptr ? !conv->transposed : weights->codes.rank() == 2);
   if (has_zero_points && !can_center) return std::nullopt;
-  if (integers ? !decide_less(terms * (can_center ? 1 : 2), most_terms)
-               : input->stored != weights->codes.dtype())
+  if (integers
+          ? !decide_less(terms * (weights->codes.dtype() == DType::i8 && are_zeros(weights->zeros) ? 1 : 2),
+                         most_terms)
+          : input->stored != weights->codes.dtype())
     return std::nullopt;
 
   (conv != nullptr ? conv->result : std::get<op::MatMul>(op).result) = integers ? DType::i32 : DType::f32;

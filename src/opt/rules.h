@@ -23,6 +23,8 @@ Rules algebra_rules();
 Rules movement_rules();
 /// Recognises activations, softmax and norms that are spelt out.
 Rules function_rules();
+/// A matmul of at most this depth is taken to transform coordinates.
+constexpr std::int64_t longest_transform = 4;
 /// A score that is masked with this or less has no weight beside one that is not masked.
 constexpr double masking_score = -1e4;
 /// Recognises attention.

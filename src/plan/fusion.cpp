@@ -136,7 +136,9 @@ class Grouping {
       const Node& node = **view;
       if (is_reversible(node)) {
         link.path.push_back(&node);
-        link.layout = fusion_.roles[node.id].layout;
+        const std::optional<View> layout = apply_view(link.layout, node.op);
+        if (!layout) return std::nullopt;
+        link.layout = *layout;
       } else if (node.as<op::Broadcast>() && link.per_row && link.path.empty() &&
                  node.types[0].shape == space.shape) {
         link = {{}, false, space};

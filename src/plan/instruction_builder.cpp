@@ -1,5 +1,7 @@
 #include "plan/instruction_builder.h"
 
+#include <algorithm>
+
 #include "base/check.h"
 #include "base/elements.h"
 
@@ -10,6 +12,9 @@ using Kind = Instruction::Kind;
 
 /// The float type to calculate in for values of `type`.
 DType working_type(DType type) { return type == DType::f64 ? type : DType::f32; }
+
+/// Whether the last digit of an operand can change the result by much.
+bool has_jumps(Fn fn) { return gives_boolean(fn) || (fn >= Fn::sign && fn <= Fn::round) || fn == Fn::rem; }
 
 }  // namespace
 
@@ -54,8 +59,13 @@ int InstructionBuilder::reduce(Combine combine, int value) {
 
 int InstructionBuilder::compute(const Node& node, const std::vector<int>& operands) {
   const int x = operands.at(0);
-  if (const auto* o = node.as<op::Elementwise>()) return map(o->fn, operands, node.origin);
-  if (const auto* o = node.as<op::Cast>()) return cast(x, o->to, o->saturate);
+  if (const auto* o = node.as<op::Elementwise>()) {
+    std::vector<int> given = operands;
+    if (has_jumps(o->fn))
+      std::ranges::transform(given, given.begin(), [&](int operand) { return settled(operand); });
+    return map(o->fn, std::move(given), node.origin);
+  }
+  if (const auto* o = node.as<op::Cast>()) return cast(is_float(o->to) ? x : settled(x), o->to, o->saturate);
   if (const auto* o = node.as<op::Bitcast>())
     return append({.kind = Kind::bitcast, .dtype = o->to, .operands = {x}});
   if (const auto* o = node.as<op::Quantize>()) return quantize(*o, x, operands[1], operands[2]);
@@ -66,6 +76,13 @@ int InstructionBuilder::compute(const Node& node, const std::vector<int>& operan
   const int limit = size(std::get<op::CheckIndex>(node.op).limit);
   return append(
       {.kind = Kind::check_index, .dtype = DType::i64, .operands = {x, limit}, .origin = node.origin});
+}
+
+int InstructionBuilder::settled(int value) {
+  const DType type = type_of(value);
+  const Kind kind = fused_.instructions[value].kind;
+  const bool is_computed = kind == Kind::map || kind == Kind::reduce || kind == Kind::result;
+  return is_computed && is_float(type) && bits_of(type) == 16 ? cast(cast(value, DType::f32), type) : value;
 }
 
 bool InstructionBuilder::is_literal(int value, double number) const {

@@ -25,6 +25,8 @@ class InstructionBuilder {
 
  private:
   DType type_of(int value) const { return fused_.instructions[value].dtype; }
+  /// A 16-bit float without the further digits that it may carry.
+  int settled(int value);
   bool is_literal(int value, double number) const;
   int rounded_to_byte(int quotient, int zero);
   int reduce(Combine combine, int value);

@@ -47,20 +47,19 @@ struct Block {
 /// total.
 std::int64_t place(std::vector<Block>& blocks, std::size_t step_count) {
   std::vector<std::vector<int>> alive(step_count);
-  std::vector<int> seen_by(blocks.size(), -1);
+  std::vector<std::vector<int>> starting(step_count);
   std::vector<std::pair<std::int64_t, std::int64_t>> taken;
   std::int64_t total = 0;
   for (int i = 0; i < std::ssize(blocks); ++i) {
     Block& block = blocks[i];
     taken.clear();
     for (int step = block.first_step; step <= block.last_step; ++step) {
-      for (const int other : alive[step]) {
-        if (seen_by[other] != i)
-          taken.emplace_back(blocks[other].offset, blocks[other].offset + blocks[other].size);
-        seen_by[other] = i;
+      for (const int other : step == block.first_step ? alive[step] : starting[step]) {
+        taken.emplace_back(blocks[other].offset, blocks[other].offset + blocks[other].size);
       }
       alive[step].push_back(i);
     }
+    starting[block.first_step].push_back(i);
     std::ranges::sort(taken);
     block.offset = 0;
     for (const auto& [begin, end] : taken) {

@@ -66,6 +66,12 @@ Delivery::Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::st
                        quoted_names(outputs));
     }
     require_writable(entry.first, buffer);
+    for (const auto& [name, other] : buffers) {
+      if (&other != &buffer && other.data() == buffer.data() && other.elements() > 0 &&
+          buffer.elements() > 0) {
+        fail<InputError>("the outputs '{}' and '{}' are given the same buffer", entry.first, name);
+      }
+    }
     is_all_on_host_ = is_all_on_host_ && buffer.on_host();
     buffers_[number] = buffer;
     const auto overlaps = [&](const Tensor& other) {

@@ -170,3 +170,15 @@ def test_a_bad_option(options, words):
 def test_a_gpu_that_the_machine_lacks(target):
     with raises(ingot.Error, 99):
         ingot.compile(layer(), target, device=99)
+
+
+def test_two_outputs_cannot_share_a_buffer():
+    model = parse_model("g (float[4] x) => (float[4] a, float[4] b) { a = Relu (x)\n b = Neg (x) }")
+    buffer = np.zeros(4, np.float32)
+    with pytest.raises(ingot.InputError, match="'a' and 'b' are given the same buffer"):
+        ingot.compile(model, "ref").run({"x": np.ones(4, np.float32)}, out={"a": buffer, "b": buffer})
+
+
+def test_a_name_that_no_file_can_have():
+    with pytest.raises(ingot.FileError, match="cannot be the name of a file"):
+        ingot.compile("a\0b", "ref")
