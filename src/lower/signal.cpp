@@ -21,7 +21,9 @@ Complex roots_of_unity(Builder& b, const Dim& rows, const Dim& columns, const Di
       b.map(Fn::rem, b.mul(positions(b, rows, 0, 2), positions(b, columns, 1, 2)), b.size(period));
   const Value angle =
       b.div(b.mul(b.cast(steps, DType::f64), sign * full_turn), number(b, DType::f64, period));
-  return {b.cast(b.map(Fn::cos, angle), type), b.cast(b.map(Fn::sin, angle), type)};
+  // A real signal's middle bin must be exactly real, or its phase would flip between pi and -pi.
+  const Value sine = masked(b, negated(b, b.equal(b.mul(steps, 2), b.size(period))), b.map(Fn::sin, angle));
+  return {b.cast(b.map(Fn::cos, angle), type), b.cast(sine, type)};
 }
 
 /// The first `bins` of the transform of x [..., length, 1 or 2], as one matrix product.

@@ -343,6 +343,13 @@ def test_sizes_that_pass_through_floats(formula, is_symbolic):
     assert (program.stats()["lowerings"] <= 2) == is_symbolic
 
 
+@real_targets
+def test_the_end_bins_of_a_real_signal_are_exactly_real(target):
+    node = Node("DFT", lambda d: [d.floats(d.n, 20, 1)], onesided=1, oracle="onnx")
+    spectrum = np.asarray(node.check(target).run(node.feed(5, 1))["y0"].to_host())
+    assert not spectrum[:, [0, -1], 1].any()
+
+
 # The elements and bytes of a block.
 GGUF_FORMATS = {
     **{
