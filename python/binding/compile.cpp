@@ -83,6 +83,7 @@ Options plain_options(const Keywords& keywords) {
   for (const std::string& family : keywords.words("kernels"))
     options.kernels.push_back(parse_kernel_family(family));
   if (const auto replay = keywords.word("replay")) options.replay = parse_replay(*replay);
+  options.verify_replay = keywords.get<double>("verify_replay", "True, False or a tolerance");
   if (const auto coalesce = keywords.get<bool>("coalesce_io", "True or False"))
     options.coalesce_io = *coalesce;
   options.memory_limit = keywords.get<std::int64_t>("memory_limit", "a number of bytes");

@@ -55,6 +55,7 @@ def compile(
     tune: str = "quick",
     kernels: Sequence[str] | None = None,
     replay: str | None = None,
+    verify_replay: bool | float = False,
     coalesce_io: bool = True,
     memory_limit: int | None = None,
     dump: Path | None = None,
@@ -78,6 +79,7 @@ def compile(
         tune: "none", "quick" or "exhaustive".
         kernels: Limits the candidates to any of "portable", "native" and "vendor".
         replay: "off", "straight" (all but loops) or "all"; by default, the platform's choice.
+        verify_replay: True, or an absolute tolerance, checks each new recording against an eager run.
         coalesce_io: Small host inputs share one transfer, and so do small outputs.
         memory_limit: Bytes of working memory for all requests in flight. Past it, they wait their turn.
         dump: A folder for the IR after each pass, kernel sources and code objects.
@@ -95,6 +97,7 @@ def compile(
         "tune": tune,
         "kernels": kernels,
         "replay": replay,
+        "verify_replay": (0 if verify_replay else None) if isinstance(verify_replay, bool) else verify_replay,
         "coalesce_io": coalesce_io,
         "memory_limit": memory_limit,
         "dump": dump,

@@ -32,6 +32,9 @@ const Options& checked(const Options& options) {
   if (options.threads && (*options.threads < 1 || *options.threads > most_threads)) {
     fail<OptionError>("threads is {}, but must be from 1 to {}", *options.threads, most_threads);
   }
+  if (options.verify_replay && !(*options.verify_replay >= 0)) {
+    fail<OptionError>("verify_replay is {}, but a tolerance must be at least 0", *options.verify_replay);
+  }
   if (options.device < 0) fail<OptionError>("device is {}, but cannot be negative", options.device);
   return options;
 }

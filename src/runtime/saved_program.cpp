@@ -45,6 +45,7 @@ void for_each_option(Options& x, const auto& visit) {
   visit("tune", x.tune);
   visit("kernels", x.kernels);
   visit("replay", x.replay);
+  visit("verify_replay", x.verify_replay);
   visit("coalesce_io", x.coalesce_io);
   visit("memory_limit", x.memory_limit);
 }
@@ -57,6 +58,7 @@ class Writer {
 
  private:
   void put(std::int64_t number) { bytes.append(reinterpret_cast<const char*>(&number), sizeof number); }
+  void put(double number) { put(std::bit_cast<std::int64_t>(number)); }
   void put(float number) { put(std::bit_cast<std::uint32_t>(number)); }
 
   void put(const std::string& text) {
@@ -123,6 +125,7 @@ class Reader {
 
  private:
   void get(std::int64_t& number) { std::memcpy(&number, take(sizeof number).data(), sizeof number); }
+  void get(double& number) { number = std::bit_cast<double>(next<std::int64_t>()); }
   void get(float& number) { number = std::bit_cast<float>(next<std::uint32_t>()); }
   void get(std::string& text) { text = take(next<std::int64_t>()); }
   void get(Precision& precision) { precision = parse_precision(next<std::string>()); }

@@ -77,3 +77,14 @@ def test_saving_replaces_a_file_without_writing_into_it(tmp_path):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ingot.FileError, match="absent"):
         ingot.load(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+@pytest.mark.parametrize("verify_replay", [False, True, 1e-3])
+def test_verify_replay_is_saved_and_adds_an_eager_run(target, verify_replay):
+    model = parse("g (float[3] x) => (y) { y = Neg(x) }")
+    program = pickle.loads(pickle.dumps(ingot.compile(model, target, verify_replay=verify_replay)))
+    np.testing.assert_array_equal(program.run({"x": floats(3)})["y"], -floats(3))
+    assert (program.stats()["launches"], program.stats()["replays"]) == (bool(verify_replay), 1)
+    with pytest.raises(ingot.OptionError, match="verify_replay is -1"):
+        ingot.compile(model, target, verify_replay=-1)

@@ -31,6 +31,7 @@ Settings resolve_settings(std::string_view platform, const Options& options) {
     settings.verify_replay = 0;
   for (const auto& change : overrides) change(settings);
   if (options.replay) settings.replay = *options.replay;
+  if (options.verify_replay) settings.verify_replay = options.verify_replay;
   if (options.tune == Tune::none) settings.time_candidates = false;
   return settings;
 }
