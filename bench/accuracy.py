@@ -61,8 +61,9 @@ def resnet50(folder: Path) -> Case:
         from transformers import AutoModelForImageClassification
 
         model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
-        torch.onnx.export(model, (torch.zeros(2, 3, 224, 224),), path, input_names=["image"], opset_version=20,
-                          dynamic_shapes=({0: "batch"},), external_data=False, verbose=False)  # fmt: skip
+        torch.onnx.export(model, (torch.zeros(2, 3, 224, 224),), path, input_names=["image"],
+                          opset_version=20, dynamic_shapes=({0: "batch"},), external_data=False,
+                          verbose=False)  # fmt: skip
     return Case(path, list(map(crops, CALIBRATION_PHOTOGRAPHS)), list(map(crops, TEST_PHOTOGRAPHS)))
 
 

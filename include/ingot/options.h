@@ -13,7 +13,7 @@
 
 namespace ingot {
 
-enum class Precision : std::uint8_t { fp32, tf32, fp16, bf16, int8, fp8 };
+enum class Precision : std::uint8_t { fp32, tf32, fp16, bf16, int8, fp8, int4 };
 enum class Tune : std::uint8_t { none, quick, exhaustive };
 /// Ingot's kernels for any GPU, its kernels for one architecture, and the vendor's libraries.
 enum class KernelFamily : std::uint8_t { portable, native, vendor };

@@ -40,6 +40,8 @@ struct StepProfile {
   /// The least arithmetic and memory traffic that the step needs.
   std::int64_t flops = 0;
   std::int64_t bytes = 0;
+  /// The time that those take at the device's peak rates, or 0 where the rates are unknown.
+  double floor_milliseconds = 0;
 };
 
 /// A compiled model. Copies share one program, and many threads may run it at once.
@@ -82,6 +84,16 @@ Program deserialize(std::string_view bytes, const std::optional<std::string>& ta
 
 /// The name of the device that `target` would run on. Throws a DeviceError if there is none.
 std::string describe_target(const std::string& target, int device = 0);
+
+/// A choice that depends on the platform, as a program compiled with some options would make it.
+struct Setting {
+  std::string name;
+  std::string value;
+  std::string reason;
+};
+/// Needs no device if the target names a chip. Empty for the host's targets.
+std::vector<Setting> describe_settings(const Options& options);
+
 /// The allocator of a GPU, for wrapping its memory in a Tensor. Null for the host's targets.
 std::shared_ptr<Device> open_device(const std::string& target, int device = 0);
 

@@ -7,7 +7,7 @@
 namespace ingot {
 namespace {
 
-constexpr std::string_view precisions[] = {"fp32", "tf32", "fp16", "bf16", "int8", "fp8"};
+constexpr std::string_view precisions[] = {"fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4"};
 constexpr std::string_view tunes[] = {"none", "quick", "exhaustive"};
 constexpr std::string_view families[] = {"portable", "native", "vendor"};
 constexpr std::string_view replays[] = {"off", "straight", "all"};

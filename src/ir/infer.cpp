@@ -38,6 +38,12 @@ void require_product_types(const TensorType& a, const TensorType& b, DType resul
           result);
 }
 
+void require_square(const TensorType& a) {
+  REQUIRE(a.dtype == DType::f32 || a.dtype == DType::f64, "the matrix must be float32 or float64, not {}", a);
+  REQUIRE(a.rank() >= 2 && decide_equal(a.shape.back(), a.shape[a.rank() - 2]),
+          "the matrix must be square, but is {}", a);
+}
+
 Shape windowed_shape(const TensorType& x, const Dim& channels, const std::vector<WindowAxis>& window) {
   REQUIRE(x.rank() == std::ssize(window) + 2, "a window of {} axes needs an input of rank {}, not {}",
           window.size(), window.size() + 2, x);
@@ -228,6 +234,25 @@ class Inference {
     INGOT_CHECK(same_type(in(2), {DType::i64, {order[0], order[1]}}));
     INGOT_CHECK(is_scalar(in(3), DType::i64) && is_scalar(in(4), DType::f32));
     return {{DType::boolean, order}};
+  }
+
+  Types operator()(const op::Cholesky&) const {
+    require_square(in(0));
+    return {in(0), {DType::i64, Shape(in(0).shape.begin(), in(0).shape.end() - 2)}};
+  }
+
+  Types operator()(const op::CholeskyInverse&) const {
+    require_square(in(0));
+    return {in(0)};
+  }
+
+  Types operator()(const op::TriangularSolve&) const {
+    require_square(in(0));
+    const int shared = in(0).rank() - 1;
+    REQUIRE(in(1).dtype == in(0).dtype && in(1).rank() == in(0).rank() &&
+                same_sizes(std::span(in(0).shape).first(shared), std::span(in(1).shape).first(shared)),
+            "the matrix {} does not match the right-hand side {}", in(0), in(1));
+    return {in(1)};
   }
 
   Types operator()(const op::Pool& o) const {

@@ -261,6 +261,30 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+/// The next three take float32 or float64 matrices [batch..., n, n], and read only the triangle that `upper`
+/// names.
+///
+/// (a) -> (the triangular factor, with zeros in the other triangle; int64 [batch...]: 0, or else the number,
+/// from 1, of the first pivot that is not positive and finite, in which case the factor is unspecified).
+struct Cholesky {
+  bool upper = false;
+  bool operator==(const Cholesky&) const = default;
+};
+
+/// (factor) -> the whole inverse of the matrix that it is the Cholesky factor of.
+struct CholeskyInverse {
+  bool upper = false;
+  bool operator==(const CholeskyInverse&) const = default;
+};
+
+/// (a, b [batch..., n, columns]) -> x such that a x = b.
+struct TriangularSolve {
+  bool upper = false;
+  /// Takes the diagonal to be ones, without reading it.
+  bool unit_diagonal = false;
+  bool operator==(const TriangularSolve&) const = default;
+};
+
 /// (trips int64 [], go boolean [], state..., captured...) runs `body` while `go` holds, at most `trips`
 /// times. body: (turn int64 [], state..., captured...) -> (go, state..., scanned...); state keeps its types.
 /// -> (state..., scanned..., turns taken int64 []). Each scanned result is [capacity, ...], with zeros in the
@@ -307,7 +331,8 @@ using Op =
                  op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Reshape, op::Transpose,
                  op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter, op::Reduce, op::Scan,
                  op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul, op::MatMul4Bit, op::Conv, op::Softmax,
-                 op::Normalize, op::Attention, op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
+                 op::Normalize, op::Attention, op::Cholesky, op::CholeskyInverse, op::TriangularSolve,
+                 op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
 
 /// The result types of `op` on operands of these types. Sizes that must agree are guarded to.
 /// Throws a ModelError that gives the rule and the values.

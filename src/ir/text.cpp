@@ -52,6 +52,11 @@ std::string attributes_of(const Op& op) {
                                       o.causal_offset ? text(" causal {}", *o.causal_offset) : "",
                                       o.zero_masked_rows ? " zero_masked_rows" : "");
                         },
+                        [](const op::Cholesky& o) { return std::string(o.upper ? "upper" : ""); },
+                        [](const op::CholeskyInverse& o) { return std::string(o.upper ? "upper" : ""); },
+                        [](const op::TriangularSolve& o) {
+                          return text("{}{}", o.upper ? "upper" : "lower", o.unit_diagonal ? " unit" : "");
+                        },
                         [](const op::Loop& o) { return text("state {}", o.state_count); },
                         [](const op::ReadSizes& o) { return text("from symbol {}", o.first_symbol); },
                         [](const auto&) { return std::string(); },
@@ -77,7 +82,7 @@ std::string name_of(const Op& op) {
       "input",    "constant",   "sizes",       "iota",    "random",    "",          "cast",      "bitcast",
       "quantize", "dequantize", "check_index", "reshape", "transpose", "broadcast", "slice",     "concat",
       "pad",      "gather",     "scatter",     "reduce",  "scan",      "sort",      "compact",   "nms",
-      "pool",     "matmul",     "matmul_4bit", "conv",    "softmax",   "normalize", "attention", "loop",
+      "pool",     "matmul",     "matmul_4bit", "conv",    "softmax",   "normalize", "attention", "cholesky", "cholesky_inverse", "triangular_solve", "loop",
       "branch",   "read_sizes", "host_call"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   const auto* elementwise = std::get_if<op::Elementwise>(&op);

@@ -29,7 +29,8 @@ Rules joined(std::initializer_list<Rules> families) {
 /// The type of the float work that 8 bits do not cover.
 DType narrow_type_for(Precision precision, const OptimizeGoals& goals) {
   switch (precision) {
-    case Precision::fp16: return DType::f16;
+    case Precision::fp16:
+    case Precision::int4: return DType::f16;
     case Precision::bf16: return DType::bf16;
     case Precision::int8:
     case Precision::fp8: return goals.beside_eight_bits;

@@ -106,19 +106,34 @@ class EightBits final : public Scheme {
     return job_.settings.plain ? covering_encoding(distribution, rules) : best_encoding(distribution, rules);
   }
 
-  Families families_of(const std::vector<int>& chosen) const {
-    Names rounded;
+  /// The results of two convolutions that are added. Only one can do the adding, so the other's is stored.
+  std::vector<std::pair<std::string, std::string>> added_pairs(const std::vector<int>& chosen) const {
+    std::vector<std::pair<std::string, std::string>> pairs;
     std::map<const ModelNode*, std::string> first_terms;
     for (const int i : chosen) {
-      if (layers_[i].kind != Kind::convolution) continue;
-      const ModelNode& conv = *layers_[i].node;
-      rounded.push_back(conv.inputs[0]);
-      // Where two convolutions are added, only one can do the adding, and the other's result must be stored.
-      const ModelNode* sum = links_.only_reader(conv.outputs[0]);
-      if (is_fp8() || sum == nullptr || !is_any(*sum, {"Add"})) continue;
-      if (const auto [first, is_new] = first_terms.emplace(sum, conv.outputs[0]); !is_new)
-        rounded.push_back(first->second);
+      const std::string& result = layers_[i].node->outputs[0];
+      const ModelNode* sum = links_.only_reader(result);
+      if (is_fp8() || layers_[i].kind != Kind::convolution || sum == nullptr || !is_any(*sum, {"Add"})) continue;
+      if (const auto [first, is_new] = first_terms.emplace(sum, result); !is_new) pairs.emplace_back(first->second, result);
     }
+    return pairs;
+  }
+
+  Names convolved(const std::vector<int>& chosen) const {
+    Names values;
+    for (const int i : chosen) {
+      if (layers_[i].kind == Kind::convolution) values.push_back(layers_[i].node->inputs[0]);
+    }
+    return values;
+  }
+
+  Families families_of(const std::vector<int>& chosen) const {
+    const auto span = [&](const std::string& value) {
+      const Statistics::Channel& whole = statistics_.at({value}).channels[0];
+      return whole.high - whole.low;
+    };
+    Names rounded = convolved(chosen);
+    for (const auto& [first, second] : added_pairs(chosen)) rounded.push_back(span(first) <= span(second) ? first : second);
     return {model_.graph, links_, rounded};
   }
 
@@ -135,7 +150,10 @@ class EightBits final : public Scheme {
       for (const Probe& probe : probes_of(layers_[i])) probes.push_back(probe);
       if (layers_[i].kind == Kind::convolution) member_probes_[probes.back().value] = probes.back();
     }
-    const Families families = families_of(candidates());
+    for (const auto& [first, second] : added_pairs(candidates())) {
+      for (const std::string& term : {first, second}) probes.push_back(member_probes_[term] = {term});
+    }
+    const Families families(model_.graph, links_, convolved(candidates()));
     for (const auto& [value, family] : families.family_of) {
       // Sparing a layer can take a mover out of its family, and that mover then consumes what it reads.
       const bool may_be_consumed = job_.settings.max_error && links_.readers(value).size() > 1;

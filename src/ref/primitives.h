@@ -44,6 +44,10 @@ Tensor compute(const op::MatMul4Bit& op, const Evaluation& e);
 Tensor compute(const op::Conv& op, const Evaluation& e);
 Tensor compute(const op::Attention& op, const Evaluation& e);
 
+std::vector<Tensor> compute(const op::Cholesky& op, const Evaluation& e);
+Tensor compute(const op::CholeskyInverse& op, const Evaluation& e);
+Tensor compute(const op::TriangularSolve& op, const Evaluation& e);
+
 /// `count` pairs of offsets into two planes. The window's side steps by the last axis' stride, and the other
 /// by 1.
 struct WindowRun {

@@ -91,12 +91,12 @@ def test_a_zero_point_is_used_where_it_is_free(pads, offset, stored, has_zero, t
     assert (zero.dtype, bool(zero)) == (stored, has_zero)
 
 
-def test_one_of_two_added_convolutions_is_stored_in_eight_bits(tmp_path):
+def test_the_smaller_of_two_added_convolutions_is_stored_in_eight_bits(tmp_path):
     text = "g (float[2,8,9,9] x) => (float[2,8,9,9] y) { a = Conv (x, u) b = Conv (x, v) y = Add (a, b) }"
-    model = parse_model(text, {"u": normal(0, 8, 8, 1, 1), "v": normal(1, 8, 8, 1, 1)})
+    model = parse_model(text, {"u": normal(0, 8, 8, 1, 1), "v": normal(1, 8, 8, 1, 1, scale=0.1)})
     inputs = {"x": normal(2, 2, 8, 9, 9)}
     result = quantize(model, [inputs])
-    assert exported(result, tmp_path).graph.node[-1].input == ["a_dequantized", "b"]
+    assert exported(result, tmp_path).graph.node[-1].input == ["a", "b_dequantized"]
     assert error_of(result, model, inputs) < 0.02
 
 
@@ -308,7 +308,8 @@ def test_a_chip_without_fp8_says_so(caplog):
 
 
 OLD_FORMS = {
-    9: "a = Slice <starts = [1], ends = [7], axes = [2]> (c) b = Pad <pads = [0,0,1,0,0,0,0,1], value = 2.0> (a)"
+    9: "a = Slice <starts = [1], ends = [7], axes = [2]> (c)"
+    "b = Pad <pads = [0,0,1,0,0,0,0,1], value = 2.0> (a)"
     "d = Clip <min = -1.0, max = 1.5> (b) y = Upsample (d, scales)",
     11: "a = Softmax <axis = 2> (c) b = ReduceSum <axes = [3]> (a) d = Squeeze <axes = [3]> (b)"
     "y = Unsqueeze <axes = [0]> (d)",
@@ -333,7 +334,9 @@ def test_the_export_keeps_subgraphs_and_sequences(tmp_path):
     g (float[n,16] x, bool flag, seq(float[?]) extra) => (float[n,16] y, int64 count) {
         a = MatMul (x, w)
         y = If (flag) <then_branch = t () => (float[n,16] p) { p = LeakyRelu <alpha = 0.5> (a) },
-                       else_branch = e () => (float[n,16] q) { k = Constant <value = float {3}> () q = Mul (a, k) }>
+                       else_branch = e () => (float[n,16] q) {
+                           k = Constant <value = float {3}> ()
+                           q = Mul (a, k) }>
         count = SequenceLength (extra)
     }
     """

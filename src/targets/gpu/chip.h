@@ -6,7 +6,7 @@
 namespace ingot::gpu {
 
 /// A family of matrix instructions.
-enum class MatrixUnit : std::uint8_t { none, mma_sync };
+enum class MatrixUnit : std::uint8_t { none, mma_sync, mfma, wmma };
 
 /// What a GPU can do. Code asks for these features, never for a vendor.
 struct Chip {
