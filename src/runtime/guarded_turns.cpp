@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/check.h"
-#include "ir/builder.h"
+#include "runtime/inlining.h"
+#include "runtime/stacked_turns.h"
 
 namespace ingot::runtime {
 namespace {
@@ -17,74 +17,15 @@ constexpr int most_nodes = 4096;
 // What the idle turns of one block may move, which a device does in about a tenth of a millisecond.
 constexpr std::int64_t most_idle_bytes = 512 << 20;
 
-std::int64_t sample_bytes(const TensorType& type) {
-  return type.elements().sample() * static_cast<std::int64_t>(size_of(type.dtype));
-}
-
-/// An estimate of a turn's memory traffic, in which a product's arithmetic counts as bytes too.
-std::int64_t bytes_per_turn(const Graph& body) {
-  constexpr std::int64_t products_per_byte = 8;
-  std::int64_t bytes = 1;
-  for (const auto& node : body.nodes()) {
-    if (is_view(node->op)) continue;
-    bytes += sample_bytes(node->types[0]);
-    if (node->as<op::MatMul>() || node->as<op::MatMul4Bit>() || node->as<op::Conv>() ||
-        node->as<op::Attention>()) {
-      const Value other = node->inputs[1];
-      const std::int64_t depth = node->as<op::Conv>()
-                                     ? other.type().elements().sample() / other.dim(0).sample()
-                                 : node->as<op::Attention>() ? 2 * other.dim(2).sample()
-                                                             : node->inputs[0].dim(-1).sample();
-      bytes += node->types[0].elements().sample() * depth / products_per_byte;
-    }
-  }
-  return bytes;
-}
-
 int turns_per_block(const Node& loop, bool is_counted) {
   const Graph& body = *loop.as<op::Loop>()->body;
-  // Random numbers change with each run of a stage, and so would repeat within one.
-  const auto is_plain = [](const auto& node) {
-    return subgraphs(node->op).empty() && !node->template as<op::Random>();
-  };
-  if (!std::ranges::all_of(body.nodes(), is_plain)) return 0;
+  if (!is_plain(body)) return 0;
   std::int64_t turns = std::min<std::int64_t>(is_counted ? most_counted_turns : most_guarded_turns,
                                               most_nodes / std::ssize(body.nodes()));
-  if (!is_counted) turns = std::min(turns, most_idle_bytes / bytes_per_turn(body));
+  if (!is_counted) turns = std::min(turns, most_idle_bytes / estimated_bytes(body));
   const std::optional<double> trips = uniform_value(loop.inputs[0]);
-  return trips && *trips < static_cast<double>(turns) ? 0 : static_cast<int>(turns);
-}
-
-/// The operand that can make the node fault.
-std::optional<int> risky_operand(const Node& node) {
-  if (node.as<op::CheckIndex>()) return 0;
-  const auto* elementwise = node.as<op::Elementwise>();
-  const bool divides = elementwise != nullptr && (elementwise->fn == Fn::div || elementwise->fn == Fn::rem);
-  return divides && is_integer(node.types[0].dtype) ? std::optional(1) : std::nullopt;
-}
-
-/// Adds one turn, and returns the body's outputs. `alive` is null if the turn is sure to be taken.
-std::vector<Value> add_turn(Builder& b, const Graph& body, const std::vector<Value>& arguments, Value alive) {
-  std::vector<std::vector<Value>> results;
-  const auto copies_of = [&](std::vector<Value> values) {
-    for (Value& value : values) value = results[value.node->id][value.index];
-    return values;
-  };
-  for (const auto& node : body.nodes()) {
-    if (const auto* input = node->as<op::Input>()) {
-      results.push_back({arguments[input->index]});
-      continue;
-    }
-    b.set_origin(node->origin);
-    std::vector<Value> operands = copies_of(node->inputs);
-    if (const std::optional<int> risky = risky_operand(*node); risky && alive) {
-      const double harmless = node->as<op::CheckIndex>() ? 0 : 1;
-      Value& operand = operands[*risky];
-      operand = b.select(alive, operand, b.scalar(operand.dtype(), harmless));
-    }
-    results.push_back(b.emit_all(node->op, std::move(operands)));
-  }
-  return copies_of(body.outputs());
+  if (!trips || *trips >= static_cast<double>(turns)) return static_cast<int>(turns);
+  return is_counted ? 0 : static_cast<int>(std::max(*trips, 0.0));
 }
 
 Value as_row(Builder& b, Value value) {
@@ -93,28 +34,19 @@ Value as_row(Builder& b, Value value) {
   return b.reshape(value, std::move(shape));
 }
 
-}  // namespace
-
-std::optional<GuardedTurns> guarded_turns(const Node& loop, bool count_is_read) {
+/// Turns that each see whether the one before said stop. Gives (go, state..., scanned..., turns taken).
+std::vector<Value> chained_turns(Builder& b, const Node& loop, std::vector<Value> arguments, int turns,
+                                 bool is_counted) {
   const Graph& body = *loop.as<op::Loop>()->body;
   const int state_count = loop.as<op::Loop>()->state_count;
-  const bool is_counted = uniform_value(body.outputs()[0]) == 1.0;
-  const GuardedTurns block = {std::make_shared<Graph>(body.symbols()), turns_per_block(loop, is_counted),
-                              count_is_read && !is_counted};
-  if (block.turns < fewest_turns) return std::nullopt;
-
-  Builder b(*block.graph);
-  std::vector<Value> arguments;
-  for (const Value& input : body.inputs())
-    arguments.push_back(block.graph->add_input(input.type(), *input.node->origin));
   const Value first_turn = arguments[0];
   std::vector<std::vector<Value>> rows(body.outputs().size() - 1 - state_count);
   Value alive;
   Value taken = b.size(1);
-  for (int turn = 0; turn < block.turns; ++turn) {
+  for (int turn = 0; turn < turns; ++turn) {
     b.set_origin(loop.origin);
     if (turn > 0) arguments[0] = b.add(first_turn, static_cast<double>(turn));
-    const std::vector<Value> results = add_turn(b, body, arguments, alive);
+    const std::vector<Value> results = InlinedGraph(b, body, arguments, alive).copies_of(body.outputs());
     b.set_origin(loop.origin);
     const auto unless_idle = [&](Value value, Value idle) {
       return alive && value != idle ? b.select(alive, value, idle) : value;
@@ -131,8 +63,28 @@ std::optional<GuardedTurns> guarded_turns(const Node& loop, bool count_is_read) 
   std::vector<Value> outputs = {is_counted ? b.scalar(DType::boolean, 1) : alive};
   outputs.insert(outputs.end(), arguments.begin() + 1, arguments.begin() + 1 + state_count);
   for (const std::vector<Value>& parts : rows) outputs.push_back(b.concat(parts, 0));
-  if (block.counts_turns) outputs.push_back(taken);
-  block.graph->set_outputs(std::move(outputs));
+  outputs.push_back(taken);
+  return outputs;
+}
+
+}  // namespace
+
+std::optional<GuardedTurns> guarded_turns(const Node& loop, bool count_is_read) {
+  const Graph& body = *loop.as<op::Loop>()->body;
+  const bool is_counted = uniform_value(body.outputs()[0]) == 1.0;
+  const GuardedTurns block = {std::make_shared<Graph>(body.symbols()), turns_per_block(loop, is_counted),
+                              count_is_read && !is_counted};
+  if (block.turns < fewest_turns) return std::nullopt;
+
+  Builder b(*block.graph);
+  std::vector<Value> arguments;
+  for (const Value& input : body.inputs())
+    arguments.push_back(block.graph->add_input(input.type(), *input.node->origin));
+  std::optional<std::vector<Value>> outputs;
+  if (!is_counted) outputs = stacked_turns(b, loop, arguments, block.turns);
+  if (!outputs) outputs = chained_turns(b, loop, arguments, block.turns, is_counted);
+  if (!block.counts_turns) outputs->pop_back();
+  block.graph->set_outputs(std::move(*outputs));
   block.graph->tidy();
   return block;
 }

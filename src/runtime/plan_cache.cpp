@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "runtime/inlining.h"
 
 namespace ingot::runtime {
 namespace {
@@ -247,7 +248,10 @@ std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Lowered
   if (const std::optional<OptimizeGoals> goals = engine_.target->goals())
     optimize(*lowered.graph, options, *goals);
 
-  if (engine_.is_gpu()) guard_size_range(*lowered.graph, static_cast<int>(signature.sizes.size()));
+  if (engine_.is_gpu()) {
+    merge_small_branches(*lowered.graph);
+    guard_size_range(*lowered.graph, static_cast<int>(signature.sizes.size()));
+  }
 
   const auto plan = std::make_shared<Plan>();
   plan->signature = signature;

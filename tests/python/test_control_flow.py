@@ -143,6 +143,62 @@ def test_a_long_while_loop_stops_on_the_right_turn(target):
         pair.check(x=np.ones(12, np.float32), tolerance=np.float32(tolerance))
 
 
+@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+@pytest.mark.parametrize("cap", [40, 1000])
+def test_a_convergence_test_runs_once_for_many_turns(target, cap):
+    pair = Pair(
+        f"""g (float[n, 3] x, float[3] goal, float tolerance) => (y, older, count, error, same, errors, rows)
+            <bool yes = {{1}}, int32 start = {{5}}, int32 step = {{-3}}, float rate = {{0.9375}},
+             int64 cap = {{{cap}}}> {{
+            y, older, count, error, same, errors, rows = Loop(cap, yes, x, x, start, tolerance, goal) <
+                body = b (int64 i, bool go, s, before, int32 k, float unread, float[3] w)
+                      => (bool more, next, kept, int32 k2, float e, float[3] w2, float scanned, row) {{
+                next = Mul(s, rate)
+                kept = Identity(s)
+                k2 = Add(step, k)
+                w2 = Identity(w)
+                scaled = Mul(next, w)
+                row = Transpose(scaled)
+                squares = ReduceSumSquare<keepdims = 0>(row)
+                turn = Cast<to = 1>(i)
+                slack = Mul(turn, tolerance)
+                e = Sub(squares, slack)
+                scanned = Identity(e)
+                more = Greater(e, tolerance)
+            }}>
+        }}""",
+        target,
+        replay="off",
+    )
+    x, goal = np.ones((4, 3), np.float32), np.ones(3, np.float32)
+    for turns in [1, 2, 39, 63, 64, 65, 128, 130]:
+        tolerance = 1.05 * x.size * 0.9375 ** (2 * turns) / turns
+        before = pair.stat("launches")
+        pair.check(x=x, goal=goal, tolerance=np.float32(tolerance))
+    assert pair.stat("launches") - before < 2 * min(cap, 3 * 64)
+    pair.check(x=floats(7, 3), goal=floats(3), tolerance=np.float32(1e-4))
+
+
+def test_a_branch_in_a_loop_faults_only_where_it_is_taken(target):
+    pair = Pair(
+        """g (float[5] table, int64 limit) => (float y)
+            <bool yes = {1}, float zero = {0}, float end = {15}, int64 cap = {10}> {
+            y = Loop(cap, yes, zero) <body = b (int64 i, bool go, float s) => (bool more, float next) {
+                c = Less(i, limit)
+                next = If(c) <
+                    then_branch = t () => (float a) { [lookup] term = Gather(table, i) a = Add(s, term) },
+                    else_branch = e () => (float d) { f = Cast<to = 1>(i) d = Add(s, f) }>
+                more = Less(next, end)
+            }>
+        }""",
+        target,
+    )
+    pair.check(table=floats(5), limit=5)
+    assert pair.stat("replays") <= 2
+    with pytest.raises(ingot.InputError, match="lookup"):
+        pair.program.run({"table": floats(5), "limit": np.array(6)})
+
+
 def test_trip_counts_are_not_capped():
     pair = Pair(
         """g (int64 end) => (int64 y, int64[t] rows) <int64 zero = {0}, int64 one = {1}, bool yes = {1}> {

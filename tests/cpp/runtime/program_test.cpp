@@ -7,37 +7,10 @@
 #include "base/format.h"
 #include "ingot/error.h"
 #include "runtime/counting_target.h"
+#include "runtime/models.h"
 
 namespace ingot::testing {
 namespace {
-
-using Doubles = std::vector<double>;
-
-Tensor row(const Doubles& values, DType dtype = DType::f32) {
-  return Tensor::from_doubles(dtype, {std::ssize(values)}, values);
-}
-Tensor scalar(double value, DType dtype = DType::i64) { return row({value}, dtype).reshaped({}); }
-ValueInfo vector_input(std::string name, DType dtype = DType::f32) {
-  return {std::move(name), dtype, {{DeclaredDim()}}};
-}
-ValueInfo scalar_input(std::string name, DType dtype = DType::i64) {
-  return {std::move(name), dtype, std::vector<DeclaredDim>()};
-}
-ModelNode node(std::string op_type, std::vector<std::string> inputs, const std::string& output) {
-  return {output, "", std::move(op_type), std::move(inputs), {output}};
-}
-
-ModelGraph graph_of(std::vector<ValueInfo> inputs, const std::vector<std::string>& outputs,
-                    std::vector<ModelNode> nodes) {
-  ModelGraph graph = {"graph", std::move(inputs), {}, std::move(nodes)};
-  for (const std::string& name : outputs) graph.outputs.push_back({name});
-  return graph;
-}
-
-Model model_of(std::vector<ValueInfo> inputs, const std::vector<std::string>& outputs,
-               std::vector<ModelNode> nodes) {
-  return {graph_of(std::move(inputs), outputs, std::move(nodes)), {{"", 18}}, "test"};
-}
 
 Model negation() { return model_of({vector_input("x")}, {"y"}, {node("Neg", {"x"}, "y")}); }
 Model lookup() {
@@ -60,10 +33,6 @@ Model accumulation(bool is_counted) {
                            {{"body", std::make_shared<const ModelGraph>(body)}}}});
   model.graph.initializers = {{"zero", scalar(0, DType::f32)}, {"trips", scalar(200)}};
   return model;
-}
-
-const Tensor& output(const Outputs& outputs, int number = 0) {
-  return std::get<Tensor>(outputs.at(number).second);
 }
 
 template <class E>
@@ -224,6 +193,22 @@ TEST_F(Runtime, GuardedTurnsStopWhereSingleOnesWouldAndMeetNoFault) {
     EXPECT_EQ(output(outputs, 1).to_doubles(), sums);
   }
   EXPECT_THROW(program.run({{"table", row({1, 1})}, {"end", scalar(3, DType::f32)}}), InputError);
+}
+
+TEST_F(Runtime, ASmallBranchNeedsNoVisitToTheHost) {
+  const auto side = [](const char* op_type) {
+    return std::make_shared<const ModelGraph>(graph_of({}, {op_type}, {node(op_type, {"x"}, op_type)}));
+  };
+  const Program program = compiled(model_of(
+      {vector_input("x"), scalar_input("c", DType::boolean)}, {"y"},
+      {{"if", "", "If", {"c"}, {"y"}, {{"then_branch", side("Neg")}, {"else_branch", side("Relu")}}}}));
+  for (const bool c : {true, false}) {
+    const Inputs inputs = {{"x", row({-1, 2})}, {"c", device->upload(scalar(c ? 1 : 0, DType::boolean))}};
+    device->waits = 0;
+    const Outputs outputs = program.run(inputs, {.stream = 7});
+    EXPECT_EQ(device->waits, 0);
+    EXPECT_EQ(output(outputs).to_doubles(), (c ? Doubles{1, -2} : Doubles{0, 2}));
+  }
 }
 
 TEST_F(Runtime, EachRangeOfSizesHasItsOwnPlanOnAGpu) {
