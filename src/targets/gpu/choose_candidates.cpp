@@ -34,23 +34,6 @@ void build_together(const Wanted& wanted, KernelCache& cache) {
   compiling.get();
 }
 
-/// Kernels chosen at the samples can take twice the time at sizes far from them. So a plan is guarded to
-/// serve one of three ranges: its heaviest product fills the chip with large tiles, or only a sixteenth of
-/// it, or something between.
-void guard_size_range(const Schedule& schedule, const Chip& chip) {
-  constexpr std::int64_t large_tile = 128 * 128;
-  Dim results;
-  std::int64_t most_flops = 0;
-  for (const Step& step : schedule.steps) {
-    const bool is_product = step.op && (std::holds_alternative<op::MatMul>(*step.op) ||
-                                        std::holds_alternative<op::Conv>(*step.op));
-    const std::int64_t flops = is_product ? work_of(step, schedule.symbols->samples()).flops : 0;
-    if (flops > most_flops) std::tie(results, most_flops) = std::pair(product(step.fused.shape), flops);
-  }
-  const std::int64_t full = chip.processors * large_tile;
-  if (decide_less(results, full)) decide_less(results, full / 16);
-}
-
 /// Prefers the candidate that won when an equal step was tuned, in this process or an earlier one.
 bool prefer_winner(StepChoice& choice, const std::string& key, Session& session) {
   if (!session.winners.contains(key)) {
@@ -87,7 +70,6 @@ std::vector<StepPlan> choose_candidates(Schedule& schedule, Session& session) {
   std::optional<OnDevice> scope;
   if (session.device) scope.emplace(session.device->driver());
   const bool may_time = session.device && session.settings.time_candidates && !session.settings.choose;
-  if (may_time) guard_size_range(schedule, session.chip());
   std::list<StepChoice> choices;
   StepGroups to_tune;
   Wanted wanted;

@@ -37,27 +37,6 @@ TEST(Tuner, EqualStepsAreTunedOnceAndRemembered) {
   EXPECT_TRUE(same_bits(warm.run(inputs), cold.run(inputs)));
 }
 
-TEST(Tuner, ASymbolicPlanServesOnlySizesLikeItsSamples) {
-  const gpu::SettingsOverride override([](gpu::Settings& settings) { settings.time_candidates = true; });
-  for (const Tune tune : {Tune::none, Tune::quick}) {
-    auto graph = std::make_shared<Graph>();
-    Builder b(*graph);
-    const Value x = graph->add_input({DType::f32, {graph->symbols()->add_size("rows", 20), 32}}, "x");
-    graph->set_outputs({b.matmul(x, b.constant(random_tensor(DType::f32, {32, 32}, 1)))});
-    graph->tidy();
-    Options options = options_for(first_gpu_target());
-    options.tune = tune;
-    const Compiled compiled(graph, options);
-    const auto serves = [&](std::int64_t rows) {
-      const std::vector<Guard>& guards = graph->symbols()->guards();
-      return std::all_of(guards.begin(), guards.end(),
-                         [&](const Guard& guard) { return guard.holds({&rows, 1}); });
-    };
-    EXPECT_TRUE(serves(100));
-    EXPECT_EQ(serves(100000), tune == Tune::none);
-  }
-}
-
 TEST(Tuner, AContenderWithWrongResultsIsDropped) {
   const auto schedule_of = [](Fn fn) {
     Graph graph;
