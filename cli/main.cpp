@@ -10,10 +10,27 @@ using ingot::cli::Arguments;
 constexpr int exit_mismatch = 1;
 constexpr int exit_error = 2;
 
+template <class T>
+CLI::Option* add_single(CLI::App& command, const char* flag, T& value, const char* form, const char* help) {
+  return command.add_option(flag, value, help)->type_name(form)->capture_default_str();
+}
+
+/// The flags that decide a platform's settings.
+void add_target_flags(CLI::App& command, Arguments& arguments) {
+  ingot::Options& options = arguments.options;
+  add_single(command, "-t,--target", options.target, "NAME", "auto, ref, cpu or cuda");
+  add_single(command, "--device", options.device, "N", "Which GPU");
+  add_single(command, "--tune", arguments.tune, "NAME", "none, quick or exhaustive");
+  add_single(command, "--replay", arguments.replay, "NAME",
+             "off, straight or all; by default, the platform's choice");
+  add_single(command, "--verify-replay", options.verify_replay, "TOLERANCE",
+             "Checks each recording against an eager run");
+}
+
 CLI::App& add_command(CLI::App& app, const char* name, const char* description, Arguments& arguments) {
   CLI::App& command = *app.add_subcommand(name, description);
   const auto single = [&](const char* flag, auto& value, const char* form, const char* help) {
-    return command.add_option(flag, value, help)->type_name(form)->capture_default_str();
+    return add_single(command, flag, value, form, help);
   };
   const auto repeated = [&](const char* flag, std::vector<std::string>& values, const char* form,
                             const char* help) {
@@ -24,16 +41,13 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* description, 
   repeated("-i,--input", arguments.inputs, "NAME=FILE", "A .npy file for an input; the others are generated");
   single("--seed", arguments.seed, "N", "For generated inputs");
   repeated("--shape", arguments.shapes, "NAME=SIZES", "Fixes an input or a symbol: x=1x3x224x224, batch=8");
-  single("-t,--target", options.target, "NAME", "auto, ref, cpu or cuda");
-  single("--device", options.device, "N", "Which GPU");
+  add_target_flags(command, arguments);
   single("--threads", options.threads, "N", "For CPU work; by default, one for each processor");
   single("-p,--precision", arguments.precision, "NAME", "fp32, tf32, fp16 or bf16");
   repeated("--keep-float", options.keep_float, "PATTERN", "Nodes that keep their precision: '/head/*'");
   repeated("--io-type", arguments.io_types, "NAME=TYPE", "A new type for an input or an output: x=float16");
   repeated("--output", options.outputs, "NAME", "A value of the model to return instead of its own outputs");
-  single("--tune", arguments.tune, "NAME", "none, quick or exhaustive");
   repeated("--kernels", arguments.kernels, "NAMES", "Any of portable, native and vendor")->delimiter(',');
-  single("--replay", arguments.replay, "NAME", "off, straight or all; by default, the platform's choice");
   single("--dump", arguments.dump_folder, "FOLDER", "Keeps the IR after each pass, and the kernels");
   return command;
 }
@@ -53,6 +67,9 @@ int main(int argc, char** argv) try {
   CLI::App& verify = add_command(app, "verify", "Compare a target's outputs with the reference's", arguments);
   verify.add_option("--tolerance", arguments.tolerance,
                     "The relative error allowed; by default, the precision's");
+  CLI::App& info =
+      *app.add_subcommand("info", "Show each target's device, and its settings with their reasons");
+  add_target_flags(info, arguments);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -60,6 +77,7 @@ int main(int argc, char** argv) try {
   }
 
   ingot::cli::add_installed_library_folders();
+  if (info.parsed()) ingot::cli::info(arguments);
   if (run.parsed()) ingot::cli::run(arguments);
   if (perf.parsed()) ingot::cli::perf(arguments);
   if (verify.parsed() && !ingot::cli::verify(arguments)) return exit_mismatch;

@@ -4,6 +4,7 @@
 #include "runtime/ref_target.h"
 #include "targets/cpu/cpu_target.h"
 #include "targets/cuda/cuda_target.h"
+#include "targets/gpu/settings.h"
 #include "targets/sim/sim_target.h"
 
 namespace ingot {
@@ -25,6 +26,15 @@ std::string describe_target(const std::string& target, int device) {
   const Options options = {.target = target, .device = device};
   Counters counters;
   return open_target(options, counters)->description();
+}
+
+std::vector<Setting> describe_settings(const Options& options) {
+  std::string platform = options.target;
+  if (!gpu::is_platform(platform)) {
+    Counters counters;
+    platform = open_target(options, counters)->name();
+  }
+  return gpu::is_platform(platform) ? gpu::explain_settings(platform, options) : std::vector<Setting>();
 }
 
 std::shared_ptr<Device> open_device(const std::string& target, int device) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "ingot/options.h"
+#include "ingot/program.h"
 #include "targets/gpu/candidate.h"
 
 namespace ingot::gpu {
@@ -30,11 +31,16 @@ struct Settings {
   std::function<int(const Step& step, std::span<const Candidate> candidates)> choose;
 };
 
+bool is_platform(std::string_view name);
+
 /// The defaults for a platform, such as "cuda" or "hip".
 Settings platform_settings(std::string_view platform);
 
 /// Those defaults, changed by the thread's SettingsOverrides and then by what `options` says explicitly.
 Settings resolve_settings(std::string_view platform, const Options& options);
+
+/// Those of them that users can set, each with the reason for its value.
+std::vector<ingot::Setting> explain_settings(std::string_view platform, const Options& options);
 
 /// While it lives, `change` is applied to the settings of each target that this thread opens. It is how tests
 /// and measurements reach what is not an option.
