@@ -4,6 +4,7 @@ project(ingot VERSION 0.1.0 LANGUAGES CXX)
 option(INGOT_TESTS "Build the tests, and the GPU simulator that they use" OFF)
 option(INGOT_PYTHON "Build the Python module" OFF)
 option(INGOT_QUICK_BUILD "Optimise only the folders that run per element or per request" OFF)
+option(INGOT_CHECK_THREADS "Build the code that requests run, and its tests, with ThreadSanitizer" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

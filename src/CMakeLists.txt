@@ -20,3 +20,22 @@ endif()
 ingot_folder(runtime hot)
 ingot_folder(quant cold)
 ingot_folder(api cold)
+
+if(INGOT_QUICK_BUILD)
+  # These run on every request, or on every new shape.
+  set_source_files_properties(targets/gpu/executable.cpp targets/gpu/bound_stage.cpp targets/gpu/gpu_device.cpp
+    targets/gpu/bound_launch.cpp targets/gpu/kernel_writer.cpp targets/gpu/stream_pool.cpp ir/dim.cpp plan/packing.cpp
+    targets/cuda/cuda_driver.cpp targets/cuda/graph_recording.cpp
+    PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
+  # These run once for each plan.
+  set_source_files_properties(runtime/inlining.cpp runtime/stacked_turns.cpp runtime/guarded_turns.cpp
+    PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O0)
+endif()
+
+if(INGOT_CHECK_THREADS)
+  # The compiler runs under one lock, and is left out.
+  file(GLOB checked_sources tensor/*.cpp runtime/*.cpp targets/gpu/*.cpp)
+  set_source_files_properties(${checked_sources} ir/dim.cpp plan/packing.cpp targets/cuda/cuda_driver.cpp
+    targets/cuda/graph_recording.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
+  target_link_options(ingot PUBLIC -fsanitize=thread -static-libtsan)
+endif()

@@ -9,6 +9,7 @@
 #include "runtime/program_impl.h"
 #include "runtime/results.h"
 #include "runtime/saved_program.h"
+#include "targets/gpu/gpu_device.h"
 
 namespace ingot {
 namespace runtime {
@@ -61,6 +62,7 @@ Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTar
       is_offline(engine.is_gpu() && !engine.device),
       plans(engine, model, inputs, options),
       buckets(options.batch_buckets, inputs, plans) {
+  if (auto* gpu = dynamic_cast<gpu::GpuDevice*>(engine.device.get())) streams = &gpu->streams();
   if (options.memory_limit) gate.emplace(*options.memory_limit);
   require_supported(*model, options);
 }
@@ -97,7 +99,10 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   const runtime::ThreadCount threads(engine.options.threads);
   const runtime::Values arguments = runtime::checked_arguments(inputs, request);
   const runtime::Delivery delivery(outputs, options.out, arguments.tensors);
-  runtime::Queue queue(engine, options.stream.value_or(0), delivery.is_all_on_host() && options.out.empty());
+  std::optional<gpu::StreamPool::Loan> loan;
+  if (streams != nullptr && !options.stream) loan.emplace(*streams);
+  runtime::Queue queue(engine, loan ? loan->stream() : options.stream.value_or(0),
+                       delivery.is_all_on_host() && options.out.empty());
   if (profile != nullptr) queue.start_profile(*profile);
   std::optional<runtime::MemoryGate::Pass> pass;
   if (gate) pass.emplace(*gate, working_bytes(arguments, queue));

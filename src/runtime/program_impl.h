@@ -9,6 +9,9 @@
 #include "runtime/plan_cache.h"
 
 namespace ingot {
+namespace gpu {
+class StreamPool;
+}
 
 struct Program::Impl {
   /// Checks the options against the model, and opens the target. Prepares no plan.
@@ -30,6 +33,8 @@ struct Program::Impl {
   runtime::PlanCache plans;
   runtime::Buckets buckets;
   std::optional<runtime::MemoryGate> gate;
+  /// The device's, if there is one.
+  gpu::StreamPool* streams = nullptr;
 };
 
 namespace runtime {

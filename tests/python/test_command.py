@@ -130,3 +130,34 @@ def test_asking_for_cuda_with_no_gpu_says_so():
     message = command("run", "layer.onnx", "-t", "cuda", status=2, CUDA_VISIBLE_DEVICES="")
     assert "cuda" in message.lower()
     assert "GPU" in message
+
+
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        (["-t", "cuda"], "replay +all +the default on CUDA"),
+        (["-t", "cuda:sm_90"], "replay +all +the default on CUDA"),
+        (["-t", "hip"], "replay +off +the default on ROCm.*crash"),
+        (["-t", "cuda", "--replay", "off"], "replay +off +set by the option"),
+        (["-t", "hip", "--replay", "straight"], "replay +straight +set by the option"),
+        (["-t", "hip", "--verify-replay", "0.5"], "verify_replay +within 0.5 +set by the option"),
+        ([], "(?s)^cpu: .*\ncuda: not available: .*GPU.*\nhip: "),
+    ],
+    ids=str,
+)
+def test_info_gives_each_setting_and_its_reason_without_a_gpu(words, line):
+    assert re.search(line, command("info", *words, CUDA_VISIBLE_DEVICES=""))
+
+
+def test_info_names_the_environment_and_refuses_an_unknown_target():
+    assert "set by INGOT_VERIFY_REPLAY" in command("info", "-t", "cuda", INGOT_VERIFY_REPLAY="1")
+    assert "'tpu'" in command("info", "-t", "tpu", status=2)
+
+
+@pytest.mark.parametrize("target", ["sim"], indirect=True)
+@pytest.mark.parametrize(("replay", "name"), [("off", "project.*activate"), ("all", "ingot replay")])
+def test_a_profiler_is_told_what_runs(target, replay, name):
+    """The simulator logs the ranges that CUDA's driver gives to NVTX."""
+    words = [COMMAND, "run", "layer.onnx", "-t", target, "--shape", "batch=5", "--replay", replay]
+    done = subprocess.run(words, env=os.environ | {"INGOT_LOG": "debug"}, capture_output=True, text=True)
+    assert re.search(f"range: {name}", done.stderr), done.stderr

@@ -39,6 +39,21 @@ def test_many_shapes_share_few_plans(target):
     assert pair.stat("lowerings") <= 3
 
 
+@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+def test_a_growing_cache_patches_one_recording(target):
+    layers = " ".join(f"m{i} = MatMul(h{i}, w) h{i + 1} = Tanh(m{i})" for i in range(6))
+    pair = Pair(
+        f"""g (float[1, 8] h0, float[8, 8] w, float[past, 8] cache) => (y, grown) <int64[1] rows = {{0}}> {{
+            {layers} grown = Concat<axis = 0>(cache, h6) y = ReduceMax(grown, rows) }}""",
+        target,
+    )
+    for token, past in enumerate([*range(2, 12), 70, 3, 3, 40]):
+        if token == 6:
+            before = pair.program.stats()
+        pair.check(h0=floats(1, 8, seed=token), w=floats(8, 8), cache=floats(past, 8))
+    assert pair.program.stats() == before | {"replays": before["replays"] + 8, "uploads": 14}
+
+
 def test_an_empty_axis_has_a_plan_of_its_own(target):
     pair = Pair("g (float[n, 3] x, float[m, 3] z) => (y) { j = Concat<axis = 0>(x, z) y = Relu(j) }", target)
     for n, m in [(2, 3), (0, 3), (0, 0), (4, 1)]:

@@ -1,8 +1,12 @@
 import pathlib
 import pickle
+import signal
 import struct
+import subprocess
+import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import ingot
@@ -74,6 +78,32 @@ def test_saving_replaces_a_file_without_writing_into_it(tmp_path):
     np.testing.assert_array_equal(ingot.load(path).run(REQUEST)["y"], ANSWER)
 
 
+def test_a_process_killed_while_saving_leaves_the_old_file_whole(tmp_path):
+    path = tmp_path / "program.ingot"
+    path.write_bytes(FORMAT_1.read_bytes())
+    # The system kills a process at the moment that a file of its passes this size.
+    script = """import ingot, resource, signal, sys
+program = ingot.load(sys.argv[1])
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+program.save(sys.argv[1])"""
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGXFSZ
+    assert path.read_bytes() == FORMAT_1.read_bytes()
+
+
+@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+def test_processes_share_a_cache(target, tmp_path, monkeypatch):
+    onnx.save(parse("g (float[2] x) => (y) { y = Neg(x) }"), tmp_path / "model.onnx")
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path / "cache"))
+    script = """import ingot, numpy, sys
+y = ingot.compile(*sys.argv[1:]).run({"x": numpy.float32([1, 2])})["y"]
+assert numpy.asarray(y).tolist() == [-1, -2]"""
+    words = [sys.executable, "-c", script, tmp_path / "model.onnx", target]
+    assert [process.wait() for process in [subprocess.Popen(words) for _ in range(3)]] == [0, 0, 0]
+    assert ingot.compile(tmp_path / "model.onnx", target).stats()["kernels_compiled"] == 0
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ingot.FileError, match="absent"):
         ingot.load(tmp_path / "absent")
@@ -85,6 +115,6 @@ def test_verify_replay_is_saved_and_adds_an_eager_run(target, verify_replay):
     model = parse("g (float[3] x) => (y) { y = Neg(x) }")
     program = pickle.loads(pickle.dumps(ingot.compile(model, target, verify_replay=verify_replay)))
     np.testing.assert_array_equal(program.run({"x": floats(3)})["y"], -floats(3))
-    assert (program.stats()["launches"], program.stats()["replays"]) == (bool(verify_replay), 1)
+    assert (program.stats()["launches"], program.stats()["replays"]) == ((1, 2) if verify_replay else (0, 1))
     with pytest.raises(ingot.OptionError, match="verify_replay is -1"):
         ingot.compile(model, target, verify_replay=-1)

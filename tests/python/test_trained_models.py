@@ -55,3 +55,15 @@ def test_resnet18_in_fp16_labels_photographs_as_onnxruntime_does(target, shapes)
     assert relative_error(logits, expected) < 3e-3
     assert logits[0].argmax() in CATS
     assert logits[1].argmax() == ESPRESSO
+
+
+@fast_targets
+def test_bert_and_resnet50_pad_to_a_bucket(target):
+    ids = np.random.default_rng(0).integers(1000, 30000, (3, 9))
+    text = {"input_ids": ids, "attention_mask": np.tri(3, 9, 5, np.int64), "token_type_ids": 0 * ids}
+    images = {"image": trained_models.photographs()[:3]}
+    for model, inputs in ((trained_models.minilm(), text), (trained_models.resnet50(), images)):
+        program = ingot.compile(model, target, batch_buckets=[4])
+        (output,), (expected,) = program.run(inputs).values(), onnxruntime_outputs(model, inputs).values()
+        assert relative_error(output, expected) < 1e-4
+        assert program.stats()["padded"] == 1

@@ -1,5 +1,7 @@
 #include "targets/cuda/cuda_driver.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include "base/check.h"
 #include "base/log.h"
 #include "targets/cuda/chips.h"
@@ -145,10 +147,13 @@ void CudaDriver::fill(void* data, std::uint8_t value, std::int64_t bytes, Stream
   check(api_.cuMemsetD8Async(as_device_pointer(data), value, bytes, as_cuda(stream)), "filling memory");
 }
 
-Stream CudaDriver::create_stream() {
+Stream CudaDriver::create_stream() { return create_stream_with(CU_STREAM_NON_BLOCKING); }
+Stream CudaDriver::create_ordered_stream() { return create_stream_with(CU_STREAM_DEFAULT); }
+
+Stream CudaDriver::create_stream_with(unsigned flags) {
   const gpu::OnDevice scope(*this);
   CUstream stream = nullptr;
-  check(api_.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a stream");
+  check(api_.cuStreamCreate(&stream, flags), "creating a stream");
   return reinterpret_cast<Stream>(stream);
 }
 
@@ -228,5 +233,8 @@ void CudaDriver::launch(const gpu::KernelStart& kernel, Stream stream, bool depe
 }
 
 std::unique_ptr<gpu::Recording> CudaDriver::begin_recording() { return make_graph_recording(*this); }
+
+void CudaDriver::begin_range(const char* name) { nvtxRangePushA(name); }
+void CudaDriver::end_range() noexcept { nvtxRangePop(); }
 
 }  // namespace ingot::cuda

@@ -32,6 +32,7 @@ class CudaDriver final : public gpu::Driver {
   void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) override;
 
   Stream create_stream() override;
+  Stream create_ordered_stream() override;
   void destroy_stream(Stream stream) noexcept override;
   void synchronize(Stream stream) override;
   void drain() noexcept override;
@@ -40,12 +41,16 @@ class CudaDriver final : public gpu::Driver {
   std::unique_ptr<gpu::Function> load(const std::string& code, const std::string& symbol) override;
   void launch(const gpu::KernelStart& kernel, Stream stream, bool dependent) override;
   std::unique_ptr<gpu::Recording> begin_recording() override;
+  void begin_range(const char* name) override;
+  void end_range() noexcept override;
 
   /// Held while a stream is captured, and by whatever waits for the whole device, which would break the
   /// capture.
   std::recursive_mutex& capture_mutex() { return capture_mutex_; }
 
  private:
+  Stream create_stream_with(unsigned flags);
+
   const Api& api_;
   int ordinal_;
   CUcontext context_ = nullptr;

@@ -103,6 +103,13 @@ void BoundLaunch::write_addresses(int buffer) {
 
 void BoundLaunch::follow(int buffer) { write_addresses(buffer); }
 
+bool BoundLaunch::resize() {
+  BoundLaunch resized(*ready_, *placement_);
+  if (resized.start_ == start_) return false;
+  start_ = std::move(resized.start_);
+  return true;
+}
+
 void BoundLaunch::launch(Driver& driver, Stream stream, bool dependent) const {
   if (is_kernel()) return driver.launch(start_, stream, dependent);
   std::get<LibraryCall>(ready_->launch).run(placement_->addresses, placement_->bindings, stream);

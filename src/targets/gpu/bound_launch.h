@@ -47,6 +47,8 @@ class BoundLaunch {
 
   /// Takes up the placement's new address for one buffer.
   void follow(int buffer);
+  /// Takes up the placement's new sizes and addresses. Returns whether the launch has changed.
+  bool resize();
   void launch(Driver& driver, Stream stream, bool dependent) const;
   void record(Recording& recording, std::span<const int> after, bool dependent) const;
 

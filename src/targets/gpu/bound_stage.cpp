@@ -14,6 +14,9 @@ namespace {
 constexpr std::uint8_t poison = 0xff;
 /// Of a Packing's offsets too.
 constexpr std::int64_t placement_alignment = 256;
+/// A layout that has had room for this many sizes in a row is likely to last long enough to repay a
+/// recording.
+constexpr int resizes_before_recording = 4;
 
 std::uintptr_t address_in(const Call& call, const CompiledStage::Port& port) {
   return reinterpret_cast<std::uintptr_t>((port.is_output ? call.outputs : call.inputs)[port.number].data());
@@ -27,7 +30,7 @@ void raise_to(std::atomic<std::int64_t>& counter, std::int64_t value) {
 }  // namespace
 
 Layout::Layout(const CompiledStage& stage, Bindings bindings)
-    : scratch(pack_scratch(*stage.schedule, bindings)) {
+    : bindings(bindings.begin(), bindings.end()), scratch(pack_scratch(*stage.schedule, bindings)) {
   for (const int buffer : stage.counters) {
     counters_offsets.push_back(counters_bytes);
     counters_bytes += round_up(stage.schedule->buffers[buffer].bytes.evaluate(bindings), placement_alignment);
@@ -102,9 +105,30 @@ void BoundStage::follow_ports(const Call& call) {
     placement_.addresses[port.buffer] = address;
     for (const int user : port.users) {
       if (user < std::ssize(launches_)) launches_[user].follow(port.buffer);
-      if (recording_ && std::find(moved_.begin(), moved_.end(), user) == moved_.end()) moved_.push_back(user);
+      note_change(user);
     }
   }
+}
+
+void BoundStage::note_change(int launch) {
+  if (recording_ && std::find(changed_.begin(), changed_.end(), launch) == changed_.end())
+    changed_.push_back(launch);
+}
+
+bool BoundStage::can_resize_within(const Layout& layout) const {
+  // Isolated buffers have no room to spare.
+  return stage_.patches_sizes && layout_.get() == &layout &&
+         (layout.rooms.empty() || !stage_.session->settings.isolate_buffers);
+}
+
+void BoundStage::resize(const Call& call) {
+  placement_.bindings.assign(call.bindings.begin(), call.bindings.end());
+  for (const CompiledStage::Port& port : stage_.ports)
+    placement_.addresses[port.buffer] = address_in(call, port);
+  for (int i = 0; i < std::ssize(launches_); ++i) {
+    if (launches_[i].resize()) note_change(i);
+  }
+  if (runs_until_recording_ == 0 && ++resizes_ < resizes_before_recording) runs_until_recording_ = 1;
 }
 
 void BoundStage::poison_scratch(Stream stream) {
@@ -131,6 +155,7 @@ void BoundStage::run_eagerly(Stream stream) {
   const bool dependent_launch = stage_.session->uses_dependent_launch();
   // At new sizes, each step is bound while the device runs those before it.
   for (std::size_t step = 1; step < stage_.first_launch.size(); ++step) {
+    const NamedRange range(stage_.driver(), stage_.schedule->steps[step - 1].name.c_str());
     bind_launches(stage_.first_launch[step]);
     for (int i = stage_.first_launch[step - 1]; i < stage_.first_launch[step]; ++i) {
       launches_[i].launch(stage_.driver(), stream,
@@ -141,8 +166,9 @@ void BoundStage::run_eagerly(Stream stream) {
 }
 
 void BoundStage::replay(Stream stream) {
-  for (const int launch : moved_) recording_->update(launch, launches_[launch].kernel_start());
-  moved_.clear();
+  const NamedRange range(stage_.driver(), "ingot replay");
+  for (const int launch : changed_) recording_->update(launch, launches_[launch].kernel_start());
+  changed_.clear();
   recording_->launch(stream);
   ++stage_.session->counters.replays;
 }
@@ -175,8 +201,9 @@ void BoundStage::record() {
   const Session& session = *stage_.session;
   const std::vector<int>& first_launch = stage_.first_launch;
   std::vector<std::vector<int>> waits;
+  // At the layout's own sizes, so that the order holds for all that fit in it.
   if (session.settings.side_by_side)
-    waits = step_dependencies(*stage_.schedule, layout_->scratch, placement_.bindings);
+    waits = step_dependencies(*stage_.schedule, layout_->scratch, layout_->bindings);
 
   std::unique_ptr<Recording> recording = stage_.driver().begin_recording();
   for (std::size_t step = 0; step + 1 < first_launch.size(); ++step) {

@@ -24,6 +24,8 @@ struct Layout {
   /// again.
   bool has_room_for(const Schedule& schedule, Bindings bindings) const;
 
+  /// The sizes that it was packed for.
+  std::vector<std::int64_t> bindings;
   Packing scratch;
   /// In the order of `CompiledStage::counters`.
   std::vector<std::int64_t> counters_offsets;
@@ -46,6 +48,12 @@ class BoundStage {
                       placement_.bindings.end());
   }
 
+  /// Whether `resize` can take it to sizes that fit this layout.
+  bool can_resize_within(const Layout& layout) const;
+  /// Keeps the recording, and patches what the call's sizes change. If it throws, the stage is of no more
+  /// use.
+  void resize(const Call& call);
+
   void run(const Call& call);
   std::vector<StepProfile> profile(const Call& call);
 
@@ -55,6 +63,7 @@ class BoundStage {
   /// Works out the arguments of the launches before `end`, where they are not yet.
   void bind_launches(std::size_t end);
   void follow_ports(const Call& call);
+  void note_change(int launch);
   void record();
   void try_recording(const Call& call);
   void run_eagerly(Stream stream);
@@ -69,10 +78,11 @@ class BoundStage {
   std::vector<Allocation> isolated_counters_;
   std::vector<BoundLaunch> launches_;
   /// The launches whose arguments have changed since the recording last saw them.
-  std::vector<int> moved_;
+  std::vector<int> changed_;
   std::unique_ptr<Recording> recording_;
   /// How many more eager runs come before the recording is made. Negative once none is to be made.
   int runs_until_recording_;
+  int resizes_ = 0;
 };
 
 }  // namespace ingot::gpu

@@ -1,5 +1,6 @@
 #include "targets/gpu/compiled_stage.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -43,6 +44,18 @@ std::map<int, std::vector<int>> users_of_buffers(const std::vector<ReadyLaunch>&
   return users;
 }
 
+/// A recorded library call cannot be patched, and a kernel's patch costs about half of its launch.
+bool suits_patching(const CompiledStage& stage) {
+  std::size_t symbolic = 0;
+  for (const ReadyLaunch& launch : stage.launches) {
+    const auto is_fixed = [&](int buffer) { return stage.schedule->buffers[buffer].bytes.is_constant(); };
+    if (std::ranges::all_of(launch.buffers(), is_fixed)) continue;
+    if (launch.kernel() == nullptr) return false;
+    ++symbolic;
+  }
+  return symbolic > 0 && 2 * symbolic <= stage.launches.size();
+}
+
 void upload_constants(CompiledStage& stage, const std::vector<int>& numbers) {
   std::vector<Buffer>& buffers = stage.schedule->buffers;
   Session& session = *stage.session;
@@ -84,6 +97,7 @@ CompiledStage::CompiledStage(std::shared_ptr<Session> its_session, std::unique_p
       ports.push_back({number, buffer.kind == Buffer::Kind::output, buffer.port, users});
     }
   }
+  patches_sizes = suits_patching(*this);
   upload_constants(*this, used_constants);
 }
 

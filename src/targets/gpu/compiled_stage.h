@@ -38,6 +38,9 @@ struct CompiledStage {
   int symbol_count = 0;
   /// Whether no buffer's size depends on a symbol.
   bool is_static = true;
+  /// Whether so few launches depend on the sizes, as in a decoder whose cache grows, that patching them in
+  /// one recording is quicker than starting them all.
+  bool patches_sizes = false;
 };
 
 }  // namespace ingot::gpu

@@ -39,6 +39,7 @@ struct KernelStart {
   /// Storage for the kernel's `Arguments`, at their strictest alignment.
   struct alignas(64) Line {
     std::array<std::byte, 64> bytes;
+    bool operator==(const Line&) const = default;
   };
 
   const Function* function = nullptr;
@@ -47,6 +48,8 @@ struct KernelStart {
   int shared_bytes = 0;
   int cluster = 1;
   std::vector<Line> arguments;
+
+  bool operator==(const KernelStart&) const = default;
 };
 
 /// A dependency graph of launches that starts as one. Building it runs nothing and touches no data.
@@ -61,7 +64,7 @@ class Recording {
   virtual void add_call(const std::function<void(Stream)>& call, std::span<const int> after) = 0;
   virtual void finish() = 0;
 
-  /// Gives a finished recording's kernel new arguments. Launches that are already queued keep the old ones.
+  /// Gives a finished recording's kernel a new grid and arguments. Queued launches keep the old ones.
   virtual void update(int node, const KernelStart& kernel) = 0;
   virtual void launch(Stream stream) = 0;
 };
@@ -101,6 +104,9 @@ class Driver {
 
   /// A stream that does not wait for the default one.
   virtual Stream create_stream() = 0;
+  /// A stream that waits for the default one and is waited for by it, but not for others of its kind. Where
+  /// there are none such, the default stream.
+  virtual Stream create_ordered_stream() { return 0; }
   virtual void destroy_stream(Stream stream) noexcept = 0;
   virtual void synchronize(Stream stream) = 0;
   /// Waits for every stream. A failure is left for the next call to report.
@@ -112,6 +118,22 @@ class Driver {
   /// A `dependent` kernel may start while the kernel before it finishes.
   virtual void launch(const KernelStart& kernel, Stream stream, bool dependent) = 0;
   virtual std::unique_ptr<Recording> begin_recording() = 0;
+
+  /// Names what this thread queues until `end_range`, for the platform's profiler. Ranges nest.
+  virtual void begin_range(const char* /*name*/) {}
+  virtual void end_range() noexcept {}
+};
+
+/// A profiler's range for a scope.
+class NamedRange {
+ public:
+  NamedRange(Driver& driver, const char* name) : driver_(driver) { driver.begin_range(name); }
+  NamedRange(const NamedRange&) = delete;
+  NamedRange& operator=(const NamedRange&) = delete;
+  ~NamedRange() { driver_.end_range(); }
+
+ private:
+  Driver& driver_;
 };
 
 /// Makes a driver's GPU the thread's own for a scope.

@@ -57,10 +57,11 @@ class Context {
     if (const auto found = std::find_if(bound_.begin(), bound_.end(), serves); found != bound_.end()) {
       return bound_.splice(bound_.begin(), bound_, found);
     }
+    const bool has_room = layout_ && layout_->has_room_for(*stage_.schedule, call.bindings);
+    if (has_room && !bound_.empty() && bound_.front().can_resize_within(*layout_)) return resize_front(call);
     // Put back only once its memory exists, or running out of memory once would fail every later request.
     std::shared_ptr<const Layout> layout = std::move(layout_);
-    if (!layout || !layout->has_room_for(*stage_.schedule, call.bindings))
-      layout = std::make_shared<Layout>(stage_, call.bindings);
+    if (!has_room) layout = std::make_shared<Layout>(stage_, call.bindings);
     if (!stage_.session->settings.isolate_buffers) {
       grow(workspace_.scratch, workspace_.scratch_bytes, layout->scratch.bytes);
       if (grow(workspace_.counters, workspace_.counters_bytes, layout->counters_bytes)) {
@@ -70,6 +71,11 @@ class Context {
     layout_ = std::move(layout);
     bound_.emplace_front(stage_, layout_, workspace_, call);
     if (bound_.size() > most_bound_stages) bound_.pop_back();
+  }
+
+  void resize_front(const Call& call) try { bound_.front().resize(call); } catch (...) {
+    bound_.pop_front();
+    throw;
   }
 
   /// Returns whether the memory is new. All that was bound to the old goes with it, so there is room to spare

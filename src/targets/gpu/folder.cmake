@@ -9,9 +9,3 @@ add_custom_command(OUTPUT ${embedded}
   VERBATIM)
 target_sources(${target} PRIVATE ${embedded})
 set_source_files_properties(${embedded} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-if(INGOT_QUICK_BUILD)
-  # These run on every request, or on every new shape.
-  set_source_files_properties(targets/gpu/executable.cpp targets/gpu/bound_stage.cpp targets/gpu/gpu_device.cpp
-    targets/gpu/bound_launch.cpp ir/dim.cpp
-    PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
-endif()

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "targets/gpu/driver.h"
+#include "targets/gpu/stream_pool.h"
 #include "tensor/device.h"
 
 namespace ingot::gpu {
@@ -26,6 +26,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   ~GpuDevice() override;
 
   Driver& driver() const { return *driver_; }
+  StreamPool& streams() { return streams_; }
 
   std::string platform() const override { return driver_->platform(); }
   int ordinal() const override { return driver_->ordinal(); }
@@ -59,6 +60,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   void hold_until_synchronized(const Tensor& pinned, Stream stream);
 
   std::shared_ptr<Driver> driver_;
+  StreamPool streams_{*driver_};
   /// False where freed memory should become invalid at once, so that stale pointers show.
   bool recycles_;
 

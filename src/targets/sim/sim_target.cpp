@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "targets/gpu/gpu_target.h"
 #include "targets/sim/processor.h"
 
@@ -132,6 +133,7 @@ class SimDriver final : public gpu::Driver {
   }
 
   Stream create_stream() override { return ++streams_; }
+  Stream create_ordered_stream() override { return ++streams_; }
   void destroy_stream(Stream /*stream*/) noexcept override {}
   void synchronize(Stream /*stream*/) override {}
   void drain() noexcept override {}
@@ -152,6 +154,10 @@ class SimDriver final : public gpu::Driver {
   }
 
   std::unique_ptr<gpu::Recording> begin_recording() override { return std::make_unique<SimRecording>(*this); }
+
+  void begin_range(const char* name) override {
+    log_at(LogLevel::debug, "range: {}", std::string_view(name));
+  }
 
  private:
   std::shared_ptr<const gpu::Toolchain> toolchain_;

@@ -1,0 +1,26 @@
+#include "targets/gpu/stream_pool.h"
+
+namespace ingot::gpu {
+
+StreamPool::~StreamPool() {
+  for (const Stream stream : idle_) driver_.destroy_stream(stream);
+}
+
+StreamPool::Loan::Loan(StreamPool& pool) : pool_(pool) {
+  const std::lock_guard lock(pool.mutex_);
+  if (pool.loans_ > 0 && pool.idle_.empty()) {
+    stream_ = pool.driver_.create_ordered_stream();
+  } else if (pool.loans_ > 0) {
+    stream_ = pool.idle_.back();
+    pool.idle_.pop_back();
+  }
+  ++pool.loans_;
+}
+
+StreamPool::Loan::~Loan() {
+  const std::lock_guard lock(pool_.mutex_);
+  --pool_.loans_;
+  if (stream_ != 0) pool_.idle_.push_back(stream_);
+}
+
+}  // namespace ingot::gpu

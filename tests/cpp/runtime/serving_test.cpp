@@ -1,0 +1,117 @@
+// Whole Programs on a GPU, or else on the simulator.
+#include <gtest/gtest.h>
+#include <malloc.h>
+
+#include <cstdlib>
+#include <list>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include "ingot/error.h"
+#include "runtime/models.h"
+#include "runtime/saved_program.h"
+#include "support/targets.h"
+#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/settings.h"
+
+namespace ingot::testing {
+namespace {
+
+class Serving : public ::testing::Test {
+ protected:
+  Options options = options_for(available_gpu_targets().front());
+  const std::shared_ptr<Device> device = open_device(options.target);
+  gpu::GpuDevice& gpu = static_cast<gpu::GpuDevice&>(*device);
+};
+
+/// Adds its largest running sum to x, in steps that need scratch.
+Model plus_total() {
+  Model model = model_of({vector_input("x")}, {"y"},
+                         {node("CumSum", {"x", "axis"}, "sums"), node("ReduceMax", {"sums"}, "total"),
+                          node("Add", {"x", "total"}, "y")});
+  model.graph.initializers["axis"] = scalar(0);
+  return model;
+}
+
+std::int64_t heap_bytes() {
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
+}
+
+TEST_F(Serving, EightThreadsGetRightAnswersInFlatMemory) {
+  constexpr int threads = 8;
+  const bool is_slow = std::getenv("INGOT_TEST_SLOW") != nullptr;
+  const gpu::SettingsOverride override([](gpu::Settings& settings) { settings.isolate_buffers = false; });
+  const Program program = compile(plus_total(), options);
+  // Host inputs, device inputs, and device inputs on a stream of the caller's take turns.
+  const auto serve = [&](int thread, int requests, Stream own) {
+    for (int request = 0; request < requests; ++request) {
+      const int length = 1 + (thread + request) % 7;
+      const double value = thread * 1000 + request % 1000;
+      Tensor x = row(Doubles(length, value));
+      RunOptions run;
+      if (request % 3 == 2) run.stream = own;
+      if (request % 3 > 0) {
+        const Tensor placed = device->allocate(x.dtype(), x.shape(), Memory::device, own);
+        device->copy(std::exchange(x, placed), placed, own);
+        device->synchronize(own);
+      }
+      const Outputs outputs = program.run({{"x", x}}, run);
+      device->synchronize(own);
+      ASSERT_EQ(output(outputs).to_doubles(), Doubles(length, value * (length + 1)));
+    }
+  };
+  std::list<gpu::OwnedStream> streams;
+  while (streams.size() < threads) streams.emplace_back(gpu.driver());
+  const auto serve_all = [&](int requests) {
+    std::vector<std::jthread> clients;
+    for (const Stream own : streams) clients.emplace_back(serve, clients.size(), requests, own);
+  };
+  serve_all(is_slow ? 2500 : 60);
+  EXPECT_LE(program.stats().at("lowerings"), 2);
+  if (!is_slow) return;
+  const std::int64_t before = heap_bytes();
+  serve_all(12500);
+  EXPECT_LT(heap_bytes() - before, 2 << 20) << "the smallest leak in each request would be 3 MB";
+}
+
+TEST_F(Serving, RequestsInFlightTogetherGetStreamsOfTheirOwn) {
+  const gpu::StreamPool::Loan alone(gpu.streams());
+  const gpu::StreamPool::Loan second(gpu.streams());
+  const Stream third = gpu::StreamPool::Loan(gpu.streams()).stream();
+  EXPECT_EQ(alone.stream(), 0);
+  EXPECT_EQ(std::set({alone.stream(), second.stream(), third}).size(), 3);
+  EXPECT_EQ(gpu::StreamPool::Loan(gpu.streams()).stream(), third);
+}
+
+TEST_F(Serving, RunningOutOfDeviceMemoryLeavesTheProgramUsable) {
+  Model model = model_of({vector_input("x"), {"shape", DType::i64, {{DeclaredDim{2}}}}}, {"y"},
+                         {node("Expand", {"x", "shape"}, "y")});
+  const Program program = compile(model, options);
+  const auto repeated = [&](double rows) {
+    return output(program.run({{"x", row({1, 2})}, {"shape", row({rows, 2}, DType::i64)}})).to_doubles();
+  };
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_THROW(repeated(1e11), OutOfMemoryError);
+    EXPECT_EQ(repeated(2), (Doubles{1, 2, 1, 2}));
+  }
+}
+
+TEST_F(Serving, ASavedDefaultIsResolvedAfreshAndASavedOptionIsKept) {
+  const Model model = model_of({{"x", DType::f32, {{DeclaredDim{1}}}}}, {"y"}, {node("Neg", {"x"}, "y")});
+  for (const std::optional<Replay> replay : {std::optional<Replay>(), std::optional(Replay::all)}) {
+    const std::string saved = compile(model, {.target = "cuda:sm_90", .replay = replay}).serialize();
+    Options elsewhere = runtime::decode(saved, "the data").options;
+    elsewhere.target = "hip";
+    EXPECT_EQ(describe_settings(elsewhere).at(0).value, replay ? "all" : "off");
+
+    const gpu::SettingsOverride as_on_rocm([](gpu::Settings& settings) { settings.replay = Replay::off; });
+    const Program loaded = deserialize(saved, options.target);
+    EXPECT_EQ(output(loaded.run({{"x", row({3})}})).to_doubles(), Doubles{-3});
+    EXPECT_EQ(loaded.stats().at("replays"), replay ? 1 : 0);
+  }
+}
+
+}  // namespace
+}  // namespace ingot::testing
