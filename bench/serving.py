@@ -1,6 +1,6 @@
 """Times what a server leans on: loops, changing shapes, a growing KV cache, loading, and many threads.
 
-python bench/serving.py loop shapes decoder load threads
+python bench/serving.py request loop shapes decoder load threads
 """
 
 import argparse
@@ -9,7 +9,7 @@ import pathlib
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -61,9 +61,44 @@ def transformer(layers: int, is_decoder: bool) -> onnx.ModelProto:
         <int64[4] split = {{0, 0, {HEADS}, {HEAD_SIZE}}}, int64[3] join = {{0, 0, {WIDTH}}},
          float scale = {{0.125}}> {{
         h0 = Gather(table, ids) {nodes} last = LayerNormalization(h{layers}, gain, shift) {head} }}""")
+    return with_weights(model, matrices)
+
+
+def resnet50() -> onnx.ModelProto:
+    """With random weights, and batch norms left for the compiler to fold."""
+    nodes, weights = [], {"head": (2048, 1000)}
+
+    def conv(x: str, inputs: int, outputs: int, size: int, stride: int = 1) -> str:
+        y = f"c{len(nodes)}"
+        weights.update({f"{y}w": (outputs, inputs, size, size), f"gain{outputs}": (outputs,)})
+        window = f"strides = {[stride] * 2}, pads = {[size // 2] * 4}"
+        statistics = ", ".join([f"gain{outputs}"] * 4)
+        nodes.append(f"{y}raw = Conv<{window}>({x}, {y}w) {y} = BatchNormalization({y}raw, {statistics})")
+        return y
+
+    def apply(operator: str, *operands: str) -> str:
+        nodes.append(f"v{len(nodes)} = {operator}({', '.join(operands)})")
+        return f"v{len(nodes) - 1}"
+
+    x, channels = apply("Relu", conv("image", 3, 64, 7, 2)), 64
+    x = apply("MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>", x)
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            stride = 2 if block == 0 and width > 64 else 1
+            y = apply("Relu", conv(x, channels, width, 1))
+            y = conv(apply("Relu", conv(y, width, width, 3, stride)), width, 4 * width, 1)
+            shortcut = x if block else conv(x, channels, 4 * width, 1, stride)
+            x, channels = apply("Relu", apply("Add", y, shortcut)), 4 * width
+    y = apply("MatMul", apply("Flatten", apply("GlobalAveragePool", x)), "head")
+    graph = f"g (float[1, 3, 224, 224] image) => ({y}) {{ {' '.join(nodes)} }}"
+    return with_weights(onnx.parser.parse_model(f"{HEADER} {graph}"), weights)
+
+
+def with_weights(model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> onnx.ModelProto:
     noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.03
-    for name, shape in matrices.items():
-        values = np.resize(noise, shape) + np.float32(name == "gain")
+    # Each starts at its own place in the noise, or equal weights would be stored and read once.
+    for number, (name, shape) in enumerate(shapes.items()):
+        values = np.resize(np.roll(noise, number), shape) + np.float32(name.startswith("gain"))
         model.graph.initializer.append(numpy_helper.from_array(values, name))
     return model
 
@@ -80,6 +115,12 @@ def steady(program: ingot.Program, inputs: dict[str, Any], runs: int = 30) -> fl
 
 def placed(array: np.typing.NDArray[Any], target: str) -> Any:
     return array if target in ("ref", "cpu") else ingot.to_device(array, target)
+
+
+def time_request(target: str, layers: int) -> None:
+    model = onnx.parser.parse_model(f"{HEADER} g (float[256] x) => (y) {{ y = Relu(x) }}")
+    inputs = {"x": placed(np.ones(256, np.float32), target)}
+    print(f"request: {1e3 * steady(ingot.compile(model, target), inputs, 5000):.1f} us for one kernel")
 
 
 def time_loop(target: str, layers: int) -> None:
@@ -101,12 +142,12 @@ def time_shapes(target: str, layers: int) -> None:
         return {"ids": placed(np.ones((batch, length), np.int64), target)}
 
     extras = []
-    for number in np.random.default_rng(0).permutation(8 * 128)[:200]:
-        inputs = request(1 + number % 8, 1 + number // 8)
+    for number in np.random.default_rng(0).permutation(32 * 128)[:200]:
+        inputs = request(1 + number % 32, 1 + number // 32)
         extras.append(milliseconds(partial(program.run, inputs)) - steady(program, inputs, 4))
     print(
         f"shapes: {program.stats()['lowerings']} lowerings for {len(extras)} shapes; a new one costs "
-        f"{statistics.median(extras):.2f} ms extra (median), {max(extras):.1f} at most"
+        f"{statistics.median(extras):.2f} ms extra (median), {np.quantile(extras, 0.9):.2f} (90th percentile)"
     )
     for shape in ([1, 128], [32, 128]):
         static = ingot.compile(model, target, precision="fp16", shapes={"ids": shape})
@@ -134,15 +175,17 @@ def time_decoder(target: str, layers: int) -> None:
 
 
 def time_load(target: str, layers: int) -> None:
-    program = ingot.compile(transformer(layers, False), target, precision="fp16", shapes={"ids": [1, 128]})
+    program = ingot.compile(resnet50(), target, precision="fp16")
     with tempfile.TemporaryDirectory() as folder:
         file = pathlib.Path(folder, "saved.ingot")
         program.save(file)
         os.environ["INGOT_CACHE_DIR"] = folder
         start = time.perf_counter()
         loaded = ingot.load(file)
+        loaded.run({"image": np.zeros((1, 3, 224, 224), np.float32)})
         print(
             f"load: {file.stat().st_size >> 20} MiB in {time.perf_counter() - start:.2f} s with no cache, "
+            "its first request included, "
             f"compiling {loaded.stats()['kernels_compiled']} kernels"
         )
 
@@ -173,6 +216,7 @@ def time_threads(target: str, layers: int) -> None:
 
 
 PARTS = {
+    "request": time_request,
     "loop": time_loop,
     "shapes": time_shapes,
     "decoder": time_decoder,
