@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ingot/error.h"
+#include "ingot/linalg.h"
 #include "ingot/log.h"
 #include "ingot/model.h"
 #include "ingot/options.h"

@@ -66,6 +66,7 @@ void bind_tensor(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_quantize(nb::module_& module);
+void bind_linalg(nb::module_& module);
 void bind_migraphx(nb::module_& module);
 
 }  // namespace ingot::python

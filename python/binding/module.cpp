@@ -67,6 +67,7 @@ NB_MODULE(_core, module) {
   bind_program(module);
   bind_compile(module);
   bind_quantize(module);
+  bind_linalg(module);
   bind_migraphx(module);
   module.def("describe_target", describe_target, "target"_a = "auto", "device"_a = 0,
              nb::call_guard<nb::gil_scoped_release>(),

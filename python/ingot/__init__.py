@@ -1,6 +1,6 @@
 """Ingot compiles a trained model into a program that runs fast on a GPU or a CPU."""
 
-from ingot import _setup
+from ingot import _setup, linalg
 from ingot._compile import compile, load, read_onnx
 from ingot._core import Model, Program, Tensor, describe_target, supported_operators, to_device
 from ingot._errors import (
@@ -38,6 +38,7 @@ __all__ = [
     "ValueInfo",
     "compile",
     "describe_target",
+    "linalg",
     "load",
     "quantize",
     "read_onnx",

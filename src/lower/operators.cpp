@@ -18,6 +18,7 @@ const OperatorTable& operator_table() {
     add_einsum(all);
     add_gguf(all);
     add_indexing(all);
+    add_linalg(all);
     add_matrix(all);
     add_microsoft_attention(all);
     add_n_grams(all);

@@ -39,6 +39,7 @@ void add_creation(OperatorTable& table);
 void add_einsum(OperatorTable& table);
 void add_gguf(OperatorTable& table);
 void add_indexing(OperatorTable& table);
+void add_linalg(OperatorTable& table);
 void add_matrix(OperatorTable& table);
 void add_microsoft_attention(OperatorTable& table);
 void add_n_grams(OperatorTable& table);

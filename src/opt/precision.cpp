@@ -34,9 +34,13 @@ bool absorbs_error(const Node& node) {
   return is_product(node) || node.as<op::Normalize>() || node.as<op::Quantize>();
 }
 
+bool solves_system(const Node& node) {
+  return node.as<op::Cholesky>() || node.as<op::CholeskyInverse>() || node.as<op::TriangularSolve>();
+}
+
 bool magnifies_error(const Node& node) {
   const auto is_discrete = [](const TensorType& type) { return is_integer(type.dtype); };
-  return node.as<op::Nms>() || node.as<op::Quantize>() || node.as<op::Bitcast>() ||
+  return node.as<op::Nms>() || node.as<op::Quantize>() || node.as<op::Bitcast>() || solves_system(node) ||
          applies_any(node, {Fn::floor, Fn::ceil, Fn::round, Fn::rem, Fn::sin, Fn::cos, Fn::tan}) ||
          (subgraphs(node.op).empty() && std::ranges::any_of(node.types, is_discrete));
 }
@@ -144,7 +148,7 @@ class Analysis {
     }
     if (node.as<op::Random>() || (node.as<op::Cast>() && as_ramp(node.inputs[0]))) return Width::extreme;
     if (node.inputs.empty() || has_fixed_types(node)) return Width::wide;
-    if (matches_any(keep_float_, node.origin)) return Width::extreme;
+    if (matches_any(keep_float_, node.origin) || solves_system(node)) return Width::extreme;
     if (is_product(node)) {
       const bool stays = node.inputs[0].dtype() != DType::f32 || (exact_[node.id] && !absorbs_error(node));
       return stays ? Width::wide : Width::narrow;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "plan/blocked.h"
 
 namespace ingot {
 namespace {
@@ -95,6 +96,8 @@ Work work_of(const Step& step, Bindings bindings) {
     const Shape& v = step.inputs[2].shape;
     const bool is_triangular = attention->causal_offset && q[2] == v[2];
     work.flops = (is_triangular ? 1 : 2) * (q[0] * q[1] * q[2] * v[2] * (q[3] + v[3])).evaluate(bindings);
+  } else if (blocked::takes(*step.op)) {
+    work.flops = static_cast<std::int64_t>(blocked::flops_of(step, bindings));
   } else {
     work.flops = 2 * (product(step.fused.shape) * depth_of(step)).evaluate(bindings);
   }

@@ -5,6 +5,7 @@
 
 #include "base/check.h"
 #include "ir/builder.h"
+#include "plan/blocked.h"
 #include "plan/loop_builder.h"
 #include "plan/schedule.h"
 
@@ -12,6 +13,12 @@ namespace ingot {
 namespace {
 
 bool runs_along(const View& view, int axis) { return view.shape[axis] == 1 || view.strides[axis] == 1; }
+
+/// With one axis for the batch, before the last two.
+std::optional<View> as_matrices(const View& view) {
+  const Dim batch = product(std::span(view.shape).first(view.rank() - 2));
+  return reshaped(view, {batch, view.shape.end()[-2], view.shape.back()});
+}
 
 /// Drops the constants that only repacked copies are read from, so that their memory can go.
 void release_unread_constants(Schedule& schedule) {
@@ -214,6 +221,7 @@ class Scheduler final : private Storage {
       }));
       stored_[result_of(node, i)] = step.outputs.back();
     }
+    if (blocked::takes(node.op)) step.outputs[0] = as_matrices(step.outputs[0]).value();
     schedule_.steps.push_back(std::move(step));
   }
 
@@ -269,6 +277,10 @@ class Scheduler final : private Storage {
       const int rank = inputs[i].rank();
       if (node.as<op::Conv>() || node.as<op::Pool>()) {
         views.push_back(laid_out(inputs[i], channels_last_order(rank), /*dense=*/i == 1));
+      } else if (blocked::takes(node.op)) {
+        std::optional<View> view = as_matrices(view_of(inputs[i]));
+        if (!view) view = as_matrices(copy_of(inputs[i], dense_view(-1, inputs[i].type())));
+        views.push_back(view.value());
       } else if (node.as<op::Attention>()) {
         views.push_back(i == 3 ? view_of(inputs[i])
                                : laid_out(inputs[i], row_major_order(rank), /*dense=*/false));

@@ -45,8 +45,13 @@ std::vector<Tensor> compute(const op::Cholesky& op, const Evaluation& e) {
       for (std::int64_t j = 0; j <= i; ++j) {
         double& entry = l[i * n + j];
         for (std::int64_t k = 0; k < j; ++k) entry -= l[i * n + k] * l[j * n + k];
-        if (j == i && failure == 0 && !(entry > 0 && std::isfinite(entry))) failure = i + 1;
-        entry = j == i ? std::sqrt(entry) : entry / l[j * n + j];
+        if (j < i) {
+          entry /= l[j * n + j];
+        } else if (entry > 0 && std::isfinite(entry)) {
+          entry = std::sqrt(entry);
+        } else if (failure == 0) {
+          failure = i + 1;
+        }
         factor[op.upper ? j * n + i : i * n + j] = entry;
       }
     }
@@ -64,6 +69,9 @@ Tensor compute(const op::CholeskyInverse& op, const Evaluation& e) {
     for (std::int64_t i = 0; i < n; ++i) inverse[i * n + i] = 1;
     solve(l, n, false, inverse);
     solve(l, n, true, inverse);
+    for (std::int64_t i = 0; i < n; ++i) {
+      for (std::int64_t j = 0; j < i; ++j) inverse[j * n + i] = inverse[i * n + j];
+    }
     write(result, index * n * n, inverse);
   }
   return result;

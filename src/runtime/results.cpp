@@ -20,6 +20,18 @@ std::pair<std::intptr_t, std::intptr_t> span_of(const Tensor& tensor) {
   return {low, high};
 }
 
+void require_fit(const std::string& name, const Port& port, const Tensor* result, const Tensor& buffer) {
+  if (port.kind != Port::Kind::tensor) {
+    fail<InputError>("output '{}' is {}, which cannot be written to a buffer", name,
+                     port.kind == Port::Kind::none ? "empty" : "a sequence");
+  }
+  if (result->dtype() != buffer.dtype() || result->shape() != buffer.shape()) {
+    fail<InputError>("output '{}' is {}, but its buffer is {}", name, *result, buffer);
+  }
+}
+
+}  // namespace
+
 bool may_overlap(const Tensor& a, const Tensor& b) {
   if (a.elements() == 0 || b.elements() == 0 || a.on_host() != b.on_host()) return false;
   const auto [a_low, a_high] = span_of(a);
@@ -35,18 +47,6 @@ void require_writable(const std::string& name, const Tensor& buffer) {
     }
   }
 }
-
-void require_fit(const std::string& name, const Port& port, const Tensor* result, const Tensor& buffer) {
-  if (port.kind != Port::Kind::tensor) {
-    fail<InputError>("output '{}' is {}, which cannot be written to a buffer", name,
-                     port.kind == Port::Kind::none ? "empty" : "a sequence");
-  }
-  if (result->dtype() != buffer.dtype() || result->shape() != buffer.shape()) {
-    fail<InputError>("output '{}' is {}, but its buffer is {}", name, *result, buffer);
-  }
-}
-
-}  // namespace
 
 Delivery::Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::string, Tensor>& buffers,
                    std::span<const Tensor> inputs)

@@ -7,6 +7,11 @@
 
 namespace ingot::runtime {
 
+/// Whether the ranges of addresses that the two tensors span meet.
+bool may_overlap(const Tensor& a, const Tensor& b);
+/// Throws an InputError unless each element of the buffer for output `name` has memory of its own.
+void require_writable(const std::string& name, const Tensor& buffer);
+
 /// Hands a request's results to its caller: into the caller's buffers, or as tensors that share no memory.
 class Delivery {
  public:

@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "base/files.h"
+#include "plan/blocked.h"
 #include "plan/packing.h"
 #include "targets/cpu/kernel.h"
 #include "targets/cpu/onednn_api.h"
@@ -59,6 +60,7 @@ bool allows_only_vendor(const Options& options) {
 
 std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& options) {
   if (!step.op) return make_loop(shop, step.fused);
+  if (blocked::takes(*step.op)) return make_triangles(shop, step);
   if (allows(options, KernelFamily::vendor)) {
     if (auto kernel = make_onednn(shop, step, allows_only_vendor(options))) return kernel;
   }

@@ -76,6 +76,8 @@ std::unique_ptr<Kernel> make_onednn(Workshop& shop, Step& step, bool always);
 /// For a Pool, or a Conv in which each channel is a group.
 std::unique_ptr<Kernel> make_channelwise(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_attention(Workshop& shop, Step& step);
+/// For a step that `blocked::takes`.
+std::unique_ptr<Kernel> make_triangles(Workshop& shop, Step& step);
 /// For Scatter, Scan, Sort, Compact and Nms.
 std::unique_ptr<Kernel> make_ordered(Workshop& shop, Step& step);
 

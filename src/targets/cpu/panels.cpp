@@ -113,12 +113,14 @@ Arithmetic::Arithmetic(DType elements, const Routines& routines)
     operand = DType::i16;
     multiply = routines.multiply_pairs;
     depth_multiple = 2;
+  } else if (sum == DType::f64) {
+    multiply = routines.multiply_doubles;
+    lanes /= 2;
+    panel_width /= 2;
   } else if (sum != DType::f32) {
     lanes = 1;
     panel_width = plain_width;
-    multiply = sum == DType::f64   ? multiply_plainly<double>
-               : sum == DType::i32 ? multiply_plainly<std::uint32_t>
-                                   : multiply_plainly<std::uint64_t>;
+    multiply = sum == DType::i32 ? multiply_plainly<std::uint32_t> : multiply_plainly<std::uint64_t>;
   }
 }
 

@@ -5,6 +5,7 @@
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "plan/blocked.h"
 
 namespace ingot::gpu {
 namespace {
@@ -12,7 +13,8 @@ namespace {
 bool is_matrix_step(const Step& step) {
   return step.op &&
          (std::holds_alternative<op::MatMul>(*step.op) || std::holds_alternative<op::MatMul4Bit>(*step.op) ||
-          std::holds_alternative<op::Conv>(*step.op) || std::holds_alternative<op::Attention>(*step.op));
+          std::holds_alternative<op::Conv>(*step.op) || std::holds_alternative<op::Attention>(*step.op) ||
+          blocked::takes(*step.op));
 }
 
 bool is_static(const Step& step) {

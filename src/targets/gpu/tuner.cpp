@@ -9,6 +9,7 @@
 #include "base/elements.h"
 #include "base/log.h"
 #include "ir/random.h"
+#include "plan/blocked.h"
 
 namespace ingot::gpu {
 namespace {
@@ -54,8 +55,8 @@ bool can_be_timed(const Step& step) {
   const auto is_indexed = [](const Instruction& instruction) { return instruction.index >= 0; };
   const std::vector<Instruction>& instructions = step.fused.instructions;
   if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
-  return !step.op ||
-         !(std::holds_alternative<op::Scatter>(*step.op) || std::holds_alternative<op::Nms>(*step.op));
+  return !step.op || !(std::holds_alternative<op::Scatter>(*step.op) ||
+                       std::holds_alternative<op::Nms>(*step.op) || blocked::takes(*step.op));
 }
 
 std::string tuning_form(const Step& step, const Schedule& schedule) {

@@ -11,15 +11,20 @@ constexpr int panel_vectors = lanes == 16 ? 4 : 2;
 constexpr int panel_width = panel_vectors * lanes;
 constexpr int cache_line = 64;
 
-// The two kinds of product both work on words of 32 bits.
-struct FloatProduct {
-  using Vector = Floats;
+// Each kind of product works on vectors of words.
+template <class T, class V>
+struct RealProduct {
+  using Word = T;
+  using Vector = V;
   static constexpr int elements_per_word = 1;
-  INGOT_INLINE static Floats broadcast(const float* word) { return splat(*word); }
-  INGOT_INLINE static Floats multiply(Floats a, Floats b) { return a * b; }
+  INGOT_INLINE static V broadcast(const T* word) { return *word - V{}; }
+  INGOT_INLINE static V multiply(V a, V b) { return a * b; }
 };
+using FloatProduct = RealProduct<float, Floats>;
+using DoubleProduct = RealProduct<double, Doubles>;
 
 struct PairProduct {
+  using Word = float;
   using Vector = Bits;
   static constexpr int elements_per_word = 2;
   INGOT_INLINE static Bits broadcast(const float* word) { return load<std::uint32_t>(word) + Bits{}; }
@@ -59,19 +64,21 @@ struct Fetcher {
 template <class Product, int Rows, int Vectors>
 [[gnu::noinline]] void multiply_rows(const MultiplyCall& call, std::int64_t row, std::int64_t end_row,
                                      Fetcher& fetcher) {
+  using Word = typename Product::Word;
   using Vector = typename Product::Vector;
+  constexpr int length = sizeof(Vector) / sizeof(Word);
   const std::int64_t a_stride = call.a_stride / Product::elements_per_word;
   const std::int64_t words = call.depth / Product::elements_per_word;
   for (; row < end_row; row += Rows) {
     // Visits this tile's vectors in an array that is laid out as the results are.
     const auto walk = [&](const void* array, std::int64_t stride, auto body) __attribute__((always_inline)) {
-      float* line = static_cast<float*>(const_cast<void*>(array)) + row * stride;
+      Word* line = static_cast<Word*>(const_cast<void*>(array)) + row * stride;
       for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-        body(r, v, line + v * lanes);
+        body(r, v, line + v * length);
         if (v == Vectors - 1) line += stride;
       });
     };
-    const auto fetch = [](int, int v, const float* address) __attribute__((always_inline)) {
+    const auto fetch = [](int, int v, const Word* address) __attribute__((always_inline)) {
       if (v * sizeof(Vector) % cache_line == 0) __builtin_prefetch(address);
     };
     walk(call.out, call.out_stride, fetch);
@@ -79,24 +86,24 @@ template <class Product, int Rows, int Vectors>
 
     Vector sums[Rows][Vectors];
     for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) { sums[r][v] = Vector{}; });
-    const float* a = static_cast<const float*>(call.a) + row * a_stride;
-    const auto* b = static_cast<const float*>(call.b);
+    const Word* a = static_cast<const Word*>(call.a) + row * a_stride;
+    const auto* b = static_cast<const Word*>(call.b);
     const char* upcoming = fetcher.next < fetcher.end ? fetcher.next : static_cast<const char*>(call.b);
-    const float* const end = a + words;
+    const Word* const end = a + words;
     fetcher.next += words * panel_width;
     do {
       __builtin_prefetch(upcoming, 0, 2);
       for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-        sums[r][v] += Product::multiply(Product::broadcast(a + r * a_stride), load<Vector>(b + v * lanes));
+        sums[r][v] += Product::multiply(Product::broadcast(a + r * a_stride), load<Vector>(b + v * length));
       });
-      b += panel_width;
+      b += panel_vectors * length;
       upcoming += panel_width;
     } while (++a != end);
 
-    const auto add = [&](int r, int v, const float* term)
+    const auto add = [&](int r, int v, const Word* term)
                          __attribute__((always_inline)) { sums[r][v] += load<Vector>(term); };
     if (call.initial != nullptr) walk(call.initial, call.initial_stride, add);
-    if constexpr (Product::elements_per_word == 1) {
+    if constexpr (__is_same(Product, FloatProduct)) {
       if (call.addend != nullptr) walk(call.addend, call.addend_stride, add);
       if (call.bounds != nullptr) {
         const Floats low = splat(call.bounds[0]);
@@ -108,14 +115,15 @@ template <class Product, int Rows, int Vectors>
       }
     }
     walk(call.out, call.out_stride,
-         [&](int r, int v, float* out) __attribute__((always_inline)) { store(out, sums[r][v]); });
+         [&](int r, int v, Word* out) __attribute__((always_inline)) { store(out, sums[r][v]); });
   }
 }
 
 template <class Product, int Vectors = panel_vectors>
 void multiply(const MultiplyCall& call) {
   if constexpr (Vectors > 1) {
-    if (call.columns < Vectors * lanes) return multiply<Product, Vectors - 1>(call);
+    constexpr int length = sizeof(typename Product::Vector) / sizeof(typename Product::Word);
+    if (call.columns < Vectors * length) return multiply<Product, Vectors - 1>(call);
   }
   const auto* upcoming = static_cast<const char*>(call.upcoming);
   Fetcher fetcher{upcoming, upcoming == nullptr

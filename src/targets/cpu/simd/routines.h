@@ -95,6 +95,8 @@ struct Routines {
   float (*exponentiate)(float* x, std::int64_t count, float largest);
 
   Multiply multiply_floats;
+  /// With half of the lanes, and panels half as wide.
+  Multiply multiply_doubles;
   /// int16 operands and int32 sums. `depth` is even, and b's rows are interleaved in pairs.
   Multiply multiply_pairs;
   /// Turns `pairs` rows of a panel's bytes into twice as many rows of (code - zero) * scale, low half first.

@@ -18,6 +18,7 @@ constexpr Routines routines_named(const char* name) {
           .reduce = reduce,
           .exponentiate = exponentiate,
           .multiply_floats = multiply<FloatProduct>,
+          .multiply_doubles = multiply<DoubleProduct>,
           .multiply_pairs = multiply<PairProduct>,
           .expand_nibbles = expand_nibbles,
           .weigh_taps = weigh_taps,

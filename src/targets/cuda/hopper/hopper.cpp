@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "plan/blocked.h"
 
 namespace ingot::cuda {
 
 std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request) {
   const std::optional<Op>& op = request.step.op;
   if (request.chip.architecture != "sm_90a" || !op) return {};
+  if (blocked::takes(*op)) return hopper_triangle_candidates(request);
   if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
   if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {
     return hopper_matrix_candidates(request);

@@ -11,6 +11,7 @@ std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request);
 
 std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request);
+std::vector<gpu::Candidate> hopper_triangle_candidates(const gpu::StepRequest& request);
 
 /// How a block of worker warpgroups and one loader shares the register file.
 struct RegisterPlan {

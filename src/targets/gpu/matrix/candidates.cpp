@@ -2,6 +2,7 @@
 
 #include "targets/gpu/matrix/families.h"
 #include "targets/gpu/matrix/phases.h"
+#include "targets/gpu/triangles/triangles.h"
 
 namespace ingot::gpu {
 namespace {
@@ -41,6 +42,7 @@ void add_phase_candidates(const StepRequest& request, std::vector<Candidate>& ca
 std::vector<Candidate> matrix_candidates(const StepRequest& request) {
   std::vector<Candidate> candidates;
   const Op& op = request.step.op.value();
+  if (blocked::takes(op)) return triangle_candidates(request);
   if (std::holds_alternative<op::Attention>(op)) {
     add_attention_candidates(request, candidates);
     return candidates;

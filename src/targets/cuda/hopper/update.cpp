@@ -1,0 +1,43 @@
+#include "targets/cuda/hopper/hopper.h"
+#include "targets/cuda/hopper/product.h"
+#include "targets/cuda/hopper/tensor_map.h"
+#include "targets/gpu/matrix/kernel_text.h"
+#include "targets/gpu/triangles/triangles.h"
+
+namespace ingot::cuda {
+namespace {
+
+gpu::Kernel write_kernel(const gpu::StepRequest& request, const gpu::PackedUpdate& update) {
+  constexpr int side = 128;
+  constexpr int stages = 6;
+  constexpr int row_bytes = 128;
+  // Three sets of 64 sums, and addresses.
+  const RegisterPlan registers = plan_registers(2, 1, 232);
+  const std::string config = gpu::struct_text("Config", {{"stages", stages},
+                                                         {"width", update.width},
+                                                         {"loader_registers", registers.loader},
+                                                         {"worker_registers", registers.worker}});
+  gpu::KernelWriter writer(request.schedule);
+  const std::string problem = update.problem(writer);
+  const std::string packed = writer.descriptor(tiled_map(update.packed, {side, row_bytes / 2}));
+  gpu::Kernel kernel =
+      writer.finish("hopper_update", text(R"(#include "kernels/hopper_update.cuh"
+{}{}
+INGOT_KERNEL({}, 1) {{ HopperUpdate<Config, Product>::run({}, {}); }}
+)",
+                                          config, define_product("Product", {.columns = side}),
+                                          registers.threads, problem, packed));
+  kernel.grid = [grid = update.grid](Bindings bindings) { return grid(bindings, side); };
+  kernel.threads = registers.threads;
+  kernel.shared_bytes = stages * (2 * side * row_bytes + 16);
+  return kernel;
+}
+
+}  // namespace
+
+std::vector<gpu::Candidate> hopper_triangle_candidates(const gpu::StepRequest& request) {
+  const auto write = [request](const gpu::PackedUpdate& update) { return write_kernel(request, update); };
+  return gpu::split_candidates(request, {"hopper blocked, split", KernelFamily::native, 0.6, write});
+}
+
+}  // namespace ingot::cuda

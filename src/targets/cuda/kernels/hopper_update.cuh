@@ -1,0 +1,128 @@
+// blocked::Update of split operands, on Hopper. A block takes a tile of 128 by 128: one warp feeds a ring of
+// stages, and each of two warpgroups multiplies half of the rows.
+//
+// The products of a stage's high parts are added to float32 totals while those with its low parts run. The
+// latter are too small for their rounding to matter, so they stay in the tensor cores' sums throughout.
+#pragma once
+
+#include "kernels/blocked_results.cuh"
+#include "kernels/hopper.cuh"
+
+/// Config gives: stages, width, loader_registers, worker_registers.
+template <class Config, class Product>
+class HopperUpdate {
+ public:
+  static INGOT_DEVICE void run(const UpdateProblem<float>& problem, const Descriptor& packed) {
+    allow_later_kernels();
+    const UpdateTile tile = problem.tile<side>();
+    if (tile.stages == 0) return wait_for_earlier_kernels();
+    const int warpgroup = warpgroup_id();
+    if (thread_id() == workers * warpgroup_threads) prefetch_descriptor(packed);
+    if (thread_id() < stages) {
+      full()[thread_id()].initialize(1);
+      empty()[thread_id()].initialize(4 * workers);
+    }
+    publish_barriers<false>();
+    wait_for_earlier_kernels();
+
+    if (warpgroup == workers) {
+      give_up_registers<Config::loader_registers>();
+      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(tile, packed);
+    } else {
+      take_registers<Config::worker_registers>();
+      work(problem, tile, warpgroup);
+    }
+  }
+
+ private:
+  static constexpr int side = 128;
+  static constexpr int workers = 2;
+  static constexpr int stages = Config::stages;
+  static constexpr int row_bytes = 128;
+  static constexpr int operand_bytes = side * row_bytes;
+  static constexpr int sum_count = side / 2;
+
+  struct Places {
+    static constexpr int rows = 2;
+    static constexpr int columns = sum_count / 2;
+    int first_row;
+    int first_column;
+
+    INGOT_DEVICE int row(int i) const { return first_row + 8 * i; }
+    INGOT_DEVICE int column(int j) const { return first_column + j / 2 * 8 + j % 2; }
+  };
+
+  static INGOT_DEVICE u32 stage_at(int stage) {
+    return shared_address(shared_memory()) + stage * 2 * operand_bytes;
+  }
+  static INGOT_DEVICE Barrier full() { return {stage_at(stages)}; }
+  static INGOT_DEVICE Barrier empty() { return full()[stages]; }
+
+  static INGOT_DEVICE void load(const UpdateTile& tile, const Descriptor& packed) {
+    Ring<stages> ring;
+    INGOT_NO_UNROLL
+    for (int i = 0; i < tile.stages; ++i, ring.advance()) {
+      const int k = (tile.first_stage + i) * (row_bytes / 2);
+      const Barrier arrived = full()[ring.stage];
+      empty()[ring.stage].wait(ring.parity ^ 1);
+      arrived.arrive_expecting(2 * operand_bytes);
+      copy_box(stage_at(ring.stage), arrived, packed, k, static_cast<int>(tile.left_row));
+      copy_box(stage_at(ring.stage) + operand_bytes, arrived, packed, k, static_cast<int>(tile.right_row));
+    }
+  }
+
+  /// Brings the tile's old results as far as the L2 cache.
+  static INGOT_DEVICE void prefetch_results(const UpdateProblem<float>& problem, const UpdateTile& tile) {
+    constexpr int line = 32;
+    const MatrixPart<float> part =
+        problem.result.from(tile.batch, tile.row + thread_id() / 2, tile.column + thread_id() % 2 * 2 * line);
+    INGOT_UNROLL
+    for (int column = 0; column < 2 * line; column += line) {
+      if (part.rows > 0 && column < part.columns)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(part.data + column));
+    }
+  }
+
+  static INGOT_DEVICE void work(const UpdateProblem<float>& problem, const UpdateTile& tile, int warpgroup) {
+    // Steps of a matrix descriptor, which counts 16 bytes.
+    constexpr int half = 2;
+    constexpr int low = 4;
+    prefetch_results(problem, tile);
+    float totals[sum_count] = {};
+    float large[sum_count];
+    float small[sum_count];
+    Ring<stages> ring;
+    int previous = 0;
+    INGOT_NO_UNROLL
+    for (int i = 0; i < tile.stages; ++i, ring.advance()) {
+      const u64 a = matrix_at<row_bytes>(stage_at(ring.stage) + warpgroup * (operand_bytes / workers));
+      const u64 b = matrix_at<row_bytes>(stage_at(ring.stage) + operand_bytes);
+      full()[ring.stage].wait(ring.parity);
+      pin(large);
+      begin_products();
+      Product::run(large, a, b, false);
+      Product::run(large, a + half, b + half, true);
+      commit_products();
+      Product::run(small, a + low, b, i > 0);
+      Product::run(small, a + low + half, b + half, true);
+      Product::run(small, a, b + low, true);
+      Product::run(small, a + half, b + low + half, true);
+      commit_products();
+      wait_for_products<1>();
+      pin(large);
+      if (i > 0 && lane_id() == 0) empty()[previous].arrive();
+      previous = ring.stage;
+      INGOT_UNROLL
+      for (int j = 0; j < sum_count; ++j) totals[j] += large[j];
+      pin(totals);
+    }
+    wait_for_products<0>();
+    pin(small);
+
+    float sums[Places::rows][Places::columns];
+    INGOT_UNROLL
+    for (int j = 0; j < sum_count; ++j) sums[j / 2 % 2][j / 4 * 2 + j % 2] = totals[j] + small[j];
+    const Places places = {warpgroup * 64 + wave_id() % 4 * 16 + lane_id() / 4, lane_id() % 4 * 2};
+    UpdateResults<float, side, smaller(Config::width, 2), true, Places>::write(problem, tile, places, sums);
+  }
+};
