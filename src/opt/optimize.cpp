@@ -65,7 +65,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
   const bool is_exact = options.precision == Precision::fp32 || options.precision == Precision::tf32;
   return {
       {"eight_bits", if_quantized(joined({view_rules(), folding_rules_sparing_weights(),
-                                          quantized_rules(goals.fp8_products)}))},
+                                          quantized_rules(goals.fp8_products, goals.fp8_is_fnuz)}))},
       {"simplify", applying({})},
       {"recognise", applying(joined({function_rules(), attention_rules(), attention_operand_rules()}))},
       {"fold_scales", applying(affine_rules())},

@@ -12,6 +12,8 @@ struct OptimizeGoals {
   int matrix_alignment = 0;
   /// Whether products of 8-bit floats are fast. If not, the same values are multiplied in a wider type.
   bool fp8_products = false;
+  /// Whether that holds for the FNUZ formats instead of the usual two.
+  bool fp8_is_fnuz = false;
   /// In a model compiled for int8 or fp8, the type of the work that stays in floats.
   DType beside_eight_bits = DType::f32;
 };

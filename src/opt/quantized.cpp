@@ -11,6 +11,9 @@ namespace {
 
 bool is_byte_integer(DType type) { return type == DType::i8 || type == DType::u8; }
 bool is_matrix_fp8(DType type) { return type == DType::f8e4m3fn || type == DType::f8e5m2; }
+bool has_fnuz_form(DType type) {
+  return type == DType::f8e4m3fn || type == DType::f8e4m3fnuz || type == DType::f8e5m2fnuz;
+}
 
 /// The one positive scale and the one zero point of a Quantize or a Dequantize.
 struct Encoding {
@@ -189,6 +192,25 @@ Value sums_of_inputs(Builder& b, const Op& op, Value x, const Weights& weights, 
   return b.reshape(b.broadcast(one_each, grouped), shape);
 }
 
+/// Exactly half of f8e4m3fn values, as f8e4m3fnuz. The codes are the same but for NaN and minus zero.
+Value halved_as_fnuz(Builder& b, Value x) {
+  constexpr std::uint8_t sign = 0x80;
+  constexpr std::uint8_t magnitude = 0x7f;
+  if (const Tensor* constant = constant_of(x)) {
+    const Tensor source = constant->dense();
+    const Tensor halved = Tensor::empty(DType::f8e4m3fnuz, source.shape());
+    std::transform(source.data_as<std::uint8_t>(), source.data_as<std::uint8_t>() + source.elements(),
+                   halved.data_as<std::uint8_t>(), [](std::uint8_t code) {
+                     return code == sign ? 0 : (code & magnitude) == magnitude ? sign : code;
+                   });
+    return b.constant(halved);
+  }
+  const Value code = b.emit(op::Bitcast{DType::u8}, {x});
+  const Value is_nan = b.equal(b.map(Fn::bit_and, code, double{magnitude}), double{magnitude});
+  const Value number = b.select(b.equal(code, double{sign}), b.scalar(DType::u8, 0), code);
+  return b.emit(op::Bitcast{DType::f8e4m3fnuz}, {b.select(is_nan, b.scalar(DType::u8, sign), number)});
+}
+
 // product(s (x - z), t (w - u)) == s t (product(x, w) - u sum(x) - z sum(w - u))
 Replacement product_of_codes(Builder& b, Value value, bool (*takes)(DType)) {
   if (!value.as<op::MatMul>() && !value.as<op::Conv>()) return std::nullopt;
@@ -218,6 +240,11 @@ Replacement product_of_codes(Builder& b, Value value, bool (*takes)(DType)) {
   if (conv != nullptr && input->zero != 0) x = padded_with(b, x, *conv, input->zero);
   std::vector<double> shifts(weights->scales.size());
   if (has_zero_points || (can_center && weights->codes.dtype() == DType::u8)) shifts = center(b, *weights);
+  if (takes == has_fnuz_form && x.dtype() == DType::f8e4m3fn) {
+    x = halved_as_fnuz(b, x);
+    weights->codes = halved_as_fnuz(b, weights->codes);
+    for (double& scale : weights->scales) scale *= 4;
+  }
   const int axis = channel_axis(value);
   Value sums = b.emit(op, {x, weights->codes});
   if (!are_zeros(weights->zeros)) {
@@ -237,6 +264,7 @@ Replacement product_of_integers(Builder& b, Value value) {
   return product_of_codes(b, value, is_byte_integer);
 }
 Replacement product_of_fp8(Builder& b, Value value) { return product_of_codes(b, value, is_matrix_fp8); }
+Replacement product_of_fnuz(Builder& b, Value value) { return product_of_codes(b, value, has_fnuz_form); }
 
 // pad(quantize(x), zero) == quantize(pad(x, 0)), so that an input is padded and quantized in one pass
 Replacement pad_before_quantizing(Builder& b, Value value) {
@@ -262,10 +290,10 @@ Replacement quantize_by_multiplying(Builder& b, Value value) {
 
 }  // namespace
 
-Rules quantized_rules(bool fp8_products) {
+Rules quantized_rules(bool fp8_products, bool fp8_is_fnuz) {
   Rules rules = {cancel_round_trip,     dequantize_late, transpose_quantized_weights,
                  rectify_by_saturating, quantize_early,  product_of_integers};
-  if (fp8_products) rules.push_back(product_of_fp8);
+  if (fp8_products) rules.push_back(fp8_is_fnuz ? product_of_fnuz : product_of_fp8);
   return rules;
 }
 

@@ -12,7 +12,7 @@ Rules folding_rules();
 /// The same, but leaves 8-bit weights for `quantized_rules` to find.
 Rules folding_rules_sparing_weights();
 /// Keeps quantized values in 8 bits through views, concats and maxima, and multiplies them so.
-Rules quantized_rules(bool fp8_products);
+Rules quantized_rules(bool fp8_products, bool fp8_is_fnuz);
 /// Quantizes a graph input in the pass that pads it.
 Rules quantized_input_rules();
 /// Spares Quantize its division, where the last bit does not matter.

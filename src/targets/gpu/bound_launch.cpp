@@ -33,6 +33,18 @@ std::array<unsigned, 3> checked_grid(const Kernel& kernel, Bindings bindings) {
   return checked;
 }
 
+std::unique_ptr<Recording> record_in_order(Driver& driver, std::span<const BoundLaunch> launches,
+                                           bool dependent_launch) {
+  std::unique_ptr<Recording> recording = driver.begin_recording();
+  launches.front().record(*recording, {}, false);
+  for (int previous = 0; previous + 1 < std::ssize(launches); ++previous) {
+    const BoundLaunch& launch = launches[previous + 1];
+    launch.record(*recording, {&previous, 1}, dependent_launch && may_overlap(launches[previous], launch));
+  }
+  recording->finish();
+  return recording;
+}
+
 }  // namespace
 
 std::vector<int> ReadyLaunch::buffers() const {
@@ -126,17 +138,16 @@ double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stre
                      bool dependent_launch, const std::function<void()>& prepare) {
   // The first try also uploads the recording and the kernels' code.
   constexpr int tries = 4;
-  const std::unique_ptr<Recording> recording = driver.begin_recording();
-  launches.front().record(*recording, {}, false);
-  for (int previous = 0; previous + 1 < std::ssize(launches); ++previous) {
-    const BoundLaunch& launch = launches[previous + 1];
-    launch.record(*recording, {&previous, 1}, dependent_launch && may_overlap(launches[previous], launch));
-  }
-  recording->finish();
+  const std::unique_ptr<Recording> recording =
+      driver.times_by_replay() ? record_in_order(driver, launches, dependent_launch) : nullptr;
+  const auto queue = [&] {
+    if (recording) return recording->launch(stream);
+    for (const BoundLaunch& launch : launches) launch.launch(driver, stream, false);
+  };
   double least = std::numeric_limits<double>::infinity();
   for (int i = 0; i < tries; ++i) {
     prepare();
-    least = std::min(least, driver.time(stream, [&] { recording->launch(stream); }));
+    least = std::min(least, driver.time(stream, queue));
   }
   return least;
 }

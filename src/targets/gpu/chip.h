@@ -21,6 +21,10 @@ struct Chip {
   MatrixUnit matrix_unit = MatrixUnit::none;
   /// Whether the matrix unit takes f8e4m3fn and f8e5m2.
   bool matrix_fp8 = false;
+  /// Whether it takes f8e4m3fnuz and f8e5m2fnuz in their place.
+  bool fp8_is_fnuz = false;
+  /// Whether shared memory can be filled without passing through registers.
+  bool async_copies = true;
   /// Whether a kernel may start while the one before it finishes.
   bool dependent_launch = false;
   /// For cost models: dense 16-bit matrix arithmetic, and memory bandwidth.

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <future>
 
+#include "base/hash.h"
 #include "base/log.h"
 #include "targets/gpu/disk_cache.h"
 #include "targets/gpu/shortlist.h"
@@ -34,10 +35,15 @@ void build_together(const Wanted& wanted, KernelCache& cache) {
   compiling.get();
 }
 
+/// Another compiler may have another winner.
+std::string disk_key(const std::string& tuning_key, const Session& session) {
+  return digest(tuning_key + session.kernels.toolchain().identity());
+}
+
 /// Prefers the candidate that won when an equal step was tuned, in this process or an earlier one.
 bool prefer_winner(StepChoice& choice, const std::string& key, Session& session) {
   if (!session.winners.contains(key)) {
-    const std::optional<std::string> stored = read_cache("choices", key);
+    const std::optional<std::string> stored = read_cache("choices", disk_key(key, session));
     if (!stored) return false;
     session.winners[key] = *stored;
   }
@@ -51,7 +57,7 @@ void tune(const StepGroups& groups, const Schedule& schedule, Session& session) 
     Tuner tuner(session, schedule);
     for (const auto& [key, group] : groups) {
       const std::string winner = session.winners[key] = group.front()->tune(tuner);
-      write_cache("choices", key, winner);
+      write_cache("choices", disk_key(key, session), winner);
       for (StepChoice* choice : group) choice->prefer(winner);
     }
   } catch (const OutOfMemoryError& error) {
@@ -77,7 +83,7 @@ std::vector<StepPlan> choose_candidates(Schedule& schedule, Session& session) {
     StepChoice& choice = choices.emplace_back(session, schedule, step);
     if (session.settings.choose) choice.prefer_as_told();
     const std::string key = may_time ? choice.tuning_key() : "";
-    if (key.empty() || prefer_winner(choice, key, session)) {
+    if (key.empty() || prefer_winner(choice, key, session) || !session.kernels.toolchain().can_compile()) {
       wanted.emplace_back(&choice, &choice.favourite());
     } else {
       to_tune[key].push_back(&choice);

@@ -22,6 +22,8 @@ class Toolchain {
   virtual std::string identity() const = 0;
   /// For the names of dumped code objects: ".cubin".
   virtual std::string code_extension() const = 0;
+  /// False where the machine has no compiler, so that only a saved program's kernels can run.
+  virtual bool can_compile() const { return true; }
   /// The code object. Throws an InternalError that holds the compiler's messages.
   virtual std::string compile(const std::string& source, std::span<const EmbeddedHeader> headers) const = 0;
   /// Ingot's kernels for this architecture alone.
@@ -113,6 +115,8 @@ class Driver {
   virtual void drain() noexcept = 0;
   /// Waits for the work that `queue` puts on the stream, and returns the microseconds that the device took.
   virtual double time(Stream stream, const std::function<void()>& queue) = 0;
+  /// Whether recordings are dependable enough to time kernels with, even where the user asked for no replay.
+  virtual bool times_by_replay() const { return true; }
 
   virtual std::unique_ptr<Function> load(const std::string& code, const std::string& symbol) = 0;
   /// A `dependent` kernel may start while the kernel before it finishes.

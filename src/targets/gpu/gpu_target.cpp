@@ -1,6 +1,7 @@
 #include "targets/gpu/gpu_target.h"
 
 #include <chrono>
+#include <sstream>
 #include <utility>
 
 #include "base/files.h"
@@ -11,6 +12,8 @@ namespace {
 
 constexpr std::string_view kernel_prefix = "kernels/";
 constexpr std::string_view choice_prefix = "choices/";
+
+std::string figures_key(const Chip& chip) { return "chips/" + chip.architecture; }
 
 std::string list_choices(const Schedule& schedule, const std::vector<StepPlan>& plans) {
   std::string lines;
@@ -50,6 +53,7 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   OptimizeGoals goals;
   goals.matrix_alignment = 16;
   goals.fp8_products = session_->chip().matrix_fp8;
+  goals.fp8_is_fnuz = session_->chip().matrix_fp8 && session_->chip().fp8_is_fnuz;
   goals.beside_eight_bits = DType::f16;
   return goals;
 }
@@ -84,6 +88,9 @@ CacheEntries GpuTarget::cache_entries() const {
   for (auto& [key, code] : session_->kernels.codes())
     entries[text("{}{}", kernel_prefix, key)] = std::move(code);
   for (const auto& [key, winner] : session_->winners) entries[text("{}{}", choice_prefix, key)] = winner;
+  const Chip& chip = session_->chip();
+  entries[figures_key(chip)] =
+      text("{} {} {}", chip.processors, chip.flops_per_second, chip.bytes_per_second);
   return entries;
 }
 
@@ -93,6 +100,11 @@ void GpuTarget::preload(const CacheEntries& entries) {
       session_->kernels.keep_code(key.substr(kernel_prefix.size()), contents);
     if (key.starts_with(choice_prefix)) session_->winners[key.substr(choice_prefix.size())] = contents;
   }
+  Chip saved = session_->chip();
+  if (!entries.contains(figures_key(saved)) || session_->kernels.toolchain().can_compile()) return;
+  std::istringstream figures(entries.at(figures_key(saved)));
+  if (figures >> saved.processors >> saved.flops_per_second >> saved.bytes_per_second && saved.processors > 0)
+    session_->planned_chip = saved;
 }
 
 }  // namespace ingot::gpu

@@ -13,7 +13,7 @@ struct Session {
   Session(std::string platform, std::shared_ptr<const Toolchain> toolchain, std::shared_ptr<GpuDevice> device,
           const Options& options, Counters& counters);
 
-  const Chip& chip() const { return kernels.toolchain().chip(); }
+  const Chip& chip() const { return planned_chip; }
   bool uses_dependent_launch() const { return settings.dependent_launch && chip().dependent_launch; }
 
   const std::string platform;
@@ -24,6 +24,9 @@ struct Session {
   const std::shared_ptr<GpuDevice> device;
   KernelCache kernels;
   WeightStore weights;
+  /// The toolchain's chip. Without a compiler it takes a saved program's size and rates, which leads the cost
+  /// model to the kernels that were saved.
+  Chip planned_chip = kernels.toolchain().chip();
 
   /// Held while a schedule's candidates are chosen.
   std::mutex choosing;

@@ -120,7 +120,7 @@ std::unique_ptr<Function> KernelCache::build(const Kernel& kernel) {
   const std::string symbol = symbol_of(kernel);
   const std::string source = text("#define ingot_kernel {}\n{}", symbol, kernel.source);
   const std::vector<EmbeddedHeader> headers = headers_of(source);
-  std::string ingredients = toolchain_->identity() + digest(source);
+  std::string ingredients = toolchain_->chip().architecture + digest(source);
   for (const EmbeddedHeader& header : headers) ingredients += digest(header.text);
   const std::string key = digest(ingredients);
 
@@ -130,14 +130,15 @@ std::unique_ptr<Function> KernelCache::build(const Kernel& kernel) {
     for (const EmbeddedHeader& header : headers) write_file(dump_ / header.name, header.text);
   }
   std::optional<std::string> code = kept_code(key);
-  if (!code) code = read_cache("kernels", key);
+  const std::string disk_key = code ? "" : digest(toolchain_->identity() + key);
+  if (!code) code = read_cache("kernels", disk_key);
   if (!code) {
     const auto start = std::chrono::steady_clock::now();
     code = toolchain_->compile(source, headers);
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     log_at(LogLevel::debug, "compiled {}-{} in {:.2f} s", symbol, key.substr(0, 8), taken.count());
     ++compiled_;
-    write_cache("kernels", key, *code);
+    write_cache("kernels", disk_key, *code);
   }
   keep_code(key, *code);
   if (!dump_.empty()) write_file(dumped + toolchain_->code_extension(), *code);

@@ -24,7 +24,7 @@ class KernelCache {
   /// Null without a driver, and otherwise good for as long as this cache. Throws if the kernel did not build.
   const Function* function(const Kernel& kernel);
 
-  /// The code objects that were built, read or given, by their key in the cache on disk.
+  /// The code objects that were built, read or given, by a key that covers their text and the chip.
   std::map<std::string, std::string> codes();
   void keep_code(const std::string& key, std::string code);
 

@@ -58,9 +58,9 @@ std::string StepChoice::tuning_key() const {
     if (entry.is_allowed) names.push_back(entry.candidate.name);
   }
   if (names.size() < 2 || !can_be_timed(step())) return "";
-  return digest(text("{}\n{}\n{}\n{} {} {}\n{}", tuning_form(step(), request_.schedule), names,
+  return digest(text("{}\n{}\n{}\n{} {}\n{}", tuning_form(step(), request_.schedule), names,
                      session_.device->driver().device_name(), session_.options.tune, request_.allow_tf32,
-                     session_.kernels.toolchain().identity(), digest_of_all_headers()));
+                     digest_of_all_headers()));
 }
 
 bool StepChoice::prefer(const std::string& name) {

@@ -61,6 +61,18 @@ TEST_F(Quantized, Fp8ProductsNeedATargetThatHasThem) {
             "matmul mul quantize");
 }
 
+TEST_F(Quantized, EveryFp8CodeKeepsItsValueAsFnuz) {
+  goals.fp8_products = goals.fp8_is_fnuz = true;
+  tolerance = 0;
+  const Tensor codes = Tensor::empty(DType::f8e4m3fn, {256, 1});
+  std::iota(codes.data_as<std::uint8_t>(), codes.data_as<std::uint8_t>() + 256, 0);
+  const auto real = [&](Value x) {
+    return b.emit(op::Dequantize{}, {x, b.full(DType::f32, x.shape(), 1), b.full(x.dtype(), x.shape(), 0)});
+  };
+  optimised({b.matmul(real(input(codes)), real(b.constant(codes.reshaped({1, 256}))))});
+  EXPECT_EQ(operand_type("matmul"), DType::f8e4m3fnuz);
+}
+
 TEST_F(Quantized, PoolingAndConcatStayInEightBitsUnderOneScale) {
   const Value x = round_trip(input({1, 4, 5, 6}), DType::i8, 0.03);
   const Value pooled = b.emit(op::Pool{Combine::max, {{3, 1, 1, 1, 5}, {3, 1, 1, 1, 6}}}, {x});
