@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 
 #include "commands.h"
+#include "doctor.h"
 #include "output.h"
 
 namespace {
@@ -18,7 +19,7 @@ CLI::Option* add_single(CLI::App& command, const char* flag, T& value, const cha
 /// The flags that decide a platform's settings.
 void add_target_flags(CLI::App& command, Arguments& arguments) {
   ingot::Options& options = arguments.options;
-  add_single(command, "-t,--target", options.target, "NAME", "auto, ref, cpu or cuda");
+  add_single(command, "-t,--target", options.target, "NAME", "auto, ref, cpu, cuda or hip");
   add_single(command, "--device", options.device, "N", "Which GPU");
   add_single(command, "--tune", arguments.tune, "NAME", "none, quick or exhaustive");
   add_single(command, "--replay", arguments.replay, "NAME",
@@ -70,6 +71,11 @@ int main(int argc, char** argv) try {
   CLI::App& info =
       *app.add_subcommand("info", "Show each target's device, and its settings with their reasons");
   add_target_flags(info, arguments);
+  CLI::App& doctor = *app.add_subcommand("doctor", "Test a GPU's kernels and replay, and print a report");
+  add_single(doctor, "-t,--target", arguments.options.target, "NAME", "cuda or hip; auto tries both");
+  add_single(doctor, "--device", arguments.options.device, "N", "Which GPU");
+  std::string part;
+  doctor.add_option("--part", part)->group("");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -77,6 +83,11 @@ int main(int argc, char** argv) try {
   }
 
   ingot::cli::add_installed_library_folders();
+  if (doctor.parsed()) {
+    const bool passed = part.empty() ? ingot::cli::doctor(arguments.options, INGOT_VERSION)
+                                     : ingot::cli::doctor_part(arguments.options, part);
+    return passed ? 0 : exit_mismatch;
+  }
   if (info.parsed()) ingot::cli::info(arguments);
   if (run.parsed()) ingot::cli::run(arguments);
   if (perf.parsed()) ingot::cli::perf(arguments);

@@ -63,7 +63,7 @@ def compile(
     """Compiles an ONNX model, given as a path, bytes, an onnx.ModelProto or an ingot.Model.
 
     Args:
-        target: "auto", "ref", "cpu" or "cuda"; with a chip, as in "cuda:sm_90", no device is needed.
+        target: "auto", "ref", "cpu", "cuda" or "hip"; with a chip, as in "hip:gfx942", no device is needed.
         device: Which GPU.
         threads: For CPU work; by default, one for each processor.
         precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8".

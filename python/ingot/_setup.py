@@ -14,10 +14,12 @@ _logger = logging.getLogger("ingot")
 
 
 def add_library_folders() -> None:
-    """Tells Ingot where pip and conda put NVRTC, cuDNN and oneDNN, which it loads when first needed."""
+    """Tells Ingot where pip and conda put NVRTC, cuDNN, HIP and oneDNN, which it loads when needed."""
     nvidia = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/lib"))]
+    # A ROCm build of PyTorch brings its own runtime, which Ingot must share even if it is imported later.
+    hip = [file.parent for root in sys.path for file in Path(root).glob("torch/lib/libamdhip64.so")]
     prefixes = (sys.prefix, sysconfig.get_path("data"), site.getuserbase())
-    for folder in (*nvidia, *(Path(prefix) / "lib" for prefix in dict.fromkeys(prefixes))):
+    for folder in (*nvidia, *hip, *(Path(prefix) / "lib" for prefix in dict.fromkeys(prefixes))):
         _core.add_library_folder(os.fsencode(folder.absolute()))
 
 

@@ -3,6 +3,7 @@
 #include "base/check.h"
 #include "targets/cuda/addresses.h"
 #include "targets/gpu/gpu_device.h"
+#include "targets/hip/hip_driver.h"
 #include "targets/sim/processor.h"
 
 namespace ingot {
@@ -15,6 +16,7 @@ gpu::Driver& driver_of(Device& device) { return dynamic_cast<gpu::GpuDevice&>(de
 Memory memory_at(Device& device, const void* address) {
   const gpu::OnDevice scope(driver_of(device));
   if (device.platform() == "cuda") return cuda::memory_at(address, device.ordinal());
+  if (device.platform() == "hip") return hip::memory_at(address, device.ordinal());
 #ifdef INGOT_SIMULATOR
   if (device.platform() == "sim") {
     try {

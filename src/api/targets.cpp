@@ -5,6 +5,7 @@
 #include "targets/cpu/cpu_target.h"
 #include "targets/cuda/cuda_target.h"
 #include "targets/gpu/settings.h"
+#include "targets/hip/hip_target.h"
 #include "targets/sim/sim_target.h"
 
 namespace ingot {
@@ -14,12 +15,16 @@ std::unique_ptr<Target> open_target(const Options& options, Counters& counters) 
   if (name == "ref") return make_ref_target(counters);
   if (name == "cuda" || name.starts_with("cuda:")) return make_cuda_target(options, counters);
   if (name == "auto" && has_cuda_device()) return make_cuda_target(options, counters);
+  if (name == "hip" || name.starts_with("hip:")) return make_hip_target(options, counters);
+  if (name == "auto" && has_hip_device()) return make_hip_target(options, counters);
 #ifdef INGOT_SIMULATOR
   if (name == "sim" || name.starts_with("sim:")) return make_sim_target(options, counters);
 #endif
   if (name == "cpu" || name == "auto") return make_cpu_target(options, counters);
-  fail<OptionError>("target is '{}', but must be one of auto, ref, cpu, cuda, or a chip such as cuda:sm_90",
-                    name);
+  fail<OptionError>(
+      "target is '{}', but must be one of auto, ref, cpu, cuda, hip, or a chip such as cuda:sm_90 or "
+      "hip:gfx942",
+      name);
 }
 
 std::string describe_target(const std::string& target, int device) {

@@ -21,3 +21,12 @@ if(INGOT_CHECK_THREADS)
   set_source_files_properties(runtime/serving_test.cpp
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
 endif()
+
+# A folder that ROCM_PATH can name, whose HIP runtime and hiprtc work over the simulator.
+add_library(fake_rocm MODULE ../hip/fake_runtime.cpp ../hip/fake_hiprtc.cpp)
+ingot_compile(fake_rocm cold)
+target_link_libraries(fake_rocm PRIVATE ingot)
+set_target_properties(fake_rocm PROPERTIES OUTPUT_NAME amdhip64 LIBRARY_OUTPUT_DIRECTORY rocm/lib)
+target_link_options(fake_rocm PRIVATE LINKER:-soname,libamdhip64.so.7)
+add_custom_command(TARGET fake_rocm POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libamdhip64.so rocm/lib/libhiprtc.so)

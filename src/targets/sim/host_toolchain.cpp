@@ -1,53 +1,15 @@
 #include "targets/sim/host_toolchain.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <cstring>
 
 #include "base/check.h"
 #include "base/files.h"
+#include "base/process.h"
+#include "targets/gpu/compile_command.h"
+#include "targets/hip/chips.h"
 
 namespace ingot::sim {
 namespace {
-
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::string name = std::filesystem::temp_directory_path() / "ingot-XXXXXX";
-    if (mkdtemp(name.data()) == nullptr) fail<FileError>("cannot make '{}': {}", name, std::strerror(errno));
-    path = name;
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path, ignored);
-  }
-
-  std::filesystem::path path;
-};
-
-/// Returns whether the program succeeded.
-bool run_program(std::vector<std::string> words, const std::filesystem::path& error_log) {
-  std::vector<char*> arguments;
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, error_log.c_str(), O_WRONLY | O_CREAT, 0600);
-  pid_t child = 0;
-  const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) fail<DeviceError>("the simulator cannot start '{}': {}", words[0], std::strerror(error));
-  int status = -1;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  return status == 0;
-}
 
 class HostToolchain final : public gpu::Toolchain {
  public:
@@ -59,19 +21,12 @@ class HostToolchain final : public gpu::Toolchain {
 
   std::string compile(const std::string& source,
                       std::span<const gpu::EmbeddedHeader> headers) const override {
-    const TemporaryFolder folder;
-    for (const gpu::EmbeddedHeader& header : headers) write_file(folder.path / header.name, header.text);
-    write_file(folder.path / "kernel.cpp", source);
-    std::vector<std::string> words = command();
-    words.insert(words.end(),
-                 {"-I", folder.path, folder.path / "kernel.cpp", "-o", folder.path / "kernel.so"});
-    if (!run_program(words, folder.path / "errors"))
-      throw InternalError(read_file(folder.path / "errors").substr(0, 4000));
-    return read_file(folder.path / "kernel.so");
+    return gpu::compile_by_command(command(), source, headers);
   }
 
  private:
   std::vector<std::string> command() const {
+    const hip::KnownChip* amd = hip::find_chip(chip_.architecture.substr(simulated_prefix.size()));
     // The sanitizer makes a misaligned access trap, as it does on a GPU.
     return {INGOT_HOST_COMPILER,
             "-std=c++20",
@@ -93,6 +48,7 @@ class HostToolchain final : public gpu::Toolchain {
             "-fsanitize=alignment",
             "-fsanitize-undefined-trap-on-error",
             "-DINGOT_SIMULATED",
+            amd != nullptr ? amd->generation_flag() : "-UINGOT_CDNA",
             text("-DINGOT_WAVE_SIZE={}", chip_.wave_size)};
   }
 
@@ -100,6 +56,32 @@ class HostToolchain final : public gpu::Toolchain {
 };
 
 }  // namespace
+
+gpu::Chip simulated_chip(std::string_view name) {
+  constexpr int processors = 4;
+  if (const hip::KnownChip* amd = hip::find_chip(name)) {
+    gpu::Chip chip = amd->chip();
+    chip.architecture.insert(0, simulated_prefix);
+    chip.flops_per_second *= static_cast<double>(processors) / chip.processors;
+    chip.processors = processors;
+    return chip;
+  }
+  if (name != "32" && name != "64") {
+    fail<OptionError>(
+        "the simulator's targets are 'sim', 'sim:64' and AMD's chips, such as 'sim:gfx942', not 'sim:{}'",
+        name);
+  }
+  const bool has_matrix_unit = name == "32";
+  return {.architecture = text("{}wave{}", simulated_prefix, name),
+          .wave_size = has_matrix_unit ? 32 : 64,
+          .processors = processors,
+          .shared_bytes_per_block = (has_matrix_unit ? 163 : 64) << 10,
+          .shared_bytes_per_processor = (has_matrix_unit ? 164 : 64) << 10,
+          .matrix_unit = has_matrix_unit ? gpu::MatrixUnit::mma_sync : gpu::MatrixUnit::none,
+          .matrix_fp8 = has_matrix_unit,
+          .flops_per_second = has_matrix_unit ? 10e12 : 1e12,
+          .bytes_per_second = 100e9};
+}
 
 std::shared_ptr<const gpu::Toolchain> make_host_toolchain(gpu::Chip chip) {
   return std::make_shared<HostToolchain>(std::move(chip));

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <map>
+#include <mutex>
 
 #include "base/check.h"
 #include "base/hash.h"
@@ -83,22 +84,9 @@ class SimRecording final : public gpu::Recording {
   std::uint64_t random_ = 0;
 };
 
-gpu::Chip simulated_chip(int wave_size) {
-  const bool has_matrix_unit = wave_size == 32;
-  return {.architecture = text("sim_wave{}", wave_size),
-          .wave_size = wave_size,
-          .processors = 4,
-          .shared_bytes_per_block = (has_matrix_unit ? 163 : 64) << 10,
-          .shared_bytes_per_processor = (has_matrix_unit ? 164 : 64) << 10,
-          .matrix_unit = has_matrix_unit ? gpu::MatrixUnit::mma_sync : gpu::MatrixUnit::none,
-          .matrix_fp8 = has_matrix_unit,
-          .flops_per_second = has_matrix_unit ? 10e12 : 1e12,
-          .bytes_per_second = 100e9};
-}
-
 class SimDriver final : public gpu::Driver {
  public:
-  explicit SimDriver(int wave_size) : toolchain_(make_host_toolchain(simulated_chip(wave_size))) {}
+  explicit SimDriver(const gpu::Chip& chip) : toolchain_(make_host_toolchain(chip)) {}
 
   std::string platform() const override { return "sim"; }
   int ordinal() const override { return 0; }
@@ -169,16 +157,15 @@ class SimDriver final : public gpu::Driver {
 }  // namespace sim
 
 std::unique_ptr<Target> make_sim_target(const Options& options, Counters& counters) {
-  const auto open = [](int wave_size) {
-    return std::make_shared<gpu::GpuDevice>(std::make_shared<sim::SimDriver>(wave_size));
-  };
-  static const std::map<std::string, std::shared_ptr<gpu::GpuDevice>> devices = {{"sim", open(32)},
-                                                                                 {"sim:64", open(64)}};
-  if (!devices.contains(options.target))
-    fail<OptionError>("the simulator's targets are 'sim' and 'sim:64', not '{}'", options.target);
+  static std::mutex mutex;
+  static std::map<std::string, std::shared_ptr<gpu::GpuDevice>> devices;
+  const gpu::Chip chip = sim::simulated_chip(options.target == "sim" ? "32" : options.target.substr(4));
   if (options.device != 0)
     fail<DeviceError>("there is no simulated device {}: the only one is 0", options.device);
-  return std::make_unique<gpu::GpuTarget>(devices.at(options.target), options, counters);
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<gpu::GpuDevice>& device = devices[chip.architecture];
+  if (!device) device = std::make_shared<gpu::GpuDevice>(std::make_shared<sim::SimDriver>(chip));
+  return std::make_unique<gpu::GpuTarget>(device, options, counters);
 }
 
 }  // namespace ingot

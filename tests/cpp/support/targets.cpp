@@ -8,6 +8,7 @@
 #include "support/tensors.h"
 #include "targets/cuda/cuda_target.h"
 #include "targets/gpu/settings.h"
+#include "targets/hip/hip_target.h"
 #include "targets/sim/sim_target.h"
 
 namespace ingot::testing {
@@ -85,6 +86,7 @@ std::vector<std::string> available_gpu_targets() {
     return names;
   }
   if (has_cuda_device()) return {"cuda"};
+  if (has_hip_device()) return {"hip"};
   return {"sim", "sim:64"};
 }
 
@@ -96,6 +98,7 @@ Options options_for(const std::string& target) {
 }
 
 std::unique_ptr<Target> open_gpu_target(const Options& options, Counters& counters) {
+  if (options.target.starts_with("hip")) return make_hip_target(options, counters);
   return options.target.starts_with("sim") ? make_sim_target(options, counters)
                                            : make_cuda_target(options, counters);
 }

@@ -28,7 +28,7 @@ class AttentionKernel {
     if (block_.key_begin < block_.key_end) {
       copy_queries(0);
       copy_keys(block_.key_begin, 0);
-      copy_values(block_.key_begin);
+      if constexpr (!holds_in_registers) copy_values(block_.key_begin);
       commit_copies();
     }
     // A wave without rows only helps to load.
@@ -62,6 +62,8 @@ class AttentionKernel {
   static constexpr int threads = Config::waves * wave_size;
   static constexpr int wave_rows = Config::rows / Config::waves;
   using Results = AttentionResults<Config, threads>;
+  /// Whether keys and values wait in registers on their way to shared memory.
+  static constexpr bool holds_in_registers = !has_async_copies && !Config::long_depth;
 
   template <int n>
   static constexpr int line_length = n <= 16    ? 16
@@ -107,24 +109,26 @@ class AttentionKernel {
     }
   }
 
-  /// Copies `count` elements, from `first`, of each of a tile's keys or values.
+  /// For `count` elements, from `first`, of each of a tile's keys or values.
   template <int length>
-  INGOT_DEVICE void copy_lines(int tile, const Heads<const T, Index>& heads, Index key, Index first,
-                               int count) const {
+  INGOT_DEVICE auto loader_of(const Heads<const T, Index>& heads, Index key, Index first, int count) const {
     using Matrix = StridedMatrix<Access, Index>;
     using Loader = typename Matrix::template Loader<SharedTile<T, length, Config::keys, false>, threads>;
     const Matrix matrix{opaque(heads.at(block_.batch, block_.key_head, 0)), 1, heads.row_stride};
-    Loader(matrix, {first, count, key, block_.key_end}).copy(tile);
+    return Loader(matrix, {first, count, key, block_.key_end});
   }
 
-  INGOT_DEVICE void copy_keys(Index key, Index first) const {
+  INGOT_DEVICE auto key_loader(Index key, Index first) const {
     const auto count = static_cast<int>(smaller<Index>(block_.problem.depth - first, Config::depth));
-    copy_lines<TileK::line_length>(tile_k, block_.problem.k, key, first, count);
+    return loader_of<TileK::line_length>(block_.problem.k, key, first, count);
   }
 
-  INGOT_DEVICE void copy_values(Index key) const {
-    copy_lines<TileV::line_length>(tile_v, block_.problem.v, key, block_.first_value, block_.values);
+  INGOT_DEVICE auto value_loader(Index key) const {
+    return loader_of<TileV::line_length>(block_.problem.v, key, block_.first_value, block_.values);
   }
+
+  INGOT_DEVICE void copy_keys(Index key, Index first) const { key_loader(key, first).copy(tile_k); }
+  INGOT_DEVICE void copy_values(Index key) const { value_loader(key).copy(tile_v); }
 
   static INGOT_DEVICE void await_tiles() {
     wait_for_copies<0>();
@@ -134,7 +138,13 @@ class AttentionKernel {
   template <bool has_rows>
   INGOT_DEVICE void take_all_keys() {
     INGOT_NO_UNROLL
-    for (Index key = block_.key_begin; key < block_.key_end; key += Config::keys) take_keys<has_rows>(key);
+    for (Index key = block_.key_begin; key < block_.key_end; key += Config::keys) {
+      if constexpr (holds_in_registers) {
+        take_keys_through_registers<has_rows>(key);
+      } else {
+        take_keys<has_rows>(key);
+      }
+    }
   }
 
   /// Values arrive while the scores are computed, and the next keys while the values are weighed.
@@ -164,6 +174,21 @@ class AttentionKernel {
     }
     commit_copies();
     if constexpr (has_rows) take_scores(scores, mask, key);
+  }
+
+  template <bool has_rows>
+  INGOT_DEVICE void take_keys_through_registers(Index key) {
+    await_tiles();
+    const auto values = value_loader(key).fetched();
+    MaskTile mask;
+    if constexpr (Config::masked && has_rows) load_mask(mask, key);
+    Scores scores;
+    if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
+    values.store(tile_v);
+    sync_block();
+    const auto next_keys = key_loader(key + Config::keys, 0).fetched();
+    if constexpr (has_rows) take_scores(scores, mask, key);
+    next_keys.store(tile_k);
   }
 
   INGOT_DEVICE void take_scores(Scores& scores, const MaskTile& mask, Index key) {

@@ -116,6 +116,7 @@ struct WindowedInput {
     }
 
     INGOT_DEVICE void copy(int tile, int part = 0, int parts = 1) const {
+      if constexpr (!has_async_copies) return part == 0 ? fetched().store(tile) : void();
       INGOT_UNROLL
       for (int pass = 0; pass < Share::passes; ++pass) {
         if (!Share::takes(pass, part, parts)) continue;
@@ -123,6 +124,17 @@ struct WindowedInput {
         const bool inside = input_.window.locate(pixels_[pass], tap_, offset);
         Share::template copy<Access::reread>(tile, pass, input_.data + offset, inside & (k_ < depth_end_));
       }
+    }
+
+    INGOT_DEVICE auto fetched() const -> typename TileShare<Tile, threads, Access::width>::Fetched {
+      typename Share::Fetched elements;
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        Index offset;
+        const bool inside = input_.window.locate(pixels_[pass], tap_, offset);
+        elements.load(pass, input_.data + offset, inside & (k_ < depth_end_));
+      }
+      return elements;
     }
 
     INGOT_DEVICE void advance() {

@@ -4,6 +4,8 @@
 
 #if defined(INGOT_SIMULATED)
 #include "kernels/platform_simulated.cuh"
+#elif defined(__HIP__)
+#include "kernels/platform_amd.cuh"
 #else
 
 #define INGOT_DEVICE __device__ __forceinline__
@@ -125,6 +127,14 @@ INGOT_DEVICE float quick_reciprocal(float x) {
 // The C library's functions of float and double (expf, erf, fmaf, rintf and the rest) exist on every
 // platform.
 
+#endif
+
+/// Chip::async_copies. Without them `copy_async` waits for memory, so a kernel does better to load into
+/// registers early and store late.
+#if defined(INGOT_CDNA) || defined(INGOT_RDNA)
+constexpr bool has_async_copies = false;
+#else
+constexpr bool has_async_copies = true;
 #endif
 
 /// 128 bytes that describe a buffer to the chip.

@@ -217,7 +217,7 @@ INGOT_DEVICE Divisor make_divisor(long long value, long long shift_and_multiplie
 }
 
 INGOT_DEVICE int lane_id() { return static_cast<unsigned>(thread_id()) % wave_size; }
-INGOT_DEVICE int wave_id() { return static_cast<unsigned>(thread_id()) / wave_size; }
+INGOT_DEVICE int wave_id() { return same_in_wave(static_cast<unsigned>(thread_id()) / wave_size); }
 
 template <class T, class Exchange>
 INGOT_DEVICE T exchange_words(T value, Exchange exchange) {

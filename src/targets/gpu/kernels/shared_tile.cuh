@@ -122,4 +122,20 @@ struct TileShare {
       store_vector(place(tile, pass), elements);
     }
   }
+
+  /// All the passes' elements, in registers on their way to the tile.
+  struct Fetched {
+    Vector<T, width> vectors[passes] = {};
+
+    INGOT_DEVICE void load(int pass, const T* from, bool valid) {
+      if (valid && takes(pass, 0, 1)) vectors[pass] = load_vector<width>(from);
+    }
+
+    INGOT_DEVICE void store(int tile) const {
+      INGOT_UNROLL
+      for (int pass = 0; pass < passes; ++pass) {
+        if (takes(pass, 0, 1)) store_vector(place(tile, pass), vectors[pass]);
+      }
+    }
+  };
 };

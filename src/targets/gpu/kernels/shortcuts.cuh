@@ -65,6 +65,10 @@ INGOT_DEVICE unsigned pack_rectified_halves(float low, float high) {
 INGOT_DEVICE float rounded_product(float a, float b) {
 #if defined(__CUDA_ARCH__)
   return __fmul_rn(a, b);
+#elif defined(__HIP__)
+  float product = a * b;
+  asm("" : "+v"(product));
+  return product;
 #else
   const volatile float product = a * b;
   return product;
@@ -73,7 +77,7 @@ INGOT_DEVICE float rounded_product(float a, float b) {
 
 /// Within 2 units in the last place.
 INGOT_DEVICE float reciprocal_root(float x) {
-#if defined(__CUDA_ARCH__)
+#if defined(__CUDA_ARCH__) || defined(__HIP__)
   return rsqrtf(x);
 #else
   return 1.0F / sqrtf(x);
@@ -86,6 +90,16 @@ INGOT_DEVICE unsigned multiply_high(unsigned a, unsigned b) {
   return __umulhi(a, b);
 #else
   return static_cast<unsigned>(static_cast<unsigned long long>(a) * b >> 32);
+#endif
+}
+
+/// A number that all the lanes of a wave agree on. AMD's compiler must know that, for a branch on it to take
+/// the wave past one side's barriers and matrix instructions, rather than through them with no lane active.
+INGOT_DEVICE int same_in_wave(int number) {
+#if defined(__HIP__)
+  return __builtin_amdgcn_readfirstlane(number);
+#else
+  return number;
 #endif
 }
 

@@ -44,6 +44,7 @@ struct StridedMatrix {
     }
 
     INGOT_DEVICE void copy(int tile, int part = 0, int parts = 1) const {
+      if constexpr (!has_async_copies) return part == 0 ? fetched().store(tile) : void();
       INGOT_UNROLL
       for (int pass = 0; pass < Share::passes; ++pass) {
         const int line = pass * Share::lines_per_pass;
@@ -51,6 +52,17 @@ struct StridedMatrix {
           Share::copy(tile, pass, address(line), line < lines_left());
         }
       }
+    }
+
+    /// The first half of a `copy` that passes through registers.
+    INGOT_DEVICE auto fetched() const -> typename TileShare<Tile, threads, Access::width>::Fetched {
+      typename Share::Fetched elements;
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        const int line = pass * Share::lines_per_pass;
+        elements.load(pass, address(line), line < lines_left());
+      }
+      return elements;
     }
 
     /// Asks the cache for the next `tiles`.

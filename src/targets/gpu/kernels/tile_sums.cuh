@@ -4,17 +4,18 @@
 #include "kernels/prelude.cuh"
 
 /// A tile of sums in shared memory, as `slices` that have yet to be added. Lines are padded and runs of four
-/// are permuted, so that neither a unit's stores nor an epilogue's loads meet in a bank.
-template <class Sum_, int rows_, int columns_, int slices>
+/// are permuted, so that neither a unit's stores nor an epilogue's loads meet in a bank. If `packed`, the
+/// permutation does that alone, and leaves no room for `join_splits`.
+template <class Sum_, int rows_, int columns_, int slices, bool packed = false>
 struct SharedSums {
   using Sum = Sum_;
   static constexpr int rows = rows_;
   static constexpr int columns = columns_;
-  static constexpr int pitch = columns + 8;
+  static constexpr int pitch = packed ? columns : columns + 8;
   static constexpr int bytes = slices * rows * pitch * sizeof(Sum);
 
   static INGOT_DEVICE Sum* at(int slice, int row, int column) {
-    const int permuted = column ^ (column >> 3 & 4);
+    const int permuted = column ^ (packed ? (row & 7) * 4 : column >> 3 & 4);
     return reinterpret_cast<Sum*>(shared_memory()) + (slice * rows + row) * pitch + permuted;
   }
 
@@ -32,7 +33,10 @@ struct SharedSums {
     for (int j = 0; j < Unit::lane_columns; j += Unit::run) {
       INGOT_UNROLL
       for (int i = 0; i < Unit::lane_rows; ++i) {
-        write<Unit::run>(slice, first_row + Unit::row(i), first_column + Unit::column(j), &unit.at(i, j));
+        Sum run[Unit::run];
+        INGOT_UNROLL
+        for (int e = 0; e < Unit::run; ++e) run[e] = unit.at(i, j + e);
+        write<Unit::run>(slice, first_row + Unit::row(i), first_column + Unit::column(j), run);
       }
     }
   }

@@ -9,7 +9,8 @@
 //   prefetch_b                        whether the cache is asked for more of it than the stages hold;
 //   grouped                            whether batches are a convolution's groups, side by side in the
 //   result; may_split                         whether the grid's third axis may divide the depth;
-//   early_epilogue                    whether the epilogue's first loads start before the product.
+//   early_epilogue                    whether the epilogue's first loads start before the product;
+//   packed_sums                       whether the sums take no padding in shared memory.
 #pragma once
 
 #include "kernels/strided_matrix.cuh"
@@ -99,7 +100,8 @@ class TiledProduct {
   using LoaderA = typename SourceA::template Loader<TileA, threads>;
   using LoaderB = typename SourceB::template Loader<TileB, threads>;
   using Unit = typename Config::template Unit<TileA, TileB, wave_rows, wave_columns>;
-  using Sums = SharedSums<typename Unit::Sum, Config::rows, Config::columns, Config::waves_k>;
+  using Sums =
+      SharedSums<typename Unit::Sum, Config::rows, Config::columns, Config::waves_k, Config::packed_sums>;
   using Results = TileEpilogue<Epilogue, Sums, threads, Index>;
   static constexpr int stage_bytes = TileA::bytes + TileB::bytes;
   static constexpr int steps = wave_depth / Unit::step;
@@ -141,6 +143,23 @@ class TiledProduct {
     }
   }
 
+  /// Stands in for a tile in registers, for a loader that needs none.
+  template <class Loader>
+  struct Unfetched {
+    const Loader* loader;
+    INGOT_DEVICE void store(int tile) const { loader->copy(tile); }
+  };
+
+  /// Without asynchronous copies, a tile waits in registers while the one before it is multiplied.
+  template <class Loader>
+  static INGOT_DEVICE auto fetched(const Loader& loader) {
+    if constexpr (!has_async_copies && requires { loader.fetched(); }) {
+      return loader.fetched();
+    } else {
+      return Unfetched<Loader>{&loader};
+    }
+  }
+
   /// While one step is multiplied, the next moves into registers, and a part of a later tile into the stage
   /// that the last barrier freed.
   template <bool has_results>
@@ -159,17 +178,23 @@ class TiledProduct {
 
     wait_for_copies<stages - 2>();
     sync_block();
+    auto next_a = fetched(a);
+    auto next_b = fetched(b);
     load_step(0);
     INGOT_NO_UNROLL
     do {
       INGOT_UNROLL
       for (int step = 0; step < steps - 1; ++step) {
         load_step(step + 1);
-        if (tiles_left >= stages) {
+        if (has_async_copies && tiles_left >= stages) {
           a.copy(writing, step, steps - 1);
           b.copy(writing + TileA::bytes, step, steps - 1);
         }
         if constexpr (has_results) unit.add(left[step % 2], right[step % 2]);
+      }
+      if (!has_async_copies && tiles_left >= stages) {
+        next_a.store(writing);
+        next_b.store(writing + TileA::bytes);
       }
       commit_copies();
       a.advance();
@@ -178,6 +203,8 @@ class TiledProduct {
       if (tiles_left > 1) reading = reading == (stages - 1) * stage_bytes ? 0 : reading + stage_bytes;
       wait_for_copies<stages - 2>();
       sync_block();
+      next_a = fetched(a);
+      next_b = fetched(b);
       load_step(0);
       if constexpr (has_results) unit.add(left[1], right[1]);
     } while (--tiles_left > 0);

@@ -96,7 +96,7 @@ struct AttentionGrid {
 int line_length(int elements) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(elements))); }
 
 bool passes_weights_in_registers(const Problem& problem, const Unit& unit) {
-  return unit.kind == MatrixUnit::mma_sync && problem.element_bytes() == 2;
+  return unit.kind != MatrixUnit::none && problem.element_bytes() == 2;
 }
 
 int shared_bytes(const AttentionTile& tile, const Problem& problem, const Unit& unit) {
@@ -121,12 +121,12 @@ std::optional<AttentionTile> fitted(AttentionTile tile, const Problem& problem, 
                                     const Chip& chip, bool last_resort) {
   // One pass of a wave must cover a line.
   const int longest = 32 * problem.width;
+  const int shortest = std::max(shortest_chunk, unit.step_bytes() / problem.element_bytes());
   const auto chunk = [&](const Dim& size, int limit) {
-    const auto whole =
-        static_cast<int>(round_up(std::min<std::int64_t>(size.sample(), limit), shortest_chunk));
+    const auto whole = static_cast<int>(round_up(std::min<std::int64_t>(size.sample(), limit), shortest));
     return unit.kind == MatrixUnit::none ? line_length(whole) : whole;
   };
-  for (int limit = longest; limit >= (last_resort ? shortest_chunk : longest); limit /= 2) {
+  for (int limit = longest; limit >= (last_resort ? shortest : longest); limit /= 2) {
     tile.depth = chunk(problem.depth(), limit);
     tile.values = chunk(problem.value_depth(), limit);
     if (shared_bytes(tile, problem, unit) <= chip.shared_bytes_per_block &&

@@ -92,7 +92,8 @@ std::string config_text(const StepRequest& request, const Product& product, cons
        {"prefetch_b", product.b.constant && product.b.kind == Operand::Kind::strided && tile.may_split()},
        {"grouped", product.grouped},
        {"may_split", tile.may_split()},
-       {"early_epilogue", early_epilogue}});
+       {"early_epilogue", early_epilogue},
+       {"packed_sums", tile.packed_sums}});
 }
 
 Kernel tiled_kernel(const StepRequest& request, const Product& product, const Unit& unit,

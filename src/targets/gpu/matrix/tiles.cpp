@@ -32,6 +32,31 @@ constexpr Tile mma_tiles[] = {
     { 16,  32, 512, 4, 1, 1, 8, 2},
     { 16,  64, 256, 4, 1, 2, 2, 3},
 };
+/// A wave takes at least 128 bytes of depth from a stage here, and 64 on wmma.
+constexpr Tile mfma_tiles[] = {
+    {256, 128, 128, 2, 4, 2, 1, 1},
+    {128, 128, 128, 2, 2, 2, 1, 2},
+    {128, 128, 128, 2, 2, 4, 1, 1},
+    {128,  64, 128, 2, 2, 2, 1, 3},
+    { 64, 128, 128, 2, 2, 2, 1, 3},
+    {128,  32, 128, 2, 4, 1, 1, 4},
+    { 64,  64, 128, 2, 2, 2, 1, 4},
+    { 64,  32, 256, 2, 2, 1, 2, 3},
+    { 32,  64, 256, 2, 1, 2, 2, 3},
+    { 32,  32, 256, 2, 2, 1, 2, 4},
+    { 32,  16, 512, 2, 1, 1, 4, 3},
+    { 16,  32, 512, 2, 1, 1, 4, 3},
+};
+constexpr Tile wmma_tiles[] = {
+    {128, 128,  64, 2, 2, 4, 1, 2},
+    {128,  64,  64, 2, 2, 2, 1, 4},
+    { 64, 128,  64, 2, 2, 2, 1, 4},
+    {128,  32,  64, 2, 4, 1, 1, 6},
+    { 64,  64, 128, 2, 2, 2, 1, 4},
+    { 64,  32, 128, 2, 2, 1, 2, 5},
+    { 32,  32, 256, 2, 1, 1, 4, 4},
+    { 16,  64, 128, 2, 1, 2, 2, 6},
+};
 constexpr Tile fma_tiles[] = {
     {128, 128, 16, 3, 2, 4, 1, 1},
     {128,  64, 16, 3, 2, 2, 1, 2},
@@ -41,6 +66,13 @@ constexpr Tile fma_tiles[] = {
     { 16,  64, 32, 3, 1, 2, 2, 4},
 };
 // clang-format on
+
+std::span<const Tile> tiles_of(MatrixUnit unit) {
+  if (unit == MatrixUnit::mma_sync) return mma_tiles;
+  if (unit == MatrixUnit::mfma) return mfma_tiles;
+  if (unit == MatrixUnit::wmma) return wmma_tiles;
+  return fma_tiles;
+}
 
 int copies_per_thread(const Operand& operand, int extent, const Tile& tile, int threads) {
   return extent * tile.depth / (operand.width * threads);
@@ -73,15 +105,20 @@ std::string to_string(const Tiling& tiling) {
 int shared_bytes(const Tile& tile, const Product& product, std::int64_t depth_tiles) {
   const int ring =
       static_cast<int>(std::min<std::int64_t>(tile.stages, depth_tiles)) * stage_bytes(tile, product);
-  const int sums = tile.waves_k * tile.rows * (tile.columns + 8);
+  const int sums = tile.waves_k * tile.rows * (tile.columns + (tile.packed_sums ? 0 : 8));
   return std::max(ring, sums * static_cast<int>(size_of(sum_type(product.a.dtype))));
 }
 
 std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip& chip) {
-  const bool mma = unit.kind == MatrixUnit::mma_sync;
+  const bool mma = unit.kind != MatrixUnit::none;
   const int element_bytes = static_cast<int>(size_of(product.a.dtype));
   std::vector<Tile> tiles;
-  const auto offer = [&](const Tile& tile) {
+  const auto offer = [&](Tile tile) {
+    if (!chip.async_copies) {
+      // A third stage is in registers.
+      tile.stages = 2;
+      tile.packed_sums = !tile.may_split();
+    }
     const int threads = tile.waves() * chip.wave_size;
     const int sum_bytes =
         tile.rows * tile.columns * tile.waves_k * static_cast<int>(size_of(sum_type(product.a.dtype)));
@@ -91,14 +128,14 @@ std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip
       tiles.push_back(tile);
     }
   };
-  for (Tile tile : mma ? std::span<const Tile>(mma_tiles) : std::span<const Tile>(fma_tiles)) {
+  for (Tile tile : tiles_of(unit.kind)) {
     if (mma) tile.depth /= element_bytes;
     if (element_bytes == 8 || product.b.kind == Operand::Kind::four_bit) tile.blocks = (tile.blocks + 1) / 2;
     offer(tile);
   }
   if (mma && std::min(product.a.width, product.b.width) * element_bytes < 16) {
     // Narrow loads are many, so they need a shallow tile. This one suits any.
-    offer({64, 64, 64 / element_bytes, 3, 2, 4, 1, 2});
+    offer({64, 64, 2 * unit.step_bytes() / element_bytes, 3, 2, 4, 1, 2});
   }
   INGOT_CHECK(!tiles.empty());
   return tiles;

@@ -19,6 +19,8 @@ struct Tile {
   int waves_k = 1;
   /// How many blocks must fit a processor's registers.
   int blocks = 1;
+  /// Whether the sums go without padding in shared memory, so that 128 by 128 of them fit in 64 KiB.
+  bool packed_sums = false;
 
   int waves() const { return waves_m * waves_n * waves_k; }
   /// Large tiles are for products with tiles enough to fill the chip.

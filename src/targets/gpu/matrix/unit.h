@@ -14,6 +14,8 @@ struct Unit {
   /// For one processor, with the operands already in registers.
   double flops_per_microsecond = 1;
 
+  /// The depth that a matrix unit takes at once.
+  int step_bytes() const { return kind == MatrixUnit::mfma ? 64 : 32; }
   /// The #include line, and the `Unit` of a kernel's configuration.
   std::string include() const;
   Setting setting() const;

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "targets/gpu/gpu_device.h"
+
+namespace ingot::gpu {
+
+struct Check {
+  std::string name;
+  /// Empty if it passed.
+  std::string failure;
+};
+
+enum class Coverage : std::uint8_t {
+  /// A small product for each type of matrix instruction, and attention.
+  instructions,
+  /// Also other tiles and layouts, and each family of general kernels.
+  everything,
+};
+
+/// Runs portable kernels on the device, and compares their results with those of the plain evaluator.
+std::vector<Check> run_self_test(const std::shared_ptr<GpuDevice>& device, Coverage coverage);
+
+}  // namespace ingot::gpu

@@ -1,0 +1,58 @@
+#include "targets/hip/chips.h"
+
+namespace ingot::hip {
+namespace {
+
+using enum Generation;
+
+constexpr KnownChip known_chips[] = {
+    {"gfx90a", cdna2, 600, 110, 8, 191, 1.6},     // Half of an MI250X
+    {"gfx942", cdna3, 600, 304, 256, 1307, 5.3},  // MI300X
+    {"gfx950", cdna4, 700, 256, 256, 2500, 8.0},  // MI355X
+    {"gfx1100", rdna3, 600, 48, 96, 123, 0.96},   // RX 7900 XTX
+    {"gfx1101", rdna3, 600, 30, 64, 75, 0.62},    // RX 7800 XT
+    {"gfx1102", rdna3, 600, 16, 32, 43, 0.29},    // RX 7600
+    {"gfx1103", rdna3, 600, 6, 2, 17, 0.09},      // 780M
+    {"gfx1150", rdna3, 600, 8, 2, 24, 0.12},      // 890M
+    {"gfx1151", rdna3, 600, 20, 32, 59, 0.26},    // 8060S
+    {"gfx1200", rdna4, 604, 16, 32, 103, 0.32},   // RX 9060 XT
+    {"gfx1201", rdna4, 604, 32, 64, 195, 0.64},   // RX 9070 XT
+};
+
+}  // namespace
+
+gpu::Chip KnownChip::chip() const {
+  const bool is_rdna = generation >= rdna3;
+  const int shared_bytes = (generation == cdna4 ? 160 : 64) << 10;
+  return {.architecture = std::string(architecture),
+          .wave_size = is_rdna ? 32 : 64,
+          .processors = processors,
+          .shared_bytes_per_block = shared_bytes,
+          .shared_bytes_per_processor = is_rdna ? 2 * shared_bytes : shared_bytes,
+          .matrix_unit = is_rdna ? gpu::MatrixUnit::wmma : gpu::MatrixUnit::mfma,
+          .matrix_fp8 = generation != cdna2 && generation != rdna3,
+          .fp8_is_fnuz = generation == cdna3,
+          .async_copies = false,
+          .flops_per_second = teraflops * 1e12,
+          .bytes_per_second = terabytes_per_second * 1e12};
+}
+
+std::string KnownChip::generation_flag() const {
+  constexpr const char* macros[] = {"CDNA=2", "CDNA=3", "CDNA=4", "RDNA=3", "RDNA=4"};
+  return std::string("-DINGOT_") + macros[static_cast<int>(generation)];
+}
+
+const KnownChip* find_chip(std::string_view architecture) {
+  for (const KnownChip& known : known_chips) {
+    if (known.architecture == architecture.substr(0, architecture.find(':'))) return &known;
+  }
+  return nullptr;
+}
+
+std::vector<std::string_view> known_architectures() {
+  std::vector<std::string_view> names;
+  for (const KnownChip& known : known_chips) names.push_back(known.architecture);
+  return names;
+}
+
+}  // namespace ingot::hip

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "targets/gpu/chip.h"
+
+namespace ingot::hip {
+
+enum class Generation : std::uint8_t { cdna2, cdna3, cdna4, rdna3, rdna4 };
+
+/// An architecture, with the figures of its largest product. RDNA's processors are pairs of compute units, as
+/// HIP counts them.
+struct KnownChip {
+  std::string_view architecture;
+  Generation generation;
+  /// As Api::version.
+  int first_rocm;
+  int processors;
+  int cache_megabytes;
+  double teraflops;
+  double terabytes_per_second;
+
+  gpu::Chip chip() const;
+  /// The compiler flag that tells kernels the generation.
+  std::string generation_flag() const;
+};
+
+/// For a name such as "gfx942", with or without features such as ":xnack-". Null if it is unknown.
+const KnownChip* find_chip(std::string_view architecture);
+std::vector<std::string_view> known_architectures();
+
+}  // namespace ingot::hip

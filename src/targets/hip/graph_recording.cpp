@@ -1,0 +1,86 @@
+#include <set>
+#include <utility>
+
+#include "base/check.h"
+#include "targets/hip/hip_driver.h"
+
+namespace ingot::hip {
+namespace {
+
+/// HIP does not promise that a queued launch survives a change to its graph, so each change waits for them.
+class GraphRecording final : public gpu::Recording {
+ public:
+  explicit GraphRecording(HipDriver& driver) : driver_(driver), launched_(make_event(event_without_timing)) {
+    check(api_.hipGraphCreate(&graph_, 0), "creating a graph");
+  }
+  GraphRecording(const GraphRecording&) = delete;
+  GraphRecording& operator=(const GraphRecording&) = delete;
+
+  ~GraphRecording() override {
+    const gpu::OnDevice scope(driver_);
+    handled(wait_for_launches());
+    if (executable_ != nullptr) handled(api_.hipGraphExecDestroy(executable_));
+    handled(api_.hipGraphDestroy(graph_));
+  }
+
+  void add_kernel(const gpu::KernelStart& kernel, std::span<const int> after, bool /*dependent*/) override {
+    const gpu::OnDevice scope(driver_);
+    std::vector<hipGraphNode*> earlier;
+    for (const int number : std::set(after.begin(), after.end())) earlier.push_back(nodes_[number]);
+    void* parameter = nullptr;
+    const KernelNode start = describe_start(kernel, parameter);
+    check(api_.hipGraphAddKernelNode(&nodes_.emplace_back(), graph_, earlier.data(), earlier.size(), &start),
+          "adding a kernel to a graph");
+  }
+
+  /// This driver offers no library calls.
+  void add_call(const std::function<void(Stream)>& /*call*/, std::span<const int> /*after*/) override {
+    INGOT_UNREACHABLE();
+  }
+
+  void finish() override {
+    const gpu::OnDevice scope(driver_);
+    check(api_.hipGraphInstantiate(&executable_, graph_, nullptr, nullptr, 0), "instantiating a graph");
+  }
+
+  void update(int node, const gpu::KernelStart& kernel) override {
+    const gpu::OnDevice scope(driver_);
+    check(wait_for_launches(), "work on the GPU");
+    void* parameter = nullptr;
+    const KernelNode start = describe_start(kernel, parameter);
+    check(api_.hipGraphExecKernelNodeSetParams(executable_, nodes_[node], &start),
+          "updating a graph's kernel");
+  }
+
+  void launch(Stream stream) override {
+    const gpu::OnDevice scope(driver_);
+    if (queued_on_ != stream) check(wait_for_launches(), "work on the GPU");
+    check(api_.hipGraphLaunch(executable_, as_hip(stream)), "launching a graph");
+    check(api_.hipEventRecord(launched_.get(), as_hip(stream)), "recording an event");
+    queued_on_ = stream;
+  }
+
+ private:
+  Status wait_for_launches() {
+    return std::exchange(queued_on_, std::nullopt) ? api_.hipEventSynchronize(launched_.get())
+                                                   : Status::success;
+  }
+
+  const Api& api_ = api();
+  HipDriver& driver_;
+  Event launched_;
+  /// The stream of the launches that may not have finished.
+  std::optional<Stream> queued_on_;
+  ihipGraph* graph_ = nullptr;
+  hipGraphExec* executable_ = nullptr;
+  std::vector<hipGraphNode*> nodes_;
+};
+
+}  // namespace
+
+std::unique_ptr<gpu::Recording> make_graph_recording(HipDriver& driver) {
+  const gpu::OnDevice scope(driver);
+  return std::make_unique<GraphRecording>(driver);
+}
+
+}  // namespace ingot::hip

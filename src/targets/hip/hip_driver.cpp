@@ -1,0 +1,197 @@
+#include "targets/hip/hip_driver.h"
+
+#include "base/check.h"
+
+namespace ingot::hip {
+namespace {
+
+/// The devices that this thread's calls of `enter` have displaced.
+thread_local std::vector<int> displaced_devices;
+
+class HipFunction final : public gpu::Function {
+ public:
+  HipFunction(HipDriver& driver, std::string code) : driver_(driver), code_(std::move(code)) {
+    check(api().hipModuleLoadData(&module, code_.data()), "loading a kernel");
+  }
+  HipFunction(const HipFunction&) = delete;
+  HipFunction& operator=(const HipFunction&) = delete;
+  ~HipFunction() override {
+    const gpu::OnDevice scope(driver_);
+    driver_.drain();
+    handled(api().hipModuleUnload(module));
+  }
+
+  ihipModule_t* module = nullptr;
+  ihipModuleSymbol_t* handle = nullptr;
+
+ private:
+  HipDriver& driver_;
+  /// HIP does not promise to copy it.
+  std::string code_;
+};
+
+}  // namespace
+
+Event make_event(unsigned flags) {
+  ihipEvent_t* event = nullptr;
+  check(api().hipEventCreateWithFlags(&event, flags), "creating an event");
+  return {event, api().hipEventDestroy};
+}
+
+KernelNode describe_start(const gpu::KernelStart& kernel, void*& parameter) {
+  // The chip counts a grid in threads, with 32 bits.
+  if (const std::int64_t threads = std::int64_t{kernel.grid[0]} * kernel.threads; threads >> 32 != 0)
+    fail<UnsupportedError>("a kernel needs {} threads, but a launch on an AMD GPU has fewer than 2^32",
+                           threads);
+  parameter = const_cast<gpu::KernelStart::Line*>(kernel.arguments.data());
+  return {.blockDim = {static_cast<unsigned>(kernel.threads), 1, 1},
+          .func = static_cast<const HipFunction*>(kernel.function)->handle,
+          .gridDim = {kernel.grid[0], kernel.grid[1], kernel.grid[2]},
+          .kernelParams = &parameter,
+          .sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes)};
+}
+
+Memory memory_at(const void* address, int ordinal) {
+  PointerAttributes attributes = {};
+  // Some versions refuse an address that they do not know, and others call it unregistered.
+  const Status status = handled(api().hipPointerGetAttributes(&attributes, address));
+  if (status == Status::invalid_value) return Memory::host;
+  check(status, "looking up an address");
+  if (attributes.type == MemoryType::unregistered) return Memory::host;
+  if (attributes.type == MemoryType::host) return Memory::pinned;
+  if (attributes.device != ordinal)
+    fail<InputError>("the address is on GPU {}, but GPU {} is in use", attributes.device, ordinal);
+  return Memory::device;
+}
+
+HipDriver::HipDriver(int ordinal, MatrixInstructions instructions) : api_(api()), ordinal_(ordinal) {
+  int count = 0;
+  check(api_.hipGetDeviceCount(&count), "counting the GPUs");
+  if (ordinal < 0 || ordinal >= count)
+    fail<DeviceError>("there is no GPU number {}: the machine has {}", ordinal, count);
+  DeviceProperties properties = {};
+  check(api_.hipGetDevicePropertiesR0600(&properties, ordinal), "reading the GPU's properties");
+  const std::string architecture = properties.gcnArchName;
+  const KnownChip* known = find_chip(architecture);
+  if (known == nullptr) {
+    fail<DeviceError>("GPU {} is a {}, but Ingot runs on {}", ordinal, architecture,
+                      join(known_architectures()));
+  }
+  if (api_.version < known->first_rocm) {
+    fail<DeviceError>("GPU {} is a {}, which needs ROCm {} or later, but ROCm {} is in use", ordinal,
+                      known->architecture, version_text(known->first_rocm), version_text(api_.version));
+  }
+  name_ = text("{} ({})", static_cast<const char*>(properties.name), known->architecture);
+  cache_bytes_ = std::int64_t{known->cache_megabytes} << 20;
+
+  gpu::Chip chip = known->chip();
+  chip.flops_per_second *= static_cast<double>(properties.multiProcessorCount) / chip.processors;
+  chip.processors = properties.multiProcessorCount;
+  chip.shared_bytes_per_block =
+      std::min(chip.shared_bytes_per_block, static_cast<int>(properties.sharedMemPerBlock));
+  if (instructions == MatrixInstructions::avoided) {
+    chip.matrix_unit = gpu::MatrixUnit::none;
+    chip.matrix_fp8 = false;
+  }
+  toolchain_ = std::make_shared<HipToolchain>(*known, std::move(chip));
+}
+
+bool HipDriver::enter() noexcept {
+  int current = -1;
+  handled(api_.hipGetDevice(&current));
+  if (current == ordinal_ || handled(api_.hipSetDevice(ordinal_)) != Status::success) return false;
+  displaced_devices.push_back(current);
+  return true;
+}
+
+void HipDriver::leave() noexcept {
+  handled(api_.hipSetDevice(displaced_devices.back()));
+  displaced_devices.pop_back();
+}
+
+void* HipDriver::allocate(std::int64_t bytes, Memory memory) {
+  const gpu::OnDevice scope(*this);
+  void* data = nullptr;
+  const Status status = memory == Memory::device
+                            ? api_.hipMalloc(&data, bytes)
+                            : api_.hipHostMalloc(&data, bytes, host_portable | host_mapped | host_coherent);
+  if (handled(status) == Status::out_of_memory) return nullptr;
+  check(status, "allocating memory");
+  return data;
+}
+
+void HipDriver::release(void* data, Memory memory) noexcept {
+  const gpu::OnDevice scope(*this);
+  drain();
+  handled(memory == Memory::device ? api_.hipFree(data) : api_.hipHostFree(data));
+}
+
+void HipDriver::copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
+                     Stream stream) {
+  const gpu::OnDevice scope(*this);
+  const CopyKind kind = direction == gpu::CopyDirection::to_device ? CopyKind::to_device
+                        : direction == gpu::CopyDirection::to_host ? CopyKind::to_host
+                                                                   : CopyKind::on_device;
+  check(api_.hipMemcpyAsync(to, from, bytes, kind, as_hip(stream)), "copying memory");
+}
+
+void HipDriver::fill(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) {
+  const gpu::OnDevice scope(*this);
+  check(api_.hipMemsetAsync(data, value, bytes, as_hip(stream)), "filling memory");
+}
+
+Stream HipDriver::create_stream_with(unsigned flags) {
+  const gpu::OnDevice scope(*this);
+  ihipStream_t* stream = nullptr;
+  check(api_.hipStreamCreateWithFlags(&stream, flags), "creating a stream");
+  return reinterpret_cast<Stream>(stream);
+}
+
+void HipDriver::destroy_stream(Stream stream) noexcept {
+  const gpu::OnDevice scope(*this);
+  handled(api_.hipStreamDestroy(as_hip(stream)));
+}
+
+void HipDriver::synchronize(Stream stream) {
+  const gpu::OnDevice scope(*this);
+  check(api_.hipStreamSynchronize(as_hip(stream)), "work on the GPU");
+}
+
+void HipDriver::drain() noexcept {
+  const gpu::OnDevice scope(*this);
+  handled(api_.hipDeviceSynchronize());
+}
+
+double HipDriver::time(Stream stream, const std::function<void()>& queue) {
+  const gpu::OnDevice scope(*this);
+  const Event start = make_event(event_default);
+  const Event end = make_event(event_default);
+  check(api_.hipEventRecord(start.get(), as_hip(stream)), "recording an event");
+  queue();
+  check(api_.hipEventRecord(end.get(), as_hip(stream)), "recording an event");
+  check(api_.hipEventSynchronize(end.get()), "work on the GPU");
+  float milliseconds = 0;
+  check(api_.hipEventElapsedTime(&milliseconds, start.get(), end.get()), "reading an event");
+  return milliseconds * 1e3;
+}
+
+std::unique_ptr<gpu::Function> HipDriver::load(const std::string& code, const std::string& symbol) {
+  const gpu::OnDevice scope(*this);
+  auto function = std::make_unique<HipFunction>(*this, code);
+  check(api_.hipModuleGetFunction(&function->handle, function->module, symbol.c_str()), "finding a kernel");
+  return function;
+}
+
+void HipDriver::launch(const gpu::KernelStart& kernel, Stream stream, bool /*dependent*/) {
+  const gpu::OnDevice scope(*this);
+  void* parameter = nullptr;
+  const KernelNode start = describe_start(kernel, parameter);
+  check(api_.hipModuleLaunchKernel(static_cast<ihipModuleSymbol_t*>(start.func), start.gridDim.x,
+                                   start.gridDim.y, start.gridDim.z, start.blockDim.x, 1, 1,
+                                   start.sharedMemBytes, as_hip(stream), start.kernelParams, nullptr),
+        "launching a kernel");
+}
+
+std::unique_ptr<gpu::Recording> HipDriver::begin_recording() { return make_graph_recording(*this); }
+
+}  // namespace ingot::hip

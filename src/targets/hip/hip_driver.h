@@ -1,0 +1,70 @@
+#pragma once
+
+#include "targets/gpu/driver.h"
+#include "targets/hip/api.h"
+#include "targets/hip/hip_toolchain.h"
+
+namespace ingot::hip {
+
+inline ihipStream_t* as_hip(Stream stream) { return reinterpret_cast<ihipStream_t*>(stream); }
+
+enum class MatrixInstructions : std::uint8_t { used, avoided };
+
+/// One AMD GPU.
+class HipDriver final : public gpu::Driver {
+ public:
+  HipDriver(int ordinal, MatrixInstructions instructions);
+
+  std::string platform() const override { return "hip"; }
+  int ordinal() const override { return ordinal_; }
+  std::string device_name() const override { return name_; }
+  const gpu::Chip& chip() const override { return toolchain_->chip(); }
+  std::int64_t cache_bytes() const override { return cache_bytes_; }
+  std::shared_ptr<const gpu::Toolchain> toolchain() override { return toolchain_; }
+  std::string compiler_name() const { return toolchain_->compiler_name(); }
+
+  bool enter() noexcept override;
+  void leave() noexcept override;
+
+  void* allocate(std::int64_t bytes, Memory memory) override;
+  void release(void* data, Memory memory) noexcept override;
+  void copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
+            Stream stream) override;
+  void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) override;
+
+  Stream create_stream() override { return create_stream_with(stream_non_blocking); }
+  Stream create_ordered_stream() override { return create_stream_with(stream_default); }
+  void destroy_stream(Stream stream) noexcept override;
+  void synchronize(Stream stream) override;
+  void drain() noexcept override;
+  double time(Stream stream, const std::function<void()>& queue) override;
+  bool times_by_replay() const override { return false; }
+
+  std::unique_ptr<gpu::Function> load(const std::string& code, const std::string& symbol) override;
+  void launch(const gpu::KernelStart& kernel, Stream stream, bool dependent) override;
+  std::unique_ptr<gpu::Recording> begin_recording() override;
+
+ private:
+  Stream create_stream_with(unsigned flags);
+
+  const Api& api_;
+  int ordinal_;
+  std::string name_;
+  std::int64_t cache_bytes_ = 0;
+  std::shared_ptr<const HipToolchain> toolchain_;
+};
+
+using Event = std::unique_ptr<ihipEvent_t, decltype(Api::hipEventDestroy)>;
+Event make_event(unsigned flags);
+
+/// A kernel's start as HIP describes it. It points to `parameter`, which this sets. Throws an
+/// UnsupportedError for a grid that is too large.
+KernelNode describe_start(const gpu::KernelStart& kernel, void*& parameter);
+
+/// A HIP graph.
+std::unique_ptr<gpu::Recording> make_graph_recording(HipDriver& driver);
+
+/// The kind of memory at any address. Throws an InputError if it belongs to a GPU other than `ordinal`.
+Memory memory_at(const void* address, int ordinal);
+
+}  // namespace ingot::hip

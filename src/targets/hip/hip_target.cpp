@@ -1,0 +1,103 @@
+#include "targets/hip/hip_target.h"
+
+#include <map>
+#include <mutex>
+
+#include "base/check.h"
+#include "base/hash.h"
+#include "base/log.h"
+#include "targets/gpu/disk_cache.h"
+#include "targets/gpu/gpu_target.h"
+#include "targets/gpu/self_test.h"
+#include "targets/hip/hip_driver.h"
+
+namespace ingot {
+namespace {
+
+using hip::MatrixInstructions;
+
+std::shared_ptr<gpu::GpuDevice> make_device(int ordinal, MatrixInstructions instructions) {
+  return std::make_shared<gpu::GpuDevice>(std::make_shared<hip::HipDriver>(ordinal, instructions));
+}
+
+/// The first check that fails, or nothing.
+std::string first_failure(const std::shared_ptr<gpu::GpuDevice>& device) {
+  for (const gpu::Check& check : gpu::run_self_test(device, gpu::Coverage::instructions)) {
+    if (!check.failure.empty()) return text("{}: {}", check.name, check.failure);
+  }
+  return "";
+}
+
+std::shared_ptr<gpu::GpuDevice> open_tested(int ordinal) {
+  const auto device = make_device(ordinal, MatrixInstructions::used);
+  const std::string name = device->driver().device_name();
+  const auto toolchain = device->driver().toolchain();
+  if (!toolchain->can_compile()) {
+    log_at(LogLevel::warning,
+           "there is no compiler for {}, so its self-test is left out, and only saved programs run", name);
+    return device;
+  }
+  const std::string key = digest(text("{} {} {} {} {}", name, hip::api().version, hip::runtime_file(),
+                                      toolchain->identity(), gpu::digest_of_all_headers()));
+  const std::optional<std::string> known = gpu::read_cache("self-tests", key);
+  const std::string failure = known ? *known : first_failure(device);
+  const auto chosen = failure.empty() ? device : make_device(ordinal, MatrixInstructions::avoided);
+  if (!known) {
+    if (const std::string plain = failure.empty() ? "" : first_failure(chosen); !plain.empty()) {
+      fail<DeviceError>(
+          "{} fails Ingot's self-test even with plain kernels ({}); `ingot doctor` prints a report", name,
+          plain);
+    }
+    gpu::write_cache("self-tests", key, failure);
+  }
+  if (!failure.empty()) {
+    log_at(
+        LogLevel::warning,
+        "the matrix instructions of {} fail Ingot's self-test ({}), so slower plain kernels are used; `ingot "
+        "doctor` prints a report",
+        name, failure);
+  }
+  return chosen;
+}
+
+std::shared_ptr<gpu::GpuDevice> open_gpu(int ordinal) {
+  static std::mutex mutex;
+  // Never destroyed, since the runtime may shut down before statics are.
+  static auto& devices = *new std::map<int, std::shared_ptr<gpu::GpuDevice>>;
+  const std::lock_guard lock(mutex);
+  if (!devices.contains(ordinal)) devices.emplace(ordinal, open_tested(ordinal));
+  return devices.at(ordinal);
+}
+
+}  // namespace
+
+bool has_hip_device() {
+  static const bool found = [] {
+    LogLevel level = LogLevel::debug;
+    try {
+      hip::api();
+      level = LogLevel::warning;
+      hip::HipDriver(0, MatrixInstructions::used).compiler_name();
+      return true;
+    } catch (const DeviceError& error) {
+      log_at(level, "no AMD GPU is used: {}", error.what());
+      return false;
+    }
+  }();
+  return found;
+}
+
+std::unique_ptr<Target> make_hip_target(const Options& options, Counters& counters) {
+  const std::size_t colon = options.target.find(':');
+  if (colon == std::string::npos)
+    return std::make_unique<gpu::GpuTarget>(open_gpu(options.device), options, counters);
+  const hip::KnownChip* known = hip::find_chip(std::string_view(options.target).substr(colon + 1));
+  if (known == nullptr) {
+    fail<OptionError>("the chip of target '{}' is unknown: it must be one of {}", options.target,
+                      join(hip::known_architectures()));
+  }
+  return std::make_unique<gpu::GpuTarget>("hip", std::make_shared<hip::HipToolchain>(*known, known->chip()),
+                                          options, counters);
+}
+
+}  // namespace ingot

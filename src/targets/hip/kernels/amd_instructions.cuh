@@ -1,0 +1,143 @@
+// The instructions of MatrixUnit::mfma and MatrixUnit::wmma. The simulator runs this same text, over its
+// models of the builtins.
+//
+// Each makes 16 by 16 sums. A wave is groups of 16 lanes, and lane l of a group brings row l of the first
+// operand and column l of the second, and gets sums of column l. The groups divide the rows of the sums, and
+// the depth. Both operands order their depth alike, so callers may fill it in any order that is the same for
+// both.
+#pragma once
+
+#include "kernels/prelude.cuh"
+#if defined(INGOT_SIMULATED)
+#include "kernels/amd_models.cuh"
+#endif
+
+namespace amd {
+
+constexpr int groups = wave_size / 16;
+constexpr int lane_sums = 16 / groups;
+
+#if INGOT_RDNA == 3
+/// Every group brings the whole depth, and the groups take turns on the rows of the sums.
+constexpr bool groups_repeat = true;
+#else
+/// Each group brings a part of the depth, and gets adjacent rows of the sums.
+constexpr bool groups_repeat = false;
+#endif
+
+/// A lane's share of one step of depth, which may take several instructions.
+struct Operand {
+  unsigned words[groups_repeat ? 8 : 4];
+};
+
+#if defined(INGOT_CDNA)
+constexpr bool takes_unsigned_bytes = false;
+#else
+constexpr bool takes_unsigned_bytes = true;
+#endif
+
+#if INGOT_CDNA == 3
+using E4m3 = f8e4m3fnuz;
+using E5m2 = f8e5m2fnuz;
+#else
+using E4m3 = f8e4m3fn;
+using E5m2 = f8e5m2;
+#endif
+
+#if defined(INGOT_SIMULATED)
+using Half = short;
+using Bfloat = short;
+#else
+using Half = _Float16;
+using Bfloat = __bf16;
+#endif
+
+template <class T, int n>
+struct RegistersOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * n)));
+};
+template <class T, int n>
+using Registers = typename RegistersOf<T, n>::Type;
+
+/// Runs `instruction` on each Piece of the operands.
+template <class Piece, class Sum, class Instruction>
+INGOT_DEVICE void by_pieces(Sum (&sums)[lane_sums], const Operand& a, const Operand& b,
+                            Instruction instruction) {
+  constexpr int words = sizeof(Piece) / 4;
+  Registers<Sum, lane_sums> total;
+  INGOT_UNROLL
+  for (int i = 0; i < lane_sums; ++i) total[i] = sums[i];
+  INGOT_UNROLL
+  for (int first = 0; first < sizeof(Operand) / 4; first += words) {
+    Registers<unsigned, words> x;
+    Registers<unsigned, words> y;
+    INGOT_UNROLL
+    for (int i = 0; i < words; ++i) {
+      x[i] = a.words[first + i];
+      y[i] = b.words[first + i];
+    }
+    total = instruction(bit_cast<Piece>(x), bit_cast<Piece>(y), total);
+  }
+  INGOT_UNROLL
+  for (int i = 0; i < lane_sums; ++i) sums[i] = total[i];
+}
+
+#define INGOT_WHERE(condition, call, ...)                                                \
+  if constexpr (condition) {                                                             \
+    by_pieces<__VA_ARGS__>(sums, a, b, [](auto x, auto y, auto total) { return call; }); \
+  } else
+#define INGOT_MFMA(T, name, ...)                                                                    \
+  INGOT_WHERE((is_same<A, T> && is_same<B, T>), __builtin_amdgcn_mfma_##name(x, y, total, 0, 0, 0), \
+              __VA_ARGS__)
+#define INGOT_WMMA(T, name, ...) \
+  INGOT_WHERE((is_same<A, T> && is_same<B, T>), __builtin_amdgcn_wmma_##name(x, y, total), __VA_ARGS__)
+// The flags say whether each operand is signed, and that sums wrap.
+#define INGOT_WMMA_BYTES(name, ...)                                                               \
+  INGOT_WHERE((is_same<Sum, int>),                                                                \
+              (__builtin_amdgcn_wmma_##name(is_same<A, i8>, x, is_same<B, i8>, y, total, false)), \
+              __VA_ARGS__)
+
+/// Adds the product of `a`, whose elements are A, and `b`.
+template <class A, class B, class Sum>
+INGOT_DEVICE void multiply(Sum (&sums)[lane_sums], const Operand& a, const Operand& b) {
+  // clang-format off
+#if defined(INGOT_CDNA)
+  INGOT_MFMA(f32, f32_16x16x4f32, float)
+#endif
+#if INGOT_CDNA == 2 || INGOT_CDNA == 3
+  INGOT_MFMA(f16, f32_16x16x16f16, Registers<Half, 4>)
+  INGOT_MFMA(bf16, f32_16x16x16bf16_1k, Registers<short, 4>)
+#endif
+#if INGOT_CDNA >= 3
+  INGOT_MFMA(E4m3, f32_16x16x32_fp8_fp8, long)
+  INGOT_MFMA(E5m2, f32_16x16x32_bf8_bf8, long)
+#endif
+#if INGOT_CDNA == 2
+  INGOT_MFMA(i8, i32_16x16x16i8, int)
+#elif INGOT_CDNA == 3
+  INGOT_MFMA(i8, i32_16x16x32_i8, long)
+#elif INGOT_CDNA == 4
+  INGOT_MFMA(f16, f32_16x16x32_f16, Registers<Half, 8>)
+  INGOT_MFMA(bf16, f32_16x16x32_bf16, Registers<Bfloat, 8>)
+  INGOT_MFMA(i8, i32_16x16x64_i8, Registers<int, 4>)
+#elif INGOT_RDNA == 3
+  INGOT_WMMA(f16, f32_16x16x16_f16_w32, Registers<Half, 16>)
+  INGOT_WMMA(bf16, f32_16x16x16_bf16_w32, Registers<short, 16>)
+  INGOT_WMMA_BYTES(i32_16x16x16_iu8_w32, Registers<int, 4>)
+#elif INGOT_RDNA == 4
+  INGOT_WMMA(f16, f32_16x16x16_f16_w32_gfx12, Registers<Half, 8>)
+  INGOT_WMMA(bf16, f32_16x16x16_bf16_w32_gfx12, Registers<short, 8>)
+  INGOT_WMMA(E4m3, f32_16x16x16_fp8_fp8_w32_gfx12, Registers<int, 2>)
+  INGOT_WMMA(E5m2, f32_16x16x16_bf8_bf8_w32_gfx12, Registers<int, 2>)
+  INGOT_WMMA_BYTES(i32_16x16x16_iu8_w32_gfx12, Registers<int, 2>)
+#endif
+  static_assert(sizeof(A) == 0, "the chip has no matrix instruction for these types");
+  // clang-format on
+}
+
+#undef INGOT_WHERE
+#undef INGOT_MFMA
+#undef INGOT_WMMA
+#undef INGOT_WMMA_BYTES
+
+}  // namespace amd

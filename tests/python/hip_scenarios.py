@@ -1,0 +1,147 @@
+"""Uses of the target "hip" that test_hip_driver.py runs, each in a process of its own."""
+
+import ctypes
+import gc
+import os
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import ingot
+from small_models import assert_layer_output, layer, layer_input, onnxruntime_outputs, parse_model
+
+ROCM = 10  # DLPack's number.
+
+
+def runtime():
+    return ctypes.CDLL("libamdhip64.so.7", os.RTLD_NOLOAD)
+
+
+@contextmanager
+def failing(function, code):
+    os.environ["FAKE_HIP_FAIL"] = f"{function}={code}"
+    yield
+    del os.environ["FAKE_HIP_FAIL"]
+
+
+class Foreign:
+    """Another library's tensor, as DLPack shows it."""
+
+    def __init__(self, tensor):
+        self.__dlpack__ = tensor.__dlpack__
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+
+def compile_layer(**options):
+    return ingot.compile(layer(), **{"target": "hip", "shapes": {"batch": 5}, "tune": "none"} | options)
+
+
+def run_layer(program):
+    assert_layer_output(program.run({"x": layer_input()})["y"], layer_input())
+
+
+def runs_eagerly_by_default():
+    program = compile_layer(target="auto")
+    run_layer(program)
+    assert (program.target, program.stats()["replays"]) == ("hip", 0)
+    with failing("hipGraphCreate", "crash"):
+        assert program.profile({"x": layer_input()})[0].milliseconds > 0
+
+
+def takes_tensors_of_another_device_by_dlpack():
+    x = ingot.to_device(layer_input(), "hip", device=1)
+    assert x.__dlpack_device__() == (ROCM, 1)
+    y = compile_layer(device=1).run({"x": Foreign(x)})["y"]
+    assert y.__dlpack_device__() == (ROCM, 1)
+    assert_layer_output(np.asarray(y.to_host()), layer_input())
+    current = ctypes.c_int(-1)
+    runtime().hipGetDevice(ctypes.byref(current))
+    assert current.value == 0
+    with pytest.raises(ingot.DeviceError, match="no GPU number 2: the machine has 2"):
+        compile_layer(device=2)
+
+
+def replays_on_moving_buffers():
+    model = parse_model(
+        "g (float[4,24] x) => (float[4,24] y) { s = Softmax <axis = 0> (x)  y = Softmax (s) }"
+    )
+    program = ingot.compile(model, target="hip", replay="all", tune="none")
+    stream = ctypes.c_void_p()
+    runtime().hipStreamCreateWithFlags(ctypes.byref(stream), 1)
+    inputs = [np.random.default_rng(seed).normal(size=(4, 24)).astype("float32") for seed in range(3)]
+    on_device = [ingot.to_device(x, "hip") for x in inputs]
+    outputs = [program.run({"x": x}, stream=stream.value)["y"] for x in on_device]
+    for x, y in zip(inputs, outputs, strict=True):
+        np.testing.assert_allclose(
+            np.asarray(y.to_host()), onnxruntime_outputs(model, {"x": x})["y"], rtol=1e-5
+        )
+    assert program.stats()["replays"] == 3
+
+
+def reports_each_error_and_recovers():
+    def use():
+        program = compile_layer(replay="all")
+        run_layer(program)
+        program.profile({"x": layer_input()})
+
+    use()
+    gc.collect()
+    handles = runtime().fake_hip_live_handles()
+    actions = {
+        "hipModuleLoadData": "loading a kernel",
+        "hipModuleGetFunction": "finding a kernel",
+        "hipMalloc": "allocating memory",
+        "hipMemcpyAsync": "copying memory",
+        "hipModuleLaunchKernel": "launching a kernel",
+        "hipGraphLaunch": "launching a graph",
+        "hipStreamSynchronize": "work on the GPU",
+        "hipEventElapsedTime": "reading an event",
+    }
+    for function, action in actions.items():
+        with (
+            failing(function, 719),
+            pytest.raises(ingot.DeviceError, match=f"{action} failed: .*hipError719"),
+        ):
+            use()
+        assert runtime().hipGetLastError() == 0
+    with failing("hipMalloc", 2), pytest.raises(ingot.OutOfMemoryError):
+        use()
+    use()
+    gc.collect()
+    assert runtime().fake_hip_live_handles() == handles
+
+
+def launches_singly_if_a_graph_is_refused():
+    for function in ("hipGraphCreate", "hipGraphAddKernelNode", "hipGraphInstantiate"):
+        with failing(function, 801):
+            program = compile_layer(replay="all")
+            run_layer(program)
+        assert program.stats()["replays"] == 0
+
+
+def uses_a_loaded_runtime(library):
+    ctypes.CDLL(library)
+    run_layer(compile_layer())
+
+
+def save_without_a_device(file):
+    compile_layer(target="hip:gfx942", tune="quick").save(file)
+
+
+def run_saved(file):
+    run_layer(ingot.load(file, target="hip"))
+
+
+def multiplies_halves():
+    model = parse_model("g (float16[40,64] a, float16[64,48] b) => (float16[40,48] y) { y = MatMul (a, b) }")
+    a, b = (
+        np.random.default_rng(0).integers(-3, 4, shape).astype("float16") for shape in ((40, 64), (64, 48))
+    )
+    y = ingot.compile(model, target="hip", tune="none").run({"a": a, "b": b})["y"]
+    np.testing.assert_array_equal(y, a @ b)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
