@@ -35,7 +35,8 @@ endif()
 
 if(INGOT_CHECK_THREADS)
   # The compiler runs under one lock, and is left out.
-  file(GLOB checked_sources tensor/*.cpp runtime/*.cpp targets/gpu/*.cpp)
+  file(GLOB checked_sources tensor/*.cpp runtime/*.cpp targets/gpu/bound_*.cpp targets/gpu/executable.cpp
+    targets/gpu/gpu_device.cpp targets/gpu/staged_transfer.cpp targets/gpu/stream_pool.cpp)
   set_source_files_properties(${checked_sources} ir/dim.cpp plan/packing.cpp targets/cuda/cuda_driver.cpp
     targets/cuda/graph_recording.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
   target_link_options(ingot PUBLIC -fsanitize=thread -static-libtsan)

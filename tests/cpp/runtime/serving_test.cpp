@@ -76,6 +76,49 @@ TEST_F(Serving, EightThreadsGetRightAnswersInFlatMemory) {
   EXPECT_LT(heap_bytes() - before, 2 << 20) << "the smallest leak in each request would be 3 MB";
 }
 
+/// Leaves NaNs in the blocks that the next request's small tensors and staging will be given.
+void poison_idle_blocks(gpu::GpuDevice& device) {
+  std::vector<Tensor> blocks;
+  for (int i = 0; i < 16; ++i) {
+    const Tensor& block = blocks.emplace_back(
+        device.allocate(DType::u8, {512}, i % 2 == 0 ? Memory::device : Memory::pinned, 0));
+    device.driver().fill(block.data(), 0xff, block.bytes(), 0);
+  }
+  device.synchronize(0);
+}
+
+TEST_F(Serving, FromPoisonedMemoryEveryRequestHasTheSameBitsHoweverItTravels) {
+  const gpu::SettingsOverride poisons_scratch(
+      [](gpu::Settings& settings) { settings.isolate_buffers = true; });
+  const std::vector<DeclaredDim> rows = {{{}, "batch"}, {2}};
+  Model model = model_of({{"x", DType::f32, rows}, {"z", DType::f32, rows}}, {"y", "sum"},
+                         {node("Add", {"x", "z"}, "sum"), node("CumSum", {"sum", "axis"}, "running"),
+                          node("Mul", {"running", "z"}, "y")});
+  model.graph.initializers["axis"] = scalar(1);
+  const Tensor x = row({1, 2, 3, 4, 5, 6}).reshaped({3, 2});
+  const Tensor z = row({1, -1, 2, -2, 3, -3}).reshaped({3, 2});
+  const auto placed = [&](const Tensor& tensor, bool on_device) {
+    const Tensor there = on_device ? device->allocate(DType::f32, {3, 2}, Memory::device, 0) : tensor;
+    if (on_device) copy(tensor, there);
+    return there;
+  };
+  for (int way = 0; way < 2 * 2 * 2 * 3; ++way) {
+    options.coalesce_io = way % 2 == 1;
+    options.batch_buckets.assign(way / 2 % 2, 4);
+    options.replay = way / 4 % 2 == 1 ? Replay::all : Replay::off;
+    const Inputs inputs = {{"x", placed(x, way / 8 > 0)}, {"z", placed(z, way / 8 > 1)}};
+    const Program program = compile(model, options);
+    for (int request = 0; request < 3; ++request) {
+      poison_idle_blocks(gpu);
+      const Outputs outputs = program.run(inputs);
+      EXPECT_EQ(output(outputs, 0).to_doubles(), (Doubles{2, -3, 10, -14, 24, -33})) << way;
+      EXPECT_EQ(output(outputs, 1).to_doubles(), (Doubles{2, 1, 5, 2, 8, 3})) << way;
+    }
+    EXPECT_EQ(program.stats().at("padded"), 3 * std::ssize(options.batch_buckets));
+    EXPECT_EQ(program.stats().at("replays"), options.replay == Replay::all ? 2 : 0);
+  }
+}
+
 TEST_F(Serving, RequestsInFlightTogetherGetStreamsOfTheirOwn) {
   const gpu::StreamPool::Loan alone(gpu.streams());
   const gpu::StreamPool::Loan second(gpu.streams());
