@@ -66,7 +66,8 @@ def transformer(layers: int, is_decoder: bool) -> onnx.ModelProto:
 
 def resnet50() -> onnx.ModelProto:
     """With random weights, and batch norms left for the compiler to fold."""
-    nodes, weights = [], {"head": (2048, 1000)}
+    nodes: list[str] = []
+    weights: dict[str, tuple[int, ...]] = {"head": (2048, 1000)}
 
     def conv(x: str, inputs: int, outputs: int, size: int, stride: int = 1) -> str:
         y = f"c{len(nodes)}"

@@ -17,6 +17,15 @@ std::optional<int> risky_operand(const Node& node) {
   return divides && is_integer(node.types[0].dtype) ? std::optional(1) : std::nullopt;
 }
 
+std::int64_t products_per_result(const Node& node) {
+  if (node.as<op::Conv>()) return node.inputs[1].type().elements().sample() / node.inputs[1].dim(0).sample();
+  if (node.as<op::Attention>()) return 2 * node.inputs[1].dim(2).sample();
+  const bool sums_along_rows = node.as<op::MatMul>() || node.as<op::MatMul4Bit>() ||
+                               node.as<op::Cholesky>() || node.as<op::CholeskyInverse>() ||
+                               node.as<op::TriangularSolve>();
+  return sums_along_rows ? node.inputs[0].dim(-1).sample() : 0;
+}
+
 bool is_small(const op::Branch& branch) {
   const Graph& one = *branch.if_true;
   const Graph& other = *branch.if_false;
@@ -86,15 +95,7 @@ std::int64_t estimated_bytes(const Graph& graph) {
     if (is_view(node->op)) continue;
     const TensorType& type = node->types[0];
     bytes += type.elements().sample() * static_cast<std::int64_t>(size_of(type.dtype));
-    if (node->as<op::MatMul>() || node->as<op::MatMul4Bit>() || node->as<op::Conv>() ||
-        node->as<op::Attention>()) {
-      const Value other = node->inputs[1];
-      const std::int64_t depth = node->as<op::Conv>()
-                                     ? other.type().elements().sample() / other.dim(0).sample()
-                                 : node->as<op::Attention>() ? 2 * other.dim(2).sample()
-                                                             : node->inputs[0].dim(-1).sample();
-      bytes += type.elements().sample() * depth / products_per_byte;
-    }
+    bytes += type.elements().sample() * products_per_result(*node) / products_per_byte;
   }
   return bytes;
 }
