@@ -88,15 +88,6 @@ struct MmaProduct {
   INGOT_DEVICE void add(const Left& left, const Right& right) {
     const Left a = left.rounded();
     const Right b = right.rounded();
-#ifdef TRY_A
-    constexpr int span = columns / 8 < 8 ? columns / 8 : columns % 64 == 0 ? 8 : 2;
-    INGOT_UNROLL
-    for (int n = 0; n < rows / 16 * columns / 8; ++n) {
-      const int i = n / span % (rows / 16);
-      const int j = n / span / (rows / 16) * span + (i % 2 == 0 ? n % span : span - 1 - n % span);
-      mma<A, B, Sum>(sums[i][j], a.words[i], b.words[j / 2][j % 2 * 2], b.words[j / 2][j % 2 * 2 + 1]);
-    }
-#else
     INGOT_UNROLL
     for (int j = 0; j < columns / 8; ++j) {
       INGOT_UNROLL
@@ -106,7 +97,6 @@ struct MmaProduct {
         mma<A, B, Sum>(sums[i][j], a.words[i], b.words[j / 2][j % 2 * 2], b.words[j / 2][j % 2 * 2 + 1]);
       }
     }
-#endif
   }
 
   template <class Join>
