@@ -87,12 +87,11 @@ def steps(result: Result) -> str:
     total = sum(step["milliseconds"] for step in result["steps"])
     lines = [
         f"\n{result['workload']}: {len(result['steps'])} steps, {total:.3f} ms when each is timed alone",
-        f"{'us':>9} {'TFLOP/s':>8} {'GB/s':>7}  {'kernel':<40}  nodes",
+        f"{'us':>9} {'floor':>7} {'TFLOP/s':>8} {'GB/s':>7}  {'kernel':<40}  nodes",
     ]
     for step in result["steps"]:
         us = 1e3 * step["milliseconds"]
         teraflops, gigabytes = (step["flops"] / us / 1e6, step["bytes"] / us / 1e3) if us else (0, 0)
-        lines.append(
-            f"{us:9.1f} {teraflops:8.2f} {gigabytes:7.0f}  {step['kernel']:<40}  {step['name'][:80]}"
-        )
+        figures = f"{us:9.1f} {1e3 * step['floor_milliseconds']:7.1f} {teraflops:8.2f} {gigabytes:7.0f}"
+        lines.append(f"{figures}  {step['kernel']:<40}  {step['name'][:80]}")
     return "\n".join(lines)

@@ -93,16 +93,24 @@ void move_to_device(Inputs& inputs, Device& device) {
 
 void print_steps(const std::vector<StepProfile>& steps) {
   double total = 0;
-  for (const StepProfile& step : steps) total += step.milliseconds;
-  const auto ratio = [](double amount, double time) { return time > 0 ? amount / time : 0; };
-  print("\n{:>10} {:>6} {:>8} {:>8}  {:<32}  {}", "ms", "share", "TFLOP/s", "GB/s", "kernel", "nodes");
+  double total_floor = 0;
   for (const StepProfile& step : steps) {
-    print("{:10.4f} {:5.1f}% {:8.3f} {:8.1f}  {:<32}  {}", step.milliseconds,
-          100 * ratio(step.milliseconds, total),
+    total += step.milliseconds;
+    total_floor += step.floor_milliseconds;
+  }
+  const auto floor = [&](double milliseconds) {
+    return total_floor > 0 ? text("{:.4f}", milliseconds) : "-";
+  };
+  const auto ratio = [](double amount, double time) { return time > 0 ? amount / time : 0; };
+  print("\n{:>10} {:>8} {:>6} {:>8} {:>8}  {:<32}  {}", "ms", "floor", "share", "TFLOP/s", "GB/s", "kernel",
+        "nodes");
+  for (const StepProfile& step : steps) {
+    print("{:10.4f} {:>8} {:5.1f}% {:8.3f} {:8.1f}  {:<32}  {}", step.milliseconds,
+          floor(step.floor_milliseconds), 100 * ratio(step.milliseconds, total),
           ratio(static_cast<double>(step.flops), step.milliseconds) / 1e9,
           ratio(static_cast<double>(step.bytes), step.milliseconds) / 1e6, step.kernel, step.name);
   }
-  print("{:10.4f} for {} steps, each timed alone\n", total, steps.size());
+  print("{:10.4f} {:>8} for {} steps, each timed alone\n", total, floor(total_floor), steps.size());
 }
 
 double default_tolerance(Precision precision) {

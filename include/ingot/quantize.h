@@ -23,7 +23,8 @@ struct Quantization {
   /// The error of one sample's outputs, on the host. By default, the largest among the outputs of
   /// |actual - reference| / |reference|, in Euclidean norms.
   std::function<double(const Outputs& reference, const Outputs& actual)> metric;
-  /// Also quantizes the two products inside attention, which rules out the fused attention kernel.
+  /// Quantizes every attention: in int8, unfused. Otherwise only those where fp8 is quick and does little
+  /// harm.
   bool attention = false;
   /// Leaves out all that improves accuracy: every tensor, weights too, gets one scale from its largest value.
   bool plain = false;

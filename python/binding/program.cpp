@@ -98,7 +98,8 @@ nb::list profile(const Program& program, nb::handle arrays) {
   const nb::object record = nb::module_::import_("ingot._records").attr("StepProfile");
   nb::list result;
   for (const StepProfile& step : steps)
-    result.append(record(to_str(step.name), to_str(step.kernel), step.milliseconds, step.flops, step.bytes));
+    result.append(record(to_str(step.name), to_str(step.kernel), step.milliseconds, step.flops, step.bytes,
+                         step.floor_milliseconds));
   return result;
 }
 

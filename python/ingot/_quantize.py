@@ -54,7 +54,7 @@ def quantize(
         metric: `metric(reference, actual)` gives the error of one sample from two dicts of NumPy arrays. By
             default it is the largest relative error, in Euclidean norms, among the outputs.
         shapes: Fixes symbolic sizes while calibrating, as in `compile`.
-        attention: Also quantizes the two products inside attention, which rules out the fused kernel.
+        attention: Quantizes every attention, and not only those where fp8 is quick and does little harm.
         plain: One scale a tensor, from its largest value, and no corrections: a baseline to compare with.
     """
     with Progress() as progress:

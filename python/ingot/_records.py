@@ -29,6 +29,8 @@ class StepProfile:
     flops: int
     bytes: int
     """The least memory traffic that the step needs."""
+    floor_milliseconds: float
+    """The time that its arithmetic or that traffic takes at a GPU's peak rates; 0 on the host."""
 
 
 @dataclass(frozen=True)

@@ -326,7 +326,8 @@ class Inference {
     const TensorType& q = in(0);
     const TensorType& k = in(1);
     const TensorType& v = in(2);
-    REQUIRE(q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && is_real(q.dtype) &&
+    const bool is_fp8 = q.dtype == DType::f8e4m3fn;
+    REQUIRE(q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && (is_real(q.dtype) || is_fp8) &&
                 same_type(k, {q.dtype, {q.shape[0], k.shape[1], k.shape[2], q.shape[3]}}) &&
                 same_type(v, {q.dtype, {q.shape[0], k.shape[1], k.shape[2], v.shape[3]}}) &&
                 k.shape[1].fix() > 0 && q.shape[1].fix() % k.shape[1].fix() == 0,
@@ -334,10 +335,11 @@ class Inference {
     if (count() == 4) {
       const TensorType& mask = in(3);
       REQUIRE(same_sizes(mask.shape, Shape{q.shape[0], q.shape[1], q.shape[2], k.shape[2]}) &&
-                  (mask.dtype == q.dtype || mask.dtype == DType::f32 || mask.dtype == DType::boolean),
+                  ((mask.dtype == q.dtype && !is_fp8) || mask.dtype == DType::f32 ||
+                   mask.dtype == DType::boolean),
               "the mask {} does not match the queries {} and keys {}", mask, q, k);
     }
-    return {{q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}}};
+    return {{is_fp8 ? DType::f32 : q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}}};
   }
 
   Types operator()(const op::Loop& o) const {

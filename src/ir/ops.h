@@ -251,7 +251,7 @@ struct Normalize {
 /// (q [batch, heads, queries, d], k [batch, kv_heads, keys, d], v [batch, kv_heads, keys, dv], optionally
 /// mask [batch, heads, queries, keys]) -> softmax(scale * q k' + mask) v, as [batch, heads, queries, dv].
 /// Head h reads key head h / (heads / kv_heads). The mask has q's type or float32, or is boolean, where false
-/// adds minus infinity.
+/// adds minus infinity. float8e4m3fn gives float32. A GPU may round the weights of v to the operands' type.
 struct Attention {
   double scale = 1;
   /// If set, query i sees only keys up to i + causal_offset.

@@ -78,12 +78,44 @@ void append_graph(std::string& out, const Graph& graph, const std::string& inden
 }  // namespace
 
 std::string name_of(const Op& op) {
-  constexpr const char* names[] = {
-      "input",    "constant",   "sizes",       "iota",    "random",    "",          "cast",      "bitcast",
-      "quantize", "dequantize", "check_index", "reshape", "transpose", "broadcast", "slice",     "concat",
-      "pad",      "gather",     "scatter",     "reduce",  "scan",      "sort",      "compact",   "nms",
-      "pool",     "matmul",     "matmul_4bit", "conv",    "softmax",   "normalize", "attention", "cholesky", "cholesky_inverse", "triangular_solve", "loop",
-      "branch",   "read_sizes", "host_call"};
+  constexpr const char* names[] = {"input",
+                                   "constant",
+                                   "sizes",
+                                   "iota",
+                                   "random",
+                                   "",
+                                   "cast",
+                                   "bitcast",
+                                   "quantize",
+                                   "dequantize",
+                                   "check_index",
+                                   "reshape",
+                                   "transpose",
+                                   "broadcast",
+                                   "slice",
+                                   "concat",
+                                   "pad",
+                                   "gather",
+                                   "scatter",
+                                   "reduce",
+                                   "scan",
+                                   "sort",
+                                   "compact",
+                                   "nms",
+                                   "pool",
+                                   "matmul",
+                                   "matmul_4bit",
+                                   "conv",
+                                   "softmax",
+                                   "normalize",
+                                   "attention",
+                                   "cholesky",
+                                   "cholesky_inverse",
+                                   "triangular_solve",
+                                   "loop",
+                                   "branch",
+                                   "read_sizes",
+                                   "host_call"};
   static_assert(std::size(names) == std::variant_size_v<Op>);
   const auto* elementwise = std::get_if<op::Elementwise>(&op);
   return elementwise != nullptr ? to_string(elementwise->fn) : names[op.index()];

@@ -63,11 +63,15 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
   };
   const DType narrow_type = narrow_type_for(options.precision, goals);
   const bool is_exact = options.precision == Precision::fp32 || options.precision == Precision::tf32;
+  const bool rounds_attention = goals.fp8_attention && options.precision == Precision::fp8;
   return {
       {"eight_bits", if_quantized(joined({view_rules(), folding_rules_sparing_weights(),
                                           quantized_rules(goals.fp8_products, goals.fp8_is_fnuz)}))},
       {"simplify", applying({})},
       {"recognise", applying(joined({function_rules(), attention_rules(), attention_operand_rules()}))},
+      {"fp8_activations",
+       if_quantized(goals.fp8_products ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})
+                                       : Rules())},
       {"fold_scales", applying(affine_rules())},
       {"reciprocals", multiply_by_reciprocals},
       {"narrow", then_simplifying([&options, narrow_type](Graph& graph) {

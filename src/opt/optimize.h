@@ -14,6 +14,8 @@ struct OptimizeGoals {
   bool fp8_products = false;
   /// Whether that holds for the FNUZ formats instead of the usual two.
   bool fp8_is_fnuz = false;
+  /// Whether attention over 8-bit floats is faster than over 16-bit ones.
+  bool fp8_attention = false;
   /// In a model compiled for int8 or fp8, the type of the work that stays in floats.
   DType beside_eight_bits = DType::f32;
 };

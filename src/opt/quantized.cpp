@@ -266,6 +266,33 @@ Replacement product_of_integers(Builder& b, Value value) {
 Replacement product_of_fp8(Builder& b, Value value) { return product_of_codes(b, value, is_matrix_fp8); }
 Replacement product_of_fnuz(Builder& b, Value value) { return product_of_codes(b, value, has_fnuz_form); }
 
+/// A product of two activations may be half of an attention, which has yet to be recognised.
+template <auto rule>
+Replacement by_constant_weights(Builder& b, Value value) {
+  return value.as<op::MatMul>() && !value.input(1).node->is_constant ? std::nullopt
+                                                                     : rule(b, value);
+}
+
+// attention(r q, s k, t v) == t attention(q, k, v), with its scale times r s
+Replacement attention_of_codes(Builder& b, Value value) {
+  if (!value.as<op::Attention>()) return std::nullopt;
+  std::vector<Value> operands = value.node->inputs;
+  double scales[3];
+  for (int i = 0; i < 3; ++i) {
+    const std::optional<Encoding> encoding = dequantized(operands[i]);
+    if (!encoding || encoding->stored != DType::f8e4m3fn || encoding->zero != 0 ||
+        encoding->real == DType::f64)
+      return std::nullopt;
+    scales[i] = encoding->scale;
+    operands[i] = operands[i].input(0);
+  }
+  if (operands.size() == 4 && operands[3].dtype() != DType::boolean)
+    operands[3] = b.broadcast(b.cast(unbroadcast(operands[3]), DType::f32), operands[3].shape());
+  op::Attention attention = *value.as<op::Attention>();
+  attention.scale *= scales[0] * scales[1];
+  return b.cast(b.mul(b.emit(attention, std::move(operands)), scales[2]), value.dtype());
+}
+
 // pad(quantize(x), zero) == quantize(pad(x, 0)), so that an input is padded and quantized in one pass
 Replacement pad_before_quantizing(Builder& b, Value value) {
   if (!value.as<op::Pad>() || !has_one_use(value.input(0))) return std::nullopt;
@@ -293,7 +320,14 @@ Replacement quantize_by_multiplying(Builder& b, Value value) {
 Rules quantized_rules(bool fp8_products, bool fp8_is_fnuz) {
   Rules rules = {cancel_round_trip,     dequantize_late, transpose_quantized_weights,
                  rectify_by_saturating, quantize_early,  product_of_integers};
-  if (fp8_products) rules.push_back(fp8_is_fnuz ? product_of_fnuz : product_of_fp8);
+  if (fp8_products)
+    rules.push_back(fp8_is_fnuz ? by_constant_weights<product_of_fnuz> : by_constant_weights<product_of_fp8>);
+  return rules;
+}
+
+Rules fp8_activation_rules(bool fp8_is_fnuz, bool in_attention) {
+  Rules rules = {dequantize_late, fp8_is_fnuz ? product_of_fnuz : product_of_fp8};
+  if (in_attention) rules.push_back(attention_of_codes);
   return rules;
 }
 

@@ -13,6 +13,8 @@ Rules folding_rules();
 Rules folding_rules_sparing_weights();
 /// Keeps quantized values in 8 bits through views, concats and maxima, and multiplies them so.
 Rules quantized_rules(bool fp8_products, bool fp8_is_fnuz);
+/// Once attention is recognised, multiplies activations by each other in fp8: if `in_attention`, there too.
+Rules fp8_activation_rules(bool fp8_is_fnuz, bool in_attention);
 /// Quantizes a graph input in the pass that pads it.
 Rules quantized_input_rules();
 /// Spares Quantize its division, where the last bit does not matter.

@@ -127,16 +127,27 @@ Fused copy_loop(const View& from, const View& to) {
   Fused loop{.shape = to.shape,
              .instructions = {{.kind = Kind::load, .dtype = from.dtype, .view = from}},
              .stores = {{.value = 0, .view = to}}};
+  if (to.dtype != from.dtype) {
+    loop.instructions.push_back({.kind = Kind::cast, .dtype = to.dtype, .operands = {0}});
+    loop.stores[0].value = 1;
+  }
   canonicalize(loop);
   return loop;
 }
 
 Fused standalone_epilogue(Fused epilogue, const View& results) {
+  const Instruction load = {.kind = Kind::load, .dtype = results.dtype, .view = results};
   for (Instruction& instruction : epilogue.instructions) {
+    for (int& operand : instruction.operands) ++operand;
+    if (instruction.index >= 0) ++instruction.index;
+    if (instruction.guard >= 0) ++instruction.guard;
     if (instruction.kind != Kind::result) continue;
     const DType dtype = instruction.dtype;
-    instruction = {.kind = Kind::load, .dtype = dtype, .view = results};
+    instruction =
+        dtype == results.dtype ? load : Instruction{.kind = Kind::cast, .dtype = dtype, .operands = {0}};
   }
+  epilogue.instructions.insert(epilogue.instructions.begin(), load);
+  for (Store& store : epilogue.stores) ++store.value;
   canonicalize(epilogue);
   return epilogue;
 }

@@ -82,10 +82,11 @@ void drop_unused(Fused& fused);
 /// themselves), and merges all that can be. The rank may become 0.
 void canonicalize(Fused& fused);
 
-/// A canonical loop that copies between views of one type and shape.
+/// A canonical loop that copies between views of one shape, casting if their types differ.
 Fused copy_loop(const View& from, const View& to);
 
-/// An epilogue as a canonical loop of its own, which reads the operator's results from `results`.
+/// An epilogue as a canonical loop of its own, which reads the operator's results, of any type, from
+/// `results`.
 Fused standalone_epilogue(Fused epilogue, const View& results);
 
 /// Whether an epilogue does nothing but store the operator's results to one view.

@@ -107,7 +107,11 @@ class Grouping {
   /// Heads are usually transposed and then merged; storing them that way makes both free.
   AxisOrder order_that_reshapes_freely(const Node& node) const {
     const int rank = node.types[0].rank();
-    const Node* user = node.uses == 1 ? last_user_[node.id] : nullptr;
+    const auto only_user = [&](const Node& used) { return used.uses == 1 ? last_user_[used.id] : nullptr; };
+    const Node* user = only_user(node);
+    // Attention's epilogue comes before that.
+    const bool has_epilogue = node.as<op::Attention>() && takes_epilogue(node);
+    while (has_epilogue && user != nullptr && is_pointwise(*user)) user = only_user(*user);
     const auto* transpose = user != nullptr ? user->as<op::Transpose>() : nullptr;
     return transpose != nullptr && transpose->permutation.back() == rank - 1 ? transpose->permutation
                                                                              : row_major_order(rank);
@@ -324,7 +328,9 @@ std::optional<std::vector<int>> reduced_axes_of(const Node& node) {
 }
 
 bool takes_epilogue(const Node& node) {
-  return node.as<op::MatMul>() || node.as<op::MatMul4Bit>() || is_windowed(node);
+  // Attention in 8 bits has its result to scale, and nearly always to quantize.
+  return node.as<op::MatMul>() || node.as<op::MatMul4Bit>() || is_windowed(node) ||
+         (node.as<op::Attention>() && size_of(node.inputs[0].dtype()) == 1);
 }
 
 bool is_reversible(const Node& node) { return node.as<op::Reshape>() || node.as<op::Transpose>(); }

@@ -13,6 +13,9 @@ using Kind = Instruction::Kind;
 /// The float type to calculate in for values of `type`.
 DType working_type(DType type) { return type == DType::f64 ? type : DType::f32; }
 
+/// Adding this leaves the nearest integer in a float's low bits, at the speed of an addition.
+constexpr double rounder = 0x1.8p23;
+
 /// Whether the last digit of an operand can change the result by much.
 bool has_jumps(Fn fn) { return gives_boolean(fn) || (fn >= Fn::sign && fn <= Fn::round) || fn == Fn::rem; }
 
@@ -91,8 +94,6 @@ bool InstructionBuilder::is_literal(int value, double number) const {
 }
 
 int InstructionBuilder::rounded_to_byte(int quotient, int zero) {
-  // Adding this leaves the nearest integer in a float's low bits, at the speed of an addition.
-  constexpr double rounder = 0x1.8p23;
   const DType to = type_of(zero);
   const double shift = fused_.instructions[zero].value.to_doubles()[0];
   const int raised = map(Fn::max, {quotient, literal(DType::f32, lowest_value(to) - shift)});
@@ -100,6 +101,27 @@ int InstructionBuilder::rounded_to_byte(int quotient, int zero) {
   const int sum = map(Fn::add, {clamped, literal(DType::f32, rounder)});
   const int bits = append({.kind = Kind::bitcast, .dtype = DType::i32, .operands = {sum}});
   return cast(shift == 0 ? bits : map(Fn::add, {bits, literal(DType::i32, shift)}), to);
+}
+
+std::optional<RoundedByte> as_rounded_byte(const Fused& fused, int number) {
+  const Instruction* step = &fused.instructions[number];
+  if (step->kind != Kind::cast || !is_integer(step->dtype) || bits_of(step->dtype) != 8) return std::nullopt;
+  const DType to = step->dtype;
+  const auto go_back = [&] { step = &fused.instructions[number = step->operands[0]]; };
+  const auto undo = [&](Fn fn) -> std::optional<double> {
+    if (step->kind != Kind::map || step->fn != fn) return std::nullopt;
+    const Instruction& other = fused.instructions[step->operands[1]];
+    if (other.kind != Kind::literal) return std::nullopt;
+    go_back();
+    return other.value.to_doubles()[0];
+  };
+  go_back();
+  const double zero = undo(Fn::add).value_or(0);
+  if (step->kind != Kind::bitcast || step->dtype != DType::i32) return std::nullopt;
+  go_back();
+  const bool matches = undo(Fn::add) == rounder && undo(Fn::min) == largest_value(to) - zero &&
+                       undo(Fn::max) == lowest_value(to) - zero;
+  return matches ? std::optional(RoundedByte{number, static_cast<int>(zero)}) : std::nullopt;
 }
 
 int InstructionBuilder::quantize(const op::Quantize& quantize, int x, int scale, int zero) {

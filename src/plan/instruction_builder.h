@@ -38,4 +38,14 @@ class InstructionBuilder {
   Fused& fused_;
 };
 
+/// The nearest integer to a float32 `value`, plus `zero`, saturated to a byte.
+struct RoundedByte {
+  int value = 0;
+  int zero = 0;
+};
+
+/// Recognises what the builder writes for a Quantize by a scale of 1, for chips that do it in one
+/// instruction.
+std::optional<RoundedByte> as_rounded_byte(const Fused& fused, int instruction);
+
 }  // namespace ingot

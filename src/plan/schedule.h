@@ -31,14 +31,14 @@ struct Buffer {
 
 /// One fused piece of work. No step has an empty operand or result, and none writes memory that it reads.
 ///
-/// | `op`                  | `inputs`                                     | results |
-/// |-----------------------|----------------------------------------------|--------------------------------------|
-/// | none                  | none                                         | `fused`, a canonical loop | |
-/// MatMul                | any strides; a constant b has k fastest      | `fused`, an epilogue | | MatMul4Bit
-/// | dense                                        | `fused`, an epilogue                 | | Conv, Pool |
-/// channels have stride 1; w is dense likewise  | `fused`, an epilogue                 | | Attention | q, k
-/// and v have stride 1 on their last axis  | `outputs`, with stride 1 there too   | | Scatter, Scan, Sort,
-/// Compact, Nms | dense                            | `outputs`, dense                     |
+/// - No `op`: `fused` is a canonical loop.
+/// - MatMul: any strides, but a constant b has k fastest. `fused` is an epilogue.
+/// - MatMul4Bit: dense inputs, and an epilogue.
+/// - Conv and Pool: channels have stride 1, and w is dense in that order. `fused` is an epilogue.
+/// - Attention: q, k and v have stride 1 on their last axis, and so has the one of `outputs`.
+///   In 8 bits it has an epilogue instead.
+/// - Any other: dense `inputs` and `outputs`.
+///
 ///
 /// An epilogue has the shape of the operator's result, no reduced axes, and views with any strides.
 struct Step {

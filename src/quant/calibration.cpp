@@ -146,6 +146,10 @@ void accumulate(Statistics& statistics, const Probe& probe, const Readings& read
     channel.squares += readings.squares[c];
   }
   pick(statistics, probe, readings);
+  if (readings.elements() > statistics.largest_elements) {
+    statistics.largest_elements = readings.elements();
+    statistics.shape = readings.shape;
+  }
   statistics.elements += readings.elements();
   ++statistics.samples;
 }

@@ -12,9 +12,19 @@ namespace {
 
 using Kind = Layer::Kind;
 
-/// The activations that a layer reads.
+/// Unless it is asked for, attention is in fp8 only where that saves time and changes its weights little.
+constexpr std::int64_t fewest_fp8_keys = 1024;
+constexpr double largest_score_error = 0.1;
+
+/// The activations that a layer reads. For an attention, those that it rounds, and then its queries and keys.
 std::vector<Probe> probes_of(const Layer& layer) {
   const Names& inputs = layer.node->inputs;
+  if (layer.attention) {
+    std::vector<Probe> probes;
+    for (const Edge& source : layer.attention->sources) probes.push_back({source.value()});
+    for (const int i : {0, 1}) probes.push_back({.value = inputs[i], .detail = Probe::Detail::moments});
+    return probes;
+  }
   if (layer.kind == Kind::product) return {{inputs[0]}, {inputs[1]}};
   return {{inputs[0], layer.weights.channels(), layer.weights.values.rank() - 2}};
 }
@@ -50,7 +60,7 @@ class EightBits final : public Scheme {
     }
     for (const int i : candidates()) {
       job.report_progress("rounding weights", i);
-      layers_[i].kind == Kind::product ? fit_product(i) : round_weights(i);
+      layers_[i].kind == Kind::product || layers_[i].attention ? fit_product(i) : round_weights(i);
     }
   }
 
@@ -113,8 +123,10 @@ class EightBits final : public Scheme {
     for (const int i : chosen) {
       const std::string& result = layers_[i].node->outputs[0];
       const ModelNode* sum = links_.only_reader(result);
-      if (is_fp8() || layers_[i].kind != Kind::convolution || sum == nullptr || !is_any(*sum, {"Add"})) continue;
-      if (const auto [first, is_new] = first_terms.emplace(sum, result); !is_new) pairs.emplace_back(first->second, result);
+      if (is_fp8() || layers_[i].kind != Kind::convolution || sum == nullptr || !is_any(*sum, {"Add"}))
+        continue;
+      if (const auto [first, is_new] = first_terms.emplace(sum, result); !is_new)
+        pairs.emplace_back(first->second, result);
     }
     return pairs;
   }
@@ -133,7 +145,8 @@ class EightBits final : public Scheme {
       return whole.high - whole.low;
     };
     Names rounded = convolved(chosen);
-    for (const auto& [first, second] : added_pairs(chosen)) rounded.push_back(span(first) <= span(second) ? first : second);
+    for (const auto& [first, second] : added_pairs(chosen))
+      rounded.push_back(span(first) <= span(second) ? first : second);
     return {model_.graph, links_, rounded};
   }
 
@@ -163,6 +176,18 @@ class EightBits final : public Scheme {
     return probes;
   }
 
+  double score_error(const Layer& layer) const {
+    return layer.attention->score_error(input_of(layer, 3), input_of(layer, 4));
+  }
+
+  std::string attention_exemption(const Layer& layer) const {
+    const Extents& keys = input_of(layer, 4).shape;
+    if (keys.size() < 2 || input_of(layer, 3).shape.size() < 2) return "its queries or keys are not matrices";
+    if (job_.settings.attention) return "";
+    if (layer.attention->key_count(keys) < fewest_fp8_keys) return "it has too few keys to gain";
+    return score_error(layer) <= largest_score_error ? "" : "its scores are too large for fp8";
+  }
+
   /// Finds how much each input channel matters, and exempts a layer whose operands turn out not to suit.
   void weigh(int i) {
     Layer& layer = layers_[i];
@@ -170,7 +195,8 @@ class EightBits final : public Scheme {
     fitted.plan = {.layer = &layer, .real = input_of(layer).dtype};
     if (!is_quantizable(fitted.plan.real)) layer.exemption = "its operands are not 16- or 32-bit floats";
     if (input_of(layer).elements == 0) layer.exemption = "its input is empty in every sample";
-    if (layer.kind == Kind::product) return;
+    if (layer.attention && layer.exemption.empty()) layer.exemption = attention_exemption(layer);
+    if (layer.kind == Kind::product || layer.attention) return;
     fitted.importance = channel_importance(layer.weights);
     if (!std::isfinite(std::accumulate(fitted.importance.begin(), fitted.importance.end(), 0.0)))
       layer.exemption = "its weights are not finite";
@@ -199,6 +225,7 @@ class EightBits final : public Scheme {
 
   void fit_product(int i) {
     for (const Probe& probe : probes_of(layers_[i])) {
+      if (probe.detail != Probe::Detail::full) continue;
       const Statistics& operand = statistics_.at(probe);
       Distribution distribution;
       distribution.add(operand, {}, even_importance(operand));
@@ -256,7 +283,7 @@ class EightBits final : public Scheme {
       if (const double energy = energy_of(input, importance); energy > 0)
         squared += (distribution.error(encoding) + fitted.weights.error) / energy;
     }
-    report.error = std::sqrt(squared);
+    report.error = std::hypot(std::sqrt(squared), planned.layer->attention ? score_error(*planned.layer) : 0);
   }
 
   const Model& model_;

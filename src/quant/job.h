@@ -18,6 +18,8 @@ struct Job {
   Compile compile;
   /// The values that the result must keep: the model's outputs, and those that the options ask for.
   Names exposed;
+  /// Whether the target that the result is for has a quicker attention in fp8.
+  bool has_fp8_attention = false;
 
   void report_progress(std::string_view stage, std::int64_t done) const {
     if (settings.progress) settings.progress(stage, done);

@@ -58,15 +58,24 @@ std::string classify(Layer& layer, const ModelGraph& graph) {
   return "";
 }
 
+/// The nodes of the attention that starts at `node`, if one does.
+std::vector<const ModelNode*> attention_path(const ModelGraph& graph, const Links& links,
+                                             const ModelNode& node) {
+  std::vector<const ModelNode*> path = {&node};
+  const bool is_spelt_out = is_any(node, {"MatMul"}) && !graph.initializers.contains(input_of(node, 1)) &&
+                            find_path(links, node, "Softmax", path) &&
+                            find_path(links, *path.back(), "MatMul", path);
+  if (!is_spelt_out && !is_any(node, {"Attention"})) path.clear();
+  return path;
+}
+
 }  // namespace
 
 std::set<const ModelNode*> attention_nodes(const ModelGraph& graph, const Links& links) {
   std::set<const ModelNode*> nodes;
   for (const ModelNode& node : graph.nodes) {
-    if (!is_any(node, {"MatMul"}) || graph.initializers.contains(input_of(node, 1))) continue;
-    std::vector<const ModelNode*> path = {&node};
-    if (find_path(links, node, "Softmax", path) && find_path(links, *path.back(), "MatMul", path))
-      nodes.insert(path.begin(), path.end());
+    const std::vector<const ModelNode*> path = attention_path(graph, links, node);
+    if (path.size() > 1) nodes.insert(path.begin(), path.end());
   }
   return nodes;
 }
@@ -79,14 +88,25 @@ std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, cons
       producer = links.producer(input_of(*producer, 0));
     return producer != nullptr && producer->op_type == "DequantizeLinear";
   };
+  const bool fuses =
+      job.options.precision == Precision::fp8 && (job.settings.attention || job.has_fp8_attention);
+  std::set<const ModelNode*> second_products;
   std::vector<Layer> layers;
   for (const ModelNode& node : graph.nodes) {
-    if (!is_any(node, {"Conv", "Gemm", "MatMul"}) || node.inputs.size() < 2) continue;
-    Layer& layer = layers.emplace_back(Layer{.node = &node});
-    layer.exemption = classify(layer, graph);
+    if (node.inputs.size() < 2 || second_products.contains(&node)) continue;
+    const auto path = fuses ? attention_path(graph, links, node) : std::vector<const ModelNode*>();
+    const auto fused = path.empty() ? std::nullopt : as_fused_attention(graph, links, path);
+    if (!fused && !is_any(node, {"Conv", "Gemm", "MatMul"})) continue;
+    Layer& layer = layers.emplace_back(Layer{.node = &node, .attention = fused});
+    if (fused) {
+      layer.kind = Layer::Kind::attention;
+      second_products.insert(path.back());
+    } else {
+      layer.exemption = classify(layer, graph);
+    }
     if (opt::matches_any(job.options.keep_float, std::make_shared<const std::string>(label_of(node)))) {
       layer.exemption = "keep_float names it";
-    } else if (is_dequantized(node.inputs[1])) {
+    } else if (is_dequantized(fused ? fused->sources[1].value() : node.inputs[1])) {
       layer.exemption = "it arrived quantized";
     } else if (layer.kind == Layer::Kind::product && attention.contains(&node) && !job.settings.attention) {
       layer.exemption = "it is part of attention";

@@ -2,12 +2,13 @@
 
 #include <set>
 
+#include "quant/attention.h"
 #include "quant/job.h"
 #include "quant/weights.h"
 
 namespace ingot::quant {
 
-/// A Conv, a Gemm or a MatMul of the outermost graph.
+/// A Conv, a Gemm, a MatMul or an attention of the outermost graph.
 struct Layer {
   enum class Kind : std::uint8_t {
     convolution,
@@ -15,12 +16,15 @@ struct Layer {
     projection,
     /// Two activations.
     product,
+    /// Both products of an attention in fp8, under the node of the first.
+    attention,
   };
 
   const ModelNode* node = nullptr;
   Kind kind = Kind::product;
-  /// Undefined for a product.
+  /// Undefined for a product or an attention.
   Weights weights;
+  std::optional<FusedAttention> attention;
   /// Whether it reads past its input's edge, which makes a zero point cost a copy.
   bool is_padded = false;
   /// Why it is not to be quantized. Empty if it is.

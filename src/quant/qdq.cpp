@@ -39,8 +39,13 @@ class Writer {
 
   Model run(const Names& exposed) {
     model_.graph.nodes.clear();
+    for (const auto& [node, layer] : plan_.layers) {
+      for (int i = 0; layer.layer->attention && i < 3; ++i)
+        rounded_edges_[layer.layer->attention->sources[i]] = {layer.inputs[i], layer.real};
+    }
     for (const ModelNode& node : source_.nodes) {
-      if (const auto layer = plan_.layers.find(&node); layer != plan_.layers.end()) {
+      if (const auto layer = plan_.layers.find(&node);
+          layer != plan_.layers.end() && !layer->second.layer->attention) {
         write_layer(node, layer->second);
       } else if (plan_.families.movers.contains(&node)) {
         model_.graph.nodes.push_back(node);
@@ -99,8 +104,15 @@ class Writer {
 
   void write_other(const ModelNode& original) {
     ModelNode node = original;
-    for (std::string& input : node.inputs) {
-      if (is_stored_rounded(input)) input = member(input);
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      std::string& input = node.inputs[i];
+      if (const auto edge = rounded_edges_.find({&original, i}); edge != rounded_edges_.end()) {
+        std::string& rounded = attended_[input];
+        if (rounded.empty()) rounded = round_trip(input, input, edge->second.encoding, edge->second.real);
+        input = rounded;
+      } else if (is_stored_rounded(input)) {
+        input = member(input);
+      }
     }
     if (const auto bias = new_biases_.find(&original); bias != new_biases_.end())
       node.inputs[bias->second.first] = bias->second.second;
@@ -190,9 +202,11 @@ class Writer {
   const QdqPlan& plan_;
   Model model_;
   Editor editor_;
-  /// The rounded form of each value, for convolutions and for projections.
+  /// The rounded form of each value, for convolutions, for projections and for attention.
   std::map<std::string, std::string> members_;
   std::map<std::string, std::string> projected_;
+  std::map<std::string, std::string> attended_;
+  std::map<Edge, FamilyEncoding> rounded_edges_;
   /// For an Add, which input changes, and to what.
   std::map<const ModelNode*, std::pair<int, std::string>> new_biases_;
 };

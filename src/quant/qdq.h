@@ -14,7 +14,7 @@ struct QuantizedLayer {
   std::vector<Encoding> inputs;
   /// For a projection. Those that read one value have the same smoothing and encoding.
   const Smoothing* smoothing = nullptr;
-  /// Null for a product of activations.
+  /// Null for a product of activations, or an attention.
   const QuantizedWeights* weights = nullptr;
 };
 

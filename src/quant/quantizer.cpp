@@ -35,7 +35,9 @@ Job make_job(const Model& model, const Options& options, const runtime::OpenTarg
   job.options.batch_buckets.clear();
   job.options.dump.clear();
   // This also checks the options against the model, before any sample is consumed.
-  if (Program::Impl(model, job.options, open).is_offline) {
+  const Program::Impl program(model, job.options, open);
+  job.has_fp8_attention = program.engine.target->goals().value_or(OptimizeGoals()).fp8_attention;
+  if (program.is_offline) {
     job.options.target = "cpu";
     job.options.device = 0;
     job.options.kernels.clear();

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "ingot/dtype.h"
+#include "ingot/tensor.h"
 
 namespace ingot::quant {
 
@@ -24,6 +24,9 @@ struct Statistics {
   };
 
   DType dtype = DType::f32;
+  /// Of the largest sample.
+  Extents shape;
+  std::int64_t largest_elements = 0;
   /// Exact, over every element.
   std::vector<Channel> channels;
   std::int64_t samples = 0;

@@ -142,6 +142,7 @@ std::vector<StepProfile> Program::profile(const Inputs& inputs) const {
   for (runtime::StageProfile& stage : stages) {
     for (StepProfile& step : stage.steps) {
       step.milliseconds *= static_cast<double>(stage.runs);
+      step.floor_milliseconds *= static_cast<double>(stage.runs);
       step.flops *= stage.runs;
       step.bytes *= stage.runs;
       steps.push_back(std::move(step));

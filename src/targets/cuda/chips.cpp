@@ -43,6 +43,7 @@ gpu::Chip chip_of_capability(int capability) {
           .shared_bytes_per_processor = nearest->shared_kilobytes_per_processor << 10,
           .matrix_unit = gpu::MatrixUnit::mma_sync,
           .matrix_fp8 = capability >= 89,
+          .fp8_attention = capability == hopper,
           .dependent_launch = capability >= hopper,
           .flops_per_second = nearest->teraflops * 1e12,
           .bytes_per_second = nearest->terabytes_per_second * 1e12};

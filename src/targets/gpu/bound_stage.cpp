@@ -5,6 +5,7 @@
 
 #include "base/check.h"
 #include "base/log.h"
+#include "targets/gpu/floor.h"
 #include "targets/gpu/replay_check.h"
 
 namespace ingot::gpu {
@@ -248,7 +249,8 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
     const Step& step = stage_.schedule->steps[i];
     const Work work = work_of(step, call.bindings);
     profiles.push_back({step.name, text("{}: {}", describe(step), stage_.candidate_names[i]),
-                        microseconds / repeats / 1000, work.flops, work.bytes});
+                        microseconds / repeats / 1000, work.flops, work.bytes,
+                        floor_milliseconds(step, work, session)});
   }
   return profiles;
 }

@@ -25,6 +25,8 @@ struct Chip {
   bool fp8_is_fnuz = false;
   /// Whether shared memory can be filled without passing through registers.
   bool async_copies = true;
+  /// Whether it has a native kernel for attention in fp8.
+  bool fp8_attention = false;
   /// Whether a kernel may start while the one before it finishes.
   bool dependent_launch = false;
   /// For cost models: dense 16-bit matrix arithmetic, and memory bandwidth.

@@ -54,6 +54,9 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   goals.matrix_alignment = 16;
   goals.fp8_products = session_->chip().matrix_fp8;
   goals.fp8_is_fnuz = session_->chip().matrix_fp8 && session_->chip().fp8_is_fnuz;
+  const std::vector<KernelFamily>& families = session_->options.kernels;
+  goals.fp8_attention = session_->chip().fp8_attention &&
+                        (families.empty() || std::ranges::count(families, KernelFamily::native) > 0);
   goals.beside_eight_bits = DType::f16;
   return goals;
 }

@@ -35,6 +35,9 @@ double tolerance_for(const Step& step, bool allow_tf32) {
     // Sums in another order may round a few of these to a neighbour that is far away.
     if (bits_of(view->dtype) <= 8) tolerance = std::max(tolerance, 5e-2);
   }
+  // One way rounds attention's weights to 8 bits too.
+  if (step.op && std::holds_alternative<op::Attention>(*step.op) && size_of(step.inputs[0].dtype) == 1)
+    tolerance += 5e-2;
   return tolerance;
 }
 

@@ -48,7 +48,7 @@ struct Case {
   }
 
   /// With `every` above 1, a seeded part of the candidates is tried.
-  ::testing::AssertionResult check(Value output, DType operands, int every = 1) {
+  ::testing::AssertionResult check(Value output, DType operands, int every = 1, double tolerance = 1.5e-3) {
     graph->set_outputs({output});
     graph->tidy();
     Options options = options_for("cuda");
@@ -60,7 +60,7 @@ struct Case {
       return candidate.family == KernelFamily::native &&
              (is_drawn || candidate.name.starts_with("hopper 64x32"));
     };
-    const double tolerance = operands == DType::bf16 ? 1e-2 : 1.5e-3;
+    if (operands == DType::bf16) tolerance = 1e-2;
     auto result = check_against_ref(graph, options, inputs, {}, tolerance,
                                     {.every_candidate = true, .filter = is_chosen, .tried = &tried});
     const auto is_hopper = [](const std::string& name) { return name.starts_with("hopper"); };
@@ -146,11 +146,8 @@ TEST_P(Hopper, ConvOfOddWindows) {
       type, 6));
 }
 
-TEST_P(Hopper, AttentionWithMasksAndTails) {
-  Case c(200 + GetParam());
-  const int seed = GetParam();
-  const DType type = seed == 3 ? DType::bf16 : DType::f16;
-  const std::int64_t size = std::array{128, 64, 80, 64, 128, 32, 256, 64}[seed];
+/// The seed picks the masks.
+Value attention(Case& c, int seed, DType type, std::int64_t size) {
   const Dim keys =
       seed % 2 == 0 ? Dim(2 * c.between(100, 200)) : c.graph->symbols()->add_size("keys", c.between(50, 400));
   const Dim queries = c.between(30, 300);
@@ -161,11 +158,30 @@ TEST_P(Hopper, AttentionWithMasksAndTails) {
   std::vector<Value> operands = {heads(queries, 4, 3), heads(keys, 2, 1), heads(keys, 2, 1)};
   op::Attention attention{1 / std::sqrt(size), std::nullopt, seed % 4 == 1};
   if (seed % 3 == 1) attention.causal_offset = keys - queries;
-  if (seed == 2 || seed == 7) operands.push_back(c.input(seed == 2 ? type : DType::f32, {2, 1, 1, keys}));
+  if (seed == 2 || seed == 7)
+    operands.push_back(c.input(seed == 2 && size_of(type) == 2 ? type : DType::f32, {2, 1, 1, keys}));
   if (seed == 4 || seed == 5)
     operands.push_back(c.input(DType::boolean, {2, 1, queries, seed == 5 ? 1 : keys}));
   if (operands.size() == 4) operands[3] = c.b.broadcast(operands[3], {2, 4, queries, keys});
-  EXPECT_TRUE(c.check(c.b.emit(attention, operands), type));
+  return c.b.emit(attention, operands);
+}
+
+TEST_P(Hopper, AttentionWithMasksAndTails) {
+  const int seed = GetParam();
+  Case c(200 + seed);
+  const DType type = seed == 3 ? DType::bf16 : DType::f16;
+  EXPECT_TRUE(c.check(attention(c, seed, type, std::array{128, 64, 80, 64, 128, 32, 256, 64}[seed]), type));
+}
+
+/// Rounding the weights to three bits moves a result by up to 2.7% in the mean square.
+constexpr double fp8_weights_tolerance = 0.03;
+
+TEST_P(Hopper, AttentionInFp8) {
+  const int seed = GetParam();
+  Case c(300 + seed);
+  const Value result =
+      attention(c, seed, DType::f8e4m3fn, std::array{128, 64, 80, 48, 128, 32, 96, 64}[seed]);
+  EXPECT_TRUE(c.check(c.epilogue(result), DType::f8e4m3fn, 1, fp8_weights_tolerance));
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, Hopper, ::testing::Range(0, 8));
@@ -197,13 +213,23 @@ TEST_F(Hopper, AttentionOverManyTiles) {
   EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.125}, operands), DType::f16));
 }
 
+TEST_F(Hopper, AttentionInFp8KeepsTheMeanOfALongRow) {
+  Case c(6);
+  const Shape queries = {1, 140, 130, 16};
+  const Shape keys = {1, 1, 4000, 16};
+  const Value values = c.b.cast(c.b.add(c.input(DType::f32, keys, 0.3), 1.5), DType::f8e4m3fn);
+  const std::vector<Value> operands = {c.input(DType::f8e4m3fn, queries), c.input(DType::f8e4m3fn, keys),
+                                       values};
+  EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.02}, operands), DType::f8e4m3fn, 1, 5e-3));
+}
+
 TEST(HopperWithoutADevice, EachKernelCompiles) {
   Case c(5);
   const Value x = c.input(DType::f16, {2, 4, 300, 64});
   const WindowAxis three = window_of(3, 1, 1, 1, 1);
   c.graph->set_outputs({matmul(c, DType::i8, 4000, 512, 256),
                         conv(c, DType::bf16, {1, 7, 7}, 256, 0, 64, {three, three}),
-                        c.b.emit(op::Attention{0.125, 0}, {x, x, x})});
+                        c.b.emit(op::Attention{0.125, 0}, {x, x, x}), attention(c, 1, DType::f8e4m3fn, 128)});
   c.graph->tidy();
   Options options = options_for("cuda:sm_90");
   options.kernels = {KernelFamily::native};
@@ -214,7 +240,7 @@ TEST(HopperWithoutADevice, EachKernelCompiles) {
   for (const auto& entry : std::filesystem::recursive_directory_iterator(options.dump))
     files += entry.path().filename().string() + " ";
   std::filesystem::remove_all(options.dump);
-  for (const char* kernel : {"hopper_matmul", "hopper_conv", "hopper_attention"}) {
+  for (const char* kernel : {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values"}) {
     EXPECT_NE(files.find(kernel), std::string::npos) << files;
   }
 }

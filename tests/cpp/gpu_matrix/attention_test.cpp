@@ -75,6 +75,12 @@ TEST(Attention, EveryHalfTile) {
   check_candidates("attention", [](Case& c) { attend(c, DType::f16, {.queries = 270, .keys = 300}); });
 }
 
+TEST(Attention, Fp8OperandsAreWidened) {
+  check_candidates("64x32", [](Case& c) {
+    attend(c, DType::f8e4m3fn, {.queries = 20, .keys = 70, .depth = 32, .value_depth = 16});
+  });
+}
+
 TEST(Attention, FullyMaskedRowsGiveNanOrZero) {
   check_best(with_hidden_rows(DType::f16, -infinity, false));
   check_best(with_hidden_rows(DType::f16, -infinity, true));

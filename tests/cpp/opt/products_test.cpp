@@ -21,8 +21,8 @@ TEST_F(Products, BatchNormFoldsIntoAGroupedConvolution) {
 
 TEST_F(Products, AScaleFoldsIntoTransposedWeightsBehindGemmsReshapes) {
   const Dim batch = size(2);
-  const Value rows = b.reshape(input({batch, 3, 4}), {batch * 3, 4});
-  const Value gemm = b.add(b.matmul(rows, b.transpose(weights({5, 4}), {1, 0})), weights({5}));
+  const Value rows = b.reshape(input({batch, 3, 6}), {batch * 3, 6});
+  const Value gemm = b.add(b.matmul(rows, b.transpose(weights({5, 6}), {1, 0})), weights({5}));
   EXPECT_EQ(optimised({b.mul(b.reshape(gemm, {batch, 3, 5}), weights({5}))}), "add matmul");
 }
 

@@ -14,7 +14,8 @@ constexpr std::int64_t width = 48;
 
 Tensor waves(const Extents& shape, double phase) {
   std::vector<double> values(shape[0] * shape[1]);
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::sin(phase + static_cast<double>(i * i % 1009));
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = std::sin(phase + static_cast<double>(i * i % 1009));
   return Tensor::from_doubles(DType::f32, shape, values);
 }
 

@@ -5,12 +5,12 @@
 #include "targets/cuda/hopper/hopper.h"
 #include "targets/cuda/hopper/product.h"
 #include "targets/cuda/hopper/tensor_map.h"
-#include "targets/gpu/kernel_writer.h"
+#include "targets/gpu/loops/epilogue.h"
 
 namespace ingot::cuda {
 namespace {
 
-constexpr int panel_columns = 64;
+constexpr int panel_bytes = 128;
 
 /// See kernels/hopper_attention.cuh.
 struct AttentionTiling {
@@ -23,6 +23,43 @@ struct AttentionTiling {
 
 constexpr AttentionTiling tilings[] = {{2, 128, 2, 1}, {2, 176, 2, 1}, {2, 144, 2, 1}, {3, 128, 3, 1},
                                        {2, 64, 2, 1},  {1, 128, 1, 2}, {1, 64, 2, 2},  {1, 128, 1, 3}};
+constexpr AttentionTiling fp8_tilings[] = {{2, 128, 4, 1}, {2, 128, 2, 1}, {1, 128, 2, 2}};
+
+/// Rows of `ByteSums`' ones.
+constexpr int totalling_columns = 8;
+
+bool is_fp8(const Step& step) { return size_of(step.inputs[0].dtype) == 1; }
+
+/// The launch of kernels/hopper_values.cuh.
+gpu::Kernel transpose_values(const Schedule& schedule, const View& from, const View& to) {
+  constexpr int warps = 4;
+  const Dim key_tiles = floor_div(to.shape[3], 64);
+  const Dim column_tiles = floor_div(to.shape[2], 32);
+  const Dim tiles = to.shape[0] * to.shape[1] * key_tiles * column_tiles;
+  gpu::KernelWriter writer(schedule);
+  const std::vector<std::string> members = {text("reinterpret_cast<const u8*>({})", writer.pointer(from)),
+                                            writer.argument(from.strides[0]),
+                                            writer.argument(from.strides[1]),
+                                            writer.argument(from.strides[2]),
+                                            writer.pointer(to),
+                                            text("int({})", writer.argument(from.shape[2])),
+                                            text("int({})", writer.argument(from.shape[3])),
+                                            writer.divisor(from.shape[1]),
+                                            writer.divisor(key_tiles),
+                                            writer.divisor(column_tiles),
+                                            text("int({})", writer.argument(tiles))};
+  gpu::Kernel kernel = writer.finish("hopper_values", text(R"(#include "kernels/hopper_values.cuh"
+INGOT_KERNEL({}, 1) {{
+  transpose_values({{{}}}, {});
+}}
+)",
+                                                           32 * warps, join(members, ",\n      "), warps));
+  kernel.grid = [tiles](Bindings bindings) {
+    return gpu::Grid{divide_up(tiles.evaluate(bindings), warps), 1, 1};
+  };
+  kernel.threads = 32 * warps;
+  return kernel;
+}
 
 class AttentionKernel {
  public:
@@ -31,8 +68,10 @@ class AttentionKernel {
         tiling_(tiling),
         attention_(std::get<op::Attention>(*request.step.op)),
         inputs_(request.step.inputs),
-        key_panels_(static_cast<int>(divide_up(inputs_[1].shape[3].sample(), panel_columns))),
-        value_panels_(static_cast<int>(divide_up(inputs_[2].shape[3].sample(), panel_columns))),
+        is_fp8_(is_fp8(request.step)),
+        element_bytes_(is_fp8_ ? 1 : 2),
+        depth_steps_(static_cast<int>(divide_up(inputs_[1].shape[3].sample() * element_bytes_, 32))),
+        value_columns_(static_cast<int>(round_up(inputs_[2].shape[3].sample(), 32 * element_bytes_))),
         tiles_(inputs_[0].shape[0] * inputs_[0].shape[1] * ceil_div(inputs_[0].shape[2], queries())) {}
 
   bool fits() const {
@@ -50,15 +89,24 @@ class AttentionKernel {
     const double steps = std::ceil(static_cast<double>(inputs_[1].shape[2].sample()) / tiling_.keys /
                                    (attention_.causal_offset ? 2 : 1));
     const double turns = std::ceil(static_cast<double>(tiles_.sample()) / request_.chip.processors);
-    const double multiplying = queries() * tiling_.keys * (key_panels_ + value_panels_) / 32.0;
+    const double multiplying = queries() * tiling_.keys * key_and_value_bytes() / 4096.0;
     const double softmax = queries() * tiling_.keys / (inputs_.size() > 3 ? 8.0 : 14.0);
-    const double loading = tiling_.keys * (key_panels_ + value_panels_) * 128 / 36.0;
+    const double loading = tiling_.keys * key_and_value_bytes() / 36.0;
     const double step =
         std::max({multiplying, softmax, loading}) + 0.3 * std::min(multiplying, softmax) + 150;
     return 2.5 + turns * (steps * step + 2000.0 / tiling_.blocks) / clocks_per_microsecond;
   }
 
-  gpu::Kernel write() const {
+  std::vector<gpu::Launch> launches() const {
+    if (!is_fp8_) return {write(inputs_[2])};
+    const Shape& v = inputs_[2].shape;
+    const View transposed = request_.schedule.add_scratch(
+        {DType::u8, {v[0], v[1], value_columns_, ceil_div(v[2], 64) * 64}}, row_major_order(4));
+    return {transpose_values(request_.schedule, inputs_[2], transposed), write(transposed)};
+  }
+
+ private:
+  gpu::Kernel write(const View& values) const {
     gpu::KernelWriter writer(request_.schedule);
     const DType type = inputs_[0].dtype;
     const View* mask = inputs_.size() > 3 ? &inputs_[3] : nullptr;
@@ -68,26 +116,31 @@ class AttentionKernel {
 struct Config {{
   using Element = {};
   using Mask = {};
-  static constexpr int warpgroups = {}, keys = {}, stages = {}, key_panels = {}, value_panels = {};
+  static constexpr int warpgroups = {}, keys = {}, stages = {}, depth_steps = {}, value_columns = {};
   static constexpr bool mask_pairs = {}, causal = {}, zero_masked_rows = {};
   static constexpr int loader_registers = {}, worker_registers = {};
 }};
 )",
              gpu::storage_type(type), mask != nullptr ? gpu::storage_type(mask->dtype) : "void",
-             tiling_.warpgroups, tiling_.keys, tiling_.stages, key_panels_, value_panels_,
+             tiling_.warpgroups, tiling_.keys, tiling_.stages, depth_steps_, value_columns_,
              mask != nullptr && vector_width(*mask, 3, 2) == 2, attention_.causal_offset.has_value(),
              attention_.zero_masked_rows, plan.loader, plan.worker);
     source += define_product("ScoreProduct", {type, type, tiling_.keys});
-    source +=
-        define_product("ValueProduct", {type, type, value_panels_ * panel_columns, /*from_registers=*/true});
-    std::vector<std::string> maps;
-    for (int i = 0; i < 3; ++i) {
-      maps.push_back(
-          writer.descriptor(tiled_map(inputs_[i], {1, 1, i == 0 ? queries() : tiling_.keys, panel_columns})));
+    source += define_product("ValueProduct", {type, type, product_columns(), /*from_registers=*/true});
+    if (is_fp8_) {
+      source += gpu::write_epilogue(writer, request_.step.fused, {.rows = {0, 1, 2}, .column = 3}, 8).source;
+      source += "using Sums = ByteSums<Config, ValueProduct, Epilogue>;\n";
+    } else {
+      source += "using Sums = HalfSums<Config, ValueProduct>;\n";
     }
+    const int panel_columns = panel_bytes / element_bytes_;
+    const std::vector<std::string> maps = {
+        writer.descriptor(tiled_map(inputs_[0], {1, 1, queries(), panel_columns})),
+        writer.descriptor(tiled_map(inputs_[1], {1, 1, tiling_.keys, panel_columns})),
+        writer.descriptor(tiled_map(values, {1, 1, is_fp8_ ? value_columns_ : tiling_.keys, panel_columns}))};
     source += text(R"(
 INGOT_KERNEL({}, {}) {{
-  HopperAttention<Config, ScoreProduct, ValueProduct>({{
+  HopperAttention<Config, ScoreProduct, Sums>({{
       {}}}).run({});
 }}
 )",
@@ -103,18 +156,21 @@ INGOT_KERNEL({}, {}) {{
     return kernel;
   }
 
- private:
   int queries() const { return 64 * tiling_.warpgroups; }
+  int product_columns() const { return value_columns_ + (is_fp8_ ? totalling_columns : 0); }
+  int key_and_value_bytes() const { return 32 * depth_steps_ + value_columns_ * element_bytes_; }
   int needed_registers() const {
-    return value_panels_ * 32 + tiling_.keys * 3 / 4 + (inputs_.size() > 3 ? 32 : 20);
+    if (is_fp8_) return value_columns_ + tiling_.keys * 5 / 8 + 24;
+    return value_columns_ / 2 + tiling_.keys * 3 / 4 + (inputs_.size() > 3 ? 32 : 20);
   }
   RegisterPlan registers() const {
     return plan_registers(tiling_.warpgroups, tiling_.blocks, needed_registers() + 8);
   }
 
   int shared_bytes() const {
-    const int rows = key_panels_ * queries() + (key_panels_ + value_panels_) * tiling_.stages * tiling_.keys;
-    return rows * 128 + 16 * (2 * tiling_.stages + 1);
+    const int key_bytes = static_cast<int>(round_up(32 * depth_steps_, panel_bytes));
+    const int stage_bytes = tiling_.keys * (key_bytes + product_columns() * element_bytes_);
+    return queries() * key_bytes + tiling_.stages * stage_bytes + 16 * (2 * tiling_.stages + 1);
   }
 
   /// The members of an AttentionProblem.
@@ -137,7 +193,11 @@ INGOT_KERNEL({}, {}) {{
       }
       members.push_back("{" + join(strides) + "}");
     };
-    add_view(request_.step.outputs[0], 3);
+    if (is_fp8_) {
+      members.emplace_back("args");
+    } else {
+      add_view(request_.step.outputs[0], 3);
+    }
     if (mask != nullptr) add_view(*mask, 4);
     return join(members, ",\n      ");
   }
@@ -146,8 +206,10 @@ INGOT_KERNEL({}, {}) {{
   AttentionTiling tiling_;
   const op::Attention& attention_;
   const std::vector<View>& inputs_;
-  int key_panels_;
-  int value_panels_;
+  bool is_fp8_;
+  int element_bytes_;
+  int depth_steps_;
+  int value_columns_;
   Dim tiles_;
 };
 
@@ -159,22 +221,26 @@ bool is_supported(const Step& step) {
   const auto suits = [](const View& view) {
     return view.shape[3].is_constant() && view.shape[3].sample() <= 256 && is_mappable(view);
   };
-  return size_of(operands[0].dtype) == 2 && attention.scale > 0 &&
+  const Shape& v = operands[2].shape;
+  const bool can_store = is_fp8(step) ? v[3].sample() % 4 == 0 && gpu::fits_32_bits(v[0] * v[1] * v[2])
+                                      : vector_width(step.outputs[0], 3, 8) == 8;
+  return size_of(operands[0].dtype) <= 2 && can_store && attention.scale > 0 &&
          std::isnormal(static_cast<float>(attention.scale)) && std::ranges::all_of(operands, suits) &&
-         vector_width(step.outputs[0], 3, 8) == 8 && gpu::fits_32_bits(q[0] * q[1] * q[2]) &&
-         gpu::fits_32_bits(q[2] + offset) && gpu::fits_32_bits(operands[1].shape[2] - offset);
+         gpu::fits_32_bits(q[0] * q[1] * q[2]) && gpu::fits_32_bits(q[2] + offset) &&
+         gpu::fits_32_bits(operands[1].shape[2] - offset);
 }
 
 }  // namespace
 
 std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request) {
   if (!is_supported(request.step)) return {};
+  using Tilings = std::span<const AttentionTiling>;
   std::vector<gpu::Candidate> candidates;
-  for (const AttentionTiling& tiling : tilings) {
+  for (const AttentionTiling& tiling : is_fp8(request.step) ? Tilings(fp8_tilings) : Tilings(tilings)) {
     const AttentionKernel kernel(request, tiling);
     if (!kernel.fits()) continue;
-    candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
-                          [kernel] { return std::vector<gpu::Launch>{kernel.write()}; }});
+    candidates.push_back(
+        {kernel.name(), KernelFamily::native, kernel.microseconds(), [kernel] { return kernel.launches(); }});
   }
   return candidates;
 }

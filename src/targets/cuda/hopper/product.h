@@ -12,8 +12,8 @@ struct Product {
   DType a = DType::f16;
   DType b = DType::f16;
   int columns = 0;
-  /// If set, `a` is four registers and `b` has its columns adjacent in memory. Otherwise both are in shared
-  /// memory, with their depth adjacent.
+  /// If set, `a` is four registers, and a 16-bit `b` has its columns adjacent in memory. Otherwise operands
+  /// are in shared memory, with their depth adjacent.
   bool from_registers = false;
 };
 

@@ -1,18 +1,18 @@
-// Fused attention of 16-bit floats on Hopper.
+// Fused attention of 16-bit or 8-bit floats on Hopper.
 //
 // Blocks are persistent. One warp loads queries, keys and values through the copy engine, and each worker
 // warpgroup takes 64 queries. A warpgroup starts the next scores and the last weighted sum together and
 // computes the softmax while they run; the warpgroups take turns at the tensor cores.
 //
 // Config gives: Element; Mask (void for none); mask_pairs (two adjacent keys load as one vector); warpgroups,
-// keys (in a step), stages; key_panels and value_panels (of 64 columns); causal; zero_masked_rows;
+// keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; zero_masked_rows;
 // loader_registers, worker_registers.
 #pragma once
 
-#include "kernels/hopper.cuh"
+#include "kernels/hopper_weighted_sums.cuh"
 
 /// Strides are for batch, head, query and key.
-template <class Config>
+template <class Config, class Output>
 struct AttentionProblem {
   int batches;
   int heads;
@@ -22,16 +22,17 @@ struct AttentionProblem {
   int value_size;
   int causal_offset;
   float scale;
-  typename Config::Element* output;
-  long long output_strides[3];
+  Output output;
   const typename Config::Mask* mask;
   long long mask_strides[4];
 };
 
-template <class Config, class ScoreProduct, class ValueProduct>
+template <class Config, class ScoreProduct, class Sums>
 class HopperAttention {
  public:
-  INGOT_DEVICE explicit HopperAttention(const AttentionProblem<Config>& problem) : problem_(problem) {}
+  using Problem = AttentionProblem<Config, typename Sums::Output>;
+
+  INGOT_DEVICE explicit HopperAttention(const Problem& problem) : problem_(problem) {}
 
   INGOT_DEVICE void run(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
     allow_later_kernels();
@@ -45,6 +46,7 @@ class HopperAttention {
       full()[thread_id()].initialize(1);
       empty()[thread_id()].initialize(4 * workers);
     }
+    Sums::prepare(values_offset);
     publish_barriers<false>();
     wait_for_earlier_kernels();
 
@@ -66,17 +68,18 @@ class HopperAttention {
   static constexpr int query_panel_bytes = tile_queries * 128;
   static constexpr int panel_bytes = Config::keys * 128;
   static constexpr int score_count = Config::keys / 2;
-  static constexpr int sum_count = Config::value_panels * 32;
+  static constexpr int key_panels = (Config::depth_steps + 3) / 4;
+  static constexpr int values_offset = key_panels * (query_panel_bytes + stages * panel_bytes);
   static constexpr float log2_e = 1.4426950408889634F;
 
   // Each buffer has a pair of barriers, at its number: the key stages, the value stages, then the queries.
   static constexpr int query_buffer = 2 * stages;
   static INGOT_DEVICE u32 queries_at() { return shared_address(shared_memory()); }
   static INGOT_DEVICE u32 keys_at(int stage) {
-    return queries_at() + Config::key_panels * (query_panel_bytes + stage * panel_bytes);
+    return queries_at() + key_panels * (query_panel_bytes + stage * panel_bytes);
   }
   static INGOT_DEVICE u32 values_at(int stage) {
-    return keys_at(stages) + Config::value_panels * stage * panel_bytes;
+    return queries_at() + values_offset + stage * Sums::stage_bytes;
   }
   static INGOT_DEVICE Barrier full() { return {values_at(stages)}; }
   static INGOT_DEVICE Barrier empty() { return full()[query_buffer + 1]; }
@@ -111,14 +114,13 @@ class HopperAttention {
             (larger(seen, 1) + Config::keys - 1) / Config::keys};
   }
 
-  template <int panels>
   static INGOT_DEVICE void fill(int buffer, int parity, u32 to, int bytes_each, const Descriptor& map,
                                 int row, int head, int batch) {
     empty()[buffer].wait(parity ^ 1);
-    full()[buffer].arrive_expecting(panels * bytes_each);
+    full()[buffer].arrive_expecting(key_panels * bytes_each);
     INGOT_UNROLL
-    for (int panel = 0; panel < panels; ++panel)
-      copy_box(to + panel * bytes_each, full()[buffer], map, 64 * panel, row, head, batch);
+    for (int panel = 0; panel < key_panels; ++panel)
+      copy_box(to + panel * bytes_each, full()[buffer], map, panel * 128 / sizeof(Element), row, head, batch);
   }
 
   INGOT_DEVICE void load(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
@@ -132,17 +134,17 @@ class HopperAttention {
       INGOT_NO_UNROLL
       for (int step = 0; step <= tile.steps; ++step) {
         if (step < tile.steps) {
-          fill<Config::key_panels>(key_ring.stage, key_ring.parity, keys_at(key_ring.stage), panel_bytes,
-                                   keys, step * Config::keys, key_head, tile.batch);
+          fill(key_ring.stage, key_ring.parity, keys_at(key_ring.stage), panel_bytes, keys,
+               step * Config::keys, key_head, tile.batch);
           key_ring.advance();
         }
         if (step == 0) {
-          fill<Config::key_panels>(query_buffer, parity, queries_at(), query_panel_bytes, queries,
-                                   tile.first_query, tile.head, tile.batch);
+          fill(query_buffer, parity, queries_at(), query_panel_bytes, queries, tile.first_query, tile.head,
+               tile.batch);
         } else {
-          fill<Config::value_panels>(stages + value_ring.stage, value_ring.parity,
-                                     values_at(value_ring.stage), panel_bytes, values,
-                                     (step - 1) * Config::keys, key_head, tile.batch);
+          empty()[stages + value_ring.stage].wait(value_ring.parity ^ 1);
+          Sums::load(values_at(value_ring.stage), full()[stages + value_ring.stage], values,
+                     (step - 1) * Config::keys, key_head, tile.batch);
           value_ring.advance();
         }
       }
@@ -169,21 +171,10 @@ class HopperAttention {
     const u64 keys = matrix_at<128>(keys_at(stage));
     begin_products();
     INGOT_UNROLL
-    for (int i = 0; i < 4 * Config::key_panels; ++i) {
+    for (int i = 0; i < Config::depth_steps; ++i) {
       ScoreProduct::run(scores, queries + (i / 4 * query_panel_bytes + i % 4 * 32) / 16,
                         keys + (i / 4 * panel_bytes + i % 4 * 32) / 16, i > 0);
     }
-    commit_products();
-  }
-
-  static INGOT_DEVICE void start_sums(float (&sums)[sum_count], u32 (&weights)[score_count / 2], int stage) {
-    const u64 values = matrix_at<128>(values_at(stage), panel_bytes);
-    pin(sums);
-    pin(weights);
-    begin_products();
-    INGOT_UNROLL
-    for (int i = 0; i < Config::keys / 16; ++i)
-      ValueProduct::run(sums, weights + 4 * i, values + i * 128, true);
     commit_products();
   }
 
@@ -252,61 +243,30 @@ class HopperAttention {
       const float base = largest == -infinity ? 0.0F : largest;
       shrink[r] = quick_exp2((rows.largest[r] - base) * factor);
       rows.largest[r] = largest;
-      const float offset = -base * factor;
+      const float offset = masked ? Sums::weight_exponent : fmaf(-base, factor, Sums::weight_exponent);
       float total = rows.total[r] * shrink[r];
       INGOT_UNROLL
       for (int i = 0; i < score_count / 2; ++i) {
         float& score = scores[i / 2 * 4 + 2 * r + i % 2];
-        score = quick_exp2(masked ? (score - base) * factor : fmaf(score, factor, offset));
+        score = quick_exp2(fmaf(masked ? score - base : score, factor, offset));
         total += score;
       }
       rows.total[r] = total;
     }
   }
 
-  static INGOT_DEVICE u32 pack(float low, float high) {
-    return is_same<Element, f16> ? pack_halves(low, high) : pack_bfloats(low, high);
-  }
-
-  /// Transposes words among the four lanes that share a row, so that each holds 8 adjacent columns.
-  static INGOT_DEVICE void transpose_in_quad(u32 (&words)[4]) {
-    INGOT_UNROLL
-    for (int bit = 1; bit <= 2; bit *= 2) {
-      const bool is_upper = (lane_id() & bit) != 0;
-      INGOT_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if ((i & bit) != 0) continue;
-        const u32 received = shuffle_xor(is_upper ? words[i] : words[i + bit], bit);
-        words[i] = is_upper ? received : words[i];
-        words[i + bit] = is_upper ? words[i + bit] : received;
-      }
-    }
-  }
-
-  INGOT_DEVICE void store(const float (&sums)[sum_count], const Rows& rows, const Tile& tile,
-                          int query) const {
-    const long long* strides = problem_.output_strides;
+  INGOT_DEVICE void store(const Sums& sums, const Rows& rows, const Tile& tile, int query) const {
     INGOT_UNROLL
     for (int r = 0; r < 2; ++r) {
       float total = rows.total[r];
-      total += shuffle_xor(total, 1);
-      total += shuffle_xor(total, 2);
-      const float factor = Config::zero_masked_rows && total == 0 ? 0.0F : quick_reciprocal(total);
-      Element* row =
-          problem_.output + tile.batch * strides[0] + tile.head * strides[1] + (query + 8 * r) * strides[2];
-      INGOT_UNROLL
-      for (int group = 0; group < sum_count / 16; ++group) {
-        Vector<Element, 8> vector;
-        INGOT_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int first = 16 * group + 4 * i + 2 * r;
-          vector.words[i] = pack(sums[first] * factor, sums[first + 1] * factor);
-        }
-        transpose_in_quad(vector.words);
-        const int column = 32 * group + lane_id() % 4 * 8;
-        if (query + 8 * r < problem_.queries && column < problem_.value_size)
-          store_vector(row + column, vector);
+      if constexpr (Sums::totals_weights) {
+        total = sums.total(r);
+      } else {
+        total += shuffle_xor(total, 1);
+        total += shuffle_xor(total, 2);
       }
+      const float factor = Config::zero_masked_rows && total == 0 ? 0.0F : quick_reciprocal(total);
+      sums.store(problem_, tile.batch, tile.head, query + 8 * r, r, factor, query + 8 * r < problem_.queries);
     }
   }
 
@@ -321,10 +281,7 @@ class HopperAttention {
       Rows rows = {{-infinity, -infinity}, {0, 0}};
       float shrink[2];
       float scores[score_count];
-      u32 weights[score_count / 2];
-      float sums[sum_count];
-      INGOT_UNROLL
-      for (int i = 0; i < sum_count; ++i) sums[i] = 0;
+      Sums sums;
 
       const auto take_scores = [&](int step) {
         pin(scores);
@@ -336,20 +293,15 @@ class HopperAttention {
         pin(scores);
         if (step + 1 < tile.steps) full()[key_ring.stage].wait(key_ring.parity);
       };
-      const auto pack_weights = [&] {
-        INGOT_UNROLL
-        for (int i = 0; i < score_count / 2; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
-      };
       const auto start_weighted_sum = [&] {
-        INGOT_UNROLL
-        for (int i = 0; i < sum_count; ++i) sums[i] *= shrink[i / 2 % 2];
+        sums.shrink(shrink);
         full()[stages + value_ring.stage].wait(value_ring.parity);
-        start_sums(sums, weights, value_ring.stage);
+        sums.start(values_at(value_ring.stage));
       };
       const auto finish_weighted_sum = [&] {
         wait_for_products<0>();
-        pin(sums);
         release(stages + value_ring.stage);
+        sums.finish();
         value_ring.advance();
       };
 
@@ -358,7 +310,7 @@ class HopperAttention {
       start_scores(scores, warpgroup, key_ring.stage);
       wait_for_products<0>();
       take_scores(0);
-      pack_weights();
+      sums.take_weights(scores);
       INGOT_NO_UNROLL
       for (int step = 1; step < tile.steps; ++step) {
         await_turn(warpgroup);
@@ -368,7 +320,7 @@ class HopperAttention {
         wait_for_products<1>();
         take_scores(step);
         finish_weighted_sum();
-        pack_weights();
+        sums.take_weights(scores);
       }
       start_weighted_sum();
       finish_weighted_sum();
@@ -377,5 +329,5 @@ class HopperAttention {
     if (warpgroup == 0) await_turn(warpgroup);
   }
 
-  const AttentionProblem<Config> problem_;
+  const Problem problem_;
 };

@@ -170,6 +170,46 @@ INGOT_DEVICE T to_integer(Float x) {
   }
 }
 
+/// Adding this leaves the nearest integer in a float's low bits.
+constexpr float rounder = 0x1.8p23F;
+
+/// Rounds four values to i8, u8 or f8e4m3fn, saturating. The first goes in the lowest byte.
+template <class T>
+INGOT_DEVICE u32 pack_codes(const float (&x)[4]) {
+  u32 word = 0;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  if constexpr (is_same<T, f8e4m3fn>) {
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+        : "=r"(word)
+        : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  } else {
+    // The assembler makes one instruction of each two conversions and their packing.
+    INGOT_UNROLL
+    for (int i = 2; i >= 0; i -= 2) {
+      const int low = __float2int_rn(x[i]);
+      const int high = __float2int_rn(x[i + 1]);
+      if constexpr (is_same<T, i8>) {
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+      } else {
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+      }
+    }
+  }
+#else
+  INGOT_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (is_same<T, f8e4m3fn>) {
+      word |= u32{encode<T>(min(max(x[i], -448.0F), 448.0F)).bits} << 8 * i;
+    } else {
+      constexpr float lowest = is_signed<T> ? -128 : 0;
+      word |= (bit_cast<u32>(min(max(x[i], lowest), lowest + 255) + rounder) & 0xffU) << 8 * i;
+    }
+  }
+#endif
+  return word;
+}
+
 /// The neighbouring float whose last bit is set, if x is not exact. Rounding that to a narrower type gives
 /// what rounding x directly would.
 INGOT_DEVICE float rounded_to_odd(double x) {

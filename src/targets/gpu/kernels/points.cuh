@@ -51,6 +51,23 @@ struct Points {
     }
     return vector;
   }
+
+  /// For 8-bit codes in whole words: the nearest, moved by `zero` and saturated.
+  template <int zero>
+  static INGOT_DEVICE Part quantized(int part, const float* values) {
+    Part vector;
+    INGOT_UNROLL
+    for (int word = 0; word < width / 4; ++word) {
+      float four[4];
+      INGOT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float value = values[first_point(part) + (4 * word + i) * step];
+        four[i] = zero == 0 ? value : (value + fn::rounder) + (zero - fn::rounder);
+      }
+      vector.words[word] = fn::pack_codes<T>(four);
+    }
+    return vector;
+  }
 };
 
 /// Divides a non-negative `number` by `count`, and returns the remainder.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "plan/instruction_builder.h"
 #include "targets/gpu/loops/arithmetic.h"
 
 namespace ingot::gpu {
@@ -184,6 +185,15 @@ std::string TileCode::accumulate(const std::vector<int>& reductions) {
 TileCode::Outgoing TileCode::outgoing(const Store& store, const Access& access) const {
   const auto& instructions = fused_.instructions;
   int number = store.value;
+  if (access.width % 4 == 0) {
+    if (const auto byte = as_rounded_byte(fused_, number))
+      return {byte->value, text("quantized<{}>", byte->zero)};
+    if (const Instruction& last = instructions[number];
+        last.kind == Kind::cast && last.saturate && last.dtype == DType::f8e4m3fn &&
+        value_type(instructions[last.operands[0]].dtype) == "float") {
+      return {last.operands[0], "quantized<0>"};
+    }
+  }
   // A store to 16 bits rounds in pairs, which makes a cast just before it needless.
   if (const Instruction& last = instructions[number];
       last.kind == Kind::cast && !last.saturate && is_float(last.dtype) && bits_of(last.dtype) == 16 &&
@@ -215,7 +225,9 @@ std::string TileCode::store(bool per_row) {
     const auto [source, function] = outgoing(store, access);
     const bool copied = function == "copied";
     targets.push_back(source);
-    arrays += text("    {} {}[{}];\n", copied ? storage_type(type) : value_type(type), name, tile_.points());
+    arrays +=
+        text("    {} {}[{}];\n", copied ? storage_type(type) : value_type(fused_.instructions[source].dtype),
+             name, tile_.points());
     assignments +=
         text("      {}[e] = {};\n", name, copied ? point_code_.element(source) : point_code_.value(source));
     const std::string points = points_type(type, access);
