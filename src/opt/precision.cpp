@@ -104,11 +104,13 @@ class Analysis {
         type_(type),
         keep_float_(keep_float),
         exact_(needs_every_bit(graph)),
+        coded_(graph.nodes().size(), true),
         summed_(graph.nodes().size()),
         narrowed_(graph.nodes().size()),
         widths_(graph.nodes().size(), Width::other) {}
 
   std::vector<bool> run() {
+    find_coded_nodes();
     find_summed_nodes();
     for (const auto& node : graph_.nodes()) {
       widths_[node->id] = choose_width(*node);
@@ -127,6 +129,17 @@ class Analysis {
     return std::ranges::any_of(node.inputs, [&](Value input) { return width_of(input) == width; });
   }
 
+  /// Finds the values that are only quantized, after work that fuses with whatever makes them.
+  void find_coded_nodes() {
+    for (const Value& output : graph_.outputs()) coded_[output.node->id] = false;
+    for (auto entry = graph_.nodes().rbegin(); entry != graph_.nodes().rend(); ++entry) {
+      const Node& node = **entry;
+      const bool fuses = node.as<op::Elementwise>() || node.as<op::Reshape>() || node.as<op::Transpose>();
+      if (node.as<op::Quantize>() || (fuses && coded_[node.id])) continue;
+      for (const Value& input : node.inputs) coded_[input.node->id] = false;
+    }
+  }
+
   void find_summed_nodes() {
     for (const auto& node : graph_.nodes()) {
       const auto* reduce = node->as<op::Reduce>();
@@ -141,6 +154,7 @@ class Analysis {
     if (node.as<op::Constant>()) return Width::either;
     if (is_view(node.op)) {
       const Width width = width_of(node.inputs[0]);
+      if (width == Width::pending && coded_[node.id]) return width;
       if (width == Width::pending) return exact_[node.id] ? Width::wide : Width::narrow;
       // With the cast before the view, a product can give its result unrounded.
       if (width == Width::narrow && exact_[node.id] && node.uses == 1) return Width::wide;
@@ -163,9 +177,9 @@ class Analysis {
       // Of two products' results, one has to be stored.
       const auto is_pending = [&](Value input) { return width_of(input) == Width::pending; };
       if (std::ranges::count_if(node.inputs, is_pending) > 1) return Width::narrow;
-      return node.uses == 1 && applies_any(node, {Fn::add, Fn::sub, Fn::mul, Fn::min, Fn::max})
-                 ? Width::pending
-                 : Width::narrow;
+      const bool is_simple =
+          node.uses == 1 && applies_any(node, {Fn::add, Fn::sub, Fn::mul, Fn::min, Fn::max});
+      return is_simple || (coded_[node.id] && node.as<op::Elementwise>()) ? Width::pending : Width::narrow;
     }
     const bool reads_table = node.as<op::Gather>() && reads(node, Width::either);
     return reads_table || reads(node, Width::narrow) ? Width::narrow : Width::wide;
@@ -220,6 +234,7 @@ class Analysis {
   DType type_;
   std::span<const std::string> keep_float_;
   std::vector<bool> exact_;
+  std::vector<bool> coded_;
   std::vector<bool> summed_;
   std::vector<bool> narrowed_;
   std::vector<Width> widths_;

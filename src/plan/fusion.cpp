@@ -162,11 +162,20 @@ class Grouping {
            !fusion_.groups[fusion_.roles[node.id].group].reduced_axes;
   }
 
+  /// Whether the node's last user also reads something that has yet to be computed.
+  bool waits_for_later_work(const Node& node) const {
+    const Node* user = last_user_[node.id];
+    return user != nullptr && is_pointwise(*user) && std::ranges::any_of(user->inputs, [&](Value input) {
+             return input.node->id > node.id && !input.node->is_constant;
+           });
+  }
+
   bool join_group(const Node& node, Role& role) {
     const std::optional<std::vector<int>> axes = reduced_axes_of(node);
     if (role.group < 0 || reads_at_other_points(node, 0) || (!is_pointwise(node) && !axes)) return false;
     // Codes that are stored in any case are cheaper to read again than their values are to store.
-    if (node.as<op::Dequantize>() && node.inputs[0].node->uses > 1) return false;
+    if (node.as<op::Dequantize>() && (node.inputs[0].node->uses > 1 || waits_for_later_work(node)))
+      return false;
     if (only_widens_for_a_reduction(node)) return false;
     Group& group = fusion_.groups[role.group];
     const bool is_open = group.reduced_axes || takes_epilogue(*group.members[0]);

@@ -46,7 +46,7 @@ class Writer {
     for (const ModelNode& node : source_.nodes) {
       if (const auto layer = plan_.layers.find(&node);
           layer != plan_.layers.end() && !layer->second.layer->attention) {
-        write_layer(node, layer->second);
+        write_or_postpone(node, layer->second);
       } else if (plan_.families.movers.contains(&node)) {
         model_.graph.nodes.push_back(node);
         write_rounded_mover(node);
@@ -102,6 +102,18 @@ class Writer {
     }
   }
 
+  /// Of two convolutions that are added, the one that is not rounded comes last, so that it does the adding.
+  void write_or_postpone(const ModelNode& node, const QuantizedLayer& layer) {
+    const ModelNode* sum = links_.only_reader(node.outputs[0]);
+    const auto is_rounded = [&](const std::string& value) { return is_stored_rounded(value); };
+    if (layer.layer->kind == Layer::Kind::convolution && sum != nullptr && is_any(*sum, {"Add"}) &&
+        !is_rounded(node.outputs[0]) && std::any_of(sum->inputs.begin(), sum->inputs.end(), is_rounded)) {
+      postponed_[sum] = &node;
+    } else {
+      write_layer(node, layer);
+    }
+  }
+
   void write_other(const ModelNode& original) {
     ModelNode node = original;
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
@@ -114,6 +126,8 @@ class Writer {
         input = member(input);
       }
     }
+    if (const auto term = postponed_.find(&original); term != postponed_.end())
+      write_layer(*term->second, plan_.layers.at(term->second));
     if (const auto bias = new_biases_.find(&original); bias != new_biases_.end())
       node.inputs[bias->second.first] = bias->second.second;
     model_.graph.nodes.push_back(std::move(node));
@@ -207,6 +221,8 @@ class Writer {
   std::map<std::string, std::string> projected_;
   std::map<std::string, std::string> attended_;
   std::map<Edge, FamilyEncoding> rounded_edges_;
+  /// For an Add, the convolution that is written just before it.
+  std::map<const ModelNode*, const ModelNode*> postponed_;
   /// For an Add, which input changes, and to what.
   std::map<const ModelNode*, std::pair<int, std::string>> new_biases_;
 };

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "ir/random.h"
 #include "plan/blocked.h"
+#include "targets/gpu/loops/point_code.h"
 
 namespace ingot::gpu {
 namespace {
@@ -68,7 +69,11 @@ std::string tuning_form(const Step& step, const Schedule& schedule) {
   static const Origin nameless = std::make_shared<const std::string>();
   Step form = step;
   form.name.clear();
-  for (Instruction& instruction : form.fused.instructions) instruction.origin = nameless;
+  for (Instruction& instruction : form.fused.instructions) {
+    instruction.origin = nameless;
+    if (is_scaling(form.fused, instruction))
+      form.fused.instructions[instruction.operands[1]].value = Tensor::zeros(DType::f32, {});
+  }
   std::vector<View*> views = form.fused.views();
   for (View& view : form.inputs) views.push_back(&view);
   for (View& view : form.outputs) views.push_back(&view);

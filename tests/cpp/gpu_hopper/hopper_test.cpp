@@ -57,8 +57,10 @@ struct Case {
     const std::size_t salt = random();
     const auto is_chosen = [&](const gpu::Candidate& candidate) {
       const bool is_drawn = (std::hash<std::string>()(candidate.name) + salt) % every == 0;
-      return candidate.family == KernelFamily::native &&
-             (is_drawn || candidate.name.starts_with("hopper 64x32"));
+      const bool always_fits =
+          candidate.name.starts_with("hopper 64x32") || candidate.name == "hopper patches by 32 w2b1";
+      return candidate.family == KernelFamily::native && candidate.name.find(only) != std::string::npos &&
+             (is_drawn || always_fits);
     };
     if (operands == DType::bf16) tolerance = 1e-2;
     auto result = check_against_ref(graph, options, inputs, {}, tolerance,
@@ -69,6 +71,8 @@ struct Case {
     return result;
   }
 
+  /// A part of the names of the candidates to try.
+  std::string only;
   std::mt19937 random;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();
   Builder b{*graph};
@@ -146,6 +150,21 @@ TEST_P(Hopper, ConvOfOddWindows) {
       type, 6));
 }
 
+TEST_P(Hopper, ConvByPatches) {
+  Case c(400 + GetParam());
+  c.only = "patches";
+  const DType type = type_for_seed();
+  Shape image = {c.graph->symbols()->add_size("batch", c.between(2, 3))};
+  std::vector<WindowAxis> window;
+  for (int axis = 0; axis < 2; ++axis) {
+    image.emplace_back(c.between(9, 40));
+    window.push_back(window_of(c.between(2, 3), 1, c.between(1, 2), c.between(0, 2), c.between(0, 2)));
+  }
+  const int channels = std::array{64, 16, 32, 48, 32, 64, 96, 128}[GetParam()];
+  EXPECT_TRUE(
+      c.check(conv(c, type, image, channels, c.any_of({0, 16}), c.any_of({20, 64, 136}), window), type, 2));
+}
+
 /// The seed picks the masks.
 Value attention(Case& c, int seed, DType type, std::int64_t size) {
   const Dim keys =
@@ -205,6 +224,22 @@ TEST_F(Hopper, AStemReadsEachRowOfTapsAsOneRun) {
       c.check(conv(c, DType::f16, {7, 115, 115}, 16, 0, 64, {window_of(4), window_of(4)}), DType::f16));
 }
 
+TEST_F(Hopper, EveryTilingOfManyPatches) {
+  Case c(7);
+  c.only = "patches";
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  EXPECT_TRUE(c.check(conv(c, DType::i8, {9, 123, 101}, 96, 0, 72, {three, three}), DType::i8));
+}
+
+TEST_F(Hopper, AttentionWhoseLastTurnIsInHalves) {
+  Case c(8);
+  c.only = "hopper 128x";
+  const Shape shape = {3, 12, 520, 64};
+  const std::vector<Value> operands = {c.input(DType::f16, shape, 3), c.input(DType::f16, shape),
+                                       c.input(DType::f16, shape)};
+  EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.125}, operands), DType::f16));
+}
+
 TEST_F(Hopper, AttentionOverManyTiles) {
   Case c(4);
   const Shape shape = {5, 16, 520, 64};
@@ -229,6 +264,7 @@ TEST(HopperWithoutADevice, EachKernelCompiles) {
   const WindowAxis three = window_of(3, 1, 1, 1, 1);
   c.graph->set_outputs({matmul(c, DType::i8, 4000, 512, 256),
                         conv(c, DType::bf16, {1, 7, 7}, 256, 0, 64, {three, three}),
+                        conv(c, DType::f16, {8, 64, 64}, 32, 0, 32, {three, three}),
                         c.b.emit(op::Attention{0.125, 0}, {x, x, x}), attention(c, 1, DType::f8e4m3fn, 128)});
   c.graph->tidy();
   Options options = options_for("cuda:sm_90");
@@ -240,7 +276,8 @@ TEST(HopperWithoutADevice, EachKernelCompiles) {
   for (const auto& entry : std::filesystem::recursive_directory_iterator(options.dump))
     files += entry.path().filename().string() + " ";
   std::filesystem::remove_all(options.dump);
-  for (const char* kernel : {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values"}) {
+  for (const char* kernel :
+       {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values", "hopper_patches"}) {
     EXPECT_NE(files.find(kernel), std::string::npos) << files;
   }
 }

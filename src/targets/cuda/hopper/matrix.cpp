@@ -2,16 +2,15 @@
 #include <memory>
 
 #include "base/check.h"
+#include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/hopper.h"
 #include "targets/cuda/hopper/matrix_tiles.h"
+#include "targets/cuda/hopper/patches.h"
 #include "targets/cuda/hopper/product.h"
 #include "targets/cuda/hopper/tensor_map.h"
 
 namespace ingot::cuda {
 namespace {
-
-/// Registers that a worker needs beside its sums and what it fetches ahead.
-constexpr int working_registers = 44;
 
 /// What the candidates of one step have in common.
 struct Shared {
@@ -106,13 +105,16 @@ std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& req
   const std::optional<MatrixProblem> problem = matrix_problem(request);
   if (!problem) return {};
   const auto shared = std::make_shared<Shared>(Shared{*problem});
+  const auto packed_weights = [request, shared] {
+    if (!shared->packed_weights)
+      shared->packed_weights = add_packed_weights(request.schedule, shared->problem);
+    return *shared->packed_weights;
+  };
   std::vector<gpu::Candidate> candidates;
+  add_patch_candidates(request, *problem, packed_weights, candidates);
   for (const MatrixTiling& tiling : matrix_tilings(*problem, request.chip)) {
-    const auto build = [request, shared, tiling] {
-      if (!shared->packed_weights)
-        shared->packed_weights = add_packed_weights(request.schedule, shared->problem);
-      return std::vector<gpu::Launch>{
-          write_kernel(request, shared->problem, *shared->packed_weights, tiling)};
+    const auto build = [request, shared, packed_weights, tiling] {
+      return std::vector<gpu::Launch>{write_kernel(request, shared->problem, packed_weights(), tiling)};
     };
     candidates.push_back(
         {tiling.name(), KernelFamily::native, estimated_microseconds(tiling, *problem, request), build});

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/check.h"
+#include "targets/cuda/hopper/costs.h"
 
 namespace ingot::cuda {
 namespace {
@@ -36,19 +37,6 @@ std::int64_t tile_count(const MatrixTiling& tiling, const MatrixProblem& problem
          divide_up(problem.columns, tiling.columns);
 }
 
-/// Roughly the instructions that the epilogue issues for each result.
-double epilogue_instructions(const Fused& epilogue) {
-  double count = 1;
-  for (const Instruction& instruction : epilogue.instructions) {
-    if (instruction.kind == Instruction::Kind::result || instruction.kind == Instruction::Kind::literal)
-      continue;
-    const bool is_costly = instruction.kind == Instruction::Kind::map && instruction.fn >= Fn::sqrt &&
-                           instruction.fn <= Fn::gelu_tanh;
-    count += is_costly ? 10 : 0.75;
-  }
-  return count;
-}
-
 }  // namespace
 
 int MatrixTiling::incoming_bytes() const {
@@ -56,10 +44,8 @@ int MatrixTiling::incoming_bytes() const {
 }
 
 int MatrixTiling::stages(int row_bytes, const gpu::Chip& chip) const {
-  // Each block also has a kilobyte that the system keeps, and its barriers.
-  constexpr int overhead = 1024 + 512;
   constexpr int most_stages = 16;
-  const int room = chip.shared_bytes_per_processor / blocks - overhead - incoming_bytes();
+  const int room = chip.shared_bytes_per_processor / blocks - block_overhead_bytes - incoming_bytes();
   return std::min(room / stage_bytes(row_bytes), most_stages);
 }
 
@@ -97,10 +83,7 @@ std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu
 
 double estimated_microseconds(const MatrixTiling& tiling, const MatrixProblem& problem,
                               const gpu::StepRequest& request) {
-  constexpr double clocks_per_microsecond = 1700;
-  constexpr double launch_microseconds = 2.2;
-  // Bytes a clock from L2: to one processor, and to all.
-  constexpr double processor_intake = 52;
+  // Bytes a clock from L2 to all processors.
   constexpr double chip_intake = 4600;
 
   const gpu::Chip& chip = request.chip;
@@ -108,29 +91,21 @@ double estimated_microseconds(const MatrixTiling& tiling, const MatrixProblem& p
   const double turns = std::ceil(blocks / chip.processors);
   const double steps = std::ceil(static_cast<double>(problem.steps()) / tiling.splits);
 
-  const double product_clocks = std::max(tiling.columns / 2.0, 16 + tiling.columns / 4.0);
-  const double multiplying = tiling.rows / 64.0 * problem.row_bytes / 32 * product_clocks;
-  const double received = tiling.stage_bytes(problem.row_bytes) / processor_intake;
+  const double multiplying = tiling.rows / 64.0 * problem.row_bytes / 32 * product_clocks(tiling.columns);
+  const double received = std::max(tiling.stage_bytes(problem.row_bytes) / processor_intake,
+                                   problem.window ? tiling.rows * pixel_clocks : 0);
   const double fetched = (tiling.rows + tiling.columns / (tiling.paired ? 2.0 : 1.0)) * problem.row_bytes *
                          blocks / turns / chip_intake;
   const double mainloop =
       steps * (std::max({multiplying, received, fetched}) + 0.1 * std::min(multiplying, fetched));
 
-  // One warp to a scheduler issues at about half the rate of two.
-  const double results = tiling.rows * tiling.columns / 128.0;
   const double epilogue =
-      400 + results * epilogue_instructions(request.step.fused) * (tiling.warpgroups == 1 ? 1.8 : 1.2);
+      400 + epilogue_clocks(request.step.fused, tiling.rows * tiling.columns, tiling.warpgroups);
   const bool overlaps = tiling.teams > 1 || tiling.blocks > 1;
   const double each = overlaps ? std::max(mainloop, (mainloop + epilogue) / 2) : mainloop + epilogue;
   const double clocks =
       (turns - 1) * each + mainloop + epilogue + (tiling.splits > 1 ? 500 + 60 * tiling.splits : 0);
-
-  const double compute = clocks / clocks_per_microsecond;
-  const double memory =
-      1e6 * static_cast<double>(work_of(request.step, request.schedule.symbols->samples()).bytes) /
-      chip.bytes_per_second;
-  return launch_microseconds + (tiling.blocks == 1 ? 0.6 : 0) + std::max(compute, memory) +
-         0.15 * std::min(compute, memory);
+  return launch_and_run_microseconds(clocks, tiling.blocks, request);
 }
 
 }  // namespace ingot::cuda

@@ -166,10 +166,11 @@ INGOT_DEVICE void take_registers() {
 
 /// Describes to a warpgroup product a matrix in swizzled rows of `row_bytes` (32, 64 or 128). `panel_bytes`
 /// is the distance to the next such columns, for an operand that is transposed. Adding bytes / 16 moves it.
-template <int row_bytes>
+/// Each 8 rows start `pitch` bytes after the 8 before.
+template <int row_bytes, int pitch = 8 * row_bytes>
 INGOT_DEVICE u64 matrix_at(u32 address, int panel_bytes = 16) {
   constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
-  constexpr u64 eight_rows = 8 * row_bytes / 16;
+  constexpr u64 eight_rows = pitch / 16;
   return swizzle << 62 | eight_rows << 32 | static_cast<u64>(panel_bytes / 16) << 16 |
          (address & 0x3ffff) / 16;
 }

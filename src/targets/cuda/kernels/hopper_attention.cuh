@@ -32,7 +32,16 @@ class HopperAttention {
  public:
   using Problem = AttentionProblem<Config, typename Sums::Output>;
 
-  INGOT_DEVICE explicit HopperAttention(const Problem& problem) : problem_(problem) {}
+  INGOT_DEVICE explicit HopperAttention(const Problem& problem) : problem_(problem) {
+    const int all_heads = problem.batches * problem.heads;
+    query_tiles_ = (problem.queries + (may_halve ? 63 : tile_queries - 1)) / tile_queries;
+    whole_tiles_ = all_heads * query_tiles_;
+    const int stubs = query_tiles_ * tile_queries < problem.queries ? all_heads : 0;
+    const int last_turn = whole_tiles_ % block_count();
+    halved_tiles_ = may_halve && 2 * last_turn + stubs <= block_count() ? last_turn : 0;
+    tile_count_ = whole_tiles_ + halved_tiles_ + stubs;
+    whole_tiles_ -= halved_tiles_;
+  }
 
   INGOT_DEVICE void run(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
     allow_later_kernels();
@@ -65,6 +74,9 @@ class HopperAttention {
   static constexpr int workers = Config::warpgroups;
   static constexpr int stages = Config::stages;
   static constexpr int tile_queries = 64 * workers;
+  /// One warpgroup alone is quicker than either of two. So a last turn that would leave half of the blocks
+  /// idle is shared out in halves of tiles, and so are the few queries at the end of each head.
+  static constexpr bool may_halve = workers == 2 && !Config::causal;
   static constexpr int query_panel_bytes = tile_queries * 128;
   static constexpr int panel_bytes = Config::keys * 128;
   static constexpr int score_count = Config::keys / 2;
@@ -89,6 +101,8 @@ class HopperAttention {
     int head;
     int first_query;
     int steps;
+    /// Whether the first warpgroup alone works on it.
+    bool is_half;
   };
 
   /// What the softmax remembers of a thread's two rows. The totals are each thread's own share.
@@ -97,21 +111,25 @@ class HopperAttention {
     float total[2];
   };
 
-  INGOT_DEVICE int query_tiles() const { return (problem_.queries + tile_queries - 1) / tile_queries; }
-  INGOT_DEVICE int tile_count() const { return problem_.batches * problem_.heads * query_tiles(); }
-
   INGOT_DEVICE Tile tile_at(u32 number) const {
     // Under a causal mask the longest tiles go first. Otherwise a head's tiles run together and share its
     // keys in L2.
     const u32 all_heads = problem_.batches * problem_.heads;
-    const u32 head = Config::causal ? number % all_heads : number / query_tiles();
-    const int first_query =
-        tile_queries * (Config::causal ? query_tiles() - 1 - number / all_heads : number % query_tiles());
+    const int half = may_halve ? number - whole_tiles_ : -1;
+    if (half >= 0) number = whole_tiles_ + half / 2;
+    u32 head = half - 2 * halved_tiles_;
+    int first_query = tile_queries * query_tiles_;
+    if (half < 2 * halved_tiles_) {
+      head = Config::causal ? number % all_heads : number / query_tiles_;
+      first_query =
+          tile_queries * (Config::causal ? query_tiles_ - 1 - number / all_heads : number % query_tiles_) +
+          (half >= 0 ? half % 2 * 64 : 0);
+    }
     const int seen = Config::causal
                          ? smaller(problem_.keys, first_query + tile_queries + problem_.causal_offset)
                          : problem_.keys;
     return {static_cast<int>(head / problem_.heads), static_cast<int>(head % problem_.heads), first_query,
-            (larger(seen, 1) + Config::keys - 1) / Config::keys};
+            (larger(seen, 1) + Config::keys - 1) / Config::keys, half >= 0};
   }
 
   static INGOT_DEVICE void fill(int buffer, int parity, u32 to, int bytes_each, const Descriptor& map,
@@ -127,7 +145,7 @@ class HopperAttention {
     Ring<stages> key_ring;
     Ring<stages> value_ring;
     int parity = 0;
-    for (int number = block_id(); number < tile_count(); number += block_count(), parity ^= 1) {
+    for (int number = block_id(); number < tile_count_; number += block_count(), parity ^= 1) {
       const Tile tile = tile_at(number);
       const int key_head = tile.head / problem_.heads_per_key_head;
       // Keys run one step ahead of values, as the workers use them.
@@ -151,8 +169,8 @@ class HopperAttention {
     }
   }
 
-  static INGOT_DEVICE void release(int buffer) {
-    if (lane_id() == 0) empty()[buffer].arrive();
+  static INGOT_DEVICE void release(int buffer, const Tile& tile) {
+    if (lane_id() < (tile.is_half ? 2 : 1)) empty()[buffer].arrive();
   }
 
   // Named barrier 1 + w opens when warpgroup w and the one before it have both come.
@@ -275,8 +293,9 @@ class HopperAttention {
     Ring<stages> key_ring;
     Ring<stages> value_ring;
     int parity = 0;
-    for (int number = block_id(); number < tile_count(); number += block_count(), parity ^= 1) {
+    for (int number = block_id(); number < tile_count_; number += block_count(), parity ^= 1) {
       const Tile tile = tile_at(number);
+      if (tile.is_half && warpgroup > 0) break;
       const int query = tile.first_query + wave_id() * 16 + lane_id() / 4;
       Rows rows = {{-infinity, -infinity}, {0, 0}};
       float shrink[2];
@@ -285,9 +304,9 @@ class HopperAttention {
 
       const auto take_scores = [&](int step) {
         pin(scores);
-        release(key_ring.stage);
+        release(key_ring.stage, tile);
         key_ring.advance();
-        if (step + 1 == tile.steps) release(query_buffer);
+        if (step + 1 == tile.steps) release(query_buffer, tile);
         softmax(scores, rows, shrink, tile, query, step);
         // Waiting here also keeps the assembler from lifting the wait for the weighted sum above the softmax.
         pin(scores);
@@ -300,7 +319,7 @@ class HopperAttention {
       };
       const auto finish_weighted_sum = [&] {
         wait_for_products<0>();
-        release(stages + value_ring.stage);
+        release(stages + value_ring.stage, tile);
         sums.finish();
         value_ring.advance();
       };
@@ -313,10 +332,10 @@ class HopperAttention {
       sums.take_weights(scores);
       INGOT_NO_UNROLL
       for (int step = 1; step < tile.steps; ++step) {
-        await_turn(warpgroup);
+        if (!tile.is_half) await_turn(warpgroup);
         start_scores(scores, warpgroup, key_ring.stage);
         start_weighted_sum();
-        pass_turn(warpgroup);
+        if (!tile.is_half) pass_turn(warpgroup);
         wait_for_products<1>();
         take_scores(step);
         finish_weighted_sum();
@@ -330,4 +349,9 @@ class HopperAttention {
   }
 
   const Problem problem_;
+  /// Of one head, without a last one of at most 64 queries if `may_halve`.
+  int query_tiles_;
+  int whole_tiles_;
+  int halved_tiles_;
+  int tile_count_;
 };

@@ -2,15 +2,14 @@
 //
 // Blocks are persistent. One warp feeds a ring of stages through the copy engine, each stage holding
 // `row_bytes` of depth for a tile's rows and columns. Teams of warpgroups take the block's tiles in turn, so
-// that one team's epilogue runs under another's products. Within each 32 columns the weights are ordered so
-// that a thread's sums are 8 adjacent columns, which go from registers straight to the epilogue.
+// that one team's epilogue runs under another's products.
 //
 // Config gives: rows, columns, row_bytes, stages; teams, warpgroups (in a team); element_bytes; windowed
 // (rows are a convolution's windows); paired (clusters of two blocks share the weights); split (a cluster
 // shares one tile's depth); loader_registers, worker_registers, prefetch_registers.
 #pragma once
 
-#include "kernels/hopper.cuh"
+#include "kernels/hopper_epilogue.cuh"
 
 struct MatrixProblem {
   int rows;
@@ -74,7 +73,6 @@ class HopperMatrix {
 
  private:
   using Sum = typename Epilogue::Result;
-  using Index = typename Epilogue::Index;
 
   static constexpr int stages = Config::stages;
   static constexpr int workers = Config::teams * Config::warpgroups;
@@ -84,25 +82,21 @@ class HopperMatrix {
   /// Products of 64 rows that each warpgroup does for one tile.
   static constexpr int slabs = Config::rows / Config::warpgroups / 64;
   static constexpr int sum_count = Config::columns / 2;
-  static constexpr int column_groups = Config::columns / 32;
-  static constexpr int pieces = 8 / Epilogue::width;
 
   struct Corner {
     int row;
     int column;
   };
 
-  // What a thread's epilogue reads for 8 columns of its rows, and for how many such groups it reads ahead.
-  // The inputs come from memory and get the registers first; the columns' own values are mostly in L1.
-  using Inputs = typename Epilogue::Inputs[2 * slabs][pieces];
-  using Columns = typename Epilogue::Columns[pieces];
-  static constexpr int input_registers = (sizeof(Inputs) + 3) / 4;
-  static constexpr int column_registers = (sizeof(Columns) + 3) / 4;
-  static constexpr int inputs_ahead = larger(
-      1, smaller(column_groups, (Config::prefetch_registers - column_registers / 2) / input_registers));
-  static constexpr int columns_ahead =
-      larger(1, smaller(column_groups,
-                        (Config::prefetch_registers - inputs_ahead * input_registers) / column_registers));
+  struct Place {
+    int first_column;
+    int first_row;
+    int row_count;
+
+    INGOT_DEVICE int number(int r) const { return first_row + r / 2 * 64 + r % 2 * 8; }
+    INGOT_DEVICE bool has(int r) const { return number(r) < row_count; }
+    INGOT_DEVICE int row(int r) const { return smaller(number(r), row_count - 1); }
+  };
 
   static INGOT_DEVICE u32 stage_at(int stage) {
     return shared_address(shared_memory()) + stage * stage_bytes;
@@ -262,51 +256,24 @@ class HopperMatrix {
     return true;
   }
 
-  /// Columns past the end read column 0 instead, and are not stored.
-  INGOT_DEVICE Index column_to_read(int first_column, int piece) const {
-    const int wanted = first_column + piece * Epilogue::width;
-    return wanted < problem_.columns ? wanted : 0;
-  }
-
-  INGOT_DEVICE void fetch(Columns& columns, int first_column) const {
-    INGOT_UNROLL
-    for (int piece = 0; piece < pieces; ++piece)
-      columns[piece] = Epilogue::columns(args_, column_to_read(first_column, piece));
-  }
-
-  INGOT_DEVICE void fetch(Inputs& inputs, const typename Epilogue::Row (&rows)[2 * slabs],
-                          int first_column) const {
-    INGOT_UNROLL
-    for (int i = 0; i < 2 * slabs * pieces; ++i) {
-      inputs[i / pieces][i % pieces] =
-          Epilogue::inputs(args_, rows[i / pieces], column_to_read(first_column, i % pieces));
-    }
+  INGOT_DEVICE Place place_of(int tile, int warpgroup) const {
+    const Corner corner = corner_of(smaller(tile, tile_count() - 1));
+    return {corner.column + lane_id() % 4 * 8,
+            corner.row + warpgroup * 64 * slabs + wave_id() % 4 * 16 + lane_id() / 4, problem_.rows};
   }
 
   INGOT_DEVICE void work(int team, int warpgroup) const {
+    int tile = first_tile_ + team * tile_stride_;
+    if (tile >= tile_count()) return;
     Ring<stages> ring;
     ring.advance(team * step_count_);
     int turn_parity = team == 0 ? 1 : 0;
-    for (int tile = first_tile_ + team * tile_stride_; tile < tile_count();
-         tile += Config::teams * tile_stride_) {
-      const Corner corner = corner_of(tile);
-      const int first_row = corner.row + warpgroup * 64 * slabs + wave_id() % 4 * 16 + lane_id() / 4;
-      const int first_column = corner.column + lane_id() % 4 * 8;
-      const auto row_number = [&](int r) { return first_row + r / 2 * 64 + r % 2 * 8; };
-      typename Epilogue::Row rows[2 * slabs];
-      INGOT_UNROLL
-      for (int r = 0; r < 2 * slabs; ++r)
-        rows[r] = Epilogue::row(args_, 0, smaller(row_number(r), problem_.rows - 1));
-
-      wait_for_earlier_kernels();
-      Inputs inputs[inputs_ahead];
-      Columns columns[columns_ahead];
-      INGOT_UNROLL
-      for (int group = 0; group < inputs_ahead; ++group)
-        fetch(inputs[group], rows, first_column + 32 * group);
-      INGOT_UNROLL
-      for (int group = 0; group < columns_ahead; ++group) fetch(columns[group], first_column + 32 * group);
-
+    TileEpilogue<Epilogue, slabs, Config::columns, Config::prefetch_registers> finisher(args_,
+                                                                                        problem_.columns);
+    Place place = place_of(tile, warpgroup);
+    finisher.begin(place);
+    while (tile < tile_count()) {
+      finisher.prepare(place.first_column);
       if constexpr (Config::teams > 1) {
         turn()[team].wait(turn_parity);
         turn_parity ^= 1;
@@ -315,32 +282,13 @@ class HopperMatrix {
       multiply(sums, ring, team, warpgroup);
       if constexpr (Config::teams > 1) ring.advance((Config::teams - 1) * step_count_);
       if constexpr (Config::split) {
-        if (!add_across_cluster(sums[0])) return;
+        if (add_across_cluster(sums[0])) finisher.store(sums, place, false, place);
+        return;
       }
-
-      INGOT_UNROLL
-      for (int group = 0; group < column_groups; ++group) {
-        Inputs& own_inputs = inputs[group % inputs_ahead];
-        Columns& own_columns = columns[group % columns_ahead];
-        INGOT_UNROLL
-        for (int r = 0; r < 2 * slabs; ++r) {
-          Sum results[8];
-          INGOT_UNROLL
-          for (int i = 0; i < 8; ++i) results[i] = sums[r / 2][16 * group + i / 2 * 4 + r % 2 * 2 + i % 2];
-          INGOT_UNROLL
-          for (int piece = 0; piece < pieces; ++piece) {
-            const int column = first_column + 32 * group + piece * Epilogue::width;
-            if (row_number(r) >= problem_.rows || column >= problem_.columns) continue;
-            Epilogue::store(args_, rows[r], column, own_columns[piece], own_inputs[r][piece],
-                            results + piece * Epilogue::width);
-          }
-        }
-        if (group + columns_ahead < column_groups)
-          fetch(own_columns, first_column + 32 * (group + columns_ahead));
-        if (group + inputs_ahead < column_groups)
-          fetch(own_inputs, rows, first_column + 32 * (group + inputs_ahead));
-      }
-      if constexpr (Config::split) return;
+      tile += Config::teams * tile_stride_;
+      const Place next = place_of(tile, warpgroup);
+      finisher.store(sums, place, tile < tile_count(), next);
+      place = next;
     }
   }
 

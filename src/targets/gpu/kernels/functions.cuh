@@ -158,6 +158,18 @@ INGOT_DEVICE float quick_erf(float x) {
   return ::fabsf(x) < nearly_linear ? x * 1.12837917F : curve;
 }
 
+/// For results that are bound for 8 bits: within |x| / 4000.
+INGOT_DEVICE float rough_silu(float x) {
+#if defined(__CUDA_ARCH__)
+  const float half = 0.5F * x;
+  float curve;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(curve) : "f"(half));
+  return ::fmaf(half, curve, half);
+#else
+  return quick_silu(x);
+#endif
+}
+
 /// Truncates a float. It saturates in 64 bits, which then wrap to T. NaN gives 0.
 template <class T, class Float>
 INGOT_DEVICE T to_integer(Float x) {
@@ -172,6 +184,12 @@ INGOT_DEVICE T to_integer(Float x) {
 
 /// Adding this leaves the nearest integer in a float's low bits.
 constexpr float rounder = 0x1.8p23F;
+
+/// For i8 and u8. A chip's own conversion has a fraction of an addition's speed.
+template <class T>
+INGOT_DEVICE float byte_to_float(T x) {
+  return bit_cast<float>(bit_cast<u32>(rounder) + static_cast<u32>(x)) - rounder;
+}
 
 /// Rounds four values to i8, u8 or f8e4m3fn, saturating. The first goes in the lowest byte.
 template <class T>

@@ -51,6 +51,10 @@ std::string saturated(DType type, DType held, const std::string& value) {
 
 std::string cast_to_float(DType from, DType to, bool saturate, const std::string& operand) {
   if (to == DType::f64) return text("static_cast<double>({})", operand);
+  if (from == DType::i8 || from == DType::u8) {
+    const std::string value = text("fn::byte_to_float({})", operand);
+    return saturate ? saturated(to, DType::f32, value) : value;
+  }
   const bool exact_as_float = is_float(from) ? from != DType::f64 : bits_of(from) <= 16;
   // Integers that a float cannot hold overflow float16 in any case.
   const bool one_rounding = exact_as_float || to == DType::f32 || (to == DType::f16 && !is_float(from));

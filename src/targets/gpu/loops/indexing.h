@@ -26,6 +26,7 @@ class Indexing {
       : writer_(writer), sizes_(sizes), narrow_(narrow) {}
 
   KernelWriter& writer() const { return writer_; }
+  Sizes sizes() const { return sizes_; }
   /// The declaration of `Index`.
   std::string alias() const { return narrow_ ? "using Index = int;" : "using Index = long long;"; }
   /// A `long long`, and an `Index`.

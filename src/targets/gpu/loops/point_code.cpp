@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/check.h"
+#include "plan/instruction_builder.h"
 #include "targets/gpu/loops/arithmetic.h"
 
 namespace ingot::gpu {
@@ -43,6 +44,21 @@ std::vector<bool> bound_for_16_bits(const Fused& fused) {
   return bound;
 }
 
+/// Whether each value is rounded to 8 bits on every way to memory, and not by an exact division.
+std::vector<bool> bound_for_codes(const Fused& fused) {
+  std::vector<bool> bound(fused.instructions.size(), true);
+  for (const Store& store : fused.stores) bound[store.value] = false;
+  for (int number = static_cast<int>(bound.size()) - 1; number >= 0; --number) {
+    const Instruction& instruction = fused.instructions[number];
+    const bool is_fp8 =
+        instruction.kind == Kind::cast && instruction.saturate && bits_of(instruction.dtype) == 8;
+    const bool divides = instruction.kind == Kind::map && instruction.fn == Fn::div;
+    const bool passes = is_fp8 || as_rounded_byte(fused, number) || (bound[number] && !divides);
+    for (const int operand : instruction.operands) bound[operand] = bound[operand] && passes;
+  }
+  return bound;
+}
+
 /// Whether the instruction is a float literal whose reciprocal is a normal float32.
 bool has_plain_reciprocal(const Instruction& instruction) {
   if (instruction.kind != Kind::literal || !is_float(instruction.dtype)) return false;
@@ -65,6 +81,11 @@ std::vector<bool> stored_forms(const Fused& fused) {
 
 }  // namespace
 
+bool is_scaling(const Fused& fused, const Instruction& instruction) {
+  return instruction.kind == Kind::map && instruction.fn == Fn::mul && instruction.dtype == DType::f32 &&
+         fused.instructions[instruction.operands[1]].kind == Kind::literal;
+}
+
 std::string variable(int instruction) { return text("v{}", instruction); }
 
 std::vector<bool> needed_by(const Fused& fused, const std::vector<int>& targets, bool through_loads) {
@@ -79,13 +100,15 @@ std::vector<bool> needed_by(const Fused& fused, const std::vector<int>& targets,
   return needed;
 }
 
-PointCode::PointCode(const Fused& fused, KernelWriter& writer, int row_points)
+PointCode::PointCode(const Fused& fused, const Indexing& indexing, int row_points)
     : fused_(fused),
-      writer_(writer),
+      writer_(indexing.writer()),
+      scales_are_arguments_(indexing.sizes() == Indexing::Sizes::argument),
       row_points_(row_points),
       stored_form_(stored_forms(fused)),
       must_be_accurate_(feeding_jumps(fused)),
-      bound_for_16_bits_(bound_for_16_bits(fused)) {}
+      bound_for_16_bits_(bound_for_16_bits(fused)),
+      bound_for_codes_(bound_for_codes(fused)) {}
 
 std::string PointCode::statements(const std::vector<int>& targets) {
   const std::vector<bool> needed = needed_by(fused_, targets, /*through_loads=*/false);
@@ -164,9 +187,17 @@ std::string PointCode::map_definition(int number) {
     operands.push_back(stored_form_[number] && !operands.empty() ? element(operand) : value(operand));
   }
   const Instruction& last = fused_.instructions[instruction.operands.back()];
+  if (scales_are_arguments_ && is_scaling(fused_, instruction))
+    operands[1] =
+        text("bit_cast<float>(int({}))", writer_.argument(Dim(*last.value.data_as<std::int32_t>())));
   const bool quick = !must_be_accurate_[number];
   if (quick && bound_for_16_bits_[number] && instruction.fn == Fn::div && has_plain_reciprocal(last)) {
     return text("{} * (1 / {})", operands[0], operands[1]);
+  }
+  if (quick && bound_for_codes_[number] && last.dtype == DType::f32) {
+    if (instruction.fn == Fn::silu) return text("fn::rough_silu({})", operands[0]);
+    if (instruction.fn >= Fn::erf && instruction.fn <= Fn::gelu_tanh)
+      return map_expression(instruction.fn, DType::f16, operands, true);
   }
   return map_expression(instruction.fn, last.dtype, operands, quick);
 }

@@ -17,7 +17,7 @@ namespace ingot::gpu {
 class PointCode {
  public:
   /// `row_points` is how many consecutive points of a tile share a row.
-  PointCode(const Fused& fused, KernelWriter& writer, int row_points);
+  PointCode(const Fused& fused, const Indexing& indexing, int row_points);
 
   /// Says that the expression `source` gives a load's element, or a position's value, at the point `e`.
   void set_source(int instruction, std::string source) { sources_[instruction] = std::move(source); }
@@ -37,13 +37,19 @@ class PointCode {
 
   const Fused& fused_;
   KernelWriter& writer_;
+  /// Where sizes are arguments so are scales, since each quantized layer has its own.
+  bool scales_are_arguments_;
   int row_points_;
   std::vector<bool> stored_form_;
   std::vector<bool> must_be_accurate_;
   std::vector<bool> bound_for_16_bits_;
+  std::vector<bool> bound_for_codes_;
   std::map<int, std::string> sources_;
   std::map<int, std::string> definitions_;
 };
+
+/// Whether the instruction multiplies by a float32 literal.
+bool is_scaling(const Fused& fused, const Instruction& instruction);
 
 /// The name of an instruction's variable, or of its member in a structure.
 std::string variable(int instruction);

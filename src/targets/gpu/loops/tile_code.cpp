@@ -41,7 +41,7 @@ TileCode::TileCode(const Fused& fused, Tile tile, int outer_rank, Indexing& inde
       tile_(std::move(tile)),
       outer_rank_(outer_rank),
       indexing_(indexing),
-      point_code_(fused, indexing.writer(), tile_.step(outer_rank - 1)),
+      point_code_(fused, indexing, tile_.step(outer_rank - 1)),
       varying_(varying_axes(fused)) {
   const auto note_view = [&](const std::string& member, const View& view) {
     if (needs_row(view)) row_views_[member] = &view;

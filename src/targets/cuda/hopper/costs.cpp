@@ -1,0 +1,33 @@
+#include "targets/cuda/hopper/costs.h"
+
+#include <algorithm>
+
+namespace ingot::cuda {
+
+double product_clocks(int columns) { return std::max(columns / 2.0, 16 + columns / 4.0); }
+
+double epilogue_clocks(const Fused& epilogue, int results, int warpgroups) {
+  double instructions = 1;
+  for (const Instruction& instruction : epilogue.instructions) {
+    if (instruction.kind == Instruction::Kind::result || instruction.kind == Instruction::Kind::literal)
+      continue;
+    const bool is_costly = instruction.kind == Instruction::Kind::map && instruction.fn >= Fn::sqrt &&
+                           instruction.fn <= Fn::gelu_tanh;
+    instructions += is_costly ? 10 : 0.75;
+  }
+  // One warp to a scheduler issues at about half the rate of two.
+  return results / 128.0 * instructions * (warpgroups == 1 ? 1.8 : 1.2);
+}
+
+double launch_and_run_microseconds(double clocks, int blocks, const gpu::StepRequest& request) {
+  constexpr double clocks_per_microsecond = 1700;
+  constexpr double launch_microseconds = 2.2;
+  const double compute = clocks / clocks_per_microsecond;
+  const double memory =
+      1e6 * static_cast<double>(work_of(request.step, request.schedule.symbols->samples()).bytes) /
+      request.chip.bytes_per_second;
+  return launch_microseconds + (blocks == 1 ? 0.6 : 0) + std::max(compute, memory) +
+         0.15 * std::min(compute, memory);
+}
+
+}  // namespace ingot::cuda

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "targets/gpu/candidate.h"
+
+/// What the cost models of Hopper's matrix kernels share. Times are in clocks.
+namespace ingot::cuda {
+
+/// Registers that a worker needs beside its sums and what it fetches ahead.
+constexpr int working_registers = 44;
+/// A block's barriers, and the kilobyte of shared memory that the system keeps.
+constexpr int block_overhead_bytes = 1024 + 512;
+/// Bytes a clock from L2 to one processor.
+constexpr double processor_intake = 52;
+/// What the copy engine takes for one pixel of up to 128 bytes.
+constexpr double pixel_clocks = 2.3;
+
+/// One instruction over 64 rows, which reads both operands from shared memory.
+double product_clocks(int columns);
+double epilogue_clocks(const Fused& epilogue, int results, int warpgroups);
+/// For a step whose busiest processor, holding this many blocks, computes for so long.
+double launch_and_run_microseconds(double clocks, int blocks, const gpu::StepRequest& request);
+
+}  // namespace ingot::cuda

@@ -1,0 +1,190 @@
+// Convolutions of stride 1 whose weights fit in shared memory, on Hopper.
+//
+// The copy engine takes over two clocks for each pixel, however few its channels, so fetching every tap's
+// pixels anew starves a narrow layer. Here a block keeps the weights of its columns, and each warpgroup takes
+// patches of 8 by 8 outputs, whose inputs are fetched once. A tap is then just another starting pixel in
+// shared memory: the swizzle follows from addresses, so an operand may start on any pixel, with any pitch.
+//
+// Config gives: columns, row_bytes, element_bytes; chunks (of `row_bytes`, in a pixel); taps_across,
+// taps_down, dilation_across, dilation_down; warpgroups; stages (for each of those) and stage_bytes;
+// loader_registers, worker_registers, prefetch_registers.
+#pragma once
+
+#include "kernels/hopper_epilogue.cuh"
+
+/// Axis 0 is the width.
+struct PatchProblem {
+  Divisor patches[2];
+  int outputs[2];
+  int pads[2];
+  int patch_count;
+  int columns;
+  int column_tiles;
+};
+
+template <class Config, class Product, class Epilogue>
+class HopperPatches {
+ public:
+  INGOT_DEVICE HopperPatches(const Arguments& args, const PatchProblem& problem)
+      : args_(args),
+        problem_(problem),
+        column_(block_id() % problem.column_tiles * Config::columns),
+        first_patch_(block_id() / problem.column_tiles),
+        patch_stride_(block_count() / problem.column_tiles) {}
+
+  INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights) const {
+    allow_later_kernels();
+    const int warpgroup = warpgroup_id();
+    if (thread_id() == workers * warpgroup_threads) {
+      prefetch_descriptor(weights);
+      prefetch_descriptor(inputs);
+    }
+    if (thread_id() < buffers + Config::chunks) full()[thread_id()].initialize(1);
+    if (thread_id() < buffers) empty()[thread_id()].initialize(4);
+    publish_barriers<false>();
+
+    if (warpgroup == workers) {
+      give_up_registers<Config::loader_registers>();
+      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(inputs, weights);
+    } else {
+      take_registers<Config::worker_registers>();
+      work(warpgroup);
+    }
+  }
+
+ private:
+  using Finisher = TileEpilogue<Epilogue, 1, Config::columns, Config::prefetch_registers>;
+
+  static constexpr int workers = Config::warpgroups;
+  static constexpr int buffers = workers * Config::stages;
+  static constexpr int depth = Config::row_bytes / Config::element_bytes;
+  static constexpr int taps = Config::taps_across * Config::taps_down;
+  static constexpr int pitch = (8 + (Config::taps_across - 1) * Config::dilation_across) * Config::row_bytes;
+  static constexpr int patch_bytes = (8 + (Config::taps_down - 1) * Config::dilation_down) * pitch;
+  static constexpr int tap_bytes = Config::columns * Config::row_bytes;
+
+  static INGOT_DEVICE u32 weights_at(int chunk) {
+    return shared_address(shared_memory()) + chunk * taps * tap_bytes;
+  }
+  static INGOT_DEVICE u32 buffer_at(int buffer) {
+    return weights_at(Config::chunks) + buffer * Config::stage_bytes;
+  }
+  /// One for each buffer, and then one for each chunk of the weights.
+  static INGOT_DEVICE Barrier full() { return {buffer_at(buffers)}; }
+  static INGOT_DEVICE Barrier empty() { return full()[buffers + Config::chunks]; }
+
+  struct Corner {
+    int x;
+    int y;
+    int image;
+  };
+
+  INGOT_DEVICE Corner corner_of(int patch) const {
+    const int line = problem_.patches[0].divide(patch);
+    const int image = problem_.patches[1].divide(line);
+    return {8 * (patch - line * problem_.patches[0].value), 8 * (line - image * problem_.patches[1].value),
+            image};
+  }
+
+  /// A thread's two rows are pixels, one above the other.
+  struct Place {
+    int first_column;
+    int rows[2];
+
+    INGOT_DEVICE bool has(int r) const { return rows[r] >= 0; }
+    INGOT_DEVICE int row(int r) const { return larger(rows[r], 0); }
+  };
+
+  INGOT_DEVICE Place place_of(int patch) const {
+    const Corner corner = corner_of(smaller(patch, problem_.patch_count - 1));
+    const int x = corner.x + lane_id() / 4;
+    const auto row_at = [&](int y) {
+      const bool exists = x < problem_.outputs[0] && y < problem_.outputs[1];
+      return exists ? (corner.image * problem_.outputs[1] + y) * problem_.outputs[0] + x : -1;
+    };
+    const int y = corner.y + wave_id() % 4 * 2;
+    return {column_ + lane_id() % 4 * 8, {row_at(y), row_at(y + 1)}};
+  }
+
+  INGOT_DEVICE void load(const Descriptor& inputs, const Descriptor& weights) const {
+    INGOT_NO_UNROLL
+    for (int chunk = 0; chunk < Config::chunks; ++chunk) {
+      const Barrier done = full()[buffers + chunk];
+      done.arrive_expecting(taps * tap_bytes);
+      INGOT_NO_UNROLL
+      for (int tap = 0; tap < taps; ++tap)
+        copy_box(weights_at(chunk) + tap * tap_bytes, done, weights, (tap * Config::chunks + chunk) * depth,
+                 column_);
+    }
+    wait_for_earlier_kernels();
+
+    Ring<Config::stages> ring;
+    for (int first = first_patch_; first < problem_.patch_count; first += workers * patch_stride_) {
+      INGOT_NO_UNROLL
+      for (int chunk = 0; chunk < Config::chunks; ++chunk, ring.advance()) {
+        INGOT_UNROLL
+        for (int warpgroup = 0; warpgroup < workers; ++warpgroup) {
+          const int patch = first + warpgroup * patch_stride_;
+          if (patch >= problem_.patch_count) break;
+          const Corner corner = corner_of(patch);
+          const int buffer = ring.stage * workers + warpgroup;
+          empty()[buffer].wait(ring.parity ^ 1);
+          full()[buffer].arrive_expecting(patch_bytes);
+          copy_box(buffer_at(buffer), full()[buffer], inputs, chunk * depth, corner.x - problem_.pads[0],
+                   corner.y - problem_.pads[1], corner.image);
+        }
+      }
+    }
+  }
+
+  static INGOT_DEVICE void multiply(typename Finisher::Sums& sums, Ring<Config::stages>& ring,
+                                    int warpgroup) {
+    INGOT_NO_UNROLL
+    for (int chunk = 0; chunk < Config::chunks; ++chunk, ring.advance()) {
+      const int buffer = ring.stage * workers + warpgroup;
+      const u64 pixels = matrix_at<Config::row_bytes, pitch>(buffer_at(buffer));
+      const u64 columns = matrix_at<Config::row_bytes>(weights_at(chunk));
+      full()[buffers + chunk].wait(0);
+      full()[buffer].wait(ring.parity);
+      begin_products();
+      INGOT_UNROLL
+      for (int tap = 0; tap < taps; ++tap) {
+        const int start = tap / Config::taps_across * Config::dilation_down * pitch +
+                          tap % Config::taps_across * Config::dilation_across * Config::row_bytes;
+        INGOT_UNROLL
+        for (int byte = 0; byte < Config::row_bytes; byte += 32) {
+          Product::run(sums[0], pixels + (start + byte) / 16, columns + (tap * tap_bytes + byte) / 16,
+                       byte > 0 || tap > 0 || chunk > 0);
+        }
+      }
+      commit_products();
+      wait_for_products<0>();
+      if (lane_id() == 0) empty()[buffer].arrive();
+    }
+    pin(sums[0]);
+  }
+
+  INGOT_DEVICE void work(int warpgroup) const {
+    int patch = first_patch_ + warpgroup * patch_stride_;
+    if (patch >= problem_.patch_count) return;
+    Ring<Config::stages> ring;
+    Finisher finisher(args_, problem_.columns);
+    Place place = place_of(patch);
+    finisher.begin(place);
+    while (patch < problem_.patch_count) {
+      finisher.prepare(place.first_column);
+      typename Finisher::Sums sums;
+      multiply(sums, ring, warpgroup);
+      patch += workers * patch_stride_;
+      const Place next = place_of(patch);
+      finisher.store(sums, place, patch < problem_.patch_count, next);
+      place = next;
+    }
+  }
+
+  const Arguments& args_;
+  const PatchProblem problem_;
+  const int column_;
+  const int first_patch_;
+  const int patch_stride_;
+};
