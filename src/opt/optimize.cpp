@@ -70,8 +70,9 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
       {"simplify", applying({})},
       {"recognise", applying(joined({function_rules(), attention_rules(), attention_operand_rules()}))},
       {"fp8_activations",
-       if_quantized(goals.fp8_products ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})
-                                       : Rules())},
+       if_quantized(goals.fp8_products
+                        ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})
+                        : Rules())},
       {"fold_scales", applying(affine_rules())},
       {"reciprocals", multiply_by_reciprocals},
       {"narrow", then_simplifying([&options, narrow_type](Graph& graph) {

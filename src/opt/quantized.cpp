@@ -269,8 +269,7 @@ Replacement product_of_fnuz(Builder& b, Value value) { return product_of_codes(b
 /// A product of two activations may be half of an attention, which has yet to be recognised.
 template <auto rule>
 Replacement by_constant_weights(Builder& b, Value value) {
-  return value.as<op::MatMul>() && !value.input(1).node->is_constant ? std::nullopt
-                                                                     : rule(b, value);
+  return value.as<op::MatMul>() && !value.input(1).node->is_constant ? std::nullopt : rule(b, value);
 }
 
 // attention(r q, s k, t v) == t attention(q, k, v), with its scale times r s
