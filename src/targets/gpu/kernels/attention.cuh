@@ -199,14 +199,24 @@ class AttentionKernel {
     add_values(scores);
   }
 
+  /// `left` makes the left operand.
+  template <class Unit, class MakeLeft>
+  static INGOT_DEVICE void add_step(Unit& unit, int right_tile, int k, MakeLeft left) {
+    if constexpr (requires { unit.add_from_tile(left(), right_tile, k); }) {
+      unit.add_from_tile(left(), right_tile, k);
+    } else {
+      typename Unit::Right right;
+      right.load(right_tile, Unit::Right::start(0, 0), k);
+      unit.add(left(), right);
+    }
+  }
+
   template <int depth, class Unit>
   static INGOT_DEVICE void multiply(Unit& unit, int tile_a, int tile_b) {
     const auto take_step = [&](int k) {
       typename Unit::Left left;
-      typename Unit::Right right;
       left.load(tile_a, Unit::Left::start(wave_row(), 0), k);
-      right.load(tile_b, Unit::Right::start(0, 0), k);
-      unit.add(left, right);
+      add_step(unit, tile_b, k, [&] { return left; });
     };
     // A unit with short steps would unroll into more code than the instruction cache holds.
     if constexpr (Unit::step >= 8) {
@@ -216,6 +226,9 @@ class AttentionKernel {
       INGOT_NO_UNROLL
       for (int k = 0; k < depth; k += Unit::step) take_step(k);
     }
+    INGOT_UNROLL
+    for (int n = 0; n < Unit::lane_rows * Unit::lane_columns; ++n)
+      compute_by_now(unit.at(n / Unit::lane_columns, n % Unit::lane_columns));
   }
 
   INGOT_DEVICE void load_mask(MaskTile& mask, Index key) const {
@@ -302,9 +315,7 @@ class AttentionKernel {
     if constexpr (Scores::chains) {
       INGOT_UNROLL
       for (int k = 0; k < Config::keys; k += Output::step) {
-        typename Output::Right right;
-        right.load(tile_v, Output::Right::start(0, 0), k);
-        output_.add(weights.template as_left<typename Output::Left>(k), right);
+        add_step(output_, tile_v, k, [&] { return weights.template as_left<typename Output::Left>(k); });
       }
     } else {
       INGOT_UNROLL

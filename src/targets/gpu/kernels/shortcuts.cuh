@@ -103,6 +103,14 @@ INGOT_DEVICE int same_in_wave(int number) {
 #endif
 }
 
+/// AMD's compiler would put off a whole product until its first use, and hold every operand until then.
+template <class T>
+INGOT_DEVICE void compute_by_now([[maybe_unused]] T& value) {
+#if defined(__HIP__)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 /// A GPU faults on a misaligned access, which a host would let pass.
 template <int bytes>
 INGOT_DEVICE void require_aligned([[maybe_unused]] const void* address) {

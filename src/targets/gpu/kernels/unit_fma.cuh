@@ -6,7 +6,8 @@
 //   at(i, j)              this lane's `lane_rows` by `lane_columns` sums, of type `Sum`;
 //   row(i), column(j)     where those lie in the wave's part. Columns come in aligned runs of `run`;
 //   across_row(x, join)   joins one value from each of the lanes that share a row;
-//   chains                whether `as_left` can make the sums the left operand of another product.
+//   chains                whether `as_left` can make the sums the left operand of another product;
+//   add_from_tile         optionally, an `add` that loads its right operand itself.
 #pragma once
 
 #include "kernels/shared_tile.cuh"
@@ -90,6 +91,7 @@ struct FmaProduct {
         INGOT_UNROLL
         for (int j = 0; j < lane_columns; ++j) {
           sums[i][j] = multiply_add(left.values[i][k], right.values[j][k], sums[i][j]);
+          if (k == step - 1) compute_by_now(sums[i][j]);
         }
       }
     }

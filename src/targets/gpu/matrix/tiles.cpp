@@ -118,6 +118,8 @@ std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip
       // A third stage is in registers.
       tile.stages = 2;
       tile.packed_sums = !tile.may_split();
+      // That leaves plain arithmetic room for 32 sums in a thread.
+      if (!mma && tile.rows * tile.columns > 32 * tile.waves() * chip.wave_size) tile.waves_m *= 2;
     }
     const int threads = tile.waves() * chip.wave_size;
     const int sum_bytes =

@@ -12,6 +12,13 @@ namespace amd {
 INGOT_DEVICE int group() { return static_cast<unsigned>(lane_id()) / 16; }
 INGOT_DEVICE int member() { return static_cast<unsigned>(lane_id()) % 16; }
 
+/// Stops the compiler from moving loads up past this point, each into registers of its own.
+INGOT_DEVICE void keep_order() {
+#if defined(__HIP__)
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 /// A lane's sums are runs of this many of an instruction's 16 columns, and the groups take turns.
 constexpr int column_run = groups_repeat ? 4 : lane_sums;
 
@@ -54,28 +61,30 @@ struct Fragment {
 
   INGOT_DEVICE void load(int tile, int start, int k) {
     INGOT_UNROLL
-    for (int i = 0; i < count; i += spread) {
-      INGOT_UNROLL
-      for (int element = 0; element < elements; element += Tile::depth_fastest ? piece : per_word) {
-        const auto address = [&](int next) {
-          return Tile::at(tile, start, Tile::offset(position(i, 0), k + depth_of(element + next)));
-        };
-        if constexpr (Tile::depth_fastest) {
-          const auto vector = load_vector<piece>(address(0));
+    for (int i = 0; i < count; i += spread) load_some(i, tile, start, k);
+  }
+
+  /// The `spread` operands from `i`.
+  INGOT_DEVICE void load_some(int i, int tile, int start, int k) {
+    INGOT_UNROLL
+    for (int element = 0; element < elements; element += Tile::depth_fastest ? piece : per_word) {
+      const auto address = [&](int next) {
+        return Tile::at(tile, start, Tile::offset(position(i, 0), k + depth_of(element + next)));
+      };
+      if constexpr (Tile::depth_fastest) {
+        const auto vector = load_vector<piece>(address(0));
+        INGOT_UNROLL
+        for (int word = 0; word < piece / per_word; ++word) set(i, element / per_word + word, vector.words[word]);
+      } else {
+        Registers<Unsigned<sizeof(T)>, per_word> words[spread];
+        INGOT_UNROLL
+        for (int next = 0; next < per_word; ++next) {
+          const auto line = bit_cast<Registers<Unsigned<sizeof(T)>, spread>>(load_vector<spread>(address(next)));
           INGOT_UNROLL
-          for (int word = 0; word < piece / per_word; ++word)
-            set(i, element / per_word + word, vector.words[word]);
-        } else {
-          Vector<T, per_word> words[spread] = {};
-          INGOT_UNROLL
-          for (int next = 0; next < per_word; ++next) {
-            const auto vector = load_vector<spread>(address(next));
-            INGOT_UNROLL
-            for (int j = 0; j < spread; ++j) words[j].set(next, vector[j]);
-          }
-          INGOT_UNROLL
-          for (int j = 0; j < spread; ++j) set(i + j, element / per_word, words[j].words[0]);
+          for (int j = 0; j < spread; ++j) words[j][next] = line[j];
         }
+        INGOT_UNROLL
+        for (int j = 0; j < spread; ++j) set(i + j, element / per_word, bit_cast<unsigned>(words[j]));
       }
     }
   }
@@ -142,6 +151,21 @@ struct AmdProduct {
       INGOT_UNROLL
       for (int j = 0; j < Right::count; ++j) amd::multiply<i8, i8>(column_totals[j], right.operands[j], ones);
       if constexpr (amd::is_lowered<B>) depth += step;
+    }
+  }
+
+  /// `add` that loads the right operand a little at a time, where all of it would take too many registers.
+  INGOT_DEVICE void add_from_tile(const Left& left, int tile, int k)
+    requires(amd::groups_repeat && chains)
+  {
+    constexpr int at_once = Right::spread == 1 && Right::count % 2 == 0 ? 2 : Right::spread;
+    Right right;
+    INGOT_UNROLL
+    for (int j = 0; j < Right::count; ++j) {
+      if (j % Right::spread == 0) right.load_some(j, tile, Right::start(0, 0), k);
+      INGOT_UNROLL
+      for (int i = 0; i < Left::count; ++i) amd::multiply<B, A>(sums[i][j], right.operands[j], left.operands[i]);
+      if ((j + 1) % at_once == 0) amd::keep_order();
     }
   }
 
