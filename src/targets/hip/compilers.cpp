@@ -63,6 +63,7 @@ std::vector<std::string> flags_of(const Compiler& compiler, const KnownChip& chi
                                     "-fno-strict-aliasing",
                                     "-mcode-object-version=5",
                                     "-fuse-cuid=none"};
+  if (compiler.is_bare) flags.insert(flags.end(), {"--hiprtc-no-builtin-header", "-U__HIPCC_RTC__"});
   if (compiler.is_hiprtc()) return flags;
   flags.insert(flags.end(),
                {"-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"});
@@ -108,7 +109,8 @@ std::vector<Compiler> installed_compilers() {
   add_matches("/usr/lib/{*-linux-gnu,llvm-*/lib/clang/*}/amdgcn/bitcode/ocml.bc", device_libraries);
 
   std::vector<Compiler> compilers;
-  for (const fs::path& library : libraries) compilers.push_back({{library}});
+  for (const fs::path& library : libraries)
+    compilers.insert(compilers.end(), {{{library}, true}, {{library}, false}});
   for (const fs::path& program : programs) {
     for (const fs::path& library : device_libraries) compilers.push_back({{program, library}});
   }

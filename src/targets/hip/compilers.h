@@ -13,6 +13,8 @@ namespace ingot::hip {
 struct Compiler {
   /// libhiprtc, or else clang and AMD's device library.
   std::vector<std::filesystem::path> files;
+  /// For hiprtc: whether to go without its own header, which takes a third of the time. Not all can.
+  bool is_bare = false;
 
   bool is_hiprtc() const { return files.size() == 1; }
   /// For `compile_by_command`.

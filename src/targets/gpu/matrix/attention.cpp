@@ -113,8 +113,9 @@ int registers(const AttentionTile& tile, const Problem& problem, const Unit& uni
   const int mask = !problem.mask          ? 0
                    : problem.mask_per_key ? tile.keys / 8
                                           : tile.rows * tile.keys / 2 / threads;
-  const int in_transit =
-      chip.async_copies ? 0 : tile.keys * std::max(tile.depth, tile.values) / threads * problem.element_bytes() / 4;
+  const int in_transit = chip.async_copies ? 0
+                                           : tile.keys * std::max(tile.depth, tile.values) / threads *
+                                                 problem.element_bytes() / 4;
   // A wmma operand takes up to eight registers.
   const int operands = unit.kind == MatrixUnit::none ? 120 : unit.kind == MatrixUnit::wmma ? 130 : 60;
   return sums + mask + in_transit + operands;

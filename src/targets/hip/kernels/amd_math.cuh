@@ -1,4 +1,4 @@
-// The C library's functions of float and double, from AMD's device library. hiprtc declares them itself.
+// The C library's functions of float and double, from AMD's device library. hiprtc's header has them too.
 #pragma once
 
 #if defined(__HIP__) && !defined(__HIPCC_RTC__)

@@ -7,9 +7,14 @@
 #define INGOT_DEVICE __attribute__((device, always_inline)) inline
 // Two waves to a SIMD leave a thread 256 registers, all that ordinary instructions can name. Within that the
 // compiler aims for occupancy by itself, and a tighter bound would only make it spill.
+// The body reads its arguments in place: a copy would load them all at once, into too few scalar registers.
 #define INGOT_KERNEL(threads, blocks)                                                                      \
+  INGOT_DEVICE void kernel_body(const Arguments& args);                                                    \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(2))) void \
-  ingot_kernel(const Arguments args)
+  ingot_kernel(Arguments) {                                                                                \
+    kernel_body(*(const Arguments*)__builtin_amdgcn_kernarg_segment_ptr());                                \
+  }                                                                                                        \
+  INGOT_DEVICE void kernel_body(const Arguments& args)
 #define INGOT_UNROLL _Pragma("unroll")
 #define INGOT_NO_UNROLL _Pragma("unroll 1")
 

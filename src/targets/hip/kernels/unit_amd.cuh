@@ -74,12 +74,14 @@ struct Fragment {
       if constexpr (Tile::depth_fastest) {
         const auto vector = load_vector<piece>(address(0));
         INGOT_UNROLL
-        for (int word = 0; word < piece / per_word; ++word) set(i, element / per_word + word, vector.words[word]);
+        for (int word = 0; word < piece / per_word; ++word)
+          set(i, element / per_word + word, vector.words[word]);
       } else {
         Registers<Unsigned<sizeof(T)>, per_word> words[spread];
         INGOT_UNROLL
         for (int next = 0; next < per_word; ++next) {
-          const auto line = bit_cast<Registers<Unsigned<sizeof(T)>, spread>>(load_vector<spread>(address(next)));
+          const auto line =
+              bit_cast<Registers<Unsigned<sizeof(T)>, spread>>(load_vector<spread>(address(next)));
           INGOT_UNROLL
           for (int j = 0; j < spread; ++j) words[j][next] = line[j];
         }
@@ -164,7 +166,8 @@ struct AmdProduct {
     for (int j = 0; j < Right::count; ++j) {
       if (j % Right::spread == 0) right.load_some(j, tile, Right::start(0, 0), k);
       INGOT_UNROLL
-      for (int i = 0; i < Left::count; ++i) amd::multiply<B, A>(sums[i][j], right.operands[j], left.operands[i]);
+      for (int i = 0; i < Left::count; ++i)
+        amd::multiply<B, A>(sums[i][j], right.operands[j], left.operands[i]);
       if ((j + 1) % at_once == 0) amd::keep_order();
     }
   }
