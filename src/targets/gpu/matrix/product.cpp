@@ -116,7 +116,8 @@ Product conv_product(const StepRequest& request, const op::Conv& conv) {
     result.a.width = vector_width(x, 1, power_of_two_factor(w.shape[1], full_width(x.dtype)));
     // The nearest cache is small, and pays only where a few neighbouring taps fill a stage.
     const WindowAxis& last = conv.window.back();
-    result.a.reread = last.size > last.stride && w.shape[1].sample() * size_of(x.dtype) <= 128;
+    result.a.reread =
+        request.chip.async_copies && last.size > last.stride && w.shape[1].sample() * size_of(x.dtype) <= 128;
     result.wide = !window_fits_32_bits(conv, x);
   }
   return result;
