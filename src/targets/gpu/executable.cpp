@@ -118,6 +118,10 @@ class GpuExecutable final : public Executable {
     const Call own = with_own_symbols(call);
     const Lease context = take_context(call.stream);
     const OnDevice scope(stage_.driver());
+    if (context->has_fault()) {  // A caller who never waits must still hear of it.
+      stage_.driver().synchronize(call.stream);
+      throw InputError(stage_.faults.at(context->take_fault() - 1));
+    }
     context->prepare(own, call.run.value_or(runs_++)).run(own);
   }
 
