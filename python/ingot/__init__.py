@@ -1,5 +1,8 @@
 """Ingot compiles a trained model into a program that runs fast on a GPU or a CPU."""
 
+import importlib
+from typing import Any
+
 from ingot import _setup, linalg
 from ingot._compile import compile, load, read_onnx
 from ingot._core import Model, Program, Tensor, describe_target, supported_operators, to_device
@@ -45,6 +48,14 @@ __all__ = [
     "supported_operators",
     "to_device",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The modules that import another framework are loaded when first used."""
+    if name in ("ort", "torch"):
+        return importlib.import_module(f"ingot.{name}")
+    raise AttributeError(f"module 'ingot' has no attribute '{name}'")
+
 
 _setup.add_library_folders()
 _setup.route_log()

@@ -13,14 +13,19 @@ from ingot import _core
 _logger = logging.getLogger("ingot")
 
 
-def add_library_folders() -> None:
-    """Tells Ingot where pip and conda put NVRTC, cuDNN, HIP and oneDNN, which it loads when needed."""
+def library_folders() -> list[Path]:
+    """Where pip and conda put NVRTC, cuDNN, HIP and oneDNN, which Ingot loads when first needed."""
     nvidia = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/lib"))]
     # A ROCm build of PyTorch brings its own runtime, which Ingot must share even if it is imported later.
     hip = [file.parent for root in sys.path for file in Path(root).glob("torch/lib/libamdhip64.so")]
     prefixes = (sys.prefix, sysconfig.get_path("data"), site.getuserbase())
-    for folder in (*nvidia, *hip, *(Path(prefix) / "lib" for prefix in dict.fromkeys(prefixes))):
-        _core.add_library_folder(os.fsencode(folder.absolute()))
+    folders = (*nvidia, *hip, *(Path(prefix) / "lib" for prefix in dict.fromkeys(prefixes)))
+    return [folder.absolute() for folder in folders]
+
+
+def add_library_folders() -> None:
+    for folder in library_folders():
+        _core.add_library_folder(os.fsencode(folder))
 
 
 def route_log() -> None:

@@ -1,0 +1,39 @@
+# Only ONNX Runtime's headers are needed, from 1.24 on. Its wheels lack them, so they come from conda-forge unless
+# CMAKE_PREFIX_PATH names a copy.
+set(fetched ${CMAKE_CURRENT_BINARY_DIR}/onnxruntime)
+macro(find_headers)
+  find_path(INGOT_ONNXRUNTIME_FOLDER onnxruntime_env_config_keys.h HINTS ${fetched}/include
+    PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+endmacro()
+find_headers()
+find_program(INGOT_MICROMAMBA micromamba)
+if(NOT INGOT_ONNXRUNTIME_FOLDER AND INGOT_MICROMAMBA)
+  execute_process(COMMAND ${INGOT_MICROMAMBA} create --quiet --yes --no-deps --prefix ${fetched}
+    --channel conda-forge "onnxruntime-cpp=1.24.2=*cpu*" COMMAND_ERROR_IS_FATAL ANY)
+  find_headers()
+endif()
+if(NOT INGOT_ONNXRUNTIME_FOLDER)
+  message(WARNING "The ONNX Runtime provider is left out: install micromamba, or see docs/onnxruntime.md")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(ingot_ort MODULE ${sources})
+ingot_compile(ingot_ort cold)
+target_include_directories(ingot_ort SYSTEM PRIVATE ${INGOT_ONNXRUNTIME_FOLDER})
+target_link_libraries(ingot_ort PRIVATE ingot)
+# Never unloaded, since OpenMP's threads outlive a session.
+target_link_options(ingot_ort PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+set_source_files_properties(factory.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(subgraph.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+if(INGOT_TESTS)
+  set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_SIMULATOR)
+endif()
+
+if(INGOT_PYTHON)
+  set_target_properties(ingot_ort PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/ingot)
+  install(TARGETS ingot_ort LIBRARY DESTINATION ingot COMPONENT wheel EXCLUDE_FROM_ALL)
+endif()
+if(NOT SKBUILD)
+  install(TARGETS ingot_ort LIBRARY DESTINATION lib)
+endif()

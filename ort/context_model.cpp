@@ -1,0 +1,96 @@
+#include "context_model.h"
+
+#include "base/files.h"
+#include "base/hash.h"
+#include "graph.h"
+#include "quant/editing.h"
+
+namespace ingot::ort {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string entry_of(const Entries& entries, const std::string& key) {
+  return entries.contains(key) ? entries.at(key) : "";
+}
+
+fs::path model_file(const OrtGraph* graph) { return get<const char*>(api->Graph_GetModelPath, graph); }
+
+std::vector<const char*> names_of(const std::vector<const OrtValueInfo*>& values) {
+  std::vector<const char*> names;
+  for (const OrtValueInfo* value : values) names.push_back(get<const char*>(api->GetValueInfoName, value));
+  return names;
+}
+
+/// Returns the file's name.
+std::string write_beside_model(const std::string& bytes, const OrtGraph* graph,
+                               const ContextSettings& settings) {
+  const fs::path model = settings.file.empty() ? model_file(graph) : settings.file;
+  if (model.empty())
+    fail<OptionError>("a model given as bytes needs ep.context_file_path, or ep.context_embed_mode 1");
+  std::string name = text("{}_{}.ingot", model.stem(), digest(bytes).substr(0, 16));
+  write_file(fs::absolute(model).parent_path() / name, bytes);
+  return name;
+}
+
+}  // namespace
+
+ContextSettings::ContextSettings(const Entries& session)
+    : is_enabled(entry_of(session, "ep.context_enable") == "1"),
+      embeds(entry_of(session, "ep.context_embed_mode") == "1"),
+      file(entry_of(session, "ep.context_file_path")),
+      node_prefix(entry_of(session, "ep.context_node_name_prefix")) {}
+
+bool is_own_context(const OrtNode* node) {
+  if (get<const char*>(api->Node_GetOperatorType, node) != std::string_view("EPContext")) return false;
+  const OrtOpAttr* source = nullptr;
+  api->ReleaseStatus(api->Node_GetAttributeByName(node, "source", &source));
+  std::array<char, 64> letters = {};
+  std::size_t count = 0;
+  if (source != nullptr)
+    api->ReleaseStatus(
+        api->ReadOpAttr(source, ORT_OP_ATTR_STRING, letters.data(), letters.size() - 1, &count));
+  return letters.data() == std::string_view(provider_name);
+}
+
+OrtNode* make_context_node(const Program& program, const OrtGraph* graph, const OrtNode* fused,
+                           const ContextSettings& settings) {
+  std::string contents = program.serialize();
+  if (!settings.embeds) contents = write_beside_model(contents, graph, settings);
+  if (contents.size() > INT32_MAX) fail<OptionError>("a program of over 2 GB needs ep.context_embed_mode 0");
+
+  const auto string = [](const char* name, std::string_view value) {
+    return get<OrtOpAttr*>(api->CreateOpAttr, name, value.data(), static_cast<int>(value.size()),
+                           ORT_OP_ATTR_STRING);
+  };
+  const auto integer = [](const char* name, std::int64_t value) {
+    return get<OrtOpAttr*>(api->CreateOpAttr, name, &value, 1, ORT_OP_ATTR_INT);
+  };
+  // The node takes these over.
+  std::array attributes = {string("ep_cache_context", contents), string("source", provider_name),
+                           integer("embed_mode", settings.embeds ? 1 : 0), integer("main_context", 1)};
+  const std::string name = settings.node_prefix + get<const char*>(api->Node_GetName, fused);
+  const std::vector<const char*> inputs = names_of(values_read(fused));
+  const std::vector<const char*> outputs = names_of(values_made(fused));
+  return get<OrtNode*>(api->GetModelEditorApi()->CreateNode, "EPContext", "com.microsoft", name.c_str(),
+                       inputs.data(), inputs.size(), outputs.data(), outputs.size(), attributes.data(),
+                       attributes.size());
+}
+
+Program load_context(const OrtGraph* graph, const OrtNode* source, const ContextSettings& settings,
+                     const Options& options) {
+  const ModelNode node = read_node(source);
+  const auto contents = quant::attribute_or<std::string>(node, "ep_cache_context", "");
+  if (quant::attribute_or<std::int64_t>(node, "embed_mode", 1) != 0)
+    return deserialize(contents, options.target, options.device);
+  const fs::path relative = fs::path(contents).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
+    fail<ModelError>("node '{}' names the file '{}', which is not in the model's folder", node.name,
+                     contents);
+  const fs::path model = model_file(graph).empty() ? settings.file : model_file(graph);
+  if (model.empty())
+    fail<OptionError>("a model given as bytes needs ep.context_file_path, to find '{}'", contents);
+  return load(model.parent_path() / relative, options.target, options.device);
+}
+
+}  // namespace ingot::ort

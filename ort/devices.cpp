@@ -1,0 +1,133 @@
+#include "devices.h"
+
+#include "base/log.h"
+#include "base/shared_library.h"
+#include "ingot/program.h"
+
+namespace ingot::ort {
+namespace {
+
+struct Platform {
+  const char* name;
+  /// The number that PCI, and so ONNX Runtime, knows its maker by.
+  std::uint32_t vendor;
+  std::vector<std::string> libraries;
+  const char* start;
+  const char* count;
+};
+
+/// Without opening any, which would take memory on each.
+int count_gpus(const Platform& platform) {
+  const std::optional<SharedLibrary> library = SharedLibrary::find(platform.libraries);
+  if (!library || reinterpret_cast<int (*)(unsigned)>(library->symbol(platform.start))(0) != 0) return 0;
+  int count = 0;
+  return reinterpret_cast<int (*)(int*)>(library->symbol(platform.count))(&count) == 0 ? count : 0;
+}
+
+bool is_host(const OrtMemoryDevice* memory) {
+  return ep_api->MemoryDevice_GetDeviceType(memory) == OrtMemoryInfoDeviceType_CPU ||
+         ep_api->MemoryDevice_GetMemoryType(memory) == OrtDeviceMemoryType_HOST_ACCESSIBLE;
+}
+
+}  // namespace
+
+Gpu::Gpu(std::string platform_name, std::uint32_t vendor, int number)
+    : OrtAllocator{.version = api_version},
+      platform(std::move(platform_name)),
+      ordinal(number),
+      hardware(get<OrtHardwareDevice*>(ep_api->CreateHardwareDevice, OrtHardwareDeviceType_GPU, vendor,
+                                       ordinal, platform.c_str(), nullptr),
+               ep_api->ReleaseHardwareDevice),
+      memory_info(get<OrtMemoryInfo*>(api->CreateMemoryInfo_V2, "Ingot", OrtMemoryInfoDeviceType_GPU, vendor,
+                                      ordinal, OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator),
+                  api->ReleaseMemoryInfo) {
+  Alloc = [](OrtAllocator* self, std::size_t bytes) { return static_cast<Gpu*>(self)->allocate(bytes); };
+  Reserve = Alloc;
+  Free = [](OrtAllocator* self, void* address) { static_cast<Gpu*>(self)->release(address); };
+  Info = [](const OrtAllocator* self) -> const OrtMemoryInfo* {
+    return static_cast<const Gpu*>(self)->memory_info.get();
+  };
+}
+
+const std::shared_ptr<Device>& Gpu::device() {
+  const std::lock_guard lock(mutex_);
+  if (!device_) device_ = open_device(platform, ordinal);
+  return device_;
+}
+
+bool Gpu::has(const OrtMemoryDevice* memory) const {
+  const OrtMemoryDevice* own = ep_api->MemoryInfo_GetMemoryDevice(memory_info.get());
+  return !is_host(memory) &&
+         ep_api->MemoryDevice_GetVendorId(memory) == ep_api->MemoryDevice_GetVendorId(own) &&
+         ep_api->MemoryDevice_GetDeviceId(memory) == ordinal;
+}
+
+void* Gpu::allocate(std::size_t bytes) noexcept {
+  try {
+    const Tensor block = device()->allocate(DType::u8, {static_cast<std::int64_t>(bytes)}, Memory::device, 0);
+    const std::lock_guard lock(mutex_);
+    return blocks_.emplace(block.data(), block).first->first;
+  } catch (const std::exception& error) {
+    log_at(LogLevel::error, "{}", error.what());
+    return nullptr;
+  }
+}
+
+void Gpu::release(void* address) noexcept {
+  const std::lock_guard lock(mutex_);
+  blocks_.erase(address);
+}
+
+Gpus::Gpus() : OrtDataTransferImpl{.ort_version_supported = api_version} {
+  const Platform platforms[] = {{"cuda", 0x10de, {"libcuda.so.1"}, "cuInit", "cuDeviceGetCount"},
+                                {"hip",
+                                 0x1002,
+                                 {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"},
+                                 "hipInit",
+                                 "hipGetDeviceCount"}};
+  for (const Platform& platform : platforms) {
+    for (int ordinal = 0, count = count_gpus(platform); ordinal < count; ++ordinal)
+      list.emplace_back(platform.name, platform.vendor, ordinal);
+  }
+#ifdef INGOT_SIMULATOR
+  constexpr std::uint32_t nobody = 0xffff;
+  list.emplace_back("sim", nobody, 0);
+#endif
+
+  Release = [](OrtDataTransferImpl*) noexcept {};
+  CanCopy = [](const OrtDataTransferImpl* base, const OrtMemoryDevice* from,
+               const OrtMemoryDevice* to) noexcept {
+    auto& self = *static_cast<Gpus*>(const_cast<OrtDataTransferImpl*>(base));
+    const auto is_known = [&](const OrtMemoryDevice* memory) {
+      return is_host(memory) || self.find(memory) != nullptr;
+    };
+    return is_known(from) && is_known(to) && !(is_host(from) && is_host(to));
+  };
+  CopyTensors = [](OrtDataTransferImpl* base, const OrtValue** from, OrtValue** to, OrtSyncStream**,
+                   std::size_t count) noexcept {
+    auto& self = *static_cast<Gpus*>(base);
+    return guarded([&] {
+      for (std::size_t i = 0; i < count; ++i) copy(self.bytes_of(from[i]), self.bytes_of(to[i]));
+    });
+  };
+}
+
+Gpu* Gpus::find(const OrtMemoryDevice* memory) {
+  for (Gpu& gpu : list) {
+    if (gpu.has(memory)) return &gpu;
+  }
+  return nullptr;
+}
+
+Tensor Gpus::bytes_of(const OrtValue* value) {
+  Gpu* gpu = find(ep_api->Value_GetMemoryDevice(value));
+  return {DType::u8,
+          {static_cast<std::int64_t>(get<std::size_t>(api->GetTensorSizeInBytes, value))},
+          {},
+          const_cast<void*>(get<const void*>(api->GetTensorData, value)),
+          std::make_shared<char>(),
+          gpu != nullptr ? Memory::device : Memory::host,
+          gpu != nullptr ? gpu->device() : nullptr};
+}
+
+}  // namespace ingot::ort

@@ -1,0 +1,28 @@
+// Reads ONNX Runtime's graphs as Ingot's.
+#pragma once
+
+#include "api.h"
+#include "ingot/model.h"
+
+namespace ingot::ort {
+
+std::vector<const OrtNode*> nodes_of(const OrtGraph* graph);
+/// Those that are present. Inputs include the values that the node's nested graphs read.
+std::vector<const OrtValueInfo*> values_read(const OrtNode* node);
+std::vector<const OrtValueInfo*> values_made(const OrtNode* node);
+std::vector<std::pair<std::string, const OrtGraph*>> graphs_within(const OrtNode* node);
+
+std::string name_of(const OrtValueInfo* value);
+bool is_constant(const OrtValueInfo* value);
+ValueInfo describe(const OrtValueInfo* value);
+
+/// A tensor over the value's memory, which it does not keep alive. `device` is null for the host's memory.
+Tensor view_of(const OrtValue* value, const std::shared_ptr<Device>& device);
+
+ModelNode read_node(const OrtNode* node);
+
+/// A model of these nodes of the graph, with copies of their weights. Its inputs are the other values that
+/// they read, and it has no outputs yet.
+Model read_model(const OrtGraph* graph, const std::vector<const OrtNode*>& nodes);
+
+}  // namespace ingot::ort

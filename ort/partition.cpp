@@ -1,0 +1,169 @@
+#include "partition.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/log.h"
+#include "context_model.h"
+#include "graph.h"
+#include "ingot/program.h"
+#include "lower/operators.h"
+
+namespace ingot::ort {
+namespace {
+
+/// Operators that Ingot has, but not with every attribute. Only lowering one shows which it is.
+bool has_refused_forms(const ModelNode& node) {
+  return node.op_type == "DequantizePacked" || node.attributes.contains("pool_strings") ||
+         (node.domain == "com.microsoft" &&
+          (node.op_type.ends_with("Attention") || node.op_type == "RotaryEmbedding")) ||
+         node.attributes.contains("weight_prepacked");
+}
+
+void try_lowering(const OrtGraph* graph, const OrtNode* node) {
+  Model model = read_model(graph, {node});
+  for (const OrtValueInfo* value : values_made(node)) model.graph.outputs.push_back({name_of(value)});
+  try {
+    compile(std::move(model), {.target = "ref"});
+  } catch (const UnsupportedError&) {
+    throw;
+  } catch (const ModelError& error) {
+    log_at(LogLevel::debug, "a node does not lower alone: {}", error.what());
+  }
+}
+
+void require_node(const OrtGraph* graph, const OrtNode* source) {
+  const char* owner = get<const char*>(api->Node_GetEpName, source);
+  if (owner != nullptr && *owner != 0) fail<UnsupportedError>("{} has it", owner);
+  const ModelNode identity = {.domain = get<const char*>(api->Node_GetDomain, source),
+                              .op_type = get<const char*>(api->Node_GetOperatorType, source)};
+  if (!lowering::operator_table().entries().contains(lowering::qualified_name(identity)))
+    fail<UnsupportedError>("Ingot lacks the operator");
+  for (const auto& values : {values_read(source), values_made(source)}) {
+    for (const OrtValueInfo* value : values) {
+      if (!describe(value).unsupported_type.empty())
+        fail<UnsupportedError>("Ingot lacks the type of '{}'", name_of(value));
+    }
+  }
+  const auto nested = graphs_within(source);
+  for (const auto& [name, inner] : nested) {
+    for (const OrtNode* node : nodes_of(inner)) require_node(inner, node);
+  }
+  if (nested.empty() && has_refused_forms(read_node(source))) try_lowering(graph, source);
+}
+
+bool is_supported(const OrtGraph* graph, const OrtNode* node) {
+  try {
+    require_node(graph, node);
+    return true;
+  } catch (const UnsupportedError& error) {
+    log_at(LogLevel::info, "node '{}' ({}) is left to other providers: {}",
+           get<const char*>(api->Node_GetName, node), get<const char*>(api->Node_GetOperatorType, node),
+           error.what());
+    return false;
+  }
+}
+
+/// A compiled node can exchange only tensors of whole bytes with ONNX Runtime.
+bool can_cross(const OrtValueInfo* value) {
+  const ValueInfo info = describe(value);
+  const bool is_packed = info.dtype && *info.dtype != DType::boolean && bits_of(*info.dtype) < 8;
+  return is_constant(value) || !(info.is_sequence || info.is_optional || is_packed);
+}
+
+class Partitioner {
+ public:
+  explicit Partitioner(const OrtGraph* graph) {
+    std::unordered_map<std::string, int> producers;
+    for (const OrtNode* node : nodes_of(graph)) {
+      const int number = static_cast<int>(entries_.size());
+      Entry& entry = entries_.emplace_back(Entry{node, !is_own_context(node) && is_supported(graph, node)});
+      for (const OrtValueInfo* value : values_read(node)) {
+        const auto producer = producers.find(name_of(value));
+        if (producer != producers.end()) {
+          entry.sources.push_back({producer->second, can_cross(value)});
+          entries_[producer->second].readers.push_back(number);
+        } else if (!can_cross(value)) {
+          entry.is_taken = false;
+        }
+      }
+      for (const OrtValueInfo* value : values_made(node)) {
+        producers[name_of(value)] = number;
+        if (get<bool>(api->ValueInfo_IsGraphOutput, value) && !can_cross(value)) entry.is_taken = false;
+      }
+    }
+  }
+
+  std::vector<std::vector<const OrtNode*>> groups() {
+    do {
+      number_turns();
+    } while (drop_bad_crossings());
+    std::map<int, std::vector<const OrtNode*>> by_turn;
+    std::vector<std::vector<const OrtNode*>> result;
+    for (const Entry& entry : entries_) {
+      if (entry.is_taken) by_turn[entry.turn].push_back(entry.node);
+      if (is_own_context(entry.node)) result.push_back({entry.node});
+    }
+    for (auto& [turn, nodes] : by_turn) result.push_back(std::move(nodes));
+    return result;
+  }
+
+ private:
+  struct Source {
+    int producer;
+    bool can_cross;
+  };
+  struct Entry {
+    const OrtNode* node;
+    bool is_taken;
+    std::vector<Source> sources;
+    std::vector<int> readers;
+    /// Other providers have the even turns, and Ingot the odd ones.
+    int turn = 0;
+  };
+
+  void number_turns() {
+    for (Entry& entry : entries_) {
+      entry.turn = 0;
+      for (const Source& source : entry.sources)
+        entry.turn = std::max(entry.turn, entries_[source.producer].turn);
+      entry.turn += (entry.turn + (entry.is_taken ? 1 : 0)) % 2;
+    }
+    // As late as possible, so that the dequantizing of weights lands with the layer that reads them.
+    for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
+      if (!entry->is_taken || entry->readers.empty()) continue;
+      int first = INT32_MAX;
+      for (const int reader : entry->readers) first = std::min(first, entries_[reader].turn);
+      entry->turn = first - 1 + first % 2;
+    }
+  }
+
+  bool drop_bad_crossings() {
+    bool has_dropped = false;
+    for (Entry& entry : entries_) {
+      for (const Source& source : entry.sources) {
+        Entry& producer = entries_[source.producer];
+        if (source.can_cross || producer.turn == entry.turn || !(producer.is_taken || entry.is_taken))
+          continue;
+        producer.is_taken = entry.is_taken = false;
+        has_dropped = true;
+      }
+    }
+    return has_dropped;
+  }
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace
+
+std::vector<std::vector<const OrtNode*>> partition(const OrtGraph* graph) {
+  // Nested graphs are offered first. One that Ingot has all of is taken later, with the node that holds it.
+  if (get<const OrtNode*>(api->Graph_GetParentNode, graph) != nullptr &&
+      std::ranges::all_of(nodes_of(graph), [&](const OrtNode* node) { return is_supported(graph, node); })) {
+    return {};
+  }
+  return Partitioner(graph).groups();
+}
+
+}  // namespace ingot::ort

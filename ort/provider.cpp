@@ -1,0 +1,171 @@
+#include "provider.h"
+
+#include <algorithm>
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "graph.h"
+#include "partition.h"
+#include "runtime/saved_program.h"
+
+namespace ingot::ort {
+namespace {
+
+using Names = std::vector<std::string>;
+
+bool has_symbol(const ValueInfo& info, const std::string& name) {
+  return info.shape && std::ranges::find(*info.shape, name, &DeclaredDim::name) != info.shape->end();
+}
+
+/// Fixes those of the shapes that concern this subgraph.
+void fix_shapes(const std::map<std::string, Extents>& shapes, const ModelGraph& graph, Options& options) {
+  for (const auto& [name, sizes] : shapes) {
+    for (const ValueInfo& input : graph.inputs) {
+      if (input.name == name) options.input_shapes[name] = sizes;
+      if (sizes.size() == 1 && has_symbol(input, name)) options.symbol_sizes[name] = sizes[0];
+    }
+  }
+}
+
+void warn_of_unused(const std::map<std::string, Extents>& shapes, const OrtGraph* source) {
+  ModelGraph graph;
+  for (const OrtValueInfo* value : get_list(api->Graph_GetNumInputs, api->Graph_GetInputs, source))
+    graph.inputs.push_back(describe(value));
+  Options used;
+  fix_shapes(shapes, graph, used);
+  for (const auto& [name, sizes] : shapes) {
+    if (!used.input_shapes.contains(name) && !used.symbol_sizes.contains(name))
+      log_at(LogLevel::warning, "shapes names '{}', which is neither an input nor the symbol of one", name);
+  }
+}
+
+/// For each of the fused node's values, the name of the port at that value's place among `own`, or "".
+Names port_names(const std::vector<const OrtValueInfo*>& fused, const Names& own, const Names& ports) {
+  Names names;
+  for (const OrtValueInfo* value : fused) {
+    const auto place = static_cast<std::size_t>(std::ranges::find(own, name_of(value)) - own.begin());
+    names.push_back(place < own.size() ? ports[place] : "");
+  }
+  return names;
+}
+
+Names names_of(const std::vector<ValueInfo>& infos) {
+  Names names;
+  for (const ValueInfo& info : infos) names.push_back(info.name);
+  return names;
+}
+
+void log_counters(const Program& program) {
+  Names counts;
+  for (const auto& [name, count] : program.stats()) counts.push_back(text("{}={}", name, count));
+  log_at(LogLevel::info, "a subgraph on {} ends with {}", program.target(), join(counts, " "));
+}
+
+}  // namespace
+
+Provider::Provider(Settings settings, ContextSettings context, std::shared_ptr<Device> device)
+    : OrtEp{.ort_version_supported = api_version},
+      settings_(std::move(settings)),
+      context_(std::move(context)),
+      device_(std::move(device)) {
+  for (const std::string& key : settings_.ignored)
+    log_at(LogLevel::warning, "{} means nothing to Ingot, and is ignored", key);
+  const Precision precision = settings_.options.precision;
+  if (!settings_.calibration_table.empty() && (precision == Precision::int8 || precision == Precision::fp8))
+    ranges_ = read_calibration_table(settings_.calibration_table);
+
+  GetName = [](const OrtEp*) noexcept { return provider_name; };
+  GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
+    return guarded([&] { static_cast<Provider*>(self)->claim(graph, support); });
+  };
+  Compile = [](OrtEp* self, const OrtGraph** graphs, const OrtNode** fused, std::size_t count,
+               OrtNodeComputeInfo** results, OrtNode** context_nodes) noexcept {
+    return guarded([&] {
+      auto& provider = *static_cast<Provider*>(self);
+      std::vector<std::unique_ptr<Subgraph>> subgraphs;
+      for (std::size_t i = 0; i < count; ++i)
+        subgraphs.push_back(provider.make_subgraph(graphs[i], fused[i]));
+      for (std::size_t i = 0; i < count && provider.context_.is_enabled; ++i)
+        context_nodes[i] = make_context_node(subgraphs[i]->program(), graphs[i], fused[i], provider.context_);
+      for (std::size_t i = 0; i < count; ++i) results[i] = subgraphs[i].release();
+    });
+  };
+  ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** infos, std::size_t count) noexcept {
+    for (OrtNodeComputeInfo* info : std::span(infos, count)) {
+      const std::unique_ptr<Subgraph> subgraph(static_cast<Subgraph*>(info));
+      if (subgraph) log_counters(subgraph->program());
+    }
+  };
+}
+
+void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) const {
+  if (get<const OrtNode*>(api->Graph_GetParentNode, graph) == nullptr)
+    warn_of_unused(settings_.shapes, graph);
+  const OrtNodeFusionOptions fusion = {.ort_version_supported = api_version,
+                                       .drop_constant_initializers = true};
+  for (const std::vector<const OrtNode*>& nodes : partition(graph))
+    check(ep_api->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &fusion));
+}
+
+std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const OrtNode* fused) {
+  const OrtNode* first = nodes_of(graph).at(0);
+  const bool is_saved = is_own_context(first);
+  const Program program =
+      is_saved ? load_context(graph, first, context_, settings_.options) : compile_graph(graph, fused);
+  const Names inputs = names_of(program.inputs());
+  const Names outputs = names_of(program.outputs());
+  // The values around a saved program may have been renamed since, but they keep their places.
+  Names outer_inputs = is_saved ? Names() : inputs;
+  Names outer_outputs = is_saved ? Names() : outputs;
+  if (is_saved) {
+    for (const OrtValueInfo* value : values_read(first)) outer_inputs.push_back(name_of(value));
+    for (const OrtValueInfo* value : values_made(first)) outer_outputs.push_back(name_of(value));
+    if (outer_inputs.size() != inputs.size() || outer_outputs.size() != outputs.size())
+      fail<ModelError>(
+          "an EPContext node has other inputs or outputs than its program, which takes {} and gives {}",
+          join(inputs), join(outputs));
+  }
+  return std::make_unique<Subgraph>(program, port_names(values_read(fused), outer_inputs, inputs),
+                                    port_names(values_made(fused), outer_outputs, outputs), device_);
+}
+
+Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
+  Model model = read_model(graph, nodes_of(graph));
+  // In the fused node's order, which an EPContext node will have.
+  model.graph.inputs.clear();
+  for (const OrtValueInfo* value : values_read(fused)) {
+    model.graph.inputs.push_back(describe(value));
+    model.graph.initializers.erase(name_of(value));
+  }
+  for (const OrtValueInfo* value : values_made(fused))
+    model.graph.outputs.push_back({name_of(value), describe(value).dtype});
+
+  Options options = settings_.options;
+  fix_shapes(settings_.shapes, model.graph, options);
+  if (!options.dump.empty()) options.dump /= text("subgraph{}", compiled_++);
+  if (ranges_) quantize_from_ranges(model, options, *ranges_);
+  return settings_.cache_dir.empty() ? compile(std::move(model), options)
+                                     : compile_cached(std::move(model), options);
+}
+
+Program Provider::compile_cached(Model model, const Options& options) const {
+  const std::filesystem::path file =
+      settings_.cache_dir / (digest(runtime::encode({model, options})) + ".ingot");
+  if (!settings_.force_recompile && std::filesystem::exists(file)) {
+    try {
+      log_at(LogLevel::info, "loading '{}'", file);
+      return load(file);
+    } catch (const ModelError& error) {
+      log_at(LogLevel::warning, "compiling again: {}", error.what());
+    }
+  }
+  const Program program = compile(std::move(model), options);
+  try {
+    program.save(file);
+  } catch (const FileError& error) {
+    log_at(LogLevel::warning, "the program is not cached: {}", error.what());
+  }
+  return program;
+}
+
+}  // namespace ingot::ort

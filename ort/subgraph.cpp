@@ -1,0 +1,79 @@
+#include "subgraph.h"
+
+#include <algorithm>
+
+#include "graph.h"
+
+namespace ingot::ort {
+namespace {
+
+/// Up to here, outputs are better brought back from a GPU together and then copied on the host.
+constexpr std::int64_t most_coalesced_bytes = 256 << 10;
+
+std::optional<Extents> fixed_shape(const ValueInfo& info) {
+  if (!info.shape || !info.dtype) return std::nullopt;
+  Extents shape;
+  for (const DeclaredDim& dim : *info.shape) {
+    if (!dim.size) return std::nullopt;
+    shape.push_back(*dim.size);
+  }
+  return shape;
+}
+
+}  // namespace
+
+Subgraph::Subgraph(Program program, std::vector<std::string> input_names,
+                   const std::vector<std::string>& output_names, std::shared_ptr<Device> device)
+    : OrtNodeComputeInfo{.ort_version_supported = api_version},
+      program_(std::move(program)),
+      input_names_(std::move(input_names)),
+      device_(std::move(device)) {
+  const bool is_where_computed = device_ || program_.target() == "cpu" || program_.target() == "ref";
+  const std::vector<ValueInfo>& infos = program_.outputs();
+  for (const std::string& name : output_names) {
+    const auto info = std::ranges::find(infos, name, &ValueInfo::name);
+    INGOT_CHECK(info != infos.end());
+    Output& output =
+        outputs_.emplace_back(Output{static_cast<std::size_t>(info - infos.begin()), fixed_shape(*info)});
+    if (!output.direct_shape || is_where_computed) continue;
+    auto bytes = static_cast<std::int64_t>(size_of(*info->dtype));
+    for (const std::int64_t size : *output.direct_shape) bytes = checked_mul(bytes, size);
+    if (bytes <= most_coalesced_bytes) output.direct_shape.reset();
+  }
+
+  CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
+    *state = nullptr;
+    return nullptr;
+  };
+  ReleaseState = [](OrtNodeComputeInfo*, void*) {};
+  Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
+    return guarded([&] { static_cast<const Subgraph*>(self)->run(context); });
+  };
+}
+
+Tensor Subgraph::buffer_for(OrtKernelContext* context, std::size_t output, const Extents& shape) const {
+  return view_of(get<OrtValue*>(api->KernelContext_GetOutput, context, output, shape.data(), shape.size()),
+                 device_);
+}
+
+void Subgraph::run(OrtKernelContext* context) const {
+  Inputs inputs;
+  for (std::size_t i = 0; i < input_names_.size(); ++i) {
+    if (input_names_[i].empty()) continue;
+    inputs.emplace(input_names_[i],
+                   view_of(get<const OrtValue*>(api->KernelContext_GetInput, context, i), device_));
+  }
+  RunOptions options;
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    if (const auto& shape = outputs_[i].direct_shape)
+      options.out.emplace(program_.outputs()[outputs_[i].number].name, buffer_for(context, i, *shape));
+  }
+  const Outputs results = program_.run(inputs, options);
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    if (outputs_[i].direct_shape) continue;
+    const auto& result = std::get<Tensor>(results[outputs_[i].number].second);
+    copy(result, buffer_for(context, i, result.shape()));
+  }
+}
+
+}  // namespace ingot::ort

@@ -1,0 +1,362 @@
+"""Ingot as a plugin of ONNX Runtime, against that runtime's own CPU provider."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as statuses
+
+import ingot
+from field_cases import CASES
+from small_models import (
+    assert_layer_output,
+    layer,
+    layer_input,
+    onnxruntime_outputs,
+    parse_model,
+    relative_error,
+)
+
+try:
+    ingot.ort.library_path()
+except ingot.FileError as error:
+    pytest.skip(str(error), allow_module_level=True)
+
+on_gpus = pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+but_the_simulator = pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+
+
+def session_of(model, options, *, falls_back=False, config=None):
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    for key, value in (
+        {"session.disable_cpu_ep_fallback": str(int(not falls_back))} | (config or {})
+    ).items():
+        settings.add_session_config_entry(key, value)
+    ingot.ort.add_provider(settings, options)
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, settings, enable_fallback=False)
+
+
+def assert_agrees(session, model, inputs, rtol=1e-4, atol=1e-5):
+    for got, (name, wanted) in zip(
+        session.run(None, inputs), onnxruntime_outputs(model, inputs).items(), strict=True
+    ):
+        assert (np.shape(got), np.asarray(got).dtype) == (np.shape(wanted), np.asarray(wanted).dtype), name
+        if np.asarray(wanted).dtype.kind == "f":
+            np.testing.assert_allclose(got, wanted, rtol=rtol, atol=atol, err_msg=name)
+        else:
+            np.testing.assert_array_equal(got, wanted, err_msg=name)
+
+
+@but_the_simulator
+@pytest.mark.parametrize("name", CASES)
+def test_field_cases(name, target, tmp_path):
+    case, path = CASES[name](), tmp_path / "model.onnx"
+    onnx.save(case.model, path, save_as_external_data=case.has_external_data, size_threshold=0)
+    session = session_of(path, {"target": target, "precision": case.precision})
+    for _ in range(2):
+        assert_agrees(session, path, case.inputs, case.rtol, case.atol)
+
+
+def with_machine_learning(text, weights=None):
+    """A model that may use ai.onnx.ml, which Ingot lacks."""
+    model = parse_model(text, weights)
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    return model
+
+
+def split_model():
+    text = """
+    g (float[batch,4] x) => (float[batch,4] y) {
+        a = Sin (x)
+        b = MatMul (a, w)
+        middle = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (b)
+        side = Cos (a)
+        c = MatMul (middle, w)
+        y = Add (c, side)
+    }
+    """
+    return with_machine_learning(text, {"w": layer_input(4, seed=3)})
+
+
+@pytest.mark.parametrize("device_io", [False, True])
+def test_a_model_is_split_around_a_node_that_ingot_lacks(target, device_io, tmp_path):
+    options = {"target": target, "device_io": device_io, "dump": tmp_path}
+    assert_agrees(session_of(split_model(), options, falls_back=True), split_model(), {"x": layer_input()})
+    assert len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(statuses.Fail, match="fallback to CPU EP has been explicitly disabled"):
+        session_of(split_model(), options)
+
+
+SPLIT_CASES = {
+    "a sequence across the gap": """
+        g (float[batch,4] x) => (float[batch,4] y, seq(float[batch,4]) all) {
+            a = Sin (x)
+            first = SequenceConstruct (a)
+            middle = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (a)
+            all = SequenceInsert (first, middle)
+            y = Cos (middle)
+        }""",
+    "inside a loop": """
+        g (float[batch,4] x) => (float[batch,4] y) <int64 turns = {3}, float k = {0.5}> {
+            a = Sin (x)
+            y = Loop (turns, "", a) <body = body (int64 i, bool go, float[?,4] v)
+                                                => (bool on, float[?,4] next) {
+                on = Identity (go)
+                b = Mul (v, k)
+                c = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (b)
+                next = Add (c, a)
+            }>
+        }""",
+    "strings": """
+        g (float[batch,4] x) => (float[batch,4] y) {
+            a = Floor (x)
+            words = Cast <to = 8> (a)
+            b = Cast <to = 1> (words)
+            y = Add (b, x)
+        }""",
+}
+
+
+@pytest.mark.parametrize("name", SPLIT_CASES)
+def test_awkward_splits(name, tmp_path):
+    model = with_machine_learning(SPLIT_CASES[name])
+    assert_agrees(
+        session_of(model, {"target": "cpu", "dump": tmp_path}, falls_back=True), model, {"x": layer_input()}
+    )
+    assert len(list(tmp_path.iterdir())) >= 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "codes"), [("INT4", [-8, 7, 1, -2, 3]), ("INT2", [-2, 1, 0, -1, 1]), ("UINT2", [3, 1, 0, 2, 3])]
+)
+def test_packed_weights(kind, codes):
+    text = """g (float[5] x) => (float[5] y) <float step = {0.5}> {
+        w = DequantizeLinear (codes, step)
+        y = Mul (x, w)
+    }"""
+    model = parse_model(text, opset=25)
+    model.graph.initializer.append(
+        onnx.helper.make_tensor("codes", getattr(onnx.TensorProto, kind), [5], codes)
+    )
+    (y,) = session_of(model, {"target": "cpu"}).run(None, {"x": np.full(5, 2, np.float32)})
+    assert y.tolist() == codes
+
+
+def test_threads_share_a_session():
+    session = session_of(layer(), {"target": "cpu"})
+
+    def request(number):
+        x = layer_input(1 + number % 7, number)
+        assert_layer_output(session.run(None, {"x": x})[0], x)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(request, range(100)))
+
+
+@on_gpus
+@pytest.mark.parametrize("device_io", [False, True])
+def test_io_binding(target, device_io):
+    session = session_of(layer(), {"target": target, "device_io": device_io})
+    place = {"device_type": "gpu", "device_id": 0, "vendor_id": 0x10DE if target == "cuda" else 0xFFFF}
+    x = onnxruntime.OrtValue.ortvalue_from_numpy(layer_input(), **place)
+    y = onnxruntime.OrtValue.ortvalue_from_shape_and_type([5, 3], np.float32, **place)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_output("y", y)
+    session.run_with_iobinding(binding)
+    assert_layer_output(y.numpy(), layer_input())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_io_binding_of_pytorchs_tensors(target):
+    torch = pytest.importorskip("torch", reason="PyTorch is installed only by ./dev test --slow")
+    session = session_of(layer(), {"target": target, "device_io": True})
+    x, y = torch.from_numpy(layer_input()).cuda(), torch.empty(5, 3, device="cuda")
+    binding = session.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, x.shape, x.data_ptr())
+    binding.bind_output("y", "cuda", 0, np.float32, y.shape, y.data_ptr())
+    session.run_with_iobinding(binding)
+    assert_layer_output(y.cpu(), layer_input())
+
+
+@on_gpus
+def test_the_first_request_of_each_session_equals_the_later_ones(target):
+    script = f"""
+from test_onnxruntime_provider import *
+text = '''g (float[batch,4] x, float[batch,3] b) => (float[batch,3] y, float[batch,3] z) {{
+    product = MatMul (x, w)
+    y = Add (product, b)
+    z = Softmax (y)
+}}'''
+model = parse_model(text, {{"w": layer_input(4)[:, :3].copy()}})
+options = {{"target": "{target}", "migraphx_hip_graph_enable": 1, "migraphx_max_dynamic_batch": 8}}
+for seed in range(2):
+    session = session_of(model, options)
+    inputs = {{"x": layer_input(3, seed), "b": layer_input(3, 9)[:, :3].copy()}}
+    first = session.run(None, inputs)
+    for _ in range(3):
+        np.testing.assert_array_equal(session.run(None, inputs), first)
+    assert_agrees(session, model, inputs)
+    del session
+"""
+    variables = {"ORT_MIGRAPHX_COALESCE_IO": "1", "ORT_MIGRAPHX_VERIFY_HIP_GRAPH": "1", "INGOT_LOG": "info"}
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    counts = [
+        dict(re.findall(r"(\w+)=(\d+)", line)) for line in done.stderr.splitlines() if "ends with" in line
+    ]
+    assert [(each["padded"], each["uploads"], int(each["replays"]) >= 4) for each in counts] == [
+        ("5", "5", True)
+    ] * 2
+
+
+@pytest.mark.parametrize("embeds", ["0", "1"])
+def test_a_context_model_needs_no_source(embeds, tmp_path):
+    path = tmp_path / "made" / "context.onnx"
+    path.parent.mkdir()
+    config = {"ep.context_enable": "1", "ep.context_file_path": str(path), "ep.context_embed_mode": embeds}
+    session_of(split_model(), {"target": "cpu"}, falls_back=True, config=config)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["EPContext", "Scaler", "EPContext"]
+    assert len(list(path.parent.glob("*.ingot"))) == (2 if embeds == "0" else 0)
+    path = path.parent.rename(tmp_path / "moved") / path.name
+    assert_agrees(session_of(path, {"target": "cpu"}, falls_back=True), split_model(), {"x": layer_input()})
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("../other.ingot", "not in the model's folder"), (None, "damaged|truncated")]
+)
+def test_a_bad_context_is_an_error(name, message, tmp_path):
+    path = tmp_path / "context.onnx"
+    session_of(
+        layer(), {"target": "cpu"}, config={"ep.context_enable": "1", "ep.context_file_path": str(path)}
+    )
+    model = onnx.load(path)
+    (reference,) = (each for each in model.graph.node[0].attribute if each.name == "ep_cache_context")
+    saved = tmp_path / reference.s.decode()
+    saved.write_bytes(saved.read_bytes()[:-9])
+    reference.s = name.encode() if name else reference.s
+    onnx.save(model, path)
+    with pytest.raises((statuses.InvalidGraph, statuses.Fail), match=message):
+        session_of(path, {"target": "cpu"})
+
+
+def test_the_cache_folder(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("ORT_MIGRAPHX_MODEL_CACHE_PATH", str(tmp_path))
+
+    def request(**options):
+        assert_layer_output(
+            session_of(layer(), {"target": "cpu"} | options).run(None, {"x": layer_input()})[0], layer_input()
+        )
+        return {file.name: file.stat().st_ino for file in tmp_path.iterdir()}
+
+    first = request()
+    assert len(first) == 1
+    assert request() == first
+    assert request(force_recompile=True) != first
+    (tmp_path / next(iter(first))).write_bytes(b"damaged")
+    assert len(request()) == 1
+    assert "compiling again" in capfd.readouterr().err
+    assert len(request(migraphx_exhaustive_tune=True)) == 2
+
+
+def convolutions():
+    random = np.random.default_rng(0)
+    text = """g (float[1,8,6,6] x) => (float[1,8,2,2] y) {
+        a = Conv (x, w)
+        b = Relu (a)
+        y = Conv (b, w)
+    }"""
+    x = random.normal(size=(1, 8, 6, 6)).astype(np.float32)
+    return parse_model(text, {"w": random.normal(0, 0.2, (8, 8, 3, 3)).astype(np.float32)}), x
+
+
+def write_table(kind, ranges, folder):
+    if kind == "tensorrt":
+        lines = [f"{name}: {np.float32(most / 127).view(np.uint32):08x}" for name, most in ranges.items()]
+        (folder / "table").write_text("\n".join(["TRT-8601-EntropyCalibration2", *lines, ""]))
+        return "table"
+    from onnxruntime.quantization import calibrate, write_calibration_table
+
+    data = {name: (np.float32([-most]), np.float32([most])) for name, most in ranges.items()}
+    write_calibration_table(calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, data), str(folder))
+    return "calibration.flatbuffers"
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "bound"), [("flatbuffers", "int8", 0.03), ("tensorrt", "fp8", 0.1)]
+)
+def test_calibration_tables(kind, precision, bound, tmp_path, monkeypatch):
+    model, x = convolutions()
+    expected = onnxruntime_outputs(model, {"x": x})["y"]
+    monkeypatch.setenv("ORT_MIGRAPHX_CACHE_PATH", str(tmp_path))
+
+    def error(ranges):
+        table = write_table(kind, ranges, tmp_path)
+        options = {
+            "target": "cpu",
+            f"migraphx_{precision}_enable": True,
+            "migraphx_int8_calibration_table_name": table,
+        }
+        return relative_error(session_of(model, options).run(None, {"x": x})[0], expected)
+
+    assert 1e-3 < error({"x": 4, "b": 6}) < bound
+    assert error({"x": 4, "b": 0.5}) > 0.3
+
+
+def test_variables_override_migraphxs_keys_but_not_ingots(monkeypatch):
+    model, x = convolutions()
+    expected = onnxruntime_outputs(model, {"x": x})["y"]
+
+    def is_narrow(**options):
+        return (
+            relative_error(session_of(model, {"target": "cpu"} | options).run(None, {"x": x})[0], expected)
+            > 1e-5
+        )
+
+    assert is_narrow(migraphx_bf16_enable=True)
+    monkeypatch.setenv("ORT_MIGRAPHX_BF16_ENABLE", "1")
+    assert is_narrow(migraphx_bf16_enable=False)
+    assert not is_narrow(precision="fp32")
+
+
+def test_other_migraphx_keys_are_ignored_with_a_warning(capfd):
+    session_of(layer(), {"target": "cpu", "migraphx_mem_limit": 1 << 30})
+    assert capfd.readouterr().err.count("migraphx_mem_limit means nothing to Ingot") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fp61": 1}, "no option 'fp61'.*precision.*fp16_enable"),
+        ({"migraphx_fp16_enable": "maybe"}, "migraphx_fp16_enable is 'maybe'"),
+        ({"fp16_enable": 1, "bf16_enable": 1}, "both on"),
+        ({"batch_buckets": [1, "x"]}, "batch_buckets has 'x'"),
+        ({"target": "abacus"}, "abacus"),
+        ({"precision": "int8", "calibration_table": __file__}, "damaged"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ingot.OptionError, match=message):
+        ingot.ort.add_provider(onnxruntime.SessionOptions(), options)
+
+
+def test_errors_become_statuses(target):
+    model = parse_model("g (float[n] x, int64[1] i) => (float[1] y) { [pick] y = Gather (x, i) }")
+    session, x = session_of(model, {"target": target, "shapes": {"n": 3}}), np.arange(3, dtype=np.float32)
+    with pytest.raises(statuses.InvalidArgument, match=r"Ingot.*pick"):
+        session.run(None, {"x": x, "i": np.array([3])})
+    with pytest.raises(statuses.InvalidArgument, match="size 2, not 3"):
+        session.run(None, {"x": x[:2], "i": np.array([0])})
+    assert session.run(None, {"x": x, "i": np.array([2])})[0] == 2
+    with pytest.raises((statuses.InvalidArgument, statuses.Fail), match="needs calibration"):
+        session_of(convolutions()[0], {"target": target, "precision": "int8"})
