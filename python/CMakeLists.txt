@@ -12,11 +12,19 @@ target_link_options(ingot_python PRIVATE LINKER:--exclude-libs,ALL)
 # The extension is built beside links to the Python sources, which makes this build folder importable.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/ingot)
 set_target_properties(ingot_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package}/migraphx)
+file(MAKE_DIRECTORY ${package}/migraphx ${package}/torch)
 file(GLOB scripts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ingot CONFIGURE_DEPENDS
-  ingot/*.py ingot/*.pyi ingot/py.typed ingot/migraphx/*.py)
+  ingot/*.py ingot/*.pyi ingot/py.typed ingot/migraphx/*.py ingot/torch/*.py)
 foreach(script ${scripts})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ingot/${script} ${package}/${script} SYMBOLIC)
 endforeach()
+
+# PyTorch finds its backends in a distribution's metadata.
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml backends REGEX "^[a-z]+ = \"ingot\\.torch.*:backend\"$")
+string(REPLACE "\"" "" backends "[torch_dynamo_backends]\n${backends}\n")
+string(REPLACE ";" "\n" backends "${backends}")
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/ingot_ml-${PROJECT_VERSION}.dist-info)
+file(WRITE ${metadata}/entry_points.txt "${backends}")
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: ingot-ml\nVersion: ${PROJECT_VERSION}\n")
 
 install(TARGETS ingot_python LIBRARY DESTINATION ingot COMPONENT wheel EXCLUDE_FROM_ALL)

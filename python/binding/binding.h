@@ -68,5 +68,6 @@ void bind_program(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_linalg(nb::module_& module);
 void bind_migraphx(nb::module_& module);
+void bind_build(nb::module_& module);
 
 }  // namespace ingot::python

@@ -69,6 +69,7 @@ NB_MODULE(_core, module) {
   bind_quantize(module);
   bind_linalg(module);
   bind_migraphx(module);
+  bind_build(module);
   module.def("describe_target", describe_target, "target"_a = "auto", "device"_a = 0,
              nb::call_guard<nb::gil_scoped_release>(),
              "The name of the device that a target would run on. Raises a DeviceError if there is none.");

@@ -17,6 +17,11 @@ class ModelProto(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
+@runtime_checkable
+class ExportedProgram(Protocol):
+    def run_decompositions(self) -> object: ...
+
+
 Source = Path | bytes | bytearray | memoryview | ModelProto
 
 
@@ -37,8 +42,16 @@ def read_onnx(source: Source, data_folder: Path = "") -> Model:
     )
 
 
+def as_model(source: Source | ExportedProgram | Model) -> Model:
+    if isinstance(source, ExportedProgram):
+        from ingot.torch import to_model
+
+        return to_model(source)
+    return source if isinstance(source, Model) else read_onnx(source)
+
+
 def compile(
-    model: Source | Model,
+    model: Source | ExportedProgram | Model,
     target: str = "auto",
     *,
     device: int = 0,
@@ -60,7 +73,7 @@ def compile(
     memory_limit: int | None = None,
     dump: Path | None = None,
 ) -> Program:
-    """Compiles an ONNX model, given as a path, bytes, an onnx.ModelProto or an ingot.Model.
+    """Compiles an ONNX model (a path, bytes or an onnx.ModelProto), a torch.export program or a Model.
 
     Args:
         target: "auto", "ref", "cpu", "cuda" or "hip"; with a chip, as in "hip:gfx942", no device is needed.
@@ -102,7 +115,7 @@ def compile(
         "memory_limit": memory_limit,
         "dump": dump,
     }
-    source = model if isinstance(model, Model | str | os.PathLike) else read_onnx(model)
+    source = model if isinstance(model, str | os.PathLike) else as_model(model)
     with Progress() as progress:
         return _core.compile(source, options | calibration_options(calibration, max_error, metric, progress))
 

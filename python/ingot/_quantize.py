@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ingot import _core
 from ingot._calibration import Metric, Progress, Samples, calibration_options
-from ingot._compile import Path, Source, read_onnx
+from ingot._compile import ExportedProgram, Path, Source, as_model
 from ingot._core import Model
 from ingot._records import LayerReport
 
@@ -28,7 +28,7 @@ class Quantized:
 
 
 def quantize(
-    model: Source | Model,
+    model: Source | ExportedProgram | Model,
     precision: str = "int8",
     calibration: Samples | None = None,
     *,
@@ -69,4 +69,4 @@ def quantize(
             "plain": plain,
             **calibration_options(calibration, max_error, metric, progress),
         }
-        return Quantized(*_core.quantize(model if isinstance(model, Model) else read_onnx(model), options))
+        return Quantized(*_core.quantize(as_model(model), options))

@@ -1,0 +1,47 @@
+"""Reads a torch.export program."""
+
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+import ingot
+from ingot.torch._graph import SYMBOLIC, Graph, dtype_of
+from ingot.torch._importer import declare, example_of, inline, results_of
+from ingot.torch._partition import ASSERTIONS, find_lacking
+from ingot.torch._table import name_of
+from ingot.torch._tracing import export_decompositions
+
+
+def to_model(exported: torch.export.ExportedProgram) -> ingot.Model:
+    """The inputs keep their names, and the outputs are flattened to "output_0", "output_1" and so on."""
+    program = exported.run_decompositions(export_decompositions())
+    module, signature = program.graph_module, program.graph_signature
+    for node in list(module.graph.nodes):
+        if name_of(node.target) in ASSERTIONS:
+            module.graph.erase_node(node)
+    module.graph.eliminate_dead_code()
+    lacking = set(find_lacking(module).values())
+    lacking |= {
+        f"the write to '{spec.target}'" if spec.target else "a side effect"
+        for spec in signature.output_specs
+        if spec.kind != OutputKind.USER_OUTPUT
+    }
+    if lacking:
+        listed = "".join(f"\n  {name}" for name in sorted(lacking))
+        raise ingot.UnsupportedError(f"the exported program needs what Ingot lacks:{listed}")
+
+    graph, stored = Graph(), {**program.state_dict, **program.constants}
+    arguments: list[Any] = []
+    for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        example = example_of(node)
+        if spec.kind != InputKind.USER_INPUT:
+            arguments.append(graph.weight(stored[spec.target].detach()))
+        elif isinstance(example, (torch.Tensor, *SYMBOLIC)):
+            arguments.append(declare(graph, node.name, example, range(len(getattr(example, "shape", ())))))
+        else:
+            arguments.append(example)
+    pairs = zip(inline(graph, module, arguments), results_of(module), strict=True)
+    for number, (result, node) in enumerate(pair for pair in pairs if isinstance(pair[1], torch.fx.Node)):
+        graph.output(f"output_{number}", graph.tensor(result, dtype_of(example_of(node))))
+    return graph.build()

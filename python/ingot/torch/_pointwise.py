@@ -1,0 +1,258 @@
+"""Elementwise operators. PyTorch promotes types and ONNX does not, so operands are cast first."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from ingot.torch._graph import TYPE_CODES, Operand, Value
+from ingot.torch._table import Call, converts, require, require_static
+
+_ON_BOOLEANS = {
+    "Add": "Or", "Mul": "And", "Max": "Or", "Min": "And",
+    "BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor",
+}  # fmt: skip
+
+
+def _overloads(name: str) -> list[str]:
+    return [f"{name}.{overload}" for overload in ("default", "Tensor", "Scalar", "Scalar_Tensor")]
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def _promoted(c: Call, *operands: Operand) -> list[Value]:
+    """The operands in the result's type, or in float32 if float16 cannot hold a number among them."""
+
+    def fits(operand: Operand) -> bool:
+        if isinstance(operand, Value):
+            return isinstance(operand.example, torch.Tensor)
+        limits = torch.finfo(torch.float16)
+        return abs(operand) in (0, math.inf) or limits.tiny <= abs(operand) <= limits.max
+
+    dtype = torch.float32 if c.dtype == torch.float16 and not all(map(fits, operands)) else c.dtype
+    return [c.g.tensor(operand, dtype) for operand in operands]
+
+
+def _combine(op_type: str, x: Value, y: Value, **attributes: Any) -> Value:
+    return x.op(_ON_BOOLEANS.get(op_type, op_type) if x.dtype == torch.bool else op_type, y, **attributes)
+
+
+def truncate(x: Value) -> Value:
+    return x.compare("Less", 0).where(x.op("Ceil"), x.op("Floor"))
+
+
+def _unary(op_type: str, c: Call, x: Value) -> Value:
+    return x.to(c.dtype).op(op_type)
+
+
+def _rounding(op_type: str, c: Call, x: Value) -> Value:
+    return x.op(op_type) if x.dtype.is_floating_point else x
+
+
+def _formula(formula: Callable[[Value], Value], c: Call, x: Value) -> Value:
+    return formula(x.to(widened(c.dtype)))
+
+
+def _binary(op_type: str, c: Call, x: Operand, y: Operand, **attributes: Any) -> Value:
+    return _combine(op_type, *_promoted(c, x, y), **attributes)
+
+
+def _with_alpha(op_type: str, c: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
+    left, right, factor = _promoted(c, x, y, alpha)
+    return _combine(op_type, left, right if alpha == 1 else _combine("Mul", right, factor))
+
+
+def _comparison(op_type: str, c: Call, x: Operand, y: Operand) -> Value:
+    examples = [each.example if isinstance(each, Value) else each for each in (x, y)]
+    _, dtype = elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
+    if dtype == torch.bool and op_type != "Equal":
+        dtype = torch.uint8
+    if not any(isinstance(example, torch.Tensor) for example in examples) and dtype.is_floating_point:
+        dtype = torch.float64
+    return c.g.tensor(x, dtype).compare(op_type, c.g.tensor(y, dtype))
+
+
+def _logical(op_type: str, c: Call, *operands: Operand) -> Value:
+    return c.g.op(op_type, *(c.g.tensor(operand, torch.bool) for operand in operands))
+
+
+for _name in (
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "exp", "expm1", "log",
+    "log1p", "mish", "neg", "reciprocal", "relu", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
+):  # fmt: skip
+    converts(_name)(partial(_unary, _name.capitalize()))
+converts("hardswish")(partial(_unary, "HardSwish"))
+for _name in ("ceil", "floor", "round"):
+    converts(_name)(partial(_rounding, _name.capitalize()))
+
+_FORMULAS: dict[str, Callable[[Value], Value]] = {
+    "log2": lambda x: x.op("Log") * math.log2(math.e),
+    "log10": lambda x: x.op("Log") * math.log10(math.e),
+    "exp2": lambda x: x.graph.constant(2, x.dtype).op("Pow", x),
+    "trunc": lambda x: truncate(x) if x.dtype.is_floating_point else x,
+}
+for _name, _function in _FORMULAS.items():
+    converts(_name)(partial(_formula, _function))
+
+for _name, _op_type in {
+    "mul": "Mul", "div": "Div", "true_divide": "Div", "maximum": "Max", "minimum": "Min", "clamp_min": "Max",
+    "clamp_max": "Min", "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
+}.items():  # fmt: skip
+    converts(*_overloads(_name))(partial(_binary, _op_type))
+converts("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar")(partial(_binary, "Pow"))
+converts(*_overloads("fmod"))(partial(_binary, "Mod", fmod=1))
+converts(*_overloads("add"))(partial(_with_alpha, "Add"))
+converts(*_overloads("sub"))(partial(_with_alpha, "Sub"))
+for _name, _direction in (("left", "LEFT"), ("right", "RIGHT")):
+    converts(
+        f"bitwise_{_name}_shift.Tensor",
+        f"bitwise_{_name}_shift.Tensor_Scalar",
+        *_overloads(f"__{_name[0]}shift__"),
+    )(partial(_binary, "BitShift", direction=_direction))
+
+for _name, _op_type in {
+    "eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual",
+}.items():  # fmt: skip
+    converts(*_overloads(_name))(converts(_name, library="python")(partial(_comparison, _op_type)))
+for _name in ("and", "or", "xor", "not"):
+    converts(f"logical_{_name}")(partial(_logical, _name.capitalize()))
+
+# Python's arithmetic on symbolic numbers.
+for _name, _op_type in {
+    "add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div", "pow": "Pow", "sym_max": "Max",
+    "sym_min": "Min", "and_": "BitwiseAnd", "or_": "BitwiseOr",
+}.items():  # fmt: skip
+    converts(_name, library="python")(partial(_binary, _op_type))
+for _name, _op_type in {"neg": "Neg", "abs": "Abs", "sym_not": "Not", "_sym_sqrt": "Sqrt"}.items():
+    converts(_name, library="python")(partial(_unary, _op_type))
+for _name in ("ceil", "floor"):
+    converts(_name, library="python")(partial(_rounding, _name.capitalize()))
+
+
+@converts("trunc", "sym_int", "sym_float", library="python")
+def _number_as_result(c: Call, x: Value) -> Value:
+    return x
+
+
+@converts("sym_sum", library="python")
+def _total(c: Call, terms: list[Operand]) -> Value:
+    return reduce(Value.__add__, terms, c.g.constant(0))
+
+
+@converts("ne", library="python")
+@converts(*_overloads("ne"))
+def _not_equal(c: Call, x: Operand, y: Operand) -> Value:
+    return _comparison("Equal", c, x, y).op("Not")
+
+
+@converts("mod", library="python")
+@converts(*_overloads("remainder"))
+def _remainder(c: Call, x: Operand, y: Operand) -> Value:
+    left, right = _promoted(c, x, y)
+    if not left.dtype.is_floating_point:
+        return left % right
+    rest = left.op("Mod", right, fmod=1)
+    signs_differ = (rest.op("Sign") * right.op("Sign")).compare("Less", 0)
+    return signs_differ.where(rest + right, rest)
+
+
+@converts("floordiv", library="python")
+@converts("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
+def _divide(c: Call, x: Operand, y: Operand, mode: str | None = "floor") -> Value:
+    left, right = _promoted(c, x, y)
+    if not left.dtype.is_floating_point:
+        return left // right if mode == "floor" else left / right
+    if mode != "floor":
+        return truncate(left / right) if mode else left / right
+    # Flooring the rounded quotient would be wrong for 1 // 0.1.
+    quotient = ((left - _remainder(c, x, y)) / right).op("Round")
+    return quotient.op("IsNaN", dtype=torch.bool).where((left / right).op("Floor"), quotient)
+
+
+@converts("bitwise_not")
+def _bitwise_not(c: Call, x: Value) -> Value:
+    return x.op("Not" if x.dtype == torch.bool else "BitwiseNot")
+
+
+@converts("sign")
+def _sign(c: Call, x: Value) -> Value:
+    """That of NaN is zero."""
+    if x.dtype == torch.bool:
+        return x
+    return x.compare("Greater", 0).to(x.dtype) - x.compare("Less", 0).to(x.dtype)
+
+
+@converts("isnan")
+def _is_nan(c: Call, x: Value) -> Value:
+    return x.to(torch.promote_types(widened(x.dtype), torch.float32)).op("IsNaN", dtype=torch.bool)
+
+
+@converts("rsqrt")
+def _rsqrt(c: Call, x: Value) -> Value:
+    return x.to(c.dtype).op("Sqrt").op("Reciprocal")
+
+
+@converts("atan2")
+def _atan2(c: Call, y: Value, x: Value) -> Value:
+    def is_negative(z: Value) -> Value:  # Minus zero too.
+        return (z + z.op("Reciprocal")).compare("Less", 0)
+
+    y, x = y.to(widened(c.dtype)), x.to(widened(c.dtype))
+    rise, run = y.op("Abs"), x.op("Abs")
+    diagonal = rise.compare("Greater", 0).to(y.dtype)  # For 0 / 0 and infinity / infinity.
+    angle = rise.compare("Equal", run).where(diagonal, rise / run).op("Atan")
+    angle = is_negative(x).where(math.pi - angle, angle)
+    return is_negative(y).where(angle.op("Neg"), angle)
+
+
+@converts("silu")
+def _silu(c: Call, x: Value) -> Value:
+    return x * x.op("Sigmoid")
+
+
+@converts("gelu")
+def _gelu(c: Call, x: Value, approximate: str) -> Value:
+    return x.op("Gelu", approximate=approximate)
+
+
+@converts("hardsigmoid")
+def _hard_sigmoid(c: Call, x: Value) -> Value:
+    return x.op("HardSigmoid", alpha=1 / 6, beta=0.5)
+
+
+@converts("leaky_relu")
+def _leaky_relu(c: Call, x: Value, slope: Operand) -> Value:
+    return x.compare("Less", 0).where(x * c.g.tensor(slope, x.dtype), x)
+
+
+@converts("elu")
+def _elu(c: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    require_static(alpha, scale, input_scale)
+    x = x.to(widened(x.dtype))
+    return x.compare("Greater", 0).where(x, (x * input_scale).op("Expm1") * alpha) * scale
+
+
+@converts("clamp", "clamp.Tensor", "hardtanh")
+def _clamp(c: Call, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = x.to(c.dtype)
+    for op_type, bound in (("Max", low), ("Min", high)):
+        if bound is not None:
+            x = _combine(op_type, x, c.g.tensor(bound, c.dtype))
+    return x
+
+
+@converts("sym_ite", library="python")
+@converts("where.self")
+def _where(c: Call, condition: Value, x: Operand, y: Operand) -> Value:
+    return condition.to(torch.bool).where(c.g.tensor(x, c.dtype), y)
+
+
+@converts("view.dtype")
+def _reinterpret(c: Call, x: Value, dtype: torch.dtype) -> Value:
+    require(dtype.itemsize == x.dtype.itemsize and torch.bool not in (dtype, x.dtype), "to another width")
+    return x.op("BitCast", to=TYPE_CODES[dtype], dtype=dtype)

@@ -1,0 +1,110 @@
+"""Reductions, scans and sorting."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ingot.torch._graph import Size, Value
+from ingot.torch._pointwise import widened
+from ingot.torch._table import Call, converts, require, require_static
+
+Axes = int | Sequence[int] | None
+
+
+def _listed(x: Value, axes: Axes) -> list[int]:
+    """No axes means all of them."""
+    listed = [axes] if isinstance(axes, int) else list(axes or range(x.rank))
+    return listed if x.rank else []
+
+
+def _reduced(op_type: str, x: Value, axes: list[int], keeps: bool) -> Value:
+    return x.op(op_type, x.graph.sizes(axes), keepdims=keeps) if axes else x
+
+
+def _orderable(x: Value) -> Value:
+    return x.to(torch.uint8) if x.dtype == torch.bool else x
+
+
+def _reduce(op_type: str, c: Call, x: Value, axes: Axes = None, keeps: bool = False, *_: Any) -> Value:
+    return _reduced(op_type, _orderable(x.to(c.dtype)), _listed(x, axes), keeps)
+
+
+def _reduce_all(op_type: str, c: Call, x: Value, *_: Any) -> Value:
+    return _reduce(op_type, c, x)
+
+
+def _position(op_type: str, c: Call, x: Value, axis: int | None, keeps: bool) -> Value:
+    if axis is None or not x.rank:
+        flat = _orderable(x).reshape([-1]).op(op_type, dtype=torch.int64)
+        return flat.reshape([1] * x.rank if keeps else [])
+    return _orderable(x).op(op_type, axis=axis, keepdims=keeps, dtype=torch.int64)
+
+
+def _extreme(kind: str, c: Call, x: Value, axis: int, keeps: bool) -> list[Value]:
+    return [_reduce(f"Reduce{kind}", c, x, axis, keeps), _position(f"Arg{kind}", c, x, axis, keeps)]
+
+
+def _along(op_type: str, c: Call, x: Value, axis: int, *_: Any) -> Value:
+    y = x.to(c.dtype) if x.rank else x.to(c.dtype).unsqueeze(0)
+    y = y.op(op_type, axis=axis) if "Softmax" in op_type else y.op(op_type, c.g.constant(axis))
+    return y if x.rank else y.reshape([])
+
+
+for _name in ("sum", "mean", "prod"):
+    converts(_name)(partial(_reduce_all, f"Reduce{_name.capitalize()}"))
+converts("sum.dim_IntList")(partial(_reduce, "ReduceSum"))
+converts("mean.dim")(partial(_reduce, "ReduceMean"))
+converts("prod.dim_int")(partial(_reduce, "ReduceProd"))
+for _name in ("max", "min"):
+    converts(_name, f"a{_name}")(partial(_reduce, f"Reduce{_name.capitalize()}"))
+    converts(f"arg{_name}")(partial(_position, f"Arg{_name.capitalize()}"))
+    converts(f"{_name}.dim")(partial(_extreme, _name.capitalize()))
+for _name, _op_type in {
+    "_softmax": "Softmax", "_log_softmax": "LogSoftmax", "cumsum": "CumSum", "cumprod": "CumProd",
+}.items():  # fmt: skip
+    converts(_name)(partial(_along, _op_type))
+
+
+@converts("any", "any.dim", "any.dims")
+def _any(c: Call, x: Value, axes: Axes = None, keeps: bool = False) -> Value:
+    listed = [] if axes == [] else _listed(x, axes)
+    return _reduced("ReduceMax", _orderable(x.to(torch.bool)), listed, keeps)
+
+
+@converts("var_mean.correction")
+def _variance_and_mean(c: Call, x: Value, axes: Axes, correction: float | None, keeps: bool) -> list[Value]:
+    require_static(correction)
+    listed = _listed(x, axes)
+    wide = x.to(widened(x.dtype))
+    deviation = wide - _reduced("ReduceMean", wide, listed, True)
+    variance = _reduced("ReduceMean", deviation * deviation, listed, keeps)
+    if correction != 0:
+        elements: Any = math.prod(map(x.size, listed))
+        count = c.g.tensor(elements, wide.dtype)
+        variance = variance * (count / (count - (correction or 1)).op("Max", 0))
+    return [variance, _reduced("ReduceMean", wide, listed, keeps)]
+
+
+@converts("var.correction")
+def _variance(c: Call, *arguments: Any) -> Value:
+    return _variance_and_mean(c, *arguments)[0]
+
+
+@converts("topk")
+def _top(c: Call, x: Value, count: Size, axis: int, largest: bool, *_: Any) -> list[Value]:
+    require(x.rank, "of a scalar")
+    x = _orderable(x)
+    return c.g.ops("TopK", [x, c.g.sizes([count])], [x.dtype, torch.int64], axis=axis, largest=largest)
+
+
+@converts("sort")
+def _sort(c: Call, x: Value, axis: int, descending: bool) -> list[Value]:
+    return _top(c, x, x.size(axis) if x.rank else 1, axis, descending)
+
+
+@converts("sort.stable")
+def _stable_sort(c: Call, x: Value, stable: bool, axis: int, descending: bool) -> list[Value]:
+    return _sort(c, x, axis, descending)

@@ -1,0 +1,153 @@
+"""One part of a graph, compiled for one set of weights."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+import ingot
+from ingot.torch import _archive
+from ingot.torch._graph import SYMBOLIC, Graph, Value, dtype_of, static
+from ingot.torch._importer import declare, example_of, has_fixed_shape, inline, permutation_of, results_of
+from ingot.torch._movement import inverse, memory_order
+from ingot.torch._options import Settings
+
+_MOST_REMEMBERED_SHAPES = 4096
+
+
+class Runner:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        arguments: Sequence[Any],
+        frozen: Collection[int],
+        settings: Settings,
+        samples: Sequence[Sequence[Any]] | None,
+    ) -> None:
+        """The `frozen` arguments become the program's weights. `samples` are lists of arguments."""
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._results = [example_of(node) for node in results_of(module)]
+        examples = [*(example_of(node) for node in placeholders if node.users), *self._results]
+        devices = [example.device for example in examples if isinstance(example, torch.Tensor)]
+        device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
+        self._gpu = device.index if device.type == "cuda" else None
+
+        # For each of the program's inputs: its name, the argument's number, and how the axes are ordered.
+        self._tensors: list[tuple[str, int, list[int] | None]] = []
+        self._numbers: list[tuple[str, int]] = []
+        graph = Graph()
+        results = inline(graph, module, self._declare(graph, placeholders, arguments, frozen))
+        for number, (result, example) in enumerate(zip(results, self._results, strict=True)):
+            value = graph.tensor(result, dtype_of(example))
+            graph.output(f"output {number}", value.transpose(memory_order(example)))
+        self._outputs = list(zip(graph.outputs, map(permutation_of, self._results), strict=True))
+
+        self._is_static = all(map(has_fixed_shape, examples))
+        # Whether the results' shapes follow from those of the inputs.
+        self._is_predictable = all(
+            isinstance(example, torch.Tensor)
+            and all(static(n) is not None or n.node.has_hint() for n in example.shape)
+            for example in self._results
+        )
+        self._allocators: dict[Any, list[Any]] = {}
+        if self._is_static:
+            self._allocators[None] = [_allocator(x, [static(n) for n in x.shape]) for x in self._results]
+
+        keywords = settings.keywords_for(device)
+        if samples is not None:
+            keywords["calibration"] = map(self._inputs, samples)
+        self.program = _archive.load(graph, settings, keywords) or ingot.compile(graph.build(), **keywords)
+        if settings.file_prefix or settings.save_compiled:
+            self(arguments)  # So that the file has the plan for these sizes.
+            _archive.save(graph, self.program, settings)
+
+    def _declare(
+        self, graph: Graph, placeholders: list[fx.Node], arguments: Sequence[Any], frozen: Collection[int]
+    ) -> list[Any]:
+        values: dict[int, Any] = {}
+        axes: dict[str, tuple[Value, int]] = {}
+        for number, node in enumerate(placeholders):
+            example = example_of(node)
+            if not node.users:
+                values[number] = None
+            elif number in frozen:
+                values[number] = graph.weight(arguments[number].detach())
+            elif isinstance(example, torch.Tensor):
+                order = memory_order(example)
+                values[number] = declare(
+                    graph, node.name, example, order, is_checked=has_fixed_shape(example)
+                )
+                self._tensors.append((node.name, number, permutation_of(example)))
+                axes |= {str(size): (values[number], axis) for axis, size in enumerate(example.shape)}
+        for number, node in enumerate(placeholders):
+            example = example_of(node)
+            if number in values:
+                continue
+            if not isinstance(example, SYMBOLIC):
+                values[number] = example
+            elif isinstance(example, torch.SymInt) and static(example) is not None:
+                values[number] = static(example)
+            elif str(example) in axes:
+                tensor, axis = axes[str(example)]
+                values[number] = tensor.size(axis)
+            else:
+                values[number] = declare(graph, node.name, example, [], is_checked=False)
+                self._numbers.append((node.name, number))
+        return [values[number] for number in range(len(placeholders))]
+
+    def _inputs(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        inputs = {
+            name: arguments[number].permute(order) if order else arguments[number]
+            for name, number, order in self._tensors
+        }
+        for name, number in self._numbers:
+            inputs[name] = np.array(arguments[number])
+        return inputs
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        inputs = self._inputs(arguments)
+        stream = None if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
+        key = None
+        if not self._is_static:
+            key = (*(x.shape for x in inputs.values()), *(arguments[number] for _, number in self._numbers))
+        allocators = self._allocators.get(key)
+        if allocators is None:
+            return self._run_for_new_shapes(inputs, stream, key)
+        # PyTorch allocates the results, so that they follow its rules for streams and can be resized.
+        results = [allocate() for allocate in allocators]
+        buffers = {
+            name: result.permute(order) if order else result
+            for (name, order), result in zip(self._outputs, results, strict=True)
+        }
+        self.program.run(inputs, buffers, stream)
+        return results
+
+    def _run_for_new_shapes(self, inputs: dict[str, Any], stream: int | None, key: Any) -> list[Any]:
+        outputs = self.program.run(inputs, None, stream)
+        results, allocators = [], []
+        for (name, order), example in zip(self._outputs, self._results, strict=True):
+            borrowed = torch.from_dlpack(outputs[name])
+            if isinstance(example, torch.Tensor):
+                borrowed = borrowed.permute(inverse(order)) if order else borrowed
+                allocators.append(_allocator(example, borrowed.shape))
+                results.append(allocators[-1]().copy_(borrowed))
+            else:
+                results.append(borrowed.item())
+        if self._is_predictable:
+            if len(self._allocators) >= _MOST_REMEMBERED_SHAPES:
+                self._allocators.clear()
+            self._allocators[key] = allocators
+        return results
+
+
+def _allocator(example: torch.Tensor, shape: Sequence[Any]) -> Any:
+    """Makes dense tensors of this shape, with axes that lie as the example's do."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(memory_order(example)):
+        strides[axis], stride = stride, stride * max(shape[axis], 1)
+    return functools.partial(
+        torch.empty_strided, tuple(shape), tuple(strides), dtype=example.dtype, device=example.device
+    )
