@@ -59,7 +59,8 @@ Tensor cholesky_inverse(const Tensor& factor, const Options& options = {});
 Tensor cholesky_solve(const Tensor& b, const Tensor& factor, const Options& options = {});
 Tensor solve_triangular(const Tensor& a, const Tensor& b, const Options& options = {});
 
-/// Drops the plans that are kept for sizes that recur, and with them their working memory.
+/// Drops the plans that are kept for sizes that recur, and returns their working memory to the driver, with
+/// that of tensors that have been freed.
 void release_plans();
 
 }  // namespace ingot::linalg

@@ -126,5 +126,5 @@ def solve_triangular(
 
 
 def release_plans() -> None:
-    """Drops the plans that are kept for sizes that recur, and with them their working memory."""
+    """Drops the plans that are kept for sizes that recur, and returns idle GPU memory to the driver."""
     _core.release_linalg_plans()

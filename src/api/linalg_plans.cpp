@@ -1,11 +1,13 @@
 #include "api/linalg_plans.h"
 
 #include <list>
+#include <utility>
 
 #include "api/targets.h"
 #include "ingot/linalg.h"
 #include "lower/idioms.h"
 #include "lower/linalg.h"
+#include "targets/gpu/gpu_device.h"
 
 namespace ingot::linalg {
 namespace {
@@ -142,9 +144,15 @@ Plan plan_for(runtime::Engine& engine, const Problem& problem) {
 }
 
 void release_plans() {
-  std::list<KeptPlan> dropped;
-  const std::lock_guard lock(shared().mutex);
-  dropped.swap(shared().plans);
+  std::unique_lock lock(shared().mutex);
+  std::list<KeptPlan> dropped = std::exchange(shared().plans, {});
+  std::vector<std::shared_ptr<Device>> devices;
+  for (const auto& entry : shared().engines) devices.push_back(entry.second->device);
+  lock.unlock();
+  dropped.clear();
+  for (const auto& device : devices) {
+    if (auto* gpu = dynamic_cast<gpu::GpuDevice*>(device.get())) gpu->release_idle_blocks();
+  }
 }
 
 }  // namespace ingot::linalg

@@ -51,7 +51,8 @@ void factor(const Part& a, const Sizes& sizes, Worker& worker) {
 }
 
 /// Given a factor L with zeros above it, writes inverse(L') on and above the diagonal. That solves Y L' = I,
-/// without the work on Y's zeros.
+/// without the work on Y's zeros. Here and below, sums along Y's rows run backwards: its diagonal is often
+/// by far the largest term, which every later addition would round.
 void invert_factor(const Part& a, const Sizes& sizes, Worker& worker) {
   const auto finish = [&](std::int64_t begin, std::int64_t end) {
     const Part above = a.row_range(0, begin).column_range(begin, end);
@@ -60,8 +61,8 @@ void invert_factor(const Part& a, const Sizes& sizes, Worker& worker) {
   const auto apply = [&](std::int64_t begin, std::int64_t middle, std::int64_t end) {
     const Part above = a.row_range(0, middle);
     worker.update({.result = above.column_range(middle, end),
-                   .left = above.column_range(begin, middle),
-                   .right = a.row_range(middle, end).column_range(begin, middle),
+                   .left = above.column_range(begin, middle).mirrored(),
+                   .right = a.row_range(middle, end).column_range(begin, middle).mirrored(),
                    .triangle_row = begin});
   };
   Sweep{sizes, finish, apply}.run(0, a.rows);
@@ -71,7 +72,7 @@ void invert_factor(const Part& a, const Sizes& sizes, Worker& worker) {
 void multiply_by_transpose(const Part& a, const Sizes& sizes, Worker& worker) {
   for (std::int64_t begin = 0; begin < a.rows; begin += sizes.depth) {
     const std::int64_t end = std::min(begin + sizes.depth, a.rows);
-    const Part columns = a.row_range(0, end).column_range(begin, end);
+    const Part columns = a.row_range(0, end).column_range(begin, end).mirrored();
     worker.update({diagonal_block(a, 0, end), columns, columns, true, begin, true});
   }
 }

@@ -40,7 +40,7 @@ struct Update {
   Part right;
   /// If set, `right` is the first rows of `left`, and nothing above the result's diagonal is touched.
   bool is_symmetric = false;
-  /// The rows of `left` from this one on are an upper triangle: what lies below its diagonal counts as zero.
+  /// From this row on, `left` is a triangle: the last element of the next row counts as zero, and so on.
   std::optional<std::int64_t> triangle_row;
   /// If set, the product is added, and the rows from `triangle_row` on start from zero.
   bool adds = false;

@@ -30,6 +30,7 @@ def badly_scaled(n, decades, seed=0):
 
 
 HARD_MATRICES = {
+    "nearly diagonal": lambda n: np.eye(n) + 0.1 * conditioned(n, 10),
     "condition 10": lambda n: conditioned(n, 10),
     "condition 1e4": lambda n: conditioned(n, 1e4),
     "condition 1e6": lambda n: conditioned(n, 1e6),

@@ -212,8 +212,9 @@ class TriangleWorker final : public blocked::Worker {
     const Part& part = update.left;
     parallel_for(part.rows, task_rows, [&](std::int64_t begin, std::int64_t end) {
       copy_matrix(at(part).from(begin, 0), left.from(begin, 0), end - begin, part.columns);
-      for (std::int64_t row = std::max(begin, update.triangle_row.value_or(end)); row < end; ++row)
-        std::fill_n(&Elements<T>(left)(row, 0), row - *update.triangle_row, 0);
+      const std::int64_t top = update.triangle_row.value_or(end);
+      for (std::int64_t row = std::max(begin, top); row < end; ++row)
+        std::fill_n(&Elements<T>(left)(row, part.columns - (row - top)), row - top, 0);
     });
   }
 
@@ -237,14 +238,14 @@ class TriangleWorker final : public blocked::Worker {
     const Elements<T> result(at(update.result));
     const std::int64_t end = std::min(row + task_rows, update.result.rows);
     const std::int64_t columns = std::min(width_, update.result.columns - column);
-    const bool in_triangle = row >= update.triangle_row.value_or(end);
-    const bool keeps = !(update.adds && in_triangle);
-    const std::int64_t zeros = in_triangle ? row - *update.triangle_row : 0;
+    const std::int64_t top = update.triangle_row.value_or(end);
+    const bool keeps = !update.adds || row < top;
+    const std::int64_t zeros = std::max<std::int64_t>(row - top, 0);
     const auto product = [&](std::int64_t first, std::int64_t last, const Elements<T>& to, bool adds) {
       if (first == last) return;
-      arithmetic_.multiply({.a = &left(first, zeros),
+      arithmetic_.multiply({.a = &left(first, 0),
                             .a_stride = left.row_stride,
-                            .b = panel + zeros * width_,
+                            .b = panel,
                             .out = to.data,
                             .out_stride = to.row_stride,
                             .rows = last - first,

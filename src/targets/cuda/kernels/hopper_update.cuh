@@ -62,7 +62,7 @@ class HopperUpdate {
     Ring<stages> ring;
     INGOT_NO_UNROLL
     for (int i = 0; i < tile.stages; ++i, ring.advance()) {
-      const int k = (tile.first_stage + i) * (row_bytes / 2);
+      const int k = i * (row_bytes / 2);
       const Barrier arrived = full()[ring.stage];
       empty()[ring.stage].wait(ring.parity ^ 1);
       arrived.arrive_expecting(2 * operand_bytes);

@@ -61,12 +61,12 @@ INGOT_DEVICE void pack_plainly(const UpdateOperands<T>& operands, T* packed) {
   const i64 row = static_cast<i64>(block_id() % tiles - (is_left ? 0 : left_tiles)) * move_side;
   const int column = block_id(1) * move_side;
   const MatrixPart<T> source = (is_left ? operands.left : operands.right).from(batch, row, column);
-  const i64 zeros = is_left ? row - operands.triangle_row - column : -move_side;
+  const i64 reach = is_left ? source.columns + operands.triangle_row - row : 2 * move_side;
   wait_for_earlier_kernels();
 
   T* const tile = reinterpret_cast<T*>(shared_memory());
   source.template fetch<move_side, move_side, move_threads, move_pitch>(
-      tile, [&](int i, int j) { return j - i >= zeros; });
+      tile, [&](int i, int j) { return i + j < reach; });
   finish_fetches();
   const i64 first =
       batch * (operands.left.rows + operands.right.rows) + (is_left ? 0 : operands.left.rows) + row;
@@ -81,7 +81,7 @@ INGOT_DEVICE void pack_plainly(const UpdateOperands<T>& operands, T* packed) {
 /// power of two brings each row's largest element to the top of float16's range. `measures` gets two numbers
 /// for each row: that power's reciprocal, and the sum of the scaled row's squares.
 ///
-/// A wave takes a row, whose elements must be adjacent.
+/// A wave takes a row, whose elements must be adjacent, in one order in both operands.
 INGOT_DEVICE void pack_split(const UpdateOperands<float>& operands, f16* packed, float* measures) {
   constexpr int run = 4;
   allow_later_kernels();
@@ -92,10 +92,11 @@ INGOT_DEVICE void pack_split(const UpdateOperands<float>& operands, f16* packed,
   const bool is_left = row < operands.left.rows;
   const float* const source = is_left ? operands.left.from(batch, row, 0).data
                                       : operands.right.from(batch, row - operands.left.rows, 0).data;
-  const int begin = is_left ? static_cast<int>(larger<i64>(row - operands.triangle_row, 0)) : 0;
-  const int end = static_cast<int>(operands.left.columns);
+  const int end =
+      static_cast<int>(operands.left.columns - (is_left ? larger<i64>(row - operands.triangle_row, 0) : 0));
+  const int stride = static_cast<int>(operands.left.column_stride);
   const int depth = static_cast<int>(operands.depth);
-  const auto element = [&](int k) { return k >= begin && k < end ? source[k] : 0.0F; };
+  const auto element = [&](int k) { return k < end ? source[k * stride] : 0.0F; };
   wait_for_earlier_kernels();
   if (batch >= operands.batches) return;
 

@@ -42,6 +42,14 @@ class PanelSubstitution {
     if (writes_triangle && thread_id() == threads - 1)
       earlier_readers = atomic_add(problem.readers + batch, 1);
 
+    if constexpr (!factors) {
+      if (thread_id() < side) {
+        T& diagonal = line(triangle_line + thread_id())[thread_id()];
+        diagonal = job == PanelJob::solve_unit ? 1 : 1 / diagonal;
+      }
+      sync_block();
+    }
+
     int failure = 0;
     INGOT_NO_UNROLL
     for (int first = 0; first < size; first += step) {
@@ -94,14 +102,14 @@ class PanelSubstitution {
     for (int i = 0; i < step; i += width) store_vector(to + i, encode_vector<T, width>(values + i));
   }
 
-  /// Terms are summed before they are subtracted, so that a large element is rounded only once.
-  static INGOT_DEVICE T less_products(T value, const T* a, const T* b, int count) {
+  /// Terms are summed in runs, and all before they are subtracted, so that large numbers are seldom rounded.
+  static INGOT_DEVICE T dot(const T* a, const T* b, int count) {
     T sum = 0;
     INGOT_UNROLL
     for (int k = 0; k < step; ++k) {
       if (k < count) sum += a[k] * b[k];
     }
-    return value - sum;
+    return sum;
   }
 
   /// What is left of this thread's elements from column `first`, once the columns before are applied.
@@ -115,8 +123,7 @@ class PanelSubstitution {
       for (int c = 0; c < step; ++c) {
         T other[step];
         load_step(line(triangle_line + first + c) + k, other);
-        INGOT_UNROLL
-        for (int i = 0; i < step; ++i) sums[c] += own[i] * other[i];
+        sums[c] += dot(own, other, step);
       }
     }
     load_step(line(thread_id()) + first, x);
@@ -145,30 +152,39 @@ class PanelSubstitution {
         load_step(factors ? exchange + i * step : line(triangle_line + first + i) + first, corner[i]);
       INGOT_UNROLL
       for (int c = 0; c < step; ++c) {
-        T diagonal = job == PanelJob::solve_unit ? 1 : corner[c][c];
+        // A triangle that is given has had its diagonal inverted.
+        T diagonal = corner[c][c];
+        T reciprocal = diagonal;
         if constexpr (factors) {
-          const T pivot = less_products(diagonal, corner[c], corner[c], c);
+          const T pivot = diagonal - dot(corner[c], corner[c], c);
           const bool is_sound = pivot > 0 && pivot < infinity;
           if (!is_sound && failure == 0) failure = first + c + 1;
-          const T root = square_root(is_sound ? pivot : 1);
+          const T root = square_root(is_sound ? pivot : 1, reciprocal);
           diagonal = is_sound ? root : pivot;
         }
-        const T reciprocal = 1 / diagonal;
         INGOT_UNROLL
         for (int i = c + 1; i < (factors ? step : 0); ++i)
-          corner[i][c] = less_products(corner[i][c], corner[i], corner[c], c) * reciprocal;
-        x[c] = factors && corner_row == c ? diagonal : less_products(x[c], x, corner[c], c) * reciprocal;
+          corner[i][c] = (corner[i][c] - dot(corner[i], corner[c], c)) * reciprocal;
+        x[c] = factors && corner_row == c ? diagonal : (x[c] - dot(x, corner[c], c)) * reciprocal;
       }
       store_step(line(thread_id()) + first, x);
     }
     if constexpr (factors) sync_block();
   }
 
-  static INGOT_DEVICE T square_root(T x) {
+  /// Each pivot waits for the one before. In float32, one step of Newton's method from the chip's estimate
+  /// rounds as well as the library does, in a third of the time.
+  static INGOT_DEVICE T square_root(T x, T& reciprocal) {
     if constexpr (is_same<T, float>) {
-      return sqrtf(x);
+      const float estimate = reciprocal_root(x);
+      const float rough = x * estimate;
+      const float root = fmaf(fmaf(-rough, rough, x), estimate / 2, rough);
+      reciprocal = fmaf(fmaf(-root, estimate, 1.0F), estimate, estimate);
+      return root;
     } else {
-      return sqrt(x);
+      const T root = sqrt(x);
+      reciprocal = 1 / root;
+      return root;
     }
   }
 };

@@ -10,8 +10,7 @@ struct UpdateTile {
   /// Among the packed rows of all the batch.
   i64 left_row;
   i64 right_row;
-  /// The stages of depth that are not all zeros. There are none for a tile with no results.
-  int first_stage;
+  /// The stages, of 128 bytes of depth, that are not all zeros. There are none for a tile with no results.
   int stages;
 };
 
@@ -19,8 +18,8 @@ template <class T>
 struct UpdateProblem {
   MatrixPart<T> result;
   i64 triangle_row;
-  /// Of 128 bytes, in a packed row.
-  int stages;
+  /// Before it is padded to whole stages.
+  int depth;
   /// Columns of tiles that run together, so that both operands stay in the cache.
   int band;
   bool is_symmetric;
@@ -28,6 +27,8 @@ struct UpdateProblem {
   const void* packed;
   /// For split operands: see `pack_split`.
   const float* measures;
+
+  static INGOT_DEVICE int stages_of(int terms) { return (terms * static_cast<int>(sizeof(T)) + 127) / 128; }
 
   /// The grid is (batches * tiles of rows * band, bands).
   template <int side>
@@ -37,15 +38,14 @@ struct UpdateProblem {
     const i64 row = static_cast<i64>(block_id() / band % row_tiles) * side;
     const i64 column = (static_cast<i64>(block_id(1)) * band + block_id() % band) * side;
     const i64 top = batch * (is_symmetric ? result.rows : result.rows + result.columns);
-    const int zeros = static_cast<int>(larger<i64>(row - triangle_row, 0) * sizeof(T) / 128);
+    const int zeros = static_cast<int>(larger<i64>(row - triangle_row, 0));
     const bool exists = column < result.columns && (!is_symmetric || column <= row);
     return {batch,
             row,
             column,
             top + row,
             top + (is_symmetric ? 0 : result.rows) + column,
-            zeros,
-            exists ? stages - zeros : 0};
+            exists ? stages_of(depth - zeros) : 0};
   }
 };
 

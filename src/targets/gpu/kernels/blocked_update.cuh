@@ -19,11 +19,10 @@ class PackedUpdate {
     wait_for_earlier_kernels();
     if (tile.stages == 0) return;
 
-    const i64 depth = problem.stages * Tile::depth;
+    const i64 depth = problem.stages_of(problem.depth) * Tile::depth;
     const Packed packed = {static_cast<const Operand*>(problem.packed), depth, 1};
     const auto loader = [&](i64 first, i64 count) {
-      return Loader(packed, {first, static_cast<int>(smaller<i64>(count, side)),
-                             tile.first_stage * Tile::depth, depth});
+      return Loader(packed, {first, static_cast<int>(smaller<i64>(count, side)), 0, depth});
     };
     Loader left = loader(tile.left_row, problem.result.rows - tile.row);
     Loader right = loader(tile.right_row, problem.result.columns - tile.column);

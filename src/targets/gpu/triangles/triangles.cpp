@@ -101,6 +101,7 @@ class LaunchWriter final : private blocked::Worker {
         text("PanelSubstitution<{}, {}, PanelJob::{}>::run({{{}}})", element(), sizes_.panel, job,
              join(members)),
         {panel_threads, panel_bytes(type_, sizes_.panel, panel.job), batch_ * blocks});
+    spread_out(std::get<Kernel>(launches_.back()));
   }
 
   void update(const blocked::Update& update) override {
@@ -117,7 +118,7 @@ class LaunchWriter final : private blocked::Worker {
     const auto problem = [&](KernelWriter& writer) {
       const std::vector<std::string> members = {part(writer, result),
                                                 writer.argument(update.triangle_row.value_or(result.rows)),
-                                                text("int({})", writer.argument(stages)),
+                                                text("int({})", writer.argument(update.left.columns)),
                                                 text("int({})", writer.argument(band)),
                                                 flag(writer, update.is_symmetric),
                                                 flag(writer, update.adds),
@@ -132,6 +133,7 @@ class LaunchWriter final : private blocked::Worker {
     const PackedUpdate packed_update = {packed, vector_width(step_.outputs[0], 2, 2), problem, grid};
     launches_.emplace_back(is_split ? split_->write(packed_update)
                                     : write_update(request_, type_, packed_update));
+    spread_out(std::get<Kernel>(launches_.back()));
   }
 
   void pack(const blocked::Update& update, const View& packed, std::int64_t depth) {
@@ -150,6 +152,17 @@ class LaunchWriter final : private blocked::Worker {
           text("pack_split({}, {})", arguments, writer.pointer(measures_)),
           {move_threads, 0, ceil_div(packed.shape[0], move_threads / request_.chip.wave_size)});
     }
+  }
+
+  /// A kernel that starts early would crowd its blocks on the few processors that are free by then. Asking
+  /// for more shared memory keeps each processor to its share.
+  void spread_out(Kernel& kernel) const {
+    const Chip& chip = request_.chip;
+    if (!chip.dependent_launch || !batch_.is_constant()) return;
+    const Grid grid = kernel.grid(request_.schedule.symbols->samples());
+    const std::int64_t share = divide_up(grid[0] * grid[1], chip.processors);
+    kernel.shared_bytes =
+        std::max(kernel.shared_bytes, static_cast<int>(chip.shared_bytes_per_processor / (share + 1)));
   }
 
   struct Extent {
@@ -216,7 +229,7 @@ std::vector<Candidate> split_candidates(const StepRequest& request, const SplitK
     return {};
   }
   // Its large tiles leave most of the chip idle on a small matrix.
-  constexpr double idle_microseconds = 100;
+  constexpr double idle_microseconds = 15;
   constexpr int products = 3;
   const double rate = request.chip.flops_per_second * kernel.efficiency / products;
   return {{kernel.name, kernel.family, idle_microseconds + microseconds_at(request, rate),
