@@ -186,6 +186,12 @@ bool is_expressible(const Step& step) {
   if (conv != nullptr ? conv->transposed || conv->window.size() > 3
                       : matmul == nullptr || step.inputs[1].rank() != 2)
     return false;
+  // Its generated code holds offsets in bytes in 32 bits.
+  const auto is_small = [](const Shape& shape) {
+    return decide_less(product(shape) * sizeof(float), INT32_MAX);
+  };
+  if (!is_small(step.inputs[0].shape) || !is_small(step.inputs[1].shape) || !is_small(step.fused.shape))
+    return false;
   const DType right = step.inputs[1].dtype;
   if (right == DType::i8) return (conv != nullptr ? conv->result : matmul->result) == DType::i32;
   return right == DType::f32 || right == DType::f16 || right == DType::bf16;

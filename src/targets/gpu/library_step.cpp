@@ -1,6 +1,9 @@
+#include "targets/gpu/library_step.h"
+
+#include <algorithm>
 #include <numeric>
 
-#include "targets/gpu/library_step.h"
+#include "targets/gpu/kernel_writer.h"
 
 namespace ingot::gpu {
 namespace {
@@ -145,6 +148,11 @@ std::vector<Launch> LibraryStep::finish(
   launches.emplace_back(std::move(call));
   launches.insert(launches.end(), after_.begin(), after_.end());
   return launches;
+}
+
+bool suits_a_library(const Step& step) {
+  const auto fits = [](const View* view) { return fits_32_bits(*view); };
+  return std::ranges::all_of(reads_of(step), fits) && std::ranges::all_of(writes_of(step), fits);
 }
 
 }  // namespace ingot::gpu

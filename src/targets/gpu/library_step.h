@@ -55,4 +55,8 @@ class LibraryStep {
 /// row.
 int alignment_of(const View& view);
 
+/// Whether 32 bits hold the count of elements of each of the step's views, and the offsets that it reaches.
+/// Libraries take 64-bit sizes, but some of their kernels do not.
+bool suits_a_library(const Step& step);
+
 }  // namespace ingot::gpu
