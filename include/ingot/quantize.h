@@ -27,7 +27,10 @@ struct Quantization {
   /// harm.
   bool attention = false;
   /// Leaves out all that improves accuracy: every tensor, weights too, gets one scale from its largest value.
+  /// In int4, each weight gets the nearest level of its group's whole range.
   bool plain = false;
+  /// For int4: how many of an output channel's weights share a scale and a zero point.
+  std::int64_t group_size = 128;
   /// Called between steps with the stage and the number of its steps that are done.
   std::function<void(std::string_view stage, std::int64_t done)> progress;
 };
@@ -36,7 +39,7 @@ struct Quantization {
 struct LayerReport {
   std::string name;
   std::string op_type;
-  /// "int8", "fp8", "fp16", "fp32" or, for a layer that was not quantized, "float".
+  /// "int4", "int8", "fp8", "fp16", "fp32" or, for a layer that was not quantized, "float".
   std::string precision;
   /// Why the layer is not in the precision that was asked for. Empty if it is.
   std::string reason;
@@ -45,12 +48,12 @@ struct LayerReport {
   /// One for each quantized activation that it reads.
   std::vector<float> input_scales;
   std::vector<int> input_zero_points;
-  /// One for each output channel.
+  /// In 8 bits, one for each output channel.
   std::vector<float> weight_scales;
 };
 
 struct Quantized {
-  /// For int8 and fp8, with QuantizeLinear and DequantizeLinear nodes.
+  /// For int8 and fp8, with QuantizeLinear and DequantizeLinear nodes; for int4, with MatMulNBits.
   Model model;
   std::vector<LayerReport> report;
   /// What to compile `model` with: the caller's patterns and, in fp16, the nodes that must stay in fp32.
@@ -59,8 +62,8 @@ struct Quantized {
   std::optional<double> error;
 };
 
-/// Calibrates for `options.precision`, which is int8, fp8 or fp16, running the samples on `options.target`.
-/// `compile` does this itself when `options.quantization` has samples.
+/// Calibrates for `options.precision`, which is int4, int8, fp8 or fp16, running the samples on
+/// `options.target`. `compile` does this itself when `options.quantization` has samples.
 Quantized quantize(Model model, const Options& options);
 
 /// Weights past protobuf's limit of 2 GB go to a second file, named as `file` with ".data" added.

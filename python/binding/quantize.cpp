@@ -56,6 +56,8 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
   }
   settings->attention = is_set("attention") && nb::bool_(given("attention"));
   settings->plain = is_set("plain") && nb::bool_(given("plain"));
+  if (is_set("group_size") && !nb::try_cast(given("group_size"), settings->group_size))
+    fail<OptionError>("group_size is {}, but must be an integer", nb::repr(given("group_size")).c_str());
   if (is_set("progress")) {
     // Running Python code also lets it raise KeyboardInterrupt.
     settings->progress = [progress = given("progress")](std::string_view stage, std::int64_t done) {

@@ -35,7 +35,13 @@ def read_onnx(source: Source, data_folder: Path = "") -> Model:
     if isinstance(source, bytes | bytearray | memoryview):
         return _core.parse_onnx(source, data_folder)
     if isinstance(source, ModelProto):
-        return _core.parse_onnx(source.SerializeToString(), data_folder)
+        try:
+            contents = source.SerializeToString()
+        except Exception as error:  # Each of protobuf's implementations has its own type.
+            raise ModelError(
+                f"the model cannot be serialized ({error}); past 2 GB, save it with external data and pass the path"
+            ) from error
+        return _core.parse_onnx(contents, data_folder)
     raise ModelError(
         f"the model is of type {type(source).__name__}, "
         "but must be a path, bytes, an onnx.ModelProto or an ingot.Model"
@@ -79,11 +85,11 @@ def compile(
         target: "auto", "ref", "cpu", "cuda" or "hip"; with a chip, as in "hip:gfx942", no device is needed.
         device: Which GPU.
         threads: For CPU work; by default, one for each processor.
-        precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8".
+        precision: "fp32", "tf32", "fp16", "bf16", "int8", "fp8" or "int4".
         keep_float: Shell patterns for the names of nodes that keep their precision.
         io_types: New types for inputs and outputs, such as {"x": "float16"}.
         outputs: Values of the model to return instead of its own outputs.
-        calibration: Samples for int8 and fp8, or to find what overflows in fp16; see `quantize`. A model
+        calibration: Samples for 4 and 8 bits, or to find what overflows in fp16; see `quantize`. A model
             that is already quantized needs none.
         max_error: The most harmful layers keep their precision until the samples are within this.
         metric: `metric(reference, actual)` measures that error; by default, the relative error.

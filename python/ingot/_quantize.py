@@ -1,4 +1,4 @@
-"""Turning a model into one that computes in 8 or 16 bits."""
+"""Turning a model into one that computes in 4, 8 or 16 bits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Quantized:
     """Compile it with `ingot.compile(result.model, precision=..., keep_float=result.keep_float)`."""
 
     model: Model
-    """For int8 and fp8, with QuantizeLinear and DequantizeLinear nodes."""
+    """For int8 and fp8, with QuantizeLinear and DequantizeLinear nodes; for int4, with MatMulNBits."""
     report: list[LayerReport]
     keep_float: list[str]
     """The caller's patterns and, in fp16, the nodes that must stay in fp32."""
@@ -41,11 +41,13 @@ def quantize(
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     attention: bool = False,
     plain: bool = False,
+    group_size: int = 128,
+    memory_limit: int | None = None,
 ) -> Quantized:
     """Calibrates a model, which is left as it was, and returns a new one.
 
     Args:
-        precision: "int8", "fp8" or "fp16".
+        precision: "int4", "int8", "fp8" or "fp16".
         calibration: Any iterable of {input name: array}, on the host or the device. It is read once, and a
             sample is not touched after the next has been asked for.
         target: Where the samples run.
@@ -56,6 +58,9 @@ def quantize(
         shapes: Fixes symbolic sizes while calibrating, as in `compile`.
         attention: Quantizes every attention, and not only those where fp8 is quick and does little harm.
         plain: One scale a tensor, from its largest value, and no corrections: a baseline to compare with.
+            In int4, rounding to the nearest level.
+        group_size: For int4, how many of an output channel's weights share a scale and a zero point.
+        memory_limit: For int4, the bytes of Hessians that are summed in one pass over the samples.
     """
     with Progress() as progress:
         options = {
@@ -67,6 +72,8 @@ def quantize(
             "shapes": shapes,
             "attention": attention,
             "plain": plain,
+            "group_size": group_size,
+            "memory_limit": memory_limit,
             **calibration_options(calibration, max_error, metric, progress),
         }
         return Quantized(*_core.quantize(as_model(model), options))

@@ -26,12 +26,12 @@ Rules joined(std::initializer_list<Rules> families) {
   return rules;
 }
 
-/// The type of the float work that 8 bits do not cover.
+/// The type of the float work that 4 or 8 bits do not cover.
 DType narrow_type_for(Precision precision, const OptimizeGoals& goals) {
   switch (precision) {
-    case Precision::fp16:
-    case Precision::int4: return DType::f16;
+    case Precision::fp16: return DType::f16;
     case Precision::bf16: return DType::bf16;
+    case Precision::int4:
     case Precision::int8:
     case Precision::fp8: return goals.beside_eight_bits;
     default: return DType::f32;

@@ -154,32 +154,10 @@ void accumulate(Statistics& statistics, const Probe& probe, const Readings& read
   ++statistics.samples;
 }
 
-Inputs copy_to_host(Inputs sample) {
-  const auto detach = [](Tensor& tensor) {
-    const Tensor own = Tensor::empty(tensor.dtype(), tensor.shape());
-    copy(tensor, own);
-    tensor = own;
-  };
-  for (auto& entry : sample) {
-    if (auto* tensor = std::get_if<Tensor>(&entry.second)) detach(*tensor);
-    if (auto* sequence = std::get_if<std::vector<Tensor>>(&entry.second))
-      std::for_each(sequence->begin(), sequence->end(), detach);
-  }
-  return sample;
-}
-
 class Calibrator {
  public:
   Calibrator(const Model& model, const std::vector<Probe>& probes, const Job& job) : job_(job) {
-    Options options = job.options;
-    options.precision = Precision::fp32;
-    options.replay = Replay::off;
-    options.outputs.clear();
-    options.keep_float.clear();
-    options.io_types.clear();
     for (const ValueInfo& input : model.graph.inputs) {
-      if (const auto type = job.options.io_types.find(input.name); type != job.options.io_types.end())
-        options.io_types.insert(*type);
       if (!input.is_sequence && !input.is_optional && is_float(input.dtype.value_or(DType::f32)))
         inputs_.push_back({.value = input.name, .detail = Detail::moments});
     }
@@ -187,10 +165,11 @@ class Calibrator {
     ProbeModel probed(model);
     for (const Probe& probe : inputs_) probed.watch(probe);
     for (const auto& entry : result_.statistics) probed.watch(entry.first);
-    program_ = job.compile(probed.take(model.graph.outputs), options);
+    program_ = job.compile(probed.take(model.graph.outputs), probing_options(model, job));
   }
 
-  void add(const Inputs& sample, std::int64_t number) {
+  /// Returns whether the sample counts, rather than being held out.
+  bool add(const Inputs& sample, std::int64_t number) {
     const Outputs outputs = program_->run(sample);
     auto output = outputs.begin();
     const std::string culprit = check_inputs(output);
@@ -204,6 +183,7 @@ class Calibrator {
         fail<InputError>("the value '{}' is not finite, or is too large to quantize{}", probe.value, culprit);
       if (!is_kept || !is_held_out) accumulate(statistics, probe, readings);
     }
+    return !is_kept || !is_held_out;
   }
 
   Calibration take() { return std::move(result_); }
@@ -229,7 +209,36 @@ class Calibrator {
 
 }  // namespace
 
-Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job) {
+Inputs copy_to_host(Inputs sample) {
+  const auto detach = [](Tensor& tensor) {
+    const Tensor own = Tensor::empty(tensor.dtype(), tensor.shape());
+    copy(tensor, own);
+    tensor = own;
+  };
+  for (auto& entry : sample) {
+    if (auto* tensor = std::get_if<Tensor>(&entry.second)) detach(*tensor);
+    if (auto* sequence = std::get_if<std::vector<Tensor>>(&entry.second))
+      std::for_each(sequence->begin(), sequence->end(), detach);
+  }
+  return sample;
+}
+
+Options probing_options(const Model& model, const Job& job) {
+  Options options = job.options;
+  options.precision = Precision::fp32;
+  options.replay = Replay::off;
+  options.outputs.clear();
+  options.keep_float.clear();
+  options.io_types.clear();
+  for (const ValueInfo& input : model.graph.inputs) {
+    if (const auto type = job.options.io_types.find(input.name); type != job.options.io_types.end())
+      options.io_types.insert(*type);
+  }
+  return options;
+}
+
+Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job,
+                      const std::function<void(const Inputs&)>& observe) {
   Calibrator calibrator(model, probes, job);
   for (std::int64_t number = 0;; ++number) {
     job.report_progress("calibrating", number);
@@ -237,7 +246,7 @@ Calibration calibrate(const Model& model, const std::vector<Probe>& probes, cons
       const std::optional<Inputs> sample = job.settings.next_sample();
       if (!sample && number > 0) return calibrator.take();
       if (!sample) break;
-      calibrator.add(*sample, number);
+      if (calibrator.add(*sample, number) && observe) observe(*sample);
     } catch (const InputError& error) {
       fail<InputError>("calibration sample {}: {}", number, error.what());
     }

@@ -34,6 +34,14 @@ struct Calibration {
 };
 
 /// Runs each sample once. Throws an InputError that names the sample, counting from 0, and its faulty input.
-Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job);
+/// `observe` is given each sample that counts.
+Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job,
+                      const std::function<void(const Inputs&)>& observe = {});
+
+/// The options for running samples, in float32, through a copy of the model with other outputs.
+Options probing_options(const Model& model, const Job& job);
+
+/// A sample that outlives the memory that it came in.
+Inputs copy_to_host(Inputs sample);
 
 }  // namespace ingot::quant

@@ -58,6 +58,8 @@ class Editor {
   std::string integers(const std::vector<std::int64_t>& values);
   /// Returns the node's one output, which is named after `hint`.
   std::string add(const std::string& hint, std::string op_type, Names inputs, Attributes attributes = {});
+  /// For a node of another domain, or with several outputs.
+  void append(ModelNode node) { graph_.nodes.push_back(std::move(node)); }
 
  private:
   void take_names(const ModelGraph& graph);

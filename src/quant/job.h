@@ -20,6 +20,8 @@ struct Job {
   Names exposed;
   /// Whether the target that the result is for has a quicker attention in fp8.
   bool has_fp8_attention = false;
+  /// Null if samples run on the host.
+  std::shared_ptr<Device> device;
 
   void report_progress(std::string_view stage, std::int64_t done) const {
     if (settings.progress) settings.progress(stage, done);

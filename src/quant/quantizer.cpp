@@ -1,5 +1,7 @@
 #include "quant/quantizer.h"
 
+#include <bit>
+
 #include "base/check.h"
 #include "quant/folding.h"
 #include "quant/scheme.h"
@@ -17,7 +19,11 @@ bool has_eight_bits(Precision precision) {
   return precision == Precision::int8 || precision == Precision::fp8;
 }
 
-void check_budget(const Quantization& settings) {
+void check_settings(const Quantization& settings) {
+  // These are the sizes that other runtimes' MatMulNBits takes.
+  if (settings.group_size < 16 || settings.group_size > 256 ||
+      !std::has_single_bit<std::uint64_t>(settings.group_size))
+    fail<OptionError>("group_size is {}, but must be 16, 32, 64, 128 or 256", settings.group_size);
   if (settings.max_error && !(*settings.max_error >= 0))
     fail<OptionError>("max_error is {}, but must be 0 or more", *settings.max_error);
   if (settings.max_error && !settings.next_sample)
@@ -37,6 +43,7 @@ Job make_job(const Model& model, const Options& options, const runtime::OpenTarg
   // This also checks the options against the model, before any sample is consumed.
   const Program::Impl program(model, job.options, open);
   job.has_fp8_attention = program.engine.target->goals().value_or(OptimizeGoals()).fp8_attention;
+  job.device = program.engine.device;
   if (program.is_offline) {
     job.options.target = "cpu";
     job.options.device = 0;
@@ -45,6 +52,12 @@ Job make_job(const Model& model, const Options& options, const runtime::OpenTarg
   job.exposed = options.outputs;
   for (const ValueInfo& output : model.graph.outputs) job.exposed.push_back(output.name);
   return job;
+}
+
+/// Weights can be rounded to 4 bits without samples, unless the model's maker has chosen which.
+bool has_work(const Model& model, const Options& options) {
+  return settings_of(options).next_sample ||
+         (options.precision == Precision::int4 && !has_quantized_operators(model.graph));
 }
 
 /// Throws unless the model arrived quantized, or has no layer that samples would change.
@@ -70,10 +83,12 @@ std::string literal_pattern(const std::string& name) {
 }
 
 Quantized quantize(Model model, const Options& options, const runtime::OpenTarget& open) {
-  if (!has_eight_bits(options.precision) && options.precision != Precision::fp16)
-    fail<OptionError>("precision is '{}', but calibration is for int8, fp8 and fp16", options.precision);
-  check_budget(settings_of(options));
-  if (!settings_of(options).next_sample) {
+  if (!has_eight_bits(options.precision) && options.precision != Precision::fp16 &&
+      options.precision != Precision::int4)
+    fail<OptionError>("precision is '{}', but calibration is for int4, int8, fp8 and fp16",
+                      options.precision);
+  check_settings(settings_of(options));
+  if (!has_work(model, options)) {
     require_no_need_of_samples(model, options);
     return {.model = std::move(model), .keep_float = options.keep_float};
   }
@@ -82,16 +97,18 @@ Quantized quantize(Model model, const Options& options, const runtime::OpenTarge
   const bool is_half = options.precision == Precision::fp16;
   if (!is_half) fold_weights(model, job);
   const Links links(model.graph, job.exposed);
-  const auto scheme =
-      (is_half ? half_scheme : eight_bit_scheme)(model, links, find_layers(model.graph, links, job), job);
+  const auto make_scheme = is_half                             ? half_scheme
+                           : has_eight_bits(options.precision) ? eight_bit_scheme
+                                                               : four_bit_scheme;
+  const auto scheme = make_scheme(model, links, find_layers(model.graph, links, job), job);
   if (job.settings.max_error) return fit_budget(model, *scheme, job);
   const std::vector<int> all = scheme->candidates();
   return scheme->apply({all.begin(), all.end()});
 }
 
 void apply_quantization(Model& model, Options& options, const runtime::OpenTarget& open) {
-  check_budget(settings_of(options));
-  if (settings_of(options).next_sample) {
+  check_settings(settings_of(options));
+  if (has_work(model, options)) {
     Quantized result = quantize(std::move(model), options, open);
     model = std::move(result.model);
     options.keep_float = std::move(result.keep_float);

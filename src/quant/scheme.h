@@ -21,6 +21,8 @@ class Scheme {
 /// These run the samples. The arguments must outlive the scheme.
 std::unique_ptr<Scheme> eight_bit_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
                                          const Job& job);
+std::unique_ptr<Scheme> four_bit_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
+                                        const Job& job);
 std::unique_ptr<Scheme> half_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
                                     const Job& job);
 

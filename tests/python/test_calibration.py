@@ -102,7 +102,7 @@ def test_missing_samples_and_idle_options_are_errors():
         ingot.compile(convolutional(), "cpu", precision="int8")
     with pytest.raises(ingot.InputError, match="must be an iterable of samples"):
         quantize(images(1)[0])
-    with pytest.raises(ingot.OptionError, match="calibration is for int8, fp8 and fp16"):
+    with pytest.raises(ingot.OptionError, match="calibration is for int4, int8, fp8 and fp16"):
         ingot.compile(convolutional(), "cpu", calibration=images(1))
     with pytest.raises(ingot.OptionError, match="max_error is -1"):
         quantize(images(1), max_error=-1)
