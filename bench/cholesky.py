@@ -113,7 +113,7 @@ class GpuCase:
         for first in range(0, self.n, 4096):
             rows = factor[first : first + 4096]
             rows += self.torch.full_like(rows, float("nan")).triu_(first + 1)
-        inverse = linalg.cholesky_inverse(factor, out=a)
+        inverse = self.torch.from_dlpack(linalg.cholesky_inverse(factor, out=a))
         others = sum(int(rows.count_nonzero()) for rows in inverse.split(4096)) - self.n
         error = float((inverse.diagonal() / expected - 1).abs().max())
         print(f"{self.n:6} diagonal  {others} other elements are not zero; the largest error is {error:.1e}")

@@ -39,7 +39,8 @@ def read_onnx(source: Source, data_folder: Path = "") -> Model:
             contents = source.SerializeToString()
         except Exception as error:  # Each of protobuf's implementations has its own type.
             raise ModelError(
-                f"the model cannot be serialized ({error}); past 2 GB, save it with external data and pass the path"
+                f"the model cannot be serialized ({error}); "
+                "past 2 GB, save it with external data and pass the path"
             ) from error
         return _core.parse_onnx(contents, data_folder)
     raise ModelError(

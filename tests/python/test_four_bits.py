@@ -17,7 +17,7 @@ OPTICKS = Path("/usr/share/go/src/testdata/Isaac.Newton-Opticks.txt")
 
 
 def network(**replaced):
-    """Two layers that share an input, a Gemm with all its attributes, and groups that do not divide the depth."""
+    """Layers that share an input, a Gemm with attributes, and depths that no group divides."""
     text = f"""
     g (float[batch,{WIDTH}] x) => (float[batch,24] y) {{
         [up] a = MatMul (x, w0)
