@@ -1,5 +1,6 @@
 #include "api/linalg_plans.h"
 
+#include <algorithm>
 #include <list>
 #include <utility>
 
@@ -38,7 +39,7 @@ Shared& shared() {
 
 Value diagonal_of(Builder& b, Value square) {
   const int axis = square.rank() - 2;
-  const Dim order = square.dim(-1);
+  const Dim& order = square.dim(-1);
   return b.slice(lowering::merge_axes(b, square, axis, axis + 2), axis, 0, order, order.sample() + 1);
 }
 

@@ -1,5 +1,6 @@
 #include "ingot/linalg.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ir/builder.h"
