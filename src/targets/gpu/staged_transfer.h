@@ -12,6 +12,7 @@ struct Upload {
   char* destination;
 };
 
+/// The destinations must lie in one allocation, since neighbours go as one copy, which may not span two.
 void send_staged(GpuDevice& device, const std::vector<Upload>& uploads, Stream stream);
 void fetch_staged(GpuDevice& device, const char* from, char* to, std::int64_t bytes, Stream stream);
 

@@ -60,7 +60,12 @@ std::vector<Allocation> upload(GpuDevice& device, const std::vector<Tensor>& ten
     offset += round_up(tensor.bytes(), weight_alignment);
     uploads.push_back({tensor, static_cast<char*>(copies.back().get())});
   }
-  send_staged(device, uploads, OwnedStream(device.driver()));
+  const OwnedStream stream(device.driver());
+  if (isolate) {
+    for (const Upload& one : uploads) send_staged(device, {one}, stream);
+  } else {
+    send_staged(device, uploads, stream);
+  }
   return copies;
 }
 
