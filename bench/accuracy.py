@@ -49,7 +49,7 @@ def crops(name: str) -> Arrays:
     from skimage import data
 
     image = Image.fromarray(getattr(data, name)()).convert("RGB")
-    pixels = np.stack([ImageOps.fit(image, (224, 224), bleed=bleed) for bleed in (0, 0.2)])
+    pixels = np.stack([np.asarray(ImageOps.fit(image, (224, 224), bleed=bleed)) for bleed in (0, 0.2)])
     normalised = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return {"image": np.ascontiguousarray(normalised.transpose(0, 3, 1, 2), np.float32)}
 
