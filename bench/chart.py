@@ -26,7 +26,9 @@ def bar(y: float, share: float, colour: str, caption: str) -> str:
 
 def chart(results: list[Result]) -> str:
     """A pair of bars for each result that has a peer's time. The longer of each pair has the full width."""
-    rows = [result for result in results if "ms" in result and "ms" in result["peers"].get(result["peer"], {})]
+    rows = [
+        result for result in results if "ms" in result and "ms" in result["peers"].get(result["peer"], {})
+    ]
     if not rows:
         sys.exit("chart.py: no result has both Ingot's time and its peer's")
     width, height = LABEL_WIDTH + BAR_WIDTH + 150, TOP + ROW_HEIGHT * len(rows)
