@@ -78,8 +78,12 @@ std::optional<FusedAttention> as_fused_attention(const ModelGraph& graph, const 
   }
   const std::set<const ModelNode*> feeders = feeders_of(graph, links, attention.operands);
   attention.sources = attention.operands;
-  for (Edge& edge : attention.sources) {
-    while (feeders.contains(links.producer(edge.value()))) edge = {links.producer(edge.value()), 0};
+  for (int i = 0; i < 3; ++i) {
+    Edge& edge = attention.sources[i];
+    while (feeders.contains(links.producer(edge.value()))) {
+      edge = {links.producer(edge.value()), 0};
+      attention.gains[i] *= std::abs(factor_of(graph, *edge.reader).value_or(1));
+    }
     if (graph.initializers.contains(edge.value())) return std::nullopt;
   }
   return attention;

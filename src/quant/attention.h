@@ -23,6 +23,8 @@ struct FusedAttention {
   std::array<Edge, 3> operands;
   /// Where to round them: as early as only movement lies between, so that what makes them stores 8 bits.
   std::array<Edge, 3> sources;
+  /// What each is multiplied by between the two.
+  std::array<double, 3> gains = {1, 1, 1};
   /// What the scores are multiplied by. Absent for one over the root of the head size.
   std::optional<double> scale;
 

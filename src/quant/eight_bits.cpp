@@ -15,14 +15,17 @@ using Kind = Layer::Kind;
 /// Unless it is asked for, attention is in fp8 only where that saves time and changes its weights little.
 constexpr std::int64_t fewest_fp8_keys = 1024;
 constexpr double largest_score_error = 0.1;
+/// An operand has the scale of the tensor that it is cut from. Past this ratio it nears fp8's subnormals.
+constexpr double widest_spread = 4096;
 
-/// The activations that a layer reads. For an attention, those that it rounds, and then its queries and keys.
+/// The activations that a layer reads. For an attention, those that it rounds, and then its operands.
 std::vector<Probe> probes_of(const Layer& layer) {
   const Names& inputs = layer.node->inputs;
   if (layer.attention) {
     std::vector<Probe> probes;
     for (const Edge& source : layer.attention->sources) probes.push_back({source.value()});
-    for (const int i : {0, 1}) probes.push_back({.value = inputs[i], .detail = Probe::Detail::moments});
+    for (const Edge& operand : layer.attention->operands)
+      probes.push_back({.value = operand.value(), .detail = Probe::Detail::moments});
     return probes;
   }
   if (layer.kind == Kind::product) return {{inputs[0]}, {inputs[1]}};
@@ -183,6 +186,12 @@ class EightBits final : public Scheme {
   std::string attention_exemption(const Layer& layer) const {
     const Extents& keys = input_of(layer, 4).shape;
     if (keys.size() < 2 || input_of(layer, 3).shape.size() < 2) return "its queries or keys are not matrices";
+    for (int i = 0; i < 3; ++i) {
+      const Statistics::Channel& source = input_of(layer, i).channels[0];
+      const double largest = std::max(source.high, -source.low) * layer.attention->gains[i];
+      if (largest > widest_spread * std::sqrt(input_of(layer, 3 + i).mean_square(0)))
+        return "an operand is too small beside the tensor that it is cut from";
+    }
     if (job_.settings.attention) return "";
     if (layer.attention->key_count(keys) < fewest_fp8_keys) return "it has too few keys to gain";
     return score_error(layer) <= largest_score_error ? "" : "its scores are too large for fp8";

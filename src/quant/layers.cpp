@@ -88,6 +88,9 @@ std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, cons
       producer = links.producer(input_of(*producer, 0));
     return producer != nullptr && producer->op_type == "DequantizeLinear";
   };
+  const auto is_kept = [&](const ModelNode* node) {
+    return opt::matches_any(job.options.keep_float, std::make_shared<const std::string>(label_of(*node)));
+  };
   const bool fuses =
       job.options.precision == Precision::fp8 && (job.settings.attention || job.has_fp8_attention);
   std::set<const ModelNode*> second_products;
@@ -104,7 +107,7 @@ std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, cons
     } else {
       layer.exemption = classify(layer, graph);
     }
-    if (opt::matches_any(job.options.keep_float, std::make_shared<const std::string>(label_of(node)))) {
+    if (is_kept(&node) || (fused && std::ranges::any_of(path, is_kept))) {
       layer.exemption = "keep_float names it";
     } else if (is_dequantized(fused ? fused->sources[1].value() : node.inputs[1])) {
       layer.exemption = "it arrived quantized";

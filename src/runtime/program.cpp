@@ -111,9 +111,10 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   Outputs results;
   try {
     results = delivery.deliver(buckets.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
-  } catch (const Error&) {
-    // What it has queued must neither outlive the call nor leave a fault for the next one.
-    if (waits) queue.wait();
+  } catch (const Error& error) {
+    // What it has queued must neither outlive the call nor leave a fault for the next one. An InputError may
+    // be the first of an earlier request's faults.
+    if (waits || dynamic_cast<const InputError*>(&error) != nullptr) queue.wait();
     throw;
   }
   if (waits) queue.wait();

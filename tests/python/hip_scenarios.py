@@ -119,6 +119,13 @@ def launches_singly_if_a_graph_is_refused():
             program = compile_layer(replay="all")
             run_layer(program)
         assert program.stats()["replays"] == 0
+    program = compile_layer(replay="all")
+    inputs = [ingot.to_device(layer_input(), "hip") for _ in range(3)]
+    program.run({"x": inputs[0]})
+    with failing("hipGraphExecKernelNodeSetParams", 801):
+        for moved in inputs[1:]:
+            assert_layer_output(program.run({"x": moved})["y"].to_host(), layer_input())
+    assert program.stats()["replays"] == 1
 
 
 def uses_a_loaded_runtime(library):

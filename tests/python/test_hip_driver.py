@@ -45,7 +45,7 @@ def test_the_driver():
         "reports_each_error_and_recovers",
     ):
         assert scenario(name) == ""
-    assert scenario("launches_singly_if_a_graph_is_refused").count("hipError801") == 3
+    assert scenario("launches_singly_if_a_graph_is_refused").count("hipError801") == 4
     assert scenario("uses_a_loaded_runtime", RUNTIME, ROCM_PATH="/nowhere") == ""
 
 

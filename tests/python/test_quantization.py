@@ -241,6 +241,19 @@ def test_attention_in_fp8_passes_only_codes_between_steps(fused_operator, tmp_pa
     assert "attention float8" in choices[2] and "hopper" in choices[2]
 
 
+def test_keep_float_spares_an_attention_by_its_second_product():
+    result = quantize(transformer(), sequences(1), "fp8", attention=True, keep_float=["mixing"])
+    assert by_name(result)["scores"].reason == "keep_float names it"
+
+
+def test_attention_stays_in_float_if_its_values_would_vanish_beside_its_queries():
+    gains = np.repeat(np.float32([1, 1, 1e-5]), 64)
+    model, inputs = packed_attention(False, gains), {"x": normal(1, 1, 50, 64)}
+    result = quantize(model, [inputs], "fp8", attention=True)
+    assert "too small" in by_name(result)["scores"].reason
+    assert error_of(result, model, inputs, "fp8") < ERROR_LIMITS["fp8"]
+
+
 def test_keys_that_the_model_returns_are_not_rounded_for_attention():
     model = packed_attention(False, also_returned=", float[1,2,tokens,32] k")
     inputs = {"x": normal(1, 1, 50, 64)}

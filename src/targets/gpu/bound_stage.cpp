@@ -145,6 +145,7 @@ void BoundStage::run(const Call& call) {
   follow_ports(call);
   if (runs_until_recording_ >= 0 && runs_until_recording_-- == 0) try_recording(call);
   if (!isolated_scratch_.empty()) poison_scratch(call.stream);
+  if (recording_) patch_recording();
   if (recording_) {
     replay(call.stream);
   } else {
@@ -166,10 +167,22 @@ void BoundStage::run_eagerly(Stream stream) {
   stage_.session->counters.launches += std::ssize(launches_);
 }
 
+void BoundStage::patch_recording() {
+  try {
+    for (const int launch : changed_) recording_->update(launch, launches_[launch].kernel_start());
+  } catch (const DeviceError& error) {
+    drop_recording(error.what());
+  }
+  changed_.clear();
+}
+
+void BoundStage::drop_recording(const std::string& cause) {
+  recording_.reset();
+  log_at(LogLevel::warning, "a plan's replay has failed, so its kernels are launched one by one: {}", cause);
+}
+
 void BoundStage::replay(Stream stream) {
   const NamedRange range(stage_.driver(), "ingot replay");
-  for (const int launch : changed_) recording_->update(launch, launches_[launch].kernel_start());
-  changed_.clear();
   recording_->launch(stream);
   ++stage_.session->counters.replays;
 }
@@ -191,10 +204,7 @@ void BoundStage::try_recording(const Call& call) {
   } catch (const DeviceError& error) {
     failure = error.what();
   }
-  if (failure.empty()) return;
-  recording_.reset();
-  log_at(LogLevel::warning, "a plan's replay has failed, so its kernels are launched one by one: {}",
-         failure);
+  if (!failure.empty()) drop_recording(failure);
 }
 
 void BoundStage::record() {

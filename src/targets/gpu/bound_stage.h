@@ -66,6 +66,8 @@ class BoundStage {
   void note_change(int launch);
   void record();
   void try_recording(const Call& call);
+  void patch_recording();
+  void drop_recording(const std::string& cause);
   void run_eagerly(Stream stream);
   void replay(Stream stream);
   void poison_scratch(Stream stream);

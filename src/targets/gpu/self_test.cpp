@@ -174,7 +174,7 @@ std::vector<Check> run_self_test(const std::shared_ptr<GpuDevice>& device, Cover
   try {
     return test.run(device);
   } catch (const InternalError& error) {
-    return {{"building the kernels", error.what()}};
+    return {{building_check, error.what()}};
   }
 }
 

@@ -10,6 +10,9 @@ struct Check {
   std::string failure;
 };
 
+/// The name of the only check, if the kernels could not be built.
+constexpr const char* building_check = "building the kernels";
+
 enum class Coverage : std::uint8_t {
   /// A small product for each type of matrix instruction, and attention.
   instructions,

@@ -48,7 +48,8 @@ std::shared_ptr<gpu::GpuDevice> open_tested(int ordinal) {
           "{} fails Ingot's self-test even with plain kernels ({}); `ingot doctor` prints a report", name,
           plain);
     }
-    gpu::write_cache("self-tests", key, failure);
+    // A compiler that was interrupted says nothing of the chip.
+    if (!failure.starts_with(gpu::building_check)) gpu::write_cache("self-tests", key, failure);
   }
   if (!failure.empty()) {
     log_at(
