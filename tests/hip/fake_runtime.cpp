@@ -6,6 +6,7 @@
 // failures.h.
 #include <elf.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <set>

@@ -4,13 +4,14 @@ import pytest
 
 import ingot
 
-TARGETS = ("ref", "cpu", "sim", "cuda")
+USUAL_TARGETS = ("ref", "cpu", "sim", "cuda")
+TARGETS = (*USUAL_TARGETS, "hip")
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption(
-        "--targets", default=",".join(TARGETS), help="the targets to test on (default: %(default)s)"
+        "--targets", default=",".join(USUAL_TARGETS), help="the targets to test on (default: %(default)s)"
     )
 
 

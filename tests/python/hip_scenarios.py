@@ -63,6 +63,23 @@ def takes_tensors_of_another_device_by_dlpack():
         compile_layer(device=2)
 
 
+def tells_raw_addresses_apart():
+    def wrapped(address):
+        return ingot._core.wrap_address(address, "uint8", 16, "hip")
+
+    host = np.zeros(16, "uint8")
+    assert wrapped(host.ctypes.data).device == "cpu"
+    address = ctypes.c_void_p()
+    runtime().hipMalloc(ctypes.byref(address), ctypes.c_size_t(16))
+    assert wrapped(address.value).device == "hip:0"
+    with failing("hipPointerGetAttributes", 1):
+        assert wrapped(host.ctypes.data).device == "cpu"
+    runtime().hipSetDevice(1)
+    runtime().hipMalloc(ctypes.byref(address), ctypes.c_size_t(16))
+    with pytest.raises(ingot.InputError, match="on GPU 1, but GPU 0 is in use"):
+        wrapped(address.value)
+
+
 def replays_on_moving_buffers():
     model = parse_model(
         "g (float[4,24] x) => (float[4,24] y) { s = Softmax <axis = 0> (x)  y = Softmax (s) }"

@@ -41,6 +41,7 @@ def test_the_driver():
     for name in (
         "runs_eagerly_by_default",
         "takes_tensors_of_another_device_by_dlpack",
+        "tells_raw_addresses_apart",
         "replays_on_moving_buffers",
         "reports_each_error_and_recovers",
     ):

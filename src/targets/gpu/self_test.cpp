@@ -1,5 +1,6 @@
 #include "targets/gpu/self_test.h"
 
+#include <algorithm>
 #include <random>
 
 #include "base/check.h"

@@ -1,5 +1,7 @@
 #include "targets/hip/hip_toolchain.h"
 
+#include <algorithm>
+
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"

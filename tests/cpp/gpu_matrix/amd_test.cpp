@@ -1,11 +1,19 @@
 // AMD's matrix instructions, as the simulator models them. INGOT_TEST_TARGETS=sim:gfx942 runs every other
 // test on one of these chips too.
+#include <set>
+
 #include "gpu_matrix/cases.h"
+#include "ingot/error.h"
+#include "support/tensors.h"
 #include "targets/gpu/kernel_writer.h"
 #include "targets/gpu/self_test.h"
+#include "targets/hip/hip_driver.h"
 
 namespace ingot::testing {
 namespace {
+
+constexpr const char* why_skipped = "slow: set INGOT_TEST_SLOW to run it";
+bool is_slow() { return std::getenv("INGOT_TEST_SLOW") != nullptr; }
 
 class OnAmd : public ::testing::TestWithParam<const char*> {
  protected:
@@ -21,14 +29,32 @@ class OnAmd : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(OnAmd, EveryInstructionAgreesWithRefInWideKernels) {
+  const std::set<std::string> in_every_run = {"sim:gfx942", "sim:gfx950", "sim:gfx1102"};
+  if (!is_slow() && !in_every_run.contains(GetParam())) GTEST_SKIP() << why_skipped;
   gpu::force_wide_indices = true;
   expect_self_test_passes(gpu::Coverage::instructions);
   gpu::force_wide_indices = false;
 }
 
 TEST_P(OnAmd, TheWholeSelfTestPasses) {
-  if (std::getenv("INGOT_TEST_SLOW") == nullptr) GTEST_SKIP() << "slow: set INGOT_TEST_SLOW to run it";
+  if (!is_slow()) GTEST_SKIP() << why_skipped;
   expect_self_test_passes(gpu::Coverage::everything);
+}
+
+TEST_P(OnAmd, ACholeskyInverseOnTheMatrixUnitAgreesWithRef) {
+  if (!is_slow()) GTEST_SKIP() << why_skipped;
+  constexpr std::int64_t order = 270;
+  const Tensor matrix = random_tensor(DType::f32, {order, order}, 0);
+  for (std::int64_t i = 0; i < order; ++i) matrix.data_as<float>()[i * (order + 1)] = 60;
+  Case c(0);
+  const Value factor =
+      c.b.emit(op::Cholesky{}, {c.input(matrix.reshaped({1, order, order}), {1, order, order})});
+  c.finish(c.b.emit(op::CholeskyInverse{}, {factor}));
+  std::vector<std::string> tried;
+  const auto splits = [](const gpu::Candidate& candidate) { return candidate.name == "blocked, split"; };
+  EXPECT_TRUE(check_against_ref(c.graph, options_for(GetParam()), c.inputs, {}, 3e-6,
+                                {.filter = splits, .tried = &tried}));
+  EXPECT_EQ(tried.size(), 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(Simulated, OnAmd,
@@ -45,6 +71,11 @@ TEST(Fnuz, TheInstructionsReadEveryCodeAsRefDoes) {
                         DType::f32));
     EXPECT_TRUE(check_against_ref(c.graph, options_for("sim:gfx942"), c.inputs, {}, 0));
   }
+}
+
+TEST(Hip, AGridOfTooManyThreadsIsRefused) {
+  void* parameter = nullptr;
+  EXPECT_THROW(hip::describe_start({.grid = {1U << 24, 1, 1}, .threads = 256}, parameter), UnsupportedError);
 }
 
 }  // namespace
