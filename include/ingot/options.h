@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -23,7 +24,7 @@ enum class Replay : std::uint8_t { off, straight, all };
 struct Quantization;
 
 struct Options {
-  /// "auto", "ref", "cpu" or "cuda". With a chip, as in "cuda:sm_90", it compiles for a device that is
+  /// "auto", "ref", "cpu", "cuda" or "hip". With a chip, as in "cuda:sm_90", it compiles for a device that is
   /// absent.
   std::string target = "auto";
   int device = 0;
@@ -57,6 +58,8 @@ struct Options {
   std::optional<std::int64_t> memory_limit;
   /// A folder for the IR after each pass, kernel sources and code objects.
   std::filesystem::path dump;
+  /// For finding a faulty rewrite: the optimiser describes each one to this, and leaves it out on false.
+  std::function<bool(const std::string& rewrite)> allow_rewrite;
 };
 
 std::string to_string(Precision precision);

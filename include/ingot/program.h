@@ -42,6 +42,10 @@ struct StepProfile {
   std::int64_t bytes = 0;
   /// The time that those take at the device's peak rates, or 0 where the rates are unknown.
   double floor_milliseconds = 0;
+  /// The positions in the profile of the steps whose results it reads.
+  std::vector<int> sources;
+  /// The scratch memory that holds live values while it runs.
+  std::int64_t live_bytes = 0;
 };
 
 /// A compiled model. Copies share one program, and many threads may run it at once.

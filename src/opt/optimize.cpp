@@ -38,50 +38,69 @@ DType narrow_type_for(Precision precision, const OptimizeGoals& goals) {
   }
 }
 
+/// Puts each rewrite of one pass to `Options::allow_rewrite`.
+opt::Permission permission_for(std::string_view pass, const Options& options) {
+  if (!options.allow_rewrite) return {};
+  return [pass, &options](const Node& node, Value replacement) {
+    return options.allow_rewrite(text("in the pass {}, {} of node '{}' becomes {}", pass, name_of(node.op),
+                                      *node.origin, name_of(replacement.node->op)));
+  };
+}
+
 std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
   using namespace opt;
   const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(),
                               product_rules(), quantized_input_rules()});
-  const auto applying = [&options, basic](const Rules& more) {
-    return [&options, rules = joined({basic, more})](Graph& graph) {
-      rewrite(graph, rules, options.keep_float);
-      return true;
-    };
+  const auto by_rules = [&options](std::string_view name, const Rules& rules) {
+    return Pass{name, [&options, name, rules](Graph& graph) {
+                  rewrite(graph, rules, options.keep_float, permission_for(name, options));
+                  return true;
+                }};
   };
-  const auto then_simplifying = [simplify = applying({})](std::function<bool(Graph&)> change) {
-    return [simplify, change](Graph& graph) { return change(graph) && simplify(graph); };
+  const auto applying = [&](std::string_view name, const Rules& more) {
+    return by_rules(name, joined({basic, more}));
   };
-  const auto if_quantized = [&options](Rules rules) {
-    return [&options, rules](Graph& graph) {
-      const auto is_coded = [](const std::unique_ptr<Node>& node) {
-        return node->as<op::Quantize>() || node->as<op::Dequantize>();
-      };
-      if (rules.empty() || std::ranges::none_of(graph.nodes(), is_coded)) return false;
-      rewrite(graph, rules, options.keep_float);
-      return true;
-    };
+  const auto if_quantized = [&](std::string_view name, const Rules& rules) {
+    return Pass{name, [apply = by_rules(name, rules).run, is_idle = rules.empty()](Graph& graph) {
+                  const auto is_coded = [](const std::unique_ptr<Node>& node) {
+                    return node->as<op::Quantize>() || node->as<op::Dequantize>();
+                  };
+                  return !is_idle && std::ranges::any_of(graph.nodes(), is_coded) && apply(graph);
+                }};
+  };
+  // A pass that has a walk of its own counts as one rewrite.
+  const auto at_once = [&options](std::string_view name, const std::function<bool(Graph&)>& change) {
+    return Pass{name, [&options, name, change](Graph& graph) {
+                  return (!options.allow_rewrite || options.allow_rewrite(text("the whole pass {}", name))) &&
+                         change(graph);
+                }};
+  };
+  const auto then_simplifying = [&](std::string_view name, const std::function<bool(Graph&)>& change) {
+    return Pass{name, [change = at_once(name, change).run, simplify = applying(name, {}).run](Graph& graph) {
+                  return change(graph) && simplify(graph);
+                }};
   };
   const DType narrow_type = narrow_type_for(options.precision, goals);
   const bool is_exact = options.precision == Precision::fp32 || options.precision == Precision::tf32;
   const bool rounds_attention = goals.fp8_attention && options.precision == Precision::fp8;
   return {
-      {"eight_bits", if_quantized(joined({view_rules(), folding_rules_sparing_weights(),
-                                          quantized_rules(goals.fp8_products, goals.fp8_is_fnuz)}))},
-      {"simplify", applying({})},
-      {"recognise", applying(joined({function_rules(), attention_rules(), attention_operand_rules()}))},
-      {"fp8_activations",
-       if_quantized(goals.fp8_products
-                        ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})
-                        : Rules())},
-      {"fold_scales", applying(affine_rules())},
-      {"reciprocals", multiply_by_reciprocals},
-      {"narrow", then_simplifying([&options, narrow_type](Graph& graph) {
-         return narrow(graph, narrow_type, options.keep_float);
-       })},
-      {"join_siblings", then_simplifying(join_siblings)},
-      {"align",
-       then_simplifying([&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); })},
-      {"quick_quantize", if_quantized(is_exact ? Rules() : quick_quantize_rules())},
+      if_quantized("eight_bits", joined({view_rules(), folding_rules_sparing_weights(),
+                                         quantized_rules(goals.fp8_products, goals.fp8_is_fnuz)})),
+      applying("simplify", {}),
+      applying("recognise", joined({function_rules(), attention_rules(), attention_operand_rules()})),
+      if_quantized("fp8_activations",
+                   goals.fp8_products
+                       ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})
+                       : Rules()),
+      applying("fold_scales", affine_rules()),
+      at_once("reciprocals", multiply_by_reciprocals),
+      then_simplifying(
+          "narrow",
+          [&options, narrow_type](Graph& graph) { return narrow(graph, narrow_type, options.keep_float); }),
+      then_simplifying("join_siblings", join_siblings),
+      then_simplifying("align",
+                       [&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); }),
+      if_quantized("quick_quantize", is_exact ? Rules() : quick_quantize_rules()),
   };
 }
 

@@ -13,8 +13,9 @@ namespace {
 /// on, so that each rule sees finished operands.
 class Sweep {
  public:
-  Sweep(Graph& graph, const Rules& rules, std::span<const std::string> lasting_names)
-      : graph_(graph), builder_(graph), rules_(rules), lasting_names_(lasting_names) {}
+  Sweep(Graph& graph, const Rules& rules, std::span<const std::string> lasting_names,
+        const Permission& permits)
+      : graph_(graph), builder_(graph), rules_(rules), lasting_names_(lasting_names), permits_(permits) {}
 
   /// Returns whether anything changed.
   bool run() {
@@ -44,7 +45,7 @@ class Sweep {
     const std::size_t first_new = size();
     std::vector<Value> values = replacements_for(node);
     Origin lasting;
-    if (!values.empty()) {
+    if (!values.empty() && (!permits_ || permits_(node, values[0]))) {
       graph_.replace(node, std::move(values));
       changed_ = true;
       node.uses = 0;
@@ -106,6 +107,7 @@ class Sweep {
   Builder builder_;
   const Rules& rules_;
   std::span<const std::string> lasting_names_;
+  const Permission& permits_;
   std::vector<Node*> pending_;
   bool changed_ = false;
 };
@@ -118,12 +120,13 @@ bool matches_any(std::span<const std::string> patterns, const Origin& origin) {
   });
 }
 
-void rewrite(Graph& graph, const Rules& rules, std::span<const std::string> lasting_names) {
+void rewrite(Graph& graph, const Rules& rules, std::span<const std::string> lasting_names,
+             const Permission& permits) {
   // Another sweep finds only what a value's loss of its other users has made possible. The cap keeps the time
   // linear when that happens one link of a chain at a time.
   constexpr int most_sweeps = 8;
   for (int sweep = 0; sweep < most_sweeps; ++sweep) {
-    const bool changed = Sweep(graph, rules, lasting_names).run();
+    const bool changed = Sweep(graph, rules, lasting_names, permits).run();
     graph.tidy();
     if (!changed) break;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <set>
 
 #include "base/check.h"
 
@@ -101,7 +102,23 @@ Packing pack_scratch(const Schedule& schedule, Bindings bindings) {
     }
   }
   for (const Block& block : blocks) packing.offsets[block.buffer] = block.offset;
+  packing.live_by_step = std::move(live);
   return packing;
+}
+
+std::vector<std::vector<int>> step_sources(const Schedule& schedule) {
+  const std::vector<Usage> usage = usage_of(schedule);
+  std::vector<std::vector<int>> sources;
+  for (const Step& step : schedule.steps) {
+    std::set<int> writers;
+    for (const View* view : reads_of(step)) {
+      for (const int writer : usage[view->buffer].writers) {
+        if (writer < std::ssize(sources)) writers.insert(writer);
+      }
+    }
+    sources.emplace_back(writers.begin(), writers.end());
+  }
+  return sources;
 }
 
 std::vector<std::vector<int>> step_dependencies(const Schedule& schedule, const Packing& packing,

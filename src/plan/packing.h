@@ -14,6 +14,8 @@ struct Packing {
   std::int64_t bytes = 0;
   /// The most bytes alive at once, which no packing can beat.
   std::int64_t live_bytes = 0;
+  /// The bytes alive during each step.
+  std::vector<std::int64_t> live_by_step;
 };
 
 /// Buffers share memory only if the schedule's order finishes with one before it starts on the other.
@@ -23,5 +25,8 @@ Packing pack_scratch(const Schedule& schedule, Bindings bindings);
 /// Waits that follow from others are left out.
 std::vector<std::vector<int>> step_dependencies(const Schedule& schedule, const Packing& packing,
                                                 Bindings bindings);
+
+/// For each step, the earlier steps whose results it reads.
+std::vector<std::vector<int>> step_sources(const Schedule& schedule);
 
 }  // namespace ingot

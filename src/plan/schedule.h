@@ -39,7 +39,6 @@ struct Buffer {
 ///   In 8 bits it has an epilogue instead.
 /// - Any other: dense `inputs` and `outputs`.
 ///
-///
 /// An epilogue has the shape of the operator's result, no reduced axes, and views with any strides.
 struct Step {
   /// The names of the model's nodes that it computes, the main one first.

@@ -141,7 +141,9 @@ std::vector<StepProfile> Program::profile(const Inputs& inputs) const {
   impl_->run(inputs, {}, &stages);
   std::vector<StepProfile> steps;
   for (runtime::StageProfile& stage : stages) {
+    const auto first = static_cast<int>(steps.size());
     for (StepProfile& step : stage.steps) {
+      for (int& source : step.sources) source += first;
       step.milliseconds *= static_cast<double>(stage.runs);
       step.floor_milliseconds *= static_cast<double>(stage.runs);
       step.flops *= stage.runs;

@@ -112,12 +112,15 @@ class CpuExecutable final : public Executable {
   std::vector<StepProfile> profile(const Call& call) override {
     std::shared_ptr<Tensor> arena;
     const Frame frame = start(call, arena);
+    const std::vector<std::vector<int>> sources = step_sources(schedule_);
+    const auto packing = packing_for(call.bindings);
     std::vector<StepProfile> profiles;
     for (std::size_t i = 0; i < kernels_.size(); ++i) {
       const Work work = work_of(schedule_.steps[i], call.bindings);
       profiles.push_back({schedule_.steps[i].name,
                           text("{}: {}", kernels_[i]->name(), describe(schedule_.steps[i])),
-                          std::numeric_limits<double>::infinity(), work.flops, work.bytes});
+                          std::numeric_limits<double>::infinity(), work.flops, work.bytes, 0, sources[i],
+                          packing->live_by_step[i]});
     }
     // The steps run in order, so that each finds the caches as it would in a real run.
     constexpr int rounds = 3;

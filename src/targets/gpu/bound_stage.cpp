@@ -242,6 +242,8 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
   const int repeats = platform_settings(session.platform).time_candidates ? 10 : 1;
   follow_ports(call);
   bind_launches(stage_.launches.size());
+  const std::vector<std::vector<int>> sources = step_sources(*stage_.schedule);
+  const Packing packing = pack_scratch(*stage_.schedule, call.bindings);
   std::vector<StepProfile> profiles;
   for (std::size_t i = 0; i < stage_.candidate_names.size(); ++i) {
     const auto its_launches =
@@ -260,7 +262,7 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
     const Work work = work_of(step, call.bindings);
     profiles.push_back({step.name, text("{}: {}", describe(step), stage_.candidate_names[i]),
                         microseconds / repeats / 1000, work.flops, work.bytes,
-                        floor_milliseconds(step, work, session)});
+                        floor_milliseconds(step, work, session), sources[i], packing.live_by_step[i]});
   }
   return profiles;
 }
