@@ -3,6 +3,7 @@
 import _thread
 import io
 import itertools
+import signal
 import sys
 import time
 import weakref
@@ -137,7 +138,10 @@ def test_an_empty_sample_counts_for_nothing():
     assert quantize([{"x": normal(1, 0, 8)}, full], model).report == quantize([full], model).report
 
 
-def test_ctrl_c_stops_an_endless_calibration():
+def test_ctrl_c_stops_an_endless_calibration(request):
+    # A shell starts background jobs with this signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     interrupt = (_thread.interrupt_main() or sample for sample in images(1))
     with pytest.raises(KeyboardInterrupt):
         quantize(itertools.chain(images(1), interrupt, itertools.repeat(images(1)[0])))
