@@ -1,70 +1,110 @@
 #include "arguments.h"
 
 #include <algorithm>
-#include <charconv>
 
+#include "api/named_options.h"
+#include "api/targets.h"
 #include "base/check.h"
 
 namespace ingot::cli {
 namespace {
 
-std::string_view trimmed(std::string_view word, std::string_view padding = " \t") {
-  word.remove_prefix(std::min(word.find_first_not_of(padding), word.size()));
-  return word.substr(0, word.find_last_not_of(padding) + 1);
-}
+using NamedWords = std::vector<std::pair<std::string, std::vector<std::string>>>;
 
-/// Splits NAME=VALUE. A name may hold an equals sign, and these values cannot.
-std::pair<std::string, std::string> split_setting(std::string_view flag, std::string_view setting,
-                                                  std::string_view example) {
-  const std::size_t equals = setting.rfind('=');
-  if (equals == setting.npos) fail<OptionError>("{} is '{}', but must be like {}", flag, setting, example);
-  return {std::string(trimmed(setting.substr(0, equals))), std::string(trimmed(setting.substr(equals + 1)))};
-}
-
-/// Reads "1x3x224x224", "1,3,224,224" or "[1, 3, 224, 224]".
-Extents parse_sizes(const std::string& name, std::string_view typed) {
-  Extents sizes;
-  for (std::string_view rest = trimmed(typed, " []()"); !rest.empty();) {
-    const std::size_t separator = std::min(rest.find_first_of("xX,"), rest.size());
-    const std::string_view word = trimmed(rest.substr(0, separator));
-    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), sizes.emplace_back());
-    if (error != std::errc() || end != word.data() + word.size() || sizes.back() < 0)
-      fail<OptionError>("--shape gives '{}' the sizes '{}', but they must be like 1x3x224x224", name, typed);
-    rest.remove_prefix(std::min(separator + 1, rest.size()));
+NamedWords by_name(std::string_view flag, const std::vector<std::string>& words, std::string_view example) {
+  NamedWords groups;
+  for (const std::string& word : words) {
+    if (word.starts_with('@')) {
+      groups.push_back({word.substr(1), {}});
+    } else if (groups.empty()) {
+      fail<OptionError>("{} starts with '{}', but must be like {} {}", flag, word, flag, example);
+    } else {
+      groups.back().second.push_back(word);
+    }
   }
-  return sizes;
+  return groups;
+}
+
+/// The driver takes a 16-bit type beside a narrower one. Ingot picks that itself.
+Precision chosen_precision(const Arguments& arguments) {
+  std::vector<std::string> names = arguments.driver.precisions;
+  const auto is_wide = [](const std::string& name) { return name.ends_with("16"); };
+  if (!std::ranges::all_of(names, is_wide)) std::erase_if(names, is_wide);
+  if (arguments.precision) names.push_back(*arguments.precision);
+  for (const std::string& name : names) {
+    if (name != names[0]) fail<OptionError>("the flags ask for both {} and {}", names[0], name);
+  }
+  return names.empty() ? Precision::fp32 : parse_precision(names[0]);
+}
+
+/// The driver's --batch is the size of every axis that nothing else fixes.
+void fix_free_axes(Options& options, const std::vector<ValueInfo>& inputs, std::int64_t size) {
+  for (const ValueInfo& input : inputs) {
+    if (!input.shape || input.is_sequence) continue;
+    Extents shape;
+    for (const DeclaredDim& dim : *input.shape) {
+      const auto named = options.symbol_sizes.find(dim.name);
+      shape.push_back(dim.size.value_or(named != options.symbol_sizes.end() ? named->second : size));
+    }
+    options.input_shapes.try_emplace(input.name, shape);
+  }
+}
+
+void fix_sizes(Options& options, const Arguments& arguments, const std::vector<ValueInfo>& inputs) {
+  NamedShapes shapes;
+  for (const std::string& setting : arguments.shapes) {
+    const auto [name, sizes] = GivenValue{"--shape", setting}.assignment("x=1x3x224x224 or batch=8");
+    shapes[name] = sizes.sizes();
+  }
+  fix_shapes(options, shapes, inputs);
+  const DriverFlags& driver = arguments.driver;
+  for (const auto& [name, words] : by_name("--input-dim", driver.input_dims, "@x 1 3 224 224"))
+    options.input_shapes[name] = GivenValue{"--input-dim", join(words, ",")}.sizes();
+  for (const auto& [name, words] : by_name("--dim-param", driver.dim_params, "@batch 8")) {
+    // A range, as in {min:1, max:4}, needs nothing: a symbol is free unless it is fixed.
+    if (words.empty() || !words[0].starts_with('{'))
+      options.symbol_sizes[name] = GivenValue{"--dim-param", join(words, " ")}.count();
+  }
+  if (driver.batch) fix_free_axes(options, inputs, *driver.batch);
 }
 
 }  // namespace
 
-Options options_for(const Arguments& arguments, const Model& model) {
+std::optional<std::string> chosen_target(const Arguments& arguments) {
+  std::vector<std::string> names = arguments.driver.targets;
+  if (arguments.target) names.push_back(*arguments.target);
+  if (names.size() > 1) fail<OptionError>("the flags ask for the targets {} and {}", names[0], names[1]);
+  if (names.empty()) return std::nullopt;
+  if (arguments.target || names[0] != "gpu") return names[0];
+  const std::string best = resolved_target("auto");
+  if (best == "cpu") fail<DeviceError>("--gpu needs a GPU, and there is none: `ingot info` says why");
+  return best;
+}
+
+Options options_for(const Arguments& arguments, const std::vector<ValueInfo>& inputs) {
   Options options = arguments.options;
-  options.precision = parse_precision(arguments.precision);
-  options.tune = parse_tune(arguments.tune);
+  options.target = chosen_target(arguments).value_or(options.target);
+  options.device = arguments.device.value_or(options.device);
+  options.precision = chosen_precision(arguments);
+  options.tune = arguments.driver.exhaustive_tune ? Tune::exhaustive : parse_tune(arguments.tune);
   options.dump = arguments.dump_folder;
   if (arguments.replay) options.replay = parse_replay(*arguments.replay);
   for (const std::string& family : arguments.kernels) options.kernels.push_back(parse_kernel_family(family));
-
   for (const std::string& setting : arguments.io_types) {
-    const auto [name, type] = split_setting("--io-type", setting, "x=float16");
-    const std::optional<DType> dtype = dtype_from_name(type);
-    if (!dtype)
-      fail<OptionError>("--io-type gives '{}' the type '{}', but it must be like float16", name, type);
-    options.io_types[name] = *dtype;
+    const auto [name, type] = GivenValue{"--io-type", setting}.assignment("x=float16");
+    options.io_types[name] = type.dtype();
   }
-  for (const std::string& setting : arguments.shapes) {
-    const auto named = split_setting("--shape", setting, "x=1x3x224x224 or batch=8");
-    const std::string& name = named.first;
-    const Extents sizes = parse_sizes(name, named.second);
-    const bool is_input =
-        std::ranges::any_of(model.graph.inputs, [&](const ValueInfo& input) { return input.name == name; });
-    if (is_input || sizes.size() != 1) {
-      options.input_shapes[name] = sizes;
-    } else {
-      options.symbol_sizes[name] = sizes[0];
-    }
-  }
+  fix_sizes(options, arguments, inputs);
   return options;
+}
+
+std::vector<std::string> input_settings(const Arguments& arguments) {
+  std::vector<std::string> settings = arguments.inputs;
+  for (const auto& [name, files] : by_name("--load-arg", arguments.driver.load_args, "@x x.npy")) {
+    if (files.empty()) fail<OptionError>("--load-arg gives '{}' no file", name);
+    for (const std::string& file : files) settings.push_back(text("{}={}", name, file));
+  }
+  return settings;
 }
 
 }  // namespace ingot::cli

@@ -1,18 +1,27 @@
 #pragma once
 
 #include "arguments.h"
+#include "json.h"
 
+/// Each command prints its lines for people, and returns the same facts for --json.
 namespace ingot::cli {
 
-void run(const Arguments& arguments);
-void perf(const Arguments& arguments);
-/// False if an output differs from that of the target `ref` by more than the tolerance.
-bool verify(const Arguments& arguments);
+struct Result {
+  Json::Fields fields;
+  bool passed = true;
+};
 
-/// Shows a target's device and settings, or every target's if it is "auto".
-void info(const Arguments& arguments);
+Result read_command(const Arguments& arguments);
+Result params_command(const Arguments& arguments);
+Result onnx_command(const Arguments& arguments);
+/// Shows a target's device and settings, or every target's if none is named.
+Result info_command(const Arguments& arguments);
 
-/// Looks for NVRTC, cuDNN and oneDNN in the Python or conda environment that the command is installed in.
-void add_installed_library_folders();
+Result compile_command(const Arguments& arguments);
+Result run_command(const Arguments& arguments);
+Result time_command(const Arguments& arguments);
+Result perf_command(const Arguments& arguments);
+/// Does not pass if an output differs from that of the target `ref` by more than the tolerance.
+Result verify_command(const Arguments& arguments);
 
 }  // namespace ingot::cli

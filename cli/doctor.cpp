@@ -86,15 +86,24 @@ void print_indented(const std::string& lines, const char* indent) {
 }
 
 /// Nothing if the target has no GPU to test, and otherwise whether it passed.
-std::optional<bool> examine(const Options& options) {
-  const ProgramResult device = run_part(options, "device");
+std::optional<bool> examine(const Options& options, Json::List& parts) {
+  const auto run_and_record = [&](const char* part) {
+    const ProgramResult result = run_part(options, part);
+    parts.emplace_back(Json::Fields{{"target", options.target},
+                                    {"part", part},
+                                    {"passed", result.failure.empty()},
+                                    {"failure", result.failure},
+                                    {"output", result.output}});
+    return result;
+  };
+  const ProgramResult device = run_and_record("device");
   print("\n{}{}", options.target,
         device.failure.empty() ? "" : text(": not usable, its examination {}", device.failure));
   print_indented(device.output, "  ");
   if (!device.failure.empty()) return std::nullopt;
   bool passed = true;
   for (const char* part : {"kernels", "replay", "replay of a loop"}) {
-    const ProgramResult result = run_part(options, part);
+    const ProgramResult result = run_and_record(part);
     print("  {}: {}", part,
           result.failure.empty() ? "passed" : text("FAILED, its process {}", result.failure));
     print_indented(result.output, "    ");
@@ -105,17 +114,19 @@ std::optional<bool> examine(const Options& options) {
 
 }  // namespace
 
-bool doctor(const Options& options, const char* version) {
+Result doctor(const Options& options, const char* version) {
   utsname system = {};
   uname(&system);
   print("Ingot {} on {} {} {}", version, system.sysname, system.release, system.machine);
-  if (options.target != "auto") return examine(options).value_or(false);
   std::optional<bool> passed;
-  for (const char* target : {"cuda", "hip"}) {
-    if (const std::optional<bool> its = examine({.target = target, .device = options.device}))
+  Json::List parts;
+  for (const std::string& target :
+       options.target == "auto" ? std::vector<std::string>{"cuda", "hip"} : std::vector{options.target}) {
+    if (const std::optional<bool> its = examine({.target = target, .device = options.device}, parts))
       passed = passed.value_or(true) && *its;
   }
-  return passed.value_or(false);
+  return {{{"version", version}, {"passed", passed.value_or(false)}, {"parts", parts}},
+          passed.value_or(false)};
 }
 
 bool doctor_part(const Options& options, const std::string& part) {

@@ -6,28 +6,39 @@
 namespace ingot::cli {
 namespace {
 
-std::string device_of(const Options& options) try {
-  return describe_target(options.target, options.device);
-} catch (const Error& error) {
-  return text("not available: {}", error.what());
-}
-
-void show_target(const Options& options) {
+Json show_target(const Options& options) {
   const std::vector<Setting> settings = describe_settings(options);
-  print("{}: {}", options.target, device_of(options));
-  for (const Setting& setting : settings)
+  std::string device;
+  bool is_available = true;
+  try {
+    device = describe_target(options.target, options.device);
+  } catch (const Error& error) {
+    device = text("not available: {}", error.what());
+    is_available = false;
+  }
+  print("{}: {}", options.target, device);
+  Json::List listed;
+  for (const Setting& setting : settings) {
     print("  {:<14} {:<12} {}", setting.name, setting.value, setting.reason);
+    listed.emplace_back(
+        Json::Fields{{"name", setting.name}, {"value", setting.value}, {"reason", setting.reason}});
+  }
+  return Json::Fields{
+      {"target", options.target}, {"available", is_available}, {"device", device}, {"settings", listed}};
 }
 
 }  // namespace
 
-void info(const Arguments& arguments) {
-  Options options = options_for(arguments, Model());
-  if (options.target != "auto") return show_target(options);
-  for (const char* target : {"cpu", "cuda", "hip"}) {
-    options.target = target;
-    show_target(options);
+Result info_command(const Arguments& arguments) {
+  Options options = options_for(arguments, {});
+  const std::vector<std::string> names =
+      options.target == "auto" ? std::vector<std::string>{"cpu", "cuda", "hip"} : std::vector{options.target};
+  Json::List targets;
+  for (const std::string& name : names) {
+    options.target = name;
+    targets.push_back(show_target(options));
   }
+  return {{{"targets", targets}}};
 }
 
 }  // namespace ingot::cli

@@ -1,28 +1,30 @@
 #include "inputs.h"
 
+#include <algorithm>
 #include <random>
 
+#include "arrays.h"
 #include "base/check.h"
-#include "npy.h"
 #include "output.h"
+#include "runtime/interface.h"
 
 namespace ingot::cli {
 namespace {
 
 using SymbolSizes = std::map<std::string, std::int64_t>;
 
-/// The input that NAME=FILE means, and the file. A model with one input needs no name.
-std::pair<const ValueInfo*, std::string> resolve(const std::string& setting,
-                                                 const std::vector<ValueInfo>& declared) {
-  std::vector<std::string> names;
+/// The arrays that NAME=FILE or a bare path gives, and that path.
+std::pair<Inputs, std::string> read_setting(const std::string& setting,
+                                            const std::vector<ValueInfo>& declared) {
   for (const ValueInfo& input : declared) {
-    if (setting.starts_with(input.name + "=")) return {&input, setting.substr(input.name.size() + 1)};
-    names.push_back(input.name);
+    if (!setting.starts_with(input.name + "=")) continue;
+    const std::string file = setting.substr(input.name.size() + 1);
+    return {{{input.name, read_array(file, input)}}, file};
   }
-  if (declared.size() == 1 && (setting.find('=') == setting.npos || std::filesystem::exists(setting)))
-    return {declared.data(), setting};
-  fail<InputError>("--input is '{}', but must be NAME=FILE.npy for one of the model's inputs: {}", setting,
-                   join(names));
+  if (setting.find('=') == setting.npos || std::filesystem::exists(setting))
+    return {read_arrays(setting, declared), setting};
+  fail<InputError>("--input is '{}', but must be NAME=FILE for one of the model's inputs: {}", setting,
+                   runtime::quoted_names(declared));
 }
 
 void learn_sizes(const ValueInfo& input, const Extents& shape, SymbolSizes& sizes) {
@@ -35,16 +37,19 @@ void learn_sizes(const ValueInfo& input, const Extents& shape, SymbolSizes& size
 
 Inputs read_files(const std::vector<ValueInfo>& declared, const Arguments& arguments, SymbolSizes& sizes) {
   Inputs inputs;
-  for (const std::string& setting : arguments.inputs) {
-    const auto [input, file] = resolve(setting, declared);
-    const Tensor tensor = read_npy(file, input->dtype);
-    print("input {}: {} from {}", input->name, tensor, file);
-    learn_sizes(*input, tensor.shape(), sizes);
-    if (input->is_sequence) {
-      Datum& sequence = inputs.try_emplace(input->name, std::vector<Tensor>()).first->second;
-      std::get<std::vector<Tensor>>(sequence).push_back(tensor);
-    } else if (!inputs.emplace(input->name, tensor).second) {
-      fail<InputError>("--input gives '{}' two files, but it is not a sequence", input->name);
+  for (const std::string& setting : input_settings(arguments)) {
+    const auto [arrays, file] = read_setting(setting, declared);
+    for (const auto& [name, datum] : arrays) {
+      const ValueInfo& input = *std::ranges::find(declared, name, &ValueInfo::name);
+      const auto& tensor = std::get<Tensor>(datum);
+      print("input {}: {} from {}", name, tensor, file);
+      learn_sizes(input, tensor.shape(), sizes);
+      if (input.is_sequence) {
+        Datum& sequence = inputs.try_emplace(name, std::vector<Tensor>()).first->second;
+        std::get<std::vector<Tensor>>(sequence).push_back(tensor);
+      } else if (!inputs.emplace(name, tensor).second) {
+        fail<InputError>("--input gives '{}' two files, but it is not a sequence", name);
+      }
     }
   }
   return inputs;
@@ -88,6 +93,25 @@ Tensor generate(DType dtype, const Extents& shape, std::mt19937_64& random) {
   return values.cast(dtype);
 }
 
+/// The value that --fill0 or --fill1 gives each input.
+std::map<std::string, double> fillings(const std::vector<ValueInfo>& declared, const Arguments& arguments) {
+  std::map<std::string, double> values;
+  for (const int value : {0, 1}) {
+    for (const std::string& name : value == 0 ? arguments.zeros : arguments.ones) {
+      if (std::ranges::count(declared, name, &ValueInfo::name) == 0) {
+        fail<InputError>("--fill{} names '{}', but the model's inputs are {}", value, name,
+                         runtime::quoted_names(declared));
+      }
+      values[name] = value;
+    }
+  }
+  return values;
+}
+
+Tensor filled(DType dtype, const Extents& shape, double value) {
+  return Tensor::from_doubles(dtype, {}, {&value, 1}).strided(shape, Extents(shape.size(), 0)).dense();
+}
+
 }  // namespace
 
 Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& arguments,
@@ -100,6 +124,7 @@ Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& argu
   }
 
   std::mt19937_64 random(arguments.seed);
+  const std::map<std::string, double> values = fillings(declared, arguments);
   for (const ValueInfo& input : declared) {
     if (inputs.contains(input.name)) continue;
     if (input.is_optional) {
@@ -108,8 +133,12 @@ Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& argu
       continue;
     }
     if (!input.dtype) fail<InputError>("input '{}' declares no type: give it --input", input.name);
-    const Tensor tensor = generate(*input.dtype, choose_shape(input, options, sizes), random);
-    print("input {}: {}{}, generated", input.name, input.is_sequence ? "a sequence of one " : "", tensor);
+    const Extents shape = choose_shape(input, options, sizes);
+    const bool is_filled = values.contains(input.name);
+    const Tensor tensor = is_filled ? filled(*input.dtype, shape, values.at(input.name))
+                                    : generate(*input.dtype, shape, random);
+    print("input {}: {}{}, {}", input.name, input.is_sequence ? "a sequence of one " : "", tensor,
+          is_filled ? "filled" : "generated");
     inputs[input.name] = input.is_sequence ? Datum(std::vector{tensor}) : Datum(tensor);
   }
   return inputs;

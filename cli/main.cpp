@@ -1,99 +1,246 @@
 #include <CLI/CLI.hpp>
+#include <array>
+#include <cstdio>
 
 #include "commands.h"
 #include "doctor.h"
+#include "ingot/log.h"
 #include "output.h"
 
 namespace {
 
-using ingot::cli::Arguments;
+using namespace ingot::cli;
+using Words = std::vector<std::string>;
 
 constexpr int exit_mismatch = 1;
 constexpr int exit_error = 2;
 
-template <class T>
-CLI::Option* add_single(CLI::App& command, const char* flag, T& value, const char* form, const char* help) {
-  return command.add_option(flag, value, help)->type_name(form)->capture_default_str();
-}
+constexpr const char* compiling_group = "Compiling";
+constexpr const char* driver_group = "As in migraphx-driver";
 
-/// The flags that decide a platform's settings.
-void add_target_flags(CLI::App& command, Arguments& arguments) {
-  ingot::Options& options = arguments.options;
-  add_single(command, "-t,--target", options.target, "NAME", "auto, ref, cpu, cuda or hip");
-  add_single(command, "--device", options.device, "N", "Which GPU");
-  add_single(command, "--tune", arguments.tune, "NAME", "none, quick or exhaustive");
-  add_single(command, "--replay", arguments.replay, "NAME",
-             "off, straight or all; by default, the platform's choice");
-  add_single(command, "--verify-replay", options.verify_replay, "TOLERANCE",
-             "Checks each recording against an eager run");
-}
+/// Adds a command's flags, under headings.
+class Flags {
+ public:
+  Flags(CLI::App& command, Arguments& arguments) : command_(command), arguments_(arguments) {}
 
-CLI::App& add_command(CLI::App& app, const char* name, const char* description, Arguments& arguments) {
-  CLI::App& command = *app.add_subcommand(name, description);
-  const auto single = [&](const char* flag, auto& value, const char* form, const char* help) {
-    return add_single(command, flag, value, form, help);
-  };
-  const auto repeated = [&](const char* flag, std::vector<std::string>& values, const char* form,
-                            const char* help) {
-    return command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
-  };
-  ingot::Options& options = arguments.options;
-  single("model", arguments.model, "FILE", "An ONNX file")->required();
-  repeated("-i,--input", arguments.inputs, "NAME=FILE", "A .npy file for an input; the others are generated");
-  single("--seed", arguments.seed, "N", "For generated inputs");
-  repeated("--shape", arguments.shapes, "NAME=SIZES", "Fixes an input or a symbol: x=1x3x224x224, batch=8");
-  add_target_flags(command, arguments);
-  single("--threads", options.threads, "N", "For CPU work; by default, one for each processor");
-  single("-p,--precision", arguments.precision, "NAME", "fp32, tf32, fp16 or bf16");
-  repeated("--keep-float", options.keep_float, "PATTERN", "Nodes that keep their precision: '/head/*'");
-  repeated("--io-type", arguments.io_types, "NAME=TYPE", "A new type for an input or an output: x=float16");
-  repeated("--output", options.outputs, "NAME", "A value of the model to return instead of its own outputs");
-  repeated("--kernels", arguments.kernels, "NAMES", "Any of portable, native and vendor")->delimiter(',');
-  single("--dump", arguments.dump_folder, "FOLDER", "Keeps the IR after each pass, and the kernels");
-  return command;
-}
+  template <class T>
+  CLI::Option* single(const char* flag, T& value, const char* form, const char* help) {
+    return command_.add_option(flag, value, help)->type_name(form)->group(group_);
+  }
+  CLI::Option* repeated(const char* flag, Words& values, const char* form, const char* help) {
+    return single(flag, values, form, help)->allow_extra_args(false);
+  }
+  CLI::Option* toggle(const char* flag, bool& value, const char* help) {
+    return command_.add_flag(flag, value, help)->group(group_);
+  }
+  void ignore(const char* flag) { command_.add_flag(flag)->group(""); }
+
+  /// The file, and what changes its inputs and outputs.
+  Flags& model() {
+    DriverFlags& driver = arguments_.driver;
+    single("model", arguments_.model, "FILE", "An ONNX file or a saved program")->required();
+    repeated("--shape", arguments_.shapes, "NAME=SIZES",
+             "Fixes an input or a symbol: x=1x3x224x224, batch=8");
+    group_ = compiling_group;
+    repeated("--io-type", arguments_.io_types, "NAME=TYPE",
+             "A new type for an input or an output: x=float16");
+    repeated("--output", arguments_.options.outputs, "NAME",
+             "A value to return instead of the model's outputs");
+    single("--output-names", arguments_.options.outputs, "NAME", "The same, for several");
+    group_ = driver_group;
+    single("--input-dim", driver.input_dims, "@NAME SIZE", "Fixes inputs: @x 1 3 224 224");
+    single("--dim-param", driver.dim_params, "@NAME SIZE", "Fixes symbols: @batch 8");
+    single("--batch", driver.batch, "N", "The size of every axis that is still free")
+        ->check(CLI::PositiveNumber);
+    toggle("--tf", driver.is_tensorflow, "")->group("");
+    ignore("--onnx");
+    ignore("--migraphx");
+    return done();
+  }
+
+  Flags& target() {
+    single("-t,--target", arguments_.target, "NAME", "auto (the default), ref, cpu, cuda or hip");
+    single("--device", arguments_.device, "N", "Which GPU");
+    return *this;
+  }
+
+  /// What decides a platform's settings.
+  Flags& settings() {
+    target();
+    group_ = compiling_group;
+    single("--tune", arguments_.tune, "NAME", "none, quick (the default) or exhaustive");
+    single("--replay", arguments_.replay, "NAME", "off, straight or all; by default, the platform's choice");
+    single("--verify-replay", arguments_.options.verify_replay, "TOLERANCE",
+           "Checks each recording against an eager run");
+    return done();
+  }
+
+  Flags& compiling() {
+    model().settings().requests();
+    ingot::Options& options = arguments_.options;
+    DriverFlags& driver = arguments_.driver;
+    group_ = compiling_group;
+    single("--threads", options.threads, "N", "For CPU work; by default, one for each processor");
+    single("-p,--precision", arguments_.precision, "NAME",
+           "fp32 (the default), tf32, fp16, bf16, int8, fp8 or int4");
+    repeated("--calibration", arguments_.calibration, "PATH",
+             "Samples: a .npy, .npz or .pb file, or a folder");
+    single("--max-error", arguments_.max_error, "ERROR",
+           "Layers return to float until the samples are within it");
+    repeated("--keep-float", options.keep_float, "PATTERN", "Nodes that keep their precision: '/head/*'");
+    repeated("--kernels", arguments_.kernels, "NAMES", "Any of portable, native and vendor")->delimiter(',');
+    single("--dump", arguments_.dump_folder, "FOLDER", "Keeps the IR after each pass, and the kernels");
+    for (const char* name : {"fp16", "bf16", "int8", "fp8"})
+      choice(name, name, driver.precisions, "--precision");
+    choice("int4-weights", "int4", driver.precisions, "--precision");
+    toggle("--exhaustive-tune", driver.exhaustive_tune, "Like --tune exhaustive");
+    group_ = driver_group;
+    for (const char* name : {"cpu", "ref"}) choice(name, name, driver.targets, "--target");
+    command_
+        .add_flag_callback(
+            "--gpu", [&driver] { driver.targets.emplace_back("gpu"); }, "Needs a GPU of either make")
+        ->group(group_);
+    toggle("--enable-offload-copy", driver.offload_copy, "Times requests with their inputs on the host");
+    ignore("--disable-fast-math");
+    ignore("--binary");
+    return done();
+  }
+
+  Flags& timing() {
+    compiling();
+    single("-n,--runs,--iterations", arguments_.runs, "N", "How many runs to time; by default, 100")
+        ->check(CLI::Range(1, 10'000'000));
+    ignore("-d,--detailed");
+    return *this;
+  }
+
+  void tolerances() {
+    DriverFlags& driver = arguments_.driver;
+    const auto bound = [&](const char* flag, std::optional<double>& value, const char* help) {
+      single(flag, value, "ERROR", help)->check(CLI::NonNegativeNumber);
+    };
+    bound("--tolerance", arguments_.tolerance, "The relative error allowed; by default, the precision's");
+    toggle("--no-bisect", arguments_.skips_bisecting, "Does not look for a mismatch's cause");
+    group_ = driver_group;
+    bound("--atol", driver.atol, "The absolute error allowed in each element");
+    bound("--rtol", driver.rtol, "The relative error allowed in each element, on top of that");
+    bound("--rms-tol", driver.rms_tol, "The root mean square error allowed, over the largest magnitude");
+    ignore("-b,--bisect");
+    ignore("--ref-use-double");
+  }
+
+ private:
+  Flags& requests() {
+    group_ = "Inputs";
+    repeated("-i,--input", arguments_.inputs, "NAME=FILE",
+             "A .npy, .npz or .pb file; other inputs are generated");
+    single("--seed", arguments_.seed, "N", "For generated inputs");
+    single("--fill0", arguments_.zeros, "NAME", "Inputs to fill with zeros");
+    single("--fill1", arguments_.ones, "NAME", "Inputs to fill with ones");
+    group_ = driver_group;
+    single("--load-arg", arguments_.driver.load_args, "@NAME FILE", "Like --input");
+    return done();
+  }
+
+  void choice(const std::string& flag, const std::string& name, Words& chosen, const std::string& like) {
+    command_
+        .add_flag_callback(
+            "--" + flag, [&chosen, name] { chosen.push_back(name); }, "Like " + like + " " + name)
+        ->group(group_);
+  }
+
+  Flags& done() {
+    group_ = "Options";
+    return *this;
+  }
+
+  CLI::App& command_;
+  Arguments& arguments_;
+  const char* group_ = "Options";
+};
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.require_subcommand(1);
+    app_.set_version_flag("--version", INGOT_VERSION);
+    Arguments& given = arguments_;
+    add("read", "Show a model's inputs, outputs, operators and nodes", read_command)
+        .model()
+        .toggle("--brief", given.is_brief, "Leaves out the nodes");
+    add("params", "Show a model's inputs and outputs", params_command).model();
+    Flags compile = add("compile", "Compile a model, and save the program", compile_command);
+    compile.compiling().single("-o", given.program_file, "FILE", "Where to save the program");
+    compile.single("--export", given.export_file, "FILE", "Writes the model as ONNX, after quantization");
+    add("run", "Run a model once, and show its outputs", run_command)
+        .compiling()
+        .single("--save", given.save_folder, "FOLDER", "Writes each output there as NAME.npy");
+    add("time", "Time a model", time_command).timing();
+    add("perf", "Time a model, and each of its steps", perf_command)
+        .timing()
+        .single("--report", given.report_file, "FILE", "Writes an HTML page");
+    add("verify", "Compare a target's outputs with the reference's, and find why they differ", verify_command)
+        .compiling()
+        .tolerances();
+    add("onnx", "List the supported operators", onnx_command).ignore("-l,--list");
+    add("info", "Show each target's device, and its settings with their reasons", info_command).settings();
+    const auto examine = [this](const Arguments& arguments) {
+      const ingot::Options options = options_for(arguments, {});
+      return part_.empty() ? doctor(options, INGOT_VERSION) : Result{{}, doctor_part(options, part_)};
+    };
+    add("doctor", "Test a GPU's kernels and replay, and print a report", examine)
+        .target()
+        .single("--part", part_, "", "")
+        ->group("");
+  }
+
+  int run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : exit_error;
+    }
+    const CLI::App* command = app_.get_subcommands().front();
+    for (const CLI::Option* flag : command->get_options()) {
+      if (flag->count() > 0 && flag->get_group() == compiling_group)
+        arguments_.compile_flags.push_back(flag->get_name());
+    }
+    if (prints_json_) keep_standard_output_for_json();
+    const Result result = commands_.at(command)(arguments_);
+    if (prints_json_) std::puts(to_string(result.fields).c_str());
+    return result.passed ? 0 : exit_mismatch;
+  }
+
+ private:
+  using Command = std::function<Result(const Arguments&)>;
+
+  Flags add(const char* name, const char* description, const Command& action) {
+    CLI::App* command = app_.add_subcommand(name, description);
+    commands_[command] = action;
+    Flags flags(*command, arguments_);
+    flags.toggle("--json", prints_json_, "Prints JSON, and sends the usual lines to standard error");
+    return flags;
+  }
+
+  CLI::App app_{"Compiles an ONNX model, and runs it on a GPU or the CPU.", "ingot"};
+  std::map<const CLI::App*, Command> commands_;
+  Arguments arguments_;
+  bool prints_json_ = false;
+  std::string part_;
+};
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  Arguments arguments;
-  CLI::App app("Compiles an ONNX model, and runs it on a GPU or the CPU.", "ingot");
-  app.require_subcommand(1);
-  app.set_version_flag("--version", INGOT_VERSION);
-  CLI::App& run = add_command(app, "run", "Run a model once, and show its outputs", arguments);
-  run.add_option("--save", arguments.save_folder, "Writes each output there as NAME.npy")
-      ->type_name("FOLDER");
-  CLI::App& perf = add_command(app, "perf", "Time a model, and each of its steps", arguments);
-  perf.add_option("--runs", arguments.runs, "How many runs to time")->check(CLI::Range(1, 10'000'000));
-  CLI::App& verify = add_command(app, "verify", "Compare a target's outputs with the reference's", arguments);
-  verify.add_option("--tolerance", arguments.tolerance,
-                    "The relative error allowed; by default, the precision's");
-  CLI::App& info =
-      *app.add_subcommand("info", "Show each target's device, and its settings with their reasons");
-  add_target_flags(info, arguments);
-  CLI::App& doctor = *app.add_subcommand("doctor", "Test a GPU's kernels and replay, and print a report");
-  add_single(doctor, "-t,--target", arguments.options.target, "NAME", "cuda or hip; auto tries both");
-  add_single(doctor, "--device", arguments.options.device, "N", "Which GPU");
-  std::string part;
-  doctor.add_option("--part", part)->group("");
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : exit_error;
-  }
-
-  ingot::cli::add_installed_library_folders();
-  if (doctor.parsed()) {
-    const bool passed = part.empty() ? ingot::cli::doctor(arguments.options, INGOT_VERSION)
-                                     : ingot::cli::doctor_part(arguments.options, part);
-    return passed ? 0 : exit_mismatch;
-  }
-  if (info.parsed()) ingot::cli::info(arguments);
-  if (run.parsed()) ingot::cli::run(arguments);
-  if (perf.parsed()) ingot::cli::perf(arguments);
-  if (verify.parsed() && !ingot::cli::verify(arguments)) return exit_mismatch;
-  return 0;
+  ingot::set_log_sink([](ingot::LogLevel level, const std::string& message) {
+    constexpr std::array names = {"debug", "info", "warning", "error"};
+    write_error_line(ingot::text("ingot {}: {}", names[static_cast<int>(level)], message));
+  });
+  return CommandLine().run(argc, argv);
+} catch (const std::bad_alloc&) {
+  write_error_line("ingot: there is not enough memory");
+  return exit_error;
 } catch (const std::exception& error) {
-  ingot::cli::write_line(stderr, std::string("ingot: ") + error.what());
+  write_error_line(std::string("ingot: ") + error.what());
   return exit_error;
 }

@@ -7,11 +7,10 @@
 
 #include "base/check.h"
 #include "base/files.h"
+#include "model/onnx_tensor.h"
 
 namespace ingot::cli {
 namespace {
-
-constexpr std::string_view magic = "\x93NUMPY";
 
 constexpr std::pair<DType, std::string_view> type_codes[] = {
     {DType::f16, "f2"}, {DType::f32, "f4"}, {DType::f64, "f8"}, {DType::boolean, "b1"},
@@ -30,12 +29,12 @@ std::string_view code_of(DType type) {
 class Header {
  public:
   Header(std::filesystem::path path, std::string_view file) : path_(std::move(path)) {
-    if (!file.starts_with(magic) || file.size() < magic.size() + 6)
-      fail<FileError>("{} is not a .npy file, as numpy.save writes", path_);
-    const std::size_t length_bytes = file[magic.size()] == 1 ? 2 : 4;
+    if (!file.starts_with(npy_magic) || file.size() < npy_magic.size() + 6)
+      fail<FileError>("{} is not a .npy file, as numpy.save writes, nor .npz or .pb", path_);
+    const std::size_t length_bytes = file[npy_magic.size()] == 1 ? 2 : 4;
     std::uint32_t length = 0;
-    std::memcpy(&length, &file[magic.size() + 2], length_bytes);
-    const std::size_t start = magic.size() + 2 + length_bytes;
+    std::memcpy(&length, &file[npy_magic.size() + 2], length_bytes);
+    const std::size_t start = npy_magic.size() + 2 + length_bytes;
     end_ = start + length;
     if (end_ > file.size()) fail<FileError>("{} is truncated: it ends inside its header", path_);
     fields_ = file.substr(start, length);
@@ -64,8 +63,8 @@ class Header {
     while (!rest.empty()) {
       const auto [next, error] =
           std::from_chars(rest.data(), rest.data() + rest.size(), sizes.emplace_back());
-      if (error != std::errc() || sizes.back() < 0) damaged("shape");
-      rest.remove_prefix(std::min(rest.find_first_not_of(", ", next - rest.data()), rest.size()));
+      if (error != std::errc() || sizes.back() < 0 || std::ssize(sizes) > most_axes) damaged("shape");
+      rest.remove_prefix(std::min(rest.find_first_not_of("L, ", next - rest.data()), rest.size()));
     }
     return sizes;
   }
@@ -96,14 +95,13 @@ class Header {
 
 }  // namespace
 
-Tensor read_npy(const std::filesystem::path& path, std::optional<DType> expected) {
-  InputFile file(path);
-  const std::span<const std::byte> contents = file.map();
-  const Header header(path, {reinterpret_cast<const char*>(contents.data()), contents.size()});
+Tensor parse_npy(std::string_view contents, const std::filesystem::path& path,
+                 std::optional<DType> expected) {
+  const Header header(path, contents);
   const DType dtype = header.dtype(expected);
   Extents shape = header.shape();
 
-  const std::span<const std::byte> data = contents.subspan(header.end());
+  const std::string_view data = contents.substr(header.end());
   const double needed =  // A double cannot overflow, and is exact for the size of any file.
       std::accumulate(shape.begin(), shape.end(), static_cast<double>(size_of(dtype)), std::multiplies<>());
   if (needed != static_cast<double>(data.size()))
@@ -111,12 +109,13 @@ Tensor read_npy(const std::filesystem::path& path, std::optional<DType> expected
 
   if (header.is_column_major()) std::ranges::reverse(shape);
   const Tensor tensor = Tensor::empty(dtype, shape);
-  auto* bytes = tensor.data_as<std::byte>();
+  auto* bytes = tensor.data_as<char>();
   std::ranges::copy(data, bytes);
   if (header.is_big_endian()) {
     for (std::size_t at = 0; at < data.size(); at += size_of(dtype))
       std::reverse(bytes + at, bytes + at + size_of(dtype));
   }
+  if (dtype == DType::boolean) std::ranges::transform(data, bytes, [](char truth) { return truth != 0; });
   std::vector<int> axes(shape.size());
   std::iota(axes.rbegin(), axes.rend(), 0);
   return header.is_column_major() ? tensor.transposed(axes).dense() : tensor;
@@ -127,12 +126,12 @@ void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
   const Tensor stored = tensor.cast(code_of(tensor.dtype()).empty() ? wide : tensor.dtype());
   std::string fields = text("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}{})}}",
                             code_of(stored.dtype()), join(stored.shape()), stored.rank() == 1 ? "," : "");
-  constexpr std::int64_t preamble = magic.size() + 4;
+  constexpr std::int64_t preamble = npy_magic.size() + 4;
   constexpr std::int64_t data_alignment = 64;
   fields.resize(round_up(preamble + std::ssize(fields) + 1, data_alignment) - preamble, ' ');
   fields.back() = '\n';
 
-  std::string file(magic);
+  std::string file(npy_magic);
   file += {1, 0, static_cast<char>(fields.size() % 256), static_cast<char>(fields.size() / 256)};
   file += fields;
   file.append(stored.data_as<char>(), stored.bytes());

@@ -1,24 +1,44 @@
 #pragma once
 
-#include <cstdio>
+#include <condition_variable>
+#include <mutex>
 #include <string>
+#include <thread>
 
 #include "base/format.h"
 
 namespace ingot::cli {
 
-/// Writes a line. Names from a model cannot steer the terminal: control characters show as question marks.
-inline void write_line(std::FILE* stream, std::string line) {
-  for (char& letter : line) {
-    if ((letter >= 0 && letter < ' ' && letter != '\n') || letter == '\x7f') letter = '?';
-  }
-  std::fprintf(stream, "%s\n", line.c_str());
-  std::fflush(stream);
-}
+/// Names from a model cannot steer the terminal: control characters show as question marks.
+std::string without_controls(std::string line);
+
+/// A line for people: on standard output, or on standard error once that is kept for JSON.
+void write_line(const std::string& line);
+void write_error_line(const std::string& line);
+void keep_standard_output_for_json();
 
 template <class... Args>
 void print(Pattern<Args...> pattern, const Args&... arguments) {
-  write_line(stdout, text<Args...>(pattern, arguments...));
+  write_line(text<Args...>(pattern, arguments...));
 }
+
+/// While it lives, a terminal shows the stage and the seconds so far, once those are enough to wait for.
+class Progress {
+ public:
+  explicit Progress(std::string stage);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  void set(std::string stage);
+
+ private:
+  void tick();
+
+  std::string stage_;
+  bool is_over_ = false;
+  std::condition_variable ending_;
+  std::thread ticker_;
+};
 
 }  // namespace ingot::cli

@@ -2,6 +2,8 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 
+set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
 # What all of the project's C++ is compiled with. One set of flags lets every target share a precompiled header.
 add_library(ingot_flags INTERFACE)
 target_compile_options(ingot_flags INTERFACE -fPIC -Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers)

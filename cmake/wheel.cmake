@@ -1,3 +1,5 @@
+set(CMAKE_INSTALL_RPATH $ORIGIN)
+
 # pip installs the build's requirements, which bring oneDNN's and NVIDIA's headers, under temporary prefixes.
 execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
   OUTPUT_VARIABLE package_folders COMMAND_ERROR_IS_FATAL ANY)

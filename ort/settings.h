@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "ingot/options.h"
+#include "api/named_options.h"
 
 namespace ingot::ort {
 
@@ -12,8 +12,7 @@ using Entries = std::map<std::string, std::string>;
 struct Settings {
   /// With no shapes, as those differ from one subgraph to the next.
   Options options;
-  /// By the name of an input or of a symbol.
-  std::map<std::string, Extents> shapes;
+  NamedShapes shapes;
   /// Whether ONNX Runtime hands over, and expects, tensors in the GPU's memory.
   bool device_io = false;
   std::filesystem::path calibration_table;

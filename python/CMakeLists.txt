@@ -12,7 +12,8 @@ target_link_options(ingot_python PRIVATE LINKER:--exclude-libs,ALL)
 # The extension is built beside links to the Python sources, which makes this build folder importable.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/ingot)
 set_target_properties(ingot_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package}/migraphx ${package}/torch)
+file(MAKE_DIRECTORY ${package}/bin ${package}/migraphx ${package}/torch)
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/cli/ingot ${package}/bin/ingot SYMBOLIC)
 file(GLOB scripts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ingot CONFIGURE_DEPENDS
   ingot/*.py ingot/*.pyi ingot/py.typed ingot/migraphx/*.py ingot/torch/*.py)
 foreach(script ${scripts})
@@ -28,3 +29,6 @@ file(WRITE ${metadata}/entry_points.txt "${backends}")
 file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: ingot-ml\nVersion: ${PROJECT_VERSION}\n")
 
 install(TARGETS ingot_python LIBRARY DESTINATION ingot COMPONENT wheel EXCLUDE_FROM_ALL)
+# OpenMP's library keeps its name, so that Ingot, oneDNN and PyTorch share whichever copy loads first, and its threads.
+file(REAL_PATH ${OpenMP_gomp_LIBRARY} openmp)
+install(FILES ${openmp} DESTINATION ingot RENAME libgomp.so.1 COMPONENT wheel EXCLUDE_FROM_ALL)

@@ -1,6 +1,9 @@
 add_library(ingot STATIC)
-target_include_directories(ingot PUBLIC ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(ingot PUBLIC OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+add_library(ingot::ingot ALIAS ingot)
+target_include_directories(ingot PUBLIC ${public_headers})
+target_compile_features(ingot INTERFACE cxx_std_20)
+# By name, so that an installed copy asks for no other package, even of a project that has only C.
+target_link_libraries(ingot PUBLIC ${OpenMP_CXX_LIB_NAMES} ${CMAKE_DL_LIBS})
 
 # A folder uses only those listed before it. Its own dependencies are in its folder.cmake.
 ingot_folder(base hot)

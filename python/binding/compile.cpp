@@ -113,6 +113,13 @@ Model parse_bytes(nb::handle bytes, const std::filesystem::path& data_folder) {
                     data_folder);
 }
 
+Program load_bytes(const nb::bytes& contents, const std::optional<std::string>& target,
+                   std::optional<int> device) {
+  const std::string_view bytes(contents.c_str(), contents.size());
+  const nb::gil_scoped_release unlocked;
+  return deserialize(bytes, target, device);
+}
+
 nb::object declared_shape(const ValueInfo& value) {
   if (!value.shape) return nb::none();
   nb::list sizes;
@@ -155,6 +162,8 @@ void bind_compile(nb::module_& module) {
   module.def("read_onnx", read_onnx, nb::call_guard<nb::gil_scoped_release>());
   module.def("parse_onnx", parse_bytes);
   module.def("compile", compile_source);
+  module.def("deserialize", load_bytes, nb::arg("contents"), nb::arg("target").none(),
+             nb::arg("device").none());
   module.def("load", load, nb::arg("file"), nb::arg("target").none(), nb::arg("device").none(),
              nb::call_guard<nb::gil_scoped_release>());
 }

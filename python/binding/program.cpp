@@ -159,6 +159,7 @@ void bind_program(nb::module_& module) {
       .def("stats", stats, "Counts what the program has done so far, and the memory that it holds.")
       .def("save", &Program::save, "file"_a, nb::call_guard<nb::gil_scoped_release>(),
            "Writes the program to a file that ingot.load reads.")
+      .def("serialize", pickled, "The bytes that `save` writes, which ingot.load takes too.")
       .def("__getstate__", pickled)
       .def("__setstate__", unpickle)
       .attr("__module__") = "ingot";

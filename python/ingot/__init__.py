@@ -52,7 +52,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The modules that import another framework are loaded when first used."""
-    if name in ("ort", "torch"):
+    if name in ("ort", "ray", "torch"):
         return importlib.import_module(f"ingot.{name}")
     raise AttributeError(f"module 'ingot' has no attribute '{name}'")
 

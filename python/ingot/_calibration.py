@@ -3,15 +3,15 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from ingot._errors import InputError
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 Samples = Iterable[Mapping[str, object]]
-Metric = Callable[[dict[str, NDArray[Any]], dict[str, NDArray[Any]]], float]
+Metric = Callable[[dict[str, "NDArray[Any]"], dict[str, "NDArray[Any]"]], float]
 
 _QUIET_SECONDS = 0.5
 
@@ -57,7 +57,9 @@ def _is_iterable(samples: object) -> bool:
 
 
 def _on_arrays(metric: Metric) -> Callable[[dict[str, Any], dict[str, Any]], float]:
-    def arrays(outputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    import numpy as np  # Not at the top, as it would take most of the time of `import ingot`.
+
+    def arrays(outputs: dict[str, Any]) -> dict[str, Any]:
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     return lambda reference, actual: float(metric(arrays(reference), arrays(actual)))

@@ -127,6 +127,11 @@ def compile(
         return _core.compile(source, options | calibration_options(calibration, max_error, metric, progress))
 
 
-def load(file: Path, target: str | None = None, *, device: int | None = None) -> Program:
-    """Reads a file that `Program.save` wrote. `target` and `device` replace those that it was saved with."""
+def load(file: Path | bytes, target: str | None = None, *, device: int | None = None) -> Program:
+    """Reads a file that `Program.save` wrote, or the bytes of `Program.serialize`.
+
+    `target` and `device` replace those that it was saved with.
+    """
+    if isinstance(file, bytes):
+        return _core.deserialize(file, target, device)
     return _core.load(file, target, device)

@@ -1,9 +1,10 @@
 """Plain values that a Program hands out."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True)
@@ -11,7 +12,7 @@ class ValueInfo:
     """What a model declares about an input or an output; for a sequence, about its elements."""
 
     name: str
-    dtype: np.dtype[Any] | None
+    dtype: "np.dtype[Any] | None"
     shape: tuple[int | str | None, ...] | None
     """For each axis a size, the name of a symbol, or None if it is free."""
     is_sequence: bool = False
@@ -30,7 +31,7 @@ class StepProfile:
     bytes: int
     """The least memory traffic that the step needs."""
     floor_milliseconds: float
-    """The time that its arithmetic or that traffic takes at a GPU's peak rates; 0 on the host."""
+    """The time that its arithmetic or that traffic takes at the device's peak rates; 0 on `ref`."""
 
 
 @dataclass(frozen=True)

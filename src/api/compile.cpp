@@ -4,6 +4,7 @@
 #include "quant/quantizer.h"
 #include "runtime/program_impl.h"
 #include "runtime/saved_program.h"
+#include "tensor/spool.h"
 
 namespace ingot {
 namespace {
@@ -17,12 +18,23 @@ void report_missing_fp8(const Program::Impl& program) {
   }
 }
 
+/// The CPU's kernels keep weights in layouts of their own. The model's are read again only for a new plan.
+std::shared_ptr<Program::Impl> make_program(Model model, const Options& options) {
+  if (resolved_target(options.target) == "cpu") {
+    std::vector<Tensor*> weights;
+    for (auto& [name, tensor] : model.graph.initializers) weights.push_back(&tensor);
+    spool(weights);
+  }
+  auto impl = std::make_shared<Program::Impl>(std::move(model), options, open_target);
+  report_missing_fp8(*impl);
+  return impl;
+}
+
 Program restore(runtime::SavedProgram saved, const std::optional<std::string>& target,
                 std::optional<int> device) {
   saved.options.target = target.value_or(saved.options.target);
   saved.options.device = device.value_or(saved.options.device);
-  auto impl = std::make_shared<Program::Impl>(std::move(saved.model), saved.options, open_target);
-  report_missing_fp8(*impl);
+  auto impl = make_program(std::move(saved.model), saved.options);
   impl->engine.target->preload(saved.cache);
   impl->prepare_likely_plan();
   const runtime::ThreadCount threads(saved.options.threads);
@@ -41,8 +53,7 @@ runtime::SavedProgram read_saved(const std::filesystem::path& path) {
 Program compile(Model model, const Options& options) {
   Options settled = options;
   quant::apply_quantization(model, settled, open_target);
-  auto impl = std::make_shared<Program::Impl>(std::move(model), settled, open_target);
-  report_missing_fp8(*impl);
+  auto impl = make_program(std::move(model), settled);
   impl->prepare_likely_plan();
   return Program(std::move(impl));
 }

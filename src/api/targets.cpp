@@ -10,17 +10,19 @@
 
 namespace ingot {
 
+std::string resolved_target(const std::string& name) {
+  return name != "auto" ? name : has_cuda_device() ? "cuda" : has_hip_device() ? "hip" : "cpu";
+}
+
 std::unique_ptr<Target> open_target(const Options& options, Counters& counters) {
-  const std::string& name = options.target;
+  const std::string name = resolved_target(options.target);
   if (name == "ref") return make_ref_target(counters);
   if (name == "cuda" || name.starts_with("cuda:")) return make_cuda_target(options, counters);
-  if (name == "auto" && has_cuda_device()) return make_cuda_target(options, counters);
   if (name == "hip" || name.starts_with("hip:")) return make_hip_target(options, counters);
-  if (name == "auto" && has_hip_device()) return make_hip_target(options, counters);
 #ifdef INGOT_SIMULATOR
   if (name == "sim" || name.starts_with("sim:")) return make_sim_target(options, counters);
 #endif
-  if (name == "cpu" || name == "auto") return make_cpu_target(options, counters);
+  if (name == "cpu") return make_cpu_target(options, counters);
   fail<OptionError>(
       "target is '{}', but must be one of auto, ref, cpu, cuda, hip, or a chip such as cuda:sm_90 or "
       "hip:gfx942",

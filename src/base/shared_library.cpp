@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <mutex>
+#include <sstream>
 
 #include "base/check.h"
 
@@ -21,6 +22,9 @@ std::optional<SharedLibrary> SharedLibrary::find(const std::vector<std::string>&
   std::unique_lock lock(folders_mutex);
   std::vector<std::filesystem::path> places = folders;
   lock.unlock();
+  const char* variable = std::getenv("INGOT_LIBRARY_PATH");
+  std::istringstream listed(variable != nullptr ? variable : "");
+  for (std::string folder; std::getline(listed, folder, ':');) places.emplace_back(folder);
   places.emplace_back();
   for (const auto& place : places) {
     for (const std::string& name : names) {

@@ -11,7 +11,7 @@ namespace ingot {
 class SharedLibrary {
  public:
   /// Opens one of `names`: a copy that the process already has, or else one in a folder given to
-  /// `add_library_folder`, or else one that the system's loader finds.
+  /// `add_library_folder` or listed in INGOT_LIBRARY_PATH, or else one that the system's loader finds.
   static std::optional<SharedLibrary> find(const std::vector<std::string>& names);
 
   /// Null if the library lacks the symbol.

@@ -95,7 +95,8 @@ Subgraphs::Subgraphs(Context& context, int count) : context_(context) {
 Value Subgraphs::capture(int number, Value outer) {
   // What is known outside stays known inside, where it may decide a shape or be packed as a weight.
   Builder& b = builder(number);
-  if (outer.node->is_constant) return b.constant(*ref::known_tensor(outer));
+  if (const auto known = outer.node->is_constant ? ref::known_tensor(outer) : std::nullopt)
+    return b.constant(*known);
   if (auto sizes = ref::known_sizes(outer))
     return b.cast(b.sizes(std::move(*sizes), outer.shape()), outer.dtype());
   const auto [entry, is_new] = inputs_.try_emplace(outer);

@@ -157,8 +157,9 @@ class BodyModel {
 
   void capture(const std::string& name, const Operand& operand) {
     const Value* value = std::get_if<Value>(&operand);
-    if (value != nullptr && value->node->is_constant) {
-      graph_.initializers[name] = *ref::known_tensor(*value);
+    const bool is_constant = value != nullptr && value->node->is_constant;
+    if (const auto known = is_constant ? ref::known_tensor(*value) : std::nullopt) {
+      graph_.initializers[name] = *known;
       return;
     }
     ValueInfo& input = graph_.inputs.emplace_back(ValueInfo{.name = name});

@@ -27,6 +27,7 @@ const char* mistaken_format(std::string_view contents) {
   if (byte(0) >= 0x80 && contents.substr(0, 256).find("migraphx_version") != std::string_view::npos) {
     return "it is a program compiled by MIGraphX (.mxr); use the ONNX model that it was compiled from";
   }
+  if (contents.starts_with("INGOTPRG")) return "it is a saved Ingot program, which is loaded, not compiled";
   if (contents.starts_with("GGUF")) return "it is a GGUF file";
   if (contents.starts_with("\x1f\x8b")) return "it is compressed with gzip; unpack it first";
   if (contents.size() > 10 && contents.substr(5, 5) == std::string_view("\0\0\0{\"", 5)) {
@@ -64,12 +65,28 @@ Model parse(std::span<const std::byte> bytes, TensorReader tensors, const std::s
   }
 }
 
+std::filesystem::path folder_of(const std::filesystem::path& file) {
+  return file.has_parent_path() ? file.parent_path() : ".";
+}
+
 }  // namespace
 
 Model read_onnx(const std::filesystem::path& file) {
   InputFile input(file);
-  return parse(input.map(), TensorReader(&input, file.has_parent_path() ? file.parent_path() : "."),
-               file.string());
+  return parse(input.map(), TensorReader(&input, folder_of(file)), file.string());
+}
+
+NamedTensor read_tensor_file(const std::filesystem::path& file) try {
+  InputFile input(file);
+  const std::span<const std::byte> bytes = input.map();
+  NamedTensor named =
+      TensorReader(&input, folder_of(file)).read({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  if (!named.tensor.defined()) fail<ModelError>("it holds strings or complex numbers");
+  return named;
+} catch (const protozero::exception&) {
+  fail<FileError>("cannot read '{}' as an ONNX tensor: it is damaged, or is something else", file);
+} catch (const ModelError& error) {
+  fail<FileError>("cannot read '{}' as an ONNX tensor: {}", file, error.what());
 }
 
 Model parse_onnx(std::span<const std::byte> bytes, const std::filesystem::path& data_folder) {

@@ -18,8 +18,8 @@ using Opsets = std::map<std::string, int>;
 
 /// Subgraphs and calls are read, and later lowered, by recursion.
 constexpr int deepest_nesting = 64;
-/// Functions that each call the next twice would otherwise expand without bound.
-constexpr std::int64_t most_inlined_nodes = 2'000'000;
+/// Counted after inlining: functions that each call the next twice would expand without bound.
+constexpr std::int64_t most_nodes = 2'000'000;
 constexpr std::int64_t newest_ir_version = 14;
 
 std::string canonical_domain(std::string domain) { return domain == "ai.onnx" ? "" : std::move(domain); }
@@ -196,8 +196,9 @@ class GraphReader {
     if (depth > deepest_nesting) {
       fail<ModelError>("subgraphs and function calls nest more than {} deep", deepest_nesting);
     }
-    if (!call.prefix.empty() && ++inlined_nodes_ > most_inlined_nodes) {
-      fail<ModelError>("its local functions expand to more than {} nodes", most_inlined_nodes);
+    if (++nodes_ > most_nodes) {
+      fail<ModelError>("{} more than {} nodes",
+                       call.prefix.empty() ? "it has" : "its local functions expand to", most_nodes);
     }
     ModelNode node;
     std::string overload;
@@ -317,7 +318,7 @@ class GraphReader {
   TensorReader& tensors_;
   std::map<Key, Function> functions_;
   std::int64_t calls_ = 0;
-  std::int64_t inlined_nodes_ = 0;
+  std::int64_t nodes_ = 0;
 };
 
 }  // namespace

@@ -31,6 +31,8 @@ namespace {
 using wire::bytes;
 using wire::varint;
 
+constexpr std::int64_t most_sparse_growth = 1000;
+
 std::pair<std::string, std::string> read_entry(std::string_view message) {
   std::pair<std::string, std::string> entry;
   for (wire::Reader reader = wire::open(message); reader.next();) {
@@ -269,11 +271,17 @@ NamedTensor TensorReader::read_sparse(std::string_view message) {
   }
   if (!values.tensor.defined()) return values;
   try {
-    count_elements(shape);
     const std::int64_t count = values.tensor.elements();
+    const std::int64_t size = static_cast<std::int64_t>(size_of(values.tensor.dtype()));
+    const std::int64_t dense_bytes = checked_mul(count_elements(shape), size);
+    sparse_allowance_ += most_sparse_growth * values.tensor.bytes() - dense_bytes;
+    if (sparse_allowance_ < 0) {
+      fail<ModelError>("its {} values would expand to {} bytes, past the limit for a model's sparse tensors",
+                       count, dense_bytes);
+    }
+    if (count > 0 && !indices.defined()) fail<ModelError>("it has values but no indices");
     const auto positions = count == 0 ? Extents() : sparse_positions(indices, shape, count);
     const Tensor dense = Tensor::zeros(values.tensor.dtype(), shape);
-    const std::size_t size = size_of(dense.dtype());
     for (std::int64_t i = 0; i < count; ++i) {
       std::memcpy(dense.data_as<char>() + positions[i] * size, values.tensor.data_as<char>() + i * size,
                   size);

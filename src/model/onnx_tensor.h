@@ -42,6 +42,11 @@ class TensorReader {
   /// Only the last file stays open, as a model may have one for each of thousands of tensors.
   std::optional<InputFile> data_file_;
   std::filesystem::path data_path_;
+  /// Bytes that sparse tensors may still expand to, beyond a multiple of what they store.
+  std::int64_t sparse_allowance_ = 256 << 20;
 };
+
+/// Reads a file that holds one TensorProto, as ONNX's test data does. Throws a FileError.
+NamedTensor read_tensor_file(const std::filesystem::path& file);
 
 }  // namespace ingot

@@ -5,6 +5,7 @@
 #include "opt/rules.h"
 #include "opt/weights.h"
 #include "ref/evaluate.h"
+#include "ref/fold.h"
 
 namespace ingot::opt {
 namespace {
@@ -17,18 +18,6 @@ constexpr double most_multiplications = 1 << 25;
 
 std::int64_t bytes_of(const TensorType& type) {
   return type.elements().sample() * static_cast<std::int64_t>(size_of(type.dtype));
-}
-
-/// Multiplications, for the primitives that do more than a few for each element.
-double multiplications(Value value) {
-  const auto elements = [](Value of) { return static_cast<double>(of.type().elements().sample()); };
-  const auto size = [](const Dim& dim) { return static_cast<double>(dim.sample()); };
-  if (value.as<op::MatMul>() || value.as<op::MatMul4Bit>())
-    return elements(value) * size(value.input(0).dim(-1));
-  if (value.as<op::Conv>()) return elements(value) * elements(value.input(1)) / size(value.dim(1));
-  if (value.as<op::Attention>())
-    return (elements(value) + elements(value.input(0))) * size(value.input(1).dim(2));
-  return 0;
 }
 
 /// The tensors of a node's operands, if each is a Constant or a broadcast of one.
@@ -53,7 +42,7 @@ bool is_worth_folding(Value value) {
   const bool widens_floats =
       value.as<op::Cast>() && is_float(value.input(0).dtype()) && largest <= 2 * stored;
   return (widens_floats || largest <= stored + most_growth_bytes) &&
-         multiplications(value) <= most_multiplications;
+         ref::multiplications(value) <= most_multiplications;
 }
 
 /// A reshape of a strided tensor as a view, if the axes that it merges are evenly spaced.

@@ -40,6 +40,7 @@ Job make_job(const Model& model, const Options& options, const runtime::OpenTarg
   job.options.tune = Tune::none;
   job.options.batch_buckets.clear();
   job.options.dump.clear();
+  job.options.allow_rewrite = nullptr;
   // This also checks the options against the model, before any sample is consumed.
   const Program::Impl program(model, job.options, open);
   job.has_fp8_attention = program.engine.target->goals().value_or(OptimizeGoals()).fp8_attention;

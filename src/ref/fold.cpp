@@ -207,7 +207,34 @@ Node with_fixed_sizes(Node node) {
   return node;
 }
 
+/// A few bytes of a model can ask for any amount of work, so it must be in proportion to the stored weights.
+bool is_affordable(const std::vector<Node*>& nodes) {
+  constexpr double work_for_each_weight = 16;
+  double allowance = 1 << 28;
+  for (Node* node : nodes) {
+    for (int i = 0; i < std::ssize(node->types); ++i) {
+      const Value value = node->result(i);
+      const auto elements = static_cast<double>(value.type().elements().sample());
+      allowance +=
+          node->as<op::Constant>() ? work_for_each_weight * elements : -elements - multiplications(value);
+    }
+  }
+  return allowance >= 0;
+}
+
 }  // namespace
+
+double multiplications(Value value) {
+  const auto elements = [](Value of) { return static_cast<double>(of.type().elements().sample()); };
+  const auto size = [](const Dim& dim) { return static_cast<double>(dim.sample()); };
+  if (value.as<op::MatMul>() || value.as<op::MatMul4Bit>())
+    return elements(value) * size(value.input(0).dim(-1));
+  if (value.as<op::Conv>())
+    return elements(value) * elements(value.input(1)) / std::max(1.0, size(value.dim(1)));
+  if (value.as<op::Attention>())
+    return (elements(value) + elements(value.input(0))) * size(value.input(1).dim(2));
+  return 0;
+}
 
 std::optional<Value> fold_small(Builder& builder, const Node& node) {
   const TensorType& type = node.types[0];
@@ -220,7 +247,7 @@ std::optional<Value> fold_small(Builder& builder, const Node& node) {
   if (node.as<op::Broadcast>() && is_float(type.dtype)) return std::nullopt;
   if (!std::ranges::all_of(node.inputs, is_small_constant)) return std::nullopt;
   std::vector<Tensor> operands;
-  for (const Value& input : node.inputs) operands.push_back(*known_tensor(input));
+  for (const Value& input : node.inputs) operands.push_back(known_tensor(input).value());
   try {
     return builder.constant(evaluate(node, operands)[0].dense());
   } catch (const InputError&) {
@@ -244,7 +271,7 @@ std::optional<std::vector<Dim>> known_sizes(Value value) {
 std::optional<Tensor> known_tensor(Value value) {
   if (const auto* constant = value.as<op::Constant>()) return constant->value;
   const std::optional<std::vector<Node*>> order = closed_dependencies(value.node);
-  if (!order) return std::nullopt;
+  if (!order || !is_affordable(*order)) return std::nullopt;
   std::unordered_map<const Node*, int> reads_left;
   for (const Node* node : *order) {
     for (const Value& input : node->inputs) ++reads_left[input.node];

@@ -214,6 +214,8 @@ SavedProgram decode_contents(Reader& reader) {
 
 }  // namespace
 
+bool is_saved_program(std::string_view bytes) { return bytes.starts_with(magic); }
+
 std::string encode(const SavedProgram& program) {
   Writer file;
   file.bytes.resize(header_size);
@@ -227,7 +229,7 @@ std::string encode(const SavedProgram& program) {
 }
 
 SavedProgram decode(std::string_view bytes, const std::string& subject) {
-  if (!bytes.starts_with(magic)) fail<ModelError>("{} is not a saved Ingot program", subject);
+  if (!is_saved_program(bytes)) fail<ModelError>("{} is not a saved Ingot program", subject);
   if (bytes.size() < header_size) fail<ModelError>("{} is damaged: it ends within its header", subject);
   Reader reader(bytes.substr(magic.size()));
   const auto version = reader.next<std::int64_t>();

@@ -24,6 +24,9 @@ struct SavedProgram {
   CacheEntries cache;
 };
 
+/// Whether the bytes begin as a saved program does.
+bool is_saved_program(std::string_view bytes);
+
 std::string encode(const SavedProgram& program);
 /// Throws a ModelError that begins with `subject`, unless the bytes are a whole file of a known format.
 SavedProgram decode(std::string_view bytes, const std::string& subject);

@@ -17,6 +17,7 @@ foreach(suite ${suites})
   target_link_libraries(test_${suite} PRIVATE ingot_test_support GTest::gtest_main)
   add_test(NAME ${suite} COMMAND test_${suite})
 endforeach()
+target_link_libraries(test_c_api PRIVATE ingot_c_objects)
 if(INGOT_CHECK_THREADS)
   set_source_files_properties(runtime/serving_test.cpp
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")

@@ -1,7 +1,8 @@
 import os
+import pty
 import re
-import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -10,25 +11,8 @@ import onnx
 import pytest
 
 import ingot
+from command_support import COMMAND, command, facts, folder  # noqa: F401
 from small_models import assert_layer_output, identity, layer, layer_input, parse_model
-
-BUILT = Path(ingot.__file__).parents[2] / "cli" / "ingot"
-COMMAND = BUILT if BUILT.exists() else shutil.which("ingot")
-pytestmark = pytest.mark.skipif(COMMAND is None, reason="the ingot command is neither built nor installed")
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(layer(), "layer.onnx")
-    np.save("x.npy", layer_input())
-
-
-def command(*words, status=0, **environment):
-    """What the command printed: as errors, if it is expected to end with one."""
-    done = subprocess.run([COMMAND, *words], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stderr if status == 2 else done.stdout
 
 
 def test_run_reads_and_writes_npy(target):
@@ -83,17 +67,90 @@ def test_perf_shows_steps_and_latency(target):
     assert re.search(r"TFLOP/s +GB/s.*project.*latency: median [\d.]+ ms.*of 3 runs", printed, re.DOTALL)
 
 
-def test_verify_passes_in_fp32(target):
-    assert f"{target} agrees with ref" in command("verify", "layer.onnx", "-t", target, "-i", "x.npy")
+def test_time_and_perf_as_json():
+    words = ("layer.onnx", "--cpu", "--batch", "8", "-n", "5")
+    latency = facts("time", *words)["latency"]
+    assert 0 < latency["fastest_ms"] <= latency["median_ms"] <= latency["slowest_ms"]
+    assert latency["runs"] == 5
+    (step,) = facts("perf", *words)["steps"]
+    assert step["flops"] >= 2 * 8 * 4 * 3
+    assert step["floor_ms"] > 0
 
 
-@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
-def test_verify_fails_when_rounding_or_overflow_exceeds_the_tolerance(target):
-    words = ("verify", "layer.onnx", "-t", target, "-p", "fp16", "-i", "x.npy")
-    assert "agrees with ref" in command(*words)
-    assert "MISMATCH" in command(*words, "--tolerance", "1e-6", status=1)
-    np.save("x.npy", layer_input() * 1e6)
-    assert "MISMATCH" in command(*words, status=1)
+def test_read_and_params_describe_a_model_that_cannot_run():
+    model = layer()
+    model.graph.node[-1].op_type = "Novel"
+    onnx.save(model, "novel.onnx")
+    read = facts("read", "novel.onnx")
+    assert (read["operators"], read["unsupported"]) == ({"MatMul": 1, "Novel": 1}, ["Novel"])
+    assert (read["opsets"], read["weight_bytes"]) == ({"ai.onnx": 17}, 48)
+    assert [node["name"] for node in read["nodes"]] == ["project", "activate"]
+    assert "product = MatMul(x, w)" in command("read", "novel.onnx")
+    assert "MatMul(x" not in command("read", "novel.onnx", "--brief")
+    assert command("params", "novel.onnx") == "input x: float32[batch, 4]\noutput y: float32[batch, 3]\n"
+    assert facts("params", "novel.onnx", "--batch", "2")["inputs"][0]["shape"] == [2, 4]
+
+
+def test_the_list_of_operators():
+    assert command("onnx", "--list").split() == ingot.supported_operators()
+
+
+def test_a_saved_program_stands_in_for_its_model():
+    command("compile", "--onnx", "layer.onnx", "--cpu", "--output", "product", "--binary", "-o", "a.mxr")
+    assert [each.name for each in ingot.load("a.mxr").outputs] == ["product"]
+    ran = facts("run", "--migraphx", "a.mxr", "--shape", "batch=6")
+    assert (ran["target"], ran["outputs"][0]["shape"]) == ("cpu", [6, 3])
+    assert facts("verify", "a.mxr", "-i", "x.npy")["agrees"]
+    assert facts("time", "a.mxr", "--ref", "-n", "1")["target"] == "ref"
+    assert "leave out --fp16" in command("run", "a.mxr", "--fp16", status=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows"),
+    [
+        ("--input-dim @x 7 4", 7),
+        ("--dim-param @batch 6", 6),
+        ("--dim-param @batch {min:1,max:4} --batch 3", 3),
+        ("--batch 9 --dim-param @batch 2", 2),
+        ("--load-arg @x x.npy --exhaustive-tune --enable-offload-copy --disable-fast-math", 5),
+    ],
+)
+def test_the_drivers_flags_give_shapes(flags, rows):
+    assert facts("run", "--onnx", "layer.onnx", "--ref", *flags.split())["outputs"][0]["shape"] == [rows, 3]
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_an_input_is_filled(value):
+    command("run", "layer.onnx", "--cpu", "--batch", "2", f"--fill{value}", "x", "--save", ".")
+    assert_layer_output(np.load("y.npy"), np.full((2, 4), value, np.float32))
+
+
+def test_json_holds_any_name_and_any_number():
+    model = identity("float32")
+    model.graph.node[0].output[0] = model.graph.output[0].name = 'é"\n@'
+    Path("odd.onnx").write_bytes(model.SerializeToString().replace(b"@", b"\xff"))
+    np.save("x.npy", np.float32([[1.5, np.nan]]))
+    (output,) = facts("run", "odd.onnx", "--ref", "-i", "x.npy")["outputs"]
+    assert (output["name"], output["first"]) == ('é"\n\ufffd', [1.5, None])
+
+
+def test_progress_shows_on_a_terminal():
+    ours, theirs = pty.openpty()
+    words = [COMMAND, "time", "layer.onnx", "--ref", "--batch", "10000", "-n", "10000000"]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=theirs) as endless:
+        os.close(theirs)
+        shown = os.read(ours, 100)
+        endless.kill()
+    os.close(ours)
+    assert re.match(rb"\ringot: [a-z ]+ \(\d+ s\)", shown)
+
+
+def test_python_starts_the_command_with_its_environments_libraries():
+    words = ["-m", "ingot", "perf", "layer.onnx", "--cpu", "--kernels", "vendor", "-n", "1"]
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+    if "libdnnl.so.3 was not found" in done.stderr:
+        pytest.skip("oneDNN is not installed")
+    assert "oneDNN" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -103,15 +160,22 @@ def test_verify_fails_when_rounding_or_overflow_exceeds_the_tolerance(target):
         (["x.npy"], "x.npy"),
         (["layer.onnx", "-i", "x=absent.npy"], "absent.npy"),
         (["layer.onnx", "-i", "x=layer.onnx"], "layer.onnx is not a .npy file"),
-        (["layer.onnx", "-i", "image=x.npy"], "'image=x.npy'.*inputs: x"),
+        (["layer.onnx", "-i", "image=x.npy"], "'image=x.npy'.*inputs: 'x'"),
         (["layer.onnx", "-i", "x.npy", "-i", "x.npy"], "'x' two files"),
         (["layer.onnx", "-i", "x.npy", "--shape", "batch=2"], r"'x'.*\[5, 4\]"),
-        (["layer.onnx", "--shape", "7x4"], "--shape is '7x4'"),
+        (["layer.onnx", "--shape", "7x4"], "--shape has '7x4'"),
         (["layer.onnx", "--shape", "x=7.5x4"], "'7.5x4'"),
         (["layer.onnx", "--shape", "x=-1x4"], "'-1x4'"),
         (["layer.onnx", "--io-type", "x=real"], "'real'"),
         (["layer.onnx", "-p", "fp12"], "'fp12'.*fp16"),
         (["layer.onnx", "--fast"], "--fast"),
+        (["layer.onnx", "--cpu"], "targets cpu and ref"),
+        (["layer.onnx", "--fp16", "--bf16"], "both fp16 and bf16"),
+        (["layer.onnx", "--input-dim", "7", "4"], "--input-dim starts with '7'"),
+        (["layer.onnx", "--dim-param", "@batch"], "--dim-param has ''"),
+        (["layer.onnx", "--fill1", "mask"], "'mask'.*'x'"),
+        (["layer.onnx", "--tf"], "TensorFlow"),
+        (["layer.onnx", "-p", "int8"], "needs calibration samples"),
     ],
     ids=str,
 )
@@ -147,6 +211,12 @@ def test_asking_for_cuda_with_no_gpu_says_so():
 )
 def test_info_gives_each_setting_and_its_reason_without_a_gpu(words, line):
     assert re.search(line, command("info", *words, CUDA_VISIBLE_DEVICES=""))
+
+
+def test_info_and_doctor_as_json():
+    assert [each["available"] for each in facts("info", "-t", "cpu")["targets"]] == [True]
+    (part,) = facts("doctor", "-t", "cuda", "--device", "99", status=1)["parts"]
+    assert (part["part"], part["passed"]) == ("device", False)
 
 
 def test_info_names_the_environment_and_refuses_an_unknown_target():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import ingot
+from command_support import COMMAND
 from small_models import layer
 
 BUILD = Path(ingot.__file__).parents[2]
@@ -33,7 +34,7 @@ def scenario(*words, **environment):
 
 
 def command(*words, **environment):
-    return start(BUILD / "cli" / "ingot", *words, **environment)
+    return start(COMMAND, *words, **environment)
 
 
 def test_the_driver():

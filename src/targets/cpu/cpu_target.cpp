@@ -12,6 +12,7 @@
 #include "plan/packing.h"
 #include "targets/cpu/kernel.h"
 #include "targets/cpu/onednn_api.h"
+#include "targets/cpu/peaks.h"
 
 namespace ingot::cpu {
 namespace {
@@ -119,7 +120,8 @@ class CpuExecutable final : public Executable {
       const Work work = work_of(schedule_.steps[i], call.bindings);
       profiles.push_back({schedule_.steps[i].name,
                           text("{}: {}", kernels_[i]->name(), describe(schedule_.steps[i])),
-                          std::numeric_limits<double>::infinity(), work.flops, work.bytes, 0, sources[i],
+                          std::numeric_limits<double>::infinity(), work.flops, work.bytes,
+                          floor_milliseconds(schedule_.steps[i], work, resources_->routines), sources[i],
                           packing->live_by_step[i]});
     }
     // The steps run in order, so that each finds the caches as it would in a real run.

@@ -1,0 +1,142 @@
+#include "session.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/check.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "inputs.h"
+#include "output.h"
+#include "quant/layers.h"
+#include "runtime/interface.h"
+#include "runtime/saved_program.h"
+#include "samples.h"
+
+namespace ingot::cli {
+namespace {
+
+Source read_saved(std::string_view contents, const Arguments& arguments) {
+  if (!arguments.compile_flags.empty()) {
+    fail<OptionError>("'{}' is a saved program, which keeps its own options: leave out {}", arguments.model,
+                      join(arguments.compile_flags));
+  }
+  runtime::SavedProgram saved = runtime::decode(contents, text("'{}'", arguments.model));
+  saved.options.target = chosen_target(arguments).value_or(saved.options.target);
+  saved.options.device = arguments.device.value_or(saved.options.device);
+  return {std::move(saved.model), saved.options, true};
+}
+
+std::function<std::optional<Inputs>()> samples_for(const Source& source, const Arguments& arguments) {
+  // Samples have the model's own types: --io-type is for the compiled program.
+  Options options = source.options;
+  options.io_types.clear();
+  const std::vector<ValueInfo> inputs = runtime::declared_inputs(source.model, options);
+  if (!arguments.calibration.empty()) return read_samples(arguments.calibration, inputs);
+  const bool has_eight_bits = options.precision == Precision::int8 || options.precision == Precision::fp8;
+  if (!has_eight_bits || arguments.precision || quant::has_quantized_operators(source.model.graph)) return {};
+  log_at(LogLevel::warning,
+         "--{} calibrates on one request, which may be far from real data: see --calibration",
+         options.precision);
+  return [sample = std::optional(make_inputs(inputs, arguments, options))]() mutable {
+    return std::exchange(sample, std::nullopt);
+  };
+}
+
+Json describe(const LayerReport& layer) {
+  return Json::Fields{{"name", layer.name},
+                      {"op_type", layer.op_type},
+                      {"precision", layer.precision},
+                      {"reason", layer.reason},
+                      {"error", layer.error}};
+}
+
+}  // namespace
+
+Source read_source(const Arguments& arguments) {
+  if (arguments.driver.is_tensorflow)
+    fail<UnsupportedError>("TensorFlow models are not supported: convert '{}' with tf2onnx", arguments.model);
+  const Progress progress("reading");
+  InputFile file(arguments.model);
+  const std::string_view contents(reinterpret_cast<const char*>(file.map().data()), file.size());
+  if (runtime::is_saved_program(contents)) return read_saved(contents, arguments);
+  Model model = read_onnx(arguments.model);
+  const Options options = options_for(arguments, model.graph.inputs);
+  return {std::move(model), options};
+}
+
+void calibrate(Source& source, const Arguments& arguments) {
+  if (source.is_saved) return;
+  Quantization settings = {.next_sample = samples_for(source, arguments), .max_error = arguments.max_error};
+  if (!settings.next_sample && !settings.max_error && source.options.precision != Precision::int4) return;
+  Progress progress("calibrating");
+  settings.progress = [&](std::string_view stage, std::int64_t done) {
+    progress.set(text("{}: {}", stage, done));
+  };
+  Options options = source.options;
+  options.io_types.clear();
+  options.quantization = std::make_shared<const Quantization>(std::move(settings));
+  Quantized result = quantize(std::move(source.model), options);
+  source.model = std::move(result.model);
+  source.options.keep_float = std::move(result.keep_float);
+  source.layers = std::move(result.report);
+  print("{} of {} layers are in {}{}",
+        std::ranges::count(source.layers, to_string(options.precision), &LayerReport::precision),
+        source.layers.size(), options.precision,
+        result.error ? text(", with an error of {:.2e} on the samples kept aside", *result.error) : "");
+}
+
+Session compile_source(Source source, const Arguments& arguments) {
+  const Options& options = source.options;
+  const std::string device = describe_target(options.target, options.device);
+  const auto start = std::chrono::steady_clock::now();
+  const Progress progress("compiling");
+  if (source.is_saved) source.model = {};
+  const Program program = source.is_saved ? load(arguments.model, options.target, options.device)
+                                          : compile(std::move(source.model), options);
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  print("{} {} for {} ({}) in {}: {:.2f} s", source.is_saved ? "loaded" : "compiled", arguments.model,
+        program.target(), device, options.precision, seconds);
+  return {program, options, std::move(source.layers), device, seconds};
+}
+
+Session open_session(const Arguments& arguments) {
+  Source source = read_source(arguments);
+  calibrate(source, arguments);
+  return compile_source(std::move(source), arguments);
+}
+
+Inputs make_request(const Session& session, const Arguments& arguments) {
+  const std::vector<ValueInfo>& inputs = session.program.inputs();
+  return make_inputs(inputs, arguments, options_for(arguments, inputs));
+}
+
+Json::Fields describe(const Session& session, const Arguments& arguments) {
+  Json::List layers;
+  for (const LayerReport& layer : session.layers) layers.push_back(describe(layer));
+  return {{"model", arguments.model},
+          {"target", session.program.target()},
+          {"device", session.device},
+          {"precision", to_string(session.options.precision)},
+          {"compile_seconds", session.compile_seconds},
+          {"layers", layers}};
+}
+
+Json::Fields describe(const std::string& name, const Tensor& tensor) {
+  return {{"name", name}, {"dtype", to_string(tensor.dtype())}, {"shape", tensor.shape()}};
+}
+
+NamedTensors flatten(const Outputs& outputs) {
+  NamedTensors tensors;
+  for (const auto& [name, datum] : outputs) {
+    if (const auto* tensor = std::get_if<Tensor>(&datum)) tensors.emplace_back(name, *tensor);
+    if (const auto* items = std::get_if<std::vector<Tensor>>(&datum)) {
+      for (std::size_t i = 0; i < items->size(); ++i)
+        tensors.emplace_back(text("{}[{}]", name, i), (*items)[i]);
+    }
+  }
+  return tensors;
+}
+
+}  // namespace ingot::cli

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "arguments.h"
+#include "ingot/quantize.h"
+#include "json.h"
+
+namespace ingot::cli {
+
+/// An ONNX file with the flags' options, or a saved program's model with its own.
+struct Source {
+  Model model;
+  Options options;
+  bool is_saved = false;
+  /// Empty unless `calibrate` has changed the model.
+  std::vector<LayerReport> layers;
+};
+
+Source read_source(const Arguments& arguments);
+/// Quantizes the model, if the flags ask for that.
+void calibrate(Source& source, const Arguments& arguments);
+
+struct Session {
+  Program program;
+  Options options;
+  std::vector<LayerReport> layers;
+  std::string device;
+  double compile_seconds = 0;
+};
+
+Session compile_source(Source source, const Arguments& arguments);
+/// Reads, calibrates and compiles.
+Session open_session(const Arguments& arguments);
+/// From the flags' files, and otherwise generated.
+Inputs make_request(const Session& session, const Arguments& arguments);
+
+/// The fields that every command which compiles has.
+Json::Fields describe(const Session& session, const Arguments& arguments);
+Json::Fields describe(const std::string& name, const Tensor& tensor);
+
+using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+/// The items of a sequence are named as in "boxes[2]". An empty optional has none.
+NamedTensors flatten(const Outputs& outputs);
+
+}  // namespace ingot::cli

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define INGOT_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/// A function that can fail returns NULL on success, and otherwise an error that the caller frees.
+typedef struct ingot_error ingot_error;
+/// A compiled model. Many threads may run it at once.
+typedef struct ingot_program ingot_program;
+/// Owns the results of one run.
+typedef struct ingot_outputs ingot_outputs;
+
+typedef enum {
+  INGOT_FILE_ERROR = 1,
+  INGOT_MODEL_ERROR = 2,
+  INGOT_UNSUPPORTED_ERROR = 3,
+  INGOT_OPTION_ERROR = 4,
+  INGOT_INPUT_ERROR = 5,
+  INGOT_DEVICE_ERROR = 6,
+  INGOT_OUT_OF_MEMORY_ERROR = 7,
+  INGOT_INTERNAL_ERROR = 8
+} ingot_error_kind;
+
+/// The common element types. Each of ONNX's numeric types goes by its number there.
+enum {
+  INGOT_FLOAT32 = 1,
+  INGOT_UINT8 = 2,
+  INGOT_INT8 = 3,
+  INGOT_INT32 = 6,
+  INGOT_INT64 = 7,
+  INGOT_BOOL = 9,
+  INGOT_FLOAT16 = 10,
+  INGOT_FLOAT64 = 11,
+  INGOT_BFLOAT16 = 16
+};
+
+/// Such as {"precision", "fp16"} or {"shapes", "x=1x3x224x224,batch=8"}.
+typedef struct {
+  const char* name;
+  const char* value;
+} ingot_option;
+
+/// Describes a row-major array, and owns nothing. Where a model leaves them open, the type is 0, and the rank
+/// or a size is -1.
+typedef struct {
+  const char* name;
+  int dtype;
+  int rank;
+  const int64_t* shape;
+  void* data;
+  /// Nonzero if `data` is in the memory of the program's GPU.
+  int on_device;
+} ingot_tensor;
+
+INGOT_API const char* ingot_version(void);
+
+INGOT_API ingot_error_kind ingot_error_kind_of(const ingot_error* error);
+/// Lasts as long as the error.
+INGOT_API const char* ingot_error_text(const ingot_error* error);
+
+INGOT_API ingot_error* ingot_compile(const char* onnx_file, const ingot_option* options, size_t option_count,
+                                     ingot_program** program);
+/// Reads a saved program. A NULL target keeps the one that it was saved with.
+INGOT_API ingot_error* ingot_load(const char* file, const char* target, int device, ingot_program** program);
+INGOT_API ingot_error* ingot_save(const ingot_program* program, const char* file);
+
+/// These arrays have no data, and last as long as the program.
+INGOT_API const ingot_tensor* ingot_program_inputs(const ingot_program* program, size_t* count);
+INGOT_API const ingot_tensor* ingot_program_outputs(const ingot_program* program, size_t* count);
+
+/// Inputs are matched by name. A sequence is the tensors of its name, in order, and an empty optional is left
+/// out; so it is with the outputs. Those are on the GPU if any input was.
+INGOT_API ingot_error* ingot_run(const ingot_program* program, const ingot_tensor* inputs, size_t input_count,
+                                 ingot_outputs** outputs);
+/// Lasts as long as `outputs`.
+INGOT_API const ingot_tensor* ingot_outputs_tensors(const ingot_outputs* outputs, size_t* count);
+
+/// Writes the outputs that `buffers` name into them. If `stream` points to a driver's stream handle, it
+/// returns once the work is queued there, unless an output must reach the host.
+INGOT_API ingot_error* ingot_run_into(const ingot_program* program, const ingot_tensor* inputs,
+                                      size_t input_count, const ingot_tensor* buffers, size_t buffer_count,
+                                      const uintptr_t* stream);
+
+/// Each takes NULL too.
+INGOT_API void ingot_error_free(ingot_error* error);
+INGOT_API void ingot_program_free(ingot_program* program);
+INGOT_API void ingot_outputs_free(ingot_outputs* outputs);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "plan/schedule.h"
+#include "targets/cpu/simd/routines.h"
+
+namespace ingot::cpu {
+
+/// The time of a step's arithmetic at the rate of a product that stays in the first-level cache, or of its
+/// traffic at the rate of a copy from memory, whichever is longer. Both rates are measured once for each
+/// number of threads.
+double floor_milliseconds(const Step& step, const Work& work, const Routines& routines);
+
+}  // namespace ingot::cpu

@@ -1,0 +1,105 @@
+#include <gtest/gtest.h>
+
+#include "base/process.h"
+#include "ingot/ingot_c.h"
+#include "ingot/quantize.h"
+
+namespace ingot {
+namespace {
+
+using ProgramHandle = std::unique_ptr<ingot_program, void (*)(ingot_program*)>;
+
+/// "KIND: text", or nothing after a success.
+std::string outcome(ingot_error* error) {
+  const std::string words =
+      error == nullptr ? "" : std::to_string(ingot_error_kind_of(error)) + ": " + ingot_error_text(error);
+  ingot_error_free(error);
+  return words;
+}
+
+class CApi : public testing::Test {
+ protected:
+  /// y = -x, and `parts` is the rows of x.
+  CApi() {
+    const std::vector<DeclaredDim> shape = {{{}, "n"}, {2}};
+    write_onnx({{"g",
+                 {{"x", DType::f32, shape}},
+                 {{"y", DType::f32, shape}, {"parts", DType::f32, {}, true}},
+                 {{"", "", "Neg", {"x"}, {"y"}}, {"", "", "SplitToSequence", {"x"}, {"parts"}}}},
+                {{"", 17}}},
+               file);
+  }
+
+  ProgramHandle compiled(std::vector<ingot_option> options) const {
+    options.push_back({"target", "cpu"});
+    ingot_program* program = nullptr;
+    EXPECT_EQ(outcome(ingot_compile(file.c_str(), options.data(), options.size(), &program)), "");
+    return {program, ingot_program_free};
+  }
+
+  const TemporaryFolder folder;
+  const std::filesystem::path file = folder.path / "model.onnx";
+  std::vector<float> values = {1, 2, 3, 4};
+  const Extents sizes = {2, 2};
+  const ingot_tensor x = {"x", INGOT_FLOAT32, 2, sizes.data(), values.data()};
+};
+
+TEST_F(CApi, DescribesInputsAsTheOptionsLeaveThem) {
+  std::size_t count = 0;
+  const auto free = compiled({});
+  const ingot_tensor* input = ingot_program_inputs(free.get(), &count);
+  EXPECT_EQ(count, 1);
+  EXPECT_STREQ(input->name, "x");
+  EXPECT_EQ(Extents(input->shape, input->shape + input->rank), (Extents{-1, 2}));
+  const auto fixed = compiled({{"shapes", " n = 7 "}, {"io_types", "x=float16"}});
+  input = ingot_program_inputs(fixed.get(), &count);
+  EXPECT_EQ(input->shape[0], 7);
+  EXPECT_EQ(input->dtype, INGOT_FLOAT16);
+}
+
+TEST_F(CApi, OutputsOutliveASavedAndLoadedProgram) {
+  const std::filesystem::path saved = folder.path / "saved";
+  ASSERT_EQ(outcome(ingot_save(compiled({}).get(), saved.c_str())), "");
+  ingot_program* program = nullptr;
+  ASSERT_EQ(outcome(ingot_load(saved.c_str(), nullptr, 0, &program)), "");
+  ingot_outputs* outputs = nullptr;
+  ASSERT_EQ(outcome(ingot_run(program, &x, 1, &outputs)), "");
+  ingot_program_free(program);
+  std::size_t count = 0;
+  const ingot_tensor* tensors = ingot_outputs_tensors(outputs, &count);
+  ASSERT_EQ(count, 3);
+  EXPECT_EQ(static_cast<float*>(tensors[0].data)[3], -4);
+  EXPECT_STREQ(tensors[2].name, "parts");
+  EXPECT_EQ(static_cast<float*>(tensors[2].data)[0], 3);
+  ingot_outputs_free(outputs);
+}
+
+TEST_F(CApi, WritesIntoABuffer) {
+  std::vector<float> results(4);
+  const ingot_tensor y = {"y", INGOT_FLOAT32, 2, sizes.data(), results.data()};
+  EXPECT_EQ(outcome(ingot_run_into(compiled({}).get(), &x, 1, &y, 1, nullptr)), "");
+  EXPECT_EQ(results, (std::vector<float>{-1, -2, -3, -4}));
+}
+
+TEST_F(CApi, ErrorsHaveAKindAndAText) {
+  ingot_program* none = nullptr;
+  const ingot_option odd = {"threads", "many"};
+  EXPECT_TRUE(outcome(ingot_compile(file.c_str(), &odd, 1, &none)).starts_with("4: threads has 'many'"));
+  EXPECT_TRUE(outcome(ingot_compile("absent", nullptr, 0, &none)).starts_with("1: cannot open 'absent'"));
+  EXPECT_TRUE(outcome(ingot_load(file.c_str(), nullptr, 0, &none)).ends_with("is not a saved Ingot program"));
+  EXPECT_EQ(outcome(ingot_compile(nullptr, nullptr, 0, &none)), "5: onnx_file is NULL");
+  EXPECT_EQ(none, nullptr);
+
+  const auto program = compiled({});
+  const auto running = [&](const std::vector<ingot_tensor>& inputs) {
+    return outcome(ingot_run_into(program.get(), inputs.data(), inputs.size(), nullptr, 0, nullptr));
+  };
+  EXPECT_EQ(running({x, x}), "5: 'x' is given twice");
+  EXPECT_EQ(running({{"x", INGOT_FLOAT32, 2, sizes.data()}}), "5: the data of 'x' is NULL");
+  EXPECT_EQ(running({{"x", INGOT_FLOAT32, -1}}), "5: 'x' has the rank -1");
+  EXPECT_TRUE(running({{"x", 8}}).starts_with("5: 'x' has the type 8"));
+  EXPECT_TRUE(running({{"x", INGOT_FLOAT32, 2, sizes.data(), values.data(), 1}}).ends_with("runs on cpu"));
+}
+
+}  // namespace
+}  // namespace ingot

@@ -1,0 +1,64 @@
+import numpy as np
+import onnx
+import pytest
+
+from command_support import command, facts, folder  # noqa: F401
+from small_models import layer_input, parse_model
+
+on_a_gpu = pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+
+
+def test_verify_passes_in_fp32(target):
+    assert f"{target} agrees with ref" in command("verify", "layer.onnx", "-t", target, "-i", "x.npy")
+
+
+@on_a_gpu
+@pytest.mark.parametrize("bound", ["--tolerance {0}", "--rms-tol {0}", "--atol {0} --rtol {0}"])
+def test_each_bound_can_be_exceeded(target, bound):
+    words = ("verify", "layer.onnx", "-t", target, "-p", "fp16", "-i", "x.npy", "--no-bisect")
+    assert "agrees with ref" in command(*words, *bound.format(1e-2).split())
+    assert "MISMATCH" in command(*words, *bound.format(1e-7).split(), status=1)
+
+
+@on_a_gpu
+def test_an_overflow_is_traced_to_its_node_and_to_narrowing(target):
+    text = """
+    g (float[5,4] x) => (float[5,4] y) {
+        a = MatMul (x, one)
+        side = Tanh (x)
+        b = Relu (a)
+        [grow] c = MatMul (b, huge)
+        d = MatMul (c, tiny)
+        other = Sigmoid (side)
+        y = Add (d, other)
+    }"""
+    scales = {"one": 100, "huge": 6e4, "tiny": 1e-4}
+    weights = {name: np.float32(scale) * np.ones((4, 4), np.float32) for name, scale in scales.items()}
+    onnx.save(parse_model(text, weights), "grow.onnx")
+    culprit = facts("verify", "grow.onnx", "-t", target, "-p", "fp16", "-i", "x.npy", status=1)["culprit"]
+    assert (culprit["node"], culprit["op_type"]) == ("grow", "MatMul")
+    assert (culprit["cause"], culprit["rewrite"]) == ("rewrite", "the whole pass narrow")
+
+
+def test_a_kernels_rounding_is_not_blamed_on_a_rewrite():
+    text = """
+    g (float[1,3] x) => (float[1,1] y) {
+        a = Neg (x)
+        [cancel] b = MatMul (a, w)
+        y = Neg (b)
+    }"""
+    onnx.save(parse_model(text, {"w": np.ones((3, 1), np.float32)}), "cancel.onnx")
+    np.save("x.npy", np.float32([[1e9, 1, -1e9]]))
+    culprit = facts("verify", "cancel.onnx", "--cpu", "-i", "x.npy", status=1)["culprit"]
+    assert (culprit["node"], culprit["cause"]) == ("cancel", "kernel")
+
+
+def test_samples_unlike_the_request_are_blamed_on_quantization():
+    weights = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float32)
+    text = "g (float[n,4] x) => (float[n,32] y) { [project] y = MatMul (x, w) }"
+    onnx.save(parse_model(text, {"w": weights}), "wide.onnx")
+    np.save("faint.npy", layer_input() / 100)
+    words = ("verify", "wide.onnx", "--cpu", "-p", "int8", "-i", "x.npy", "--calibration")
+    assert facts(*words, "x.npy")["agrees"]
+    culprit = facts(*words, "faint.npy", status=1)["culprit"]
+    assert (culprit["node"], culprit["cause"]) == ("project", "quantization")
