@@ -1,0 +1,34 @@
+#include "runtime/saved_program.h"
+
+#include "base/hash.h"
+#include "ingot/error.h"
+
+namespace {
+
+/// Whatever is read must be written in a form that reads back the same.
+void try_reading(std::string_view file) {
+  using namespace ingot::runtime;
+  std::string written;
+  try {
+    written = encode(decode(file, "fuzzed"));
+  } catch (const ingot::ModelError&) {
+    return;
+  }
+  if (encode(decode(written, "rewritten")) != written) std::abort();
+}
+
+}  // namespace
+
+/// The bytes are tried as they are, and with a size and a checksum that let them past the header.
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  constexpr std::size_t size_at = 16;
+  constexpr std::size_t header_size = 56;
+  const std::string file(data, data + size);
+  try_reading(file);
+  if (size < header_size) return 0;
+  const std::string contents = file.substr(header_size);
+  const std::uint64_t length = contents.size();
+  try_reading(file.substr(0, size_at) + std::string(reinterpret_cast<const char*>(&length), sizeof length) +
+              ingot::digest(contents) + contents);
+  return 0;
+}

@@ -1,0 +1,43 @@
+"""Writes valid files for the fuzzers to start from, into FOLDER/READER."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from field_cases import CASES
+from small_models import layer, parse_model
+
+
+def models():
+    yield from (make().model for make in CASES.values())
+    yield parse_model("""
+    g (seq(float[n]) s, optional(int64[2]) o, bool c) => (float[?] y) {
+        y = If (c) <then_branch = t () => (float[1] a) { a = Constant <value_floats = [1.0]> () },
+                    else_branch = e () => (float[?] b) { b = ConcatFromSequence <axis = 0> (s) }>
+    }""")
+    model = layer()
+    for name, code in TensorProto.DataType.items():
+        if code not in (TensorProto.UNDEFINED, TensorProto.STRING):
+            values = np.ones(3, helper.tensor_dtype_to_np_dtype(code))
+            model.graph.initializer.append(numpy_helper.from_array(values, name))
+    values, indices = (numpy_helper.from_array(x, "sparse") for x in (np.ones(2, np.float32), np.array([1, 4])))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2, 3]))
+    yield model
+
+
+def write_seeds(folder):
+    for reader in ("onnx", "saved_program", "npy"):
+        (folder / reader).mkdir(parents=True, exist_ok=True)
+    for number, model in enumerate(models()):
+        (folder / "onnx" / str(number)).write_bytes(model.SerializeToString())
+    shutil.copy(Path(__file__).parents[1] / "python" / "format1.ingot", folder / "saved_program")
+    for number, dtype in enumerate(["<f4", ">i8", "?", ml_dtypes.bfloat16, ml_dtypes.int4]):
+        np.save(folder / "npy" / str(number), np.ones((2, 1, 3)[:number], dtype, order="CF"[number % 2]))
+
+
+if __name__ == "__main__":
+    write_seeds(Path(sys.argv[1]))

@@ -1,0 +1,50 @@
+"""On the CPU, a model's own copy of its weights leaves memory."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import ingot
+from small_models import parse_model, relative_error
+
+TABLE, MATRIX = np.random.default_rng(0).normal(size=(2, 2048, 2048)).astype(np.float32)
+
+
+@pytest.fixture
+def model(tmp_path):
+    text = "g (int64[n] ids) => (float[n,2048] y) { rows = Gather (table, ids) y = MatMul (rows, matrix) }"
+    onnx.save(parse_model(text, {"table": TABLE, "matrix": MATRIX}), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def assert_right(program, count):
+    ids = np.arange(count) * 7
+    assert relative_error(program.run({"ids": ids})["y"], TABLE[ids] @ MATRIX) < 1e-5
+
+
+def resident_bytes_mapped_from(folder):
+    """None if nothing is mapped from there."""
+    _, found, rest = Path("/proc/self/smaps").read_text().partition(str(folder))
+    return 1024 * int(rest.partition("Rss:")[2].split()[0]) if found else None
+
+
+def test_weights_serve_new_plans_and_saving_from_a_nameless_file(model, tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(cache))
+    program = ingot.compile(model, "cpu")
+    model.unlink()
+    assert resident_bytes_mapped_from(cache) < MATRIX.nbytes / 2
+    assert os.listdir(cache) == []
+    for count in (5, 1, 200):
+        assert_right(program, count)
+    assert_right(ingot.load(program.serialize()), 3)
+    del program
+    assert resident_bytes_mapped_from(cache) is None
+
+
+def test_weights_stay_in_memory_without_a_cache_folder(model, monkeypatch):
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(model / "below a file"))
+    assert_right(ingot.compile(model, "cpu"), 5)
