@@ -1,7 +1,8 @@
 """Prints Ingot beside ONNX Runtime and OpenVINO on the CPU, in fp32 and on the same number of threads.
 
-Each engine runs in a process of its own. OpenVINO is left out if it is not installed.
-Exits with 1 if Ingot's error is over 1e-4.
+Each engine runs in a process of its own. OpenVINO is left out if it is not installed. The engine
+`ingot-int8` calibrates first, which its peak of memory includes.
+Exits with 1 if Ingot's error in fp32 is over 1e-4.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import ingot
 from compare import ERROR_LIMITS, HERE, prepare
 from measure import read_arrays
 from metrics import latency_ms, relative_error
+from samples import calibration_samples
 
 Inputs = dict[str, NDArray[Any]]
 Request = Callable[[Inputs], Iterable[Any]]
@@ -31,6 +33,12 @@ Request = Callable[[Inputs], Iterable[Any]]
 
 def open_ingot(model: Path, threads: int, kernels: list[str] | None = None) -> Request:
     program = ingot.compile(model, target="cpu", threads=threads, kernels=kernels)
+    return lambda inputs: program.run(inputs).values()
+
+
+def open_ingot_int8(model: Path, threads: int) -> Request:
+    samples = calibration_samples(model.stem, read_arrays(model, expected=False))
+    program = ingot.compile(model, target="cpu", threads=threads, precision="int8", calibration=samples)
     return lambda inputs: program.run(inputs).values()
 
 
@@ -59,6 +67,7 @@ def open_openvino(model: Path, threads: int) -> Request:
 ENGINES: dict[str, Callable[[Path, int], Request]] = {
     "ingot": open_ingot,
     "ingot-onednn": lambda model, threads: open_ingot(model, threads, ["vendor"]),
+    "ingot-int8": open_ingot_int8,
     "onnxruntime": open_onnxruntime,
     "openvino": open_openvino,
 }
@@ -121,7 +130,7 @@ def main() -> int:
                 ).result()
             results.append(result)
             ratios[engine].append(result.ms / results[0].ms)
-            accurate &= result.error <= ERROR_LIMITS["fp32"] or not engine.startswith("ingot")
+            accurate &= result.error <= ERROR_LIMITS["fp32"] or engine not in ("ingot", "ingot-onednn")
             figures = f"{result.ms:10.1f}{ratios[engine][-1]:8.2f}{result.error:10.1e}{result.peak_mib:10.0f}"
             print(f"{name:14}{engine:14}{figures}", flush=True)
     for engine in arguments.engines[1:]:

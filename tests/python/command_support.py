@@ -24,7 +24,9 @@ def folder(tmp_path, monkeypatch):
 
 def command(*words, status=0, **environment):
     """What the command printed: as errors, if it is expected to end with one."""
-    done = subprocess.run([COMMAND, *words], env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [COMMAND, *words], env=os.environ | environment, capture_output=True, text=True, errors="replace"
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stderr if status == 2 else done.stdout
 

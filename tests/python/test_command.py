@@ -175,7 +175,6 @@ def test_python_starts_the_command_with_its_environments_libraries():
         (["layer.onnx", "--dim-param", "@batch"], "--dim-param has ''"),
         (["layer.onnx", "--fill1", "mask"], "'mask'.*'x'"),
         (["layer.onnx", "--tf"], "TensorFlow"),
-        (["layer.onnx", "-p", "int8"], "needs calibration samples"),
     ],
     ids=str,
 )

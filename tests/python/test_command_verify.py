@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from command_support import command, facts, folder  # noqa: F401
-from small_models import layer_input, parse_model
+from small_models import parse_model
 
 on_a_gpu = pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
 
@@ -54,10 +54,12 @@ def test_a_kernels_rounding_is_not_blamed_on_a_rewrite():
 
 
 def test_samples_unlike_the_request_are_blamed_on_quantization():
-    weights = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float32)
-    text = "g (float[n,4] x) => (float[n,32] y) { [project] y = MatMul (x, w) }"
-    onnx.save(parse_model(text, {"w": weights}), "wide.onnx")
-    np.save("faint.npy", layer_input() / 100)
+    random = np.random.default_rng(0)
+    text = "g (float[n,16] x) => (float[n,32] y) { [project] y = MatMul (x, w) }"
+    onnx.save(parse_model(text, {"w": random.standard_normal((16, 32), np.float32)}), "wide.onnx")
+    np.save("x.npy", x := random.standard_normal((5, 16), np.float32))
+    np.save("faint.npy", x / 100)
+    assert "needs calibration samples" in command("run", "wide.onnx", "--cpu", "-p", "int8", status=2)
     words = ("verify", "wide.onnx", "--cpu", "-p", "int8", "-i", "x.npy", "--calibration")
     assert facts(*words, "x.npy")["agrees"]
     culprit = facts(*words, "faint.npy", status=1)["culprit"]

@@ -85,6 +85,8 @@ class Folder {
         const std::int64_t count = std::min(width_, fold_.channels - channel);
         if (fits_registers(count)) {
           sum_in_registers(line.count, channel, count);
+        } else if (takes_largest_bytes()) {
+          take_largest_bytes(line.count, channel, count);
         } else {
           fold_tap_by_tap(line.count, channel, count);
         }
@@ -121,6 +123,31 @@ class Folder {
                                  static_cast<float*>(sums_.data) + first * width_, width_, end - first,
                                  count});
     }
+  }
+
+  bool takes_largest_bytes() const {
+    return fold_.combine == Combine::max && (fold_.dtype == DType::u8 || fold_.dtype == DType::i8) &&
+           !reaches_.empty() && reaches_.front().second.input.column_stride == 1;
+  }
+
+  /// Widens only the winners. With their top bits flipped, signed bytes compare as unsigned ones.
+  void take_largest_bytes(std::int64_t pixels, std::int64_t channel, std::int64_t count) const {
+    const std::uint8_t flip = fold_.dtype == DType::i8 ? 0x80 : 0;
+    auto* largest = static_cast<std::uint8_t*>(room_.data);
+    std::fill_n(largest, pixels * width_, flip);
+    for (const auto& [tap, reach] : reaches_) {
+      for (std::int64_t pixel = 0; pixel < reach.count; ++pixel) {
+        const auto* in = static_cast<const std::uint8_t*>(reach.input.data) + pixel * reach.input.row_stride + channel;
+        std::uint8_t* out = largest + (reach.first + pixel) * width_;
+#pragma omp simd
+        for (std::int64_t i = 0; i < count; ++i) {
+          const std::uint8_t term = in[i] ^ flip;
+          const std::uint8_t best = out[i] ^ flip;
+          out[i] = (term > best ? term : best) ^ flip;
+        }
+      }
+    }
+    convert(fold_.dtype, largest, held_, sums_.data, pixels * width_);
   }
 
   void fold_tap_by_tap(std::int64_t pixels, std::int64_t channel, std::int64_t count) const {

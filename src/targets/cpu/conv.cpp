@@ -108,7 +108,7 @@ class Conv final : public Kernel {
       : x_(step.inputs[0]),
         axes_(std::get<op::Conv>(*step.op).window),
         groups_(step),
-        arithmetic_(x_.dtype, shop.routines),
+        arithmetic_(x_.dtype, step.inputs[1].dtype, shop.routines),
         epilogue_(step.fused, 1, shop.routines) {
     const View& w = step.inputs[1];
     const Dim depth = groups_.taps * groups_.inputs;
@@ -160,7 +160,7 @@ class TransposedConv final : public Kernel {
         x_(step.inputs[0]),
         conv_(std::get<op::Conv>(*step.op)),
         groups_(step),
-        arithmetic_(x_.dtype, shop.routines),
+        arithmetic_(x_.dtype, step.inputs[1].dtype, shop.routines),
         terms_(add_terms(shop, step)),
         store_terms_(
             {terms_.shape, 0, {{.kind = Instruction::Kind::result, .dtype = terms_.dtype}}, {{0, terms_}}}, 1,

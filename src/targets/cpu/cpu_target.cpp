@@ -223,6 +223,7 @@ std::vector<const Routines*> usable_routines() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_vnni_routines);
     usable.push_back(&avx512_routines);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_routines);

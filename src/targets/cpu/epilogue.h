@@ -22,6 +22,16 @@ class Epilogue {
   };
   const std::optional<Plain>& plain() const { return plain_; }
 
+  /// An epilogue that `Routines::requantize` does in one pass. It has the numbers of the program's views.
+  struct Requantizing {
+    int out = 0;
+    ByteEncoding out_encoding;
+    int scales = 0;
+    int biases = 0;
+    int residual = -1;
+    ByteEncoding residual_encoding;
+  };
+
   Placement place(const Frame& frame) const { return {program_, frame}; }
 
   /// Applies the epilogue to blocks of results, on one thread.
@@ -33,8 +43,11 @@ class Epilogue {
              std::int64_t columns);
 
    private:
+    void requantize(const Matrix& results, std::int64_t row, std::int64_t rows, std::int64_t column,
+                    std::int64_t columns) const;
+
     const Epilogue& epilogue_;
-    const Extents& shape_;
+    const Placement& placement_;
     Tiling tiling_;
     TileRunner runner_;
   };
@@ -43,6 +56,7 @@ class Epilogue {
   TileProgram program_;
   std::vector<int> pass_;
   std::optional<Plain> plain_;
+  std::optional<Requantizing> requantizing_;
 };
 
 }  // namespace ingot::cpu

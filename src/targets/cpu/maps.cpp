@@ -199,9 +199,8 @@ void reduce_run(const Routines& routines, Combine combine, DType held, const voi
 }
 
 Map find_map(const Routines& routines, Fn fn, DType held) {
-  if (held == DType::f32 ||
-      (held == DType::i32 && (fn == Fn::select || fn == Fn::bit_and || fn == Fn::bit_or))) {
-    if (const Map map = routines.map(fn)) return map;
+  if (held == DType::f32 || held == DType::i32) {
+    if (const Map map = held == DType::f32 ? routines.map(fn) : routines.integer_map(fn)) return map;
   }
   switch (held) {
     case DType::f32: return general_map<float>(fn);

@@ -171,7 +171,7 @@ class MatMul4Bit final : public MatMul {
 std::unique_ptr<Kernel> make_matmul(Workshop& shop, Step& step) {
   const View& a = step.inputs[0];
   const View& b = step.inputs[1];
-  const Arithmetic arithmetic(a.dtype, shop.routines);
+  const Arithmetic arithmetic(a.dtype, b.dtype, shop.routines);
   bool is_shared = true;
   for (int axis = 0; axis < b.rank() - 2; ++axis)
     is_shared = is_shared && (b.shape[axis] == 1 || b.strides[axis] == 0);

@@ -18,9 +18,10 @@ using onednn::Primitive;
 bool has(dnnl_cpu_isa_t wanted) { return (api()->get_effective_cpu_isa() & wanted) == wanted; }
 bool has_byte_products() { return has(dnnl_cpu_isa_avx2_vnni) || has(dnnl_cpu_isa_avx512_core_vnni); }
 
-/// Whether the processor multiplies this type itself.
-bool has_products_of(DType dtype) {
-  if (is_integer(dtype)) return has_byte_products();
+/// Whether the processor multiplies this type itself, with instructions that `routines` lack.
+bool has_better_products(DType dtype, const Routines& routines) {
+  if (is_integer(dtype))
+    return routines.multiply_quads != nullptr ? has(dnnl_cpu_isa_avx512_core_amx) : has_byte_products();
   return has(dtype == DType::bf16 ? dnnl_cpu_isa_avx512_core_bf16 : dnnl_cpu_isa_avx512_core_amx_fp16);
 }
 
@@ -207,7 +208,7 @@ std::unique_ptr<Kernel> make_onednn(Workshop& shop, Step& step, bool always) {
     log_at(LogLevel::info, "{} does without oneDNN, which is not installed", step.name);
     return nullptr;
   }
-  if (!always && !has_products_of(x.dtype)) return nullptr;
+  if (!always && !has_better_products(x.dtype, shop.routines)) return nullptr;
 
   Tensor weights = shop.schedule.constant(step.inputs[1]);
   if (!sums_are_exact(x.dtype, weights)) return nullptr;

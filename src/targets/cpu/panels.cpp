@@ -31,6 +31,22 @@ void multiply_plainly(const MultiplyCall& call) {
   }
 }
 
+/// Makes each 32-bit word hold one column of neighbouring rows.
+template <class T>
+void interleave_rows(T* panel, std::int64_t depth, std::int64_t width) {
+  constexpr int count = 4 / sizeof(T);
+  for (std::int64_t row = 0; row < depth; row += count) {
+    T* words = panel + row * width;
+    T rows[count * widest_panel];
+    std::copy_n(words, count * width, rows);
+#pragma omp simd
+    for (std::int64_t i = 0; i < width; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < count; ++j) words[count * i + j] = rows[j * width + i];
+    }
+  }
+}
+
 /// Packs each panel as it is needed.
 class ViewPanels final : public Panels {
  public:
@@ -100,15 +116,19 @@ class PackedPanels final : public Panels {
 
 }  // namespace
 
-Arithmetic::Arithmetic(DType elements, const Routines& routines)
-    : operand(held_type(elements)),
+Arithmetic::Arithmetic(DType left, DType right, const Routines& routines)
+    : operand(held_type(left)),
       sum(operand),
       multiply(routines.multiply_floats),
       lanes(routines.lanes),
       panel_width(routines.panel_width),
       panel_rows(routines.panel_rows) {
   INGOT_CHECK(panel_width <= widest_panel);
-  if (elements == DType::i8 || elements == DType::u8) {
+  if (right == DType::i8 && routines.multiply_quads != nullptr) {
+    operand = left;
+    multiply = left == DType::u8 ? routines.multiply_quads : routines.multiply_signed_quads;
+    depth_multiple = 4;
+  } else if (left == DType::i8 || left == DType::u8) {
     // Pairs of 16-bit products go straight into 32 bits, so nothing saturates.
     operand = DType::i16;
     multiply = routines.multiply_pairs;
@@ -144,17 +164,8 @@ void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t
   if (columns < width || depth < padded_depth)
     std::memset(panel, 0, padded_depth * width * size_of(arithmetic.operand));
   copy_matrix(source, {arithmetic.operand, panel, width}, depth, columns);
-  if (arithmetic.depth_multiple == 1) return;
-  for (std::int64_t row = 0; row < depth; row += 2) {
-    std::int16_t* pairs = static_cast<std::int16_t*>(panel) + row * width;
-    std::int16_t rows[2 * widest_panel];
-    std::copy_n(pairs, 2 * width, rows);
-#pragma omp simd
-    for (std::int64_t i = 0; i < width; ++i) {
-      pairs[2 * i] = rows[i];
-      pairs[2 * i + 1] = rows[width + i];
-    }
-  }
+  if (arithmetic.depth_multiple == 2) interleave_rows(static_cast<std::int16_t*>(panel), depth, width);
+  if (arithmetic.depth_multiple == 4) interleave_rows(static_cast<std::int8_t*>(panel), depth, width);
 }
 
 Matrix matrix_at(const Frame& frame, const View& view, std::int64_t batch) {

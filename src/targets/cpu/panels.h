@@ -4,11 +4,12 @@
 
 namespace ingot::cpu {
 
-/// How products of one element type are computed.
+/// How products of these element types are computed.
 struct Arithmetic {
-  Arithmetic(DType elements, const Routines& routines);
+  Arithmetic(DType left, DType right, const Routines& routines);
+  Arithmetic(DType elements, const Routines& routines) : Arithmetic(elements, elements, routines) {}
 
-  /// What both operands are converted to, and the type of their sums.
+  /// What both operands are converted to, and the type of their sums. Bytes keep their bits.
   DType operand;
   DType sum;
   Multiply multiply;

@@ -73,7 +73,7 @@ class Worker {
     const std::int64_t out_column = block.column + (product_.side_by_side ? batch * product_.columns : 0);
     for (std::int64_t first = 0; first < product_.depth; first += blocking_.depth) {
       const std::int64_t depth = std::min(blocking_.depth, product_.depth - first);
-      const Matrix left = product_.left(batch, {block.row, block.rows, first, depth}, left_room_);
+      const Matrix left = read_left(batch, {block.row, block.rows, first, depth});
       for (std::int64_t done = 0; done < block.columns; done += arithmetic_.panel_width) {
         const Panels::Panel panel =
             product_.right.read(frame_, batch, block.column + done, first, depth, panel_room_);
@@ -86,7 +86,7 @@ class Worker {
                           .rows = block.rows,
                           .columns = std::min<std::int64_t>(
                               arithmetic_.panel_width, round_up(block.columns - done, arithmetic_.lanes)),
-                          // A panel's padding is zero, so an odd depth may take in any integer after it.
+                          // A panel's padding is zero, so a depth may take in any integers after it.
                           .depth = round_up(depth, arithmetic_.depth_multiple),
                           .initial = first > 0 ? sums : nullptr,
                           .initial_stride = sums_.row_stride,
@@ -100,6 +100,15 @@ class Worker {
   }
 
  private:
+  /// Rows that are not whole words are copied, since the last word would pass their end.
+  Matrix read_left(std::int64_t batch, const Region& region) const {
+    const Matrix left = product_.left(batch, region, left_room_);
+    const int word = arithmetic_.depth_multiple;
+    if (left.data == left_room_.data || (region.columns % word == 0 && left.row_stride % word == 0)) return left;
+    copy_matrix(left, left_room_, region.rows, region.columns);
+    return left_room_;
+  }
+
   const void* next_panel(std::int64_t batch, const Region& block, std::int64_t done,
                          std::int64_t first) const {
     std::int64_t column = block.column + done + arithmetic_.panel_width;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "targets/cpu/maps.h"
+#include "targets/cpu/shortcuts.h"
 
 namespace ingot::cpu {
 namespace {
@@ -40,6 +41,7 @@ int assign_registers(std::vector<TileProgram::Operation>& operations, const std:
 
 TileProgram::TileProgram(Fused fused, const Routines& routines)
     : routines(routines), shape(fused.shape), reduced_rank(fused.reduced_rank) {
+  const Shortcuts shortcuts = take_shortcuts(fused, routines);
   skip_widening_casts(fused);
   const auto add_view = [&](const View& view, bool per_row) {
     views.push_back(view);
@@ -53,7 +55,12 @@ TileProgram::TileProgram(Fused fused, const Routines& routines)
       last_reader[read] = static_cast<int>(operations.size());
       operation.level = std::max(operation.level, operations[read].level);
     }
-    if (instruction.kind == Kind::load || instruction.kind == Kind::position) {
+    const int number = static_cast<int>(operations.size());
+    if (std::ranges::count(shortcuts.in_bytes, number) > 0) operation.type = instruction.dtype;
+    if (const auto shortcut = shortcuts.chains.find(number); shortcut != shortcuts.chains.end()) {
+      operation.map = shortcut->second.map;
+      operation.encoding = shortcut->second.encoding;
+    } else if (instruction.kind == Kind::load || instruction.kind == Kind::position) {
       operation.view = add_view(instruction.view, false);
     } else if (instruction.kind == Kind::literal) {
       convert(instruction.dtype, instruction.value.data(), operation.type, &operation.bits, 1);

@@ -13,12 +13,13 @@ struct TileProgram {
 
   struct Operation {
     Instruction instruction;
-    /// The type that its tile has: the held type, or the stored one for a copy.
+    /// The type that its tile has: the held type, or the stored one for a copy or at the end of a shortcut.
     DType type = DType::f32;
     /// True for a load that is only stored again.
     bool is_copy = false;
     /// The function of a `map`, or the one that a `reduce` combines with.
     Map map = nullptr;
+    ByteEncoding encoding;
     int register_number = 0;
     /// The number of its view, or -1.
     int view = -1;

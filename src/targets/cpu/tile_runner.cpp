@@ -198,7 +198,7 @@ Block TileRunner::positions(const Operation& operation) {
 Block TileRunner::map(const Operation& operation) {
   const Instruction& instruction = operation.instruction;
   const int count = static_cast<int>(instruction.operands.size());
-  MapCall call;
+  MapCall call{.encoding = operation.encoding};
   for (int i = 0; i < 3; ++i) call.in[i] = values_[instruction.operands[std::min(i, count - 1)]];
   const Extent extent = extent_of({&call.in[0], &call.in[1], &call.in[2]});
   if ((instruction.fn == Fn::div || instruction.fn == Fn::rem) && !is_float(operation.type)) {
@@ -218,7 +218,7 @@ Block TileRunner::map(const Operation& operation) {
   call.columns = extent.columns;
   flatten(call, count);
   operation.map(call);
-  if (!gives_boolean(instruction.fn) && instruction.fn != Fn::select)
+  if (operation.type != instruction.dtype && !gives_boolean(instruction.fn) && instruction.fn != Fn::select)
     wrap(instruction.dtype, out.data, extent.count());
   return out;
 }

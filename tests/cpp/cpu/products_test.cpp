@@ -21,6 +21,7 @@ constexpr Types product_types[] = {{f32, f32, f32},
                                    {f64, f64, f64},
                                    {u8, i8, i32},
                                    {i8, u8, i32},
+                                   {i8, i8, i32},
                                    {i8, i8, i8},
                                    {i32, i32, i32},
                                    {u32, u32, u32},
@@ -263,7 +264,7 @@ TEST_F(CpuOnednn, ProductsOfEveryTypeWithStridedOperands) {
 
 TEST(CpuPool, EveryGeometryAndCombination) {
   for (const Geometry& geometry : geometries) {
-    for (const DType dtype : {f32, f16, i8}) {
+    for (const DType dtype : {f32, f16, i8, u8}) {
       Case c;
       const Value x = geometry.input(c, dtype);
       const auto pool = [&](Combine combine) {

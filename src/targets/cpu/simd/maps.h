@@ -116,13 +116,28 @@ Map float_map(Fn fn) {
     case Fn::div: return binary([](auto a, auto b) { return a / b; });
     case Fn::min: return binary([](auto a, auto b) { return smaller(a, b); });
     case Fn::max: return binary([](auto a, auto b) { return larger(a, b); });
-    case Fn::bit_and: return binary([](auto a, auto b) { return bits(a) & bits(b); });
-    case Fn::bit_or: return binary([](auto a, auto b) { return bits(a) | bits(b); });
     case Fn::equal: return binary([](auto a, auto b) { return (a == b) & 1; });
     case Fn::less: return binary([](auto a, auto b) { return (a < b) & 1; });
     case Fn::less_equal: return binary([](auto a, auto b) { return (a <= b) & 1; });
     case Fn::select:
       return ternary([](auto condition, auto a, auto b) { return bits(condition) != 0 ? a : b; });
+    default: return nullptr;
+  }
+}
+
+/// Sums of these wrap.
+INGOT_INLINE Bits unsigned_bits(Floats x) { return reinterpret<Bits>(x); }
+INGOT_INLINE std::uint32_t unsigned_bits(float x) { return reinterpret<std::uint32_t>(x); }
+
+Map integer_map(Fn fn) {
+  switch (fn) {
+    case Fn::add: return binary([](auto a, auto b) { return unsigned_bits(a) + unsigned_bits(b); });
+    case Fn::sub: return binary([](auto a, auto b) { return unsigned_bits(a) - unsigned_bits(b); });
+    case Fn::min: return binary([](auto a, auto b) { return bits(b) < bits(a) ? bits(b) : bits(a); });
+    case Fn::max: return binary([](auto a, auto b) { return bits(b) > bits(a) ? bits(b) : bits(a); });
+    case Fn::bit_and: return binary([](auto a, auto b) { return bits(a) & bits(b); });
+    case Fn::bit_or: return binary([](auto a, auto b) { return bits(a) | bits(b); });
+    case Fn::select: return float_map(fn);
     default: return nullptr;
   }
 }

@@ -18,7 +18,7 @@ struct RealProduct {
   using Vector = V;
   static constexpr int elements_per_word = 1;
   INGOT_INLINE static V broadcast(const T* word) { return *word - V{}; }
-  INGOT_INLINE static V multiply(V a, V b) { return a * b; }
+  INGOT_INLINE static V add_product(V sum, V a, V b) { return sum + a * b; }
 };
 using FloatProduct = RealProduct<float, Floats>;
 using DoubleProduct = RealProduct<double, Doubles>;
@@ -28,7 +28,7 @@ struct PairProduct {
   using Vector = Bits;
   static constexpr int elements_per_word = 2;
   INGOT_INLINE static Bits broadcast(const float* word) { return load<std::uint32_t>(word) + Bits{}; }
-  INGOT_INLINE static Bits multiply(Bits a, Bits b) {
+  INGOT_INLINE static Bits add_product(Bits sum, Bits a, Bits b) {
 #ifdef __x86_64__
     Bits sums;
 #ifdef __AVX2__
@@ -36,13 +36,28 @@ struct PairProduct {
 #else
     asm("pmaddwd %2, %0" : "=x"(sums) : "0"(a), "x"(b));
 #endif
-    return sums;
+    return sum + sums;
 #else
     const auto high = [](Bits pair) { return reinterpret<Ints>(pair) >> 16; };
-    return reinterpret<Bits>(high(a) * high(b) + high(a << 16) * high(b << 16));
+    return sum + reinterpret<Bits>(high(a) * high(b) + high(a << 16) * high(b << 16));
 #endif
   }
 };
+
+#ifdef __AVX512F__
+/// With VNNI, whose left operand is unsigned. Flipping a signed byte's top bit adds 128 to it.
+template <std::uint32_t Flip>
+struct QuadProduct {
+  using Word = float;
+  using Vector = Bits;
+  static constexpr int elements_per_word = 4;
+  INGOT_INLINE static Bits broadcast(const float* word) { return (load<std::uint32_t>(word) + Bits{}) ^ Flip; }
+  INGOT_INLINE static Bits add_product(Bits sum, Bits a, Bits b) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+#endif
 
 /// Calls `body(row, vector)` in a loop that is unrolled, so that the arrays it indexes stay in registers.
 template <int Rows, int Vectors>
@@ -94,7 +109,7 @@ template <class Product, int Rows, int Vectors>
     do {
       __builtin_prefetch(upcoming, 0, 2);
       for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-        sums[r][v] += Product::multiply(Product::broadcast(a + r * a_stride), load<Vector>(b + v * length));
+        sums[r][v] = Product::add_product(sums[r][v], Product::broadcast(a + r * a_stride), load<Vector>(b + v * length));
       });
       b += panel_vectors * length;
       upcoming += panel_width;
@@ -103,8 +118,8 @@ template <class Product, int Rows, int Vectors>
     const auto add = [&](int r, int v, const Word* term)
                          __attribute__((always_inline)) { sums[r][v] += load<Vector>(term); };
     if (call.initial != nullptr) walk(call.initial, call.initial_stride, add);
+    if (call.addend != nullptr) walk(call.addend, call.addend_stride, add);
     if constexpr (__is_same(Product, FloatProduct)) {
-      if (call.addend != nullptr) walk(call.addend, call.addend_stride, add);
       if (call.bounds != nullptr) {
         const Floats low = splat(call.bounds[0]);
         const Floats high = splat(call.bounds[1]);
@@ -142,6 +157,24 @@ void multiply(const MultiplyCall& call) {
   if (fives > 0) multiply_rows<Product, 5, Vectors>(call, sixes, sixes + fives, fetcher);
   if (fours > 0) multiply_rows<Product, 4, Vectors>(call, sixes + fives, call.rows, fetcher);
 }
+
+#ifdef __AVX512F__
+/// Takes the left operand as 128 larger than it is, and subtracts what that adds to each column.
+void multiply_signed_quads(const MultiplyCall& call) {
+  using Product = QuadProduct<0x80808080>;
+  Bits excess[panel_vectors] = {};
+  const auto* b = static_cast<const std::uint8_t*>(call.b);
+  for (std::int64_t k = 0; k < call.depth; k += 4, b += sizeof excess) {
+    for_each_sum<1, panel_vectors>([&](int, int v) __attribute__((always_inline)) {
+      excess[v] = Product::add_product(excess[v], 0x80808080 + Bits{}, load<Bits>(b + v * sizeof(Bits)));
+    });
+  }
+  for (Bits& sums : excess) sums = -sums;
+  MultiplyCall corrected = call;
+  corrected.addend = excess;
+  multiply<Product>(corrected);
+}
+#endif
 
 template <int Pixels>
 INGOT_INLINE void weigh_pixels(const WeighCall& call, std::int64_t pixel) {

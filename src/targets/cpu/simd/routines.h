@@ -14,14 +14,37 @@ struct Block {
   bool repeats = false;
 };
 
+/// How 8-bit integers stand for floats.
+struct ByteEncoding {
+  float scale = 1;
+  float zero = 0;
+  bool is_signed = false;
+};
+
 /// out = f(in...), one row after another. With two or more operands, `out` may be the first of them.
 struct MapCall {
   Block in[3];
   Block out;
   std::int64_t rows = 1;
   std::int64_t columns = 1;
+  /// For `quantize` and `dequantize`.
+  ByteEncoding encoding;
 };
 using Map = void (*)(const MapCall& call);
+
+/// out = quantize(sums * scales + biases + dequantize(residual)), with a scale and a bias for each column.
+struct RequantizeCall {
+  Block sums;
+  const float* scales = nullptr;
+  const float* biases = nullptr;
+  /// Optional.
+  Block residual;
+  ByteEncoding residual_encoding;
+  Block out;
+  ByteEncoding out_encoding;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+};
 
 /// out[rows, columns] = clamp(a[rows, depth] b[depth, columns] + initial + addend). Strides are between rows.
 /// `columns` is a multiple of the lanes, and at most a panel's width.
@@ -39,7 +62,7 @@ struct MultiplyCall {
   const void* initial = nullptr;
   std::int64_t initial_stride = 0;
   /// Both are optional, and for float32 alone. `bounds` is the lowest value and the highest.
-  const float* addend = nullptr;
+  const void* addend = nullptr;
   std::int64_t addend_stride = 0;
   const float* bounds = nullptr;
   /// Memory that the next call will read as its `b`, to fetch meanwhile.
@@ -85,11 +108,19 @@ struct Routines {
   int panel_width;
   int panel_rows;
 
-  /// For float32 operands; null if `fn` has no vector form. Booleans are int32, and `select` and the bitwise
-  /// functions take any 32 bits.
+  /// For float32 operands; null if `fn` has no vector form. Booleans are int32.
   Map (*map)(Fn fn);
+  /// For int32 operands; null if `fn` has no vector form.
+  Map (*integer_map)(Fn fn);
   /// in[0] + in[1] * in[2].
   Map multiply_add;
+  /// in[0] * in[1] + in[2] in float32, where in[0] is int32.
+  Map scale_sums;
+  /// From float32 to bytes: round(in[0] * scale) + zero, saturating.
+  Map quantize;
+  /// From bytes to float32: (in[0] - zero) * scale.
+  Map dequantize;
+  void (*requantize)(const RequantizeCall& call);
   float (*reduce)(Combine combine, const float* x, std::int64_t count);
   /// Replaces x with exp(x - largest) and returns the sum. `count` is a multiple of the lanes.
   float (*exponentiate)(float* x, std::int64_t count, float largest);
@@ -99,6 +130,10 @@ struct Routines {
   Multiply multiply_doubles;
   /// int16 operands and int32 sums. `depth` is even, and b's rows are interleaved in pairs.
   Multiply multiply_pairs;
+  /// uint8 or int8 by int8, with int32 sums, or null without VNNI. `depth` and `a_stride` are multiples of
+  /// four, and b's rows are interleaved in fours.
+  Multiply multiply_quads;
+  Multiply multiply_signed_quads;
   /// Turns `pairs` rows of a panel's bytes into twice as many rows of (code - zero) * scale, low half first.
   void (*expand_nibbles)(const std::uint8_t* codes, std::int64_t pairs, const float* scales,
                          const float* zeros, float* out);
@@ -109,5 +144,6 @@ struct Routines {
 extern const Routines baseline_routines;
 extern const Routines avx2_routines;
 extern const Routines avx512_routines;
+extern const Routines avx512_vnni_routines;
 
 }  // namespace ingot::cpu

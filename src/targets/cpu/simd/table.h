@@ -1,5 +1,6 @@
 #pragma once
 
+#include "targets/cpu/simd/bytes.h"
 #include "targets/cpu/simd/maps.h"
 #include "targets/cpu/simd/multiply.h"
 #include "targets/cpu/simd/winograd.h"
@@ -14,7 +15,12 @@ constexpr Routines routines_named(const char* name) {
           .panel_width = panel_width,
           .panel_rows = panel_rows,
           .map = float_map,
+          .integer_map = integer_map,
           .multiply_add = ternary([](auto sum, auto a, auto b) { return sum + a * b; }),
+          .scale_sums = ternary(scaled_sum),
+          .quantize = quantize,
+          .dequantize = dequantize,
+          .requantize = requantize,
           .reduce = reduce,
           .exponentiate = exponentiate,
           .multiply_floats = multiply<FloatProduct>,

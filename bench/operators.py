@@ -1,6 +1,6 @@
 """Times the matrix kernels alone, each in a model of one operator, and checks a sample of each result.
 
-python bench/kernels.py --kernels portable
+python bench/operators.py --kernels portable
 """
 
 import argparse
@@ -149,4 +149,4 @@ if __name__ == "__main__":
     try:
         sys.exit(main())
     except ingot.Error as error:
-        sys.exit(f"kernels.py: {error}")
+        sys.exit(f"operators.py: {error}")
