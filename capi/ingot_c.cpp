@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "api/named_options.h"
+#include "api/reading.h"
 #include "base/check.h"
 #include "ingot/program.h"
 #include "model/onnx_tensor.h"
@@ -165,7 +166,7 @@ ingot_error* ingot_compile(const char* onnx_file, const ingot_option* options, s
     for (const ingot_option& option : array_of(options, option_count, "options"))
       set_option(chosen, shapes,
                  {required(option.name, "an option's name"), required(option.value, "an option's value")});
-    Model model = read_onnx(required(onnx_file, "onnx_file"));
+    Model model = read_onnx_for(required(onnx_file, "onnx_file"), chosen.target);
     fix_shapes(chosen, shapes, model.graph.inputs);
     *program = new ingot_program(compile(std::move(model), chosen), chosen.target, chosen.device);
   });

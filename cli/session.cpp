@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "api/reading.h"
 #include "base/check.h"
 #include "base/files.h"
 #include "base/log.h"
@@ -61,7 +62,7 @@ Source read_source(const Arguments& arguments) {
   InputFile file(arguments.model);
   const std::string_view contents(reinterpret_cast<const char*>(file.map().data()), file.size());
   if (runtime::is_saved_program(contents)) return read_saved(contents, arguments);
-  Model model = read_onnx(arguments.model);
+  Model model = read_onnx_for(arguments.model, chosen_target(arguments).value_or("auto"));
   const Options options = options_for(arguments, model.graph.inputs);
   return {std::move(model), options};
 }

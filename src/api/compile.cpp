@@ -1,4 +1,6 @@
+#include "api/reading.h"
 #include "api/targets.h"
+#include "model/onnx_file.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "quant/quantizer.h"
@@ -21,9 +23,8 @@ void report_missing_fp8(const Program::Impl& program) {
 /// The CPU's kernels keep weights in layouts of their own. The model's are read again only for a new plan.
 std::shared_ptr<Program::Impl> make_program(Model model, const Options& options) {
   if (resolved_target(options.target) == "cpu") {
-    std::vector<Tensor*> weights;
-    for (auto& [name, tensor] : model.graph.initializers) weights.push_back(&tensor);
-    spool(weights);
+    Spool spool;
+    for (auto& [name, tensor] : model.graph.initializers) spool.take(tensor);
   }
   auto impl = std::make_shared<Program::Impl>(std::move(model), options, open_target);
   report_missing_fp8(*impl);
@@ -50,6 +51,11 @@ runtime::SavedProgram read_saved(const std::filesystem::path& path) {
 
 }  // namespace
 
+Model read_onnx_for(const std::filesystem::path& file, const std::string& target) {
+  Spool spool;
+  return read_onnx(file, resolved_target(target) == "cpu" ? &spool : nullptr);
+}
+
 Program compile(Model model, const Options& options) {
   Options settled = options;
   quant::apply_quantization(model, settled, open_target);
@@ -63,7 +69,7 @@ Quantized quantize(Model model, const Options& options) {
 }
 
 Program compile(const std::filesystem::path& onnx_file, const Options& options) {
-  return compile(read_onnx(onnx_file), options);
+  return compile(read_onnx_for(onnx_file, options.target), options);
 }
 
 Program load(const std::filesystem::path& file, const std::optional<std::string>& target,

@@ -1,8 +1,9 @@
+#include "model/onnx_file.h"
+
 #include <protozero/exception.hpp>
 
 #include "base/check.h"
 #include "base/files.h"
-#include "ingot/model.h"
 #include "model/onnx_graph.h"
 
 namespace ingot {
@@ -71,10 +72,12 @@ std::filesystem::path folder_of(const std::filesystem::path& file) {
 
 }  // namespace
 
-Model read_onnx(const std::filesystem::path& file) {
+Model read_onnx(const std::filesystem::path& file, Spool* spool) {
   InputFile input(file);
-  return parse(input.map(), TensorReader(&input, folder_of(file)), file.string());
+  return parse(input.map(), TensorReader(&input, folder_of(file), spool), file.string());
 }
+
+Model read_onnx(const std::filesystem::path& file) { return read_onnx(file, nullptr); }
 
 NamedTensor read_tensor_file(const std::filesystem::path& file) try {
   InputFile input(file);

@@ -175,7 +175,7 @@ class GraphReader {
       switch (reader.tag_and_type()) {
         case bytes(1): read_node(wire::view(reader), call, depth, graph.nodes); break;
         case bytes(2): graph.name = reader.get_string(); break;
-        case bytes(5): add_initializer(tensors_.read(wire::view(reader))); break;
+        case bytes(5): add_initializer(tensors_.read_initializer(wire::view(reader))); break;
         case bytes(11): graph.inputs.push_back(renamed(read_value_info(wire::view(reader)))); break;
         case bytes(12): graph.outputs.push_back(renamed(read_value_info(wire::view(reader)))); break;
         case bytes(15): add_initializer(tensors_.read_sparse(wire::view(reader))); break;

@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "ingot/tensor.h"
+#include "tensor/spool.h"
 
 namespace ingot {
 
@@ -23,11 +24,17 @@ struct NamedTensor {
 class TensorReader {
  public:
   /// `file`, if not null, is the mapped file that the messages lie in.
-  TensorReader(InputFile* file, std::filesystem::path data_folder)
-      : file_(file), data_folder_(std::move(data_folder)) {}
+  TensorReader(InputFile* file, std::filesystem::path data_folder, Spool* spool = nullptr)
+      : file_(file), data_folder_(std::move(data_folder)), spool_(spool) {}
 
   /// From a TensorProto.
   NamedTensor read(std::string_view message);
+  /// The same, with the elements in the spool if there is one.
+  NamedTensor read_initializer(std::string_view message) {
+    NamedTensor named = read(message);
+    if (spool_ != nullptr) spool_->take(named.tensor);
+    return named;
+  }
   /// From a SparseTensorProto.
   NamedTensor read_sparse(std::string_view message);
 
@@ -39,6 +46,7 @@ class TensorReader {
 
   InputFile* file_;
   std::filesystem::path data_folder_;
+  Spool* spool_;
   /// Only the last file stays open, as a model may have one for each of thousands of tensors.
   std::optional<InputFile> data_file_;
   std::filesystem::path data_path_;

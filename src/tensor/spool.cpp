@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <algorithm>
 
 #include "base/check.h"
 #include "base/files.h"
@@ -15,8 +15,7 @@
 namespace ingot {
 namespace {
 
-constexpr std::int64_t smallest_tensor = 64 << 10;
-constexpr std::int64_t smallest_total = 16 << 20;
+constexpr std::int64_t smallest_tensor = 256 << 10;
 /// A multiple of every page size.
 constexpr std::int64_t alignment = 64 << 10;
 
@@ -30,25 +29,21 @@ struct EndLease {
   void operator()(void* data) const { madvise(data, spooled.bytes(), MADV_DONTNEED); }
 };
 
-/// A file with room for `bytes`, or -1. It leaves at least as much free as it takes.
-int nameless_file(std::int64_t bytes) {
-  const std::filesystem::path folder = cache_folder();
+/// Whether a file may grow to `size`, and still leave as much free as it takes.
+bool has_room(const std::filesystem::path& folder, std::uintmax_t size) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   rlimit file_size = {};
   getrlimit(RLIMIT_FSIZE, &file_size);  // Passing that limit would kill the process.
-  const std::uintmax_t room = std::filesystem::space(folder, error).available / 2;
-  if (error || std::min<std::uintmax_t>(room, file_size.rlim_cur) < static_cast<std::uintmax_t>(bytes))
-    return -1;
-  std::string name = folder / "weights-XXXXXX";
-  const int file = mkostemp(name.data(), O_CLOEXEC);
-  if (file >= 0) unlink(name.c_str());
-  return file;
+  const std::uintmax_t available = std::filesystem::space(folder, error).available;
+  return !error && size <= std::min<std::uintmax_t>(available / 2, file_size.rlim_cur);
 }
 
-bool write_all(int file, const Tensor& tensor, std::int64_t offset) {
+/// The system caches a file in pieces as large as its writes, and maps a whole piece to read any of it.
+bool write_in_small_pieces(int file, const Tensor& tensor, std::int64_t offset) {
   for (std::int64_t done = 0; done < tensor.bytes();) {
-    const ssize_t count = pwrite(file, tensor.data_as<char>() + done, tensor.bytes() - done, offset + done);
+    const ssize_t count =
+        pwrite(file, tensor.data_as<char>() + done, std::min(alignment, tensor.bytes() - done), offset + done);
     if (count < 0 && errno != EINTR) return false;
     done += std::max<ssize_t>(count, 0);
   }
@@ -57,30 +52,30 @@ bool write_all(int file, const Tensor& tensor, std::int64_t offset) {
 
 }  // namespace
 
-void spool(const std::vector<Tensor*>& tensors) {
-  std::vector<Tensor*> chosen;
-  std::int64_t total = 0;
-  for (Tensor* tensor : tensors) {
-    if (tensor->owner().use_count() != 1 || !tensor->on_host() || !tensor->is_dense() ||
-        tensor->bytes() < smallest_tensor)
-      continue;
-    chosen.push_back(tensor);
-    total += round_up(tensor->bytes(), alignment);
-  }
-  if (total < smallest_total) return;
-  const int file = nameless_file(total);
-  if (file < 0) return log_at(LogLevel::info, "the weights stay in memory: '{}' has no room", cache_folder());
-  if (void* mapping = mmap(nullptr, total, PROT_READ, MAP_SHARED, file, 0); mapping != MAP_FAILED) {
-    const std::shared_ptr<void> owner(mapping, Unmap{total});
-    std::int64_t offset = 0;
-    for (Tensor* tensor : chosen) {
-      if (!write_all(file, *tensor, offset)) break;
-      *tensor = Tensor(tensor->dtype(), tensor->shape(), {}, static_cast<char*>(mapping) + offset, owner);
-      offset += round_up(tensor->bytes(), alignment);
-    }
-  }
-  close(file);
+Spool::~Spool() {
+  if (file_ < 0) return;
+  close(file_);
   malloc_trim(0);  // The heap would keep what the smaller tensors took.
+}
+
+void Spool::take(Tensor& tensor) {
+  if (tensor.owner().use_count() != 1 || std::get_deleter<Unmap>(tensor.owner()) != nullptr || !tensor.on_host() ||
+      !tensor.is_dense() || tensor.bytes() < smallest_tensor)
+    return;
+  const std::filesystem::path folder = cache_folder();
+  const std::int64_t bytes = round_up(tensor.bytes(), alignment);
+  if (!has_room(folder, size_ + bytes)) return log_at(LogLevel::info, "{} stays in memory: '{}' has no room", tensor, folder);
+  if (file_ < 0) {
+    std::string name = folder / "weights-XXXXXX";
+    file_ = mkostemp(name.data(), O_CLOEXEC);
+    if (file_ < 0) return;
+    unlink(name.c_str());
+  }
+  if (!write_in_small_pieces(file_, tensor, size_)) return;
+  void* mapping = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file_, size_);
+  if (mapping == MAP_FAILED) return;
+  tensor = Tensor(tensor.dtype(), tensor.shape(), {}, mapping, std::shared_ptr<void>(mapping, Unmap{bytes}));
+  size_ += bytes;
 }
 
 Tensor leased(const Tensor& tensor) {

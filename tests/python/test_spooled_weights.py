@@ -27,8 +27,8 @@ def assert_right(program, count):
 
 def resident_bytes_mapped_from(folder):
     """None if nothing is mapped from there."""
-    _, found, rest = Path("/proc/self/smaps").read_text().partition(str(folder))
-    return 1024 * int(rest.partition("Rss:")[2].split()[0]) if found else None
+    _, *mappings = Path("/proc/self/smaps").read_text().split(str(folder))
+    return sum(1024 * int(each.partition("Rss:")[2].split()[0]) for each in mappings) if mappings else None
 
 
 def test_weights_serve_new_plans_and_saving_from_a_nameless_file(model, tmp_path, monkeypatch):
