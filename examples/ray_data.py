@@ -18,7 +18,9 @@ def main() -> None:
 
     program = ingot.compile(arguments.model, arguments.target)
     name = program.inputs[0].name
-    rows = ray.data.read_numpy(arguments.rows).map_batches(lambda batch: {name: batch["data"], "row": batch["data"]})
+    rows = ray.data.read_numpy(arguments.rows).map_batches(
+        lambda batch: {name: batch["data"], "row": batch["data"]}
+    )
     ingot.ray.map_batches(rows, program, replicas=arguments.replicas).write_parquet(arguments.results)
 
 

@@ -17,7 +17,9 @@ __all__ = ["deployment", "map_batches"]
 Batch = dict[str, NDArray[Any]]
 
 
-def _shipped(program: Program | Path, target: str | None, threads: int) -> tuple[list[Any], str, dict[str, int]]:
+def _shipped(
+    program: Program | Path, target: str | None, threads: int
+) -> tuple[list[Any], str, dict[str, int]]:
     """What a replica loads, the target that it loads it for, and the resources that it takes."""
     if target is None and not isinstance(program, Program):
         raise OptionError("a saved program needs target=, which decides whether a replica takes a GPU")
@@ -50,7 +52,9 @@ class _Rows(_Replica):
         others = {name: column for name, column in batch.items() if name not in self._types}
         for name, output in outputs.items():
             if output.shape[:1] != (rows,):
-                raise InputError(f"output '{name}' has the shape {output.shape}, but the batch has {rows} rows")
+                raise InputError(
+                    f"output '{name}' has the shape {output.shape}, but the batch has {rows} rows"
+                )
             if name in others:
                 raise InputError(f"output '{name}' would replace the dataset's column of that name")
         return others | outputs

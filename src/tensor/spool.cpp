@@ -42,8 +42,8 @@ bool has_room(const std::filesystem::path& folder, std::uintmax_t size) {
 /// The system caches a file in pieces as large as its writes, and maps a whole piece to read any of it.
 bool write_in_small_pieces(int file, const Tensor& tensor, std::int64_t offset) {
   for (std::int64_t done = 0; done < tensor.bytes();) {
-    const ssize_t count =
-        pwrite(file, tensor.data_as<char>() + done, std::min(alignment, tensor.bytes() - done), offset + done);
+    const ssize_t count = pwrite(file, tensor.data_as<char>() + done,
+                                 std::min(alignment, tensor.bytes() - done), offset + done);
     if (count < 0 && errno != EINTR) return false;
     done += std::max<ssize_t>(count, 0);
   }
@@ -59,12 +59,13 @@ Spool::~Spool() {
 }
 
 void Spool::take(Tensor& tensor) {
-  if (tensor.owner().use_count() != 1 || std::get_deleter<Unmap>(tensor.owner()) != nullptr || !tensor.on_host() ||
-      !tensor.is_dense() || tensor.bytes() < smallest_tensor)
+  if (tensor.owner().use_count() != 1 || std::get_deleter<Unmap>(tensor.owner()) != nullptr ||
+      !tensor.on_host() || !tensor.is_dense() || tensor.bytes() < smallest_tensor)
     return;
   const std::filesystem::path folder = cache_folder();
   const std::int64_t bytes = round_up(tensor.bytes(), alignment);
-  if (!has_room(folder, size_ + bytes)) return log_at(LogLevel::info, "{} stays in memory: '{}' has no room", tensor, folder);
+  if (!has_room(folder, size_ + bytes))
+    return log_at(LogLevel::info, "{} stays in memory: '{}' has no room", tensor, folder);
   if (file_ < 0) {
     std::string name = folder / "weights-XXXXXX";
     file_ = mkostemp(name.data(), O_CLOEXEC);

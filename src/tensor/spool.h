@@ -6,8 +6,8 @@
 
 namespace ingot {
 
-/// A nameless file in the cache folder, from which tensors are mapped read-only. Then they take memory only while
-/// they are read, and the system can take that back. They outlive this object.
+/// A nameless file in the cache folder, from which tensors are mapped read-only. Then they take memory only
+/// while they are read, and the system can take that back. They outlive this object.
 class Spool {
  public:
   Spool() = default;

@@ -24,7 +24,9 @@ def models():
         if code not in (TensorProto.UNDEFINED, TensorProto.STRING):
             values = np.ones(3, helper.tensor_dtype_to_np_dtype(code))
             model.graph.initializer.append(numpy_helper.from_array(values, name))
-    values, indices = (numpy_helper.from_array(x, "sparse") for x in (np.ones(2, np.float32), np.array([1, 4])))
+    values, indices = (
+        numpy_helper.from_array(x, "sparse") for x in (np.ones(2, np.float32), np.array([1, 4]))
+    )
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2, 3]))
     yield model
 

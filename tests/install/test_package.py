@@ -17,7 +17,9 @@ from small_models import assert_layer_output, layer, layer_input
 @pytest.fixture(scope="module")
 def call(tmp_path_factory):
     folder = tmp_path_factory.mktemp("élan vital")
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "LD_LIBRARY_PATH")
+    }
 
     def call(program, *words):
         words = [folder / "env" / "bin" / program, *words]

@@ -24,7 +24,9 @@ def classifier(input_name="image", side="224"):
         [lm_head] logits = MatMul (c, matrix)
     }}"""
     shapes = {"filters": (32, 3, 3, 3), "bias": (32,), "matrix": (32, 10)}
-    return parse_model(text, {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()})
+    return parse_model(
+        text, {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    )
 
 
 def images(side=224):

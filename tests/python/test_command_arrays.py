@@ -19,7 +19,9 @@ A, B = RANDOM.normal(size=(2, 6, 2, 16)).astype(np.float32)
 
 @pytest.fixture(autouse=True)
 def two_inputs(folder):  # noqa: F811
-    text = "g (float[2,16] a, float[2,16] b) => (float[2,16] y) { s = Sub (a, b) [project] y = MatMul (s, w) }"
+    text = (
+        "g (float[2,16] a, float[2,16] b) => (float[2,16] y) { s = Sub (a, b) [project] y = MatMul (s, w) }"
+    )
     onnx.save(parse_model(text, {"w": WEIGHTS}), "two.onnx")
 
 

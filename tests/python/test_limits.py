@@ -121,7 +121,9 @@ def test_a_download_cache_under_a_name_with_spaces_and_accents():
     cache = Path("mes modèles/größe 1")
     (cache / "blobs").mkdir(parents=True)
     (cache / "snapshots").mkdir()
-    onnx.save(layer(), cache / "model.onnx", save_as_external_data=True, location="poids é.bin", size_threshold=0)
+    onnx.save(
+        layer(), cache / "model.onnx", save_as_external_data=True, location="poids é.bin", size_threshold=0
+    )
     for number, name in enumerate(["model.onnx", "poids é.bin"]):
         (cache / name).rename(cache / "blobs" / str(number))
         (cache / "snapshots" / name).symlink_to(f"../blobs/{number}")

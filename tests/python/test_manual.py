@@ -76,7 +76,9 @@ def test_quantization():
 
 
 def test_saved_programs():
-    assert error_of(run_python("docs/saved-programs.md", program=ingot.compile("model.onnx"))["program"]) < 1e-5
+    assert (
+        error_of(run_python("docs/saved-programs.md", program=ingot.compile("model.onnx"))["program"]) < 1e-5
+    )
 
 
 @pytest.mark.parametrize("target", ["cpu"], indirect=True)
@@ -89,10 +91,14 @@ def test_migraphx(gpu):
 
 def test_linear_algebra():
     matrix = np.float32([[4, 1], [1, 3]])
-    np.testing.assert_allclose(run_python("docs/linalg.md", hessian=matrix.copy())["hessian"] @ matrix, np.eye(2), atol=1e-6)
+    np.testing.assert_allclose(
+        run_python("docs/linalg.md", hessian=matrix.copy())["hessian"] @ matrix, np.eye(2), atol=1e-6
+    )
 
 
-@pytest.mark.skipif(not Path(ingot.__file__).with_name("libingot_ort.so").exists(), reason="the provider is not built")
+@pytest.mark.skipif(
+    not Path(ingot.__file__).with_name("libingot_ort.so").exists(), reason="the provider is not built"
+)
 def test_onnxruntime():
     session = run_python("docs/onnxruntime.md", onnxruntime=onnxruntime, options={})["session"]
     assert session.get_providers()[0] == ingot.ort.PROVIDER
@@ -112,8 +118,12 @@ def test_pytorch_export():
     torch.testing.assert_close(names["y"], names["model"](names["x"]), atol=3e-3, rtol=3e-3)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_links_between_pages_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*\.md|)(?:#([^)]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.M)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+        ]

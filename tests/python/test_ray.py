@@ -98,7 +98,12 @@ def test_serving_outlasts_a_replica_and_bad_requests(ray, serve, model):
     handle = serve.run(application({"model": str(model), "replicas": "2", "target": "cpu"}))
     x = layer_input()
     assert_layer_output(handle.run.remote({"x": x}).result()["y"], x)
-    for body, cause in [({"x": [[1]]}, "axis 1"), ({"x": [["a"]]}, "numbers"), ([], "JSON object"), ({}, "'x'")]:
+    for body, cause in [
+        ({"x": [[1]]}, "axis 1"),
+        ({"x": [["a"]]}, "numbers"),
+        ([], "JSON object"),
+        ({}, "'x'"),
+    ]:
         status, answer = post(address, body)
         assert status == 400
         assert cause in answer["error"]

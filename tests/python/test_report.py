@@ -41,7 +41,9 @@ def test_the_page_holds_every_step_and_layer_as_text():
     links = [each["href"] for _, each in page.elements if "href" in each]
     assert {link.removeprefix("#") for link in links} <= names
     assert sum(link.startswith("#step-") for link in links) == len(shown["steps"]) > 3
-    assert sum(tag == "path" for tag, _ in page.elements) == 1 + sum(len(s["sources"]) for s in shown["steps"])
+    assert sum(tag == "path" for tag, _ in page.elements) == 1 + sum(
+        len(s["sources"]) for s in shown["steps"]
+    )
     assert shown["layers"]
     assert {each["name"] for each in shown["steps"] + shown["layers"]} | {"<b>.onnx"} <= set(page.words)
 

@@ -137,7 +137,8 @@ class Folder {
     std::fill_n(largest, pixels * width_, flip);
     for (const auto& [tap, reach] : reaches_) {
       for (std::int64_t pixel = 0; pixel < reach.count; ++pixel) {
-        const auto* in = static_cast<const std::uint8_t*>(reach.input.data) + pixel * reach.input.row_stride + channel;
+        const auto* in =
+            static_cast<const std::uint8_t*>(reach.input.data) + pixel * reach.input.row_stride + channel;
         std::uint8_t* out = largest + (reach.first + pixel) * width_;
 #pragma omp simd
         for (std::int64_t i = 0; i < count; ++i) {

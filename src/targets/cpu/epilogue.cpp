@@ -106,8 +106,8 @@ std::optional<Epilogue::Requantizing> match_requantizing(const TileProgram& prog
     value = operand(value, 1 - side);
   }
   if (value->map != routines.scale_sums || operand(value, 0)->instruction.kind != Kind::result ||
-      operand(value, 0)->instruction.dtype != DType::i32 ||
-      !is_row(operand(value, 1)) || !is_row(operand(value, 2))) {
+      operand(value, 0)->instruction.dtype != DType::i32 || !is_row(operand(value, 1)) ||
+      !is_row(operand(value, 2))) {
     return std::nullopt;
   }
   found.scales = operand(value, 1)->view;
@@ -126,7 +126,7 @@ Epilogue::Epilogue(const Fused& fused, int column_axis, const Routines& routines
     : program_(as_rows_and_columns(fused, column_axis), routines),
       pass_(program_.pass(TileProgram::only_pass)),
       plain_(match_plain(program_)),
- requantizing_(match_requantizing(program_)) {}
+      requantizing_(match_requantizing(program_)) {}
 
 Epilogue::Runner::Runner(const Epilogue& epilogue, const Placement& placement, std::int64_t most_columns)
     : epilogue_(epilogue),
@@ -155,23 +155,25 @@ void Epilogue::Runner::run(const Matrix& results, std::int64_t row, std::int64_t
   }
 }
 
-void Epilogue::Runner::requantize(const Matrix& results, std::int64_t row, std::int64_t rows, std::int64_t column,
-                                  std::int64_t columns) const {
+void Epilogue::Runner::requantize(const Matrix& results, std::int64_t row, std::int64_t rows,
+                                  std::int64_t column, std::int64_t columns) const {
   const auto block = [&](int number) -> Block {
     const View& view = epilogue_.program_.views[number];
     const std::int64_t stride = placement_.stride(number, 0);
-    return {advance(placement_.frame.buffers[view.buffer], view.dtype, placement_.offsets[number] + row * stride + column), stride};
+    return {advance(placement_.frame.buffers[view.buffer], view.dtype,
+                    placement_.offsets[number] + row * stride + column),
+            stride};
   };
   const Requantizing& form = *epilogue_.requantizing_;
   epilogue_.program_.routines.requantize({.sums = {results.data, results.row_stride},
-      .scales = static_cast<const float*>(block(form.scales).data),
-      .biases = static_cast<const float*>(block(form.biases).data),
-      .residual = form.residual >= 0 ? block(form.residual) : Block{},
-      .residual_encoding = form.residual_encoding,
-      .out = block(form.out),
-      .out_encoding = form.out_encoding,
-      .rows = rows,
-      .columns = columns});
+                                          .scales = static_cast<const float*>(block(form.scales).data),
+                                          .biases = static_cast<const float*>(block(form.biases).data),
+                                          .residual = form.residual >= 0 ? block(form.residual) : Block{},
+                                          .residual_encoding = form.residual_encoding,
+                                          .out = block(form.out),
+                                          .out_encoding = form.out_encoding,
+                                          .rows = rows,
+                                          .columns = columns});
 }
 
 }  // namespace ingot::cpu

@@ -104,7 +104,8 @@ class Worker {
   Matrix read_left(std::int64_t batch, const Region& region) const {
     const Matrix left = product_.left(batch, region, left_room_);
     const int word = arithmetic_.depth_multiple;
-    if (left.data == left_room_.data || (region.columns % word == 0 && left.row_stride % word == 0)) return left;
+    if (left.data == left_room_.data || (region.columns % word == 0 && left.row_stride % word == 0))
+      return left;
     copy_matrix(left, left_room_, region.rows, region.columns);
     return left_room_;
   }

@@ -53,7 +53,8 @@ class Matcher {
     if (!rounded || readers_[number] > 0) return false;
     int value = rounded->value;
     const float scale = peel_literal(value, Fn::mul).value_or(1);
-    replace(number, {value}, {routines_.quantize, {scale, static_cast<float>(rounded->zero), is_signed(at(number).dtype)}});
+    replace(number, {value},
+            {routines_.quantize, {scale, static_cast<float>(rounded->zero), is_signed(at(number).dtype)}});
     found_.in_bytes.push_back(number);
     return true;
   }

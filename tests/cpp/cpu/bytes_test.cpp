@@ -9,7 +9,8 @@ using enum DType;
 
 /// As the optimiser leaves a Quantize: a product, and a scale of 1.
 Value quantized(Case& c, Value x, double factor, DType to, double zero) {
-  return c.b.emit(op::Quantize{}, {c.b.mul(x, factor), c.b.full(f32, x.shape(), 1), c.b.full(to, x.shape(), zero)});
+  return c.b.emit(op::Quantize{},
+                  {c.b.mul(x, factor), c.b.full(f32, x.shape(), 1), c.b.full(to, x.shape(), zero)});
 }
 
 Value dequantized(Case& c, Value codes, double scale, double zero) {
@@ -36,14 +37,14 @@ TEST(CpuBytes, LoopsOfEveryLayout) {
       const Value x = c.input(f32, {21, columns});
       const Value shared = codes(x.shape());
       const Value rounded = quantized(c, x, 30, dtype, 9);
-      EXPECT_TRUE(c.agrees({dequantized(c, codes(x.shape()), 0.3, 0),
-                            c.b.add(x, dequantized(c, c.b.transpose(codes({columns, 21}), {1, 0}), 0.3, 17)),
-                            c.b.add(x, dequantized(c, codes({21, 1}), 0.3, 17)),
-                            c.b.add(dequantized(c, shared, 0.3, 5), c.b.cast(shared, f32)),
-                            quantized(c, dequantized(c, codes(x.shape()), 0.3, 0), 2, dtype, 3),
-                            c.b.transpose(quantized(c, x, 50, dtype, 0), {1, 0}),
-                            rounded, dequantized(c, rounded, 0.1, 9)},
-                           0))
+      EXPECT_TRUE(c.agrees(
+          {dequantized(c, codes(x.shape()), 0.3, 0),
+           c.b.add(x, dequantized(c, c.b.transpose(codes({columns, 21}), {1, 0}), 0.3, 17)),
+           c.b.add(x, dequantized(c, codes({21, 1}), 0.3, 17)),
+           c.b.add(dequantized(c, shared, 0.3, 5), c.b.cast(shared, f32)),
+           quantized(c, dequantized(c, codes(x.shape()), 0.3, 0), 2, dtype, 3),
+           c.b.transpose(quantized(c, x, 50, dtype, 0), {1, 0}), rounded, dequantized(c, rounded, 0.1, 9)},
+          0))
           << to_string(dtype) << " by " << columns;
     }
   }
@@ -58,7 +59,8 @@ TEST(CpuBytes, ProductsBetweenBytesAreExact) {
       const Value a = c.input(dtype, {c.size(15), depth}, 60);
       const auto layer = [&] {
         const Value sums = c.b.matmul(a, c.weights(i8, {depth, columns}, 60), i32);
-        return c.b.add(c.b.mul(c.b.cast(sums, f32), c.weights(f32, {columns}, 0.01 / depth)), c.weights(f32, {columns}));
+        return c.b.add(c.b.mul(c.b.cast(sums, f32), c.weights(f32, {columns}, 0.01 / depth)),
+                       c.weights(f32, {columns}));
       };
       const auto residual = [&](double zero) {
         return dequantized(c, c.input(dtype, {a.dim(0), columns}, 60), 0.02, zero);

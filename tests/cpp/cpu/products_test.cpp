@@ -15,18 +15,10 @@ struct Types {
   DType right;
   DType result;
 };
-constexpr Types product_types[] = {{f32, f32, f32},
-                                   {f16, f16, f16},
-                                   {bf16, bf16, f32},
-                                   {f64, f64, f64},
-                                   {u8, i8, i32},
-                                   {i8, u8, i32},
-                                   {i8, i8, i32},
-                                   {i8, i8, i8},
-                                   {i32, i32, i32},
-                                   {u32, u32, u32},
-                                   {i64, i64, i64},
-                                   {f8e4m3fn, f8e4m3fn, f32}};
+constexpr Types product_types[] = {{f32, f32, f32}, {f16, f16, f16}, {bf16, bf16, f32},
+                                   {f64, f64, f64}, {u8, i8, i32},   {i8, u8, i32},
+                                   {i8, i8, i32},   {i8, i8, i8},    {i32, i32, i32},
+                                   {u32, u32, u32}, {i64, i64, i64}, {f8e4m3fn, f8e4m3fn, f32}};
 
 double spread_for(DType dtype) { return is_float(dtype) ? 1 : 30; }
 

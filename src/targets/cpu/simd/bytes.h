@@ -47,7 +47,9 @@ INGOT_INLINE void store_low_bytes(std::uint8_t* out, Bits words) {
 #endif
 }
 
-INGOT_INLINE void store_low_bytes(std::uint8_t* out, std::uint32_t word) { *out = static_cast<std::uint8_t>(word); }
+INGOT_INLINE void store_low_bytes(std::uint8_t* out, std::uint32_t word) {
+  *out = static_cast<std::uint8_t>(word);
+}
 
 INGOT_INLINE std::uint8_t* bytes_of(const Block& block, std::int64_t row) {
   return static_cast<std::uint8_t*>(block.data) + row * block.stride;
@@ -104,14 +106,17 @@ class Decoder {
   float zero_;
 };
 
-constexpr auto scaled_sum = [](auto sum, auto scale, auto bias) { return rounded(to_float(bits(sum)) * scale) + bias; };
+constexpr auto scaled_sum = [](auto sum, auto scale, auto bias) {
+  return rounded(to_float(bits(sum)) * scale) + bias;
+};
 
 void quantize(const MapCall& call) {
   const Encoder encoder(call.encoding);
   for (std::int64_t row = 0; row < call.rows; ++row) {
     const float* in = row_of(call.in[0], row);
     std::uint8_t* out = bytes_of(call.out, row);
-    for_each_column(call.columns, [&]<class V>(std::int64_t i, V) { encoder.write(out + i, load<V>(in + i)); });
+    for_each_column(call.columns,
+                    [&]<class V>(std::int64_t i, V) { encoder.write(out + i, load<V>(in + i)); });
   }
 }
 
@@ -120,7 +125,8 @@ void dequantize(const MapCall& call) {
   for (std::int64_t row = 0; row < call.rows; ++row) {
     const std::uint8_t* in = bytes_of(call.in[0], row);
     float* out = row_of(call.out, row);
-    for_each_column(call.columns, [&](std::int64_t i, auto like) { store(out + i, decoder.read(in + i, like)); });
+    for_each_column(call.columns,
+                    [&](std::int64_t i, auto like) { store(out + i, decoder.read(in + i, like)); });
   }
 }
 

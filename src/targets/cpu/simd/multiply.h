@@ -51,7 +51,9 @@ struct QuadProduct {
   using Word = float;
   using Vector = Bits;
   static constexpr int elements_per_word = 4;
-  INGOT_INLINE static Bits broadcast(const float* word) { return (load<std::uint32_t>(word) + Bits{}) ^ Flip; }
+  INGOT_INLINE static Bits broadcast(const float* word) {
+    return (load<std::uint32_t>(word) + Bits{}) ^ Flip;
+  }
   INGOT_INLINE static Bits add_product(Bits sum, Bits a, Bits b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -109,7 +111,8 @@ template <class Product, int Rows, int Vectors>
     do {
       __builtin_prefetch(upcoming, 0, 2);
       for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-        sums[r][v] = Product::add_product(sums[r][v], Product::broadcast(a + r * a_stride), load<Vector>(b + v * length));
+        sums[r][v] = Product::add_product(sums[r][v], Product::broadcast(a + r * a_stride),
+                                          load<Vector>(b + v * length));
       });
       b += panel_vectors * length;
       upcoming += panel_width;
