@@ -30,5 +30,7 @@ file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: ingot-ml\nVersion:
 
 install(TARGETS ingot_python LIBRARY DESTINATION ingot COMPONENT wheel EXCLUDE_FROM_ALL)
 # OpenMP's library keeps its name, so that Ingot, oneDNN and PyTorch share whichever copy loads first, and its threads.
-file(REAL_PATH ${OpenMP_gomp_LIBRARY} openmp)
-install(FILES ${openmp} DESTINATION ingot RENAME libgomp.so.1 COMPONENT wheel EXCLUDE_FROM_ALL)
+if(OpenMP_gomp_LIBRARY)
+  file(REAL_PATH ${OpenMP_gomp_LIBRARY} openmp)
+  install(FILES ${openmp} DESTINATION ingot RENAME libgomp.so.1 COMPONENT wheel EXCLUDE_FROM_ALL)
+endif()

@@ -73,7 +73,8 @@ def doubling_functions(count):
 
 
 def vast_constant(use):
-    return parse_model(f"""g (float[1] x) => (float[?] y) <int64[2] sizes = {{1000000, 1000000}}, int64[1] axis = {{0}}> {{
+    return parse_model(f"""g (float[1] x) => (float[?] y)
+    <int64[2] sizes = {{1000000, 1000000}}, int64[1] axis = {{0}}> {{
         ones = ConstantOfShape <value = int64[1] {{1}}> (sizes)
         sums = CumSum (ones, axis)
         {use}
