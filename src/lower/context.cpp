@@ -1,5 +1,6 @@
 #include "lower/context.h"
 
+#include <algorithm>
 #include <bit>
 #include <limits>
 

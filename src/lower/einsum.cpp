@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "lower/idioms.h"
 
 namespace ingot::lowering {

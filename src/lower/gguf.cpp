@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "lower/idioms.h"
 #include "lower/packing.h"
 

@@ -1,5 +1,7 @@
 #include "lower/idioms.h"
 
+#include <algorithm>
+
 namespace ingot::lowering {
 
 std::vector<int> axis_range(int first, int end) {

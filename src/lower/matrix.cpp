@@ -36,8 +36,8 @@ Value grouped_matmul(Context& c) {
   Builder& b = c.b;
   const Value x = c.input(0, 2);
   const Value weights = c.flag("transB") ? transposed(b, c.input(1, 3)) : c.input(1, 3);
-  const Dim groups = weights.dim(0);
-  const Dim width = weights.dim(2);
+  const Dim& groups = weights.dim(0);
+  const Dim& width = weights.dim(2);
   const Value chosen = checked_position(b, c.input(2, 2), groups);
   require_shape(chosen, {x.dim(0), chosen.dim(1)}, "the group indices");
   Value y;

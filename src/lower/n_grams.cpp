@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "lower/idioms.h"
 
 namespace ingot::lowering {
@@ -5,7 +7,7 @@ namespace {
 
 /// How often each of `grams` [count, length] occurs in each row of tokens, as [rows, count].
 Value occurrences(Builder& b, Value tokens, Value grams, std::int64_t most_skipped) {
-  const Dim length = grams.dim(1);
+  const Dim& length = grams.dim(1);
   Value counts = b.full(DType::f32, {tokens.dim(0), 1, grams.dim(0), 1}, 0);
   for (std::int64_t skipped = 0; skipped <= (length == 1 ? 0 : most_skipped); ++skipped) {
     const Dim starts = tokens.dim(1) - (length - 1) * (skipped + 1);

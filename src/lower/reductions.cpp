@@ -1,5 +1,7 @@
 #include "lower/reductions.h"
 
+#include <algorithm>
+
 #include "lower/idioms.h"
 
 namespace ingot::lowering {

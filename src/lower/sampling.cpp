@@ -86,7 +86,7 @@ Value grid_sample(Context& c) {
 
   std::vector<AxisTaps> axes;
   for (int axis = 0; axis < count; ++axis) {
-    const Dim size = x.dim(axis + 2);
+    const Dim& size = x.dim(axis + 2);
     const Value shifted = b.add(pick(b, grid, count + 1, count - 1 - axis), 1);
     Value coordinate = b.mul(shifted, number(b, grid.dtype(), aligns ? size - 1 : size));
     coordinate = b.mul(aligns ? coordinate : b.sub(coordinate, 1), 0.5);

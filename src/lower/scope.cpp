@@ -1,5 +1,6 @@
 #include "lower/scope.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "lower/operators.h"

@@ -76,7 +76,7 @@ void unique(Context& c) {
                                     negated(b, flattened(b, b.reduce(Combine::min, same, {1}))));
 
   const Value starts = true_positions(c, starts_group);
-  const Dim groups = starts.dim(0);
+  const Dim& groups = starts.dim(0);
   Value firsts = b.gather(order, starts, 0);
   Value inverse = permuted(b, order, b.sub(running(b, Combine::sum, b.cast(starts_group, DType::i64), 0), 1));
   Value counts = b.sub(b.slice(b.concat({starts, b.sizes({rows.dim(0)}, {1})}, 0), 0, 1, groups), starts);

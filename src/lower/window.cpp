@@ -1,5 +1,7 @@
 #include "lower/window.h"
 
+#include <algorithm>
+
 #include "lower/idioms.h"
 
 namespace ingot::lowering {
@@ -112,7 +114,7 @@ Value average_pool(const Context& c, Value x) {
       count = b.mul(count, b.size(axis.size));
       continue;
     }
-    const Dim size = x.dim(i + 2);
+    const Dim& size = x.dim(i + 2);
     const Value counted = is_within(b, tap_positions(b, axis), counts_padding ? -axis.pad : 0,
                                     counts_padding ? size + after : size);
     const Value along_axis = flattened(b, b.reduce(Combine::sum, b.cast(counted, DType::i64), {1}));

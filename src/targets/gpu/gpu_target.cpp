@@ -1,5 +1,6 @@
 #include "targets/gpu/gpu_target.h"
 
+#include <algorithm>
 #include <chrono>
 #include <sstream>
 #include <utility>

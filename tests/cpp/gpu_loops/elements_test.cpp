@@ -1,4 +1,5 @@
 // Every function and conversion, element by element.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>

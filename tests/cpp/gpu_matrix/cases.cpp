@@ -1,5 +1,6 @@
 #include "gpu_matrix/cases.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 

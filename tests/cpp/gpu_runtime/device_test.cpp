@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "fixtures.h"
 #include "targets/gpu/weights.h"
 

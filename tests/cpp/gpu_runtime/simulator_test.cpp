@@ -1,6 +1,8 @@
 // Kernels with planted mistakes, each of which the simulator must catch.
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "ingot/error.h"
 #include "support/targets.h"
 #include "targets/gpu/gpu_target.h"

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "opt/fixture.h"
 
 namespace ingot::testing {

@@ -1,11 +1,11 @@
-#include "ref/evaluate.h"
-
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <limits>
 
 #include "ingot/error.h"
 #include "ir/builder.h"
+#include "ref/evaluate.h"
 
 namespace ingot {
 namespace {

@@ -116,7 +116,7 @@ class Generator {
 
   Value sliced(Value x) {
     const int axis = any_axis(x);
-    const Dim size = x.dim(axis);
+    const Dim& size = x.dim(axis);
     const int skipped = between(0, std::min<std::int64_t>(2, size.sample() - 1));
     const int step = any_of({1, 1, 2, 3, -1, -2});
     Dim length = ceil_div(size - skipped, std::abs(step));

@@ -1,5 +1,6 @@
 #include "support/targets.h"
 
+#include <cmath>
 #include <cstdlib>
 #include <sstream>
 
