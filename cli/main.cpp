@@ -1,7 +1,9 @@
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <array>
 #include <cstdio>
 
+#include "base/check.h"
 #include "commands.h"
 #include "doctor.h"
 #include "ingot/log.h"
@@ -195,6 +197,7 @@ class CommandLine {
   }
 
   int run(int argc, char** argv) {
+    if (argc > 1 && argv[1][0] != '-') require_command(argv[1]);
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
@@ -208,11 +211,20 @@ class CommandLine {
     if (prints_json_) keep_standard_output_for_json();
     const Result result = commands_.at(command)(arguments_);
     if (prints_json_) std::puts(to_string(result.fields).c_str());
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      ingot::fail<ingot::FileError>("cannot write to standard output");
     return result.passed ? 0 : exit_mismatch;
   }
 
  private:
   using Command = std::function<Result(const Arguments&)>;
+
+  void require_command(const std::string& word) const {
+    Words names;
+    for (const CLI::App* command : app_.get_subcommands({})) names.push_back(command->get_name());
+    if (std::ranges::count(names, word) == 0)
+      ingot::fail<ingot::OptionError>("'{}' is no command: choose from {}", word, ingot::join(names));
+  }
 
   Flags add(const char* name, const char* description, const Command& action) {
     CLI::App* command = app_.add_subcommand(name, description);

@@ -18,6 +18,41 @@
 namespace ingot::cli {
 namespace {
 
+/// Refuses to write over a file that the command reads, or writes for another flag.
+void protect_files(const Arguments& arguments, std::vector<std::filesystem::path> used) {
+  used.emplace_back(arguments.model);
+  used.insert(used.end(), arguments.calibration.begin(), arguments.calibration.end());
+  for (const std::string& setting : input_settings(arguments))
+    used.emplace_back(setting.substr(setting.find('=') + 1));
+  for (const auto& [flag, file] : {std::pair{"--export", arguments.export_file},
+                                   {"-o", arguments.program_file},
+                                   {"--report", arguments.report_file}}) {
+    if (file.empty()) continue;
+    const auto resolved = [](const std::filesystem::path& path) {
+      std::error_code ignored;
+      return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
+    };
+    if (!resolved(file).empty() && std::ranges::count(used, resolved(file), resolved) > 0)
+      fail<OptionError>("{} would replace '{}', which this command also uses: give another name", flag, file);
+    used.emplace_back(file);
+  }
+}
+
+/// A symbol that compiling has fixed can take no other size, and one that it has not must exist.
+void check_symbols(const Options& requested, const Session& session) {
+  for (const auto& [name, size] : requested.symbol_sizes) {
+    const auto& settled = session.options.symbol_sizes;
+    if (settled.contains(name) && settled.at(name) != size)
+      fail<OptionError>("{} is given as {}, but the program was compiled for {}", name, size,
+                        settled.at(name));
+    const auto has_symbol = [symbol = name](const ValueInfo& input) {
+      return input.shape && std::ranges::count(*input.shape, symbol, &DeclaredDim::name) > 0;
+    };
+    if (!settled.contains(name) && std::ranges::none_of(session.program.inputs(), has_symbol))
+      fail<OptionError>("'{}' is neither an input of the program nor a free size of one", name);
+  }
+}
+
 Source read_saved(std::string_view contents, const Arguments& arguments) {
   if (!arguments.compile_flags.empty()) {
     fail<OptionError>("'{}' is a saved program, which keeps its own options: leave out {}", arguments.model,
@@ -61,8 +96,12 @@ Source read_source(const Arguments& arguments) {
   const Progress progress("reading");
   InputFile file(arguments.model);
   const std::string_view contents(reinterpret_cast<const char*>(file.map().data()), file.size());
-  if (runtime::is_saved_program(contents)) return read_saved(contents, arguments);
+  if (runtime::is_saved_program(contents)) {
+    protect_files(arguments, {});
+    return read_saved(contents, arguments);
+  }
   Model model = read_onnx_for(arguments.model, chosen_target(arguments).value_or("auto"));
+  protect_files(arguments, model.data_files);
   const Options options = options_for(arguments, model.graph.inputs);
   return {std::move(model), options};
 }
@@ -110,7 +149,9 @@ Session open_session(const Arguments& arguments) {
 
 Inputs make_request(const Session& session, const Arguments& arguments) {
   const std::vector<ValueInfo>& inputs = session.program.inputs();
-  return make_inputs(inputs, arguments, options_for(arguments, inputs));
+  const Options requested = options_for(arguments, inputs);
+  check_symbols(requested, session);
+  return make_inputs(inputs, arguments, requested);
 }
 
 Json::Fields describe(const Session& session, const Arguments& arguments) {

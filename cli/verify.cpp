@@ -3,6 +3,7 @@
 #include "bisect.h"
 #include "commands.h"
 #include "output.h"
+#include "quant/layers.h"
 #include "session.h"
 
 namespace ingot::cli {
@@ -58,8 +59,8 @@ std::vector<std::string> wrong_outputs(const Outputs& got, const Outputs& expect
 
 Json blame_rounding(const std::vector<LayerReport>& layers) {
   const LayerReport& worst = *std::ranges::max_element(layers, {}, &LayerReport::error);
-  print("the cause is the quantized model, in which '{}' ({}) adds the most, {:.2e}", worst.name,
-        worst.op_type, worst.error);
+  print("the cause is the quantized model, in which '{}' ({}) adds the most on the samples, {:.2e}",
+        worst.name, worst.op_type, worst.error);
   print("give samples that are more like the request, or use --max-error or --keep-float");
   return Json::Fields{{"cause", "quantization"}, {"node", worst.name}, {"op_type", worst.op_type}};
 }
@@ -103,6 +104,8 @@ Result verify_command(const Arguments& arguments) {
   fields.emplace_back("agrees", agrees);
   print("{} {} ref, at a tolerance of {}", session.program.target(), agrees ? "agrees with" : "differs from",
         tolerance);
+  if (quant::has_quantized_operators(original.graph))
+    print("the model arrived quantized, so this says nothing of how far it is from its float original");
   if (agrees || arguments.skips_bisecting) return {fields, agrees};
 
   const Outputs rounded = source.layers.empty() ? expected : on_ref(source.model);

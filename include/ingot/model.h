@@ -68,6 +68,8 @@ struct Model {
   std::map<std::string, int> opsets;
   /// Where the model came from, for error messages.
   std::string source;
+  /// The files that its external data was read from.
+  std::vector<std::filesystem::path> data_files;
 };
 
 Model read_onnx(const std::filesystem::path& file);

@@ -108,7 +108,7 @@ def map_batches(
     Args:
         program: A Program, or the path of a saved one that every node can read.
         target: "cpu", "cuda" or "hip"; by default, the Program's. For a GPU, each replica takes one.
-        threads: The processors that each replica takes.
+        threads: The processors that each replica takes, and uses unless the Program has `threads` of its own.
     """
     source, target, resources = _shipped(program, target, threads)
     return dataset.map_batches(
@@ -131,5 +131,6 @@ def deployment(
     from ray import serve
 
     source, target, resources = _shipped(program, target, threads)
-    options = {"name": "ingot", "num_replicas": replicas, "ray_actor_options": resources} | options
+    options["ray_actor_options"] = resources | options.get("ray_actor_options", {})
+    options = {"name": "ingot", "num_replicas": replicas} | options
     return serve.deployment(**options)(_Requests).bind(source, target)

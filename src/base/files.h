@@ -33,7 +33,7 @@ class InputFile {
 std::string read_file(const std::filesystem::path& path);
 
 /// Writes beside `path` and renames, so that a reader sees the old file or the new one, whole.
-/// Makes the folder if it is missing.
+/// Makes the folder if it is missing, follows a link, and writes straight to a pipe or a device.
 void write_file(const std::filesystem::path& path, std::string_view contents);
 
 /// INGOT_CACHE_DIR, or else "ingot" in the user's cache folder.

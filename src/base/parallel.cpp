@@ -1,6 +1,7 @@
 #include "base/parallel.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <exception>
@@ -8,6 +9,14 @@
 #include "base/check.h"
 
 namespace ingot {
+namespace {
+
+/// A forked child would wait for ever on threads that it lacks. So the pool ends first, and each side makes a
+/// new one.
+[[maybe_unused]] const int survives_forks =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+
+}  // namespace
 
 void parallel_for(std::int64_t count, std::int64_t grain,
                   const std::function<void(std::int64_t, std::int64_t)>& body) {

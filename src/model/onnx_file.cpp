@@ -51,6 +51,7 @@ Model parse(std::span<const std::byte> bytes, TensorReader tensors, const std::s
   try {
     Model model = decode_model(contents, tensors);
     model.source = source;
+    model.data_files.assign(tensors.data_files().begin(), tensors.data_files().end());
     return model;
   } catch (const protozero::end_of_buffer_exception&) {
     throw ModelError(

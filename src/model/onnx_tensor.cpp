@@ -236,6 +236,7 @@ Tensor TensorReader::external_bytes(const Fields& fields, DType dtype, const Ext
   if (const std::filesystem::path path = data_folder_ / location; !data_file_ || path != data_path_) {
     data_file_.emplace(path);
     data_path_ = path;
+    data_files_.insert(path);
   }
 
   const std::int64_t length = stored_bytes(dtype, shape);

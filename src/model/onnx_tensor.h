@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -38,6 +39,9 @@ class TensorReader {
   /// From a SparseTensorProto.
   NamedTensor read_sparse(std::string_view message);
 
+  /// Those that external data has come from.
+  const std::set<std::filesystem::path>& data_files() const { return data_files_; }
+
  private:
   struct Fields;
   Tensor decode(const Fields& fields, DType dtype);
@@ -50,6 +54,7 @@ class TensorReader {
   /// Only the last file stays open, as a model may have one for each of thousands of tensors.
   std::optional<InputFile> data_file_;
   std::filesystem::path data_path_;
+  std::set<std::filesystem::path> data_files_;
   /// Bytes that sparse tensors may still expand to, beyond a multiple of what they store.
   std::int64_t sparse_allowance_ = 256 << 20;
 };

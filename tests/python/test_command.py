@@ -230,3 +230,52 @@ def test_a_profiler_is_told_what_runs(target, replay, name):
     words = [COMMAND, "run", "layer.onnx", "-t", target, "--shape", "batch=5", "--replay", replay]
     done = subprocess.run(words, env=os.environ | {"INGOT_LOG": "debug"}, capture_output=True, text=True)
     assert re.search(f"range: {name}", done.stderr), done.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "compile -o split.onnx",
+        "compile -o ./weights",
+        "compile --export link",
+        "compile --export same -o same",
+        "perf -i x=x.npy --report x.npy",
+    ],
+)
+def test_no_file_that_is_in_use_is_replaced(words):
+    onnx.save(layer(), "split.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    Path("link").symlink_to("split.onnx")
+    before = {file: file.read_bytes() for file in Path().iterdir()}
+    name, *flags = words.split()
+    assert "would replace" in command(name, "split.onnx", "--cpu", *flags, status=2)
+    assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+def test_saving_to_a_link_a_pipe_and_a_folder():
+    Path("real").write_text("old")
+    Path("link").symlink_to("real")
+    command("compile", "layer.onnx", "--cpu", "-o", "link")
+    assert Path("link").is_symlink()
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        command("compile", "layer.onnx", "--cpu", "-o", "pipe")
+        assert pipe.read() == Path("real").read_bytes()
+    assert "names a folder" in command("compile", "layer.onnx", "--cpu", "-o", "new/", status=2)
+
+
+def test_a_saved_program_checks_the_symbols_that_it_is_given():
+    command("compile", "layer.onnx", "--cpu", "-o", "free")
+    command("compile", "layer.onnx", "--cpu", "--shape", "batch=2", "-o", "fixed")
+    assert "float32[8, 3]" in command("run", "free", "--shape", "batch=8")
+    assert "'bacth'" in command("run", "free", "--shape", "bacth=8", status=2)
+    assert "float32[2, 3]" in command("run", "fixed", "--shape", "batch=2")
+    assert "compiled for 2" in command("run", "fixed", "--shape", "batch=8", status=2)
+
+
+def test_an_unknown_command_is_named():
+    assert re.search("'runn'.*run, time", command("runn", "layer.onnx", status=2))
+
+
+def test_a_full_disk_behind_standard_output_is_an_error():
+    with open("/dev/full", "w") as full:
+        assert subprocess.run([COMMAND, "read", "layer.onnx", "--json"], stdout=full).returncode == 2
