@@ -1,5 +1,6 @@
 #include "support/tensors.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <random>
@@ -9,7 +10,7 @@ namespace ingot::testing {
 Tensor random_tensor(DType dtype, const Extents& shape, std::uint64_t seed, double spread) {
   std::mt19937_64 engine(seed);
   std::normal_distribution<double> normal(0, spread);
-  const int most = dtype == DType::boolean ? 1 : static_cast<int>(4 * spread);
+  const int most = dtype == DType::boolean ? 1 : static_cast<int>(std::min(4 * spread, 1e9));
   std::uniform_int_distribution<int> uniform(is_signed(dtype) ? -most : 0, most);
   std::size_t count = 1;
   for (const std::int64_t size : shape) count *= size;
