@@ -1,5 +1,6 @@
 #include "calibration_table.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <sstream>
@@ -55,12 +56,13 @@ class FlatTable {
 };
 
 /// After a header, each line is a name, a colon and the bits of a float32 scale in hexadecimal.
-Ranges read_tensorrt_table(const std::string& contents) {
+Ranges read_tensorrt_table(std::string contents) {
+  std::ranges::replace(contents, '\r', '\n');
   Ranges ranges;
   std::istringstream lines(contents);
   std::string line;
   for (std::getline(lines, line); std::getline(lines, line);) {
-    if (line.find_first_not_of(" \r") == line.npos) continue;
+    if (line.find_first_not_of(' ') == line.npos) continue;
     const std::size_t colon = line.rfind(':');
     if (colon == line.npos) throw std::invalid_argument("a line");
     const auto bits = static_cast<std::uint32_t>(std::stoul(line.substr(colon + 1), nullptr, 16));

@@ -283,7 +283,7 @@ def convolutions():
 def write_table(kind, ranges, folder):
     if kind == "tensorrt":
         lines = [f"{name}: {np.float32(most / 127).view(np.uint32):08x}" for name, most in ranges.items()]
-        (folder / "table").write_text("\n".join(["TRT-8601-EntropyCalibration2", *lines, ""]))
+        (folder / "table").write_text("TRT-8601-EntropyCalibration2\r" + "\r\n".join(lines) + "\n")
         return "table"
     from onnxruntime.quantization import calibrate, write_calibration_table
 
