@@ -7,6 +7,7 @@
 
 #include "base/elements.h"
 #include "ingot/tensor.h"
+#include "targets/cpu/simd/routines.h"
 
 namespace ingot::cpu {
 namespace {
@@ -74,43 +75,16 @@ void move_one_by_one(const Matrix& from, const Matrix& to, std::int64_t rows, st
   });
 }
 
-/// For 32-bit elements that are adjacent down the columns of `from` and along the rows of `to`.
-void transpose_words(const Matrix& from, const Matrix& to, std::int64_t rows, std::int64_t columns) {
-  using Quad = float __attribute__((vector_size(16), aligned(4), may_alias));
-  const std::int64_t in_stride = from.column_stride;
-  const std::int64_t out_stride = to.row_stride;
-  const std::int64_t whole_rows = rows / 4 * 4;
-  const std::int64_t whole_columns = columns / 4 * 4;
-  // Four quads down at a time use up the source's cache lines before a long stride evicts them.
-  for (std::int64_t band = 0; band < whole_rows; band += 16) {
-    for (std::int64_t column = 0; column < whole_columns; column += 4) {
-      for (std::int64_t row = band; row < std::min(band + 16, whole_rows); row += 4) {
-        const auto in = [&](int i) -> Quad {
-          return *reinterpret_cast<const Quad*>(static_cast<const float*>(from.data) +
-                                                (column + i) * in_stride + row);
-        };
-        const Quad low01 = __builtin_shufflevector(in(0), in(1), 0, 4, 1, 5);
-        const Quad high01 = __builtin_shufflevector(in(0), in(1), 2, 6, 3, 7);
-        const Quad low23 = __builtin_shufflevector(in(2), in(3), 0, 4, 1, 5);
-        const Quad high23 = __builtin_shufflevector(in(2), in(3), 2, 6, 3, 7);
-        float* out = static_cast<float*>(to.data) + row * out_stride + column;
-        *reinterpret_cast<Quad*>(out) = __builtin_shufflevector(low01, low23, 0, 1, 4, 5);
-        *reinterpret_cast<Quad*>(out + out_stride) = __builtin_shufflevector(low01, low23, 2, 3, 6, 7);
-        *reinterpret_cast<Quad*>(out + 2 * out_stride) = __builtin_shufflevector(high01, high23, 0, 1, 4, 5);
-        *reinterpret_cast<Quad*>(out + 3 * out_stride) = __builtin_shufflevector(high01, high23, 2, 3, 6, 7);
-      }
-    }
-  }
-  move_one_by_one(from.from(whole_rows, 0), to.from(whole_rows, 0), rows - whole_rows, columns);
-  move_one_by_one(from.from(0, whole_columns), to.from(0, whole_columns), whole_rows,
-                  columns - whole_columns);
-}
-
 /// Between matrices of one type.
 void move(const Matrix& from, const Matrix& to, std::int64_t rows, std::int64_t columns) {
   const auto size = static_cast<std::int64_t>(size_of(from.dtype));
   if (to.column_stride != 1 && to.row_stride == 1)
     return move(from.transposed(), to.transposed(), columns, rows);
+  const bool transposes = to.column_stride == 1 && from.row_stride == 1 && rows > 1 && columns > 1;
+  if (transposes && size == 4 && (columns < 4 || (from.column_stride != 0 && from.column_stride != 1))) {
+    return fastest_routines().transpose_words(
+        {{{from.data, from.column_stride}}, {to.data, to.row_stride}, rows, columns});
+  }
   if (to.column_stride != 1 || columns < 4) return move_one_by_one(from, to, rows, columns);
   if (from.column_stride == 1) {
     copy_rows(static_cast<const std::byte*>(from.data), from.row_stride * size,
@@ -118,8 +92,6 @@ void move(const Matrix& from, const Matrix& to, std::int64_t rows, std::int64_t 
   } else if (from.column_stride == 0) {
     for (std::int64_t row = 0; row < rows; ++row)
       fill(to.dtype, to.from(row, 0).data, columns, from.from(row, 0).data);
-  } else if (from.row_stride == 1 && size == 4) {
-    transpose_words(from, to, rows, columns);
   } else {
     move_one_by_one(from, to, rows, columns);
   }
@@ -135,6 +107,8 @@ DType held_type(DType type) {
 DType wide_type(DType type) { return is_float(type) ? DType::f64 : type == DType::u64 ? type : DType::i64; }
 
 void convert(DType from, const void* source, DType to, void* destination, std::int64_t count, bool saturate) {
+  if (const Conversion routine = fastest_routines().conversion(from, to); routine != nullptr && !saturate)
+    return routine(source, destination, count);
   const bool done = from != to && !(saturate && is_float(to)) && with_plain_type(from, [&]<class From>(From) {
                       const auto* in = static_cast<const From*>(source);
                       if (from != DType::boolean && to != DType::boolean) {

@@ -218,20 +218,6 @@ class CpuTarget final : public Target {
 
 }  // namespace
 
-std::vector<const Routines*> usable_routines() {
-  std::vector<const Routines*> usable;
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_vnni_routines);
-    usable.push_back(&avx512_routines);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_routines);
-#endif
-  usable.push_back(&baseline_routines);
-  return usable;
-}
-
 std::unique_ptr<Target> make_target(const Options& options, Counters& counters, const Routines& routines) {
   if (allows_only_vendor(options) && onednn::api() == nullptr) {
     fail<DeviceError>(
@@ -244,5 +230,5 @@ std::unique_ptr<Target> make_target(const Options& options, Counters& counters, 
 }  // namespace ingot::cpu
 
 std::unique_ptr<ingot::Target> ingot::make_cpu_target(const Options& options, Counters& counters) {
-  return cpu::make_target(options, counters, *cpu::usable_routines().front());
+  return cpu::make_target(options, counters, cpu::fastest_routines());
 }

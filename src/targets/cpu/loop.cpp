@@ -11,7 +11,7 @@ namespace {
 /// An axis shorter than this wastes most of a vector.
 constexpr std::int64_t short_axis = 8;
 /// A row of up to this many elements stays in the second-level cache, and is computed in one pass.
-constexpr std::int64_t longest_cached_row = 8192;
+constexpr std::int64_t longest_cached_row = 32768;
 /// Each column of a tile is summed in float32, so a taller tile would lose accuracy.
 constexpr std::int64_t tallest_reduced_tile = 256;
 /// Less work than this is not worth waking another thread for.
@@ -51,11 +51,21 @@ Tiling sized(const Placement& placement, int row_axis, int column_axis, std::int
           std::clamp<std::int64_t>(tile_elements / columns, 1, placement.shape[row_axis]), columns};
 }
 
+/// Whether a load takes its place along this axis from an index alone.
+bool gathers_along(const Placement& placement, int axis) {
+  return std::ranges::any_of(placement.program.operations, [&](const TileProgram::Operation& operation) {
+    return operation.instruction.index >= 0 && placement.stride(operation.view, axis) == 0;
+  });
+}
+
 Tiling tile_elementwise(const Placement& placement) {
   const Extents& shape = placement.shape;
   const int rank = placement.spare_axis();
-  const int column_axis =
-      rank > 0 && shape[rank - 1] >= short_axis ? rank - 1 : longest_axis(placement, 0, rank);
+  const bool ends_short = rank == 0 || shape[rank - 1] < short_axis;
+  // The two fastest axes together are one run of memory, which a copy can interleave in vectors.
+  if (ends_short && rank > 1 && shape[rank - 1] > 1 && shape[rank - 2] * shape[rank - 1] >= tile_elements / 8)
+    return sized(placement, rank - 1, rank - 2, tile_elements / shape[rank - 1]);
+  const int column_axis = ends_short ? longest_axis(placement, 0, rank) : rank - 1;
   if (const int row_axis = transposed_axis(placement, column_axis); row_axis >= 0) {
     constexpr std::int64_t square_rows = 32;
     return sized(placement, row_axis, column_axis, tile_elements / std::min(shape[row_axis], square_rows));
@@ -64,7 +74,11 @@ Tiling tile_elementwise(const Placement& placement) {
       column_axis > 0 && shape[column_axis - 1] * shape[column_axis] >= tile_elements / 4;
   const int row_axis =
       neighbour_fills && column_axis < rank ? column_axis - 1 : longest_axis(placement, 0, rank, column_axis);
-  return sized(placement, row_axis, column_axis, tile_elements);
+  // Rows that share their indices share the work of reading them.
+  constexpr std::int64_t gathered_rows = 8;
+  return sized(
+      placement, row_axis, column_axis,
+      tile_elements / (gathers_along(placement, column_axis) ? std::min(shape[row_axis], gathered_rows) : 1));
 }
 
 Tiling tile_reduction(const Placement& placement, int kept_rank) {

@@ -167,19 +167,16 @@ Map general_map(Fn fn) {
   }
 }
 
+/// Calls `body` with a number of the type to combine in, and the function that does it.
 template <class T>
-void reduce_plainly(Combine combine, const void* x, std::int64_t count, void* total) {
-  const auto fold = [&]<class U>(U, auto step) {
-    const auto* first = static_cast<const U*>(x);
-    *static_cast<U*>(total) = std::accumulate(first + 1, first + count, *first, step);
-  };
+void with_step(Combine combine, auto body) {
   using Wrapping =
       typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
   switch (combine) {
-    case Combine::sum: return fold(Wrapping{}, std::plus());
-    case Combine::product: return fold(Wrapping{}, std::multiplies());
-    case Combine::min: return fold(T{}, [](T a, T b) { return b < a || std::isnan(b) ? b : a; });
-    case Combine::max: return fold(T{}, [](T a, T b) { return b > a || std::isnan(b) ? b : a; });
+    case Combine::sum: return body(Wrapping{}, std::plus());
+    case Combine::product: return body(Wrapping{}, std::multiplies());
+    case Combine::min: return body(T{}, [](T a, T b) { return b < a || std::isnan(b) ? b : a; });
+    case Combine::max: return body(T{}, [](T a, T b) { return b > a || std::isnan(b) ? b : a; });
   }
 }
 
@@ -187,26 +184,45 @@ void reduce_plainly(Combine combine, const void* x, std::int64_t count, void* to
 
 void reduce_run(const Routines& routines, Combine combine, DType held, const void* x, std::int64_t count,
                 void* total) {
+  const auto fold = [&]<class T>(T, auto step) {
+    const auto* first = static_cast<const T*>(x);
+    *static_cast<T*>(total) = std::accumulate(first + 1, first + count, *first, step);
+  };
   switch (held) {
     case DType::f32:
       *static_cast<float*>(total) = routines.reduce(combine, static_cast<const float*>(x), count);
       return;
-    case DType::f64: return reduce_plainly<double>(combine, x, count, total);
-    case DType::i32: return reduce_plainly<std::int32_t>(combine, x, count, total);
-    case DType::i64: return reduce_plainly<std::int64_t>(combine, x, count, total);
-    default: return reduce_plainly<std::uint64_t>(combine, x, count, total);
+    case DType::i64:
+      *static_cast<std::int64_t*>(total) =
+          routines.reduce_longs(combine, static_cast<const std::int64_t*>(x), count);
+      return;
+    case DType::f64: return with_step<double>(combine, fold);
+    case DType::i32: return with_step<std::int32_t>(combine, fold);
+    default: return with_step<std::uint64_t>(combine, fold);
+  }
+}
+
+void scan_run(Combine combine, DType wide, void* x, std::int64_t count) {
+  const auto scan = [&]<class T>(T, auto step) {
+    auto* first = static_cast<T*>(x);
+    std::partial_sum(first, first + count, first, step);
+  };
+  switch (wide) {
+    case DType::f64: return with_step<double>(combine, scan);
+    case DType::i64: return with_step<std::int64_t>(combine, scan);
+    default: return with_step<std::uint64_t>(combine, scan);
   }
 }
 
 Map find_map(const Routines& routines, Fn fn, DType held) {
-  if (held == DType::f32 || held == DType::i32) {
-    if (const Map map = held == DType::f32 ? routines.map(fn) : routines.integer_map(fn)) return map;
-  }
+  const auto either = [fn](Map in_vectors, Map (*general)(Fn)) {
+    return in_vectors != nullptr ? in_vectors : general(fn);
+  };
   switch (held) {
-    case DType::f32: return general_map<float>(fn);
+    case DType::f32: return either(routines.map(fn), general_map<float>);
     case DType::f64: return general_map<double>(fn);
-    case DType::i32: return general_map<std::int32_t>(fn);
-    case DType::i64: return general_map<std::int64_t>(fn);
+    case DType::i32: return either(routines.integer_map(fn), general_map<std::int32_t>);
+    case DType::i64: return either(routines.long_map(fn), general_map<std::int64_t>);
     default: return general_map<std::uint64_t>(fn);
   }
 }

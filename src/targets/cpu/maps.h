@@ -16,6 +16,9 @@ Map find_multiply_add(const Routines& routines, DType held);
 void reduce_run(const Routines& routines, Combine combine, DType held, const void* x, std::int64_t count,
                 void* total);
 
+/// Replaces each of some adjacent elements of a wide type with the combination of all up to it.
+void scan_run(Combine combine, DType wide, void* x, std::int64_t count);
+
 /// Brings held integers into the range of `type`, as storing and loading them would.
 void wrap(DType type, void* held, std::int64_t count);
 

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cmath>
 #include <cstring>
 
 #include "base/check.h"
 #include "base/parallel.h"
 #include "targets/cpu/kernel.h"
 #include "targets/cpu/maps.h"
+#include "targets/cpu/sorting.h"
 
 namespace ingot::cpu {
 namespace {
@@ -26,15 +25,6 @@ void convert_in_parallel(DType from, const void* source, DType to, void* destina
   parallel_for(count, 4 * elements_per_task, [&](std::int64_t begin, std::int64_t end) {
     convert(from, advance(source, from, begin), to, advance(destination, to, begin), end - begin);
   });
-}
-
-/// An integer that orders as the wide value with these bits does, where NaN is the largest and the zeros are
-/// equal.
-std::uint64_t sort_key(DType wide, std::uint64_t bits) {
-  constexpr std::uint64_t sign = 1ULL << 63;
-  if (wide != DType::f64) return wide == DType::u64 ? bits : bits ^ sign;
-  const auto value = std::bit_cast<double>(bits);
-  return std::isnan(value) ? ~0ULL : value < 0 ? ~bits : bits | sign;
 }
 
 struct Box {
@@ -109,55 +99,40 @@ class Ordered final : public Kernel {
       convert_in_parallel(type, rows, out_[0].dtype, frame.data(out_[0]), elements_of(frame, data));
   }
 
-  /// Calls `body(row, values)` with each row of the first input in the wide type.
-  void for_each_wide_row(const Frame& frame,
-                         const std::function<void(std::int64_t, std::span<std::uint64_t>)>& body) const {
-    const View& x = in_[0];
-    const std::int64_t length = frame(x.shape.back());
-    parallel_for(elements_of(frame, x) / length, divide_up(elements_per_task, length),
-                 [&](std::int64_t begin, std::int64_t end) {
-                   std::vector<std::uint64_t> values(length);
-                   for (std::int64_t row = begin; row < end; ++row) {
-                     convert(x.dtype, advance(frame.data(x), x.dtype, row * length), wide_type(x.dtype),
-                             values.data(), length);
-                     body(row, values);
-                   }
-                 });
+  /// Gives each thread a range of the first input's rows.
+  void share_rows(const Frame& frame, const std::function<void(std::int64_t, std::int64_t)>& body) const {
+    const std::int64_t length = frame(in_[0].shape.back());
+    parallel_for(elements_of(frame, in_[0]) / length, divide_up(elements_per_task, length), body);
   }
 
   void scan(const Frame& frame, Combine combine) const {
     const DType type = in_[0].dtype;
-    const Map map = find_map(routines_, function_of(combine), wide_type(type));
-    for_each_wide_row(frame, [&](std::int64_t row, std::span<std::uint64_t> values) {
-      // A map runs its rows in order, so each element here sees the total before it.
-      const Block later{values.data() + 1, 1};
-      map({.in = {later, {values.data(), 1}}, .out = later, .rows = std::ssize(values) - 1});
-      convert(wide_type(type), values.data(), type,
-              advance(frame.data(out_[0]), type, row * std::ssize(values)), std::ssize(values));
+    const DType wide = wide_type(type);
+    const std::int64_t length = frame(in_[0].shape.back());
+    share_rows(frame, [&](std::int64_t begin, std::int64_t end) {
+      std::vector<std::uint64_t> values(length);
+      for (std::int64_t row = begin; row < end; ++row) {
+        convert(type, advance(frame.data(in_[0]), type, row * length), wide, values.data(), length);
+        scan_run(combine, wide, values.data(), length);
+        convert(wide, values.data(), type, advance(frame.data(out_[0]), type, row * length), length);
+      }
     });
   }
 
   void sort(const Frame& frame, bool descending) const {
     const DType type = in_[0].dtype;
-    const DType wide = wide_type(type);
     const std::size_t size = size_of(type);
+    const std::int64_t length = frame(in_[0].shape.back());
     const std::int64_t keep = frame(out_[0].shape.back());
-    for_each_wide_row(frame, [&](std::int64_t row, std::span<std::uint64_t> values) {
-      // Ties go by position, which makes any sort stable.
-      std::vector<std::pair<std::uint64_t, std::int64_t>> entries(values.size());
-      for (std::int64_t i = 0; i < std::ssize(values); ++i)
-        entries[i] = {sort_key(wide, values[i]) ^ (descending ? ~0ULL : 0), i};
-      if (16 * keep < std::ssize(entries)) {
-        std::partial_sort(entries.begin(), entries.begin() + keep, entries.end());
-      } else {
-        std::sort(entries.begin(), entries.end());
-      }
-      const std::byte* source = advance(frame.data(in_[0]), type, row * std::ssize(values));
-      std::byte* sorted = advance(frame.data(out_[0]), type, row * keep);
-      std::int64_t* indices = frame.data<std::int64_t>(out_[1]) + row * keep;
-      for (std::int64_t i = 0; i < keep; ++i) {
-        indices[i] = entries[i].second;
-        std::memcpy(sorted + i * size, source + indices[i] * size, size);
+    share_rows(frame, [&](std::int64_t begin, std::int64_t end) {
+      RowSorter sorter(routines_, type, descending);
+      for (std::int64_t row = begin; row < end; ++row) {
+        const std::byte* source = advance(frame.data(in_[0]), type, row * length);
+        std::byte* sorted = advance(frame.data(out_[0]), type, row * keep);
+        const std::span positions(frame.data<std::int64_t>(out_[1]) + row * keep, keep);
+        sorter.sort(source, length, positions);
+        for (std::int64_t i = 0; i < keep; ++i)
+          std::memcpy(sorted + i * size, source + positions[i] * size, size);
       }
     });
   }

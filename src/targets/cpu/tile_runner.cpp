@@ -6,6 +6,7 @@
 
 #include "base/check.h"
 #include "ir/random.h"
+#include "targets/cpu/gathers.h"
 #include "targets/cpu/maps.h"
 
 namespace ingot::cpu {
@@ -134,50 +135,22 @@ Block TileRunner::load(const Operation& operation) {
 }
 
 Block TileRunner::gather(const Operation& operation) {
-  static constexpr std::int64_t zero = 0;
-  static constexpr std::int32_t always = 1;
   const Instruction& instruction = operation.instruction;
-  const Block index =
-      instruction.index >= 0 ? values_[instruction.index] : Block{const_cast<std::int64_t*>(&zero), 0, true};
-  const Block guard = instruction.guard >= 0 ? values_[instruction.guard]
-                                             : Block{const_cast<std::int32_t*>(&always), 0, true};
-  const Matrix source = matrix_of(operation.view);
-  const Extent of_view = extent_of(source);
-  const Extent of_values = extent_of({&index, &guard});
+  const auto value = [&](int number) { return number >= 0 ? values_[number] : Block{.repeats = true}; };
+  const Gather gather{matrix_of(operation.view), value(instruction.index), value(instruction.guard),
+                      placement_.frame(instruction.index_stride)};
+  const Extent of_view = extent_of(gather.source);
+  const Extent of_values = extent_of({&gather.index, &gather.guard});
   const Extent extent{std::max(of_view.rows, of_values.rows), std::max(of_view.columns, of_values.columns)};
-  const std::int64_t index_stride = placement_.frame(instruction.index_stride);
-  const Block out = register_of(operation, extent);
-  const Matrix raw{source.dtype, source.dtype == operation.type ? out.data : spare_register(),
-                   extent.columns};
-
-  for (std::int64_t row = 0; row < extent.rows; ++row) {
-    Matrix from = source.from(row, 0);
-    const Matrix to = raw.from(row, 0);
-    if (!index.repeats) {
-      with_word(size_of(source.dtype), [&]<class Word>(Word) {
-        for (std::int64_t i = 0; i < extent.columns; ++i) {
-          const std::int64_t offset =
-              i * from.column_stride + element<std::int64_t>(index, row, i) * index_stride;
-          const bool reads = element<std::int32_t>(guard, row, i) != 0;
-          static_cast<Word*>(to.data)[i] = reads ? static_cast<const Word*>(from.data)[offset] : 0;
-        }
-      });
-      continue;
-    }
-    // Copies or clears each run of elements that the guard treats alike.
-    from.data = advance(from.data, from.dtype, element<std::int64_t>(index, row, 0) * index_stride);
-    const auto* reads = static_cast<const std::int32_t*>(guard.data) + row * guard.stride;
-    for (std::int64_t first = 0, end = 0; first < extent.columns; first = end) {
-      end = guard.repeats ? extent.columns
-                          : std::find(reads + first, reads + extent.columns, reads[first] ^ 1) - reads;
-      if (reads[first] != 0) {
-        copy_matrix(from.from(0, first), to.from(0, first), 1, end - first);
-      } else {
-        fill(to.dtype, to.from(0, first).data, end - first, &zero);
-      }
-    }
+  const DType stored = gather.source.dtype;
+  if (stored == operation.type) {
+    const Block out = home_of(operation, extent);
+    gather.write(program_.routines, {stored, out.data, out.stride}, extent.rows, extent.columns);
+    return out;
   }
-  if (raw.data != out.data) convert(raw.dtype, raw.data, operation.type, out.data, extent.count());
+  const Block out = register_of(operation, extent);
+  gather.write(program_.routines, {stored, spare_register(), extent.columns}, extent.rows, extent.columns);
+  convert(stored, spare_register(), operation.type, out.data, extent.count());
   return out;
 }
 
@@ -205,21 +178,18 @@ Block TileRunner::map(const Operation& operation) {
     require_no_zero(instruction, operation.type, call.in[1], rows, columns);
   }
 
-  call.out = register_of(operation, extent);
-  if (!operation.stores.empty() && operation.type == instruction.dtype && extent.columns > 1 &&
-      totals == nullptr) {
-    const Matrix home = matrix_of(operation.stores[0]);
-    if (home.column_stride == 1 && extent_of(home).rows == extent.rows) {
-      call.out = {home.data, extent.rows > 1 ? home.row_stride : 0};
-    }
-  }
-  const Block out = call.out;
+  const Block out = call.out = home_of(operation, extent);
   call.rows = extent.rows;
   call.columns = extent.columns;
   flatten(call, count);
   operation.map(call);
   if (operation.type != instruction.dtype && !gives_boolean(instruction.fn) && instruction.fn != Fn::select)
     wrap(instruction.dtype, out.data, extent.count());
+  // Most tiles lie wholly on one side of a padding's or a mask's edge.
+  if (instruction.dtype == DType::boolean && extent.columns == 1) {
+    const std::span flags(static_cast<const std::int32_t*>(out.data), extent.rows);
+    if (std::ranges::count(flags, flags[0]) == extent.rows) return {out.data, 0, true};
+  }
   return out;
 }
 
@@ -380,6 +350,16 @@ TileRunner::Extent TileRunner::extent_of(const Matrix& matrix) const {
 Block TileRunner::register_of(const Operation& operation, Extent extent) const {
   return {registers_ + operation.register_number * register_bytes_, extent.rows > 1 ? extent.columns : 0,
           extent.columns == 1};
+}
+
+Block TileRunner::home_of(const Operation& operation, Extent extent) const {
+  if (!operation.stores.empty() && operation.type == operation.instruction.dtype && extent.columns > 1 &&
+      totals == nullptr) {
+    const Matrix home = matrix_of(operation.stores[0]);
+    if (home.column_stride == 1 && extent_of(home).rows == extent.rows)
+      return {home.data, extent.rows > 1 ? home.row_stride : 0};
+  }
+  return register_of(operation, extent);
 }
 
 bool TileRunner::is_reduced(int axis) const {

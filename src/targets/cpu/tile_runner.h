@@ -77,6 +77,9 @@ class TileRunner {
   Extent extent_of(const Matrix& matrix) const;
   /// An operation's register, as the home of a value of this extent.
   Block register_of(const Operation& operation, Extent extent) const;
+  /// Where the operation's first store would put that value, if it can go straight there; or else its
+  /// register.
+  Block home_of(const Operation& operation, Extent extent) const;
   std::byte* spare_register() const { return registers_ + program_.register_count * register_bytes_; }
   bool is_reduced(int axis) const;
 

@@ -1,6 +1,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "cpu/case.h"
 #include "ref/evaluate.h"
@@ -90,10 +91,11 @@ TEST(CpuLoops, VectorFunctionsAreAccurateAtEveryMagnitude) {
   for (std::uint64_t bits = 0; bits < 1ULL << 32; bits += 400'009)
     points.push_back(std::bit_cast<float>(static_cast<std::uint32_t>(bits)));
   for (int i = -10500; i < 10500; ++i) points.push_back(i * 0.01);
+  for (int i = 1; i < 700'000; i += 1 + i / 500) points.push_back(i * std::numbers::pi / 2);
   const Tensor x = Tensor::from_doubles(f32, {std::ssize(points)}, points);
   points = x.to_doubles();
   for (const Fn fn : {Fn::exp, Fn::expm1, Fn::log, Fn::log1p, Fn::tanh, Fn::erf, Fn::sigmoid, Fn::silu,
-                      Fn::gelu, Fn::gelu_tanh, Fn::rsqrt, Fn::floor, Fn::ceil, Fn::round}) {
+                      Fn::gelu, Fn::gelu_tanh, Fn::rsqrt, Fn::floor, Fn::ceil, Fn::round, Fn::sin, Fn::cos}) {
     Case c;
     const std::vector<double> actual = c.run({c.b.map(fn, c.input(x))})[0].to_doubles();
     const std::vector<double> expected = ref::evaluate(*c.graph, c.inputs)[0].to_doubles();
@@ -125,12 +127,17 @@ TEST(CpuLoops, TransposesAndShortAxes) {
 }
 
 TEST(CpuLoops, ReductionsAlongAnyAxes) {
-  const std::vector<std::pair<Extents, std::vector<int>>> cases{
-      {{5, 77}, {1}},       {{77, 45}, {0}},
-      {{900, 3}, {1}},      {{700, 3}, {0}},
-      {{3, 600, 40}, {1}},  {{2, 9000}, {1}},
-      {{9, 5, 33}, {0, 2}}, {{300, 6, 4}, {0, 2}},
-      {{70001}, {0}},       {{3, 2, 5, 2, 3}, {0, 2, 4}}};
+  const std::vector<std::pair<Extents, std::vector<int>>> cases{{{5, 77}, {1}},
+                                                                {{77, 45}, {0}},
+                                                                {{900, 3}, {1}},
+                                                                {{700, 3}, {0}},
+                                                                {{3, 600, 40}, {1}},
+                                                                {{2, 9000}, {1}},
+                                                                {{2, 33000}, {1}},
+                                                                {{9, 5, 33}, {0, 2}},
+                                                                {{300, 6, 4}, {0, 2}},
+                                                                {{70001}, {0}},
+                                                                {{3, 2, 5, 2, 3}, {0, 2, 4}}};
   for (const auto& [shape, axes] : cases) {
     for (const DType dtype : {f32, f64, i8, u64}) {
       Case c;
@@ -233,6 +240,29 @@ TEST(CpuOrdered, ScatterScanAndSort) {
       }
     }
     EXPECT_TRUE(c.agrees(outputs)) << to_string(dtype);
+  }
+}
+
+TEST(CpuOrdered, FirstFewOfLongRows) {
+  for (const DType dtype : {f32, f16, f64, i8, i32, u32, i64, u64}) {
+    Case c;
+    const Value x = c.input(dtype, {c.size(3), 1501}, 20);
+    const Value edges = c.input(awkward_values(dtype));
+    const Value places = c.b.iota({1501}, 0);
+    const Value rare_edges = c.b.select(c.b.less(c.b.map(Fn::rem, places, 53.0), 1.0),
+                                        c.b.gather(edges, c.b.map(Fn::rem, places, 16.0), 0), x);
+    const Value last = c.b.slice(edges, 0, edges.dim(0) - 1, 1, 1);
+    const Value mostly_last = c.b.select(c.b.less(c.b.map(Fn::rem, places, 97.0), 1.0), x, last);
+    std::vector<Value> outputs;
+    for (const Value row : {x, rare_edges, mostly_last}) {
+      for (const bool descending : {false, true}) {
+        for (const int keep : {1, 7, 23, 24}) {
+          for (const Value result : c.b.emit_all(op::Sort{descending, keep}, {row}))
+            outputs.push_back(result);
+        }
+      }
+    }
+    EXPECT_TRUE(c.agrees(outputs, 0)) << to_string(dtype);
   }
 }
 

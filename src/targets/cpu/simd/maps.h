@@ -102,6 +102,8 @@ Map float_map(Fn fn) {
     case Fn::log: return unary([](Floats x) { return log(x); });
     case Fn::expm1: return unary([](Floats x) { return expm1(x); });
     case Fn::log1p: return unary([](Floats x) { return log1p(x); });
+    case Fn::sin: return unary([](Floats x) { return sine<0>(x); });
+    case Fn::cos: return unary([](Floats x) { return sine<1>(x); });
     case Fn::tanh: return unary([](Floats x) { return tanh(x); });
     case Fn::erf: return unary([](Floats x) { return erf(x); });
     case Fn::sigmoid: return unary([](Floats x) { return sigmoid(x); });
@@ -135,26 +137,16 @@ Map integer_map(Fn fn) {
     case Fn::sub: return binary([](auto a, auto b) { return unsigned_bits(a) - unsigned_bits(b); });
     case Fn::min: return binary([](auto a, auto b) { return bits(b) < bits(a) ? bits(b) : bits(a); });
     case Fn::max: return binary([](auto a, auto b) { return bits(b) > bits(a) ? bits(b) : bits(a); });
+    case Fn::mul: return binary([](auto a, auto b) { return unsigned_bits(a) * unsigned_bits(b); });
+    case Fn::equal: return binary([](auto a, auto b) { return (bits(a) == bits(b)) & 1; });
+    case Fn::less: return binary([](auto a, auto b) { return (bits(a) < bits(b)) & 1; });
+    case Fn::less_equal: return binary([](auto a, auto b) { return (bits(a) <= bits(b)) & 1; });
+    case Fn::bit_not: return unary([](Floats x) { return ~bits(x); });
+    case Fn::bit_xor: return binary([](auto a, auto b) { return bits(a) ^ bits(b); });
     case Fn::bit_and: return binary([](auto a, auto b) { return bits(a) & bits(b); });
     case Fn::bit_or: return binary([](auto a, auto b) { return bits(a) | bits(b); });
     case Fn::select: return float_map(fn);
     default: return nullptr;
-  }
-}
-
-template <class V, class F>
-INGOT_INLINE float fold_lanes(V v, F combine) {
-  if constexpr (sizeof(V) == 16) {
-    v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
-    return combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2))[0];
-  } else if constexpr (sizeof(V) == 32) {
-    return fold_lanes(
-        combine(__builtin_shufflevector(v, v, 0, 1, 2, 3), __builtin_shufflevector(v, v, 4, 5, 6, 7)),
-        combine);
-  } else {
-    return fold_lanes(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
-                              __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)),
-                      combine);
   }
 }
 

@@ -124,6 +124,33 @@ INGOT_INLINE Floats gelu_tanh(Floats x) {
   return x * sigmoid(x * (x * x * float{slope * 0.044715} + float{slope}));
 }
 
+/// sin(x + Quarters * pi / 2).
+template <int Quarters>
+INGOT_INLINE Floats sine(Floats x) {
+  constexpr float rounder = 0x1.8p23F;
+  const Floats shifted = x * 0.63661977F + rounder;
+  // Near a multiple of pi / 2 most bits cancel, so this is in float64. The first product is exact.
+  using Wide = Vector<double, lanes>;
+  const Wide n = __builtin_convertvector(shifted - rounder, Wide);
+  const Wide rest = __builtin_convertvector(x, Wide) - n * 0x1.921fb544p0 - n * 6.077100506506192e-11;
+  const Floats r = __builtin_convertvector(rest, Floats);
+  // Taylor's series, since |r| is little over pi / 4.
+  const Floats s = r * r;
+  const Floats odd = r * polynomial(s, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6, 1.0F);
+  const Floats even = polynomial(s, -1.0F / 3628800, 1.0F / 40320, -1.0F / 720, 1.0F / 24, -0.5F, 1.0F);
+  const Bits quarter = reinterpret<Bits>(shifted) + Quarters;
+  auto result =
+      reinterpret<Floats>(reinterpret<Bits>((quarter & 1) != 0 ? even : odd) ^ ((quarter & 2) << 30));
+
+  constexpr float largest_reduced = 0x1p20F;
+  const Ints is_large = magnitude(x) > largest_reduced;
+  if (!any(is_large)) return result;
+  for (int i = 0; i < lanes; ++i) {
+    if (is_large[i] != 0) result[i] = Quarters == 0 ? __builtin_sinf(x[i]) : __builtin_cosf(x[i]);
+  }
+  return result;
+}
+
 /// Ties go to even.
 INGOT_INLINE Floats round(Floats x) {
   const Floats a = magnitude(x);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "ingot/dtype.h"
 #include "ir/functions.h"
 
 namespace ingot::cpu {
@@ -31,6 +32,9 @@ struct MapCall {
   ByteEncoding encoding;
 };
 using Map = void (*)(const MapCall& call);
+
+/// Between runs of elements that do not overlap.
+using Conversion = void (*)(const void* source, void* destination, std::int64_t count);
 
 /// out = quantize(sums * scales + biases + dequantize(residual)), with a scale and a bias for each column.
 struct RequantizeCall {
@@ -112,6 +116,14 @@ struct Routines {
   Map (*map)(Fn fn);
   /// For int32 operands; null if `fn` has no vector form.
   Map (*integer_map)(Fn fn);
+  /// For int64 operands; null if `fn` has no vector form.
+  Map (*long_map)(Fn fn);
+  /// Null if these types have no vector form.
+  Conversion (*conversion)(DType from, DType to);
+  /// out[row, column] = in[0][column, row], for 32-bit elements.
+  Map transpose_words;
+  /// out[row, column] = in[0][row, in[1][column]], for 32-bit elements and int64 indices.
+  Map gather_words;
   /// in[0] + in[1] * in[2].
   Map multiply_add;
   /// in[0] * in[1] + in[2] in float32, where in[0] is int32.
@@ -122,6 +134,7 @@ struct Routines {
   Map dequantize;
   void (*requantize)(const RequantizeCall& call);
   float (*reduce)(Combine combine, const float* x, std::int64_t count);
+  std::int64_t (*reduce_longs)(Combine combine, const std::int64_t* x, std::int64_t count);
   /// Replaces x with exp(x - largest) and returns the sum. `count` is a multiple of the lanes.
   float (*exponentiate)(float* x, std::int64_t count, float largest);
 
@@ -145,5 +158,8 @@ extern const Routines baseline_routines;
 extern const Routines avx2_routines;
 extern const Routines avx512_routines;
 extern const Routines avx512_vnni_routines;
+
+/// The best of those that this processor can run.
+const Routines& fastest_routines();
 
 }  // namespace ingot::cpu

@@ -1,7 +1,10 @@
 #pragma once
 
 #include "targets/cpu/simd/bytes.h"
+#include "targets/cpu/simd/halves.h"
+#include "targets/cpu/simd/longs.h"
 #include "targets/cpu/simd/maps.h"
+#include "targets/cpu/simd/moves.h"
 #include "targets/cpu/simd/multiply.h"
 #include "targets/cpu/simd/winograd.h"
 
@@ -16,12 +19,17 @@ constexpr Routines routines_named(const char* name) {
           .panel_rows = panel_rows,
           .map = float_map,
           .integer_map = integer_map,
+          .long_map = long_map,
+          .conversion = conversion,
+          .transpose_words = transpose_words<>,
+          .gather_words = gather_words,
           .multiply_add = ternary([](auto sum, auto a, auto b) { return sum + a * b; }),
           .scale_sums = ternary(scaled_sum),
           .quantize = quantize,
           .dequantize = dequantize,
           .requantize = requantize,
           .reduce = reduce,
+          .reduce_longs = reduce_longs,
           .exponentiate = exponentiate,
           .multiply_floats = multiply<FloatProduct>,
           .multiply_doubles = multiply<DoubleProduct>,

@@ -21,6 +21,13 @@ using Doubles = double __attribute__((vector_size(4 * lanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * lanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * lanes)));
 
+template <class T, int Count>
+struct VectorOf {
+  using Type [[gnu::vector_size(sizeof(T) * Count)]] = T;
+};
+template <class T, int Count>
+using Vector = typename VectorOf<T, Count>::Type;
+
 #define INGOT_INLINE [[gnu::always_inline]] inline
 
 template <class V = Floats>
@@ -53,9 +60,30 @@ INGOT_INLINE Floats with_sign(Floats positive, Floats x) {
 }
 
 /// Calls `body(channel)` for vectors that cover the channels. The last may overlap the one before it.
+template <int Length = lanes>
 INGOT_INLINE void for_each_vector(std::int64_t channels, auto body) {
-  for (std::int64_t next = 0; next < channels; next += lanes)
-    body(next + lanes <= channels ? next : channels - lanes);
+  for (std::int64_t next = 0; next < channels; next += Length)
+    body(next + Length <= channels ? next : channels - Length);
+}
+
+template <class V, class F>
+INGOT_INLINE auto fold_lanes(V v, F combine) {
+  if constexpr (sizeof(V) == 16) {
+    v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+    return combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2))[0];
+  } else if constexpr (sizeof(V) == 32) {
+    return fold_lanes(
+        combine(__builtin_shufflevector(v, v, 0, 1, 2, 3), __builtin_shufflevector(v, v, 4, 5, 6, 7)),
+        combine);
+  } else {
+    return fold_lanes(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
+                              __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)),
+                      combine);
+  }
+}
+
+INGOT_INLINE bool any(Ints mask) {
+  return fold_lanes(mask, [](auto a, auto b) { return a | b; }) != 0;
 }
 
 // NaN wins in both.
