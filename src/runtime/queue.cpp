@@ -61,7 +61,7 @@ std::int64_t Queue::padded(std::int64_t bytes) const {
 
 Tensor Queue::allocate(DType dtype, Extents shape) const {
   return engine_.device ? engine_.device->allocate(dtype, shape, Memory::device, stream_)
-                        : Tensor::empty(dtype, std::move(shape));
+                        : engine_.host_memory.allocate(dtype, std::move(shape));
 }
 
 void Queue::allocate_results(std::span<const TensorType> types, Bindings bindings,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "plan/target.h"
+#include "runtime/recycler.h"
 
 namespace ingot::runtime {
 
@@ -27,6 +28,8 @@ struct Engine {
   const std::unique_ptr<Target> target;
   const std::shared_ptr<Device> device;
   const std::int64_t alignment;
+  /// For a target without a device.
+  const Recycler host_memory;
   std::atomic<std::uint64_t> requests = 0;
   /// Held while lowering and compiling.
   std::mutex compiling;

@@ -1,6 +1,7 @@
 #include "targets/cpu/channelwise.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/check.h"
 #include "base/parallel.h"
@@ -10,7 +11,25 @@
 namespace ingot::cpu {
 namespace {
 
-/// A pool, or a convolution in which each channel is a group.
+/// From float32 weights [outputs, taps, group].
+Tensor mixing_weights(const Tensor& weights) {
+  const Tensor dense = weights.dense();
+  const std::int64_t channels = dense.shape()[0];
+  const std::int64_t taps = dense.shape()[1];
+  const std::int64_t group = dense.shape()[2];
+  Tensor mixed = Tensor::empty(DType::f32, {taps, group, channels});
+  for (std::int64_t row = 0; row < taps * group; ++row) {
+    for (std::int64_t i = 0; i < channels; ++i) {
+      const std::int64_t output = i ^ (row % group);
+      std::memcpy(mixed.data_as<float>() + row * channels + i,
+                  advance(dense.data(), DType::f32, (output * taps + row / group) * group + i % group),
+                  sizeof(float));
+    }
+  }
+  return mixed;
+}
+
+/// A pool, or a convolution in which each channel, or each few, is a group.
 class Channelwise final : public Kernel {
  public:
   Channelwise(Workshop& shop, Step& step)
@@ -28,17 +47,27 @@ class Channelwise final : public Kernel {
     transposed_ = conv.transposed;
     dtype_ = conv.result;
     const View& w = step.inputs[1];
-    const Dim taps = product(std::span(w.shape).subspan(1));
+    const Dim taps = product(std::span(w.shape).subspan(2));
+    if (const Dim& group = w.shape[1]; group != 1) {
+      mixing_ = shop.weights.share(mixing_weights(
+          shop.take({w.buffer, w.dtype, {w.shape[0], taps, group}, {taps * group, group, 1}, w.offset})));
+      return;
+    }
     weights_ = View{w.buffer, w.dtype, {taps, w.shape[0]}, {1, taps}, w.offset};
     held_weights_ = shop.add_temporary(step, {held_type(dtype_), weights_->shape});
   }
 
-  std::string name() const override { return weights_ ? "depthwise convolution" : "pool"; }
+  std::string name() const override {
+    return mixing_.defined() ? "convolution in narrow groups" : weights_ ? "depthwise convolution" : "pool";
+  }
 
   void run(const Frame& frame) const override {
     const Window window(frame, x_, axes_, transposed_);
     WindowFold fold{routines_, window, epilogue_, dtype_, frame(x_.shape[1]), combine_};
-    if (weights_) {
+    if (mixing_.defined()) {
+      fold.weights = mixing_.data();
+      fold.group = mixing_.shape()[1];
+    } else if (weights_) {
       fold.weights = frame.data(held_weights_);
       copy_matrix(matrix_at(frame, *weights_, 0), matrix_at(frame, held_weights_, 0), window.taps(),
                   fold.channels);
@@ -56,6 +85,7 @@ class Channelwise final : public Kernel {
   bool transposed_ = false;
   std::optional<View> weights_;
   View held_weights_;
+  Tensor mixing_;
 };
 
 /// One thread's part in a fold.
@@ -69,7 +99,9 @@ class Folder {
         sums_{held_, working_memory(Purpose::sums, largest_tile * size_of(held_)), width_},
         room_{held_, working_memory(Purpose::rows, largest_tile * size_of(held_)), width_},
         add_tap_(fold.weights != nullptr ? find_multiply_add(fold.routines, held_)
-                                         : find_map(fold.routines, function_of(fold.combine), held_)) {
+                                         : find_map(fold.routines, function_of(fold.combine), held_)),
+        fold_taps_(fold.weights != nullptr ? fold.routines.weigh_taps(fold.group)
+                                           : fold.routines.pool_taps(fold.combine)) {
     fill_with_identity(fold.combine, fold.dtype, &identity_, 1);
   }
 
@@ -84,7 +116,7 @@ class Folder {
       for (std::int64_t channel = 0; channel < fold_.channels; channel += width_) {
         const std::int64_t count = std::min(width_, fold_.channels - channel);
         if (fits_registers(count)) {
-          sum_in_registers(line.count, channel, count);
+          fold_in_registers(line.count, channel, count);
         } else if (takes_largest_bytes()) {
           take_largest_bytes(line.count, channel, count);
         } else {
@@ -101,13 +133,13 @@ class Folder {
   static constexpr std::int64_t largest_tile = 4096;
 
   bool fits_registers(std::int64_t channels) const {
-    if (fold_.weights == nullptr || channels < fold_.routines.lanes || reaches_.empty()) return false;
+    if (fold_taps_ == nullptr || channels < fold_.routines.lanes || reaches_.empty()) return false;
     const Window::Reach& reach = reaches_.front().second;
     return reach.input.dtype == DType::f32 && reach.input.column_stride == 1 && reach.step == 1;
   }
 
   /// Takes each run of pixels that the same taps reach.
-  void sum_in_registers(std::int64_t pixels, std::int64_t channel, std::int64_t count) {
+  void fold_in_registers(std::int64_t pixels, std::int64_t channel, std::int64_t count) {
     const std::int64_t stride = reaches_.front().second.input.row_stride;
     for (std::int64_t first = 0, end = 0; first < pixels; first = end) {
       end = pixels;
@@ -116,12 +148,14 @@ class Folder {
         if (first >= reach.first + reach.count) continue;
         end = std::min(end, first < reach.first ? reach.first : reach.first + reach.count);
         if (first < reach.first) continue;
-        taps_.push_back({static_cast<float*>(reach.input.data) + (first - reach.first) * stride + channel,
-                         static_cast<float*>(fold_.weights) + tap * fold_.channels + channel});
+        const float* read = static_cast<float*>(reach.input.data) + (first - reach.first) * stride + channel +
+                            tap * fold_.channels_per_tap;
+        const auto* weights = static_cast<const float*>(fold_.weights);
+        taps_.push_back(
+            {read, weights != nullptr ? weights + tap * fold_.group * fold_.channels + channel : read});
       }
-      fold_.routines.weigh_taps({taps_.data(), std::ssize(taps_), stride,
-                                 static_cast<float*>(sums_.data) + first * width_, width_, end - first,
-                                 count});
+      fold_taps_({taps_.data(), std::ssize(taps_), stride, static_cast<float*>(sums_.data) + first * width_,
+                  width_, end - first, count, fold_.channels});
     }
   }
 
@@ -152,6 +186,7 @@ class Folder {
   }
 
   void fold_tap_by_tap(std::int64_t pixels, std::int64_t channel, std::int64_t count) const {
+    INGOT_CHECK(fold_.group == 1 || reaches_.empty());
     fill(held_, sums_.data, pixels * width_, &identity_);
     for (const auto& [tap, reach] : reaches_) {
       const Matrix terms =
@@ -170,6 +205,7 @@ class Folder {
   Matrix sums_;
   Matrix room_;
   Map add_tap_;
+  WindowRoutine fold_taps_;
   std::uint64_t identity_ = 0;
   /// The present line's, by tap.
   std::vector<std::pair<std::int64_t, Window::Reach>> reaches_;
@@ -183,6 +219,18 @@ void WindowFold::run(const Frame& frame) const {
   constexpr std::int64_t terms_per_task = 1 << 16;
   parallel_for(window.pixels(), divide_up(terms_per_task, channels * window.taps()),
                [&](std::int64_t begin, std::int64_t end) { Folder(*this, placement).run(begin, end); });
+}
+
+bool mixes_within_vectors(const Workshop& shop, const Step& step) {
+  const auto& conv = std::get<op::Conv>(*step.op);
+  const View& x = step.inputs[0];
+  const View& w = step.inputs[1];
+  if (conv.transposed || x.dtype != DType::f32 || conv.result != DType::f32 || !shop.is_known(w))
+    return false;
+  const std::int64_t group = w.shape[1].sample();
+  const std::int64_t channels = w.shape[0].sample();
+  return channels == conv.groups * group && channels % shop.routines.lanes == 0 && x.strides[1] == 1 &&
+         shop.routines.weigh_taps(group) != nullptr;
 }
 
 std::unique_ptr<Kernel> make_channelwise(Workshop& shop, Step& step) {

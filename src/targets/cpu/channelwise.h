@@ -18,6 +18,9 @@ struct WindowFold {
   void* weights = nullptr;
   /// Each tap reads this many channels further on than the one before.
   std::int64_t channels_per_tap = 0;
+  /// Above 1, this many neighbouring channels mix, and the weights are [taps, group, channels] as
+  /// `WindowCall` lays them out. The pixels must be adjacent float32 channels, in whole vectors.
+  std::int64_t group = 1;
 
   void run(const Frame& frame) const;
 };

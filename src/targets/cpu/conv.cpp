@@ -224,7 +224,8 @@ class TransposedConv final : public Kernel {
 
 std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step, bool join_groups) {
   const Groups groups(step);
-  if (groups.count > 1 && groups.inputs == 1 && groups.outputs == 1) return make_channelwise(shop, step);
+  if ((groups.count > 1 && groups.inputs == 1 && groups.outputs == 1) || mixes_within_vectors(shop, step))
+    return make_channelwise(shop, step);
   if (std::get<op::Conv>(*step.op).transposed) return std::make_unique<TransposedConv>(shop, step);
   return std::make_unique<Conv>(shop, step, join_groups);
 }

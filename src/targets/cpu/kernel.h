@@ -73,7 +73,9 @@ std::unique_ptr<Kernel> make_winograd(Workshop& shop, Step& step);
 /// Null unless the step is a MatMul or a Conv for which oneDNN has a real kernel, with exact sums of
 /// integers. Unless `always` is set, that kernel must also use instructions that Ingot's own do not.
 std::unique_ptr<Kernel> make_onednn(Workshop& shop, Step& step, bool always);
-/// For a Pool, or a Conv in which each channel is a group.
+/// Whether a Conv's groups are narrow enough, and its operands plain enough, for `make_channelwise`.
+bool mixes_within_vectors(const Workshop& shop, const Step& step);
+/// For a Pool, a Conv in which each channel is a group, or one that `mixes_within_vectors`.
 std::unique_ptr<Kernel> make_channelwise(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_attention(Workshop& shop, Step& step);
 /// For a step that `blocked::takes`.

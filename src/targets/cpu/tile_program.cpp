@@ -75,8 +75,10 @@ TileProgram::TileProgram(Fused fused, const Routines& routines)
   for (const Store& store : fused.stores) {
     Operation& operation = operations[store.value];
     operation.stores.push_back(add_view(store.view, store.per_row));
-    operation.is_copy = operation.instruction.kind == Kind::load && last_reader[store.value] < 0;
-    if (operation.is_copy) operation.type = store.view.dtype;
+    if (last_reader[store.value] >= 0) continue;
+    // What is only stored need not be held.
+    operation.is_copy = operation.instruction.kind == Kind::load;
+    if (operation.is_copy || operation.instruction.kind == Kind::cast) operation.type = store.view.dtype;
   }
   register_count = assign_registers(operations, last_reader);
 }

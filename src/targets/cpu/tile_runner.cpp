@@ -217,10 +217,11 @@ Block TileRunner::convert_operand(const Operation& operation) {
   const int operand = operation.instruction.operands[0];
   const Matrix in = as_matrix(program_.operations[operand].type, values_[operand]);
   const Extent extent = extent_of(in);
-  const Block out = register_of(operation, extent);
-  const std::int64_t runs = in.row_stride == extent.columns ? 1 : extent.rows;
+  const Block out = home_of(operation, extent);
+  const bool is_flat = in.row_stride == extent.columns && out.stride == extent.columns;
+  const std::int64_t runs = is_flat ? 1 : extent.rows;
   for (std::int64_t run = 0; run < runs; ++run) {
-    convert_run(operation, in.from(run, 0).data, advance(out.data, operation.type, run * extent.columns),
+    convert_run(operation, in.from(run, 0).data, advance(out.data, operation.type, run * out.stride),
                 extent.count() / runs);
   }
   return out;

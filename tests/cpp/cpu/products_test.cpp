@@ -147,7 +147,11 @@ const Geometry geometries[] = {{{2, 3, 17, 19}, 16, 7, 2, 3},
                                {{1, 300, 3, 20}, 300, 3, 1, 1, 1, 300},
                                {{1, 4, 5, 5}, 8, 1, 1, 1},
                                {{2, 24, 5, 6}, 32, 3, 1, 1, 1, 8},
-                               {{1, 33, 4, 45}, 33, 5, 1, 4, 2, 33}};
+                               {{1, 33, 4, 45}, 33, 5, 1, 4, 2, 33},
+                               {{2, 16, 5, 23}, 16, 3, 1, 1, 1, 8},
+                               {{1, 144, 4, 17}, 144, 3, 2, 4, 1, 36},
+                               {{1, 48, 29}, 48, 4, 1, 2, 2, 6},
+                               {{1, 20, 3, 3}, 20, 1, 1, 0, 1, 5}};
 
 TEST(CpuConv, EveryGeometry) {
   for (const Geometry& geometry : geometries) {
@@ -184,6 +188,15 @@ TEST(CpuConv, ChainsThroughSlicesOfAConcatenation) {
   const Value half = c.b.slice(both, 1, 16, 16);
   const Value refined = c.b.max(c.b.add(layer({{2, 16, 9, 11}, 16, 3, 1, 1}, half), half), 0.0);
   EXPECT_TRUE(c.agrees({layer({{2, 48, 9, 11}, 16, 1}, c.b.concat({both, refined}, 1))}));
+}
+
+TEST(CpuConv, NarrowGroupsKeepANanToThemselves) {
+  Case c;
+  const Geometry geometry{{1, 32, 5, 9}, 32, 3, 1, 1, 1, 8};
+  const std::vector outputs{geometry.conv(c, geometry.input(c, f32), {f32, f32, f32})};
+  c.inputs[0].data_as<float>()[300] = std::numeric_limits<float>::quiet_NaN();
+  EXPECT_TRUE(c.agrees(outputs));
+  EXPECT_NE(c.kernels(outputs).find("narrow groups"), std::string::npos) << c.kernels(outputs);
 }
 
 TEST(CpuConv, Winograd) {

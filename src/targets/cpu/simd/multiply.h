@@ -179,32 +179,6 @@ void multiply_signed_quads(const MultiplyCall& call) {
 }
 #endif
 
-template <int Pixels>
-INGOT_INLINE void weigh_pixels(const WeighCall& call, std::int64_t pixel) {
-  const std::int64_t stride = call.pixel_stride;
-  for_each_vector(call.channels, [&](std::int64_t channel) __attribute__((always_inline)) {
-    Floats sums[Pixels];
-    for_each_sum<Pixels, 1>([&](int i, int) __attribute__((always_inline)) { sums[i] = Floats{}; });
-    for (const Tap* tap = call.taps; tap != call.taps + call.tap_count; ++tap) {
-      const float* in = tap->pixels + pixel * stride + channel;
-      const Floats weight = load(tap->weights + channel);
-      for_each_sum<Pixels, 1>(
-          [&](int i, int) __attribute__((always_inline)) { sums[i] += load(in + i * stride) * weight; });
-    }
-    float* out = call.out + pixel * call.out_stride + channel;
-    const std::int64_t out_stride = call.out_stride;
-    for_each_sum<Pixels, 1>([&](int i, int)
-                                __attribute__((always_inline)) { store(out + i * out_stride, sums[i]); });
-  });
-}
-
-void weigh_taps(const WeighCall& call) {
-  std::int64_t pixel = 0;
-  for (; pixel + 6 <= call.pixels; pixel += 6) weigh_pixels<6>(call, pixel);
-  for (; pixel + 2 <= call.pixels; pixel += 2) weigh_pixels<2>(call, pixel);
-  if (pixel < call.pixels) weigh_pixels<1>(call, pixel);
-}
-
 void expand_nibbles(const std::uint8_t* codes, std::int64_t pairs, const float* scales, const float* zeros,
                     float* out) {
   for (std::int64_t pair = 0; pair < pairs; ++pair, codes += panel_width, out += 2 * panel_width) {

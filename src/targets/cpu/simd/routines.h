@@ -74,14 +74,14 @@ struct MultiplyCall {
 };
 using Multiply = void (*)(const MultiplyCall& call);
 
-/// The pixels that one tap of a window reads, and its weight for each channel.
+/// The pixels that one tap of a window reads, and its weights, which a pool does not read.
 struct Tap {
   const float* pixels;
   const float* weights;
 };
 
-/// out[pixel, channel] = the sum over the taps of pixel times weight, for at least a vector's channels.
-struct WeighCall {
+/// out[pixel, channel] = a fold over the taps, for at least a vector's channels.
+struct WindowCall {
   const Tap* taps = nullptr;
   std::int64_t tap_count = 0;
   std::int64_t pixel_stride = 0;
@@ -89,7 +89,11 @@ struct WeighCall {
   std::int64_t out_stride = 0;
   std::int64_t pixels = 0;
   std::int64_t channels = 0;
+  /// For groups of n channels, a tap has n rows of weights, this far apart. Element i of row j is what input
+  /// channel i adds to output channel i ^ j.
+  std::int64_t weights_stride = 0;
 };
+using WindowRoutine = void (*)(const WindowCall& call);
 
 /// Winograd's transforms for 3 x 3 windows and square tiles of results, for at least a vector's channels. A
 /// tile of side n is computed from (n + 2)^2 pixels, through as many products, which lie `stride` elements
@@ -150,7 +154,10 @@ struct Routines {
   /// Turns `pairs` rows of a panel's bytes into twice as many rows of (code - zero) * scale, low half first.
   void (*expand_nibbles)(const std::uint8_t* codes, std::int64_t pairs, const float* scales,
                          const float* zeros, float* out);
-  void (*weigh_taps)(const WeighCall& call);
+  /// For a convolution whose groups have this many inputs and outputs. Both give null if they have no
+  /// routine.
+  WindowRoutine (*weigh_taps)(std::int64_t group);
+  WindowRoutine (*pool_taps)(Combine combine);
   WinogradTransforms winograd[2];
 };
 

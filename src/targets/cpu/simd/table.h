@@ -6,6 +6,7 @@
 #include "targets/cpu/simd/maps.h"
 #include "targets/cpu/simd/moves.h"
 #include "targets/cpu/simd/multiply.h"
+#include "targets/cpu/simd/windows.h"
 #include "targets/cpu/simd/winograd.h"
 
 namespace ingot::cpu {
@@ -35,7 +36,8 @@ constexpr Routines routines_named(const char* name) {
           .multiply_doubles = multiply<DoubleProduct>,
           .multiply_pairs = multiply<PairProduct>,
           .expand_nibbles = expand_nibbles,
-          .weigh_taps = weigh_taps,
+          .weigh_taps = weigh_taps<>,
+          .pool_taps = pool_taps,
           .winograd = {transforms<SmallTile>(), transforms<LargeTile>()}};
 }
 
