@@ -25,7 +25,8 @@ target_link_libraries(ingot_ort PRIVATE ingot)
 # Never unloaded, since OpenMP's threads outlive a session.
 target_link_options(ingot_ort PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
 set_source_files_properties(factory.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(subgraph.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(subgraph.cpp hinted_program.cpp
+  PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 if(INGOT_TESTS)
   set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_SIMULATOR)
 endif()

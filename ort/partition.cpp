@@ -1,6 +1,7 @@
 #include "partition.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "base/log.h"
@@ -89,7 +90,9 @@ class Partitioner {
       }
       for (const OrtValueInfo* value : values_made(node)) {
         producers[name_of(value)] = number;
-        if (get<bool>(api->ValueInfo_IsGraphOutput, value) && !can_cross(value)) entry.is_taken = false;
+        if (!get<bool>(api->ValueInfo_IsGraphOutput, value)) continue;
+        entry.makes_output = true;
+        if (!can_cross(value)) entry.is_taken = false;
       }
     }
   }
@@ -100,11 +103,18 @@ class Partitioner {
     } while (drop_bad_crossings());
     std::map<int, std::vector<const OrtNode*>> by_turn;
     std::vector<std::vector<const OrtNode*>> result;
+    std::set<int> useful_turns;
     for (const Entry& entry : entries_) {
       if (entry.is_taken) by_turn[entry.turn].push_back(entry.node);
+      const auto reads_later = [&](int reader) { return entries_[reader].turn != entry.turn; };
+      if (entry.makes_output || std::ranges::any_of(entry.readers, reads_later))
+        useful_turns.insert(entry.turn);
       if (is_own_context(entry.node)) result.push_back({entry.node});
     }
-    for (auto& [turn, nodes] : by_turn) result.push_back(std::move(nodes));
+    // An EPContext node must have an output.
+    for (auto& [turn, nodes] : by_turn) {
+      if (useful_turns.contains(turn)) result.push_back(std::move(nodes));
+    }
     return result;
   }
 
@@ -116,6 +126,7 @@ class Partitioner {
   struct Entry {
     const OrtNode* node;
     bool is_taken;
+    bool makes_output = false;
     std::vector<Source> sources;
     std::vector<int> readers;
     /// Other providers have the even turns, and Ingot the odd ones.

@@ -13,39 +13,41 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+bool takes_table(Precision precision) { return precision == Precision::int8 || precision == Precision::fp8; }
+
 bool has_symbol(const ValueInfo& info, const std::string& name) {
   return info.shape && std::ranges::find(*info.shape, name, &DeclaredDim::name) != info.shape->end();
 }
 
 /// Fixes those of the shapes that concern this subgraph.
-void fix_shapes(const std::map<std::string, Extents>& shapes, const ModelGraph& graph, Options& options) {
+void fix_shapes(const std::map<std::string, Extents>& shapes, const std::vector<ValueInfo>& inputs,
+                Options& options) {
   for (const auto& [name, sizes] : shapes) {
-    for (const ValueInfo& input : graph.inputs) {
+    for (const ValueInfo& input : inputs) {
       if (input.name == name) options.input_shapes[name] = sizes;
       if (sizes.size() == 1 && has_symbol(input, name)) options.symbol_sizes[name] = sizes[0];
     }
   }
 }
 
-void warn_of_unused(const std::map<std::string, Extents>& shapes, const OrtGraph* source) {
-  ModelGraph graph;
-  for (const OrtValueInfo* value : get_list(api->Graph_GetNumInputs, api->Graph_GetInputs, source))
-    graph.inputs.push_back(describe(value));
+void warn_of_unused(const std::map<std::string, Extents>& shapes, const std::vector<ValueInfo>& inputs) {
   Options used;
-  fix_shapes(shapes, graph, used);
+  fix_shapes(shapes, inputs, used);
   for (const auto& [name, sizes] : shapes) {
     if (!used.input_shapes.contains(name) && !used.symbol_sizes.contains(name))
       log_at(LogLevel::warning, "shapes names '{}', which is neither an input nor the symbol of one", name);
   }
 }
 
-/// For each of the fused node's values, the name of the port at that value's place among `own`, or "".
-Names port_names(const std::vector<const OrtValueInfo*>& fused, const Names& own, const Names& ports) {
+std::size_t place_of(const std::string& name, const Names& names) {
+  const auto found = std::ranges::find(names, name);
+  INGOT_CHECK(found != names.end());
+  return found - names.begin();
+}
+
+Names names_of(const std::vector<const OrtValueInfo*>& values) {
   Names names;
-  for (const OrtValueInfo* value : fused) {
-    const auto place = static_cast<std::size_t>(std::ranges::find(own, name_of(value)) - own.begin());
-    names.push_back(place < own.size() ? ports[place] : "");
-  }
+  for (const OrtValueInfo* value : values) names.push_back(name_of(value));
   return names;
 }
 
@@ -71,8 +73,13 @@ Provider::Provider(Settings settings, ContextSettings context, std::shared_ptr<D
   for (const std::string& key : settings_.ignored)
     log_at(LogLevel::warning, "{} means nothing to Ingot, and is ignored", key);
   const Precision precision = settings_.options.precision;
-  if (!settings_.calibration_table.empty() && (precision == Precision::int8 || precision == Precision::fp8))
-    ranges_ = read_calibration_table(settings_.calibration_table);
+  if (!settings_.calibration_table.empty()) {
+    if (takes_table(precision)) {
+      ranges_ = read_calibration_table(settings_.calibration_table);
+    } else {
+      log_at(LogLevel::warning, "the calibration table is ignored, as the precision is {}", precision);
+    }
+  }
 
   GetName = [](const OrtEp*) noexcept { return provider_name; };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
@@ -98,13 +105,22 @@ Provider::Provider(Settings settings, ContextSettings context, std::shared_ptr<D
   };
 }
 
-void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) const {
-  if (get<const OrtNode*>(api->Graph_GetParentNode, graph) == nullptr)
-    warn_of_unused(settings_.shapes, graph);
-  const OrtNodeFusionOptions fusion = {.ort_version_supported = api_version,
-                                       .drop_constant_initializers = true};
-  for (const std::vector<const OrtNode*>& nodes : partition(graph))
+void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
+  const bool is_nested = get<const OrtNode*>(api->Graph_GetParentNode, graph) != nullptr;
+  // ONNX Runtime writes no EPContext node into a nested graph, so that graph must stay whole.
+  if (is_nested && context_.is_enabled) return;
+  if (!is_nested) {
+    model_inputs_.clear();
+    for (const OrtValueInfo* value : get_list(api->Graph_GetNumInputs, api->Graph_GetInputs, graph))
+      model_inputs_.push_back(describe(value));
+    warn_of_unused(settings_.shapes, model_inputs_);
+  }
+  for (const std::vector<const OrtNode*>& nodes : partition(graph)) {
+    // What was an input of a saved program stays one, even if it has since become a constant.
+    const OrtNodeFusionOptions fusion = {.ort_version_supported = api_version,
+                                         .drop_constant_initializers = !is_own_context(nodes.front())};
     check(ep_api->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &fusion));
+  }
 }
 
 std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const OrtNode* fused) {
@@ -115,18 +131,26 @@ std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const O
   const Names inputs = names_of(program.inputs());
   const Names outputs = names_of(program.outputs());
   // The values around a saved program may have been renamed since, but they keep their places.
-  Names outer_inputs = is_saved ? Names() : inputs;
-  Names outer_outputs = is_saved ? Names() : outputs;
-  if (is_saved) {
-    for (const OrtValueInfo* value : values_read(first)) outer_inputs.push_back(name_of(value));
-    for (const OrtValueInfo* value : values_made(first)) outer_outputs.push_back(name_of(value));
-    if (outer_inputs.size() != inputs.size() || outer_outputs.size() != outputs.size())
-      fail<ModelError>(
-          "an EPContext node has other inputs or outputs than its program, which takes {} and gives {}",
-          join(inputs), join(outputs));
+  const Names outer_inputs = is_saved ? names_of(values_read(first)) : inputs;
+  const Names outer_outputs = is_saved ? names_of(values_made(first)) : outputs;
+  if (outer_inputs.size() != inputs.size() || outer_outputs.size() != outputs.size()) {
+    fail<ModelError>(
+        "an EPContext node has other inputs or outputs than its program, which takes {} and gives {}",
+        join(inputs), join(outputs));
   }
-  return std::make_unique<Subgraph>(program, port_names(values_read(fused), outer_inputs, inputs),
-                                    port_names(values_made(fused), outer_outputs, outputs), device_);
+  const Names fused_inputs = names_of(values_read(fused));
+  std::vector<std::size_t> input_places;
+  std::set<std::string> inner;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    input_places.push_back(place_of(outer_inputs[i], fused_inputs));
+    if (std::ranges::count(model_inputs_, outer_inputs[i], &ValueInfo::name) == 0) inner.insert(inputs[i]);
+  }
+  Names output_names;
+  for (const std::string& name : names_of(values_made(fused)))
+    output_names.push_back(outputs[place_of(name, outer_outputs)]);
+  return std::make_unique<Subgraph>(
+      std::make_unique<HintedProgram>(program, std::move(inner), settings_.options.device),
+      std::move(input_places), output_names, device_);
 }
 
 Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
@@ -141,11 +165,16 @@ Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
     model.graph.outputs.push_back({name_of(value), describe(value).dtype});
 
   Options options = settings_.options;
-  fix_shapes(settings_.shapes, model.graph, options);
+  fix_shapes(settings_.shapes, model.graph.inputs, options);
   if (!options.dump.empty()) options.dump /= text("subgraph{}", compiled_++);
   if (ranges_) quantize_from_ranges(model, options, *ranges_);
-  return settings_.cache_dir.empty() ? compile(std::move(model), options)
-                                     : compile_cached(std::move(model), options);
+  try {
+    return settings_.cache_dir.empty() ? compile(std::move(model), options)
+                                       : compile_cached(std::move(model), options);
+  } catch (const InputError& error) {
+    if (ranges_ || !takes_table(options.precision)) throw;
+    fail<OptionError>("{}: give the option calibration_table, or a model from ingot.quantize", error.what());
+  }
 }
 
 Program Provider::compile_cached(Model model, const Options& options) const {

@@ -13,7 +13,7 @@ class Provider : public OrtEp {
   Provider(Settings settings, ContextSettings context, std::shared_ptr<Device> device);
 
  private:
-  void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) const;
+  void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   std::unique_ptr<Subgraph> make_subgraph(const OrtGraph* graph, const OrtNode* fused);
   Program compile_graph(const OrtGraph* graph, const OrtNode* fused);
   Program compile_cached(Model model, const Options& options) const;
@@ -21,6 +21,7 @@ class Provider : public OrtEp {
   Settings settings_;
   ContextSettings context_;
   std::shared_ptr<Device> device_;
+  std::vector<ValueInfo> model_inputs_;
   std::optional<Ranges> ranges_;
   int compiled_ = 0;
 };

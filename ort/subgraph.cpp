@@ -22,14 +22,14 @@ std::optional<Extents> fixed_shape(const ValueInfo& info) {
 
 }  // namespace
 
-Subgraph::Subgraph(Program program, std::vector<std::string> input_names,
+Subgraph::Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<std::size_t> input_places,
                    const std::vector<std::string>& output_names, std::shared_ptr<Device> device)
     : OrtNodeComputeInfo{.ort_version_supported = api_version},
-      program_(std::move(program)),
-      input_names_(std::move(input_names)),
+      program_(std::move(compiled)),
+      input_places_(std::move(input_places)),
       device_(std::move(device)) {
-  const bool is_where_computed = device_ || program_.target() == "cpu" || program_.target() == "ref";
-  const std::vector<ValueInfo>& infos = program_.outputs();
+  const bool is_where_computed = device_ || program().target() == "cpu" || program().target() == "ref";
+  const std::vector<ValueInfo>& infos = program().outputs();
   for (const std::string& name : output_names) {
     const auto info = std::ranges::find(infos, name, &ValueInfo::name);
     INGOT_CHECK(info != infos.end());
@@ -58,19 +58,22 @@ Tensor Subgraph::buffer_for(OrtKernelContext* context, std::size_t output, const
 
 void Subgraph::run(OrtKernelContext* context) const {
   Inputs inputs;
-  for (std::size_t i = 0; i < input_names_.size(); ++i) {
-    if (input_names_[i].empty()) continue;
-    inputs.emplace(input_names_[i],
-                   view_of(get<const OrtValue*>(api->KernelContext_GetInput, context, i), device_));
+  for (std::size_t i = 0; i < input_places_.size(); ++i) {
+    inputs.emplace(
+        program().inputs()[i].name,
+        view_of(get<const OrtValue*>(api->KernelContext_GetInput, context, input_places_[i]), device_));
   }
+  const Program& chosen = program_->for_inputs(inputs);
+  const auto is_direct = [&](const Output& output) { return output.direct_shape && &chosen == &program(); };
   RunOptions options;
   for (std::size_t i = 0; i < outputs_.size(); ++i) {
-    if (const auto& shape = outputs_[i].direct_shape)
-      options.out.emplace(program_.outputs()[outputs_[i].number].name, buffer_for(context, i, *shape));
+    const Output& output = outputs_[i];
+    if (is_direct(output))
+      options.out.emplace(chosen.outputs()[output.number].name, buffer_for(context, i, *output.direct_shape));
   }
-  const Outputs results = program_.run(inputs, options);
+  const Outputs results = chosen.run(inputs, options);
   for (std::size_t i = 0; i < outputs_.size(); ++i) {
-    if (outputs_[i].direct_shape) continue;
+    if (is_direct(outputs_[i])) continue;
     const auto& result = std::get<Tensor>(results[outputs_[i].number].second);
     copy(result, buffer_for(context, i, result.shape()));
   }

@@ -103,6 +103,8 @@ Value unit_random(Context& c, const Shape& shape, std::uint64_t draw = 0) {
   std::uint64_t stream = 0;
   if (const auto seed = c.node.attributes.find("seed"); seed == c.node.attributes.end()) {
     stream = hash_combine(1, ++c.scope.session().random_streams);
+    // A host may compile one model in parts, and the count starts again in each.
+    for (const unsigned char letter : c.node.outputs.at(0)) stream = hash_combine(stream, letter);
   } else {
     const bool is_whole = std::holds_alternative<std::int64_t>(seed->second);
     stream = hash_combine(2, is_whole ? c.integer("seed") : std::bit_cast<std::uint64_t>(c.real("seed")));

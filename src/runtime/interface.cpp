@@ -12,18 +12,6 @@ bool has_name(const std::vector<ValueInfo>& infos, const std::string& name) {
   return std::ranges::find(infos, name, &ValueInfo::name) != infos.end();
 }
 
-/// How the shape breaks the declaration, or nothing.
-std::string shape_problem(const ValueInfo& declared, const Extents& shape) {
-  if (!declared.shape || declared.is_sequence) return "";
-  if (declared.shape->size() != shape.size())
-    return text("its rank is {}, not {}", shape.size(), declared.shape->size());
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    const std::optional<std::int64_t>& size = (*declared.shape)[axis].size;
-    if (size && *size != shape[axis]) return text("axis {} has size {}, not {}", axis, shape[axis], *size);
-  }
-  return "";
-}
-
 void check_tensor(const ValueInfo& declared, const Tensor& tensor) {
   if (!tensor.defined()) {
     fail<InputError>("input '{}' must be {}, but holds no tensor", declared.name, describe_type(declared));
@@ -112,6 +100,17 @@ Signature guess(const std::vector<ValueInfo>& declared, bool by_position) {
 }
 
 }  // namespace
+
+std::string shape_problem(const ValueInfo& declared, const Extents& shape) {
+  if (!declared.shape || declared.is_sequence) return "";
+  if (declared.shape->size() != shape.size())
+    return text("its rank is {}, not {}", shape.size(), declared.shape->size());
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    const std::optional<std::int64_t>& size = (*declared.shape)[axis].size;
+    if (size && *size != shape[axis]) return text("axis {} has size {}, not {}", axis, shape[axis], *size);
+  }
+  return "";
+}
 
 std::string describe_type(const ValueInfo& info) {
   std::string type = info.dtype ? to_string(*info.dtype) : "a tensor";

@@ -12,6 +12,9 @@ namespace ingot::runtime {
 std::vector<ValueInfo> declared_inputs(const Model& model, const Options& options);
 std::vector<ValueInfo> declared_outputs(const Model& model, const Options& options);
 
+/// How the shape breaks the declaration, or nothing.
+std::string shape_problem(const ValueInfo& declared, const Extents& shape);
+
 /// A request's inputs in the model's order. Throws an InputError for any that breaks its declaration.
 Values checked_arguments(const std::vector<ValueInfo>& declared, const Inputs& inputs);
 

@@ -134,6 +134,40 @@ def test_awkward_splits(name, tmp_path):
     assert len(list(tmp_path.iterdir())) >= 2
 
 
+def test_stale_shapes_at_a_split_are_only_hints(target):
+    model = split_model()
+    for name in ("middle", "side"):
+        model.graph.value_info.append(
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 4])
+        )
+    session = session_of(model, {"target": target}, falls_back=True)
+    for batch in (1, 3, 5, 1):
+        assert_agrees(session, split_model(), {"x": layer_input(batch)})
+
+
+def test_a_fixed_symbol_binds_only_the_models_inputs():
+    model = with_machine_learning("""
+        g (float[n,4] x) => (float[?,4] y) <float[n,4] middle> {
+            twice = Concat <axis = 0> (x, x)
+            middle = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (twice)
+            y = Concat <axis = 0> (middle, x)
+        }""")
+    session = session_of(model, {"target": "cpu", "shapes": {"n": 5}}, falls_back=True)
+    assert_agrees(session, model, {"x": layer_input(5)})
+
+
+def test_random_nodes_on_both_sides_of_a_split_draw_their_own_numbers():
+    model = with_machine_learning("""
+        g (float[n] x) => (float[n] first, float[n] second) {
+            first = RandomNormalLike (x)
+            middle = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (first)
+            second = RandomNormalLike (middle)
+        }""")
+    session = session_of(model, {"target": "cpu"}, falls_back=True)
+    first, second = session.run(None, {"x": np.zeros(10_000, np.float32)})
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
+
+
 @pytest.mark.parametrize(
     ("kind", "codes"), [("INT4", [-8, 7, 1, -2, 3]), ("INT2", [-2, 1, 0, -1, 1]), ("UINT2", [3, 1, 0, 2, 3])]
 )
@@ -230,6 +264,55 @@ def test_a_context_model_needs_no_source(embeds, tmp_path):
     assert len(list(path.parent.glob("*.ingot"))) == (2 if embeds == "0" else 0)
     path = path.parent.rename(tmp_path / "moved") / path.name
     assert_agrees(session_of(path, {"target": "cpu"}, falls_back=True), split_model(), {"x": layer_input()})
+
+
+CONTEXT_CASES = {
+    "a weight that is an input too": "g (float[n,4] x, float[4,4] w) => (float[n,4] y) { y = MatMul (x, w) }",
+    "an input that is folded on loading": """
+        g (float[n,4] x) => (float[n,4] y) {
+            words = Cast <to = 8> (w)
+            v = Cast <to = 1> (words)
+            y = MatMul (x, v)
+        }""",
+    "inputs that are merged on loading": """
+        g (float[n,4] x) => (float[n,4] y) {
+            v = MatMul (x, w)
+            words = Cast <to = 8> (v)
+            a = Cast <to = 1> (words)
+            b = Cast <to = 1> (words)
+            y = Mul (a, b)
+        }""",
+    "a weight in a branch that Ingot has part of": """
+        g (float[n,4] x) => (float[n,4] y) {
+            v = MatMul (x, w)
+            top = ReduceMax <keepdims = 0> (v)
+            low = ReduceMin <keepdims = 0> (v)
+            varies = Greater (top, low)
+            y = If (varies) <then_branch = a () => (float[n,4] scaled) <float[4] k = {1, 2, 3, 4}> {
+                product = Mul (v, k)
+                scaled = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (product)
+            }, else_branch = b () => (float[n,4] sine) { sine = Sin (x) }>
+        }""",
+    "a node that nothing reads": """
+        g (float[n,4] x) => (float[n,4] y) {
+            v = MatMul (x, w)
+            y = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (v)
+            unread = Sin (y)
+        }""",
+}
+
+
+@pytest.mark.parametrize("name", CONTEXT_CASES)
+def test_awkward_context_models(name):
+    model = with_machine_learning(CONTEXT_CASES[name], {"w": layer_input(4, seed=3)})
+    settings = onnxruntime.SessionOptions()
+    ingot.ort.add_provider(settings, {"target": "cpu"})
+    compiler = onnxruntime.ModelCompiler(
+        settings, model.SerializeToString(), embed_compiled_data_into_model=True
+    )
+    written = compiler.compile_to_bytes()
+    assert "EPContext" in [node.op_type for node in onnx.load_from_string(written).graph.node]
+    assert_agrees(session_of(written, {"target": "cpu"}, falls_back=True), model, {"x": layer_input()})
 
 
 @pytest.mark.parametrize(
@@ -358,5 +441,7 @@ def test_errors_become_statuses(target):
     with pytest.raises(statuses.InvalidArgument, match="size 2, not 3"):
         session.run(None, {"x": x[:2], "i": np.array([0])})
     assert session.run(None, {"x": x, "i": np.array([2])})[0] == 2
-    with pytest.raises((statuses.InvalidArgument, statuses.Fail), match="needs calibration"):
+    with pytest.raises(
+        (statuses.InvalidArgument, statuses.Fail), match="needs calibration.*calibration_table"
+    ):
         session_of(convolutions()[0], {"target": target, "precision": "int8"})
