@@ -89,6 +89,13 @@ Tensor borrow_through_numpy(nb::handle object, const Use& use) {
 
 Tensor borrow_foreign(nb::handle object, const Use& use) {
   if (auto tensor = borrow_buffer(object, use)) return *std::move(tensor);
+  // PyTorch may keep a negation as a flag, which DLPack does not carry.
+  if (const nb::object is_neg = nb::getattr(object, "is_neg", nb::none());
+      !is_neg.is_none() && is_neg().is(nb::handle(Py_True))) {
+    if (use.writes)
+      fail<InputError>("{} '{}' is a lazily negated view, which cannot be written", use.role, use.name);
+    return borrow_foreign(object.attr("resolve_neg")(), use);
+  }
   if (auto tensor = dlpack::borrow_directly(object, use)) return *std::move(tensor);
   if (nb::hasattr(object, "__array_interface__")) return borrow_through_numpy(object, use);
   if (nb::hasattr(object, "__dlpack__")) return dlpack::borrow_capsule(object, use);

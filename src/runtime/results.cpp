@@ -1,6 +1,7 @@
 #include "runtime/results.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/check.h"
 #include "runtime/interface.h"
@@ -42,8 +43,16 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
 void require_writable(const std::string& name, const Tensor& buffer) {
   if (!buffer.defined()) fail<InputError>("the buffer for output '{}' holds no tensor", name);
   for (int axis = 0; axis < buffer.rank() && buffer.elements() > 0; ++axis) {
-    if (buffer.shape()[axis] > 1 && buffer.strides()[axis] == 0) {
-      fail<InputError>("the buffer for output '{}' repeats its elements along axis {}", name, axis);
+    // One step along an axis must pass all that the axes with shorter steps reach.
+    const std::int64_t step = std::abs(buffer.strides()[axis]);
+    std::int64_t reach = 0;
+    for (int other = 0; other < buffer.rank(); ++other) {
+      const std::int64_t other_step = std::abs(buffer.strides()[other]);
+      if (other != axis && other_step <= step) reach += (buffer.shape()[other] - 1) * other_step;
+    }
+    if (buffer.shape()[axis] > 1 && step <= reach) {
+      fail<InputError>("the buffer for output '{}' repeats or interleaves its elements along axis {}", name,
+                       axis);
     }
   }
 }

@@ -115,6 +115,15 @@ def test_a_numpy_scalar_is_a_tensor_of_rank_zero(value):
     assert np.asarray(tensor) == value
 
 
+def test_a_lazily_negated_torch_tensor_keeps_its_sign():
+    torch = pytest.importorskip("torch", reason="PyTorch is installed only for the slow tests")
+    negated = (torch.ones(3) * 2j).conj().imag
+    program = ingot.compile(parse_model("g (float[3] x) => (float[3] y) { y = Identity (x) }"), "cpu")
+    np.testing.assert_array_equal(program.run({"x": negated})["y"], [-2, -2, -2])
+    with pytest.raises(ingot.InputError, match="lazily negated"):
+        program.run({"x": torch.ones(3)}, out={"y": negated})
+
+
 def test_buffers_of_the_standard_library():
     for source in (array.array("q", [1, 2]), array.array("d", [1, 2]), (ctypes.c_int32 * 2)(1, 2), b"\1\2"):
         assert memoryview(ingot.to_device(source, "ref")).tolist() == [1, 2]

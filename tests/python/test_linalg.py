@@ -202,6 +202,18 @@ def test_elements_that_are_not_finite(target, value, place):
         linalg.solve_triangular(a, b, upper=False, target=target)
 
 
+@pytest.mark.parametrize("diagonal", [1e-40, 3e38])
+def test_a_diagonal_whose_reciprocal_is_out_of_range(diagonal):
+    matrix = np.float32([[diagonal]])
+    assert np.asarray(linalg.solve_triangular(matrix, matrix, upper=False, target="cpu")) == 1
+
+
+def test_an_out_that_overlaps_itself_is_refused():
+    out = np.lib.stride_tricks.as_strided(np.zeros(4), (2, 2), (8, 8))
+    with pytest.raises(ingot.InputError, match="repeats or interleaves its elements"):
+        linalg.cholesky(np.eye(2), out=out)
+
+
 def test_a_singular_triangle(target):
     a, b = np.diag([1.0, 0.0, 2.0]), np.ones((3, 1))
     with pytest.raises(ingot.InputError, match="singular"):

@@ -86,12 +86,12 @@ class TriangleWorker final : public blocked::Worker {
     const Matrix triangle = at(panel.triangle);
     if (panel.job == Job::factor) factor(Elements<T>(triangle), size, panel.position);
 
-    // Negated, with reciprocals on its diagonal.
+    // Negated below its diagonal.
     const bool is_unit = panel.job == Job::solve_unit;
     const Elements<T> factors = copy_triangle(triangle, room(Purpose::rows, size, size), size, !is_unit);
     for (std::int64_t i = 0; i < size; ++i) {
       for (std::int64_t j = 0; j < i; ++j) factors(i, j) = -factors(i, j);
-      factors(i, i) = is_unit ? 1 : 1 / factors(i, i);
+      if (is_unit) factors(i, i) = 1;
     }
     parallel_for(divide_up(panel.rows.rows, width_), 2, [&](std::int64_t begin, std::int64_t end) {
       const Matrix unknowns = room(Purpose::panel, size, width_);
@@ -189,7 +189,11 @@ class TriangleWorker final : public blocked::Worker {
                               .depth = i,
                               .initial = row});
       }
-      const T reciprocal = factors(i, i);
+      const T reciprocal = 1 / factors(i, i);
+      if (!std::isnormal(reciprocal)) {
+        for (std::int64_t j = 0; j < columns; ++j) row[j] /= factors(i, i);
+        continue;
+      }
 #pragma omp simd
       for (std::int64_t j = 0; j < columns; ++j) row[j] *= reciprocal;
     }

@@ -127,7 +127,7 @@ TEST_F(Runtime, ErrorsSayWhatWasExpectedAndWhatCame) {
   EXPECT_EQ(error(good, {.out = {{"y", row({1})}}}),
             "output 'y' is float32[2], but its buffer is float32[1]");
   EXPECT_EQ(error(good, {.out = {{"y", row({1}).strided({2}, {0})}}}),
-            "the buffer for output 'y' repeats its elements along axis 0");
+            "the buffer for output 'y' repeats or interleaves its elements along axis 0");
   EXPECT_EQ(message_of<OptionError>([&] { compiled(negation(), {.symbol_sizes = {{"n", 2}}}); }),
             "the inputs have no symbolic size 'n'; they have none");
 }
