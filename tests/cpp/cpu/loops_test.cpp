@@ -6,6 +6,8 @@
 #include "cpu/case.h"
 #include "ref/evaluate.h"
 #include "support/tensors.h"
+#include "targets/cpu/cpu_target.h"
+#include "targets/cpu/simd/routines.h"
 
 namespace ingot::testing {
 namespace {
@@ -172,6 +174,25 @@ TEST(CpuLoops, NanWinsInReductions) {
     c.inputs[0].data_as<float>()[position * 46] = std::numeric_limits<float>::quiet_NaN();
     EXPECT_TRUE(c.agrees({c.b.reduce(Combine::max, x, {0}), c.b.reduce(Combine::max, x, {1}),
                           c.b.reduce(Combine::min, x, {1})}));
+  }
+}
+
+TEST(CpuLoops, ExtremesAreFoundAtEveryPlaceOfEveryLength) {
+  for (const cpu::Routines* routines : cpu::usable_routines()) {
+    for (std::int64_t length = 1; length <= 100; ++length) {
+      for (std::int64_t place = 0; place < length; ++place) {
+        const auto extreme_with = [&](Combine combine, double odd_one) {
+          std::vector<float> values(length, 1);
+          values[place] = static_cast<float>(odd_one);
+          return routines->reduce(combine, values.data(), length);
+        };
+        ASSERT_TRUE(extreme_with(Combine::max, infinity) == infinity &&
+                    extreme_with(Combine::min, -infinity) == -infinity &&
+                    std::isnan(extreme_with(Combine::max, -not_a_number)) &&
+                    std::isnan(extreme_with(Combine::min, not_a_number)))
+            << routines->name << ": place " << place << " of " << length;
+      }
+    }
   }
 }
 

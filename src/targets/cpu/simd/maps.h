@@ -169,12 +169,36 @@ INGOT_INLINE float fold(const float* x, std::int64_t count, float identity, F co
   return total;
 }
 
+/// `better` need not mind NaN, which makes it a single instruction.
+template <class F>
+INGOT_INLINE float extreme(const float* x, std::int64_t count, F better) {
+  constexpr int infinite_bits = 0x7f800000;
+  if (count < lanes) {
+    float best = x[0];
+    for (std::int64_t i = 1; i < count; ++i)
+      best = x[i] == x[i] ? better(x[i], best) : x[i];  // NOLINT(misc-redundant-expression)
+    return best;
+  }
+  Floats even = load(x);
+  Floats odd = load(x + count - lanes);
+  const auto larger_bits = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints top = larger_bits(bits(magnitude(even)), bits(magnitude(odd)));
+  for (std::int64_t i = lanes; i + lanes < count; i += 2 * lanes) {
+    const Floats a = load(x + i);
+    const Floats b = load(x + (i + 2 * lanes < count ? i + lanes : i));
+    even = better(a, even);
+    odd = better(b, odd);
+    top = larger_bits(top, larger_bits(bits(magnitude(a)), bits(magnitude(b))));
+  }
+  return any(top > infinite_bits) ? __builtin_nanf("") : fold_lanes(better(even, odd), better);
+}
+
 float reduce(Combine combine, const float* x, std::int64_t count) {
   switch (combine) {
     case Combine::sum: return fold(x, count, 0, [](auto a, auto b) { return a + b; });
     case Combine::product: return fold(x, count, 1, [](auto a, auto b) { return a * b; });
-    case Combine::min: return fold(x, count, infinity, [](auto a, auto b) { return smaller(a, b); });
-    default: return fold(x, count, -infinity, [](auto a, auto b) { return larger(a, b); });
+    case Combine::min: return extreme(x, count, [](auto a, auto b) { return a < b ? a : b; });
+    default: return extreme(x, count, [](auto a, auto b) { return a > b ? a : b; });
   }
 }
 

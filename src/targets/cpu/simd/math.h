@@ -2,6 +2,10 @@
 
 #include "targets/cpu/simd/vector.h"
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 // Each polynomial is a minimax fit, in relative error, to the function and range that its comment gives.
 namespace ingot::cpu {
 namespace {
@@ -18,7 +22,9 @@ INGOT_INLINE Floats polynomial(Floats x, float highest, auto... rest) {
   return sum;
 }
 
-INGOT_INLINE Floats power_of_two(Ints n) { return reinterpret<Floats>((reinterpret<Bits>(n) + 127) << 23); }
+[[maybe_unused]] INGOT_INLINE Floats power_of_two(Ints n) {
+  return reinterpret<Floats>((reinterpret<Bits>(n) + 127) << 23);
+}
 
 /// (exp(r) - 1) / r for |r| <= ln(2) / 2.
 INGOT_INLINE Floats exp_slope(Floats r) {
@@ -29,6 +35,7 @@ INGOT_INLINE Floats exp_slope(Floats r) {
 struct Scaled {
   Floats fraction;
   Ints exponent;
+  Floats real_exponent;
 };
 
 INGOT_INLINE Scaled scaled_exp(Floats x) {
@@ -38,24 +45,44 @@ INGOT_INLINE Scaled scaled_exp(Floats x) {
   const Floats n = shifted - rounder;
   const Floats r = x - n * ln2_high - n * ln2_low;
   return {exp_slope(r) * r + 1.0F,
-          reinterpret<Ints>(reinterpret<Bits>(shifted) - reinterpret<Bits>(splat(rounder)))};
+          reinterpret<Ints>(reinterpret<Bits>(shifted) - reinterpret<Bits>(splat(rounder))), n};
 }
 
+// Masked scores vanish without arithmetic that underflows, which is very slow on some processors.
+constexpr float exp_is_zero_below = -104.0F;
+constexpr float exp_is_subnormal_below = -87.3F;
+constexpr float exp_is_infinite_above = 89.0F;
+
+#ifdef __AVX512F__
+INGOT_INLINE Floats exp_from(float lowest, Floats x) {
+  const Scaled scaled = scaled_exp(x);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(lowest), _CMP_NLT_UQ), scaled.fraction,
+                                scaled.real_exponent);
+}
+#endif
+
 INGOT_INLINE Floats exp(Floats x) {
-  // Masked scores land here, and arithmetic that underflows is very slow on some processors.
-  const Ints vanishes = x < -104.0F;
+#ifdef __AVX512F__
+  // The minimum is its second operand if that is NaN.
+  return exp_from(exp_is_zero_below, _mm512_maskz_min_ps(0xffff, splat(exp_is_infinite_above), x));
+#else
+  const Ints vanishes = x < exp_is_zero_below;
   x = vanishes ? Floats{} : x;
-  const auto [fraction, exponent] = scaled_exp(x > 89.0F ? splat(89.0F) : x);
+  const Scaled scaled = scaled_exp(x > exp_is_infinite_above ? splat(exp_is_infinite_above) : x);
   // Two factors reach the subnormal numbers and infinity, which one cannot.
-  const Ints half = exponent >> 1;
-  return vanishes ? Floats{} : fraction * power_of_two(half) * power_of_two(exponent - half);
+  const Ints half = scaled.exponent >> 1;
+  return vanishes ? Floats{} : scaled.fraction * power_of_two(half) * power_of_two(scaled.exponent - half);
+#endif
 }
 
 /// For x <= 0. A subnormal result becomes zero.
 INGOT_INLINE Floats exp_of_negative(Floats x) {
-  const Ints vanishes = x < -87.3F;
-  const auto [fraction, exponent] = scaled_exp(x);
-  return vanishes ? Floats{} : fraction * power_of_two(exponent);
+#ifdef __AVX512F__
+  return exp_from(exp_is_subnormal_below, x);
+#else
+  const Scaled scaled = scaled_exp(x);
+  return x < exp_is_subnormal_below ? Floats{} : scaled.fraction * power_of_two(scaled.exponent);
+#endif
 }
 
 INGOT_INLINE Floats log(Floats x) {

@@ -137,6 +137,7 @@ struct Routines {
   /// From bytes to float32: (in[0] - zero) * scale.
   Map dequantize;
   void (*requantize)(const RequantizeCall& call);
+  /// Both take at least one element.
   float (*reduce)(Combine combine, const float* x, std::int64_t count);
   std::int64_t (*reduce_longs)(Combine combine, const std::int64_t* x, std::int64_t count);
   /// Replaces x with exp(x - largest) and returns the sum. `count` is a multiple of the lanes.
