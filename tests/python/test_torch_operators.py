@@ -219,6 +219,22 @@ def sized_by_data(x, y, n):
     }
 
 
+def corners(x, y, n):
+    written = x * 2
+    written.diagonal(-1, 2, 1).add_(1)
+    edges = torch.tensor([0.0, 1.0, -2.5, math.inf, -math.inf, math.nan], device=x.device)
+    large, small = torch.full((), 1e5, device=x.device), (x * 1e-3).half()
+    return {
+        "diagonals": (written, x.diagonal_scatter(x[:, 0, :4], 1, 1, 2)),
+        "cropping pads": [F.pad(x, (-4, 5), mode) for mode in ("reflect", "replicate")],
+        "all cropped": F.pad(x, (-6, 7), "replicate"),
+        "floor of infinities": edges // edges[:, None],
+        "a scalar beyond float16": (small * large, x.half() / large * 1e3),
+        "beyond int64": n * 2**63,
+        "an infinity in one window": F.adaptive_avg_pool2d(x.where(n != 0, math.inf), (3, 4)),
+    }
+
+
 def operands(device, batch=3):
     x, y, n = torch.randn(batch, 4, 6), torch.randn(6), torch.randint(-9, 9, (batch, 4, 6))
     return x.to(device), y.to(device), n.to(device)
@@ -234,7 +250,7 @@ def assert_agree(actual, expected):
     assert not failures, "\n".join(failures)
 
 
-FAMILIES = (pointwise, movement, indexing, reductions, layers, images, triangles, sized_by_data)
+FAMILIES = (pointwise, movement, indexing, reductions, layers, images, triangles, sized_by_data, corners)
 
 
 @on_devices
@@ -245,9 +261,38 @@ def test_agrees_with_eager(family, target):
 
 
 @on_devices
-@pytest.mark.parametrize("family", [movement, indexing, reductions, layers, images])
+@pytest.mark.parametrize("family", [movement, indexing, reductions, layers, images, corners])
 def test_agrees_with_symbolic_sizes(family, target):
     function = compiled(family, dynamic=True)
     for batch in (3, 5, 5):
         arguments = operands(target, batch)
         assert_agree(function(*arguments), family(*arguments))
+
+
+def test_settings_keep_the_precision_of_float64():
+    def function(x):
+        return F.hardsigmoid(x), F.scaled_dot_product_attention(x, x, x, scale=0.1)
+
+    x = torch.randn(3, 4, dtype=torch.float64)
+    torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-13, atol=1e-13)
+
+
+def test_forms_that_only_pytorch_gets_right_stay_there():
+    def function(x, negated):
+        rows = (x * 2)[1:]
+        return {
+            "offsets": (
+                torch.as_strided_copy(rows, (2,), (1,), 30),
+                rows.as_strided_scatter(x[0, 0, :2], (2,), (1,), 30),
+            ),
+            "negated": negated + 1,
+            "fractions": torch.arange(-2.5, 4, 1.5, dtype=torch.int64),
+            "no keys": F.scaled_dot_product_attention(x, x[:, :0], x[:, :0]),
+            "rounded scales": [
+                F.interpolate(x[None], None, scale, mode)
+                for scale, mode in ((1.1, "nearest"), (2.1, "nearest"), ((1.1, 2.0), "bilinear"))
+            ],
+        }
+
+    arguments = torch.randn(3, 4, 6), torch.randn(4, dtype=torch.complex64).conj().imag
+    assert_agree(compiled(function, fallback=True)(*arguments), function(*arguments))

@@ -192,7 +192,8 @@ class Graph:
         key = (repr(numbers), dtype)
         if key not in self._constants:
             is_real = isinstance(numbers, float) or dtype.is_floating_point
-            wide = torch.tensor(numbers, dtype=torch.float64 if is_real else torch.int64, device="cpu")
+            whole = torch.uint64 if isinstance(numbers, int) and numbers >= 2**63 else torch.int64
+            wide = torch.tensor(numbers, dtype=torch.float64 if is_real else whole, device="cpu")
             self._constants[key] = self.weight(wide.to(dtype))
         return self._constants[key]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ingot.torch._graph import Size, Value
+from ingot.torch._graph import Size, Value, static
 from ingot.torch._layers import for_each_axis
 from ingot.torch._pointwise import widened
 from ingot.torch._table import Call, converts, require, require_static
@@ -55,13 +55,14 @@ def _adaptive_average_pool(c: Call, x: Value, outputs: list[Size]) -> Value:
     window = [a // b for a, b in pairs if isinstance(a, int) and isinstance(b, int) and b and a % b == 0]
     if len(window) == count:
         return _average_pool(count, c, x, window, window, [0], False, True, None)
-    # Uneven windows overlap, so each axis is multiplied by a matrix of their weights.
+    # Uneven windows are gathered. A product with a matrix of their weights would spread one infinity to all.
     y = x.to(widened(x.dtype))
     for size, wanted in reversed(pairs):
-        place, number = c.g.positions(size).unsqueeze(1), c.g.positions(wanted)
+        number = c.g.positions(wanted).unsqueeze(1)
         first, end = number * size / wanted, ((number + 1) * size + wanted - 1) / wanted
-        is_inside = first.compare("LessOrEqual", place).op("And", place.compare("Less", end))
-        y = y.op("MatMul", is_inside.to(y.dtype) / (end - first).to(y.dtype))
+        place = first + c.g.positions(c.g.tensor(size) / c.g.tensor(wanted).op("Max", 1) + 2)
+        windows = place.compare("Less", end).where(y.op("Gather", place.op("Min", end - 1), axis=-1), 0)
+        y = (windows / (end - first).to(y.dtype)).op("ReduceSum", c.g.sizes([-1]), keepdims=0)
         y = y.transpose([*range(x.rank - count), x.rank - 1, *range(x.rank - count, x.rank - 1)])
     return y
 
@@ -84,8 +85,16 @@ def _resize(x: Value, sizes: list[Size] | None, scales: list[float] | None, **at
     return x.op("Resize", None, g.constant(scales, torch.float64), axes=axes, **attributes)
 
 
-def _nearest(exact: bool, c: Call, x: Value, sizes: list[Size] | None, scales: list[float] | None) -> Value:
+def _require_no_shortcut(c: Call, x: Value, scales: list[float] | None, *factors: int) -> None:
+    """Some of PyTorch's kernels ignore a scale if a size grows by exactly one of these factors."""
     require_static(scales)
+    for size, wanted, scale in zip(x.shape[2:], c.result.shape[2:], scales or (), strict=False):
+        is_rounded = size and any(static(wanted) == size * factor and scale != factor for factor in factors)
+        require(not is_rounded, "with a scale_factor that its size rounds to a whole one")
+
+
+def _nearest(exact: bool, c: Call, x: Value, sizes: list[Size] | None, scales: list[float] | None) -> Value:
+    _require_no_shortcut(c, x, scales, 1, 2)
     outputs: list[Any] = sizes or [
         (c.g.tensor(x.size(2 + i), torch.float64) * scale).to(torch.int64)
         for i, scale in enumerate(scales or ())
@@ -117,6 +126,7 @@ def _blend(
     c: Call, x: Value, sizes: list[Size] | None, aligns: bool, scales: list[float] | None, **attributes: Any
 ) -> Value:
     require(x.dtype.is_floating_point, "of integers")
+    _require_no_shortcut(c, x, None if aligns else scales, 1)
     mapping = "align_corners" if aligns else "half_pixel"
     require(not (aligns and attributes.get("antialias")), "with align_corners")
     return _resize(x, sizes, scales, coordinate_transformation_mode=mapping, **attributes)

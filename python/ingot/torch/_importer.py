@@ -71,6 +71,7 @@ def _require_plain(example: Any) -> None:
     if isinstance(example, torch.Tensor):
         require(example.dtype in TYPE_CODES, f"on {example.dtype}")
         require(example.layout == torch.strided, f"on {example.layout}")
+        require(not example.is_neg(), "on a lazily negated tensor")
         require(example.device.type in ("cpu", "cuda"), f"on the device {example.device.type}")
 
 

@@ -88,6 +88,7 @@ def _attention(
     require(dropout == 0, "with dropout")
     require_static(is_causal)
     operands = [query, key, value]
+    require(all(0 not in x.shape for x in operands), "of empty tensors")
     rank = c.result.dim()
     traced = [str(size) for size in c.result.shape[:-2]]
 
@@ -115,8 +116,9 @@ def _attention(
     else:
         require(key.rank == value.rank == 4 and leading(key) == leading(value), "with unlike keys and values")
     attributes: dict[str, Any] = {"is_causal": is_causal}
-    if isinstance(scale, Value):
-        operands[0], scale = operands[0] * scale.to(query.dtype), 1
+    # An attribute is fixed, and has only 32 bits.
+    if isinstance(scale, Value) or (scale is not None and query.dtype == torch.float64):
+        operands[0], scale = operands[0] * c.g.tensor(scale, query.dtype), 1
     if scale is not None:
         attributes["scale"] = float(scale)
     y = c.g.op("Attention", *operands, mask, **attributes)

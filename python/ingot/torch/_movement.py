@@ -145,15 +145,30 @@ def _unfold(c: Call, x: Value, axis: int, size: int, step: int) -> Value:
     return windows.transpose([*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1])
 
 
-@converts("diagonal")
-def _diagonal(c: Call, x: Value, offset: int, rows: int, columns: int) -> Value:
+def _flat_diagonal(x: Value, offset: int, rows: int, columns: int) -> tuple[Value, Value, list[int]]:
+    """`x` with its matrices flattened into a last axis, the diagonal's places there, and the axes' order."""
+    require_static(offset)
     rows, columns = rows % x.rank, columns % x.rank
     others = [axis for axis in range(x.rank) if axis not in (rows, columns)]
     height, width = x.size(rows), x.size(columns)
-    flat = x.transpose([*others, rows, columns]).reshape([*map(x.size, others), height * width])
-    length = c.g.tensor(height + min(offset, 0)).op("Min", width - max(offset, 0)).op("Max", 0)
+    order = [*others, rows, columns]
+    flat = x.transpose(order).reshape([*map(x.size, others), height * width])
+    length = x.graph.tensor(height + min(offset, 0)).op("Min", width - max(offset, 0)).op("Max", 0)
     first = offset if offset >= 0 else -offset * width
-    return flat.op("Gather", c.g.positions(length) * (width + 1) + first, axis=-1)
+    return flat, x.graph.positions(length) * (width + 1) + first, order
+
+
+@converts("diagonal")
+def _diagonal(c: Call, x: Value, *settings: int) -> Value:
+    flat, places, _ = _flat_diagonal(x, *settings)
+    return flat.op("Gather", places, axis=-1)
+
+
+@converts("diagonal_scatter")
+def _diagonal_scatter(c: Call, x: Value, source: Value, *settings: int) -> Value:
+    flat, places, order = _flat_diagonal(x, *settings)
+    written = flat.op("ScatterElements", places.op("Expand", source.sizes()), source.to(x.dtype), axis=-1)
+    return written.reshape([x.size(axis) for axis in order]).transpose(inverse(order))
 
 
 def _layout(example: torch.Tensor) -> list[str]:
@@ -180,7 +195,11 @@ def _as_strided(c: Call, x: Value, sizes: list[Size], strides: list[Size], offse
 def _pad(mode: str, c: Call, x: Value, amounts: list[Size], fill: Operand = 0) -> Value:
     axes = [-1 - axis for axis in range(len(amounts) // 2)]
     pads = c.g.sizes([*amounts[::2], *amounts[1::2]])
-    return x.op("Pad", pads, c.g.tensor(fill, x.dtype), c.g.sizes(axes), mode=mode)
+    settings = c.g.tensor(fill, x.dtype), c.g.sizes(axes)
+    if mode == "constant" or all(isinstance(amount, int) and amount >= 0 for amount in amounts):
+        return x.op("Pad", pads, *settings, mode=mode)
+    # ONNX crops first, but PyTorch may reflect or repeat what it crops.
+    return x.op("Pad", pads.op("Max", 0), *settings, mode=mode).op("Pad", pads.op("Min", 0), *settings)
 
 
 converts("constant_pad_nd")(partial(_pad, "constant"))
@@ -220,6 +239,8 @@ def _scalar(c: Call, number: Operand, *_: Any) -> Value:
 def _arange(c: Call, start: Operand, end: Operand, step: Operand, *_: Any) -> Value:
     bounds = (start, end, step)
     is_real = any(x.dtype.is_floating_point if isinstance(x, Value) else isinstance(x, float) for x in bounds)
+    is_whole = not is_real or all(not isinstance(x, Value) and x == int(x) for x in bounds)
+    require(is_whole or c.dtype.is_floating_point, "of integers between fractions")
     return c.g.op("Range", *(c.g.tensor(x, torch.float64 if is_real else torch.int64) for x in bounds))
 
 

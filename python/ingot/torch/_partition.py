@@ -18,7 +18,10 @@ ASSERTIONS = {
     "aten._assert_async.msg",
     "aten._linalg_check_errors",
 }
-_READS_STRIDES = {"aten.as_strided", "aten.sym_stride.int", "aten.sym_storage_offset"}
+_READS_STRIDES = {
+    "aten.as_strided", "aten.as_strided_copy", "prims.as_strided_scatter", "aten.sym_stride.int",
+    "aten.sym_storage_offset",
+}  # fmt: skip
 
 
 def _is_number(node: fx.Node) -> bool:

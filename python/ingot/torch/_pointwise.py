@@ -26,11 +26,12 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def _promoted(c: Call, *operands: Operand) -> list[Value]:
-    """The operands in the result's type, or in float32 if float16 cannot hold a number among them."""
+    """The operands in the result's type, or in float32 if float16 may not hold a scalar among them."""
 
     def fits(operand: Operand) -> bool:
         if isinstance(operand, Value):
-            return isinstance(operand.example, torch.Tensor)
+            is_narrow = operand.dtype in (torch.float16, torch.bool)
+            return isinstance(operand.example, torch.Tensor) and (operand.rank > 0 or is_narrow)
         limits = torch.finfo(torch.float16)
         return abs(operand) in (0, math.inf) or limits.tiny <= abs(operand) <= limits.max
 
@@ -150,6 +151,10 @@ def _not_equal(c: Call, x: Operand, y: Operand) -> Value:
     return _comparison("Equal", c, x, y).op("Not")
 
 
+def _signs_differ(x: Value, y: Value) -> Value:
+    return (x.op("Sign") * y.op("Sign")).compare("Less", 0)
+
+
 @converts("mod", library="python")
 @converts(*_overloads("remainder"))
 def _remainder(c: Call, x: Operand, y: Operand) -> Value:
@@ -157,8 +162,7 @@ def _remainder(c: Call, x: Operand, y: Operand) -> Value:
     if not left.dtype.is_floating_point:
         return left % right
     rest = left.op("Mod", right, fmod=1)
-    signs_differ = (rest.op("Sign") * right.op("Sign")).compare("Less", 0)
-    return signs_differ.where(rest + right, rest)
+    return _signs_differ(rest, right).where(rest + right, rest)
 
 
 @converts("floordiv", library="python")
@@ -170,8 +174,10 @@ def _divide(c: Call, x: Operand, y: Operand, mode: str | None = "floor") -> Valu
     if mode != "floor":
         return truncate(left / right) if mode else left / right
     # Flooring the rounded quotient would be wrong for 1 // 0.1.
-    quotient = ((left - _remainder(c, x, y)) / right).op("Round")
-    return quotient.op("IsNaN", dtype=torch.bool).where((left / right).op("Floor"), quotient)
+    left, right = left.to(widened(left.dtype)), right.to(widened(right.dtype))
+    rest = left.op("Mod", right, fmod=1)
+    quotient = ((left - rest) / right).op("Round") - _signs_differ(rest, right).to(left.dtype)
+    return right.compare("Equal", 0).where(left / right, quotient)
 
 
 @converts("bitwise_not")
@@ -222,6 +228,8 @@ def _gelu(c: Call, x: Value, approximate: str) -> Value:
 
 @converts("hardsigmoid")
 def _hard_sigmoid(c: Call, x: Value) -> Value:
+    if x.dtype == torch.float64:  # An attribute has only 32 bits.
+        return (x + 3).op("Clip", 0, 6) / 6
     return x.op("HardSigmoid", alpha=1 / 6, beta=0.5)
 
 

@@ -20,7 +20,7 @@ _DECOMPOSED = (
     "_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm",
     "_batch_norm_no_update", "_weight_norm_interface", "adaptive_max_pool2d", "addmv", "bucketize", "dot",
     "_euclidean_dist", "linalg_vector_norm", "logical_xor", "masked_scatter", "mv", "squeeze", "std",
-    "std_mean", "isinf", "arange", "as_strided_scatter", "diagonal_scatter",
+    "std_mean", "isinf", "arange", "as_strided_scatter",
 )  # fmt: skip
 
 
