@@ -131,6 +131,39 @@ def test_modules_that_share_code_keep_their_own_weights(target, compilations):
     assert sum(program in compilations for program in ingot.torch.programs()) < 2
 
 
+@on_devices
+@pytest.mark.parametrize("compiles_step", [False, True])
+def test_training_shows_though_it_changes_no_versions(target, compiles_step, compilations):
+    """Neither a fused optimizer nor batch normalization counts its writes."""
+    model, x = Network().to(target), image(target)
+    function, optimizer = compiled(model), torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    step = torch.compile(optimizer.step, backend="aot_eager", disable=not compiles_step)
+    for _ in range(7):
+        with torch.no_grad():
+            assert_close(function(x), model(x))
+        model.train()(x + 1)[1].sum().backward()
+        step()
+        model.eval()
+    assert len(compilations) == 4
+
+
+@torch.inference_mode()
+def test_a_compiled_write_to_a_buffer_made_in_inference_mode_shows():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(4))
+
+        def forward(self, x):
+            self.calls += 1
+            torch._dynamo.graph_break()
+            return x + self.calls
+
+    function, x = compiled(Counting(), fullgraph=False), torch.randn(4)
+    for calls in (1, 2, 3):
+        assert_close(function(x), x + calls)
+
+
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_inductors_freezing_may_be_on(has_gradients):
     """Scripts for torch_migraphx have it on, and a graph then owns its weights."""
@@ -164,6 +197,36 @@ def test_dropout_with_gradients_is_left_to_pytorch():
     y = compiled(model, fallback=True)(x)
     y.sum().backward()
     assert_close(model[0].bias.grad, (y[0] != 0) * 2.0)
+
+
+def test_second_derivatives():
+    x = torch.randn(4, requires_grad=True)
+    cube = compiled(lambda x, square: x * square)(x, x * x)
+    (slope,) = torch.autograd.grad(cube.sum(), x, create_graph=True)
+    assert_close(slope, 3 * x**2)
+    assert_close(torch.autograd.grad((slope * x).sum(), x)[0], 9 * x**2)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_written_input_with_a_gradient_shares_memory_with_the_output(is_whole):
+    def function(x, scale):
+        return x.mul_(scale) if is_whole else x.mul_(scale)[:2]
+
+    x, scale = torch.ones(4), torch.randn(4, requires_grad=True)
+    compiled(function, fallback=not is_whole)(x, scale)[:2].mul_(3)
+    x.sum().backward()
+    assert_close((x, scale.grad), (scale * torch.tensor([3, 3, 1, 1]), torch.tensor([3.0, 3, 1, 1])))
+
+
+def test_a_parameter_may_be_written_without_a_gradient():
+    def function(x, weight):
+        with torch.no_grad():
+            weight.clamp_(max=1)
+        return x * weight**2
+
+    x, weight = torch.randn(2), nn.Parameter(torch.tensor([0.5, 2.0]))
+    compiled(function)(x, weight).sum().backward()
+    assert_close((weight, weight.grad), (torch.tensor([0.5, 1]), x * torch.tensor([1, 2])))
 
 
 def test_a_module_made_in_inference_mode():

@@ -16,7 +16,7 @@ from ingot.torch import _samples
 from ingot.torch._gradients import Differentiable, requires_grad
 from ingot.torch._importer import example_of, has_fixed_shape, results_of
 from ingot.torch._options import Settings, logger, read_options
-from ingot.torch._part import Part
+from ingot.torch._part import Part, mark_changed
 from ingot.torch._partition import find_lacking, partition
 from ingot.torch._tracing import decompositions, while_tracing
 
@@ -97,6 +97,17 @@ class _Forward:
         )
 
 
+def _announcing(function: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
+    """For a function that writes to arguments that have no version, and may be another graph's weights."""
+
+    def call(*arguments: Any) -> Any:
+        results = function(*arguments)
+        mark_changed(arguments[number] for number in written)
+        return results
+
+    return call
+
+
 def backend(
     module: fx.GraphModule,
     example_inputs: list[Any],
@@ -115,17 +126,23 @@ def backend(
     has_subclasses = any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, example_inputs))
     if not (owns_tensors or has_subclasses or forward.needs_wrapper(len(example_inputs))):
         compiled = forward.function
+    is_aligned = not owns_tensors and len(forward.facts.input_info) == len(example_inputs)
+    if is_aligned and (uncounted := [i for i in forward.mutated if example_inputs[i].is_inference()]):
+        compiled = _announcing(compiled, uncounted)
     if not isinstance(settings.calibration, int | None):
         compiled = _samples.calibrating(module, compiled, forward.parts, settings.calibration)
 
     outputs = [x.meta.get("example_value") if isinstance(x, fx.Node) else x for x in results_of(module)]
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    is_aligned = not owns_tensors and len(forward.facts.input_info) == len(inputs)
     written = inputs if forward.mutated and not is_aligned else [inputs[i] for i in forward.mutated]
     if not any(map(requires_grad, (*outputs, *written))):
         return compiled
     changes_mode = forward.facts.grad_enabled_mutation is not None or not torch.is_grad_enabled()
-    if forward.is_random or changes_mode or (forward.mutated and not is_aligned):
+    # A write that has a gradient is made to a copy, so a view of it would miss the argument.
+    bases = {id(x if x._base is None else x._base) for x in written if requires_grad(x)}
+    views = [y for y in outputs if isinstance(y, torch.Tensor) and all(y is not x for x in written)]
+    shows_copy = any(id(y._base) in bases for y in views)
+    if forward.is_random or changes_mode or shows_copy or (forward.mutated and not is_aligned):
         _report(["a graph with gradients that cannot be recomputed, such as one with dropout,"], settings)
         eager: Callable[..., Any] = module.forward
         return eager
