@@ -287,6 +287,7 @@ def test_forms_that_only_pytorch_gets_right_stay_there():
             ),
             "negated": negated + 1,
             "fractions": torch.arange(-2.5, 4, 1.5, dtype=torch.int64),
+            "whole steps": [torch.linspace(*ends, 50, dtype=torch.int64) for ends in ((0, -7), (0.5, 9.7))],
             "no keys": F.scaled_dot_product_attention(x, x[:, :0], x[:, :0]),
             "rounded scales": [
                 F.interpolate(x[None], None, scale, mode)

@@ -24,10 +24,18 @@ _DECOMPOSED = (
 )  # fmt: skip
 
 
+def _unless_integral(rule: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """For a rule that rounds to integers at another step than the eager kernel does."""
+    dtype = keywords.get("dtype")
+    return rule(*arguments, **keywords) if dtype is None or dtype.is_floating_point else NotImplemented
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = _decomp._core_aten_decompositions_post_autograd() | FAST_PATHS
     table |= _decomp.get_decompositions([getattr(aten, name) for name in _DECOMPOSED])
+    for op in _decomp.get_decompositions([aten.linspace, aten.logspace]).keys() & table.keys():
+        table[op] = functools.partial(_unless_integral, table[op])
     return {op: rule for op, rule in table.items() if name_of(op) not in CONVERTERS}
 
 
