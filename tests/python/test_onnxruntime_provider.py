@@ -442,6 +442,6 @@ def test_errors_become_statuses(target):
         session.run(None, {"x": x[:2], "i": np.array([0])})
     assert session.run(None, {"x": x, "i": np.array([2])})[0] == 2
     with pytest.raises(
-        (statuses.InvalidArgument, statuses.Fail), match="needs calibration.*calibration_table"
+        (statuses.InvalidArgument, statuses.Fail), match=r"needs calibration.*calibration_table"
     ):
         session_of(convolutions()[0], {"target": target, "precision": "int8"})
