@@ -19,10 +19,12 @@ from numpy.typing import NDArray
 import ingot
 from metrics import relative_error
 
+Shapes = dict[str, tuple[int, ...]]
+
 ERROR_LIMIT = 1e-5
-IMAGE = {"x": (1, 64, 128, 128)}
-TOKENS = {"x": (512, 768)}
-LOGITS = {"x": (32, 32000)}
+IMAGE: Shapes = {"x": (1, 64, 128, 128)}
+TOKENS: Shapes = {"x": (512, 768)}
+LOGITS: Shapes = {"x": (32, 32000)}
 
 
 def integers(name: str, *values: int) -> str:
@@ -42,7 +44,7 @@ def convolution(groups: int) -> str:
 
 
 # Each case has its nodes, and the shapes of their operands. Those other than x and z are constants.
-CASES: dict[str, tuple[str, dict[str, tuple[int, ...]]]] = {
+CASES: dict[str, tuple[str, Shapes]] = {
     "add": ("y = Add(x, z)", TOKENS | {"z": (512, 768)}),
     "gelu": ("y = Gelu(x)", TOKENS),
     "sin": ("y = Sin(x)", TOKENS),
@@ -78,7 +80,7 @@ def build(name: str) -> tuple[bytes, dict[str, NDArray[Any]]]:
     nodes, shapes = CASES[name]
     random = np.random.default_rng(0)
     arrays = {key: random.standard_normal(shape, np.float32) for key, shape in shapes.items()}
-    inputs = {key: arrays.pop(key) for key in ("x", "z") if key in arrays}
+    inputs = {key: arrays.pop(key) for key in shapes if key in ("x", "z")}
     declared = ", ".join(f"float{list(array.shape)} {key}" for key, array in inputs.items())
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["": 21]> g({declared}) => () {{{nodes}}}'
