@@ -87,7 +87,8 @@ void fold_window(const WindowCall& call) {
 template <int Group = 1>
 WindowRoutine weigh_taps(std::int64_t group) {
   if (group == Group) return fold_window<WeightedSum<Group>>;
-  if constexpr (Group < lanes && Group < 8) return weigh_taps<2 * Group>(group);
+  constexpr int widest_group = lanes == 16 ? 8 : lanes;
+  if constexpr (Group < widest_group) return weigh_taps<2 * Group>(group);
   return nullptr;
 }
 
