@@ -81,6 +81,8 @@ void FourBitGrid::choose_levels(std::int64_t group, std::span<const float> impor
       }
     }
     Strip least = {};
+    // Errors are counted in steps of the widest levels, so that their squares fit a float.
+    Strip units = {};
     for (int attempt = 0; attempt < tries; ++attempt) {
       const float share = 1 - shrinking * static_cast<float>(attempt);
       Strip scales = {};
@@ -96,12 +98,14 @@ void FourBitGrid::choose_levels(std::int64_t group, std::span<const float> impor
         reciprocals[i] = 1 / scales[i];
         zeros[i] = nearest_code(-lows[i] * share, reciprocals[i], 0);
       }
+      if (attempt == 0) units = reciprocals;
       for (std::int64_t row = begin; row < end && tries > 1; ++row) {
         const float* values = row_at(row);
         const float weight = importance[row];
         for (std::int64_t i = 0; i < count; ++i) {
           const float level = (nearest_code(values[i], reciprocals[i], zeros[i]) - zeros[i]) * scales[i];
-          errors[i] += weight * (level - values[i]) * (level - values[i]);
+          const float steps = (level - values[i]) * units[i];
+          errors[i] += weight * steps * steps;
         }
       }
       for (std::int64_t i = 0; i < count; ++i) {
@@ -133,8 +137,10 @@ void FourBitGrid::round_to_nearest() {
       Strip levels = {};
       std::copy_n(values, count, levels.begin());
       round_row(row, first, std::span(levels).first(count));
-      for (std::int64_t i = 0; i < count; ++i)
-        errors_[first + i] += (values[i] - levels[i]) * (values[i] - levels[i]);
+      for (std::int64_t i = 0; i < count; ++i) {
+        const double error = values[i] - levels[i];
+        errors_[first + i] += error * error;
+      }
     }
   });
 }

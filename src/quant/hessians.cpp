@@ -103,6 +103,8 @@ std::optional<Curvature> ErrorFeedback::factor(const Tensor& hessian) const {
   // Few samples leave a Hessian singular, so a share of the mean is added to its diagonal: the customary
   // hundredth, or more if rounding still defeats a pivot.
   const double mean = std::accumulate(diagonal.begin(), diagonal.end(), 0.0) / static_cast<double>(width);
+  // A Hessian of zeros says nothing, so all channels count alike.
+  if (mean == 0) std::ranges::fill(curvature.diagonal, 1.0F);
   for (const double share : {0.01, 0.1, 1.0}) {
     const double damping = mean > 0 ? share * mean : 1;
     const Outputs outputs =

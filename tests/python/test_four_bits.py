@@ -95,6 +95,24 @@ def test_plain_rounding_takes_the_nearest_level(tmp_path):
     assert (abs((codes - zeros) * scales - weights) < 0.51 * scales).all()
 
 
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("gain", [1e-25, 1e25])
+def test_the_size_of_the_weights_changes_neither_levels_nor_report(gain, plain, tmp_path):
+    def rounded(gain):
+        model = network(w0=gain * matrix(0, WIDTH, 70), w1=matrix(1, WIDTH, 70) / gain)
+        result = ingot.quantize(model, "int4", samples(), target="cpu", plain=plain, group_size=64)
+        _, scales, _ = levels_of(exported(result, tmp_path), "up", 64)
+        return scales.mean() / gain, result.report[0].error
+
+    np.testing.assert_allclose(rounded(gain), rounded(1), rtol=0.01)
+
+
+def test_samples_of_zeros_leave_the_error_of_the_weights_in_the_report():
+    result = ingot.quantize(network(), "int4", [{"x": np.zeros((4, WIDTH), np.float32)}], target="cpu")
+    plain = ingot.quantize(network(), "int4", samples(), target="cpu", plain=True)
+    assert 0.8 < result.report[0].error / plain.report[0].error <= 1
+
+
 def test_onnx_runtime_runs_the_exported_file(tmp_path):
     result = ingot.quantize(network(), "int4", samples(), target="cpu", keep_float=["gate"])
     assert [(layer.precision, layer.reason) for layer in result.report] == [
