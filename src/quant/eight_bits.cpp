@@ -45,6 +45,16 @@ std::vector<double> even_importance(const Statistics& statistics) {
   return std::vector<double>(statistics.channels.size(), energy > 0 ? 1 / energy : 0);
 }
 
+/// Whether even the least scale is too coarse for values of this size.
+bool would_vanish(double magnitude) { return magnitude > 0 && magnitude < 128 * least_scale; }
+
+double largest_magnitude(const Statistics& statistics) {
+  double largest = 0;
+  for (const Statistics::Channel& channel : statistics.channels)
+    largest = std::max({largest, channel.high, -channel.low});
+  return largest;
+}
+
 class EightBits final : public Scheme {
  public:
   EightBits(const Model& model, const Links& links, std::vector<Layer> layers, const Job& job)
@@ -92,6 +102,7 @@ class EightBits final : public Scheme {
         continue;
       }
       plan.spared.insert(layer.node);
+      if (fitted_[i].keeps_precision) result.keep_float.push_back(literal_pattern(report.name));
       if (!layer.exemption.empty()) continue;
       report.reason = "max_error needs it";
       // With no layer left in 8 bits, this is what tells `compile` that the model needs no samples.
@@ -107,6 +118,8 @@ class EightBits final : public Scheme {
     QuantizedWeights weights;
     /// For each channel of the input.
     std::vector<double> importance;
+    /// Operands that cannot be scaled are not entrusted to float16 either.
+    bool keeps_precision = false;
   };
 
   bool is_fp8() const { return job_.options.precision == Precision::fp8; }
@@ -148,8 +161,10 @@ class EightBits final : public Scheme {
       return whole.high - whole.low;
     };
     Names rounded = convolved(chosen);
-    for (const auto& [first, second] : added_pairs(chosen))
-      rounded.push_back(span(first) <= span(second) ? first : second);
+    for (const auto& [first, second] : added_pairs(chosen)) {
+      const std::string& smaller = span(first) <= span(second) ? first : second;
+      if (!would_vanish(largest_magnitude(statistics_.at({smaller})))) rounded.push_back(smaller);
+    }
     return {model_.graph, links_, rounded};
   }
 
@@ -187,8 +202,7 @@ class EightBits final : public Scheme {
     const Extents& keys = input_of(layer, 4).shape;
     if (keys.size() < 2 || input_of(layer, 3).shape.size() < 2) return "its queries or keys are not matrices";
     for (int i = 0; i < 3; ++i) {
-      const Statistics::Channel& source = input_of(layer, i).channels[0];
-      const double largest = std::max(source.high, -source.low) * layer.attention->gains[i];
+      const double largest = largest_magnitude(input_of(layer, i)) * layer.attention->gains[i];
       if (largest > widest_spread * std::sqrt(input_of(layer, 3 + i).mean_square(0)))
         return "an operand is too small beside the tensor that it is cut from";
     }
@@ -197,18 +211,30 @@ class EightBits final : public Scheme {
     return score_error(layer) <= largest_score_error ? "" : "its scores are too large for fp8";
   }
 
+  /// Why the layer's operands cannot be given scales, or nothing.
+  std::string objection_to(const Layer& layer, const Fitted& fitted) const {
+    if (!is_quantizable(fitted.plan.real)) return "its operands are not 16- or 32-bit floats";
+    if (input_of(layer).elements == 0) return "its input is empty in every sample";
+    for (const Probe& probe : probes_of(layer)) {
+      if (would_vanish(largest_magnitude(statistics_.at(probe)))) return "its input is too small to quantize";
+    }
+    if (fitted.importance.empty()) return "";
+    const double squares = std::accumulate(fitted.importance.begin(), fitted.importance.end(), 0.0);
+    if (!std::isfinite(squares)) return "its weights are not finite";
+    const double typical = std::sqrt(squares / static_cast<double>(layer.weights.values.elements()));
+    return would_vanish(typical) ? "its weights are too small to quantize" : "";
+  }
+
   /// Finds how much each input channel matters, and exempts a layer whose operands turn out not to suit.
   void weigh(int i) {
     Layer& layer = layers_[i];
     Fitted& fitted = fitted_[i];
     fitted.plan = {.layer = &layer, .real = input_of(layer).dtype};
-    if (!is_quantizable(fitted.plan.real)) layer.exemption = "its operands are not 16- or 32-bit floats";
-    if (input_of(layer).elements == 0) layer.exemption = "its input is empty in every sample";
+    if (layer.kind != Kind::product && !layer.attention)
+      fitted.importance = channel_importance(layer.weights);
+    layer.exemption = objection_to(layer, fitted);
+    fitted.keeps_precision = !layer.exemption.empty();
     if (layer.attention && layer.exemption.empty()) layer.exemption = attention_exemption(layer);
-    if (layer.kind == Kind::product || layer.attention) return;
-    fitted.importance = channel_importance(layer.weights);
-    if (!std::isfinite(std::accumulate(fitted.importance.begin(), fitted.importance.end(), 0.0)))
-      layer.exemption = "its weights are not finite";
   }
 
   /// For all the projections of one value.

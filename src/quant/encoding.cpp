@@ -89,8 +89,7 @@ Candidate shrink(const Distribution& distribution, Encode encode) {
 
 float storable_scale(double wanted, DType real) {
   if (!(wanted > 0)) return 1;
-  // The product of two scales must still be a normal float32.
-  const double least = real == DType::f16 ? 0x1p-24 : 0x1p-60;
+  const double least = real == DType::f16 ? 0x1p-24 : least_scale;
   return static_cast<float>(rounded_to(real, std::max(wanted, least), true));
 }
 

@@ -23,6 +23,9 @@ inline float nearest_fp8(float value) {
   return std::copysign((magnitude + pusher) - pusher, value);
 }
 
+/// The product of two scales must still be a normal float32.
+constexpr double least_scale = 0x1p-60;
+
 /// A positive scale near `wanted` that `real` holds exactly; 1 if nothing is to be encoded.
 float storable_scale(double wanted, DType real);
 

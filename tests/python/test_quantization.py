@@ -132,6 +132,36 @@ def test_weights_round_as_numpy_does(precision, largest, tmp_path):
     np.testing.assert_array_equal(codes.astype(np.float32), expected.astype(np.float32))
 
 
+@pytest.mark.parametrize("precision", ERROR_LIMITS)
+@pytest.mark.parametrize("text", [
+    "g (float[8,8,9,9] x) => (float[8,8,9,9] y) { y = Conv (x, filters) }",
+    "g (float[8,8,9,9] x) => (float[8,8,9,9] y) { y = MatMul (x, columns) }",
+    "g (float[8,8,9,9] x, float[8,8,9,9] z) => (float[8,8,9,9] y) { y = MatMul (x, z) }",
+    "g (float[8,8,9,9] x) => (float[8,8,9,9] y) { a = Conv (x, filters) b = Conv (x, more) y = Add (a, b) }",
+], ids=["convolution", "projection", "product", "sum"])  # fmt: skip
+def test_tiny_operands_do_not_vanish(text, precision):
+    for first, second in [(1e-25, 1), (1e-18, 1), (1, 1e-25), (1, 1e-18), (1e-14, 1e-14)]:
+        weights = {
+            "filters": normal(0, 8, 8, 1, 1),
+            "more": normal(1, 8, 8, 1, 1),
+            "columns": normal(2, 9, 9),
+        }
+        model = parse_model(text, {name: second * values for name, values in weights.items()})
+        inputs = {"x": first * normal(3, 8, 8, 9, 9), "z": second * normal(4, 8, 8, 9, 9)}
+        inputs = {declared.name: inputs[declared.name] for declared in model.graph.input}
+        result = quantize(model, [inputs], precision)
+        assert ("too small" in result.report[0].reason) == (first != second)
+        got = run(result.model, inputs, precision=precision, keep_float=result.keep_float)
+        expected = onnxruntime_outputs(model, inputs)["y"]
+        assert relative_error(got / (first * second), expected / (first * second)) < ERROR_LIMITS[precision]
+
+
+def test_a_layer_too_small_for_eight_bits_is_not_narrowed_to_sixteen(target):
+    model, inputs = projection(1e-20 * matrix(0, 64, 32)), {"x": normal(1, 8, 64)}
+    got = run(model, inputs, target, precision="int8", calibration=[inputs])
+    assert relative_error(1e20 * got, inputs["x"] @ matrix(0, 64, 32)) < 1e-3
+
+
 def test_the_search_clips_a_long_tail():
     x = np.random.default_rng(0).laplace(size=(40000, 16)).astype(np.float32)
     model = parse_model("g (float[n,16] x) => (float[n,n] y) { t = Transpose (x) y = MatMul (t, x) }")
