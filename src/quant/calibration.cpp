@@ -37,7 +37,11 @@ class ProbeModel {
     const std::string zero = editor_.integers({0});
     output(add("Slice", {flat, zero, zero}));
     std::string wide = add("Cast", {probe.value}, {{"to", static_cast<std::int64_t>(DType::f32)}});
-    if (probe.detail == Detail::magnitude) return output(add("ReduceMax", {add("Abs", {wide})}));
+    if (probe.detail == Detail::magnitude) {
+      // An Abs would be fused with what makes the value, and be stored beside it.
+      output(add("ReduceMin", {wide}));
+      return output(add("ReduceMax", {wide}));
+    }
 
     output(add("Shape", {probe.value}));
     Names operands = {wide};
@@ -60,16 +64,33 @@ class ProbeModel {
     for (const ValueInfo& info : original_outputs) {
       if (info.dtype && !info.is_sequence && !info.is_optional) output(add("Shape", {info.name}));
     }
+    reduce_promptly();
     return std::move(model_);
   }
 
  private:
+  /// Moves each added node up to just after what it reads, so that no value is held only to be watched.
+  void reduce_promptly() {
+    std::vector<ModelNode>& nodes = model_.graph.nodes;
+    std::vector<std::vector<ModelNode>> runs(original_nodes_ + 1);
+    std::unordered_map<std::string, std::size_t> run_of;
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      std::size_t run = i < original_nodes_ ? i + 1 : 0;
+      for (const std::string& input : nodes[i].inputs) run = std::max(run, run_of[input]);
+      for (const std::string& output : nodes[i].outputs) run_of[output] = run;
+      runs[run].push_back(std::move(nodes[i]));
+    }
+    nodes.clear();
+    for (std::vector<ModelNode>& run : runs) std::ranges::move(run, std::back_inserter(nodes));
+  }
+
   std::string add(const char* op_type, Names inputs, Attributes attributes = {}) {
     return editor_.add("calibration", op_type, std::move(inputs), std::move(attributes));
   }
   void output(std::string name) { model_.graph.outputs.push_back({.name = std::move(name)}); }
 
   Model model_;
+  std::size_t original_nodes_ = model_.graph.nodes.size();
   Editor editor_;
   std::string positions_;
 };
@@ -85,7 +106,8 @@ struct Readings {
     const auto next = [&] { return std::get<Tensor>((output++)->second).to_host(); };
     dtype = std::get<Tensor>((output++)->second).dtype();
     if (probe.detail == Detail::magnitude) {
-      highs = next().to_doubles();
+      const double low = next().to_doubles()[0];
+      highs = {std::max(-low, next().to_doubles()[0])};
       lows = sums = squares = {0};
       return;
     }
