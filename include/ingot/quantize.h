@@ -56,7 +56,7 @@ struct Quantized {
   /// For int8 and fp8, with QuantizeLinear and DequantizeLinear nodes; for int4, with MatMulNBits.
   Model model;
   std::vector<LayerReport> report;
-  /// What to compile `model` with: the caller's patterns and, in fp16, the nodes that must stay in fp32.
+  /// What to compile `model` with: the caller's patterns, and the nodes that must stay in fp32.
   std::vector<std::string> keep_float;
   /// The error on the samples kept aside, if `max_error` was given.
   std::optional<double> error;

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "model/graph_order.h"
-#include "quant/calibration.h"
+#include "quant/overflows.h"
 #include "quant/qdq.h"
 #include "quant/scheme.h"
 #include "quant/smoothing.h"
@@ -59,8 +59,10 @@ class EightBits final : public Scheme {
  public:
   EightBits(const Model& model, const Links& links, std::vector<Layer> layers, const Job& job)
       : model_(model), links_(links), job_(job), layers_(std::move(layers)), fitted_(layers_.size()) {
-    Calibration calibration = calibrate(model, choose_probes(), job);
+    Calibration calibration =
+        calibrate(model, with_overflow_probes(model.graph, links, choose_probes()), job);
     kept = std::move(calibration.kept);
+    overflows_ = find_overflows(model.graph, links, calibration);
     statistics_ = std::move(calibration.statistics);
     for (const int i : candidates()) weigh(i);
     std::map<std::string, std::vector<int>> projections;
@@ -109,6 +111,7 @@ class EightBits final : public Scheme {
       if (chosen.empty()) result.keep_float.push_back(literal_pattern(report.name));
     }
     result.model = insert_qdq(model_, links_, plan, job_.exposed);
+    keep_wide(overflows_, result);
     return result;
   }
 
@@ -324,6 +327,7 @@ class EightBits final : public Scheme {
   const Model& model_;
   const Links& links_;
   const Job& job_;
+  Overflows overflows_;
   std::vector<Layer> layers_;
   /// In step with `layers_`.
   std::vector<Fitted> fitted_;

@@ -3,8 +3,8 @@
 
 #include "base/check.h"
 #include "model/graph_order.h"
-#include "quant/calibration.h"
 #include "quant/hessians.h"
+#include "quant/overflows.h"
 #include "quant/scheme.h"
 
 namespace ingot::quant {
@@ -17,8 +17,8 @@ constexpr std::int64_t default_hessian_bytes = std::int64_t{4} << 30;
 
 class FourBits final : public Scheme {
  public:
-  FourBits(const Model& model, std::vector<Layer> layers, const Job& job)
-      : model_(model), job_(job), layers_(std::move(layers)) {
+  FourBits(const Model& model, const Links& links, std::vector<Layer> layers, const Job& job)
+      : model_(model), links_(links), job_(job), layers_(std::move(layers)) {
     for (Layer& layer : layers_) {
       if (layer.exemption.empty() && layer.kind != Layer::Kind::projection)
         layer.exemption = "4 bits are for a product with a constant matrix";
@@ -27,7 +27,7 @@ class FourBits final : public Scheme {
       round_with_samples();
       return;
     }
-    if (job.settings.max_error) kept = calibrate(model, {}, job).kept;
+    if (job.settings.next_sample) run_samples();
     for (const int layer : candidates()) round(layer, {}, [](FourBitGrid& grid) { grid.round_to_nearest(); });
   }
 
@@ -58,9 +58,15 @@ class FourBits final : public Scheme {
           result.keep_float.push_back(literal_pattern(report.name));
       }
     }
-    if (replaced.empty()) return result;
+    if (!replaced.empty()) replace_products(result.model, replaced);
+    keep_wide(overflows_, result);
+    return result;
+  }
 
-    ModelGraph& graph = result.model.graph;
+ private:
+  void replace_products(Model& model,
+                        const std::map<const ModelNode*, const FourBitWeights*>& replaced) const {
+    ModelGraph& graph = model.graph;
     Editor editor(graph, model_.opsets.at(""));
     graph.nodes.clear();
     for (const ModelNode& node : model_.graph.nodes) {
@@ -71,12 +77,16 @@ class FourBits final : public Scheme {
         graph.nodes.push_back(node);
       }
     }
-    result.model.opsets.try_emplace("com.microsoft", 1);
+    model.opsets.try_emplace("com.microsoft", 1);
     prune(graph, job_.exposed);
-    return result;
   }
 
- private:
+  void run_samples(const std::function<void(const Inputs&)>& observe = {}) {
+    Calibration calibration = calibrate(model_, with_overflow_probes(model_.graph, links_), job_, observe);
+    kept = std::move(calibration.kept);
+    overflows_ = find_overflows(model_.graph, links_, calibration);
+  }
+
   /// Layers that read one value share its Hessian.
   std::vector<Pass> plan_passes() const {
     const std::int64_t most_bytes = job_.options.memory_limit.value_or(default_hessian_bytes);
@@ -109,7 +119,7 @@ class FourBits final : public Scheme {
           if (!pass.empty()) sums.add(sample);
           if (passes.size() > 1) samples.push_back(copy_to_host(sample));
         };
-        kept = calibrate(model_, {}, job_, observe).kept;
+        run_samples(observe);
       } else {
         for (std::int64_t i = 0; i < std::ssize(samples); ++i) {
           job_.report_progress("calibrating", i);
@@ -171,16 +181,18 @@ class FourBits final : public Scheme {
   }
 
   const Model& model_;
+  const Links& links_;
   const Job& job_;
+  Overflows overflows_;
   std::vector<Layer> layers_;
   std::map<int, FourBitWeights> rounded_;
 };
 
 }  // namespace
 
-std::unique_ptr<Scheme> four_bit_scheme(const Model& model, const Links& /*links*/, std::vector<Layer> layers,
+std::unique_ptr<Scheme> four_bit_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
                                         const Job& job) {
-  return std::make_unique<FourBits>(model, std::move(layers), job);
+  return std::make_unique<FourBits>(model, links, std::move(layers), job);
 }
 
 }  // namespace ingot::quant

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 namespace ingot::quant {
-namespace {
 
 bool only_moves(const ModelNode& node) {
   if (is_any(node, {"Resize", "Upsample"})) {
@@ -14,8 +13,6 @@ bool only_moves(const ModelNode& node) {
   return is_any(node, {"Concat", "Split", "Slice", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten",
                        "Identity"});
 }
-
-}  // namespace
 
 int moved_inputs(const ModelNode& node) {
   return std::min(node.op_type == "Concat" ? std::numeric_limits<int>::max() : 1,

@@ -17,6 +17,8 @@ struct Families {
   Families(const ModelGraph& graph, const Links& links, const Names& rounded);
 };
 
+/// Whether each element of the node's outputs is one of its inputs' elements.
+bool only_moves(const ModelNode& node);
 /// How many of a moving node's first inputs it moves. The others are shapes and axes.
 int moved_inputs(const ModelNode& node);
 

@@ -369,6 +369,61 @@ def test_fp16_keeps_what_overflows_in_fp32():
     assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < 3e-3
 
 
+LARGE_STREAMS = {
+    "transformer": """
+    g (float[64,32] x) => (float[64,32] y) {
+        a = MatMul (x, w)
+        r = Relu (a)
+        b = MatMul (r, large)
+        stream = Add (a, b)
+        turned = Transpose (stream)
+        back = Transpose (turned)
+        c = MatMul (back, small)
+        later = Add (back, c)
+        n = LayerNormalization (later, gain)
+        y = MatMul (n, w)
+    }
+    """,
+    "convolutional": """
+    g (float[2,32,6,6] x) => (float[2,32,3,3] y) {
+        a = Conv (x, large_filters)
+        r = Relu (a)
+        b = Conv (r, filters)
+        stream = Add (r, b)
+        pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (stream)
+        c = Conv (pooled, filters)
+        later = Add (pooled, c)
+        n = InstanceNormalization (later, gain, gain)
+        y = Conv (n, filters)
+    }
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("network", "precision", "limit"),
+    [
+        ("transformer", "fp16", 3e-3),
+        ("transformer", "int8", 0.03),
+        ("transformer", "fp8", 0.08),
+        ("transformer", "int4", 0.2),
+        ("convolutional", "int8", 0.04),
+    ],
+)
+def test_values_past_float16_survive_every_calibrated_precision(network, precision, limit, target, capfd):
+    w, large = matrix(0, 32, 32), 3000 * matrix(1, 32, 32)
+    weights = {"w": w, "large": large, "small": w / 1000, "gain": np.ones(32, np.float32)}
+    weights |= {"filters": w[..., None, None], "large_filters": large[..., None, None]}
+    model = parse_model(LARGE_STREAMS[network], weights)
+    shape = [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim]
+    inputs = {"x": normal(3, *shape, scale=30)}
+    result = quantize(model, [inputs], precision)
+    assert result.report[-1].precision == precision
+    got = run(result.model, inputs, target, precision=precision, keep_float=result.keep_float)
+    assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < limit
+    assert "matches no node" not in capfd.readouterr().err
+
+
 def test_a_float16_model_is_quantized_too(tmp_path):
     weights, x = matrix(0, 32, 32).astype(np.float16), normal(1, 100, 32).astype(np.float16)
     result = quantize(projection(weights, "float16"), [{"x": x}])

@@ -1,0 +1,86 @@
+#include "quant/overflows.h"
+
+#include <algorithm>
+
+#include "base/elements.h"
+#include "base/format.h"
+#include "model/graph_order.h"
+#include "opt/rewrite.h"
+#include "quant/scheme.h"
+#include "quant/sharing.h"
+
+namespace ingot::quant {
+namespace {
+
+/// Other data may reach further than the samples did.
+constexpr double headroom = 2;
+/// Larger values are masks, which the optimiser keeps wide by itself.
+constexpr double least_mask = 1e30;
+
+/// Whether the node may give something other than a tensor.
+bool may_give_container(const ModelNode& node) {
+  return (node.op_type.find("Sequence") != std::string::npos &&
+          !is_any(node, {"SequenceAt", "ConcatFromSequence", "ReverseSequence"})) ||
+         node.op_type.starts_with("Optional") || is_any(node, {"If", "Loop"});
+}
+
+}  // namespace
+
+std::vector<Probe> with_overflow_probes(const ModelGraph& graph, const Links& links,
+                                        std::vector<Probe> probes) {
+  // The fused attention kernel holds its scores in float32.
+  const std::set<const ModelNode*> attention = attention_nodes(graph, links);
+  const auto watch = [&](const std::string& value) {
+    const auto& readers = links.readers(value);
+    const bool is_score = attention.contains(links.producer(value)) &&
+                          std::any_of(readers.begin(), readers.end(),
+                                      [&](const ModelNode* node) { return attention.contains(node); });
+    if (!is_score && (!readers.empty() || links.is_exposed(value)))
+      probes.push_back({.value = value, .detail = Probe::Detail::magnitude});
+  };
+  for (const ValueInfo& input : graph.inputs) {
+    if (!input.is_sequence && !input.is_optional) watch(input.name);
+  }
+  for (const ModelNode& node : graph.nodes) {
+    if (!may_give_container(node) && !only_moves(node) && !is_any(node, {"Constant", "Shape", "Size"}))
+      std::for_each(node.outputs.begin(), node.outputs.end(), watch);
+  }
+  return probes;
+}
+
+Overflows find_overflows(const ModelGraph& graph, const Links& links, const Calibration& calibration) {
+  std::map<std::string, std::string> large;
+  for (const auto& [probe, statistics] : calibration.statistics) {
+    if (probe.detail != Probe::Detail::magnitude || statistics.dtype != DType::f32) continue;
+    const double magnitude = statistics.channels[0].high;
+    if (magnitude * headroom > largest_value(DType::f16) && magnitude < least_mask)
+      large[probe.value] = text("the value '{}' reaches {:.3g}", probe.value, magnitude);
+  }
+  // What is only moved has no probe of its own.
+  for (const ModelNode& node : graph.nodes) {
+    for (int i = 0; only_moves(node) && i < moved_inputs(node); ++i) {
+      const auto moved = large.find(node.inputs[i]);
+      if (moved == large.end()) continue;
+      for (const std::string& output : node.outputs) large.try_emplace(output, moved->second);
+    }
+  }
+  Overflows overflows;
+  for (const auto& [value, reason] : large) {
+    if (const ModelNode* producer = links.producer(value)) overflows.try_emplace(producer, reason);
+    for (const ModelNode* reader : links.readers(value)) overflows.try_emplace(reader, reason);
+  }
+  return overflows;
+}
+
+void keep_wide(const Overflows& overflows, Quantized& result) {
+  std::set<std::string> labels;
+  for (const auto& entry : overflows) labels.insert(label_of(*entry.first));
+  const std::vector<std::string> named = result.keep_float;
+  for (const ModelNode& node : result.model.graph.nodes) {
+    const auto label = std::make_shared<const std::string>(label_of(node));
+    if (labels.erase(*label) > 0 && !opt::matches_any(named, label))
+      result.keep_float.push_back(literal_pattern(*label));
+  }
+}
+
+}  // namespace ingot::quant
