@@ -121,6 +121,8 @@ struct Function {
   std::vector<std::string_view> defaults;
   std::vector<std::string_view> nodes;
   Opsets opsets;
+  /// The nodes that one call expands to, once they have been counted.
+  std::optional<std::int64_t> size;
   bool is_being_inlined = false;
 };
 
@@ -162,6 +164,13 @@ class GraphReader {
     functions_[key] = std::move(function);
   }
 
+  /// Counts without expanding anything, so that a small file cannot take long to refuse.
+  void check_size(std::string_view graph) {
+    if (count_graph(graph, 0) <= most_nodes) return;
+    fail<ModelError>("{} more than {} nodes", functions_.empty() ? "it has" : "its local functions expand to",
+                     most_nodes);
+  }
+
   ModelGraph read_graph(std::string_view message, const Call& call, int depth) {
     ModelGraph graph;
     const auto add_initializer = [&](NamedTensor named) {
@@ -192,13 +201,54 @@ class GraphReader {
   /// Domain, name and overload.
   using Key = std::tuple<std::string, std::string, std::string>;
 
+  std::int64_t count_graph(std::string_view message, int depth) {
+    std::int64_t count = 0;
+    for (wire::Reader reader = wire::open(message);
+         reader.next(1, protozero::pbf_wire_type::length_delimited);)
+      count += count_node(wire::view(reader), depth);
+    return count;
+  }
+
+  std::int64_t count_attribute(std::string_view message, int depth) {
+    std::int64_t count = 0;
+    for (wire::Reader reader = wire::open(message);
+         reader.next(6, protozero::pbf_wire_type::length_delimited);)
+      count += count_graph(wire::view(reader), depth + 1);
+    return count;
+  }
+
+  /// Stops just past the limit. Nesting that is too deep, or circular, is left for reading to refuse.
+  std::int64_t count_node(std::string_view message, int depth) {
+    if (depth > deepest_nesting) return 0;
+    std::int64_t count = 1;
+    Key key;
+    for (wire::Reader reader = wire::open(message); reader.next();) {
+      switch (reader.tag_and_type()) {
+        case bytes(4): std::get<1>(key) = reader.get_string(); break;
+        case bytes(5): count += count_attribute(wire::view(reader), depth); break;
+        case bytes(7): std::get<0>(key) = canonical_domain(reader.get_string()); break;
+        case bytes(8): std::get<2>(key) = reader.get_string(); break;
+        default: reader.skip();
+      }
+    }
+    if (const auto function = functions_.find(key); function != functions_.end())
+      count += count_call(function->second, depth + 1);
+    return std::min(count, most_nodes + 1);
+  }
+
+  std::int64_t count_call(Function& function, int depth) {
+    if (function.size) return *function.size;
+    function.size = 0;
+    std::int64_t count = 0;
+    for (const std::string_view message : function.defaults) count += count_attribute(message, depth);
+    for (const std::string_view message : function.nodes) count += count_node(message, depth);
+    function.size = count;
+    return count;
+  }
+
   void read_node(std::string_view message, const Call& call, int depth, std::vector<ModelNode>& nodes) {
     if (depth > deepest_nesting) {
       fail<ModelError>("subgraphs and function calls nest more than {} deep", deepest_nesting);
-    }
-    if (++nodes_ > most_nodes) {
-      fail<ModelError>("{} more than {} nodes",
-                       call.prefix.empty() ? "it has" : "its local functions expand to", most_nodes);
     }
     ModelNode node;
     std::string overload;
@@ -318,7 +368,6 @@ class GraphReader {
   TensorReader& tensors_;
   std::map<Key, Function> functions_;
   std::int64_t calls_ = 0;
-  std::int64_t nodes_ = 0;
 };
 
 }  // namespace
@@ -342,6 +391,7 @@ Model decode_model(std::string_view message, TensorReader& tensors) {
     fail<UnsupportedError>("its IR version is {}, and Ingot reads 3 to {}", ir_version, newest_ir_version);
   }
   if (model.opsets.empty()) fail<ModelError>("it imports no opset, so it may be truncated");
+  graphs.check_size(*graph);
   model.graph = graphs.read_graph(*graph, Call(), 0);
   return model;
 }

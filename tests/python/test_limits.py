@@ -17,7 +17,7 @@ from command_support import COMMAND, command, folder  # noqa: F401
 from small_models import assert_layer_output, layer, layer_input, parse_model
 
 MOST_BYTES = 1 << 30
-MOST_CPU_SECONDS = 20
+MOST_CPU_SECONDS = 5
 
 
 def checkpoint():
@@ -72,6 +72,16 @@ def doubling_functions(count):
     return parse_model(f"g (float[1] x) => (float[1] y) {{ y = local.F0 (x) }} {calls}")
 
 
+def doubling_branches(count):
+    branch = "b () => (float[1] t) {{ t = local.F{} (a) }}"
+    calls = "".join(
+        f'<domain: "local", opset_import: ["" : 17, "local" : 1]> F{i} (a) => (c) {{ c = If (a) '
+        f"<then_branch = {branch.format(i + 1)}, else_branch = {branch.format(i + 1)}> }}"
+        for i in range(count)
+    )
+    return parse_model(f"g (bool[1] x) => (float[1] y) {{ y = local.F0 (x) }} {calls}")
+
+
 def vast_constant(use):
     return parse_model(f"""g (float[1] x) => (float[?] y)
     <int64[2] sizes = {{1000000, 1000000}}, int64[1] axis = {{0}}> {{
@@ -96,6 +106,7 @@ BAD_FILES = {
     "limit for a model's sparse tensors": with_vast_sparse_weights,
     "nest more than 64 deep": lambda: nested(5000),
     "more than 2000000 nodes": lambda: doubling_functions(40),
+    "functions expand to more than": lambda: doubling_branches(30),
     "cannot allocate": lambda: vast_constant("n = ReduceMin (sums) y = Expand (x, n)"),
 }
 
