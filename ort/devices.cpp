@@ -119,15 +119,26 @@ Gpu* Gpus::find(const OrtMemoryDevice* memory) {
   return nullptr;
 }
 
+std::shared_ptr<Device> Gpus::holder_of(const OrtValue* value) {
+  const OrtMemoryDevice* memory = ep_api->Value_GetMemoryDevice(value);
+  if (is_host(memory)) return nullptr;
+  Gpu* gpu = find(memory);
+  if (gpu == nullptr) {
+    fail<InputError>("a tensor is on device {} of the vendor {:#x}, which is none of Ingot's GPUs",
+                     ep_api->MemoryDevice_GetDeviceId(memory), ep_api->MemoryDevice_GetVendorId(memory));
+  }
+  return gpu->device();
+}
+
 Tensor Gpus::bytes_of(const OrtValue* value) {
-  Gpu* gpu = find(ep_api->Value_GetMemoryDevice(value));
+  const std::shared_ptr<Device> device = holder_of(value);
   return {DType::u8,
           {static_cast<std::int64_t>(get<std::size_t>(api->GetTensorSizeInBytes, value))},
           {},
           const_cast<void*>(get<const void*>(api->GetTensorData, value)),
           std::make_shared<char>(),
-          gpu != nullptr ? Memory::device : Memory::host,
-          gpu != nullptr ? gpu->device() : nullptr};
+          device ? Memory::device : Memory::host,
+          device};
 }
 
 }  // namespace ingot::ort

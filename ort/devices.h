@@ -40,6 +40,8 @@ class Gpus : public OrtDataTransferImpl {
   std::list<Gpu> list;
   /// Null if no GPU has this memory.
   Gpu* find(const OrtMemoryDevice* memory);
+  /// The GPU that holds the value, or null for the host.
+  std::shared_ptr<Device> holder_of(const OrtValue* value);
 
  private:
   Tensor bytes_of(const OrtValue* value);

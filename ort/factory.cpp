@@ -86,17 +86,17 @@ class Factory : public OrtEpFactory {
       if (key.starts_with(option_prefix)) own[key.substr(option_prefix.size())] = value;
     }
     Settings settings = read_settings(own);
-    std::shared_ptr<Device> device;
-    for (Gpu& gpu : gpus_.list) {
+    settings.device_io = false;
+    for (const Gpu& gpu : gpus_.list) {
       if (gpu.hardware.get() != hardware[0]) continue;
       if (settings.options.target != "auto" && settings.options.target != gpu.platform)
         fail<OptionError>("target is '{}', but the device is {}:{}", settings.options.target, gpu.platform,
                           gpu.ordinal);
       settings.options.target = gpu.platform;
       settings.options.device = gpu.ordinal;
-      device = gpu.device();
+      settings.device_io = true;
     }
-    return new Provider(std::move(settings), ContextSettings(session), device);
+    return new Provider(std::move(settings), ContextSettings(session), gpus_);
   }
 
   Gpus gpus_;
@@ -152,8 +152,7 @@ const char* ingot_ort_check_options(const char* const* keys, const char* const* 
     for (std::size_t i = 0; i < count; ++i) entries[keys[i]] = values[i];
     const Settings settings = read_settings(entries);
     const std::shared_ptr<Device> device = open_device(settings.options.target, settings.options.device);
-    const Provider trial({.options = settings.options, .calibration_table = settings.calibration_table},
-                         ContextSettings({}), nullptr);
+    ranges_for(settings);
     answer = settings.device_io && device ? text("{}:{}", device->platform(), device->ordinal()) : "host";
     *memory = answer.c_str();
     return nullptr;

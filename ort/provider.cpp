@@ -65,20 +65,22 @@ void log_counters(const Program& program) {
 
 }  // namespace
 
-Provider::Provider(Settings settings, ContextSettings context, std::shared_ptr<Device> device)
+std::optional<Ranges> ranges_for(const Settings& settings) {
+  if (settings.calibration_table.empty() || !takes_table(settings.options.precision)) return std::nullopt;
+  return read_calibration_table(settings.calibration_table);
+}
+
+Provider::Provider(Settings settings, ContextSettings context, Gpus& gpus)
     : OrtEp{.ort_version_supported = api_version},
       settings_(std::move(settings)),
       context_(std::move(context)),
-      device_(std::move(device)) {
+      gpus_(gpus),
+      ranges_(ranges_for(settings_)) {
   for (const std::string& key : settings_.ignored)
     log_at(LogLevel::warning, "{} means nothing to Ingot, and is ignored", key);
-  const Precision precision = settings_.options.precision;
-  if (!settings_.calibration_table.empty()) {
-    if (takes_table(precision)) {
-      ranges_ = read_calibration_table(settings_.calibration_table);
-    } else {
-      log_at(LogLevel::warning, "the calibration table is ignored, as the precision is {}", precision);
-    }
+  if (!settings_.calibration_table.empty() && !ranges_) {
+    log_at(LogLevel::warning, "the calibration table is ignored, as the precision is {}",
+           settings_.options.precision);
   }
 
   GetName = [](const OrtEp*) noexcept { return provider_name; };
@@ -150,7 +152,7 @@ std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const O
     output_names.push_back(outputs[place_of(name, outer_outputs)]);
   return std::make_unique<Subgraph>(
       std::make_unique<HintedProgram>(program, std::move(inner), settings_.options.device),
-      std::move(input_places), output_names, device_);
+      std::move(input_places), output_names, gpus_, settings_.device_io);
 }
 
 Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {

@@ -6,11 +6,14 @@
 
 namespace ingot::ort {
 
+/// Reads the calibration table, if there is one and the precision takes it.
+std::optional<Ranges> ranges_for(const Settings& settings);
+
 /// The provider of one session.
 class Provider : public OrtEp {
  public:
-  /// `device` holds the tensors that ONNX Runtime passes, or is null for the host.
-  Provider(Settings settings, ContextSettings context, std::shared_ptr<Device> device);
+  /// `gpus` must outlive it.
+  Provider(Settings settings, ContextSettings context, Gpus& gpus);
 
  private:
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
@@ -20,7 +23,7 @@ class Provider : public OrtEp {
 
   Settings settings_;
   ContextSettings context_;
-  std::shared_ptr<Device> device_;
+  Gpus& gpus_;
   std::vector<ValueInfo> model_inputs_;
   std::optional<Ranges> ranges_;
   int compiled_ = 0;

@@ -23,12 +23,12 @@ std::optional<Extents> fixed_shape(const ValueInfo& info) {
 }  // namespace
 
 Subgraph::Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<std::size_t> input_places,
-                   const std::vector<std::string>& output_names, std::shared_ptr<Device> device)
+                   const std::vector<std::string>& output_names, Gpus& gpus, bool has_device_io)
     : OrtNodeComputeInfo{.ort_version_supported = api_version},
       program_(std::move(compiled)),
       input_places_(std::move(input_places)),
-      device_(std::move(device)) {
-  const bool is_where_computed = device_ || program().target() == "cpu" || program().target() == "ref";
+      gpus_(gpus) {
+  const bool is_where_computed = has_device_io || program().target() == "cpu" || program().target() == "ref";
   const std::vector<ValueInfo>& infos = program().outputs();
   for (const std::string& name : output_names) {
     const auto info = std::ranges::find(infos, name, &ValueInfo::name);
@@ -51,17 +51,20 @@ Subgraph::Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<st
   };
 }
 
+Tensor Subgraph::wherever_it_lies(const OrtValue* value) const {
+  return view_of(value, gpus_.holder_of(value));
+}
+
 Tensor Subgraph::buffer_for(OrtKernelContext* context, std::size_t output, const Extents& shape) const {
-  return view_of(get<OrtValue*>(api->KernelContext_GetOutput, context, output, shape.data(), shape.size()),
-                 device_);
+  return wherever_it_lies(
+      get<OrtValue*>(api->KernelContext_GetOutput, context, output, shape.data(), shape.size()));
 }
 
 void Subgraph::run(OrtKernelContext* context) const {
   Inputs inputs;
   for (std::size_t i = 0; i < input_places_.size(); ++i) {
-    inputs.emplace(
-        program().inputs()[i].name,
-        view_of(get<const OrtValue*>(api->KernelContext_GetInput, context, input_places_[i]), device_));
+    inputs.emplace(program().inputs()[i].name, wherever_it_lies(get<const OrtValue*>(
+                                                   api->KernelContext_GetInput, context, input_places_[i])));
   }
   const Program& chosen = program_->for_inputs(inputs);
   const auto is_direct = [&](const Output& output) { return output.direct_shape && &chosen == &program(); };

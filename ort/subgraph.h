@@ -1,6 +1,7 @@
 #pragma once
 
 #include "api.h"
+#include "devices.h"
 #include "hinted_program.h"
 
 namespace ingot::ort {
@@ -9,10 +10,10 @@ namespace ingot::ort {
 class Subgraph : public OrtNodeComputeInfo {
  public:
   /// `input_places` has the place among the node's inputs of each of the program's, and `output_names` the
-  /// program's name for each of the node's outputs. `device` holds the node's tensors, or is null for the
-  /// host.
+  /// program's name for each of the node's outputs. `has_device_io` says that ONNX Runtime means to keep the
+  /// node's tensors on the GPU.
   Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<std::size_t> input_places,
-           const std::vector<std::string>& output_names, std::shared_ptr<Device> device);
+           const std::vector<std::string>& output_names, Gpus& gpus, bool has_device_io);
 
   const Program& program() const { return program_->hinted(); }
 
@@ -25,12 +26,15 @@ class Subgraph : public OrtNodeComputeInfo {
   };
 
   void run(OrtKernelContext* context) const;
+  /// Whatever memory the provider has asked for, ONNX Runtime may pass another: what a node on the CPU made,
+  /// or an output that the caller bound.
+  Tensor wherever_it_lies(const OrtValue* value) const;
   Tensor buffer_for(OrtKernelContext* context, std::size_t output, const Extents& shape) const;
 
   std::unique_ptr<const HintedProgram> program_;
   std::vector<std::size_t> input_places_;
   std::vector<Output> outputs_;
-  std::shared_ptr<Device> device_;
+  Gpus& gpus_;
 };
 
 }  // namespace ingot::ort

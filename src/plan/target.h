@@ -20,8 +20,9 @@ struct Counters {
   /// Kernels and library calls started one by one, and whole recorded graphs started.
   std::atomic<std::int64_t> launches = 0;
   std::atomic<std::int64_t> replays = 0;
-  /// Transfers of inputs from the host to the device.
+  /// Transfers of inputs to the device, and of results to the host.
   std::atomic<std::int64_t> uploads = 0;
+  std::atomic<std::int64_t> downloads = 0;
   /// The most packed scratch that any one stage has needed, and the most bytes alive in it at once.
   std::atomic<std::int64_t> scratch_bytes = 0;
   std::atomic<std::int64_t> live_bytes = 0;

@@ -176,6 +176,7 @@ std::map<std::string, std::int64_t> Program::stats() const {
           {"launches", counters.launches.load()},
           {"replays", counters.replays.load()},
           {"uploads", counters.uploads.load()},
+          {"downloads", counters.downloads.load()},
           {"scratch_bytes", counters.scratch_bytes.load()},
           {"live_bytes", counters.live_bytes.load()}};
 }

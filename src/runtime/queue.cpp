@@ -130,6 +130,7 @@ void Queue::copy(const Tensor& from, const Tensor& to) {
     return ingot::copy(from.to_host(), to);
   }
   if (from.on_host()) ++engine_.counters.uploads;
+  if (to.on_host()) ++engine_.counters.downloads;
   engine_.device->copy(from, to, stream_);
 }
 

@@ -51,7 +51,7 @@ def test_a_growing_cache_patches_one_recording(target):
         if token == 6:
             before = pair.program.stats()
         pair.check(h0=floats(1, 8, seed=token), w=floats(8, 8), cache=floats(past, 8))
-    assert pair.program.stats() == before | {"replays": before["replays"] + 8, "uploads": 14}
+    assert pair.program.stats() == before | {"replays": before["replays"] + 8, "uploads": 14, "downloads": 14}
 
 
 def test_an_empty_axis_has_a_plan_of_its_own(target):

@@ -11,6 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as statuses
+from packaging.version import Version
 
 import ingot
 from field_cases import CASES
@@ -195,18 +196,49 @@ def test_threads_share_a_session():
         list(pool.map(request, range(100)))
 
 
-@on_gpus
-@pytest.mark.parametrize("device_io", [False, True])
-def test_io_binding(target, device_io):
-    session = session_of(layer(), {"target": target, "device_io": device_io})
-    place = {"device_type": "gpu", "device_id": 0, "vendor_id": 0x10DE if target == "cuda" else 0xFFFF}
-    x = onnxruntime.OrtValue.ortvalue_from_numpy(layer_input(), **place)
-    y = onnxruntime.OrtValue.ortvalue_from_shape_and_type([5, 3], np.float32, **place)
+def run_bound(session, x, output_shape, gpu):
+    place = {"device_type": "gpu", "device_id": 0, "vendor_id": 0x10DE if gpu == "cuda" else 0xFFFF}
+    y = onnxruntime.OrtValue.ortvalue_from_shape_and_type(output_shape, np.float32, **place)
     binding = session.io_binding()
-    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_input("x", onnxruntime.OrtValue.ortvalue_from_numpy(x, **place))
     binding.bind_ortvalue_output("y", y)
     session.run_with_iobinding(binding)
-    assert_layer_output(y.numpy(), layer_input())
+    return y.numpy()
+
+
+def counters_after(script, **variables):
+    """Runs a script that can use this module's names, and returns the counters of each of its subgraphs."""
+    environment = os.environ | variables | {"INGOT_LOG": "info", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", f"from test_onnxruntime_provider import *\n{script}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = [line for line in done.stderr.splitlines() if "ends with" in line]
+    return [{name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", line)} for line in lines]
+
+
+@on_gpus
+@pytest.mark.parametrize("options", [{"device_io": False}, {"device_io": True}, {"target": "cpu"}], ids=str)
+def test_io_binding(target, options):
+    session = session_of(layer(), {"target": target} | options)
+    assert_layer_output(run_bound(session, layer_input(), [5, 3], target), layer_input())
+
+
+@on_gpus
+def test_tensors_are_taken_where_they_lie(target):
+    """The host can reach the simulator's memory, so there only the counts of transfers show a mix-up."""
+    (bound,) = counters_after(f"""
+model = parse_model("g (float[300,300] x) => (float[300,300] y) {{ y = Neg (x) }}")
+session, x = session_of(model, {{"target": "{target}"}}), np.ones((300, 300), np.float32)
+np.testing.assert_array_equal(run_bound(session, x, x.shape, "{target}"), -x)
+del session
+""")
+    assert (bound["uploads"], bound["downloads"]) == (1, 0)
+    split = counters_after(f"""
+session = session_of(split_model(), {{"target": "{target}", "device_io": True}}, falls_back=True)
+assert_agrees(session, split_model(), {{"x": layer_input()}})
+del session
+""")
+    assert sorted(each["uploads"] for each in split) == [0, 1]
 
 
 @pytest.mark.slow
@@ -225,7 +257,6 @@ def test_io_binding_of_pytorchs_tensors(target):
 @on_gpus
 def test_the_first_request_of_each_session_equals_the_later_ones(target):
     script = f"""
-from test_onnxruntime_provider import *
 text = '''g (float[batch,4] x, float[batch,3] b) => (float[batch,3] y, float[batch,3] z) {{
     product = MatMul (x, w)
     y = Add (product, b)
@@ -242,16 +273,8 @@ for seed in range(2):
     assert_agrees(session, model, inputs)
     del session
 """
-    variables = {"ORT_MIGRAPHX_COALESCE_IO": "1", "ORT_MIGRAPHX_VERIFY_HIP_GRAPH": "1", "INGOT_LOG": "info"}
-    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    counts = [
-        dict(re.findall(r"(\w+)=(\d+)", line)) for line in done.stderr.splitlines() if "ends with" in line
-    ]
-    assert [(each["padded"], each["uploads"], int(each["replays"]) >= 4) for each in counts] == [
-        ("5", "5", True)
-    ] * 2
+    counts = counters_after(script, ORT_MIGRAPHX_COALESCE_IO="1", ORT_MIGRAPHX_VERIFY_HIP_GRAPH="1")
+    assert [(each["padded"], each["uploads"], each["replays"] >= 4) for each in counts] == [(5, 5, True)] * 2
 
 
 @pytest.mark.parametrize("embeds", ["0", "1"])
@@ -304,6 +327,8 @@ CONTEXT_CASES = {
 
 @pytest.mark.parametrize("name", CONTEXT_CASES)
 def test_awkward_context_models(name):
+    if "branch" in name and Version(onnxruntime.__version__) < Version("1.31"):
+        pytest.skip("before 1.31, ONNX Runtime loses the type of a value that only a branch reads")
     model = with_machine_learning(CONTEXT_CASES[name], {"w": layer_input(4, seed=3)})
     settings = onnxruntime.SessionOptions()
     ingot.ort.add_provider(settings, {"target": "cpu"})
