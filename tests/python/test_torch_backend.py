@@ -334,7 +334,7 @@ def test_errors_while_running_are_ingots(target):
 
 @on_devices
 @torch.no_grad()
-def test_the_fast_paths_of_transformer_layers(target):
+def test_the_fast_paths_of_transformer_layers(target, monkeypatch):
     before, after = (
         nn.TransformerEncoderLayer(16, 2, 32, 0, activation, batch_first=True, norm_first=is_first)
         for activation, is_first in (("gelu", True), ("relu", False))
@@ -348,7 +348,10 @@ def test_the_fast_paths_of_transformer_layers(target):
         attended = before.self_attn(x, x, x, padding), after.self_attn(x, x, x, need_weights=False)[0]
         return before(x), before(x, future), after(x, None, padding), attended
 
-    assert_close(compiled(function)(x), function(x))
+    actual = compiled(function)(x)
+    # On a GPU, eager mode's own fast path approximates GELU with tanh.
+    monkeypatch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: False)
+    assert_close(actual, function(x))
 
 
 def test_generation_with_a_growing_cache():

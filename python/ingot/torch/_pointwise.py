@@ -26,12 +26,15 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def _promoted(c: Call, *operands: Operand) -> list[Value]:
-    """The operands in the result's type, or in float32 if float16 may not hold a scalar among them."""
+    """The operands in the result's type, or in float32 if float16 may not hold a scalar among them.
+
+    Eager mode spares only the host's scalars: it narrows one on a GPU like any other tensor.
+    """
 
     def fits(operand: Operand) -> bool:
         if isinstance(operand, Value):
-            is_narrow = operand.dtype in (torch.float16, torch.bool)
-            return isinstance(operand.example, torch.Tensor) and (operand.rank > 0 or is_narrow)
+            example, is_narrow = operand.example, operand.dtype in (torch.float16, torch.bool)
+            return isinstance(example, torch.Tensor) and (operand.rank > 0 or is_narrow or not example.is_cpu)
         limits = torch.finfo(torch.float16)
         return abs(operand) in (0, math.inf) or limits.tiny <= abs(operand) <= limits.max
 
