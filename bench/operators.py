@@ -83,8 +83,9 @@ def depthwise(batch: int, side: int, channels: int) -> Case:
 
 
 def copy(count: int) -> Case:
+    """Negated, since a plain copy is a transfer and has no step to time."""
     x = noise(np.float32, count)
-    return Case([helper.make_node("Identity", ["x"], ["y"])], {"x": x}, np.float32, (SAMPLE,), x[SAMPLE])
+    return Case([helper.make_node("Neg", ["x"], ["y"])], {"x": x}, np.float32, (SAMPLE,), -x[SAMPLE])
 
 
 CASES: dict[str, Callable[[], Case]] = {

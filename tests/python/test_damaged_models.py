@@ -16,6 +16,10 @@ ODD_NUMBERS = [0, 1, -1, 2, 3, -3, 7, 2**62, -(2**63), 2**63 - 1]
 ODD_TYPES = [np.float32, np.float16, np.int64, np.uint8, np.bool_]
 
 
+def initializers_of(model):
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+
+
 def single_nodes():
     """Pairs of a model of one node and its inputs, the node's initializers among them."""
     for case in load_cases():
@@ -26,10 +30,12 @@ def single_nodes():
             and len(model.graph.node) == 1
             and all(hasattr(x, "shape") and x.size < 2000 for x in inputs)
         ):
-            yield model, {info.name: np.asarray(x) for info, x in zip(model.graph.input, inputs, strict=True)}
+            held = initializers_of(model)
+            names = [info.name for info in model.graph.input if info.name not in held]
+            yield model, held | dict(zip(names, map(np.asarray, inputs), strict=True))
     for node in test_operators.ALL + test_microsoft_operators.ALL:
         model = node.model()
-        held = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        held = initializers_of(model)
         yield model, {**held, **node.feed(2, 7)}
 
 
