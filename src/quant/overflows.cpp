@@ -17,11 +17,27 @@ constexpr double headroom = 2;
 /// Larger values are masks, which the optimiser keeps wide by itself.
 constexpr double least_mask = 1e30;
 
-/// Whether the node may give something other than a tensor.
-bool may_give_container(const ModelNode& node) {
+bool declares_tensor(const ModelNode& node, const std::string& attribute, std::size_t output) {
+  const auto body = attribute_or<std::shared_ptr<const ModelGraph>>(node, attribute, nullptr);
+  if (!body || output >= body->outputs.size()) return false;
+  const ValueInfo& info = body->outputs[output];
+  return info.dtype && !info.is_sequence && !info.is_optional;
+}
+
+/// Whether the output may be something other than a tensor.
+bool may_be_container(const ModelNode& node, std::size_t output) {
+  if (is_any(node, {"If"})) return !declares_tensor(node, "then_branch", output);
+  if (is_any(node, {"Loop"})) return !declares_tensor(node, "body", 1 + output);
   return (node.op_type.find("Sequence") != std::string::npos &&
           !is_any(node, {"SequenceAt", "ConcatFromSequence", "ReverseSequence"})) ||
-         node.op_type.starts_with("Optional") || is_any(node, {"If", "Loop"});
+         node.op_type.starts_with("Optional") || is_any(node, {"Identity"});
+}
+
+/// Attention takes its mask in float32, whatever the type of its other operands.
+bool takes_as_mask(const ModelNode& node, const std::string& value,
+                   const std::set<const ModelNode*>& attention) {
+  if (is_any(node, {"Attention"})) return input_of(node, 3) == value;
+  return attention.contains(&node) && is_any(node, {"Add"});
 }
 
 }  // namespace
@@ -30,7 +46,10 @@ std::vector<Probe> with_overflow_probes(const ModelGraph& graph, const Links& li
                                         std::vector<Probe> probes) {
   // The fused attention kernel holds its scores in float32.
   const std::set<const ModelNode*> attention = attention_nodes(graph, links);
+  // The values that have a probe, or that only rearrange such values.
+  std::set<std::string> known;
   const auto watch = [&](const std::string& value) {
+    known.insert(value);
     const auto& readers = links.readers(value);
     const bool is_score = attention.contains(links.producer(value)) &&
                           std::any_of(readers.begin(), readers.end(),
@@ -42,8 +61,16 @@ std::vector<Probe> with_overflow_probes(const ModelGraph& graph, const Links& li
     if (!input.is_sequence && !input.is_optional) watch(input.name);
   }
   for (const ModelNode& node : graph.nodes) {
-    if (!may_give_container(node) && !only_moves(node) && !is_any(node, {"Constant", "Shape", "Size"}))
-      std::for_each(node.outputs.begin(), node.outputs.end(), watch);
+    const auto is_known = [&](const std::string& value) { return known.contains(value); };
+    if (is_any(node, {"Shape", "Size"}) ||
+        (only_moves(node) &&
+         std::all_of(node.inputs.begin(), node.inputs.begin() + moved_inputs(node), is_known))) {
+      known.insert(node.outputs.begin(), node.outputs.end());
+    } else if (!is_any(node, {"Constant"})) {
+      for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+        if (!may_be_container(node, i)) watch(node.outputs[i]);
+      }
+    }
   }
   return probes;
 }
@@ -56,7 +83,7 @@ Overflows find_overflows(const ModelGraph& graph, const Links& links, const Cali
     if (magnitude * headroom > largest_value(DType::f16) && magnitude < least_mask)
       large[probe.value] = text("the value '{}' reaches {:.3g}", probe.value, magnitude);
   }
-  // What is only moved has no probe of its own.
+  // What is only moved may have no probe of its own.
   for (const ModelNode& node : graph.nodes) {
     for (int i = 0; only_moves(node) && i < moved_inputs(node); ++i) {
       const auto moved = large.find(node.inputs[i]);
@@ -64,10 +91,13 @@ Overflows find_overflows(const ModelGraph& graph, const Links& links, const Cali
       for (const std::string& output : node.outputs) large.try_emplace(output, moved->second);
     }
   }
+  const std::set<const ModelNode*> attention = attention_nodes(graph, links);
   Overflows overflows;
   for (const auto& [value, reason] : large) {
     if (const ModelNode* producer = links.producer(value)) overflows.try_emplace(producer, reason);
-    for (const ModelNode* reader : links.readers(value)) overflows.try_emplace(reader, reason);
+    for (const ModelNode* reader : links.readers(value)) {
+      if (!takes_as_mask(*reader, value, attention)) overflows.try_emplace(reader, reason);
+    }
   }
   return overflows;
 }

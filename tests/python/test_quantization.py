@@ -424,6 +424,54 @@ def test_values_past_float16_survive_every_calibrated_precision(network, precisi
     assert "matches no node" not in capfd.readouterr().err
 
 
+BRANCHES = """<then_branch = t () => (float[64,32] p) { p = Mul (a, gain) },
+               else_branch = e () => (float[64,32] q) { q = Neg (a) }>"""
+LARGE_SOURCES = {
+    "a constant that is joined": "z = Concat <axis = 0> (a, large)",
+    "a branch": f"z = If (go) {BRANCHES}",
+    "a branch and a move": f"b = If (go) {BRANCHES} t = Transpose (b) z = Transpose (t)",
+    "a sequence": """p = Mul (a, gain) s = SequenceConstruct (p) t = Identity (s)
+                     z = ConcatFromSequence <axis = 0> (t)""",
+}
+
+
+@pytest.mark.parametrize("name", LARGE_SOURCES)
+def test_values_past_float16_are_found_whatever_made_them(name, target):
+    w = matrix(0, 32, 32)
+    weights = {
+        "w": w,
+        "small": w / 1000,
+        "large": normal(1, 64, 32, scale=1e5),
+        "gain": np.array(1e4, np.float32),
+    }
+    body = f"a = MatMul (x, w) {LARGE_SOURCES[name]} y = MatMul (z, small)"
+    model = parse_model(f"g (float[64,32] x, bool go) => (float[?,32] y) {{ {body} }}", weights)
+    inputs = {"x": normal(3, 64, 32, scale=30), "go": np.array(True)}
+    result = quantize(model, [inputs], "fp16")
+    got = run(result.model, inputs, target, precision="fp16", keep_float=result.keep_float)
+    assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < 3e-3
+
+
+@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+def test_a_large_mask_leaves_attention_in_float16(target):
+    text = """
+    g (float[1,2,64,64] x, float[1,1,1,64] hidden) => (float[1,2,64,64] y) <float lowest = {-1e9}> {
+        q = MatMul (x, w)
+        keys = Transpose <perm = [0, 1, 3, 2]> (x)
+        scores = MatMul (q, keys)
+        mask = Mul (hidden, lowest)
+        masked = Add (scores, mask)
+        shares = Softmax (masked)
+        y = MatMul (shares, x)
+    }"""
+    model = parse_model(text, {"w": matrix(0, 64, 64) / 8})
+    inputs = {"x": normal(1, 1, 2, 64, 64), "hidden": np.float32(np.arange(64) >= 50).reshape(1, 1, 1, 64)}
+    result = quantize(model, [inputs], "fp16")
+    program = ingot.compile(result.model, target, precision="fp16", keep_float=result.keep_float)
+    assert relative_error(program.run(inputs)["y"], onnxruntime_outputs(model, inputs)["y"]) < 3e-3
+    assert any(step.kernel.startswith("attention float16") for step in program.profile(inputs))
+
+
 def test_a_float16_model_is_quantized_too(tmp_path):
     weights, x = matrix(0, 32, 32).astype(np.float16), normal(1, 100, 32).astype(np.float16)
     result = quantize(projection(weights, "float16"), [{"x": x}])
