@@ -6,6 +6,42 @@
 #include "base/check.h"
 
 namespace ingot {
+namespace {
+
+/// Visits each graph once, however many nodes share it.
+class NameFinder {
+ public:
+  const std::vector<std::string>& outer_names(const ModelGraph& graph) {
+    if (const auto found = found_.find(&graph); found != found_.end()) return found->second;
+    std::unordered_set<std::string> known;
+    for (const ValueInfo& input : graph.inputs) known.insert(input.name);
+    for (const auto& initializer : graph.initializers) known.insert(initializer.first);
+    std::vector<std::string> names;
+    const auto note = [&](const std::string& name) {
+      if (known.insert(name).second) names.push_back(name);
+    };
+    for (const ModelNode& node : graph.nodes) {
+      for (const std::string& name : names_read(node)) note(name);
+      known.insert(node.outputs.begin(), node.outputs.end());
+    }
+    for (const ValueInfo& output : graph.outputs) note(output.name);
+    return found_[&graph] = std::move(names);
+  }
+
+  std::vector<std::string> names_read(const ModelNode& node) {
+    std::vector<std::string> names = node.inputs;
+    std::erase(names, "");
+    for (const ModelGraph* graph : nested_graphs(node)) {
+      for (const std::string& name : outer_names(*graph)) names.push_back(name);
+    }
+    return names;
+  }
+
+ private:
+  std::unordered_map<const ModelGraph*, std::vector<std::string>> found_;
+};
+
+}  // namespace
 
 std::vector<const ModelGraph*> nested_graphs(const ModelNode& node) {
   std::vector<const ModelGraph*> graphs;
@@ -16,30 +52,9 @@ std::vector<const ModelGraph*> nested_graphs(const ModelNode& node) {
   return graphs;
 }
 
-std::vector<std::string> outer_names(const ModelGraph& graph) {
-  std::unordered_set<std::string> known;
-  for (const ValueInfo& input : graph.inputs) known.insert(input.name);
-  for (const auto& initializer : graph.initializers) known.insert(initializer.first);
-  std::vector<std::string> names;
-  const auto note = [&](const std::string& name) {
-    if (known.insert(name).second) names.push_back(name);
-  };
-  for (const ModelNode& node : graph.nodes) {
-    for (const std::string& name : names_read(node)) note(name);
-    known.insert(node.outputs.begin(), node.outputs.end());
-  }
-  for (const ValueInfo& output : graph.outputs) note(output.name);
-  return names;
-}
+std::vector<std::string> outer_names(const ModelGraph& graph) { return NameFinder().outer_names(graph); }
 
-std::vector<std::string> names_read(const ModelNode& node) {
-  std::vector<std::string> names = node.inputs;
-  std::erase(names, "");
-  for (const ModelGraph* graph : nested_graphs(node)) {
-    for (std::string& name : outer_names(*graph)) names.push_back(std::move(name));
-  }
-  return names;
-}
+std::vector<std::string> names_read(const ModelNode& node) { return NameFinder().names_read(node); }
 
 void sort_nodes(ModelGraph& graph) {
   std::vector<ModelNode>& nodes = graph.nodes;

@@ -165,10 +165,19 @@ class GraphReader {
   }
 
   /// Counts without expanding anything, so that a small file cannot take long to refuse.
-  void check_size(std::string_view graph) {
-    if (count_graph(graph, 0) <= most_nodes) return;
-    fail<ModelError>("{} more than {} nodes", functions_.empty() ? "it has" : "its local functions expand to",
-                     most_nodes);
+  void check_size(std::string_view graph) { check_count(count_graph(graph, 0)); }
+
+  /// A graph that is passed to a function is read once, but counts wherever the function uses it.
+  std::int64_t checked_size(const ModelGraph& graph) const {
+    std::int64_t count = std::ssize(graph.nodes);
+    for (const ModelNode& node : graph.nodes) {
+      for (const auto& [name, value] : node.attributes) {
+        if (const auto* body = std::get_if<std::shared_ptr<const ModelGraph>>(&value))
+          count += sizes_.at(body->get());
+      }
+    }
+    check_count(count);
+    return count;
   }
 
   ModelGraph read_graph(std::string_view message, const Call& call, int depth) {
@@ -200,6 +209,18 @@ class GraphReader {
  private:
   /// Domain, name and overload.
   using Key = std::tuple<std::string, std::string, std::string>;
+
+  void check_count(std::int64_t nodes) const {
+    if (nodes <= most_nodes) return;
+    fail<ModelError>("{} more than {} nodes", functions_.empty() ? "it has" : "its local functions expand to",
+                     most_nodes);
+  }
+
+  std::shared_ptr<const ModelGraph> read_body(std::string_view message, const Call& call, int depth) {
+    auto body = std::make_shared<const ModelGraph>(read_graph(message, call, depth));
+    sizes_[body.get()] = checked_size(*body);
+    return body;
+  }
 
   std::int64_t count_graph(std::string_view message, int depth) {
     std::int64_t count = 0;
@@ -338,9 +359,7 @@ class GraphReader {
         case varint(3): value = reader.get_int64(); break;
         case bytes(4): value = reader.get_string(); break;
         case bytes(5): value = tensors_.read(wire::view(reader)).tensor; break;
-        case bytes(6):
-          value = std::make_shared<const ModelGraph>(read_graph(wire::view(reader), call, depth + 1));
-          break;
+        case bytes(6): value = read_body(wire::view(reader), call, depth + 1); break;
         case wire::fixed32(7):
         case bytes(7): wire::append(reader, floats); break;
         case varint(8):
@@ -367,6 +386,7 @@ class GraphReader {
 
   TensorReader& tensors_;
   std::map<Key, Function> functions_;
+  std::map<const ModelGraph*, std::int64_t> sizes_;
   std::int64_t calls_ = 0;
 };
 
@@ -393,6 +413,7 @@ Model decode_model(std::string_view message, TensorReader& tensors) {
   if (model.opsets.empty()) fail<ModelError>("it imports no opset, so it may be truncated");
   graphs.check_size(*graph);
   model.graph = graphs.read_graph(*graph, Call(), 0);
+  graphs.checked_size(model.graph);
   return model;
 }
 

@@ -82,6 +82,18 @@ def doubling_branches(count):
     return parse_model(f"g (bool[1] x) => (float[1] y) {{ y = local.F0 (x) }} {calls}")
 
 
+def doubling_references(count):
+    """Each function passes on a graph that uses the one that it was given twice."""
+    choice = "If (a) <then_branch: graph = @g, else_branch: graph = @g>"
+    bodies = [f"local.F{i + 1} (a) <g = b () => (float[1] t) {{ t = {choice} }}>" for i in range(count)]
+    calls = "".join(
+        f'<domain: "local", opset_import: ["" : 17, "local" : 1]> F{i} <g> (a) => (c) {{ c = {body} }}'
+        for i, body in enumerate([*bodies, choice])
+    )
+    leaf = "leaf () => (float[1] t) { t = Cast <to = 1> (x) }"
+    return parse_model(f"g (bool[1] x) => (float[1] y) {{ y = local.F0 (x) <g = {leaf}> }} {calls}")
+
+
 def vast_constant(use):
     return parse_model(f"""g (float[1] x) => (float[?] y)
     <int64[2] sizes = {{1000000, 1000000}}, int64[1] axis = {{0}}> {{
@@ -107,6 +119,7 @@ BAD_FILES = {
     "nest more than 64 deep": lambda: nested(5000),
     "more than 2000000 nodes": lambda: doubling_functions(40),
     "functions expand to more than": lambda: doubling_branches(30),
+    "its local functions expand": lambda: doubling_references(30),
     "cannot allocate": lambda: vast_constant("n = ReduceMin (sums) y = Expand (x, n)"),
 }
 
