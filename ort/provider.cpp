@@ -117,12 +117,15 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
       model_inputs_.push_back(describe(value));
     warn_of_unused(settings_.shapes, model_inputs_);
   }
+  std::size_t claimed = 0;
   for (const std::vector<const OrtNode*>& nodes : partition(graph)) {
+    claimed += nodes.size();
     // What was an input of a saved program stays one, even if it has since become a constant.
     const OrtNodeFusionOptions fusion = {.ort_version_supported = api_version,
                                          .drop_constant_initializers = !is_own_context(nodes.front())};
     check(ep_api->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &fusion));
   }
+  if (!is_nested) leaves_nodes_ = claimed < nodes_of(graph).size();
 }
 
 std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const OrtNode* fused) {
@@ -150,9 +153,10 @@ std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const O
   Names output_names;
   for (const std::string& name : names_of(values_made(fused)))
     output_names.push_back(outputs[place_of(name, outer_outputs)]);
+  const Placement on_host = leaves_nodes_ ? Placement::shared_host : Placement::host;
   return std::make_unique<Subgraph>(
       std::make_unique<HintedProgram>(program, std::move(inner), settings_.options.device),
-      std::move(input_places), output_names, gpus_, settings_.device_io);
+      std::move(input_places), output_names, gpus_, settings_.device_io ? Placement::device : on_host);
 }
 
 Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {

@@ -26,6 +26,7 @@ class Provider : public OrtEp {
   Gpus& gpus_;
   std::vector<ValueInfo> model_inputs_;
   std::optional<Ranges> ranges_;
+  bool leaves_nodes_ = false;
   int compiled_ = 0;
 };
 

@@ -23,12 +23,14 @@ std::optional<Extents> fixed_shape(const ValueInfo& info) {
 }  // namespace
 
 Subgraph::Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<std::size_t> input_places,
-                   const std::vector<std::string>& output_names, Gpus& gpus, bool has_device_io)
+                   const std::vector<std::string>& output_names, Gpus& gpus, Placement placement)
     : OrtNodeComputeInfo{.ort_version_supported = api_version},
       program_(std::move(compiled)),
       input_places_(std::move(input_places)),
-      gpus_(gpus) {
-  const bool is_where_computed = has_device_io || program().target() == "cpu" || program().target() == "ref";
+      gpus_(gpus),
+      placement_(placement) {
+  const bool is_where_computed =
+      placement == Placement::device || program().target() == "cpu" || program().target() == "ref";
   const std::vector<ValueInfo>& infos = program().outputs();
   for (const std::string& name : output_names) {
     const auto info = std::ranges::find(infos, name, &ValueInfo::name);
@@ -52,7 +54,13 @@ Subgraph::Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<st
 }
 
 Tensor Subgraph::wherever_it_lies(const OrtValue* value) const {
-  return view_of(value, gpus_.holder_of(value));
+  const std::shared_ptr<Device> device = gpus_.holder_of(value);
+  if (device && placement_ == Placement::shared_host) {
+    fail<InputError>(
+        "a tensor is bound on a GPU, where the nodes that Ingot left to the CPU cannot reach it: "
+        "set the option device_io, or bind it on the host");
+  }
+  return view_of(value, device);
 }
 
 Tensor Subgraph::buffer_for(OrtKernelContext* context, std::size_t output, const Extents& shape) const {

@@ -6,14 +6,21 @@
 
 namespace ingot::ort {
 
+/// Where ONNX Runtime means to keep a session's tensors.
+enum class Placement : std::uint8_t {
+  device,
+  host,
+  /// On the host, where other providers' nodes read them too.
+  shared_host,
+};
+
 /// Runs one program for one of ONNX Runtime's fused nodes.
 class Subgraph : public OrtNodeComputeInfo {
  public:
   /// `input_places` has the place among the node's inputs of each of the program's, and `output_names` the
-  /// program's name for each of the node's outputs. `has_device_io` says that ONNX Runtime means to keep the
-  /// node's tensors on the GPU.
+  /// program's name for each of the node's outputs.
   Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<std::size_t> input_places,
-           const std::vector<std::string>& output_names, Gpus& gpus, bool has_device_io);
+           const std::vector<std::string>& output_names, Gpus& gpus, Placement placement);
 
   const Program& program() const { return program_->hinted(); }
 
@@ -35,6 +42,7 @@ class Subgraph : public OrtNodeComputeInfo {
   std::vector<std::size_t> input_places_;
   std::vector<Output> outputs_;
   Gpus& gpus_;
+  Placement placement_;
 };
 
 }  // namespace ingot::ort

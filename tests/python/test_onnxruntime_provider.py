@@ -224,6 +224,17 @@ def test_io_binding(target, options):
 
 
 @on_gpus
+def test_a_split_model_needs_device_io_for_an_output_on_the_gpu(target):
+    model, x = split_model(), layer_input()
+    with pytest.raises(RuntimeError, match="set the option device_io"):
+        run_bound(session_of(model, {"target": target}, falls_back=True), x, [5, 4], target)
+    y = run_bound(
+        session_of(model, {"target": target, "device_io": True}, falls_back=True), x, [5, 4], target
+    )
+    assert relative_error(y, onnxruntime_outputs(model, {"x": x})["y"]) < 1e-5
+
+
+@on_gpus
 def test_tensors_are_taken_where_they_lie(target):
     """The host can reach the simulator's memory, so there only the counts of transfers show a mix-up."""
     (bound,) = counters_after(f"""
