@@ -23,6 +23,7 @@ class TileEpilogue {
     INGOT_UNROLL
     for (int group = 0; group < inputs_ahead; ++group)
       fetch(inputs_[group], rows_, place.first_column + 32 * group);
+    prefetch_inputs(rows_, place.first_column);
   }
 
   /// Comes before each tile's products.
@@ -36,6 +37,7 @@ class TileEpilogue {
   INGOT_DEVICE void store(const Sums& sums, const Place& place, bool has_next, const Place& next) {
     Rows next_rows;
     find_rows(next_rows, next);
+    if (has_next) prefetch_inputs(next_rows, next.first_column);
     INGOT_UNROLL
     for (int group = 0; group < groups; ++group) {
       Inputs& inputs = inputs_[group % inputs_ahead];
@@ -103,6 +105,23 @@ class TileEpilogue {
     for (int i = 0; i < 2 * slabs * pieces; ++i)
       inputs[i / pieces][i % pieces] =
           Epilogue::inputs(args_, rows[i / pieces], column_to_read(first_column, i % pieces));
+  }
+
+  /// Where registers cannot hold a whole tile's inputs, each group would otherwise wait for memory in turn.
+  /// The four threads of a row share its columns.
+  INGOT_DEVICE void prefetch_inputs(const Rows& rows, int first_column) const {
+    if constexpr (Epilogue::widest_input_bytes > 0 && inputs_ahead < groups) {
+      constexpr int step = prefetched_bytes / Epilogue::widest_input_bytes;
+      const int thread = lane_id() % 4;
+      INGOT_UNROLL
+      for (int first = 0; first < tile_columns; first += 4 * step) {
+        const int within = first + thread * step;
+        const int column = first_column - 8 * thread + within;
+        if (within >= tile_columns || column >= column_count_) continue;
+        INGOT_UNROLL
+        for (int r = 0; r < 2 * slabs; ++r) Epilogue::prefetch_inputs(args_, rows[r], column);
+      }
+    }
   }
 
   const Arguments& args_;

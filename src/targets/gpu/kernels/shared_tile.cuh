@@ -76,13 +76,6 @@ INGOT_DEVICE void copy_async_cached(void* to, const void* from, bool valid) {
 #endif
 }
 
-/// A hint to bring the memory at `address` into the chip's last cache.
-INGOT_DEVICE void prefetch([[maybe_unused]] const void* address) {
-#if defined(__CUDA_ARCH__)
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
 /// One thread's share of a tile: `width` adjacent elements at the same place in every `lines_per_pass`-th
 /// line.
 template <class Tile, int threads, int width>

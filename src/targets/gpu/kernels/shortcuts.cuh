@@ -111,6 +111,16 @@ INGOT_DEVICE void compute_by_now([[maybe_unused]] T& value) {
 #endif
 }
 
+/// What one `prefetch` is counted on to bring.
+constexpr int prefetched_bytes = 64;
+
+/// A hint to bring the memory at `address` into the chip's last cache.
+INGOT_DEVICE void prefetch([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 /// A GPU faults on a misaligned access, which a host would let pass.
 template <int bytes>
 INGOT_DEVICE void require_aligned([[maybe_unused]] const void* address) {

@@ -67,8 +67,7 @@ struct StridedMatrix {
 
     /// Asks the cache for the next `tiles`.
     INGOT_DEVICE void prefetch_tiles(int tiles) const {
-      constexpr int burst_bytes = 64;
-      if (Share::element() * sizeof(T) % burst_bytes != 0) return;
+      if (Share::element() * sizeof(T) % prefetched_bytes != 0) return;
       INGOT_NO_UNROLL
       for (Loader ahead = *this; tiles > 0; --tiles, ahead.advance()) {
         INGOT_UNROLL

@@ -45,6 +45,14 @@ struct MatrixLoop {
     return loads;
   }
 
+  /// In bytes, and zero if there are no loads.
+  std::size_t widest_element(const std::vector<int>& loads) const {
+    std::size_t bytes = 0;
+    for (const int load : loads)
+      bytes = std::max<std::size_t>(bytes, size_of(fused.instructions[load].dtype));
+    return bytes;
+  }
+
   Fused fused;
   int batch_rank = 0;
   int outer_rank = 0;
@@ -96,6 +104,11 @@ struct Epilogue {{
   }}
 )",
                  column, code.load(input_loads));
+  source += text(R"(  static constexpr int widest_input_bytes = {};
+  static INGOT_DEVICE void prefetch_inputs(const Arguments& args, const Row& row, Index {}) {{
+{}  }}
+)",
+                 loop.widest_element(input_loads), column, code.prefetch(input_loads));
   source += text(R"(  static INGOT_DEVICE void store(const Arguments& args, const Row& row, Index {},
                                  const Columns& columns, const Inputs& inputs, const Result* results) {{
 {}  }}

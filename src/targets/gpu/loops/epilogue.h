@@ -25,12 +25,14 @@ struct EpilogueCode {
   ///       static constexpr int width = ...;
   ///       struct Row;      // where one row starts in each view
   ///       struct Columns;  // what was loaded from the views that are the same on every row, such as a bias
-  ///       struct Inputs;   // what was loaded from the other views, such as a residual, still in its stored
-  ///       type static Row row(const Arguments& args, Index batch, Index row); static Columns columns(const
-  ///       Arguments& args, Index column); static Inputs inputs(const Arguments& args, const Row& row, Index
-  ///       column); static void store(const Arguments& args, const Row& row, Index column, const Columns&
-  ///       columns,
-  ///                         const Inputs& inputs, const Result* results);
+  ///       struct Inputs;   // what was loaded from the other views, such as a residual, as it was stored
+  ///       static constexpr int widest_input_bytes = ...;  // of an element of those; zero if there are none
+  ///       static Row row(const Arguments&, Index batch, Index row);
+  ///       static Columns columns(const Arguments&, Index column);
+  ///       static Inputs inputs(const Arguments&, const Row&, Index column);
+  ///       static void prefetch_inputs(const Arguments&, const Row&, Index column);
+  ///       static void store(const Arguments&, const Row&, Index column, const Columns&, const Inputs&,
+  ///                         const Result* results);
   ///     };
   ///
   /// Each call covers `width` columns from `column`, a multiple of `width`, and checks no bounds. Loading is

@@ -156,6 +156,16 @@ std::string TileCode::load(const std::vector<int>& loads) {
   return code;
 }
 
+std::string TileCode::prefetch(const std::vector<int>& loads) {
+  std::string code = "    [[maybe_unused]] constexpr int e = 0;\n";
+  for (const int load : loads) {
+    const View& view = fused_.instructions[load].view;
+    const std::string pointer = indexing_.writer().pointer(view);
+    code += text("    prefetch({} + ({}));\n", pointer, offset_at_point(view, variable(load)));
+  }
+  return code;
+}
+
 std::string TileCode::late_loads(const std::vector<int>& targets) {
   const std::vector<bool> needed = needed_by(fused_, targets, /*through_loads=*/true);
   std::string code;

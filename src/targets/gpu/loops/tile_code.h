@@ -29,6 +29,8 @@ class TileCode {
   std::string hold(const std::vector<int>& loads, const std::string& holder);
   /// Performs held loads.
   std::string load(const std::vector<int>& loads);
+  /// Asks the cache for the first point of these loads, whose addresses must need no other instruction.
+  std::string prefetch(const std::vector<int>& loads);
   /// Adds the tile's points to these reductions' members of `totals`.
   std::string accumulate(const std::vector<int>& reductions);
   /// Performs the stores that are `per_row`, or the others.
