@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from packaging.version import Version
 
 import ingot
 from ingot import onnx_backend
@@ -31,6 +32,14 @@ KNOWN_MISMATCHES = {
     "test_attention_4d_causal_fp16_expanded": "two values are off by two float16 steps without fusion",
     "test_attention_4d_causal_fp16": "on a GPU, whose weights are float16, one value is off by two steps",
 }
+if Version(onnx.__version__) < Version("1.24"):
+    KNOWN_MISMATCHES |= dict.fromkeys(
+        [
+            "test_maxunpool_export_with_output_shape",
+            "test_resize_downsample_scales_(cubic|linear)_align_corners",
+        ],
+        "expects values that onnx 1.24 corrects",
+    )
 
 # The simulator builds each kernel with the host compiler, which is too slow for more.
 SIMULATED = {
