@@ -83,7 +83,7 @@ def write_heavy_network(folder: Path, gigabytes: float) -> int:
             nodes.append(helper.make_node("MatMul", [f"x{layer}", tensor.name], [f"x{layer + 1}"]))
             matrix.tofile(file)
     (folder / "model.onnx").write_bytes(model_of(nodes, weights, [1, width]).SerializeToString())
-    return len(weights) * matrix.nbytes
+    return (folder / "weights.bin").stat().st_size
 
 
 def peak_bytes() -> int:

@@ -143,7 +143,7 @@ def time_shapes(target: str, layers: int) -> None:
         return {"ids": placed(np.ones((batch, length), np.int64), target)}
 
     extras = []
-    for number in np.random.default_rng(0).permutation(32 * 128)[:200]:
+    for number in np.random.default_rng(0).permutation(32 * 128)[:200].tolist():
         inputs = request(1 + number % 32, 1 + number // 32)
         extras.append(milliseconds(partial(program.run, inputs)) - steady(program, inputs, 4))
     print(
