@@ -17,27 +17,42 @@ constexpr double headroom = 2;
 /// Larger values are masks, which the optimiser keeps wide by itself.
 constexpr double least_mask = 1e30;
 
-bool declares_tensor(const ModelNode& node, const std::string& attribute, std::size_t output) {
+bool may_be_container(const ModelNode& node, std::size_t output);
+
+bool body_gives_tensor(const ModelNode& node, const std::string& attribute, std::size_t output) {
   const auto body = attribute_or<std::shared_ptr<const ModelGraph>>(node, attribute, nullptr);
   if (!body || output >= body->outputs.size()) return false;
   const ValueInfo& info = body->outputs[output];
-  return info.dtype && !info.is_sequence && !info.is_optional;
+  if (info.is_sequence || info.is_optional) return false;
+  return info.dtype || std::ranges::any_of(body->nodes, [&](const ModelNode& inner) {
+           const auto made = std::ranges::find(inner.outputs, info.name);
+           return made != inner.outputs.end() && !may_be_container(inner, made - inner.outputs.begin());
+         });
 }
 
 /// Whether the output may be something other than a tensor.
 bool may_be_container(const ModelNode& node, std::size_t output) {
-  if (is_any(node, {"If"})) return !declares_tensor(node, "then_branch", output);
-  if (is_any(node, {"Loop"})) return !declares_tensor(node, "body", 1 + output);
+  if (is_any(node, {"If"})) return !body_gives_tensor(node, "then_branch", output);
+  if (is_any(node, {"Loop"})) return !body_gives_tensor(node, "body", 1 + output);
   return (node.op_type.find("Sequence") != std::string::npos &&
           !is_any(node, {"SequenceAt", "ConcatFromSequence", "ReverseSequence"})) ||
          node.op_type.starts_with("Optional") || is_any(node, {"Identity"});
 }
 
-/// Attention takes its mask in float32, whatever the type of its other operands.
-bool takes_as_mask(const ModelNode& node, const std::string& value,
+/// Whether arithmetic makes the value. Once that is kept in float32, the optimiser keeps what reads it too.
+bool is_computed_mask(const std::string& value, const Links& links) {
+  const ModelNode* producer = links.producer(value);
+  while (producer != nullptr && only_moves(*producer) && moved_inputs(*producer) == 1)
+    producer = links.producer(producer->inputs[0]);
+  return producer != nullptr && is_any(*producer, {"Mul", "Where"});
+}
+
+/// Fused attention takes its mask in float32, whatever the type of its other operands. One that is spelt out
+/// may stay unfused, so its mask must stay wide without help.
+bool takes_as_mask(const ModelNode& node, const std::string& value, const Links& links,
                    const std::set<const ModelNode*>& attention) {
   if (is_any(node, {"Attention"})) return input_of(node, 3) == value;
-  return attention.contains(&node) && is_any(node, {"Add"});
+  return attention.contains(&node) && is_any(node, {"Add"}) && is_computed_mask(value, links);
 }
 
 }  // namespace
@@ -85,7 +100,8 @@ Overflows find_overflows(const ModelGraph& graph, const Links& links, const Cali
   }
   // What is only moved may have no probe of its own.
   for (const ModelNode& node : graph.nodes) {
-    for (int i = 0; only_moves(node) && i < moved_inputs(node); ++i) {
+    const bool moves = only_moves(node) || is_any(node, {"Optional", "OptionalGetElement"});
+    for (int i = 0; moves && i < moved_inputs(node); ++i) {
       const auto moved = large.find(node.inputs[i]);
       if (moved == large.end()) continue;
       for (const std::string& output : node.outputs) large.try_emplace(output, moved->second);
@@ -96,7 +112,7 @@ Overflows find_overflows(const ModelGraph& graph, const Links& links, const Cali
   for (const auto& [value, reason] : large) {
     if (const ModelNode* producer = links.producer(value)) overflows.try_emplace(producer, reason);
     for (const ModelNode* reader : links.readers(value)) {
-      if (!takes_as_mask(*reader, value, attention)) overflows.try_emplace(reader, reason);
+      if (!takes_as_mask(*reader, value, links, attention)) overflows.try_emplace(reader, reason);
     }
   }
   return overflows;

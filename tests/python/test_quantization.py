@@ -429,7 +429,9 @@ BRANCHES = """<then_branch = t () => (float[64,32] p) { p = Mul (a, gain) },
 LARGE_SOURCES = {
     "a constant that is joined": "z = Concat <axis = 0> (a, large)",
     "a branch": f"z = If (go) {BRANCHES}",
+    "a branch with no types": f"z = If (go) {BRANCHES.replace('float[64,32] ', '')}",
     "a branch and a move": f"b = If (go) {BRANCHES} t = Transpose (b) z = Transpose (t)",
+    "an optional": "p = Mul (a, gain) o = Optional (p) z = OptionalGetElement (o)",
     "a sequence": """p = Mul (a, gain) s = SequenceConstruct (p) t = Identity (s)
                      z = ConcatFromSequence <axis = 0> (t)""",
 }
@@ -470,6 +472,25 @@ def test_a_large_mask_leaves_attention_in_float16(target):
     program = ingot.compile(result.model, target, precision="fp16", keep_float=result.keep_float)
     assert relative_error(program.run(inputs)["y"], onnxruntime_outputs(model, inputs)["y"]) < 3e-3
     assert any(step.kernel.startswith("attention float16") for step in program.profile(inputs))
+
+
+@pytest.mark.parametrize("making", ["Identity (given)", "Mul (given, gain)"])
+def test_a_row_that_is_masked_throughout_survives_unfused_attention(making, target):
+    text = f"""
+    g (float[1,2,16,64] x, float[1,1,16,16] given) => (float[1,2,16,64] y, float[1,2,16,16] shares) {{
+        keys = Transpose <perm = [0, 1, 3, 2]> (x)
+        scores = MatMul (x, keys)
+        mask = {making}
+        masked = Add (scores, mask)
+        shares = Softmax (masked)
+        y = MatMul (shares, x)
+    }}"""
+    model = parse_model(text, {"gain": np.full(16, 1.5, np.float32)})
+    given = np.triu(np.full((1, 1, 16, 16), -1e9, np.float32))
+    inputs = {"x": normal(1, 1, 2, 16, 64, scale=0.2), "given": given}
+    result = quantize(model, [inputs], "fp16")
+    got = run(result.model, inputs, target, precision="fp16", keep_float=result.keep_float)
+    assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < 3e-3
 
 
 def test_a_float16_model_is_quantized_too(tmp_path):
