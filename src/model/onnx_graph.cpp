@@ -171,10 +171,7 @@ class GraphReader {
   std::int64_t checked_size(const ModelGraph& graph) const {
     std::int64_t count = std::ssize(graph.nodes);
     for (const ModelNode& node : graph.nodes) {
-      for (const auto& [name, value] : node.attributes) {
-        if (const auto* body = std::get_if<std::shared_ptr<const ModelGraph>>(&value))
-          count += sizes_.at(body->get());
-      }
+      for (const ModelGraph* body : nested_graphs(node)) count += sizes_.at(body);
     }
     check_count(count);
     return count;
