@@ -32,7 +32,15 @@ bool same_points(const View& a, const View& b) {
 class Grouping {
  public:
   Grouping(const Graph& graph, Fusion& fusion)
-      : fusion_(fusion), feeds_window_(graph.nodes().size()), last_user_(graph.nodes().size()) {
+      : fusion_(fusion),
+        feeds_window_(graph.nodes().size()),
+        last_user_(graph.nodes().size()),
+        last_anchor_(graph.nodes().size(), -1) {
+    for (const auto& node : graph.nodes()) {
+      int& anchor = last_anchor_[node->id];
+      for (const Value& input : node->inputs) anchor = std::max(anchor, last_anchor_[input.node->id]);
+      if (!node->inputs.empty() && !is_view(node->op) && !is_pointwise(*node)) anchor = node->id;
+    }
     for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
       const Node& node = **entry;
       const bool passes_wish = feeds_window_[node.id] && (node.as<op::Slice>() || node.as<op::Concat>());
@@ -153,13 +161,15 @@ class Grouping {
     return link;
   }
 
-  /// Such a cast is better inlined in the reduction, which then reads fewer bytes.
-  bool only_widens_for_a_reduction(const Node& node) const {
+  /// Whether the node only widens a value for another step. Inlined there, it leaves fewer bytes to move.
+  bool widens_for_a_later_step(const Node& node) const {
     const bool widens = (node.as<op::Cast>() || node.as<op::Dequantize>()) &&
                         size_of(node.types[0].dtype) > size_of(node.inputs[0].dtype());
-    return widens && node.uses == 1 && last_user_[node.id] != nullptr &&
-           reduced_axes_of(*last_user_[node.id]) &&
-           !fusion_.groups[fusion_.roles[node.id].group].reduced_axes;
+    const Node* user = last_user_[node.id];
+    if (!widens || node.uses != 1 || user == nullptr) return false;
+    if (reduced_axes_of(*user)) return !fusion_.groups[fusion_.roles[node.id].group].reduced_axes;
+    return is_pointwise(*user) && !reads_at_other_points(*user, 0) &&
+           last_anchor_[user->id] > last_anchor_[node.id];
   }
 
   /// Whether the node's last user also reads something that has yet to be computed.
@@ -176,7 +186,7 @@ class Grouping {
     // Codes that are stored in any case are cheaper to read again than their values are to store.
     if (node.as<op::Dequantize>() && (node.inputs[0].node->uses > 1 || waits_for_later_work(node)))
       return false;
-    if (only_widens_for_a_reduction(node)) return false;
+    if (widens_for_a_later_step(node)) return false;
     Group& group = fusion_.groups[role.group];
     const bool is_open = group.reduced_axes || takes_epilogue(*group.members[0]);
     if (!is_open || std::ssize(group.members) >= most_nodes_per_step) return false;
@@ -212,6 +222,8 @@ class Grouping {
   Fusion& fusion_;
   std::vector<bool> feeds_window_;
   std::vector<const Node*> last_user_;
+  /// The id of the last node, neither a view nor pointwise, that each depends on or is.
+  std::vector<int> last_anchor_;
 };
 
 /// The backward pass: moves each root into the loop that reads it, where that computes no element twice.
