@@ -27,6 +27,21 @@ bool same_points(const View& a, const View& b) {
   return true;
 }
 
+/// The operand of a function of one value, such as its square; nothing for any other node.
+std::optional<Value> sole_operand(const Node& node) {
+  if (!node.as<op::Elementwise>() && !node.as<op::Cast>()) return std::nullopt;
+  const bool is_one = std::ranges::count(node.inputs, node.inputs[0]) == std::ssize(node.inputs);
+  return is_one ? std::optional(node.inputs[0]) : std::nullopt;
+}
+
+/// The node and the result that a reduction reads, itself or through a few functions of it alone.
+std::pair<int, int> subject_of(const Node& reduction) {
+  constexpr int deepest = 3;
+  Value value = reduction.inputs[0];
+  for (int depth = 0; depth < deepest; ++depth) value = sole_operand(*value.node).value_or(value);
+  return {value.node->id, value.index};
+}
+
 /// The forward pass: forms the groups, and gives every value a layout. Pointwise nodes that join no group are
 /// roots.
 class Grouping {
@@ -67,7 +82,7 @@ class Grouping {
       role.layout = dense_view(-1, node.types[0]);
     } else if (is_view(node.op)) {
       visit_view(node, role);
-    } else if (!join_group(node, role)) {
+    } else if (!join_group(node, role) && !join_sibling(node, role)) {
       role.layout = dense_view(-1, node.types[0], order_for(node));
       role.kind = Kind::root;
       if (!is_pointwise(node)) start_group(node, role);
@@ -130,6 +145,7 @@ class Grouping {
     if (node.as<op::Reduce>()) {
       group.space = dense_view(-1, node.inputs[0].type(), order_for(node));
       role.per_row = true;
+      reductions_[{subject_of(node), *group.reduced_axes}] = static_cast<int>(fusion_.groups.size());
     }
     role.kind = Kind::member;
     role.group = static_cast<int>(fusion_.groups.size());
@@ -161,14 +177,19 @@ class Grouping {
     return link;
   }
 
-  /// Whether the node only widens a value for another step. Inlined there, it leaves fewer bytes to move.
-  bool widens_for_a_later_step(const Node& node) const {
+  /// Whether the node has one user, in a later step, and would leave fewer bytes to move if inlined there: it
+  /// widens its operand, or feeds a reduction from an operand that others need too.
+  bool belongs_with_its_user(const Node& node) const {
+    const Node* user = last_user_[node.id];
+    if (node.uses != 1 || user == nullptr) return false;
     const bool widens = (node.as<op::Cast>() || node.as<op::Dequantize>()) &&
                         size_of(node.types[0].dtype) > size_of(node.inputs[0].dtype());
-    const Node* user = last_user_[node.id];
-    if (!widens || node.uses != 1 || user == nullptr) return false;
-    if (reduced_axes_of(*user)) return !fusion_.groups[fusion_.roles[node.id].group].reduced_axes;
-    return is_pointwise(*user) && !reads_at_other_points(*user, 0) &&
+    if (reduced_axes_of(*user)) {
+      const bool shares = sole_operand(node) && node.inputs[0].node->uses > std::ssize(node.inputs) &&
+                          size_of(node.types[0].dtype) >= size_of(node.inputs[0].dtype());
+      return (widens || shares) && !fusion_.groups[fusion_.roles[node.id].group].reduced_axes;
+    }
+    return widens && is_pointwise(*user) && !reads_at_other_points(*user, 0) &&
            last_anchor_[user->id] > last_anchor_[node.id];
   }
 
@@ -186,7 +207,7 @@ class Grouping {
     // Codes that are stored in any case are cheaper to read again than their values are to store.
     if (node.as<op::Dequantize>() && (node.inputs[0].node->uses > 1 || waits_for_later_work(node)))
       return false;
-    if (widens_for_a_later_step(node)) return false;
+    if (belongs_with_its_user(node)) return false;
     Group& group = fusion_.groups[role.group];
     const bool is_open = group.reduced_axes || takes_epilogue(*group.members[0]);
     if (!is_open || std::ssize(group.members) >= most_nodes_per_step) return false;
@@ -210,6 +231,23 @@ class Grouping {
     return true;
   }
 
+  /// Reductions of one value over the same axes, such as its minimum and its maximum, read it together.
+  bool join_sibling(const Node& node, Role& role) {
+    const auto* reduce = node.as<op::Reduce>();
+    if (reduce == nullptr) return false;
+    const auto sibling = reductions_.find({subject_of(node), reduce->axes});
+    if (sibling == reductions_.end() || sibling->second <= role.group) return false;
+    Group& group = fusion_.groups[sibling->second];
+    if (std::ssize(group.members) >= most_nodes_per_step) return false;
+    role.kind = Kind::member;
+    role.group = sibling->second;
+    role.per_row = true;
+    role.layout = row_layout(group);
+    role.layout.dtype = node.types[0].dtype;
+    group.members.push_back(&node);
+    return true;
+  }
+
   /// All the per-row members of a group start from one layout, so that `same_points` can compare them.
   View row_layout(const Group& group) const {
     const Role& anchor = fusion_.roles[group.members[0]->id];
@@ -224,6 +262,8 @@ class Grouping {
   std::vector<const Node*> last_user_;
   /// The id of the last node, neither a view nor pointwise, that each depends on or is.
   std::vector<int> last_anchor_;
+  /// The last group that a Reduce started, by its subject and its axes.
+  std::map<std::pair<std::pair<int, int>, std::vector<int>>, int> reductions_;
 };
 
 /// The backward pass: moves each root into the loop that reads it, where that computes no element twice.

@@ -9,7 +9,7 @@ namespace ingot {
 
 /// Nodes that run as one step: an anchor, which is any node that is not a view or pointwise, and the
 /// pointwise nodes that follow it point for point. A reducing anchor also takes later reductions over the
-/// same axes.
+/// same axes, of its results or of the value that it reads.
 struct Group {
   /// The anchor first.
   std::vector<const Node*> members;
