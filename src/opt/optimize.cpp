@@ -97,6 +97,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
       then_simplifying(
           "narrow",
           [&options, narrow_type](Graph& graph) { return narrow(graph, narrow_type, options.keep_float); }),
+      applying("join_summands", summand_rules()),
       then_simplifying("join_siblings", join_siblings),
       then_simplifying("align",
                        [&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); }),

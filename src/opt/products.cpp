@@ -136,7 +136,56 @@ Replacement scale_into_weights(Builder& b, Value value) {
   return with_bias(b, b.emit(product.node->op, {product.input(0), b.constant(*folded)}), linear->bias);
 }
 
+/// Whether the product is a convolution of single pixels, whose filters are its own constants.
+bool mixes_only_channels(Value product) {
+  // Another count would misalign whatever is stored after it.
+  constexpr std::int64_t vector_channels = 8;
+  const auto* conv = product.as<op::Conv>();
+  if (conv == nullptr || conv->transposed || conv->groups != 1) return false;
+  const Value x = product.input(0);
+  for (int axis = 2; axis < x.rank(); ++axis) {
+    const WindowAxis& window = conv->window[axis - 2];
+    if (window.size != 1 || window.pad != 0 || window.output != ceil_div(x.dim(axis), window.stride))
+      return false;
+  }
+  const Value filters = product.input(1);
+  return x.dtype() == product.dtype() && filters.as<op::Constant>() && has_one_use(filters) &&
+         x.dim(1).sample() % vector_channels == 0;
+}
+
+/// The pixels that such a convolution reads.
+Value pixels_read_by(Builder& b, Value conv) {
+  Value x = conv.input(0);
+  for (int axis = 2; axis < x.rank(); ++axis)
+    x = b.slice(x, axis, 0, conv.dim(axis), conv.as<op::Conv>()->window[axis - 2].stride);
+  return x;
+}
+
+// conv(x, v) + conv(y, w) == conv(concat(x, y), concat(v, w)). One result is spared its trip through memory,
+// which pays even for copying both operands if they have no more channels together than it has.
+Replacement join_summands(Builder& b, Value value) {
+  if (!value.is(Fn::add)) return std::nullopt;
+  const std::optional<Linear> first = as_linear(value.input(0));
+  const std::optional<Linear> second = as_linear(value.input(1));
+  if (!first || !second || !mixes_only_channels(first->product) || !mixes_only_channels(second->product))
+    return std::nullopt;
+  const Value v = first->product.input(1);
+  const Value w = second->product.input(1);
+  std::vector<double> bias = first->bias;
+  bias.resize(std::max(bias.size(), second->bias.size()));
+  for (std::size_t i = 0; i < second->bias.size(); ++i) bias[i] += second->bias[i];
+  if (!is_at_most(v.dim(1) + w.dim(1), value.dim(1)) || !fit(bias, value.dtype())) return std::nullopt;
+
+  op::Conv conv = *first->product.as<op::Conv>();
+  for (WindowAxis& axis : conv.window) axis = {.output = axis.output};
+  b.set_origin(first->product.node->origin);
+  const Value pixels = b.concat({pixels_read_by(b, first->product), pixels_read_by(b, second->product)}, 1);
+  return with_bias(b, b.emit(std::move(conv), {pixels, b.concat({v, w}, 1)}), bias);
+}
+
 }  // namespace
+
+Rules summand_rules() { return {join_summands}; }
 
 Rules product_rules() { return {cast_into_product, outer_product, unflatten_matmul}; }
 

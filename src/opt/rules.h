@@ -35,6 +35,8 @@ Rules attention_rules();
 Rules attention_operand_rules();
 /// Simplifies what surrounds a MatMul or a Conv.
 Rules product_rules();
+/// Makes one convolution of two that are added.
+Rules summand_rules();
 /// Moves per-channel scales and shifts into weights and one bias.
 Rules affine_rules();
 

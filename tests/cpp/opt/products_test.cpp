@@ -48,6 +48,21 @@ TEST_F(Products, ACastBecomesTheResultType) {
   EXPECT_TRUE(graph.outputs()[0].as<op::MatMul>());
 }
 
+TEST_F(Products, AProjectedShortcutJoinsTheConvolutionThatItIsAddedTo) {
+  const Dim batch = size(2);
+  const Value shortcut = biased(conv(input({batch, 16, 7, 6}), 32, 1, 2));
+  EXPECT_EQ(optimised({b.add(conv(input({batch, 8, 4, 3}), 32, 1), shortcut)}), "add concat conv slice");
+}
+
+TEST_F(Products, SummandsStayApartIfTheyAreNarrowOrWindowedOrShared) {
+  const auto pointwise = [&](int filters) { return conv(input({1, 8, 3, 3}), filters, 1); };
+  const Value shared = pointwise(16);
+  optimised({b.add(pointwise(8), pointwise(8)), b.add(pointwise(16), conv(input({1, 8, 3, 3}), 16, 3, 1, 1)),
+             b.add(pointwise(16), conv(input({1, 8, 1, 1}), 16, 1, 1, 1)), b.add(pointwise(16), shared),
+             shared});
+  EXPECT_EQ(count("conv"), 8);
+}
+
 TEST_F(Products, SiblingMatmulsAndTheirBiasesJoin) {
   const Value x = input({size(3), 6});
   EXPECT_EQ(optimised({linear(x, 8), b.matmul(x, weights({6, 16})), b.mul(linear(x, 8), 0.5)}),
