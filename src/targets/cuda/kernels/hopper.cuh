@@ -164,16 +164,21 @@ INGOT_DEVICE void take_registers() {
   if constexpr (count > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-/// Describes to a warpgroup product a matrix in swizzled rows of `row_bytes` (32, 64 or 128). `panel_bytes`
-/// is the distance to the next such columns, for an operand that is transposed. Adding bytes / 16 moves it.
-/// Each 8 rows start `pitch` bytes after the 8 before.
+/// The part of a matrix's description that holds `panel_bytes`.
+INGOT_DEVICE constexpr u64 panel_field(int panel_bytes) { return static_cast<u64>(panel_bytes / 16) << 16; }
+
+/// Describes to a warpgroup product a matrix in swizzled rows of `row_bytes` (32, 64 or 128), or in plain
+/// ones of 16. `panel_bytes` is the distance to the next such columns, for plain rows and for an operand that
+/// is transposed. Adding bytes / 16 moves it. Each 8 rows start `pitch` bytes after the 8 before.
 template <int row_bytes, int pitch = 8 * row_bytes>
 INGOT_DEVICE u64 matrix_at(u32 address, int panel_bytes = 16) {
-  constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : row_bytes == 32 ? 3 : 0;
   constexpr u64 eight_rows = pitch / 16;
-  return swizzle << 62 | eight_rows << 32 | static_cast<u64>(panel_bytes / 16) << 16 |
-         (address & 0x3ffff) / 16;
+  return swizzle << 62 | eight_rows << 32 | panel_field(panel_bytes) | (address & 0x3ffff) / 16;
 }
+
+/// A thread that has stored to shared memory what a product will read calls this, and then meets a barrier.
+INGOT_DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INGOT_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INGOT_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -1,8 +1,8 @@
 // Fused attention of 16-bit or 8-bit floats on Hopper.
 //
 // Blocks are persistent. One warp loads queries, keys and values through the copy engine, and each worker
-// warpgroup takes 64 queries. A warpgroup starts the next scores and the last weighted sum together and
-// computes the softmax while they run; the warpgroups take turns at the tensor cores.
+// warpgroup takes 64 queries. A warpgroup starts the next scores and the last weighted sum together, and
+// finds the largest scores while that sum runs; the warpgroups take turns at the tensor cores.
 //
 // Config gives: Element; Mask (void for none); mask_pairs (two adjacent keys load as one vector); warpgroups,
 // keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; zero_masked_rows;
@@ -233,9 +233,9 @@ class HopperAttention {
     }
   }
 
-  /// Turns scores into weights, and gives the factors by which the earlier sums must shrink.
-  INGOT_DEVICE void softmax(float (&scores)[score_count], Rows& rows, float (&shrink)[2], const Tile& tile,
-                            int query, int step) const {
+  /// Masks the scores, and gives the largest that each row has had, theirs included.
+  INGOT_DEVICE void find_largest(float (&scores)[score_count], const Rows& rows, float (&largest)[2],
+                                 const Tile& tile, int query, int step) const {
     const int key = step * Config::keys + lane_id() % 4 * 2;
     if constexpr (masked) add_mask(scores, problem_.mask, tile, query, key);
     const int end = (step + 1) * Config::keys;
@@ -248,19 +248,28 @@ class HopperAttention {
       }
     }
 
+    // A scheduler has only two of these warps, so one chain of comparisons would leave it mostly idle.
+    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
+    INGOT_UNROLL
+    for (int i = 4; i < score_count; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
+    INGOT_UNROLL
+    for (int r = 0; r < 2; ++r) largest[r] = fmaxf(rows.largest[r], fmaxf(chains[2 * r], chains[2 * r + 1]));
+    INGOT_UNROLL
+    for (int i = 0; i < 4; ++i)
+      largest[i % 2] = fmaxf(largest[i % 2], shuffle_xor(largest[i % 2], 1 + i / 2));
+  }
+
+  /// Turns scores into weights, and gives the factors by which the earlier sums must shrink.
+  INGOT_DEVICE void exponentiate(float (&scores)[score_count], Rows& rows, const float (&largest)[2],
+                                 float (&shrink)[2]) const {
     // Without a mask the scale, which is positive, joins the exponent's factor. A mask may hold the lowest
     // float, which must not be multiplied before the subtraction.
     const float factor = masked ? log2_e : problem_.scale * log2_e;
     INGOT_UNROLL
     for (int r = 0; r < 2; ++r) {
-      float largest = rows.largest[r];
-      INGOT_UNROLL
-      for (int i = 2 * r; i < score_count; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
-      largest = fmaxf(largest, shuffle_xor(largest, 1));
-      largest = fmaxf(largest, shuffle_xor(largest, 2));
-      const float base = largest == -infinity ? 0.0F : largest;
+      const float base = largest[r] == -infinity ? 0.0F : largest[r];
       shrink[r] = quick_exp2((rows.largest[r] - base) * factor);
-      rows.largest[r] = largest;
+      rows.largest[r] = largest[r];
       const float offset = masked ? Sums::weight_exponent : fmaf(-base, factor, Sums::weight_exponent);
       float total = rows.total[r] * shrink[r];
       INGOT_UNROLL
@@ -298,6 +307,7 @@ class HopperAttention {
       if (tile.is_half && warpgroup > 0) break;
       const int query = tile.first_query + wave_id() * 16 + lane_id() / 4;
       Rows rows = {{-infinity, -infinity}, {0, 0}};
+      float largest[2];
       float shrink[2];
       float scores[score_count];
       Sums sums;
@@ -307,10 +317,14 @@ class HopperAttention {
         release(key_ring.stage, tile);
         key_ring.advance();
         if (step + 1 == tile.steps) release(query_buffer, tile);
-        softmax(scores, rows, shrink, tile, query, step);
-        // Waiting here also keeps the assembler from lifting the wait for the weighted sum above the softmax.
-        pin(scores);
+        find_largest(scores, rows, largest, tile, query, step);
+        // Waiting here also keeps the assembler from lifting the wait for the weighted sum above that search.
+        pin(largest);
         if (step + 1 < tile.steps) full()[key_ring.stage].wait(key_ring.parity);
+      };
+      const auto take_weights = [&] {
+        exponentiate(scores, rows, largest, shrink);
+        sums.take_weights(scores);
       };
       const auto start_weighted_sum = [&] {
         sums.shrink(shrink);
@@ -329,7 +343,7 @@ class HopperAttention {
       start_scores(scores, warpgroup, key_ring.stage);
       wait_for_products<0>();
       take_scores(0);
-      sums.take_weights(scores);
+      take_weights();
       INGOT_NO_UNROLL
       for (int step = 1; step < tile.steps; ++step) {
         if (!tile.is_half) await_turn(warpgroup);
@@ -339,10 +353,11 @@ class HopperAttention {
         wait_for_products<1>();
         take_scores(step);
         finish_weighted_sum();
-        sums.take_weights(scores);
+        take_weights();
       }
       start_weighted_sum();
       finish_weighted_sum();
+      sums.complete();
       store(sums, rows, tile, query);
     }
     if (warpgroup == 0) await_turn(warpgroup);
