@@ -39,6 +39,23 @@ Dim depth_of(const Step& step) {
   return std::holds_alternative<op::Conv>(*step.op) ? product(std::span(step.inputs[1].shape).subspan(1)) : 0;
 }
 
+/// The operands that are in memory before the step starts.
+std::span<const View> stored_inputs(const Step& step) {
+  return std::span(step.inputs).subspan(step.prologue ? 1 : 0);
+}
+
+std::vector<const Instruction*> loads_of(const Step& step) {
+  std::vector<const Instruction*> loads;
+  const auto add = [&](const Fused& fused) {
+    for (const Instruction& instruction : fused.instructions) {
+      if (instruction.kind == Instruction::Kind::load) loads.push_back(&instruction);
+    }
+  };
+  if (step.prologue) add(*step.prologue);
+  add(step.fused);
+  return loads;
+}
+
 }  // namespace
 
 View Schedule::add_scratch(const TensorType& type, const AxisOrder& order) {
@@ -64,10 +81,8 @@ Tensor Schedule::constant(const View& view) const {
 
 std::vector<const View*> reads_of(const Step& step) {
   std::vector<const View*> views;
-  for (const View& input : step.inputs) views.push_back(&input);
-  for (const Instruction& instruction : step.fused.instructions) {
-    if (instruction.kind == Instruction::Kind::load) views.push_back(&instruction.view);
-  }
+  for (const View& input : stored_inputs(step)) views.push_back(&input);
+  for (const Instruction* load : loads_of(step)) views.push_back(&load->view);
   return views;
 }
 
@@ -84,10 +99,8 @@ Work work_of(const Step& step, Bindings bindings) {
     work.bytes +=
         (repeats ? product(view.shape) : distinct_elements(view)).evaluate(bindings) * size_of(view.dtype);
   };
-  for (const View& input : step.inputs) count(input, false);
-  for (const Instruction& instruction : step.fused.instructions) {
-    if (instruction.kind == Instruction::Kind::load) count(instruction.view, instruction.index >= 0);
-  }
+  for (const View& input : stored_inputs(step)) count(input, false);
+  for (const Instruction* load : loads_of(step)) count(load->view, load->index >= 0);
   for (const View* view : writes_of(step)) count(*view, false);
   if (!step.op) return work;
 
@@ -118,6 +131,7 @@ std::string to_string(const Step& step) {
   std::string name = step.name;
   std::ranges::replace(name, '\n', ' ');
   std::string out = text("{}  # {}\n", step.op ? to_string(*step.op) : "loop", name);
+  if (step.prologue) out += to_string(*step.prologue);
   for (const View& input : step.inputs) out += text("  from {}\n", input);
   for (const View& output : step.outputs) out += text("  to {}\n", output);
   return step.fused.stores.empty() ? out : out + to_string(step.fused);

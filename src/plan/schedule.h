@@ -47,6 +47,9 @@ struct Step {
   std::vector<View> inputs;
   std::vector<View> outputs;
   Fused fused;
+  /// For a Conv, on a target that asks for it: a canonical loop that computes `inputs[0]`, whose memory is
+  /// then only the step's own to use. See prologues.h.
+  std::optional<Fused> prologue;
   /// Further buffers that the target's way of running this step uses.
   std::vector<int> temporaries;
 };

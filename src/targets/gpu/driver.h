@@ -26,7 +26,7 @@ class Toolchain {
   virtual bool can_compile() const { return true; }
   /// The code object. Throws an InternalError that holds the compiler's messages.
   virtual std::string compile(const std::string& source, std::span<const EmbeddedHeader> headers) const = 0;
-  /// Ingot's kernels for this architecture alone.
+  /// Ingot's kernels for this architecture alone. For a step with a prologue, those that compute it too.
   virtual std::vector<Candidate> native_candidates(const StepRequest& /*request*/) const { return {}; }
 };
 

@@ -7,6 +7,8 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "plan/prologues.h"
+#include "targets/gpu/directions.h"
 
 namespace ingot::gpu {
 namespace {
@@ -15,6 +17,10 @@ constexpr std::string_view kernel_prefix = "kernels/";
 constexpr std::string_view choice_prefix = "choices/";
 
 std::string figures_key(const Chip& chip) { return "chips/" + chip.architecture; }
+
+bool allows_native_kernels(const Options& options) {
+  return options.kernels.empty() || std::ranges::count(options.kernels, KernelFamily::native) > 0;
+}
 
 std::string list_choices(const Schedule& schedule, const std::vector<StepPlan>& plans) {
   std::string lines;
@@ -55,9 +61,7 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   goals.matrix_alignment = 16;
   goals.fp8_products = session_->chip().matrix_fp8;
   goals.fp8_is_fnuz = session_->chip().matrix_fp8 && session_->chip().fp8_is_fnuz;
-  const std::vector<KernelFamily>& families = session_->options.kernels;
-  goals.fp8_attention = session_->chip().fp8_attention &&
-                        (families.empty() || std::ranges::count(families, KernelFamily::native) > 0);
+  goals.fp8_attention = session_->chip().fp8_attention && allows_native_kernels(session_->options);
   goals.beside_eight_bits = DType::f16;
   return goals;
 }
@@ -70,12 +74,17 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
   };
   auto schedule = std::make_unique<Schedule>(make_schedule(*graph));
   graph.reset();
+  attach_prologues(*schedule, [&](const Step& step) {
+    return allows_native_kernels(session_->options) &&
+           !session_->kernels.toolchain().native_candidates({*schedule, step, session_->chip()}).empty();
+  });
   const double scheduling = lap();
 
   const std::filesystem::path& dump = session_->options.dump;
   const int number = schedules_dumped_++;
   if (!dump.empty()) write_file(dump / text("schedule-{}.txt", number), to_string(*schedule));
   std::vector<StepPlan> plans = choose_candidates(*schedule, *session_);
+  alternate_directions(*schedule, plans);
   if (!dump.empty()) write_file(dump / text("choices-{}.txt", number), list_choices(*schedule, plans));
   const double choosing = lap();
 

@@ -60,6 +60,8 @@ struct Kernel {
   /// i-th, where `base` is the size argument number `fault_base`, which the executable fills in.
   std::vector<std::string> faults;
   int fault_base = -1;
+  /// The size argument, if any, that makes the kernel take its last rows first when it is 1.
+  int backwards_argument = -1;
   /// Whether the kernel reads `state->run`, which then has to advance with each run.
   bool uses_run_count = false;
 };

@@ -49,6 +49,8 @@ std::string KernelWriter::argument(LateSize value) {
   return text("args.sizes[{}]", kernel_.sizes.size() - 1);
 }
 
+std::string KernelWriter::narrow_argument(const Dim& value) { return text("int({})", argument(value)); }
+
 std::string KernelWriter::divisor(const Dim& value) {
   const std::string plain = argument(value);
   const std::string constants =
@@ -69,6 +71,11 @@ std::string KernelWriter::fault(std::string message) {
   kernel_.faults.push_back(std::move(message));
   return text("report_fault(args.state, static_cast<int>(args.sizes[{}]) + {});", kernel_.fault_base,
               kernel_.faults.size() - 1);
+}
+
+std::string KernelWriter::backwards() {
+  kernel_.backwards_argument = static_cast<int>(kernel_.sizes.size());
+  return text("bool({})", argument(Dim(0)));
 }
 
 std::string KernelWriter::run_count() {

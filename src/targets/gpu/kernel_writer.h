@@ -22,12 +22,16 @@ class KernelWriter {
   /// A `long long` that is always an argument, so that one compiled kernel serves many sizes.
   std::string argument(const Dim& value);
   std::string argument(LateSize value);
+  /// The same as an `int`.
+  std::string narrow_argument(const Dim& value);
   /// A `Divisor` of kernels/prelude.cuh: quick division of numbers in [0, 2^31) by an argument in [1, 2^31).
   std::string divisor(const Dim& value);
   /// A `const Descriptor&` in the parameter space.
   std::string descriptor(Descriptor descriptor);
   /// A statement that reports a fault with this message.
   std::string fault(std::string message);
+  /// A `bool` that tells the kernel to take its last rows first. See directions.h.
+  std::string backwards();
   /// The number of earlier runs.
   std::string run_count();
 

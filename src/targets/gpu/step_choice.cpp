@@ -31,14 +31,21 @@ bool is_static(const Step& step) {
 
 StepChoice::StepChoice(Session& session, Schedule& schedule, const Step& step)
     : session_(session),
-      request_{schedule, step, session.chip(), session.options.precision == Precision::tf32} {
+      request_{schedule, step, session.chip(), session.options.precision == Precision::tf32},
+      plain_request_{schedule, step.prologue ? plain_step_ : step, request_.chip, request_.allow_tf32} {
+  const Toolchain& toolchain = session.kernels.toolchain();
+  if (step.prologue) {
+    plain_step_ = step;
+    plain_step_.prologue.reset();
+    add(toolchain.native_candidates(request_));
+  }
   const bool is_matrix = is_matrix_step(step);
-  add(is_matrix ? matrix_candidates(request_) : general_candidates(request_));
-  add(session.kernels.toolchain().native_candidates(request_));
+  add_plain(is_matrix ? matrix_candidates(plain_request_) : general_candidates(plain_request_));
+  add_plain(toolchain.native_candidates(plain_request_));
   entries_.sort(
       [](const Entry& a, const Entry& b) { return a.candidate.microseconds < b.candidate.microseconds; });
   if (is_matrix && session.device && is_static(step))
-    add(session.device->driver().vendor_candidates(request_));
+    add_plain(session.device->driver().vendor_candidates(plain_request_));
   entries_.sort([](const Entry& a, const Entry& b) { return a.is_allowed && !b.is_allowed; });
 }
 
@@ -50,6 +57,23 @@ void StepChoice::add(std::vector<Candidate> candidates) {
     if (is_allowed || candidate.family == KernelFamily::portable)
       entries_.push_back({std::move(candidate), is_allowed});
   }
+}
+
+void StepChoice::add_plain(std::vector<Candidate> candidates) {
+  if (!step().prologue) return add(std::move(candidates));
+  const Step loop = {.fused = *step().prologue};
+  const double loop_microseconds =
+      general_candidates({request_.schedule, loop, request_.chip}).front().microseconds;
+  for (Candidate& candidate : candidates) {
+    candidate.name += ", from a copy";
+    candidate.microseconds += loop_microseconds;
+    candidate.build = [this, convolve = candidate.build] {
+      std::vector<Launch> launches = loop_launches(*step().prologue, request_.schedule, request_.chip);
+      std::ranges::move(convolve(), std::back_inserter(launches));
+      return launches;
+    };
+  }
+  add(std::move(candidates));
 }
 
 std::string StepChoice::tuning_key() const {

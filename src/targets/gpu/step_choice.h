@@ -47,11 +47,17 @@ class StepChoice {
 
  private:
   void add(std::vector<Candidate> candidates);
+  /// Adds candidates for `plain_request_`, each behind a loop that stores the step's prologue, if it has one.
+  void add_plain(std::vector<Candidate> candidates);
   std::optional<std::vector<ReadyLaunch>> build(Entry& entry);
   void drop(Entry& entry, const Error& error);
 
   Session& session_;
   StepRequest request_;
+  /// For a step with a prologue, the same without it.
+  Step plain_step_;
+  /// What kernels that compute no prologue are asked.
+  StepRequest plain_request_;
   std::list<Entry> entries_;
   std::string last_failure_;
 };

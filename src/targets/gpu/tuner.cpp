@@ -69,12 +69,17 @@ std::string tuning_form(const Step& step, const Schedule& schedule) {
   static const Origin nameless = std::make_shared<const std::string>();
   Step form = step;
   form.name.clear();
-  for (Instruction& instruction : form.fused.instructions) {
-    instruction.origin = nameless;
-    if (is_scaling(form.fused, instruction))
-      form.fused.instructions[instruction.operands[1]].value = Tensor::zeros(DType::f32, {});
-  }
-  std::vector<View*> views = form.fused.views();
+  std::vector<View*> views;
+  const auto generalise = [&](Fused& fused) {
+    for (Instruction& instruction : fused.instructions) {
+      instruction.origin = nameless;
+      if (is_scaling(fused, instruction))
+        fused.instructions[instruction.operands[1]].value = Tensor::zeros(DType::f32, {});
+    }
+    std::ranges::copy(fused.views(), std::back_inserter(views));
+  };
+  generalise(form.fused);
+  if (form.prologue) generalise(*form.prologue);
   for (View& view : form.inputs) views.push_back(&view);
   for (View& view : form.outputs) views.push_back(&view);
   std::string kinds;

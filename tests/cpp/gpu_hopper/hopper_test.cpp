@@ -89,27 +89,31 @@ Value matmul(Case& c, DType type, const Dim& rows, int depth, int columns) {
   return c.epilogue(c.b.matmul(x, c.weights(weight_type, {depth, columns}, depth), result_for(type)));
 }
 
-/// `image` is [images, spatial...]. The input is `gap` channels short of its buffer's.
-Value conv(Case& c, DType type, Shape image, int channels, int gap, int columns,
-           std::vector<WindowAxis> window) {
-  Extents weight_shape = {columns, channels};
-  std::int64_t depth = channels;
-  for (std::size_t i = 0; i < window.size(); ++i) {
+Value convolved(Case& c, Value x, int columns, std::vector<WindowAxis> window) {
+  std::int64_t depth = x.dim(1).sample();
+  Extents weight_shape = {columns, depth};
+  for (int i = 0; i < std::ssize(window); ++i) {
     WindowAxis& axis = window[i];
     axis.output =
-        floor_div(image[i + 1] + axis.pad + axis.output - (axis.size - 1) * axis.dilation - 1, axis.stride) +
+        floor_div(x.dim(i + 2) + axis.pad + axis.output - (axis.size - 1) * axis.dilation - 1, axis.stride) +
         1;
     weight_shape.push_back(axis.size);
     depth *= axis.size;
   }
-  image.emplace_back(channels + gap);
-  const Value x = c.b.slice(c.b.move_axis(c.input(type, image), -1, 1), 1, gap, channels);
-  const Value sums =
-      c.b.emit(op::Conv{window, 1, false, result_for(type)}, {x, c.weights(type, weight_shape, depth)});
+  const Value weights = c.weights(x.dtype() == DType::u8 ? DType::i8 : x.dtype(), weight_shape, depth);
+  const Value sums = c.b.emit(op::Conv{window, 1, false, result_for(x.dtype())}, {x, weights});
   return c.epilogue(c.b.move_axis(sums, 1, -1));
 }
 
-/// Until `conv` sets it, a window's `output` holds its padding at the far end.
+/// `image` is [images, spatial...]. The input is `gap` channels short of its buffer's.
+Value conv(Case& c, DType type, Shape image, int channels, int gap, int columns,
+           std::vector<WindowAxis> window) {
+  image.emplace_back(channels + gap);
+  const Value x = c.b.slice(c.b.move_axis(c.input(type, image), -1, 1), 1, gap, channels);
+  return convolved(c, x, columns, std::move(window));
+}
+
+/// Until `convolved` sets it, a window's `output` holds its padding at the far end.
 WindowAxis window_of(int size, int stride = 1, int dilation = 1, int before = 0, int after = 0) {
   return {size, stride, dilation, before, after};
 }
@@ -165,6 +169,33 @@ TEST_P(Hopper, ConvByPatches) {
       c.check(conv(c, type, image, channels, c.any_of({0, 16}), c.any_of({20, 64, 136}), window), type, 2));
 }
 
+/// A convolution of a planar float32 image, which is converted to `type` and padded to pixels of
+/// `pixel_bytes`.
+Value stem(Case& c, DType type, const Shape& image, int pixel_bytes, int columns,
+           std::vector<WindowAxis> window) {
+  const int channels = pixel_bytes / static_cast<int>(size_of(type));
+  const Value floats =
+      c.input(DType::f32, {image[0], channels - 3, image[1], image[2]}, is_integer(type) ? 20 : 1);
+  const Value converted = c.b.cast(type == DType::u8 ? c.b.map(Fn::abs, floats) : floats, type);
+  const Value x = c.b.emit(op::Pad{{0, 0, 0, 0}, {0, 3, 0, 0}}, {converted, c.b.scalar(type, 1)});
+  return convolved(c, x, columns, std::move(window));
+}
+
+TEST_P(Hopper, StemOfOddWindows) {
+  Case c(500 + GetParam());
+  c.only = "stem";
+  const DType type = GetParam() == 3 ? DType::u8 : type_for_seed();
+  const Shape image = {c.graph->symbols()->add_size("batch", c.between(2, 3)), c.between(9, 40),
+                       c.between(9, 40)};
+  const auto [down, across] = std::array<std::array<int, 2>, 8>{
+      {{3, 3}, {4, 4}, {2, 2}, {4, 4}, {3, 3}, {2, 3}, {1, 5}, {1, 1}}}[GetParam()];
+  const std::vector<WindowAxis> window = {
+      window_of(down, 1, down == 2 ? 2 : 1, c.between(0, 2), c.between(0, 2)),
+      window_of(across, 1, 1, c.between(0, 2), c.between(0, 2))};
+  const int pixel_bytes = std::array{16, 32, 32, 16, 16, 32, 32, 16}[GetParam()];
+  EXPECT_TRUE(c.check(stem(c, type, image, pixel_bytes, c.any_of({20, 32, 64, 90, 128}), window), type));
+}
+
 /// The seed picks the masks.
 Value attention(Case& c, int seed, DType type, std::int64_t size) {
   const Dim keys =
@@ -218,7 +249,13 @@ TEST_F(Hopper, EverySplitOfADeepConvolution) {
   EXPECT_TRUE(c.check(conv(c, DType::f16, {1, 9, 7}, 192, 0, 136, {three, three}), DType::f16));
 }
 
-TEST_F(Hopper, AStemReadsEachRowOfTapsAsOneRun) {
+TEST_F(Hopper, EveryWayToRunAStemOfManyPatches) {
+  Case c(9);
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  EXPECT_TRUE(c.check(stem(c, DType::f16, {3, 250, 301}, 16, 32, {three, three}), DType::f16));
+}
+
+TEST_F(Hopper, ShortPixelsAreReadARowOfTapsAtATime) {
   Case c(3);
   EXPECT_TRUE(
       c.check(conv(c, DType::f16, {7, 115, 115}, 16, 0, 64, {window_of(4), window_of(4)}), DType::f16));
@@ -265,6 +302,7 @@ TEST(HopperWithoutADevice, EachKernelCompiles) {
   c.graph->set_outputs({matmul(c, DType::i8, 4000, 512, 256),
                         conv(c, DType::bf16, {1, 7, 7}, 256, 0, 64, {three, three}),
                         conv(c, DType::f16, {8, 64, 64}, 32, 0, 32, {three, three}),
+                        stem(c, DType::f16, {2, 64, 64}, 16, 64, {three, three}),
                         c.b.emit(op::Attention{0.125, 0}, {x, x, x}), attention(c, 1, DType::f8e4m3fn, 128)});
   c.graph->tidy();
   Options options = options_for("cuda:sm_90");
@@ -276,8 +314,8 @@ TEST(HopperWithoutADevice, EachKernelCompiles) {
   for (const auto& entry : std::filesystem::recursive_directory_iterator(options.dump))
     files += entry.path().filename().string() + " ";
   std::filesystem::remove_all(options.dump);
-  for (const char* kernel :
-       {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values", "hopper_patches"}) {
+  for (const char* kernel : {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values",
+                             "hopper_patches", "hopper_stem"}) {
     EXPECT_NE(files.find(kernel), std::string::npos) << files;
   }
 }

@@ -8,6 +8,7 @@
 
 #include "ir/builder.h"
 #include "plan/packing.h"
+#include "plan/prologues.h"
 #include "support/tensors.h"
 
 namespace ingot {
@@ -78,11 +79,48 @@ TEST_F(Planning, SpaceToDepthOfAPaddedImageIsOneLoop) {
   EXPECT_EQ(plan({pooled}), (Kinds{"loop", "conv", "rows"}));
 }
 
+TEST_F(Planning, OnlyALoopThatFeedsOneConvolutionBecomesItsPrologue) {
+  const Value shared = b.map(Fn::abs, input({2, 8, 6, 6}));
+  const Value unwanted = conv(input({2, 8, 6, 6}), 4);
+  plan({conv(input({2, 8, 6, 6}), 8), conv(shared, 8), conv(shared, 8), unwanted});
+  const std::size_t steps = schedule.steps.size();
+  attach_prologues(schedule, [](const Step& step) { return step.fused.shape[1] == 8; });
+  EXPECT_EQ(schedule.steps.size(), steps - 1);
+  const auto joined =
+      std::ranges::find_if(schedule.steps, [](const Step& step) { return step.prologue.has_value(); });
+  ASSERT_NE(joined, schedule.steps.end());
+  EXPECT_EQ(pixel_rank(*joined), 2);
+  std::set<Buffer::Kind> read;
+  for (const View* view : reads_of(*joined)) read.insert(schedule.buffers[view->buffer].kind);
+  EXPECT_EQ(read, (std::set{Buffer::Kind::input, Buffer::Kind::constant}));
+}
+
+TEST_F(Planning, AResidualIsWidenedWhereItIsAdded) {
+  const Value narrow = b.cast(b.matmul(input({5, 8}), weights({8, 8})), DType::f16);
+  const Value wide = b.cast(narrow, DType::f32);
+  const Value branch = b.matmul(narrow, b.cast(weights({8, 8}), DType::f16), DType::f32);
+  plan({b.add(wide, branch)});
+  const auto first =
+      std::ranges::find_if(schedule.steps, [](const Step& step) { return step.op.has_value(); });
+  ASSERT_EQ(first->fused.stores.size(), 1U);
+  EXPECT_EQ(first->fused.stores[0].view.dtype, DType::f16);
+  EXPECT_TRUE(schedule.steps.back().op.has_value());
+}
+
 TEST_F(Planning, ReductionsOverTheSameAxesShareALoop) {
   const Value x = b.map(Fn::tanh, input({4, 16, 9}));
   const Value expected = b.reduce(Combine::sum, b.mul(b.emit(op::Softmax{1}, {x}), weights({16, 1})), {1});
   EXPECT_EQ(plan({b.map(Fn::sqrt, b.reshape(expected, {4, 9}))}), Kinds{"rows"});
   EXPECT_EQ(schedule.steps[0].fused.shape, (Shape{4, 9, 16}));
+}
+
+TEST_F(Planning, ReductionsOfOneValueReadItOnce) {
+  const Value x = b.matmul(input({6, 8}), weights({8, 40}));
+  EXPECT_EQ(plan({b.reduce(Combine::min, x, {0}), b.reduce(Combine::max, x, {0}),
+                  b.reduce(Combine::sum, b.mul(x, x), {0}), b.reduce(Combine::sum, x, {1})}),
+            (Kinds{"matmul", "rows", "rows"}));
+  EXPECT_EQ(writes_of(schedule.steps[0]).size(), 1U);
+  EXPECT_EQ(reads_of(schedule.steps[1]).size(), 1U);
 }
 
 TEST_F(Planning, AValueReadAtShiftedPointsIsComputedOnce) {

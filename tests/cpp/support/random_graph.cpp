@@ -246,9 +246,11 @@ class Generator {
 
   Value reduced(Value x) {
     const Combine combine = any_of({Combine::sum, Combine::sum, Combine::max, Combine::min});
-    Value result = b_.reduce(combine, x, some_axes(x));
+    const std::vector<int> axes = some_axes(x);
+    Value result = b_.reduce(combine, x, axes);
     const std::int64_t terms = x.type().elements().sample() / result.type().elements().sample();
     if (combine == Combine::sum) result = b_.div(result, std::sqrt(terms));
+    if (one_in(3)) result = b_.sub(result, b_.reduce(Combine::min, one_in(2) ? x : b_.map(Fn::abs, x), axes));
     return one_in(2) ? b_.add(x, result) : result;
   }
 

@@ -42,12 +42,12 @@ gpu::Kernel transpose_values(const Schedule& schedule, const View& from, const V
                                             writer.argument(from.strides[1]),
                                             writer.argument(from.strides[2]),
                                             writer.pointer(to),
-                                            text("int({})", writer.argument(from.shape[2])),
-                                            text("int({})", writer.argument(from.shape[3])),
+                                            writer.narrow_argument(from.shape[2]),
+                                            writer.narrow_argument(from.shape[3]),
                                             writer.divisor(from.shape[1]),
                                             writer.divisor(key_tiles),
                                             writer.divisor(column_tiles),
-                                            text("int({})", writer.argument(tiles))};
+                                            writer.narrow_argument(tiles)};
   gpu::Kernel kernel = writer.finish("hopper_values", text(R"(#include "kernels/hopper_values.cuh"
 INGOT_KERNEL({}, 1) {{
   transpose_values({{{}}}, {});
@@ -180,7 +180,7 @@ INGOT_KERNEL({}, {}) {{
     std::vector<std::string> members;
     for (const Dim& size :
          {q[0], q[1], floor_div(q[1], v[1]), q[2], v[2], v[3], attention_.causal_offset.value_or(0)}) {
-      members.push_back(text("int({})", writer.argument(size)));
+      members.push_back(writer.narrow_argument(size));
     }
     members.push_back(text("float({})", attention_.scale));
     const auto add_view = [&](const View& view, int axes) {

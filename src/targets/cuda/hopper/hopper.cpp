@@ -10,6 +10,7 @@ namespace ingot::cuda {
 std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request) {
   const std::optional<Op>& op = request.step.op;
   if (request.chip.architecture != "sm_90a" || !op) return {};
+  if (request.step.prologue) return hopper_stem_candidates(request);
   if (blocked::takes(*op)) return hopper_triangle_candidates(request);
   if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
   if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {

@@ -10,6 +10,7 @@ namespace ingot::cuda {
 std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request);
 
 std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request);
+std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_triangle_candidates(const gpu::StepRequest& request);
 

@@ -18,24 +18,18 @@ struct Shared {
   std::optional<View> packed_weights;
 };
 
-std::string narrow_argument(gpu::KernelWriter& writer, const Dim& value) {
-  return text("int({})", writer.argument(value));
-}
-
 std::string windows_text(gpu::KernelWriter& writer, const MatrixProblem& problem) {
   if (!problem.window) return "{}";
   const auto& [down, across] = *problem.window;
   const auto both = [&](const Dim& first, const Dim& second) {
-    const std::string first_text = narrow_argument(writer, first);
-    return text("{{{}, {}}}", first_text, narrow_argument(writer, second));
+    const std::string first_text = writer.narrow_argument(first);
+    return text("{{{}, {}}}", first_text, writer.narrow_argument(second));
   };
   const std::vector<std::string> outputs = {writer.divisor(across.output), writer.divisor(down.output)};
-  const std::vector<std::string> members = {"{" + join(outputs) + "}",
-                                            both(across.stride, down.stride),
-                                            both(across.pad, down.pad),
-                                            both(across.dilation, down.dilation),
-                                            narrow_argument(writer, across.size),
-                                            narrow_argument(writer, problem.chunks())};
+  const std::vector<std::string> members = {
+      "{" + join(outputs) + "}",           both(across.stride, down.stride),
+      both(across.pad, down.pad),          both(across.dilation, down.dilation),
+      writer.narrow_argument(across.size), writer.narrow_argument(problem.chunks())};
   return "{" + join(members, ",\n      ") + "}";
 }
 
@@ -43,7 +37,7 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& p
                          const MatrixTiling& tiling) {
   gpu::KernelWriter writer(request.schedule);
   const gpu::EpilogueCode epilogue = gpu::write_epilogue(writer, request.step.fused, problem.axes, 8);
-  const int stages = tiling.stages(problem.row_bytes, request.chip);
+  const int stages = tiling.stages(problem, request.chip);
   const RegisterPlan registers =
       plan_registers(tiling.workers(), tiling.blocks, tiling.sums_per_thread() * 5 / 4 + working_registers);
 
@@ -54,8 +48,9 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& p
   std::vector<std::string> sizes;
   for (const Dim& size :
        Shape{problem.rows, problem.columns, problem.steps(), tiling.splits, row_tiles, column_tiles, band}) {
-    sizes.push_back(narrow_argument(writer, size));
+    sizes.push_back(writer.narrow_argument(size));
   }
+  sizes.push_back(writer.backwards());
   const std::string windows = windows_text(writer, problem);
   const std::string inputs = writer.descriptor(
       problem.window ? im2col_map(problem.inputs, *problem.window, tiling.rows, problem.depth())
@@ -63,16 +58,18 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& p
   const std::string weight_map =
       writer.descriptor(tiled_map(weights, {tiling.columns / (tiling.paired ? 2 : 1), problem.depth()}));
 
-  const std::string config = text(R"(struct Config {{
+  const std::string config =
+      text(R"(struct Config {{
   static constexpr int rows = {}, columns = {}, row_bytes = {}, stages = {}, teams = {}, warpgroups = {}, element_bytes = {};
   static constexpr bool windowed = {}, paired = {}, split = {};
-  static constexpr int loader_registers = {}, worker_registers = {}, prefetch_registers = {};
+  static constexpr int loader_registers = {}, worker_registers = {}, prefetch_registers = {}, column_bytes = {};
 }};
 )",
-                                  tiling.rows, tiling.columns, problem.row_bytes, stages, tiling.teams,
-                                  tiling.warpgroups, size_of(weights.dtype), problem.window.has_value(),
-                                  tiling.paired, tiling.splits > 1, registers.loader, registers.worker,
-                                  registers.available - tiling.sums_per_thread() - working_registers);
+           tiling.rows, tiling.columns, problem.row_bytes, stages, tiling.teams, tiling.warpgroups,
+           size_of(weights.dtype), problem.window.has_value(), tiling.paired, tiling.splits > 1,
+
+           registers.loader, registers.worker,
+           registers.available - tiling.sums_per_thread() - working_registers, problem.column_bytes);
   const std::string product =
       define_product("Product", {problem.inputs.dtype, weights.dtype, tiling.columns});
   gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
@@ -95,7 +92,8 @@ INGOT_KERNEL({}, {}) {{
   };
   kernel.threads = registers.threads;
   kernel.cluster = tiling.cluster();
-  kernel.shared_bytes = stages * (tiling.stage_bytes(problem.row_bytes) + 16) + 32 + tiling.incoming_bytes();
+  kernel.shared_bytes = stages * (tiling.stage_bytes(problem.row_bytes) + 16) + 32 +
+                        problem.shelf_bytes(tiling.workers(), tiling.columns) + tiling.incoming_bytes();
   return kernel;
 }
 

@@ -90,6 +90,9 @@ std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request) {
   problem.columns = problem.weights.shape[0].sample();
   problem.channels = problem.inputs.shape.back().sample();
   problem.row_bytes = row_bytes_for(problem.channels * static_cast<std::int64_t>(size_of(type)));
+  constexpr int most_column_bytes = 12;
+  const int column_bytes = gpu::bytes_per_column(step.fused, problem.axes);
+  problem.column_bytes = column_bytes <= most_column_bytes ? column_bytes : 0;
   // Tiles and steps are counted in 32 bits, and a step's number is multiplied by a block's rank.
   constexpr std::int64_t most_steps = 1 << 22;
   const bool fits = is_mappable(problem.inputs) && gpu::fits_32_bits(problem.rows) &&

@@ -23,10 +23,15 @@ struct MatrixProblem {
   std::int64_t taps = 1;
   /// How much of a row one stage holds.
   int row_bytes = 128;
+  /// The shared memory that each warp gets for each column's own values, such as a bias.
+  int column_bytes = 0;
 
   int depth() const { return row_bytes / static_cast<int>(size_of(inputs.dtype)); }
   std::int64_t chunks() const { return (channels + depth() - 1) / depth(); }
   std::int64_t steps() const { return taps * chunks(); }
+  int shelf_bytes(int warpgroups, int tile_columns) const {
+    return 4 * warpgroups * tile_columns * column_bytes;
+  }
 };
 
 /// Nothing if the kernel cannot run the step.

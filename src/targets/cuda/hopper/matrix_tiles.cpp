@@ -11,10 +11,11 @@ namespace {
 
 // rows, columns, warpgroups in a team, teams, blocks.
 constexpr MatrixTiling shapes[] = {
-    // Two warpgroups on one large tile move the fewest bytes.
+    // Several warpgroups on one large tile move the fewest bytes.
     {128, 256, 2, 1, 1},
     {128, 192, 2, 1, 1},
     {256, 128, 2, 1, 1},
+    {192, 128, 3, 1, 1},
     {128, 128, 2, 1, 1},
     // Teams hide the epilogue.
     {128, 160, 1, 2, 1},
@@ -23,6 +24,7 @@ constexpr MatrixTiling shapes[] = {
     {128, 128, 2, 2, 1},
     {256, 64, 2, 2, 1},
     {256, 32, 2, 2, 1},
+    {64, 128, 1, 3, 1},
     // Small blocks fill the chip on small problems, and start early.
     {128, 128, 1, 1, 2},
     {128, 64, 2, 1, 2},
@@ -43,10 +45,11 @@ int MatrixTiling::incoming_bytes() const {
   return static_cast<int>(divide_up(4, splits)) * (splits - 1) * 16 * columns * 4;
 }
 
-int MatrixTiling::stages(int row_bytes, const gpu::Chip& chip) const {
+int MatrixTiling::stages(const MatrixProblem& problem, const gpu::Chip& chip) const {
   constexpr int most_stages = 16;
-  const int room = chip.shared_bytes_per_processor / blocks - block_overhead_bytes - incoming_bytes();
-  return std::min(room / stage_bytes(row_bytes), most_stages);
+  const int room = chip.shared_bytes_per_processor / blocks - block_overhead_bytes - incoming_bytes() -
+                   problem.shelf_bytes(workers(), columns);
+  return std::min(room / stage_bytes(problem.row_bytes), most_stages);
 }
 
 std::string MatrixTiling::name() const {
@@ -69,11 +72,11 @@ std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu
       tilings.push_back(tiling);
       tilings.back().paired = true;
     }
-    if (tiling.rows != 64) continue;
+    if (tiling.rows != 64 || tiling.teams > 1) continue;
     for (const int splits : {2, 3, 4, 6, 8}) {
       tiling.splits = splits;
       if (tiles * splits <= 2 * chip.processors && problem.steps() >= 2 * splits &&
-          tiling.stages(problem.row_bytes, chip) >= 2) {
+          tiling.stages(problem, chip) >= 2) {
         tilings.push_back(tiling);
       }
     }

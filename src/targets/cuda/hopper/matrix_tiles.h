@@ -25,7 +25,7 @@ struct MatrixTiling {
   int stage_bytes(int row_bytes) const { return (rows + columns) * row_bytes; }
   /// The shared memory that receives the other blocks' sums.
   int incoming_bytes() const;
-  int stages(int row_bytes, const gpu::Chip& chip) const;
+  int stages(const MatrixProblem& problem, const gpu::Chip& chip) const;
   std::string name() const;
 };
 

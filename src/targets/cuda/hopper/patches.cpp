@@ -6,17 +6,18 @@
 #include "base/check.h"
 #include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/hopper.h"
+#include "targets/cuda/hopper/patch_grid.h"
 #include "targets/cuda/hopper/product.h"
 #include "targets/cuda/hopper/tensor_map.h"
 
 namespace ingot::cuda {
 namespace {
 
-constexpr int patch_side = 8;
 /// Each tap is unrolled.
 constexpr std::int64_t most_taps = 49;
 constexpr std::int64_t most_chunks = 8;
 constexpr int most_stages = 6;
+constexpr int longest_box_side = 256;
 
 /// See kernels/hopper_patches.cuh.
 struct PatchTiling {
@@ -29,23 +30,20 @@ struct PatchTiling {
 constexpr PatchTiling tilings[] = {{128, 2, 1}, {128, 3, 1}, {64, 2, 1}, {64, 4, 1},
                                    {64, 2, 2},  {32, 2, 1},  {32, 4, 1}, {32, 3, 2}};
 
-std::int64_t input_side(const WindowAxis& axis) { return patch_side + (axis.size - 1) * axis.dilation; }
-
 class PatchKernel {
  public:
-  PatchKernel(const gpu::StepRequest& request, const MatrixProblem& problem, const PatchTiling& tiling)
+  PatchKernel(const gpu::StepRequest& request, const MatrixProblem& problem, const PatchGrid& grid,
+              const PatchTiling& tiling)
       : request_(request),
         problem_(problem),
+        grid_(grid),
         tiling_(tiling),
-        down_((*problem.window)[0]),
-        across_((*problem.window)[1]),
-        patches_(problem.inputs.shape[0] * ceil_div(down_.output, patch_side) *
-                 ceil_div(across_.output, patch_side)),
         column_tiles_(divide_up(problem.columns, tiling.columns)) {}
 
   bool fits() const {
     return stages() >= 2 && column_tiles_ <= request_.chip.processors / 8 &&
-           (problem_.columns * 2 > tiling_.columns || tiling_.columns == 32) && gpu::fits_32_bits(patches_);
+           (problem_.columns * 2 > tiling_.columns || tiling_.columns == 32) &&
+           gpu::fits_32_bits(grid_.count());
   }
 
   std::string name() const {
@@ -54,10 +52,10 @@ class PatchKernel {
 
   double microseconds() const {
     const double turns =
-        std::ceil(static_cast<double>(patches_.sample() * column_tiles_) / request_.chip.processors);
+        std::ceil(static_cast<double>(grid_.count().sample() * column_tiles_) / request_.chip.processors);
     const double multiplying =
         static_cast<double>(problem_.steps()) * problem_.row_bytes / 32 * product_clocks(tiling_.columns);
-    const double loading = static_cast<double>(problem_.chunks() * pixels()) * pixel_clocks;
+    const double loading = static_cast<double>(problem_.chunks() * grid_.pixels()) * pixel_clocks;
     const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.columns, 2);
     const double each = std::max({multiplying, loading, epilogue});
     const double idle = (multiplying + epilogue) / (tiling_.warpgroups * tiling_.blocks) / 2;
@@ -75,24 +73,20 @@ class PatchKernel {
     const std::string config =
         text(R"(struct Config {{
   static constexpr int columns = {}, row_bytes = {}, element_bytes = {}, chunks = {};
-  static constexpr int taps_across = {}, taps_down = {}, dilation_across = {}, dilation_down = {};
+  {}
   static constexpr int warpgroups = {}, stages = {}, stage_bytes = {};
-  static constexpr int loader_registers = {}, worker_registers = {}, prefetch_registers = {};
+  static constexpr int loader_registers = {}, worker_registers = {}, prefetch_registers = {}, column_bytes = {};
 }};
 )",
-             tiling_.columns, problem_.row_bytes, size_of(weights.dtype), problem_.chunks(), across_.size,
-             down_.size, across_.dilation, down_.dilation, tiling_.warpgroups, stages(), stage_bytes(),
-             registers.loader, registers.worker, registers.available - sums - working_registers);
-    std::vector<std::string> members;
-    for (const WindowAxis& axis : {across_, down_})
-      members.push_back(writer.divisor(ceil_div(axis.output, patch_side)));
-    for (const Dim& size : Shape{across_.output, down_.output, across_.pad, down_.pad, patches_,
-                                 problem_.columns, column_tiles_}) {
-      members.push_back(text("int({})", writer.argument(size)));
-    }
-    const std::string inputs = writer.descriptor(tiled_map(
-        problem_.inputs,
-        {1, static_cast<int>(input_side(down_)), static_cast<int>(input_side(across_)), problem_.depth()}));
+             tiling_.columns, problem_.row_bytes, size_of(weights.dtype), problem_.chunks(),
+             grid_.window_config(), tiling_.warpgroups, stages(), stage_bytes(), registers.loader,
+             registers.worker, registers.available - sums - working_registers, problem_.column_bytes);
+    const std::vector<std::string> members = {grid_.initializer(writer),
+                                              writer.narrow_argument(problem_.columns),
+                                              writer.narrow_argument(column_tiles_)};
+    const std::string inputs =
+        writer.descriptor(tiled_map(problem_.inputs, {1, static_cast<int>(grid_.height()),
+                                                      static_cast<int>(grid_.width()), problem_.depth()}));
     const std::string weight_map = writer.descriptor(tiled_map(weights, {tiling_.columns, problem_.depth()}));
     gpu::Kernel kernel = writer.finish(
         "hopper_patches",
@@ -105,35 +99,34 @@ INGOT_KERNEL({}, {}) {{
              epilogue.source, config,
              define_product("Product", {problem_.inputs.dtype, weights.dtype, tiling_.columns}),
              registers.threads, tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
-    kernel.grid = [patches = patches_, column_tiles = column_tiles_,
+    kernel.grid = [patches = grid_.count(), column_tiles = column_tiles_,
                    most = request_.chip.processors * tiling_.blocks / column_tiles_](Bindings bindings) {
       return gpu::Grid{std::min(patches.evaluate(bindings), most) * column_tiles, 1, 1};
     };
     kernel.threads = registers.threads;
-    kernel.shared_bytes = static_cast<int>(
-        weight_bytes() + stages() * tiling_.warpgroups * (stage_bytes() + 16) + 8 * most_chunks);
+    kernel.shared_bytes =
+        static_cast<int>(weight_bytes() + shelf_bytes() +
+                         stages() * tiling_.warpgroups * (stage_bytes() + 16) + 8 * most_chunks);
     return kernel;
   }
 
  private:
-  std::int64_t pixels() const { return input_side(down_) * input_side(across_); }
   std::int64_t weight_bytes() const { return problem_.steps() * tiling_.columns * problem_.row_bytes; }
+  int shelf_bytes() const { return problem_.shelf_bytes(tiling_.warpgroups, tiling_.columns); }
   /// In whole periods of the swizzle.
-  std::int64_t stage_bytes() const { return round_up(pixels(), 8) * problem_.row_bytes; }
+  std::int64_t stage_bytes() const { return round_up(grid_.pixels(), 8) * problem_.row_bytes; }
 
   /// For each warpgroup.
   std::int64_t stages() const {
-    const std::int64_t room =
-        request_.chip.shared_bytes_per_processor / tiling_.blocks - block_overhead_bytes - weight_bytes();
+    const std::int64_t room = request_.chip.shared_bytes_per_processor / tiling_.blocks -
+                              block_overhead_bytes - weight_bytes() - shelf_bytes();
     return std::min<std::int64_t>(room / (tiling_.warpgroups * stage_bytes()), most_stages);
   }
 
   gpu::StepRequest request_;
   MatrixProblem problem_;
+  PatchGrid grid_;
   PatchTiling tiling_;
-  WindowAxis down_;
-  WindowAxis across_;
-  Dim patches_;
   std::int64_t column_tiles_;
 };
 
@@ -142,15 +135,12 @@ INGOT_KERNEL({}, {}) {{
 void add_patch_candidates(const gpu::StepRequest& request, const MatrixProblem& problem,
                           const std::function<View()>& packed_weights,
                           std::vector<gpu::Candidate>& candidates) {
-  const auto is_unstrided = [](const WindowAxis& axis) {
-    return axis.stride == 1 && input_side(axis) <= 256;
-  };
-  if (!problem.window || !std::ranges::all_of(*problem.window, is_unstrided) || problem.taps == 1 ||
-      problem.taps > most_taps || problem.chunks() > most_chunks) {
+  if (!problem.window || problem.taps == 1 || problem.taps > most_taps || problem.chunks() > most_chunks)
     return;
-  }
+  const PatchGrid grid = {problem.inputs.shape[0], (*problem.window)[0], (*problem.window)[1]};
+  if (!grid.has_sides_within(longest_box_side)) return;
   for (const PatchTiling& tiling : tilings) {
-    const PatchKernel kernel(request, problem, tiling);
+    const PatchKernel kernel(request, problem, grid, tiling);
     if (!kernel.fits()) continue;
     candidates.push_back(
         {kernel.name(), KernelFamily::native, kernel.microseconds(),

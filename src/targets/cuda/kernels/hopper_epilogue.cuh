@@ -7,13 +7,19 @@
 
 #include "kernels/hopper.cuh"
 
-/// `slabs` are products of 64 rows. `spare_registers` hold what is read ahead.
-template <class Epilogue, int slabs, int tile_columns, int spare_registers>
+/// `slabs` are products of 64 rows. Config gives: columns (of a tile); prefetch_registers, which hold what is
+/// read ahead; column_bytes, of shared memory that each warp has for each column.
+template <class Config, class Epilogue, int slabs>
 class TileEpilogue {
+  static constexpr int tile_columns = Config::columns;
+  static constexpr int spare_registers = Config::prefetch_registers;
+
  public:
   using Sums = typename Epilogue::Result[slabs][tile_columns / 2];
 
-  INGOT_DEVICE TileEpilogue(const Arguments& args, int columns) : args_(args), column_count_(columns) {}
+  /// The first warp's shared memory starts at `shelves`, on 16 bytes.
+  INGOT_DEVICE TileEpilogue(const Arguments& args, int columns, int shelves)
+      : args_(args), column_count_(columns), shelves_(shelves) {}
 
   /// Waits for earlier kernels, and starts to read for the first tile.
   template <class Place>
@@ -28,13 +34,19 @@ class TileEpilogue {
 
   /// Comes before each tile's products.
   INGOT_DEVICE void prepare(int first_column) {
-    INGOT_UNROLL
-    for (int group = 0; group < columns_ahead; ++group) fetch(columns_[group], first_column + 32 * group);
+    if constexpr (shelves_columns) {
+      if (first_column != shelved_column_ && lane_id() < runs)
+        fetch(columns_[0], first_column + lane_id() / 4 * 32);
+    } else {
+      INGOT_UNROLL
+      for (int group = 0; group < columns_ahead; ++group) fetch(columns_[group], first_column + 32 * group);
+    }
   }
 
   /// As registers come free they read for the `next` tile, since a shallow product is too quick to hide that.
   template <class Place>
   INGOT_DEVICE void store(const Sums& sums, const Place& place, bool has_next, const Place& next) {
+    if constexpr (shelves_columns) shelve(place.first_column);
     Rows next_rows;
     find_rows(next_rows, next);
     if (has_next) prefetch_inputs(next_rows, next.first_column);
@@ -42,6 +54,7 @@ class TileEpilogue {
     for (int group = 0; group < groups; ++group) {
       Inputs& inputs = inputs_[group % inputs_ahead];
       Columns& columns = columns_[group % columns_ahead];
+      if constexpr (shelves_columns) take_from_shelf(columns, group);
       INGOT_UNROLL
       for (int r = 0; r < 2 * slabs; ++r) {
         typename Epilogue::Result results[8];
@@ -55,7 +68,8 @@ class TileEpilogue {
                           results + piece * Epilogue::width);
         }
       }
-      if (group + columns_ahead < groups) fetch(columns, place.first_column + 32 * (group + columns_ahead));
+      if (!shelves_columns && group + columns_ahead < groups)
+        fetch(columns, place.first_column + 32 * (group + columns_ahead));
       if (group + inputs_ahead < groups) {
         fetch(inputs, rows_, place.first_column + 32 * (group + inputs_ahead));
       } else if (has_next) {
@@ -71,7 +85,7 @@ class TileEpilogue {
   static constexpr int pieces = 8 / Epilogue::width;
 
   // What a thread reads for 8 columns of its rows, and for how many such groups it reads ahead. The inputs
-  // come from memory and get the registers first; the columns' own values are mostly in L1.
+  // come from memory and get the registers first.
   using Rows = typename Epilogue::Row[2 * slabs];
   using Inputs = typename Epilogue::Inputs[2 * slabs][pieces];
   using Columns = typename Epilogue::Columns[pieces];
@@ -79,8 +93,46 @@ class TileEpilogue {
   static constexpr int column_registers = (sizeof(Columns) + 3) / 4;
   static constexpr int inputs_ahead =
       larger(1, smaller(groups, (spare_registers - column_registers / 2) / input_registers));
-  static constexpr int columns_ahead =
-      larger(1, smaller(groups, (spare_registers - inputs_ahead * input_registers) / column_registers));
+  static constexpr int columns_that_fit =
+      (spare_registers - inputs_ahead * input_registers) / column_registers;
+
+  // Loads return in order, so one for a column would wait for all the inputs that are being read ahead. If
+  // registers cannot hold a tile's columns, each lane reads 8 of them and the warp shelves them in shared
+  // memory.
+  static constexpr bool shelves_columns =
+      columns_that_fit < groups && sizeof(Columns) % 16 == 0 && sizeof(Columns) <= 8 * Config::column_bytes;
+  static constexpr int columns_ahead = shelves_columns ? 1 : larger(1, smaller(groups, columns_that_fit));
+  /// Of 8 columns.
+  static constexpr int runs = tile_columns / 8;
+  using Words = Vector<u32, 4>;
+
+  INGOT_DEVICE Words* shelf() const {
+    return reinterpret_cast<Words*>(shared_memory() + shelves_ +
+                                    wave_id() * tile_columns * Config::column_bytes);
+  }
+
+  INGOT_DEVICE void shelve(int first_column) {
+    if (first_column == shelved_column_) return;
+    shelved_column_ = first_column;
+    sync_wave();
+    if (lane_id() < runs) {
+      INGOT_UNROLL
+      for (int i = 0; i < sizeof(Columns) / 16; ++i) {
+        Words words;
+        memcpy(&words, reinterpret_cast<const char*>(columns_[0]) + 16 * i, 16);
+        shelf()[i * runs + lane_id()] = words;
+      }
+    }
+    sync_wave();
+  }
+
+  INGOT_DEVICE void take_from_shelf(Columns& columns, int group) const {
+    INGOT_UNROLL
+    for (int i = 0; i < sizeof(Columns) / 16; ++i) {
+      const Words words = shelf()[i * runs + 4 * group + lane_id() % 4];
+      memcpy(reinterpret_cast<char*>(columns) + 16 * i, &words, 16);
+    }
+  }
 
   template <class Place>
   INGOT_DEVICE void find_rows(Rows& rows, const Place& place) const {
@@ -126,6 +178,8 @@ class TileEpilogue {
 
   const Arguments& args_;
   const int column_count_;
+  const int shelves_;
+  int shelved_column_ = -1;
   Rows rows_;
   Inputs inputs_[inputs_ahead];
   Columns columns_[columns_ahead];

@@ -6,7 +6,7 @@
 //
 // Config gives: rows, columns, row_bytes, stages; teams, warpgroups (in a team); element_bytes; windowed
 // (rows are a convolution's windows); paired (clusters of two blocks share the weights); split (a cluster
-// shares one tile's depth); loader_registers, worker_registers, prefetch_registers.
+// shares one tile's depth); loader_registers, worker_registers; what TileEpilogue needs.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
@@ -23,6 +23,7 @@ struct MatrixProblem {
   int row_tiles;
   int column_tiles;
   int band;
+  bool backwards;
 };
 
 /// Where a convolution's windows are. Axis 0 is the width.
@@ -106,7 +107,9 @@ class HopperMatrix {
   /// One for each team, which may then start its products; or with a split, one for each warp's incoming
   /// sums.
   static INGOT_DEVICE Barrier turn() { return full()[2 * stages]; }
-  static constexpr int incoming_sums_offset = stages * stage_bytes + 16 * stages + 32;
+  static constexpr int shelves_offset = stages * stage_bytes + 16 * stages + 32;
+  static constexpr int incoming_sums_offset =
+      shelves_offset + 4 * workers * Config::columns * Config::column_bytes;
 
   INGOT_DEVICE int tile_count() const { return problem_.row_tiles * problem_.column_tiles; }
 
@@ -115,7 +118,8 @@ class HopperMatrix {
     const u32 top = tile / band_tiles * problem_.band;
     const u32 height = smaller<u32>(problem_.band, problem_.row_tiles - top);
     const u32 within = tile % band_tiles;
-    const int row_tile = top + within % height;
+    const int place = top + within % height;
+    const int row_tile = problem_.backwards ? problem_.row_tiles - 1 - place : place;
     return {(Config::paired ? 2 * row_tile + rank_ : row_tile) * Config::rows,
             static_cast<int>(within / height) * Config::columns};
   }
@@ -268,8 +272,7 @@ class HopperMatrix {
     Ring<stages> ring;
     ring.advance(team * step_count_);
     int turn_parity = team == 0 ? 1 : 0;
-    TileEpilogue<Epilogue, slabs, Config::columns, Config::prefetch_registers> finisher(args_,
-                                                                                        problem_.columns);
+    TileEpilogue<Config, Epilogue, slabs> finisher(args_, problem_.columns, shelves_offset);
     Place place = place_of(tile, warpgroup);
     finisher.begin(place);
     while (tile < tile_count()) {

@@ -7,17 +7,14 @@
 //
 // Config gives: columns, row_bytes, element_bytes; chunks (of `row_bytes`, in a pixel); taps_across,
 // taps_down, dilation_across, dilation_down; warpgroups; stages (for each of those) and stage_bytes;
-// loader_registers, worker_registers, prefetch_registers.
+// loader_registers, worker_registers; what TileEpilogue needs.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
+#include "kernels/hopper_patch_grid.cuh"
 
-/// Axis 0 is the width.
 struct PatchProblem {
-  Divisor patches[2];
-  int outputs[2];
-  int pads[2];
-  int patch_count;
+  PatchGrid grid;
   int columns;
   int column_tiles;
 };
@@ -53,7 +50,7 @@ class HopperPatches {
   }
 
  private:
-  using Finisher = TileEpilogue<Epilogue, 1, Config::columns, Config::prefetch_registers>;
+  using Finisher = TileEpilogue<Config, Epilogue, 1>;
 
   static constexpr int workers = Config::warpgroups;
   static constexpr int buffers = workers * Config::stages;
@@ -62,6 +59,7 @@ class HopperPatches {
   static constexpr int pitch = (8 + (Config::taps_across - 1) * Config::dilation_across) * Config::row_bytes;
   static constexpr int patch_bytes = (8 + (Config::taps_down - 1) * Config::dilation_down) * pitch;
   static constexpr int tap_bytes = Config::columns * Config::row_bytes;
+  static constexpr int shelves_offset = Config::chunks * taps * tap_bytes + buffers * Config::stage_bytes;
 
   static INGOT_DEVICE u32 weights_at(int chunk) {
     return shared_address(shared_memory()) + chunk * taps * tap_bytes;
@@ -70,40 +68,13 @@ class HopperPatches {
     return weights_at(Config::chunks) + buffer * Config::stage_bytes;
   }
   /// One for each buffer, and then one for each chunk of the weights.
-  static INGOT_DEVICE Barrier full() { return {buffer_at(buffers)}; }
+  static INGOT_DEVICE Barrier full() {
+    return {buffer_at(buffers) + 4 * workers * Config::columns * Config::column_bytes};
+  }
   static INGOT_DEVICE Barrier empty() { return full()[buffers + Config::chunks]; }
 
-  struct Corner {
-    int x;
-    int y;
-    int image;
-  };
-
-  INGOT_DEVICE Corner corner_of(int patch) const {
-    const int line = problem_.patches[0].divide(patch);
-    const int image = problem_.patches[1].divide(line);
-    return {8 * (patch - line * problem_.patches[0].value), 8 * (line - image * problem_.patches[1].value),
-            image};
-  }
-
-  /// A thread's two rows are pixels, one above the other.
-  struct Place {
-    int first_column;
-    int rows[2];
-
-    INGOT_DEVICE bool has(int r) const { return rows[r] >= 0; }
-    INGOT_DEVICE int row(int r) const { return larger(rows[r], 0); }
-  };
-
-  INGOT_DEVICE Place place_of(int patch) const {
-    const Corner corner = corner_of(smaller(patch, problem_.patch_count - 1));
-    const int x = corner.x + lane_id() / 4;
-    const auto row_at = [&](int y) {
-      const bool exists = x < problem_.outputs[0] && y < problem_.outputs[1];
-      return exists ? (corner.image * problem_.outputs[1] + y) * problem_.outputs[0] + x : -1;
-    };
-    const int y = corner.y + wave_id() % 4 * 2;
-    return {column_ + lane_id() % 4 * 8, {row_at(y), row_at(y + 1)}};
+  INGOT_DEVICE PatchGrid::Place place_of(int patch) const {
+    return problem_.grid.place_of(patch, column_ + lane_id() % 4 * 8);
   }
 
   INGOT_DEVICE void load(const Descriptor& inputs, const Descriptor& weights) const {
@@ -119,19 +90,19 @@ class HopperPatches {
     wait_for_earlier_kernels();
 
     Ring<Config::stages> ring;
-    for (int first = first_patch_; first < problem_.patch_count; first += workers * patch_stride_) {
+    for (int first = first_patch_; first < problem_.grid.count; first += workers * patch_stride_) {
       INGOT_NO_UNROLL
       for (int chunk = 0; chunk < Config::chunks; ++chunk, ring.advance()) {
         INGOT_UNROLL
         for (int warpgroup = 0; warpgroup < workers; ++warpgroup) {
           const int patch = first + warpgroup * patch_stride_;
-          if (patch >= problem_.patch_count) break;
-          const Corner corner = corner_of(patch);
+          if (patch >= problem_.grid.count) break;
+          const PatchGrid::Corner corner = problem_.grid.corner_of(patch);
           const int buffer = ring.stage * workers + warpgroup;
           empty()[buffer].wait(ring.parity ^ 1);
           full()[buffer].arrive_expecting(patch_bytes);
-          copy_box(buffer_at(buffer), full()[buffer], inputs, chunk * depth, corner.x - problem_.pads[0],
-                   corner.y - problem_.pads[1], corner.image);
+          copy_box(buffer_at(buffer), full()[buffer], inputs, chunk * depth, corner.x - problem_.grid.pads[0],
+                   corner.y - problem_.grid.pads[1], corner.image);
         }
       }
     }
@@ -166,18 +137,18 @@ class HopperPatches {
 
   INGOT_DEVICE void work(int warpgroup) const {
     int patch = first_patch_ + warpgroup * patch_stride_;
-    if (patch >= problem_.patch_count) return;
+    if (patch >= problem_.grid.count) return;
     Ring<Config::stages> ring;
-    Finisher finisher(args_, problem_.columns);
-    Place place = place_of(patch);
+    Finisher finisher(args_, problem_.columns, shelves_offset);
+    PatchGrid::Place place = place_of(patch);
     finisher.begin(place);
-    while (patch < problem_.patch_count) {
+    while (patch < problem_.grid.count) {
       finisher.prepare(place.first_column);
       typename Finisher::Sums sums;
       multiply(sums, ring, warpgroup);
       patch += workers * patch_stride_;
-      const Place next = place_of(patch);
-      finisher.store(sums, place, patch < problem_.patch_count, next);
+      const PatchGrid::Place next = place_of(patch);
+      finisher.store(sums, place, patch < problem_.grid.count, next);
       place = next;
     }
   }

@@ -30,7 +30,11 @@ struct ProductShape {
   /// For each tile of the grid, a tile of sums for each split, and a counter.
   void* partials;
   int* counters;
+  bool backwards;
 
+  /// How many tiles of the batch's rows start before this block's.
+  INGOT_DEVICE int row_turn() const { return row_tiles.remainder(band.divide(block_id())); }
+  INGOT_DEVICE int row_tile() const { return backwards ? row_tiles.value - 1 - row_turn() : row_turn(); }
   INGOT_DEVICE int batch() const { return row_tiles.divide(band.divide(block_id())); }
 };
 
@@ -42,8 +46,7 @@ class TiledProduct {
   static INGOT_DEVICE void run(const Arguments& args, const ProductShape<Index>& shape, const SourceA& a,
                                const SourceB& b) {
     allow_later_kernels();
-    const Index row =
-        static_cast<Index>(shape.row_tiles.remainder(shape.band.divide(block_id()))) * Config::rows;
+    const Index row = static_cast<Index>(shape.row_tile()) * Config::rows;
     const Index column =
         (static_cast<Index>(block_id(1)) * shape.band.value + shape.band.remainder(block_id())) *
         Config::columns;
@@ -60,7 +63,7 @@ class TiledProduct {
     if constexpr (!Config::constant_b) wait_for_earlier_kernels();
     LoaderA loader_a(a, {row, rows, begin, end});
     LoaderB loader_b(b, {column, columns, begin, end});
-    fill_stages(loader_a, loader_b, tiles, row == 0);
+    fill_stages(loader_a, loader_b, tiles, shape.row_turn() == 0);
     if constexpr (Config::early_epilogue) results.begin();
 
     Unit unit;

@@ -65,6 +65,13 @@ std::string result_type(const Fused& epilogue) {
 
 }  // namespace
 
+int bytes_per_column(const Fused& epilogue, const MatrixAxes& axes) {
+  int bytes = 0;
+  for (const int load : MatrixLoop(epilogue, axes).plain_loads(false))
+    bytes += static_cast<int>(size_of(epilogue.instructions[load].dtype));
+  return bytes;
+}
+
 EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest) {
   const MatrixLoop loop(epilogue, axes);
   const int width = power_of_two_in(epilogue.shape[axes.column], widest);

@@ -45,4 +45,7 @@ struct EpilogueCode {
 
 EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest);
 
+/// The bytes that `Epilogue::Columns` holds for each column, padding aside.
+int bytes_per_column(const Fused& epilogue, const MatrixAxes& axes);
+
 }  // namespace ingot::gpu

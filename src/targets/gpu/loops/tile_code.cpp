@@ -221,7 +221,7 @@ TileCode::Outgoing TileCode::outgoing(const Store& store, const Access& access) 
   return {number, "encoded"};
 }
 
-std::string TileCode::store(bool per_row) {
+std::string TileCode::store(bool per_row, const std::string& array) {
   std::vector<int> targets;
   std::string arrays;
   std::string assignments;
@@ -241,9 +241,14 @@ std::string TileCode::store(bool per_row) {
     assignments +=
         text("      {}[e] = {};\n", name, copied ? point_code_.element(source) : point_code_.value(source));
     const std::string points = points_type(type, access);
+    const std::string vector = text("{}::{}(part, {})", points, function, name);
+    if (!array.empty()) {
+      writes += for_each_part(points, text("      {}[part] = {};\n", array, vector));
+      continue;
+    }
     const std::string pointer = indexing_.writer().pointer(store.view);
-    writes += for_each_part(points, text("      store_vector({} + ({}), {}::{}(part, {}));\n", pointer,
-                                         offset_at_point(store.view, name), points, function, name));
+    writes += for_each_part(points, text("      store_vector({} + ({}), {});\n", pointer,
+                                         offset_at_point(store.view, name), vector));
   }
   if (targets.empty()) return "";
   const std::string loads = late_loads(targets);

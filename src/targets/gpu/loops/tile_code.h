@@ -33,8 +33,9 @@ class TileCode {
   std::string prefetch(const std::vector<int>& loads);
   /// Adds the tile's points to these reductions' members of `totals`.
   std::string accumulate(const std::vector<int>& reductions);
-  /// Performs the stores that are `per_row`, or the others.
-  std::string store(bool per_row);
+  /// Performs the stores that are `per_row`, or the others. If `array` is named, the vectors go there
+  /// instead.
+  std::string store(bool per_row, const std::string& array = "");
 
  private:
   /// What a store computes at each point, and the function of `Points` that makes vectors of that.

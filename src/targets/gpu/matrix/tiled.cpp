@@ -112,11 +112,11 @@ Kernel tiled_kernel(const StepRequest& request, const Product& product, const Un
                         partial_tiles * tile.rows * tile.columns, partial_tiles, product.a.view.buffer);
   const std::string shape = text(
       "{{\n      .rows = {}, .columns = {}, .depth = {},\n      .band = {}, .row_tiles = {},\n"
-      "      .split_depth = {}, .partials = {}, .counters = {}}}",
+      "      .split_depth = {}, .partials = {}, .counters = {}, .backwards = {}}}",
       sizes.index(product.rows), sizes.index(product.columns), sizes.index(product.depth),
       writer.divisor(grid.band), writer.divisor(grid.row_tiles),
       sizes.index([grid](Bindings bindings) { return grid.split_depth(bindings); }), buffers.partials,
-      buffers.counters);
+      buffers.counters, writer.backwards());
   const std::string a = source_text(product.a, step, sizes);
   const std::string b = source_text(product.b, step, sizes);
   const EpilogueCode epilogue =

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+
+#include "targets/gpu/kernel_writer.h"
+
+namespace ingot::cuda {
+
+/// A convolution of stride 1, cut up as kernels/hopper_patch_grid.cuh does.
+struct PatchGrid {
+  Dim images;
+  WindowAxis down;
+  WindowAxis across;
+
+  /// The inputs that one patch reads.
+  std::int64_t height() const;
+  std::int64_t width() const;
+  std::int64_t pixels() const { return height() * width(); }
+  Dim count() const;
+  /// Whether the strides are 1, and a patch reads at most this many inputs along each axis.
+  bool has_sides_within(std::int64_t inputs) const;
+
+  /// The kernel's PatchGrid.
+  std::string initializer(gpu::KernelWriter& writer) const;
+  /// The line of a kernel's Config that gives the taps and the dilations.
+  std::string window_config() const;
+};
+
+}  // namespace ingot::cuda
