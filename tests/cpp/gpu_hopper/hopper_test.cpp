@@ -196,6 +196,26 @@ TEST_P(Hopper, StemOfOddWindows) {
   EXPECT_TRUE(c.check(stem(c, type, image, pixel_bytes, c.any_of({20, 32, 64, 90, 128}), window), type));
 }
 
+/// Scales integer sums by column, adds a bias and a residual of bytes, and rounds to bytes, all of it
+/// exactly.
+Value requantized(Case& c, Value sums) {
+  const Extents columns = {sums.dim(-1).sample()};
+  const Value scaled = c.b.mul(sums, c.weights(DType::i32, columns, 1));
+  const Value residual = c.b.cast(c.input(DType::i8, sums.shape()), DType::i32);
+  return c.b.cast(c.b.add(c.b.add(scaled, c.weights(DType::i32, columns, 1)), residual), DType::i8);
+}
+
+TEST_P(Hopper, ResultsOfOneByte) {
+  Case c(600 + GetParam());
+  const int columns = std::array{48, 64, 80, 128, 208, 272, 36, 1040}[GetParam()];
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  if (GetParam() % 3 == 0) c.only = "stem";
+  const Value sums = GetParam() % 3 == 0   ? stem(c, DType::i8, {2, 21, 30}, 16, columns, {three, three})
+                     : GetParam() % 3 == 1 ? matmul(c, DType::i8, 2500, 300, columns)
+                                           : conv(c, DType::i8, {2, 21, 30}, 64, 0, columns, {three, three});
+  EXPECT_TRUE(c.check(requantized(c, sums), DType::i8, GetParam() % 3 == 0 ? 1 : 3));
+}
+
 /// The seed picks the masks.
 Value attention(Case& c, int seed, DType type, std::int64_t size) {
   const Dim keys =

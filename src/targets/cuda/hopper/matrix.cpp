@@ -7,16 +7,11 @@
 #include "targets/cuda/hopper/matrix_tiles.h"
 #include "targets/cuda/hopper/patches.h"
 #include "targets/cuda/hopper/product.h"
+#include "targets/cuda/hopper/results.h"
 #include "targets/cuda/hopper/tensor_map.h"
 
 namespace ingot::cuda {
 namespace {
-
-/// What the candidates of one step have in common.
-struct Shared {
-  MatrixProblem problem;
-  std::optional<View> packed_weights;
-};
 
 std::string windows_text(gpu::KernelWriter& writer, const MatrixProblem& problem) {
   if (!problem.window) return "{}";
@@ -33,13 +28,26 @@ std::string windows_text(gpu::KernelWriter& writer, const MatrixProblem& problem
   return "{" + join(members, ",\n      ") + "}";
 }
 
-gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& problem, const View& weights,
-                         const MatrixTiling& tiling) {
+/// A thread that stores bytes holds enough for a whole vector, if it has the registers for their scales.
+int run_for(const Step& step, const MatrixProblem& problem, const MatrixTiling& tiling, int spare_registers) {
+  constexpr int long_run = 2 * usual_run;
+  constexpr int fewest_spare_registers = 24;
+  const auto stores_bytes = [](const Store& store) { return size_of(store.view.dtype) == 1; };
+  const bool fits = problem.columns % long_run == 0 && tiling.columns % (4 * long_run) == 0 &&
+                    spare_registers >= fewest_spare_registers;
+  return fits && std::ranges::all_of(step.fused.stores, stores_bytes) ? long_run : usual_run;
+}
+
+gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& problem,
+                         const PackedWeights& packed, const MatrixTiling& tiling) {
   gpu::KernelWriter writer(request.schedule);
-  const gpu::EpilogueCode epilogue = gpu::write_epilogue(writer, request.step.fused, problem.axes, 8);
   const int stages = tiling.stages(problem, request.chip);
   const RegisterPlan registers =
       plan_registers(tiling.workers(), tiling.blocks, tiling.sums_per_thread() * 5 / 4 + working_registers);
+  const int spare_registers = registers.available - tiling.sums_per_thread() - working_registers;
+  const int run = run_for(request.step, problem, tiling, spare_registers);
+  const std::string results = define_results(writer, request.step, problem, run, spare_registers);
+  const View weights = packed.in_runs_of(run);
 
   const Dim row_tiles = ceil_div(problem.rows, tiling.rows * (tiling.paired ? 2 : 1));
   const std::int64_t column_tiles = divide_up(problem.columns, tiling.columns);
@@ -58,18 +66,15 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& p
   const std::string weight_map =
       writer.descriptor(tiled_map(weights, {tiling.columns / (tiling.paired ? 2 : 1), problem.depth()}));
 
-  const std::string config =
-      text(R"(struct Config {{
+  const std::string config = text(R"(struct Config {{
   static constexpr int rows = {}, columns = {}, row_bytes = {}, stages = {}, teams = {}, warpgroups = {}, element_bytes = {};
   static constexpr bool windowed = {}, paired = {}, split = {};
-  static constexpr int loader_registers = {}, worker_registers = {}, prefetch_registers = {}, column_bytes = {};
+  static constexpr int loader_registers = {}, worker_registers = {};
 }};
 )",
-           tiling.rows, tiling.columns, problem.row_bytes, stages, tiling.teams, tiling.warpgroups,
-           size_of(weights.dtype), problem.window.has_value(), tiling.paired, tiling.splits > 1,
-
-           registers.loader, registers.worker,
-           registers.available - tiling.sums_per_thread() - working_registers, problem.column_bytes);
+                                  tiling.rows, tiling.columns, problem.row_bytes, stages, tiling.teams,
+                                  tiling.warpgroups, size_of(weights.dtype), problem.window.has_value(),
+                                  tiling.paired, tiling.splits > 1, registers.loader, registers.worker);
   const std::string product =
       define_product("Product", {problem.inputs.dtype, weights.dtype, tiling.columns});
   gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
@@ -77,11 +82,11 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& p
 {}{}{}
 INGOT_KERNEL({}, {}) {{
   const Windows windows = {};
-  HopperMatrix<Config, Product, Epilogue>(args, {{{}}}).run({}, {}, windows);
+  HopperMatrix<Config, Product, Results>(args, {{{}}}).run({}, {}, windows);
 }}
 )",
-                                          epilogue.source, config, product, registers.threads, tiling.blocks,
-                                          windows, join(sizes), inputs, weight_map));
+                                          results, config, product, registers.threads, tiling.blocks, windows,
+                                          join(sizes), inputs, weight_map));
 
   // A split tile has a cluster to itself; otherwise blocks stay and take tile after tile.
   const std::int64_t most_clusters =
@@ -102,17 +107,13 @@ INGOT_KERNEL({}, {}) {{
 std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request) {
   const std::optional<MatrixProblem> problem = matrix_problem(request);
   if (!problem) return {};
-  const auto shared = std::make_shared<Shared>(Shared{*problem});
-  const auto packed_weights = [request, shared] {
-    if (!shared->packed_weights)
-      shared->packed_weights = add_packed_weights(request.schedule, shared->problem);
-    return *shared->packed_weights;
-  };
+  const auto shared = std::make_shared<const MatrixProblem>(*problem);
+  const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
-  add_patch_candidates(request, *problem, packed_weights, candidates);
+  add_patch_candidates(request, *problem, weights, candidates);
   for (const MatrixTiling& tiling : matrix_tilings(*problem, request.chip)) {
-    const auto build = [request, shared, packed_weights, tiling] {
-      return std::vector<gpu::Launch>{write_kernel(request, shared->problem, packed_weights(), tiling)};
+    const auto build = [request, shared, weights, tiling] {
+      return std::vector<gpu::Launch>{write_kernel(request, *shared, weights, tiling)};
     };
     candidates.push_back(
         {tiling.name(), KernelFamily::native, estimated_microseconds(tiling, *problem, request), build});

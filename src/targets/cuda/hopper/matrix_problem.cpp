@@ -102,23 +102,4 @@ std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request) {
   return fits ? std::optional(problem) : std::nullopt;
 }
 
-View add_packed_weights(Schedule& schedule, const MatrixProblem& problem) {
-  Tensor weights = schedule.constant(problem.weights);
-  const std::int64_t columns = round_up(problem.columns, 32);
-  const std::int64_t channels = problem.chunks() * problem.depth();
-  if (columns != problem.columns || channels != problem.channels) {
-    const Extents shape = {problem.columns, problem.taps, problem.channels};
-    const Tensor padded = Tensor::zeros(weights.dtype(), {columns, problem.taps, channels});
-    copy(weights.reshaped(shape), padded.strided(shape, padded.strides()));
-    weights = padded;
-  }
-  Extents shape = weights.shape();
-  Extents strides = weights.strides();
-  const std::int64_t column = strides[0];
-  shape.insert(shape.erase(shape.begin()), {columns / 32, 4, 4, 2});
-  strides.insert(strides.erase(strides.begin()), {32 * column, 2 * column, 8 * column, column});
-  return reshaped(schedule.add_constant(weights.strided(shape, strides)), {columns, problem.taps * channels})
-      .value();
-}
-
 }  // namespace ingot::cuda

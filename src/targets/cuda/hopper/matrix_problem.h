@@ -37,8 +37,4 @@ struct MatrixProblem {
 /// Nothing if the kernel cannot run the step.
 std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request);
 
-/// Adds the weights as the kernel reads them: [columns, taps * chunks * depth], padded with zeros to whole
-/// chunks and to 32 columns, in which column 8q + 2j + e is row 8j + 2q + e.
-View add_packed_weights(Schedule& schedule, const MatrixProblem& problem);
-
 }  // namespace ingot::cuda

@@ -64,23 +64,24 @@ class PatchKernel {
     return launch_and_run_microseconds(clocks, tiling_.blocks, request_);
   }
 
-  gpu::Kernel write(const View& weights) const {
+  gpu::Kernel write(const PackedWeights& packed) const {
     gpu::KernelWriter writer(request_.schedule);
-    const gpu::EpilogueCode epilogue = gpu::write_epilogue(writer, request_.step.fused, problem_.axes, 8);
     const int sums = tiling_.columns / 2;
     const RegisterPlan registers =
         plan_registers(tiling_.warpgroups, tiling_.blocks, sums * 5 / 4 + working_registers);
-    const std::string config =
-        text(R"(struct Config {{
+    const std::string results = define_results(writer, request_.step, problem_, usual_run,
+                                               registers.available - sums - working_registers);
+    const View weights = packed.in_runs_of(usual_run);
+    const std::string config = text(R"(struct Config {{
   static constexpr int columns = {}, row_bytes = {}, element_bytes = {}, chunks = {};
   {}
   static constexpr int warpgroups = {}, stages = {}, stage_bytes = {};
-  static constexpr int loader_registers = {}, worker_registers = {}, prefetch_registers = {}, column_bytes = {};
+  static constexpr int loader_registers = {}, worker_registers = {};
 }};
 )",
-             tiling_.columns, problem_.row_bytes, size_of(weights.dtype), problem_.chunks(),
-             grid_.window_config(), tiling_.warpgroups, stages(), stage_bytes(), registers.loader,
-             registers.worker, registers.available - sums - working_registers, problem_.column_bytes);
+                                    tiling_.columns, problem_.row_bytes, size_of(weights.dtype),
+                                    problem_.chunks(), grid_.window_config(), tiling_.warpgroups, stages(),
+                                    stage_bytes(), registers.loader, registers.worker);
     const std::vector<std::string> members = {grid_.initializer(writer),
                                               writer.narrow_argument(problem_.columns),
                                               writer.narrow_argument(column_tiles_)};
@@ -93,10 +94,10 @@ class PatchKernel {
         text(R"(#include "kernels/hopper_patches.cuh"
 {}{}{}
 INGOT_KERNEL({}, {}) {{
-  HopperPatches<Config, Product, Epilogue>(args, {{{}}}).run({}, {});
+  HopperPatches<Config, Product, Results>(args, {{{}}}).run({}, {});
 }}
 )",
-             epilogue.source, config,
+             results, config,
              define_product("Product", {problem_.inputs.dtype, weights.dtype, tiling_.columns}),
              registers.threads, tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
     kernel.grid = [patches = grid_.count(), column_tiles = column_tiles_,
@@ -133,8 +134,7 @@ INGOT_KERNEL({}, {}) {{
 }  // namespace
 
 void add_patch_candidates(const gpu::StepRequest& request, const MatrixProblem& problem,
-                          const std::function<View()>& packed_weights,
-                          std::vector<gpu::Candidate>& candidates) {
+                          const PackedWeights& weights, std::vector<gpu::Candidate>& candidates) {
   if (!problem.window || problem.taps == 1 || problem.taps > most_taps || problem.chunks() > most_chunks)
     return;
   const PatchGrid grid = {problem.inputs.shape[0], (*problem.window)[0], (*problem.window)[1]};
@@ -142,9 +142,8 @@ void add_patch_candidates(const gpu::StepRequest& request, const MatrixProblem& 
   for (const PatchTiling& tiling : tilings) {
     const PatchKernel kernel(request, problem, grid, tiling);
     if (!kernel.fits()) continue;
-    candidates.push_back(
-        {kernel.name(), KernelFamily::native, kernel.microseconds(),
-         [kernel, packed_weights] { return std::vector<gpu::Launch>{kernel.write(packed_weights())}; }});
+    candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
+                          [kernel, weights] { return std::vector<gpu::Launch>{kernel.write(weights)}; }});
   }
 }
 

@@ -5,9 +5,9 @@
 #include "base/check.h"
 #include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/hopper.h"
-#include "targets/cuda/hopper/matrix_problem.h"
 #include "targets/cuda/hopper/patch_grid.h"
 #include "targets/cuda/hopper/product.h"
+#include "targets/cuda/hopper/results.h"
 #include "targets/cuda/hopper/tensor_map.h"
 #include "targets/gpu/loops/prologue.h"
 
@@ -74,19 +74,18 @@ class StemKernel {
     return launch_and_run_microseconds(clocks, tiling_.blocks, request_);
   }
 
-  gpu::Kernel write() const {
+  gpu::Kernel write(const PackedWeights& packed) const {
     gpu::KernelWriter writer(request_.schedule);
-    const View weights = add_packed_weights(request_.schedule, problem_);
+    const View weights = packed.in_runs_of(usual_run);
     std::string source =
         "#include \"kernels/hopper_stem.cuh\"\n" + gpu::write_prologue(writer, request_.step);
-    source += gpu::write_epilogue(writer, request_.step.fused, problem_.axes, 8).source;
+    source += define_results(writer, request_.step, problem_, usual_run, /*spare_registers=*/0);
     source += text(R"(struct Config {{
-  static constexpr int columns = {}, chunks = {}, planes = {}, warpgroups = {}, prefetch_registers = 0, column_bytes = {};
+  static constexpr int columns = {}, chunks = {}, planes = {}, warpgroups = {};
   {}
 }};
 )",
-                   columns_, problem_.chunks(), planes_, tiling_.warpgroups, problem_.column_bytes,
-                   grid_.window_config());
+                   columns_, problem_.chunks(), planes_, tiling_.warpgroups, grid_.window_config());
     source += define_product("Product", {image_.dtype, weights.dtype, columns_});
     std::vector<std::string> members = {grid_.initializer(writer)};
     for (const Dim& size : Shape{image_.shape[3], image_.shape[2], problem_.columns})
@@ -94,7 +93,7 @@ class StemKernel {
     const int threads = tiling_.warpgroups * warpgroup_threads;
     source += text(R"(
 INGOT_KERNEL({}, {}) {{
-  HopperStem<Config, Product, Prologue, Epilogue>(args, {{{}}}).run({});
+  HopperStem<Config, Product, Prologue, Results>(args, {{{}}}).run({});
 }}
 )",
                    threads, tiling_.blocks, join(members, ",\n      "),
@@ -155,12 +154,13 @@ std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& reque
   problem->channels *= std::exchange(problem->taps, 1);
   problem->row_bytes = 128;
 
+  const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
   for (const StemTiling& tiling : tilings) {
     const StemKernel kernel(request, *problem, grid, tiling);
     if (!kernel.fits()) continue;
     candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
-                          [kernel] { return std::vector<gpu::Launch>{kernel.write()}; }});
+                          [kernel, weights] { return std::vector<gpu::Launch>{kernel.write(weights)}; }});
   }
   return candidates;
 }

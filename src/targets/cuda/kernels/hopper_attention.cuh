@@ -357,7 +357,6 @@ class HopperAttention {
       }
       start_weighted_sum();
       finish_weighted_sum();
-      sums.complete();
       store(sums, rows, tile, query);
     }
     if (warpgroup == 0) await_turn(warpgroup);

@@ -1,21 +1,23 @@
 // Takes a warpgroup's sums from registers through the generated epilogue, tile after tile.
 //
-// Within each 32 columns the weights are ordered so that a thread's sums are 8 adjacent columns. A `Place`
-// says where a thread's part of a tile lies: `first_column`, and for each of its rows r, whether it `has(r)`
-// and a `row(r)` that can be read in any case.
+// The weights are ordered so that a thread's sums are runs of adjacent columns, and four threads' runs make a
+// group. A `Place` says where a thread's part of a tile lies: `first_column`, and for each of its rows r,
+// whether it `has(r)` and a `row(r)` that can be read in any case.
 #pragma once
 
 #include "kernels/hopper.cuh"
 
-/// `slabs` are products of 64 rows. Config gives: columns (of a tile); prefetch_registers, which hold what is
-/// read ahead; column_bytes, of shared memory that each warp has for each column.
-template <class Config, class Epilogue, int slabs>
+/// `slabs` are products of 64 rows. Epilogue also gives: run (8 or 16 columns); spare_registers, which hold
+/// what is read ahead; column_bytes, of shared memory that each warp has for each column.
+template <class Epilogue, int slabs, int tile_columns>
 class TileEpilogue {
-  static constexpr int tile_columns = Config::columns;
-  static constexpr int spare_registers = Config::prefetch_registers;
-
  public:
   using Sums = typename Epilogue::Result[slabs][tile_columns / 2];
+
+  static constexpr int shared_bytes_per_warp = tile_columns * Epilogue::column_bytes;
+
+  /// The thread's first column within a tile.
+  static INGOT_DEVICE int own_column() { return lane_id() % 4 * run; }
 
   /// The first warp's shared memory starts at `shelves`, on 16 bytes.
   INGOT_DEVICE TileEpilogue(const Arguments& args, int columns, int shelves)
@@ -28,7 +30,7 @@ class TileEpilogue {
     wait_for_earlier_kernels();
     INGOT_UNROLL
     for (int group = 0; group < inputs_ahead; ++group)
-      fetch(inputs_[group], rows_, place.first_column + 32 * group);
+      fetch(inputs_[group], rows_, place.first_column + group_columns * group);
     prefetch_inputs(rows_, place.first_column);
   }
 
@@ -36,10 +38,11 @@ class TileEpilogue {
   INGOT_DEVICE void prepare(int first_column) {
     if constexpr (shelves_columns) {
       if (first_column != shelved_column_ && lane_id() < runs)
-        fetch(columns_[0], first_column + lane_id() / 4 * 32);
+        fetch(columns_[0], first_column + lane_id() / 4 * group_columns);
     } else {
       INGOT_UNROLL
-      for (int group = 0; group < columns_ahead; ++group) fetch(columns_[group], first_column + 32 * group);
+      for (int group = 0; group < columns_ahead; ++group)
+        fetch(columns_[group], first_column + group_columns * group);
     }
   }
 
@@ -57,23 +60,24 @@ class TileEpilogue {
       if constexpr (shelves_columns) take_from_shelf(columns, group);
       INGOT_UNROLL
       for (int r = 0; r < 2 * slabs; ++r) {
-        typename Epilogue::Result results[8];
+        typename Epilogue::Result results[run];
         INGOT_UNROLL
-        for (int i = 0; i < 8; ++i) results[i] = sums[r / 2][16 * group + i / 2 * 4 + r % 2 * 2 + i % 2];
+        for (int i = 0; i < run; ++i)
+          results[i] = sums[r / 2][2 * run * group + i / 2 * 4 + r % 2 * 2 + i % 2];
         INGOT_UNROLL
         for (int piece = 0; piece < pieces; ++piece) {
-          const int column = place.first_column + 32 * group + piece * Epilogue::width;
+          const int column = place.first_column + group_columns * group + piece * Epilogue::width;
           if (!place.has(r) || column >= column_count_) continue;
           Epilogue::store(args_, rows_[r], column, columns[piece], inputs[r][piece],
                           results + piece * Epilogue::width);
         }
       }
       if (!shelves_columns && group + columns_ahead < groups)
-        fetch(columns, place.first_column + 32 * (group + columns_ahead));
+        fetch(columns, place.first_column + group_columns * (group + columns_ahead));
       if (group + inputs_ahead < groups) {
-        fetch(inputs, rows_, place.first_column + 32 * (group + inputs_ahead));
+        fetch(inputs, rows_, place.first_column + group_columns * (group + inputs_ahead));
       } else if (has_next) {
-        fetch(inputs, next_rows, next.first_column + 32 * (group % inputs_ahead));
+        fetch(inputs, next_rows, next.first_column + group_columns * (group % inputs_ahead));
       }
     }
     INGOT_UNROLL
@@ -81,10 +85,13 @@ class TileEpilogue {
   }
 
  private:
-  static constexpr int groups = tile_columns / 32;
-  static constexpr int pieces = 8 / Epilogue::width;
+  static constexpr int run = Epilogue::run;
+  static constexpr int group_columns = 4 * run;
+  static constexpr int groups = tile_columns / group_columns;
+  static constexpr int pieces = run / Epilogue::width;
+  static constexpr int spare_registers = Epilogue::spare_registers;
 
-  // What a thread reads for 8 columns of its rows, and for how many such groups it reads ahead. The inputs
+  // What a thread reads for one group of its rows, and for how many groups it reads ahead. The inputs
   // come from memory and get the registers first.
   using Rows = typename Epilogue::Row[2 * slabs];
   using Inputs = typename Epilogue::Inputs[2 * slabs][pieces];
@@ -97,18 +104,16 @@ class TileEpilogue {
       (spare_registers - inputs_ahead * input_registers) / column_registers;
 
   // Loads return in order, so one for a column would wait for all the inputs that are being read ahead. If
-  // registers cannot hold a tile's columns, each lane reads 8 of them and the warp shelves them in shared
+  // registers cannot hold a tile's columns, each lane reads a run of them and the warp shelves them in shared
   // memory.
-  static constexpr bool shelves_columns =
-      columns_that_fit < groups && sizeof(Columns) % 16 == 0 && sizeof(Columns) <= 8 * Config::column_bytes;
+  static constexpr bool shelves_columns = columns_that_fit < groups && sizeof(Columns) % 16 == 0 &&
+                                          sizeof(Columns) <= run * Epilogue::column_bytes;
   static constexpr int columns_ahead = shelves_columns ? 1 : larger(1, smaller(groups, columns_that_fit));
-  /// Of 8 columns.
-  static constexpr int runs = tile_columns / 8;
+  static constexpr int runs = tile_columns / run;
   using Words = Vector<u32, 4>;
 
   INGOT_DEVICE Words* shelf() const {
-    return reinterpret_cast<Words*>(shared_memory() + shelves_ +
-                                    wave_id() * tile_columns * Config::column_bytes);
+    return reinterpret_cast<Words*>(shared_memory() + shelves_ + wave_id() * shared_bytes_per_warp);
   }
 
   INGOT_DEVICE void shelve(int first_column) {
@@ -168,7 +173,7 @@ class TileEpilogue {
       INGOT_UNROLL
       for (int first = 0; first < tile_columns; first += 4 * step) {
         const int within = first + thread * step;
-        const int column = first_column - 8 * thread + within;
+        const int column = first_column - own_column() + within;
         if (within >= tile_columns || column >= column_count_) continue;
         INGOT_UNROLL
         for (int r = 0; r < 2 * slabs; ++r) Epilogue::prefetch_inputs(args_, rows[r], column);

@@ -6,7 +6,7 @@
 //
 // Config gives: rows, columns, row_bytes, stages; teams, warpgroups (in a team); element_bytes; windowed
 // (rows are a convolution's windows); paired (clusters of two blocks share the weights); split (a cluster
-// shares one tile's depth); loader_registers, worker_registers; what TileEpilogue needs.
+// shares one tile's depth); loader_registers, worker_registers.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
@@ -83,6 +83,7 @@ class HopperMatrix {
   /// Products of 64 rows that each warpgroup does for one tile.
   static constexpr int slabs = Config::rows / Config::warpgroups / 64;
   static constexpr int sum_count = Config::columns / 2;
+  using Finisher = TileEpilogue<Epilogue, slabs, Config::columns>;
 
   struct Corner {
     int row;
@@ -108,8 +109,7 @@ class HopperMatrix {
   /// sums.
   static INGOT_DEVICE Barrier turn() { return full()[2 * stages]; }
   static constexpr int shelves_offset = stages * stage_bytes + 16 * stages + 32;
-  static constexpr int incoming_sums_offset =
-      shelves_offset + 4 * workers * Config::columns * Config::column_bytes;
+  static constexpr int incoming_sums_offset = shelves_offset + 4 * workers * Finisher::shared_bytes_per_warp;
 
   INGOT_DEVICE int tile_count() const { return problem_.row_tiles * problem_.column_tiles; }
 
@@ -262,7 +262,7 @@ class HopperMatrix {
 
   INGOT_DEVICE Place place_of(int tile, int warpgroup) const {
     const Corner corner = corner_of(smaller(tile, tile_count() - 1));
-    return {corner.column + lane_id() % 4 * 8,
+    return {corner.column + Finisher::own_column(),
             corner.row + warpgroup * 64 * slabs + wave_id() % 4 * 16 + lane_id() / 4, problem_.rows};
   }
 
@@ -272,7 +272,7 @@ class HopperMatrix {
     Ring<stages> ring;
     ring.advance(team * step_count_);
     int turn_parity = team == 0 ? 1 : 0;
-    TileEpilogue<Config, Epilogue, slabs> finisher(args_, problem_.columns, shelves_offset);
+    Finisher finisher(args_, problem_.columns, shelves_offset);
     Place place = place_of(tile, warpgroup);
     finisher.begin(place);
     while (tile < tile_count()) {

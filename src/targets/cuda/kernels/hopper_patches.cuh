@@ -7,7 +7,7 @@
 //
 // Config gives: columns, row_bytes, element_bytes; chunks (of `row_bytes`, in a pixel); taps_across,
 // taps_down, dilation_across, dilation_down; warpgroups; stages (for each of those) and stage_bytes;
-// loader_registers, worker_registers; what TileEpilogue needs.
+// loader_registers, worker_registers.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
@@ -50,7 +50,7 @@ class HopperPatches {
   }
 
  private:
-  using Finisher = TileEpilogue<Config, Epilogue, 1>;
+  using Finisher = TileEpilogue<Epilogue, 1, Config::columns>;
 
   static constexpr int workers = Config::warpgroups;
   static constexpr int buffers = workers * Config::stages;
@@ -69,12 +69,12 @@ class HopperPatches {
   }
   /// One for each buffer, and then one for each chunk of the weights.
   static INGOT_DEVICE Barrier full() {
-    return {buffer_at(buffers) + 4 * workers * Config::columns * Config::column_bytes};
+    return {buffer_at(buffers) + 4 * workers * Finisher::shared_bytes_per_warp};
   }
   static INGOT_DEVICE Barrier empty() { return full()[buffers + Config::chunks]; }
 
   INGOT_DEVICE PatchGrid::Place place_of(int patch) const {
-    return problem_.grid.place_of(patch, column_ + lane_id() % 4 * 8);
+    return problem_.grid.place_of(patch, column_ + Finisher::own_column());
   }
 
   INGOT_DEVICE void load(const Descriptor& inputs, const Descriptor& weights) const {

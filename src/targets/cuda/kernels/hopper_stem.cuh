@@ -6,7 +6,7 @@
 // either half of a product's depth may be any plane of any tap.
 //
 // Config gives: columns; chunks (of 128 bytes, in a column's weights); planes; taps_across, taps_down,
-// dilation_across, dilation_down; warpgroups; what TileEpilogue needs.
+// dilation_across, dilation_down; warpgroups.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
@@ -39,7 +39,7 @@ class HopperStem {
   }
 
  private:
-  using Finisher = TileEpilogue<Config, Epilogue, 1>;
+  using Finisher = TileEpilogue<Epilogue, 1, Config::columns>;
   using Part = typename Prologue::Part;
 
   static constexpr int width = 8 + (Config::taps_across - 1) * Config::dilation_across;
@@ -57,7 +57,7 @@ class HopperStem {
 
   static INGOT_DEVICE u32 address_of(int offset) { return shared_address(shared_memory()) + offset; }
   static INGOT_DEVICE Barrier has_weights() {
-    return {address_of(shelves_offset + 4 * Config::warpgroups * Config::columns * Config::column_bytes)};
+    return {address_of(shelves_offset + 4 * Config::warpgroups * Finisher::shared_bytes_per_warp)};
   }
 
   /// Where, in a patch, the first output finds this half. It grows from each even half to the next.
@@ -115,7 +115,7 @@ class HopperStem {
 
   INGOT_DEVICE void work(int warpgroup) const {
     const PatchGrid& grid = problem_.grid;
-    const int first_column = lane_id() % 4 * 8;
+    const int first_column = Finisher::own_column();
     int patch = block_id() * Config::warpgroups + warpgroup;
     if (patch >= grid.count) return;
     Finisher finisher(args_, problem_.columns, shelves_offset);

@@ -55,7 +55,6 @@ class HalfSums {
   }
 
   INGOT_DEVICE void finish() { pin(sums_); }
-  INGOT_DEVICE void complete() {}
 
   /// Every lane calls this for its row `r`, which is stored only if it `exists`.
   template <class Problem>
@@ -147,10 +146,7 @@ class ByteSums {
     }
   }
 
-  /// The step before is added only now, while the next scores are computed.
   INGOT_DEVICE void shrink(const float (&factors)[2]) {
-    complete();
-    pin(sums_);
     factors_[0] = factors[0];
     factors_[1] = factors[1];
   }
@@ -165,10 +161,8 @@ class ByteSums {
     commit_products();
   }
 
-  INGOT_DEVICE void finish() { pin(step_); }
-
-  /// Adds the last step that has finished.
-  INGOT_DEVICE void complete() {
+  INGOT_DEVICE void finish() {
+    pin(step_);
     INGOT_UNROLL
     for (int i = 0; i < count; ++i) sums_[i] = fmaf(sums_[i], factors_[i / 2 % 2], step_[i]);
     INGOT_UNROLL
@@ -201,7 +195,7 @@ class ByteSums {
  private:
   float sums_[count] = {};
   float totals_[2] = {};
-  float factors_[2] = {};
-  float step_[count + 4] = {};
+  float factors_[2];
+  float step_[count + 4];
   u32 weights_[16];
 };

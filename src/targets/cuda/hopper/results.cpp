@@ -1,0 +1,48 @@
+#include "targets/cuda/hopper/results.h"
+
+#include "base/check.h"
+
+namespace ingot::cuda {
+namespace {
+
+View add_packed_weights(Schedule& schedule, const MatrixProblem& problem, int run) {
+  Tensor weights = schedule.constant(problem.weights);
+  const std::int64_t columns = round_up(problem.columns, 4 * run);
+  const std::int64_t channels = problem.chunks() * problem.depth();
+  if (columns != problem.columns || channels != problem.channels) {
+    const Extents shape = {problem.columns, problem.taps, problem.channels};
+    const Tensor padded = Tensor::zeros(weights.dtype(), {columns, problem.taps, channels});
+    copy(weights.reshaped(shape), padded.strided(shape, padded.strides()));
+    weights = padded;
+  }
+  Extents shape = weights.shape();
+  Extents strides = weights.strides();
+  const std::int64_t column = strides[0];
+  shape.insert(shape.erase(shape.begin()), {columns / (4 * run), run / 2, 4, 2});
+  strides.insert(strides.erase(strides.begin()), {4 * run * column, 2 * column, run * column, column});
+  return reshaped(schedule.add_constant(weights.strided(shape, strides)), {columns, problem.taps * channels})
+      .value();
+}
+
+}  // namespace
+
+std::string define_results(gpu::KernelWriter& writer, const Step& step, const MatrixProblem& problem, int run,
+                           int spare_registers) {
+  return gpu::write_epilogue(writer, step.fused, problem.axes, run).source +
+         text(R"(struct Results : Epilogue {{
+  static constexpr int run = {}, spare_registers = {}, column_bytes = {};
+}};
+)",
+              run, spare_registers, problem.column_bytes);
+}
+
+PackedWeights::PackedWeights(Schedule& schedule, const MatrixProblem& problem)
+    : shared_(std::make_shared<Shared>(Shared{schedule, problem})) {}
+
+View PackedWeights::in_runs_of(int run) const {
+  auto& [schedule, problem, by_run] = *shared_;
+  if (!by_run.contains(run)) by_run[run] = add_packed_weights(schedule, problem, run);
+  return by_run[run];
+}
+
+}  // namespace ingot::cuda

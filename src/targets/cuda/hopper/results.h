@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "targets/cuda/hopper/matrix_problem.h"
+
+/// The host's side of kernels/hopper_epilogue.cuh.
+namespace ingot::cuda {
+
+/// How many adjacent columns a thread holds, unless it stores bytes and takes twice as many.
+constexpr int usual_run = 8;
+
+/// Defines `Results`: the step's epilogue, and how TileEpilogue is to run it.
+std::string define_results(gpu::KernelWriter& writer, const Step& step, const MatrixProblem& problem, int run,
+                           int spare_registers);
+
+/// A problem's weights as the kernels read them: [columns, taps * chunks * depth], padded with zeros to whole
+/// chunks. Within each 4 runs of columns, which are padded likewise, column run * q + 2j + e is row 8j + 2q +
+/// e. Copies share what has been packed.
+class PackedWeights {
+ public:
+  PackedWeights(Schedule& schedule, const MatrixProblem& problem);
+
+  View in_runs_of(int run) const;
+
+ private:
+  struct Shared {
+    Schedule& schedule;
+    MatrixProblem problem;
+    std::map<int, View> by_run;
+  };
+
+  std::shared_ptr<Shared> shared_;
+};
+
+}  // namespace ingot::cuda
