@@ -307,6 +307,22 @@ class Inlining {
     return is_generator(*step) || step->as<op::Input>() || step->as<op::Dequantize>();
   }
 
+  /// Whether all that might be inlined with the value is arithmetic that cannot fault, whatever it is given.
+  bool is_harmless_in_padding(Value value) const {
+    constexpr std::size_t most_values = 32;
+    std::vector<Value> values = {value};
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const Value source = fusion_.source(values[i]);
+      if (fusion_.role(source).kind != Kind::root) continue;
+      const bool is_harmless = source.as<op::Cast>() || source.as<op::Quantize>() ||
+                               source.as<op::Dequantize>() ||
+                               (source.as<op::Elementwise>() && is_float(source.node->inputs.back().dtype()));
+      if (!is_harmless || values.size() > most_values) return false;
+      values.insert(values.end(), source.node->inputs.begin(), source.node->inputs.end());
+    }
+    return true;
+  }
+
   void visit(const Node& node) {
     Role& role = fusion_.roles[node.id];
     int reader = readers_[node.id];
@@ -327,7 +343,8 @@ class Inlining {
       const Value input = node.inputs[i];
       const bool spreads = (node.as<op::Gather>() || node.as<op::Pad>()) && i == 1;
       if (reads_at_other_points(node, i)) {
-        read_by(input, memory);
+        const bool may_inline = node.as<op::Pad>() && is_harmless_in_padding(input);
+        read_by(input, may_inline ? reader_through(reader, node) : memory);
       } else if (spreads) {
         read_by(input,
                 input.type().elements() == node.types[0].elements() ? reader_through(reader, node) : several);

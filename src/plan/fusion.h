@@ -59,7 +59,7 @@ Fusion plan_fusion(const Graph& graph);
 
 /// Whether each element of the result can be computed alone, inside any loop.
 bool is_pointwise(const Node& node);
-/// Whether a pointwise node needs this operand in memory, as Gather and Pad do their data.
+/// Whether a pointwise node moves this operand's elements, as Gather and Pad do their data's.
 bool reads_at_other_points(const Node& node, int operand);
 /// The axes that a Reduce, Softmax or Normalize runs over; nothing for any other node.
 std::optional<std::vector<int>> reduced_axes_of(const Node& node);

@@ -8,7 +8,20 @@
 
 namespace ingot {
 
+namespace {
+
 using Kind = Instruction::Kind;
+
+/// The view with its shape grown by the padding, so that it reaches outside its memory.
+View shifted(View view, const op::Pad& pad) {
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    view.offset = view.offset - pad.before[axis] * view.strides[axis];
+    view.shape[axis] += pad.before[axis] + pad.after[axis];
+  }
+  return view;
+}
+
+}  // namespace
 
 LoopBuilder::LoopBuilder(const Fusion& fusion, Storage& storage, Shape shape)
     : fusion_(fusion), storage_(storage), fused_{.shape = std::move(shape)} {}
@@ -65,7 +78,8 @@ const LoopBuilder::Frame* LoopBuilder::member_frame(const Node& member) {
 
 std::optional<View> LoopBuilder::framed(View view, const Frame* frame) {
   for (; frame != nullptr; frame = frame->next) {
-    std::optional<View> next = apply_view(view, frame->op);
+    const auto* pad = std::get_if<op::Pad>(&frame->op);
+    std::optional<View> next = pad != nullptr ? shifted(view, *pad) : apply_view(view, frame->op);
     if (!next) {
       failed_ = frame;
       return std::nullopt;
@@ -153,41 +167,58 @@ std::optional<int> LoopBuilder::gathered(const Node& node, const Frame* frame) {
 }
 
 std::optional<int> LoopBuilder::padded(const Node& node, const Frame* frame) {
-  const auto& pad = std::get<op::Pad>(node.op);
-  const Shape& shape = node.types[0].shape;
-  View data = storage_.view_of(node.inputs[0]);
-  int inside = -1;
-  const auto require = [&](int condition) {
-    inside = inside < 0 ? condition : code_.map(Fn::bit_and, {inside, condition});
-  };
-  for (int axis = 0; axis < data.rank(); ++axis) {
-    if (pad.before[axis] == 0 && pad.after[axis] == 0) continue;
-    View line{-1, DType::i64, shape, std::vector<Dim>(shape.size()), -pad.before[axis]};
-    line.strides[axis] = 1;
-    const std::optional<int> place = position(line, frame);
-    if (!place) return std::nullopt;
-    if (pad.before[axis] != 0) require(code_.map(Fn::less_equal, {code_.size(0), *place}));
-    if (pad.after[axis] != 0) require(code_.map(Fn::less, {*place, code_.size(data.shape[axis])}));
-    data.offset = data.offset - pad.before[axis] * data.strides[axis];
+  const Value data = node.inputs[0];
+  const Frame* pad = frame_for(node.op, frame);
+  const std::optional<int> is_inside = inside(dense_view(-1, data.type()), *pad, /*on_every_axis=*/true);
+  if (!is_inside) return std::nullopt;
+  const bool is_inlined = fusion_.role(fusion_.source(data)).kind == Role::Kind::inlined;
+  const std::optional<int> element =
+      is_inlined ? at(data, pad) : load(shifted(storage_.view_of(data), std::get<op::Pad>(node.op)), frame);
+  if (!element || *is_inside < 0) return element;
+  if (!is_inlined) {
+    fused_.instructions[*element].guard = *is_inside;
+    if (const std::optional<double> fill = uniform_value(node.inputs[1]); fill == 0.0 && !std::signbit(*fill))
+      return element;
   }
-
-  data.shape = shape;
-  const std::optional<int> element = load(data, frame);
-  if (!element || inside < 0) return element;
-  fused_.instructions[*element].guard = inside;
-  if (const std::optional<double> fill = uniform_value(node.inputs[1]); fill == 0.0 && !std::signbit(*fill))
-    return element;
+  const Shape& shape = node.types[0].shape;
   const Frame* spread =
       frame_for(op::Reshape{Shape(shape.size(), 1)}, frame_for(op::Broadcast{shape}, frame));
   const std::optional<int> fill = at(node.inputs[1], spread);
   if (!fill) return std::nullopt;
-  return code_.map(Fn::select, {inside, *element, *fill});
+  return code_.map(Fn::select, {*is_inside, *element, *fill});
+}
+
+std::optional<int> LoopBuilder::inside(const View& data, const Frame& frame, bool on_every_axis) {
+  const auto& pad = std::get<op::Pad>(frame.op);
+  const Shape shape = shifted(data, pad).shape;
+  int all = -1;
+  const auto require = [&](int condition) {
+    all = all < 0 ? condition : code_.map(Fn::bit_and, {all, condition});
+  };
+  for (int axis = 0; axis < data.rank(); ++axis) {
+    if ((pad.before[axis] == 0 && pad.after[axis] == 0) || (!on_every_axis && data.strides[axis] == 0))
+      continue;
+    View line{-1, DType::i64, shape, std::vector<Dim>(shape.size()), -pad.before[axis]};
+    line.strides[axis] = 1;
+    const std::optional<int> place = position(line, frame.next);
+    if (!place) return std::nullopt;
+    if (pad.before[axis] != 0) require(code_.map(Fn::less_equal, {code_.size(0), *place}));
+    if (pad.after[axis] != 0) require(code_.map(Fn::less, {*place, code_.size(data.shape[axis])}));
+  }
+  return all;
 }
 
 std::optional<int> LoopBuilder::load(const View& view, const Frame* frame) {
   std::optional<View> in_loop = framed(view, frame);
   if (!in_loop) return std::nullopt;
-  return code_.append({.kind = Kind::load, .dtype = view.dtype, .view = std::move(*in_loop)});
+  std::optional<int> guard = -1;
+  View data = view;
+  for (; frame != nullptr && !std::holds_alternative<op::Pad>(frame->op); frame = frame->next)
+    data = apply_view(data, frame->op).value();
+  if (frame != nullptr) guard = inside(data, *frame, /*on_every_axis=*/false);
+  if (!guard) return std::nullopt;
+  return code_.append(
+      {.kind = Kind::load, .dtype = view.dtype, .view = std::move(*in_loop), .guard = *guard});
 }
 
 std::optional<int> LoopBuilder::position(const View& view, const Frame* frame) {

@@ -43,6 +43,7 @@ class LoopBuilder {
 
  private:
   /// Turns a view of some value into one of the loop's shape: apply `op`, then `next`. Null does nothing.
+  /// Beside views there may be one Pad, which only shifts: loads through it are guarded.
   struct Frame {
     Op op;
     const Frame* next;
@@ -58,6 +59,9 @@ class LoopBuilder {
   std::optional<int> computed(const Node& node, const Frame* frame);
   std::optional<int> gathered(const Node& node, const Frame* frame);
   std::optional<int> padded(const Node& node, const Frame* frame);
+  /// Whether a point lies within `data`, which the frame pads; -1 if all do. Unless `on_every_axis`, those
+  /// that `data` repeats along do not count.
+  std::optional<int> inside(const View& data, const Frame& frame, bool on_every_axis);
   std::optional<int> load(const View& view, const Frame* frame);
   std::optional<int> position(const View& view, const Frame* frame);
 

@@ -174,8 +174,8 @@ TEST_P(Hopper, ConvByPatches) {
 Value stem(Case& c, DType type, const Shape& image, int pixel_bytes, int columns,
            std::vector<WindowAxis> window) {
   const int channels = pixel_bytes / static_cast<int>(size_of(type));
-  const Value floats =
-      c.input(DType::f32, {image[0], channels - 3, image[1], image[2]}, is_integer(type) ? 20 : 1);
+  Value floats = c.input(DType::f32, {image[0], channels - 3, image[1], image[2]}, is_integer(type) ? 20 : 1);
+  if (c.between(0, 1) == 1) floats = c.b.sub(floats, c.weights(DType::f32, {channels - 3, 1, 1}, 1));
   const Value converted = c.b.cast(type == DType::u8 ? c.b.map(Fn::abs, floats) : floats, type);
   const Value x = c.b.emit(op::Pad{{0, 0, 0, 0}, {0, 3, 0, 0}}, {converted, c.b.scalar(type, 1)});
   return convolved(c, x, columns, std::move(window));
@@ -279,6 +279,13 @@ TEST_F(Hopper, ShortPixelsAreReadARowOfTapsAtATime) {
   Case c(3);
   EXPECT_TRUE(
       c.check(conv(c, DType::f16, {7, 115, 115}, 16, 0, 64, {window_of(4), window_of(4)}), DType::f16));
+}
+
+TEST_F(Hopper, ASecondLayerRunsInTheOtherDirection) {
+  Case c(10);
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  const Value first = conv(c, DType::f16, {3, 100, 90}, 32, 0, 32, {three, three});
+  EXPECT_TRUE(c.check(convolved(c, c.b.move_axis(first, -1, 1), 32, {three, three}), DType::f16, 2));
 }
 
 TEST_F(Hopper, EveryTilingOfManyPatches) {

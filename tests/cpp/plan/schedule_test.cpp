@@ -79,6 +79,17 @@ TEST_F(Planning, SpaceToDepthOfAPaddedImageIsOneLoop) {
   EXPECT_EQ(plan({pooled}), (Kinds{"loop", "conv", "rows"}));
 }
 
+TEST_F(Planning, ArithmeticRunsInTheLoopThatPadsItUnlessItCouldFault) {
+  const op::Pad pad = {{0, 1}, {1, 2}};
+  const Value normalised = b.div(b.sub(input({3, 6}), weights({3, 1})), weights({3, 1}));
+  const Value quotient = b.div(b.cast(input({3, 6}), DType::i32), b.cast(input({3, 6}), DType::i32));
+  EXPECT_EQ(plan({b.emit(pad, {normalised, b.scalar(DType::f32, 0)}),
+                  b.emit(pad, {quotient, b.scalar(DType::i32, 0)})}),
+            (Kinds{"loop", "loop", "loop"}));
+  EXPECT_EQ(reads_of(schedule.steps[1]).size(), 3U);
+  EXPECT_EQ(schedule.buffers[writes_of(schedule.steps[1])[0]->buffer].kind, Buffer::Kind::output);
+}
+
 TEST_F(Planning, OnlyALoopThatFeedsOneConvolutionBecomesItsPrologue) {
   const Value shared = b.map(Fn::abs, input({2, 8, 6, 6}));
   const Value unwanted = conv(input({2, 8, 6, 6}), 4);

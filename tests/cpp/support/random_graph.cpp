@@ -250,7 +250,10 @@ class Generator {
     Value result = b_.reduce(combine, x, axes);
     const std::int64_t terms = x.type().elements().sample() / result.type().elements().sample();
     if (combine == Combine::sum) result = b_.div(result, std::sqrt(terms));
-    if (one_in(3)) result = b_.sub(result, b_.reduce(Combine::min, one_in(2) ? x : b_.map(Fn::abs, x), axes));
+    // A second reduction of the same value. It also keeps the sum of x - reversed(x) from being exactly zero,
+    // which no relative error can judge.
+    if (combine == Combine::sum)
+      result = b_.add(result, b_.reduce(Combine::max, one_in(2) ? x : b_.map(Fn::abs, x), axes));
     return one_in(2) ? b_.add(x, result) : result;
   }
 
