@@ -61,7 +61,7 @@ std::vector<Probe> with_overflow_probes(const ModelGraph& graph, const Links& li
                                         std::vector<Probe> probes) {
   // The fused attention kernel holds its scores in float32.
   const std::set<const ModelNode*> attention = attention_nodes(graph, links);
-  // The values that have a probe, or that only rearrange such values.
+  // The values that have a probe, that cannot be large, or that only rearrange such values.
   std::set<std::string> known;
   const auto watch = [&](const std::string& value) {
     known.insert(value);
@@ -77,7 +77,7 @@ std::vector<Probe> with_overflow_probes(const ModelGraph& graph, const Links& li
   }
   for (const ModelNode& node : graph.nodes) {
     const auto is_known = [&](const std::string& value) { return known.contains(value); };
-    if (is_any(node, {"Shape", "Size"}) ||
+    if (is_any(node, {"Shape", "Size", "Sigmoid", "Tanh", "Erf"}) ||
         (only_moves(node) &&
          std::all_of(node.inputs.begin(), node.inputs.begin() + moved_inputs(node), is_known))) {
       known.insert(node.outputs.begin(), node.outputs.end());

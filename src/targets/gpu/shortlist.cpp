@@ -18,8 +18,8 @@ constexpr int quick_library_calls = 2;
 /// The cost model is seldom wrong by more than this factor.
 constexpr double widest_misjudgement = 2;
 
-/// A matrix kernel takes about a second to compile, so this many keep quick tuning to about five.
-std::size_t quick_kernel_budget() { return std::clamp(5 * omp_get_max_threads(), 16, 96); }
+/// A matrix kernel takes about a second to compile, so this many keep quick tuning to about four.
+std::size_t quick_kernel_budget() { return std::clamp(4 * omp_get_max_threads(), 16, 96); }
 
 std::vector<Entry*> first_of_family(StepChoice& choice, KernelFamily family, int count) {
   std::vector<Entry*> found;
