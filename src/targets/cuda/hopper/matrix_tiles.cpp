@@ -65,6 +65,9 @@ std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu
     const bool is_mostly_empty = problem.columns * 2 <= tiling.columns ||
                                  (tiling.rows > 64 && problem.rows.sample() * 2 <= tiling.rows);
     if (is_mostly_empty && !is_smallest) continue;
+    // Three warpgroups serve to fill a few turns evenly. Over many deep ones they draw more power than wider
+    // tiles, which a short timing does not show.
+    if (tiling.warpgroups == 3 && problem.steps() >= 16 && tiles > 4 * chip.processors) continue;
     tilings.push_back(tiling);
 
     if (tiling.blocks == 1 && tiling.columns >= 96 && problem.rows.sample() > 4 * tiling.rows &&
