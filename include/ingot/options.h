@@ -56,6 +56,8 @@ struct Options {
   bool coalesce_io = true;
   /// Bytes of working memory that the requests in flight may hold together. Past it, they wait their turn.
   std::optional<std::int64_t> memory_limit;
+  /// For the random operators that have no seed of their own. By default, each Program draws one.
+  std::optional<std::uint64_t> seed;
   /// A folder for the IR after each pass, kernel sources and code objects.
   std::filesystem::path dump;
   /// For finding a faulty rewrite: the optimiser describes each one to this, and leaves it out on false.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -28,6 +29,9 @@ struct RunOptions {
   std::map<std::string, Tensor> out;
   /// A driver's stream handle. With one, `run` returns once the work is queued on it.
   std::optional<std::uintptr_t> stream;
+  /// Called now and then during a long request, on the calling thread. An exception from it stops the request
+  /// and passes through.
+  std::function<void()> check_interrupt;
 };
 
 /// One step of a plan, timed alone.
