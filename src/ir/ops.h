@@ -251,13 +251,17 @@ struct Normalize {
 /// (q [batch, heads, queries, d], k [batch, kv_heads, keys, d], v [batch, kv_heads, keys, dv], optionally
 /// mask [batch, heads, queries, keys]) -> softmax(scale * q k' + mask) v, as [batch, heads, queries, dv].
 /// Head h reads key head h / (heads / kv_heads). The mask has q's type or float32, or is boolean, where false
-/// adds minus infinity. float8e4m3fn gives float32. A GPU may round the weights of v to the operands' type.
+/// is minus infinity. float8e4m3fn gives float32. A GPU may round the weights of v to the operands' type.
 struct Attention {
   double scale = 1;
   /// If set, query i sees only keys up to i + causal_offset.
   std::optional<Dim> causal_offset;
   /// A row whose scores are all minus infinity gives zeros if this is set, and otherwise NaN.
   bool zero_masked_rows = false;
+  /// If set, every row whose softmax is NaN gives zeros: also one that has a NaN or an infinite score.
+  bool zero_nan_rows = false;
+  /// If set, an element of the mask that is at most this replaces its score, instead of being added to it.
+  std::optional<double> replacing_limit;
   bool operator==(const Attention&) const = default;
 };
 

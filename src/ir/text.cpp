@@ -48,9 +48,11 @@ std::string attributes_of(const Op& op) {
                           return text("{} epsilon {}{}", o.axes, o.epsilon, o.centered ? " centered" : "");
                         },
                         [](const op::Attention& o) {
-                          return text("scale {}{}{}", o.scale,
+                          return text("scale {}{}{}{}{}", o.scale,
                                       o.causal_offset ? text(" causal {}", *o.causal_offset) : "",
-                                      o.zero_masked_rows ? " zero_masked_rows" : "");
+                                      o.zero_masked_rows ? " zero_masked_rows" : "",
+                                      o.zero_nan_rows ? " zero_nan_rows" : "",
+                                      o.replacing_limit ? text(" replacing {}", *o.replacing_limit) : "");
                         },
                         [](const op::Cholesky& o) { return std::string(o.upper ? "upper" : ""); },
                         [](const op::CholeskyInverse& o) { return std::string(o.upper ? "upper" : ""); },
