@@ -115,6 +115,12 @@ class Inference {
     return {in(0)};
   }
 
+  Types operator()(const op::Watch&) const {
+    REQUIRE(is_float(in(0).dtype) && (bits_of(in(0).dtype) == 16 || bits_of(in(0).dtype) == 32),
+            "only floats of 16 or 32 bits can be watched, not {}", in(0));
+    return {in(0)};
+  }
+
   Types operator()(const op::Reshape& o) const {
     REQUIRE(decide_equal(in(0).elements(), product(o.shape)),
             "cannot reshape {} to {}: {} elements are not {}", in(0), o.shape, in(0).elements().sample(),

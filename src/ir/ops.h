@@ -111,6 +111,14 @@ struct CheckIndex {
   bool operator==(const CheckIndex&) const = default;
 };
 
+/// Gives its operand, a float of 16 or 32 bits. An element whose magnitude is past `limit` raises the node's
+/// alarm, as does NaN if `nan_counts`. Unlike a fault, that stops nothing: see plan/alarms.h.
+struct Watch {
+  float limit = 0;
+  bool nan_counts = false;
+  bool operator==(const Watch&) const = default;
+};
+
 struct Reshape {
   Shape shape;
   bool operator==(const Reshape&) const = default;
@@ -332,11 +340,11 @@ struct HostCall {
 
 using Op =
     std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random, op::Elementwise, op::Cast,
-                 op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Reshape, op::Transpose,
-                 op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter, op::Reduce, op::Scan,
-                 op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul, op::MatMul4Bit, op::Conv, op::Softmax,
-                 op::Normalize, op::Attention, op::Cholesky, op::CholeskyInverse, op::TriangularSolve,
-                 op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
+                 op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Watch, op::Reshape,
+                 op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter,
+                 op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul, op::MatMul4Bit,
+                 op::Conv, op::Softmax, op::Normalize, op::Attention, op::Cholesky, op::CholeskyInverse,
+                 op::TriangularSolve, op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
 
 /// The result types of `op` on operands of these types. Sizes that must agree are guarded to.
 /// Throws a ModelError that gives the rule and the values.

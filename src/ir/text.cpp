@@ -18,52 +18,53 @@ std::string window_text(const std::vector<WindowAxis>& window) {
 /// The attributes that the result types do not already show.
 std::string attributes_of(const Op& op) {
   constexpr std::int64_t most_elements_shown = 8;
-  return std::visit(Overloaded{
-                        [](const op::Input& o) { return text("{}", o.index); },
-                        [](const op::Constant& o) {
-                          return o.value.elements() <= most_elements_shown ? join(o.value.to_doubles()) : "";
-                        },
-                        [](const op::Sizes& o) { return join(o.values); },
-                        [](const op::Random& o) { return text("seed {}", o.seed); },
-                        [](const op::Cast& o) { return std::string(o.saturate ? "saturate" : ""); },
-                        [](const op::Quantize& o) { return std::string(o.saturate ? "saturate" : ""); },
-                        [](const op::CheckIndex& o) { return text("{}", o.limit); },
-                        [](const op::Transpose& o) { return join(o.permutation); },
-                        [](const op::Slice& o) { return text("starts {} steps {}", o.starts, o.steps); },
-                        [](const op::Concat& o) { return text("axis {}", o.axis); },
-                        [](const op::Pad& o) { return text("before {} after {}", o.before, o.after); },
-                        [](const op::Gather& o) { return text("axis {}", o.axis); },
-                        [](const op::Scatter& o) { return o.combine ? to_string(*o.combine) : ""; },
-                        [](const op::Reduce& o) { return text("{} {}", o.combine, o.axes); },
-                        [](const op::Scan& o) { return to_string(o.combine); },
-                        [](const op::Sort& o) { return std::string(o.descending ? "descending" : ""); },
-                        [](const op::Pool& o) { return text("{}; {}", o.combine, window_text(o.window)); },
-                        [](const op::MatMul4Bit& o) { return text("group {}", o.group_size); },
-                        [](const op::Conv& o) {
-                          return text("{}groups {}; {}", o.transposed ? "transposed; " : "", o.groups,
-                                      window_text(o.window));
-                        },
-                        [](const op::Softmax& o) { return text("axis {}{}", o.axis, o.log ? " log" : ""); },
-                        [](const op::Normalize& o) {
-                          return text("{} epsilon {}{}", o.axes, o.epsilon, o.centered ? " centered" : "");
-                        },
-                        [](const op::Attention& o) {
-                          return text("scale {}{}{}{}{}", o.scale,
-                                      o.causal_offset ? text(" causal {}", *o.causal_offset) : "",
-                                      o.zero_masked_rows ? " zero_masked_rows" : "",
-                                      o.zero_nan_rows ? " zero_nan_rows" : "",
-                                      o.replacing_limit ? text(" replacing {}", *o.replacing_limit) : "");
-                        },
-                        [](const op::Cholesky& o) { return std::string(o.upper ? "upper" : ""); },
-                        [](const op::CholeskyInverse& o) { return std::string(o.upper ? "upper" : ""); },
-                        [](const op::TriangularSolve& o) {
-                          return text("{}{}", o.upper ? "upper" : "lower", o.unit_diagonal ? " unit" : "");
-                        },
-                        [](const op::Loop& o) { return text("state {}", o.state_count); },
-                        [](const op::ReadSizes& o) { return text("from symbol {}", o.first_symbol); },
-                        [](const auto&) { return std::string(); },
-                    },
-                    op);
+  return std::visit(
+      Overloaded{
+          [](const op::Input& o) { return text("{}", o.index); },
+          [](const op::Constant& o) {
+            return o.value.elements() <= most_elements_shown ? join(o.value.to_doubles()) : "";
+          },
+          [](const op::Sizes& o) { return join(o.values); },
+          [](const op::Random& o) { return text("seed {}", o.seed); },
+          [](const op::Cast& o) { return std::string(o.saturate ? "saturate" : ""); },
+          [](const op::Quantize& o) { return std::string(o.saturate ? "saturate" : ""); },
+          [](const op::CheckIndex& o) { return text("{}", o.limit); },
+          [](const op::Watch& o) { return text("{}{}", o.limit, o.nan_counts ? " or NaN" : ""); },
+          [](const op::Transpose& o) { return join(o.permutation); },
+          [](const op::Slice& o) { return text("starts {} steps {}", o.starts, o.steps); },
+          [](const op::Concat& o) { return text("axis {}", o.axis); },
+          [](const op::Pad& o) { return text("before {} after {}", o.before, o.after); },
+          [](const op::Gather& o) { return text("axis {}", o.axis); },
+          [](const op::Scatter& o) { return o.combine ? to_string(*o.combine) : ""; },
+          [](const op::Reduce& o) { return text("{} {}", o.combine, o.axes); },
+          [](const op::Scan& o) { return to_string(o.combine); },
+          [](const op::Sort& o) { return std::string(o.descending ? "descending" : ""); },
+          [](const op::Pool& o) { return text("{}; {}", o.combine, window_text(o.window)); },
+          [](const op::MatMul4Bit& o) { return text("group {}", o.group_size); },
+          [](const op::Conv& o) {
+            return text("{}groups {}; {}", o.transposed ? "transposed; " : "", o.groups,
+                        window_text(o.window));
+          },
+          [](const op::Softmax& o) { return text("axis {}{}", o.axis, o.log ? " log" : ""); },
+          [](const op::Normalize& o) {
+            return text("{} epsilon {}{}", o.axes, o.epsilon, o.centered ? " centered" : "");
+          },
+          [](const op::Attention& o) {
+            return text(
+                "scale {}{}{}{}{}", o.scale, o.causal_offset ? text(" causal {}", *o.causal_offset) : "",
+                o.zero_masked_rows ? " zero_masked_rows" : "", o.zero_nan_rows ? " zero_nan_rows" : "",
+                o.replacing_limit ? text(" replacing {}", *o.replacing_limit) : "");
+          },
+          [](const op::Cholesky& o) { return std::string(o.upper ? "upper" : ""); },
+          [](const op::CholeskyInverse& o) { return std::string(o.upper ? "upper" : ""); },
+          [](const op::TriangularSolve& o) {
+            return text("{}{}", o.upper ? "upper" : "lower", o.unit_diagonal ? " unit" : "");
+          },
+          [](const op::Loop& o) { return text("state {}", o.state_count); },
+          [](const op::ReadSizes& o) { return text("from symbol {}", o.first_symbol); },
+          [](const auto&) { return std::string(); },
+      },
+      op);
 }
 
 void append_graph(std::string& out, const Graph& graph, const std::string& indent) {
@@ -91,6 +92,7 @@ std::string name_of(const Op& op) {
                                    "quantize",
                                    "dequantize",
                                    "check_index",
+                                   "watch",
                                    "reshape",
                                    "transpose",
                                    "broadcast",

@@ -137,7 +137,7 @@ void warn_of_idle_patterns(Graph& root, std::vector<std::string> patterns) {
 
 }  // namespace
 
-void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals) {
+void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals, opt::Ranges* /*ranges*/) {
   graph.tidy();
   warn_of_idle_patterns(graph, options.keep_float);
   int step = 0;

@@ -4,6 +4,9 @@
 #include "ir/graph.h"
 
 namespace ingot {
+namespace opt {
+struct Ranges;
+}
 
 /// What a target wants from the optimiser.
 struct OptimizeGoals {
@@ -21,7 +24,9 @@ struct OptimizeGoals {
 };
 
 /// Runs every pass over the graph and its subgraphs, narrowing it as `options.precision` asks, and leaves it
-/// tidy. The types of its inputs and outputs stay.
-void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals);
+/// tidy. The types of its inputs and outputs stay. Narrowing to float16 reads and fills in `ranges`, if
+/// given.
+void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals,
+              opt::Ranges* ranges = nullptr);
 
 }  // namespace ingot

@@ -57,6 +57,7 @@ std::string instruction_text(const Instruction& instruction) {
     case Kind::cast: return instruction.saturate ? "cast saturating" : "cast";
     case Kind::bitcast: return "bitcast";
     case Kind::check_index: return "check_index";
+    case Kind::watch: return instruction.nan_counts ? "watch, also for NaN," : "watch";
     case Kind::reduce: return text("reduce {}", instruction.combine);
   }
   INGOT_UNREACHABLE();

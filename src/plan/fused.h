@@ -21,6 +21,7 @@ struct Instruction {
     cast,         ///< Operand 0, converted as op::Cast does.
     bitcast,      ///< The bits that operand 0 has when stored in its own type.
     check_index,  ///< op::CheckIndex of operand 0, whose limit is operand 1.
+    watch,        ///< op::Watch of operand 0, whose limit is the literal operand 1.
     reduce,  ///< `combine` over operand 0 along the reduced axes. Every point of a row sees the same value.
   };
 
@@ -43,8 +44,10 @@ struct Instruction {
   Fn fn = Fn::add;
   Combine combine = Combine::sum;
   bool saturate = false;
+  bool nan_counts = false;
   std::uint64_t seed = 0;
-  /// The node to name if this faults, as `check_index`, and integer `div` and `rem`, can.
+  /// The node to name if a `watch` goes off, or if this faults, as `check_index`, and integer `div` and
+  /// `rem`, can.
   Origin origin;
 };
 

@@ -391,7 +391,7 @@ Fusion plan_fusion(const Graph& graph) {
 bool is_pointwise(const Node& node) {
   return node.as<op::Elementwise>() || node.as<op::Cast>() || node.as<op::Bitcast>() ||
          node.as<op::Quantize>() || node.as<op::Dequantize>() || node.as<op::CheckIndex>() ||
-         node.as<op::Gather>() || node.as<op::Pad>() || is_generator(node);
+         node.as<op::Watch>() || node.as<op::Gather>() || node.as<op::Pad>() || is_generator(node);
 }
 
 bool reads_at_other_points(const Node& node, int operand) {

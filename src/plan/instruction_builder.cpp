@@ -76,6 +76,13 @@ int InstructionBuilder::compute(const Node& node, const std::vector<int>& operan
   if (const auto* o = node.as<op::Reduce>()) return reduce(o->combine, x);
   if (const auto* o = node.as<op::Softmax>()) return softmax(*o, x);
   if (const auto* o = node.as<op::Normalize>()) return normalize(*o, node.types[0].shape, x);
+  if (const auto* o = node.as<op::Watch>()) {
+    return append({.kind = Kind::watch,
+                   .dtype = type_of(x),
+                   .operands = {x, literal(DType::f32, o->limit)},
+                   .nan_counts = o->nan_counts,
+                   .origin = node.origin});
+  }
   const int limit = size(std::get<op::CheckIndex>(node.op).limit);
   return append(
       {.kind = Kind::check_index, .dtype = DType::i64, .operands = {x, limit}, .origin = node.origin});
@@ -84,7 +91,8 @@ int InstructionBuilder::compute(const Node& node, const std::vector<int>& operan
 int InstructionBuilder::settled(int value) {
   const DType type = type_of(value);
   const Kind kind = fused_.instructions[value].kind;
-  const bool is_computed = kind == Kind::map || kind == Kind::reduce || kind == Kind::result;
+  const bool is_computed =
+      kind == Kind::map || kind == Kind::reduce || kind == Kind::result || kind == Kind::watch;
   return is_computed && is_float(type) && bits_of(type) == 16 ? cast(cast(value, DType::f32), type) : value;
 }
 

@@ -12,6 +12,8 @@
 
 namespace ingot {
 
+class Alarms;
+
 /// What `Program::stats` reports.
 struct Counters {
   std::atomic<std::int64_t> lowerings = 0;
@@ -39,6 +41,8 @@ struct Call {
   std::optional<std::uint64_t> run;
   /// The same for every call of one executable.
   bool is_in_loop = false;
+  /// Where op::Watch reports, if anywhere. A device reports there what the thread's earlier runs have met.
+  Alarms* alarms = nullptr;
 };
 
 /// One stage, compiled. Many threads may run it at once.
@@ -51,6 +55,8 @@ class Executable {
   /// Called once the stream has been waited for. Throws an InputError for a fault that the runs queued on it
   /// met, and forgets it. A target that computes within `run` throws from there instead.
   virtual void raise_faults(Stream /*stream*/) {}
+  /// Called before `raise_faults`. Moves to `alarms` those that the same runs raised.
+  virtual void take_alarms(Stream /*stream*/, Alarms& /*alarms*/) {}
   /// Runs and times each step.
   virtual std::vector<StepProfile> profile(const Call& call) = 0;
 };

@@ -20,6 +20,8 @@ Tensor compute(const op::Bitcast& op, const Evaluation& e) {
   return {op.to, x.shape(), x.strides(), x.data(), x.owner()};
 }
 
+Tensor compute(const op::Watch&, const Evaluation& e) { return e.in[0]; }
+
 Tensor compute(const op::Reshape&, const Evaluation& e) {
   // Axes of size 1 come and go without a copy, whatever the strides.
   const Tensor& x = e.in[0];

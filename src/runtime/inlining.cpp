@@ -9,9 +9,9 @@ namespace {
 constexpr std::size_t most_branch_nodes = 64;
 constexpr std::int64_t most_branch_bytes = 32 << 20;
 
-/// The operand that can make the node fault.
+/// The operand that can make the node fault, or raise its alarm.
 std::optional<int> risky_operand(const Node& node) {
-  if (node.as<op::CheckIndex>()) return 0;
+  if (node.as<op::CheckIndex>() || node.as<op::Watch>()) return 0;
   const auto* elementwise = node.as<op::Elementwise>();
   const bool divides = elementwise != nullptr && (elementwise->fn == Fn::div || elementwise->fn == Fn::rem);
   return divides && is_integer(node.types[0].dtype) ? std::optional(1) : std::nullopt;

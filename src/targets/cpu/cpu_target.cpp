@@ -163,7 +163,8 @@ class CpuExecutable final : public Executable {
     const auto packing = packing_for(call.bindings);
     arena = resources_->arenas.borrow(packing->bytes);
     resources_->counters.launches += std::ssize(kernels_);
-    Frame frame{std::vector<void*>(schedule_.buffers.size()), call.bindings, call.run.value_or(runs_++)};
+    Frame frame{std::vector<void*>(schedule_.buffers.size()), call.bindings, call.run.value_or(runs_++),
+                call.alarms};
     for (std::size_t i = 0; i < frame.buffers.size(); ++i) {
       const Buffer& buffer = schedule_.buffers[i];
       switch (buffer.kind) {

@@ -10,6 +10,10 @@
 #include "targets/cpu/blocks.h"
 #include "targets/cpu/simd/routines.h"
 
+namespace ingot {
+class Alarms;
+}
+
 namespace ingot::cpu {
 
 /// What one run of a schedule gives its kernels.
@@ -19,6 +23,7 @@ struct Frame {
   Bindings bindings;
   /// How many runs came before.
   std::uint64_t run = 0;
+  Alarms* alarms = nullptr;
 
   std::int64_t operator()(const Dim& dim) const { return dim.evaluate(bindings); }
   /// The address of a view's first element.

@@ -1,11 +1,13 @@
 #include "targets/cpu/tile_runner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
 #include "base/check.h"
 #include "ir/random.h"
+#include "plan/alarms.h"
 #include "targets/cpu/gathers.h"
 #include "targets/cpu/maps.h"
 
@@ -85,6 +87,7 @@ Block TileRunner::compute(int number, int level) {
     case Kind::result: return result(operation);
     case Kind::map: return map(operation);
     case Kind::check_index: return check_index(operation);
+    case Kind::watch: return watch(operation);
     case Kind::reduce:
       return level == TileProgram::only_pass ? reduce(operation) : reduce_by_totals(number, level);
     default: return convert_operand(operation);
@@ -210,6 +213,30 @@ Block TileRunner::check_index(const Operation& operation) {
       *next++ = index < 0 ? index + limit : index;
     }
   }
+  return out;
+}
+
+Block TileRunner::watch(const Operation& operation) {
+  const Instruction& instruction = operation.instruction;
+  const Block in = values_[instruction.operands[0]];
+  const Extent extent = extent_of({&in});
+  const Block out = home_of(operation, extent);
+  const auto limit = element<float>(values_[instruction.operands[1]], 0, 0);
+  int past = 0;
+  int nans = 0;
+  for (std::int64_t row = 0; row < extent.rows; ++row) {
+    const float* from = static_cast<const float*>(in.data) + row * in.stride;
+    float* to = static_cast<float*>(out.data) + row * out.stride;
+#pragma omp simd reduction(| : past, nans)
+    for (std::int64_t i = 0; i < extent.columns; ++i) {
+      past |= std::abs(from[i]) > limit ? 1 : 0;
+      nans |= std::isnan(from[i]) ? 1 : 0;
+      to[i] = from[i];
+    }
+  }
+  Alarms* alarms = placement_.frame.alarms;
+  if (alarms != nullptr && (past != 0 || (nans != 0 && instruction.nan_counts)))
+    alarms->raise(*instruction.origin);
   return out;
 }
 

@@ -63,6 +63,7 @@ class TileRunner {
   Block map(const Operation& operation);
   Block result(const Operation& operation);
   Block check_index(const Operation& operation);
+  Block watch(const Operation& operation);
   Block convert_operand(const Operation& operation);
   void convert_run(const Operation& operation, void* in, void* out, std::int64_t count);
   Block reduce(const Operation& operation);

@@ -57,7 +57,8 @@ struct Kernel {
   /// Blocks launched together along the grid's first axis, on chips that have clusters.
   int cluster = 1;
   /// The error message for each fault that the kernel can report. `report_fault(state, base + i)` raises the
-  /// i-th, where `base` is the size argument number `fault_base`, which the executable fills in.
+  /// i-th, where `base` is the size argument number `fault_base`, which the executable fills in. An
+  /// op::Watch has an entry too, which is its node's name, and which `raise_alarm` takes in the same way.
   std::vector<std::string> faults;
   int fault_base = -1;
   /// The size argument, if any, that makes the kernel take its last rows first when it is 1.

@@ -64,13 +64,20 @@ std::string KernelWriter::descriptor(Descriptor descriptor) {
 }
 
 std::string KernelWriter::fault(std::string message) {
+  return text("report_fault(args.state, {});", fault_number(std::move(message)));
+}
+
+std::string KernelWriter::alarm(std::string name) {
+  return text("raise_alarm(args.state, {});", fault_number(std::move(name)));
+}
+
+std::string KernelWriter::fault_number(std::string entry) {
   if (kernel_.fault_base < 0) {
     kernel_.fault_base = static_cast<int>(kernel_.sizes.size());
     argument(Dim(0));
   }
-  kernel_.faults.push_back(std::move(message));
-  return text("report_fault(args.state, static_cast<int>(args.sizes[{}]) + {});", kernel_.fault_base,
-              kernel_.faults.size() - 1);
+  kernel_.faults.push_back(std::move(entry));
+  return text("static_cast<int>(args.sizes[{}]) + {}", kernel_.fault_base, kernel_.faults.size() - 1);
 }
 
 std::string KernelWriter::backwards() {

@@ -30,6 +30,8 @@ class KernelWriter {
   std::string descriptor(Descriptor descriptor);
   /// A statement that reports a fault with this message.
   std::string fault(std::string message);
+  /// A statement that raises the alarm of the node with this name.
+  std::string alarm(std::string name);
   /// A `bool` that tells the kernel to take its last rows first. See directions.h.
   std::string backwards();
   /// The number of earlier runs.
@@ -40,6 +42,9 @@ class KernelWriter {
   Kernel finish(std::string name, std::string_view body);
 
  private:
+  /// Adds an entry to the kernel's faults, and gives its number in the stage.
+  std::string fault_number(std::string entry);
+
   const Schedule& schedule_;
   Kernel kernel_;
 };

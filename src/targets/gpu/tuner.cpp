@@ -15,6 +15,9 @@
 namespace ingot::gpu {
 namespace {
 
+/// More than one kernel can have faults and alarms, since a step holds a few dozen nodes.
+constexpr std::int64_t most_fault_words = 1024;
+
 /// A library costs time to load on every compile, so it has to win by more than the timing's noise.
 constexpr double vendor_handicap = 1.03;
 
@@ -222,7 +225,7 @@ Tuner::Tuner(Session& session, const Schedule& schedule)
       device_(*session.device),
       stream_(device_.driver()),
       evictor_(device_.reserve(2 * device_.driver().cache_bytes())),
-      fault_(device_.reserve(sizeof(int))),
+      fault_(device_.reserve(most_fault_words * sizeof(int))),
       state_(device_.reserve(sizeof(RunState))) {
   std::int64_t weight_bytes = 0;
   for (const Step& step : schedule.steps) {

@@ -146,10 +146,15 @@ struct alignas(64) Descriptor {
 struct RunState {
   /// The number of earlier runs.
   unsigned long long run;
-  /// 0, or the number of a fault that some kernel has met.
+  /// 0, or the number of a fault that some kernel has met. After it comes a word for each number, which an
+  /// alarm sets.
   int* fault;
 };
 
 INGOT_DEVICE void report_fault(RunState* state, int number) {
   *static_cast<volatile int*>(state->fault) = number;
+}
+
+INGOT_DEVICE void raise_alarm(RunState* state, int number) {
+  static_cast<volatile int*>(state->fault)[number] = 1;
 }

@@ -122,6 +122,18 @@ std::string PointCode::statements(const std::vector<int>& targets) {
   return code;
 }
 
+std::string PointCode::with_alarms(const std::vector<int>& targets, const std::string& loop) {
+  const std::vector<bool> needed = needed_by(fused_, targets, /*through_loads=*/false);
+  std::string before;
+  std::string after;
+  for (const auto& [number, statement] : alarms_) {
+    if (!needed[number]) continue;
+    before += text("    bool alarm{} = false;\n", number);
+    after += text("    if (alarm{}) {}\n", number, statement);
+  }
+  return before.empty() ? loop : text("    {{\n{}{}{}    }}\n", before, loop, after);
+}
+
 std::string PointCode::value(int number) const {
   const Instruction& instruction = fused_.instructions[number];
   if (instruction.kind == Kind::literal) return literal_value(instruction.value);
@@ -167,6 +179,14 @@ std::string PointCode::definition(int number) {
       const std::string outside = text("({0} < -{1} || {0} >= {1})", index, limit);
       return fault_if(number, outside, "an index is out of range") +
              define(text("{0} ? 0 : {1} < 0 ? {1} + {2} : {1}", outside, index, limit));
+    }
+    case Kind::watch: {
+      alarms_[number] = writer_.alarm(*instruction.origin);
+      const std::string limit = value(instruction.operands[1]);
+      const std::string is_past = instruction.nan_counts
+                                      ? text("!(::fabsf({}) <= {})", variable(number), limit)
+                                      : text("::fabsf({}) > {}", variable(number), limit);
+      return define(value(first)) + text("      alarm{} |= {};\n", number, is_past);
     }
     case Kind::map: {
       const bool can_fault =

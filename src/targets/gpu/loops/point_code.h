@@ -24,6 +24,9 @@ class PointCode {
 
   /// The statements that compute `targets`, and all that they need short of loads and reductions.
   std::string statements(const std::vector<int>& targets);
+  /// Puts around a loop over those statements what their watches need: each gathers its verdicts in a
+  /// predicate, so that a point costs one comparison and no branch.
+  std::string with_alarms(const std::vector<int>& targets, const std::string& loop);
   /// After those, an instruction's value, and its element as it would be stored.
   std::string value(int instruction) const;
   std::string element(int instruction) const;
@@ -46,6 +49,7 @@ class PointCode {
   std::vector<bool> bound_for_codes_;
   std::map<int, std::string> sources_;
   std::map<int, std::string> definitions_;
+  std::map<int, std::string> alarms_;
 };
 
 /// Whether the instruction multiplies by a float32 literal.

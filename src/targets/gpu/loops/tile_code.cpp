@@ -146,8 +146,9 @@ std::string TileCode::one_load(int load) {
         text(" + {} * {}", point_code_.value(instruction.index), indexing_.wide(instruction.index_stride));
   }
   if (instruction.guard >= 0) operands += ", " + point_code_.value(instruction.guard);
-  return for_each_part(text("decltype({})", name), point_code_.statements(reads_of(instruction)) +
-                                                       text("      {}.load(part, {});\n", name, operands));
+  const std::string body =
+      point_code_.statements(reads_of(instruction)) + text("      {}.load(part, {});\n", name, operands);
+  return point_code_.with_alarms(reads_of(instruction), for_each_part(text("decltype({})", name), body));
 }
 
 std::string TileCode::load(const std::vector<int>& loads) {
@@ -189,7 +190,8 @@ std::string TileCode::accumulate(const std::vector<int>& reductions) {
                       point_code_.value(operands.back()));
   }
   const std::string loads = late_loads(operands);
-  return loads + for_each_point(point_code_.statements(operands) + additions);
+  return loads +
+         point_code_.with_alarms(operands, for_each_point(point_code_.statements(operands) + additions));
 }
 
 TileCode::Outgoing TileCode::outgoing(const Store& store, const Access& access) const {
@@ -252,7 +254,8 @@ std::string TileCode::store(bool per_row, const std::string& array) {
   }
   if (targets.empty()) return "";
   const std::string loads = late_loads(targets);
-  return loads + arrays + for_each_point(point_code_.statements(targets) + assignments) + writes;
+  const std::string points = for_each_point(point_code_.statements(targets) + assignments);
+  return loads + arrays + point_code_.with_alarms(targets, points) + writes;
 }
 
 }  // namespace ingot::gpu
