@@ -12,6 +12,7 @@ const OperatorTable& operator_table() {
     add_activations(all);
     add_arithmetic(all);
     add_attention(all);
+    add_checks(all);
     add_control_flow(all);
     add_convolution(all);
     add_creation(all);

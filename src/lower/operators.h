@@ -33,6 +33,7 @@ const char* reason_for_refusing(const ModelNode& node);
 void add_activations(OperatorTable& table);
 void add_arithmetic(OperatorTable& table);
 void add_attention(OperatorTable& table);
+void add_checks(OperatorTable& table);
 void add_control_flow(OperatorTable& table);
 void add_convolution(OperatorTable& table);
 void add_creation(OperatorTable& table);
