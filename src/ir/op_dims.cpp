@@ -17,7 +17,7 @@ void for_each_dim(Op& op, const std::function<void(Dim&)>& visit) {
         if constexpr (requires { o.before; }) visit_all(o.before);
         if constexpr (requires { o.after; }) visit_all(o.after);
         if constexpr (requires { o.length; }) visit(o.length);
-        if constexpr (requires { o.limit; }) visit(o.limit);
+        if constexpr (requires { visit(o.limit); }) visit(o.limit);
         if constexpr (requires { o.keep; }) visit(o.keep);
         if constexpr (requires { o.capacity; }) visit(o.capacity);
         if constexpr (requires { o.causal_offset; }) {
