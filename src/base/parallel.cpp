@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 
 #include "base/check.h"
@@ -28,13 +29,13 @@ void parallel_for(std::int64_t count, std::int64_t grain,
   }
   const std::int64_t piece = std::max(grain, divide_up(count, threads * pieces_per_thread));
   std::exception_ptr failure;
+  std::atomic<bool> has_failed = false;
 #pragma omp parallel for schedule(dynamic)
   for (std::int64_t begin = 0; begin < count; begin += piece) {
     try {
-      body(begin, std::min(count, begin + piece));
+      if (!has_failed) body(begin, std::min(count, begin + piece));
     } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
+      if (!has_failed.exchange(true)) failure = std::current_exception();
     }
   }
   if (failure) std::rethrow_exception(failure);

@@ -98,11 +98,12 @@ Value one_hot(Context& c) {
 }
 
 /// float32 in [0, 1). Nodes with one seed draw the same numbers, and those without a seed each draw their
-/// own.
+/// own, from the Program's seed.
 Value unit_random(Context& c, const Shape& shape, std::uint64_t draw = 0) {
   std::uint64_t stream = 0;
   if (const auto seed = c.node.attributes.find("seed"); seed == c.node.attributes.end()) {
     stream = hash_combine(1, ++c.scope.session().random_streams);
+    stream = hash_combine(stream, c.scope.session().options.seed.value_or(0));
     // A host may compile one model in parts, and the count starts again in each.
     for (const unsigned char letter : c.node.outputs.at(0)) stream = hash_combine(stream, letter);
   } else {

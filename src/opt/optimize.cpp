@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "base/files.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "opt/passes.h"
 #include "opt/rules.h"
@@ -142,6 +143,7 @@ void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals, 
   warn_of_idle_patterns(graph, options.keep_float);
   int step = 0;
   for (const Pass& pass : pipeline(options, goals)) {
+    poll_interrupt();
     bool changed = false;
     for_each_graph(graph, [&](Graph& part) { changed |= pass.run(part); });
     if (!options.dump.empty())

@@ -38,6 +38,8 @@ Job make_job(const Model& model, const Options& options, const runtime::OpenTarg
              }};
   job.options.quantization = nullptr;
   job.options.tune = Tune::none;
+  // The programs that are compared must draw the same random numbers.
+  job.options.seed = options.seed.value_or(0);
   job.options.batch_buckets.clear();
   job.options.dump.clear();
   job.options.allow_rewrite = nullptr;

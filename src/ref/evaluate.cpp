@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "ref/primitives.h"
 
 namespace ingot::ref {
@@ -162,6 +163,7 @@ std::vector<Tensor> evaluate(const Graph& graph, std::span<const Tensor> inputs,
     return tensors;
   };
   for (const auto& node : graph.nodes()) {
+    poll_interrupt();
     const auto* input = node->as<op::Input>();
     results[node->id] = input != nullptr ? std::vector{inputs[input->index]}
                                          : evaluate(*node, take(node->inputs), bindings, run);

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "runtime/plan_cache.h"
 
 namespace ingot::runtime {
@@ -63,6 +64,7 @@ Values run_host_loop(const op::HostTask& task, PlanCache& body, std::span<const 
   const auto scan_outputs = std::span(task.body.graph.outputs).subspan(1 + task.state_count);
   std::vector<std::vector<Tensor>> rows(scan_outputs.size());
   for (std::int64_t turn = 0; go && turn < trips; ++turn) {
+    poll_interrupt();
     Values arguments = std::move(state);
     arguments.ports.insert(arguments.ports.begin(), Port());
     arguments.tensors.insert(arguments.tensors.begin(), Tensor::from_integers(DType::i64, {}, {&turn, 1}));

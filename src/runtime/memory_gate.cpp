@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 
 namespace ingot::runtime {
 
@@ -13,11 +14,22 @@ MemoryGate::MemoryGate(std::int64_t limit) : limit_(limit) {
 MemoryGate::Pass::Pass(MemoryGate& gate, std::int64_t bytes)
     : gate_(gate), bytes_(std::clamp<std::int64_t>(bytes, 1, gate.limit_)) {
   std::unique_lock lock(gate.mutex_);
-  const std::int64_t place = gate.arrived_++;
-  const auto is_its_turn = [&] { return gate.admitted_ == place && bytes_ <= gate.limit_ - gate.held_; };
+  const auto place = gate.line_.insert(gate.line_.end(), this);
+  const auto is_its_turn = [&] { return gate.line_.front() == this && bytes_ <= gate.limit_ - gate.held_; };
   if (!is_its_turn()) ++gate.waits_;
-  gate.changed_.wait(lock, is_its_turn);
-  ++gate.admitted_;
+  while (!gate.changed_.wait_for(lock, InterruptScope::period / 2, is_its_turn)) {
+    lock.unlock();
+    try {
+      poll_interrupt();
+    } catch (...) {
+      lock.lock();
+      gate.line_.erase(place);
+      gate.changed_.notify_all();
+      throw;
+    }
+    lock.lock();
+  }
+  gate.line_.erase(place);
   gate.held_ += bytes_;
   gate.changed_.notify_all();
 }

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <list>
 #include <mutex>
 
 namespace ingot::runtime {
@@ -16,7 +17,7 @@ class MemoryGate {
   /// A request's share of the limit, held while this lives.
   class Pass {
    public:
-    /// Waits its turn. A request that needs the whole limit, or more, runs alone.
+    /// Waits its turn, unless it is interrupted. A request that needs the whole limit, or more, runs alone.
     Pass(MemoryGate& gate, std::int64_t bytes);
     Pass(const Pass&) = delete;
     Pass& operator=(const Pass&) = delete;
@@ -35,8 +36,8 @@ class MemoryGate {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::int64_t held_ = 0;
-  std::int64_t arrived_ = 0;
-  std::int64_t admitted_ = 0;
+  /// Those that wait, in the order that they came.
+  std::list<const Pass*> line_;
   std::atomic<std::int64_t> waits_ = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "base/files.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "runtime/interface.h"
 #include "runtime/program_impl.h"
@@ -60,8 +61,9 @@ Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTar
       outputs(runtime::declared_outputs(*model, options)),
       engine(checked(options), open),
       is_offline(engine.is_gpu() && !engine.device),
-      plans(engine, model, inputs, options),
-      buckets(options.batch_buckets, inputs, plans) {
+      plans(engine, model, inputs, runtime::with_seed(options)),
+      buckets(options.batch_buckets, inputs, plans),
+      forks(*model, options) {
   if (auto* gpu = dynamic_cast<gpu::GpuDevice*>(engine.device.get())) streams = &gpu->streams();
   if (options.memory_limit) gate.emplace(*options.memory_limit);
   require_supported(*model, options);
@@ -97,6 +99,8 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
                       engine.options.target);
   }
   const runtime::ThreadCount threads(engine.options.threads);
+  const InterruptScope interrupts(options.check_interrupt);
+  forks.renumber_if_forked(engine.requests);
   const runtime::Values arguments = runtime::checked_arguments(inputs, request);
   const runtime::Delivery delivery(outputs, options.out, arguments.tensors);
   std::optional<gpu::StreamPool::Loan> loan;
@@ -115,6 +119,9 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
     // What it has queued must neither outlive the call nor leave a fault for the next one. An InputError may
     // be the first of an earlier request's faults.
     if (waits || dynamic_cast<const InputError*>(&error) != nullptr) queue.wait();
+    throw;
+  } catch (...) {
+    if (waits) queue.wait();
     throw;
   }
   if (waits) queue.wait();

@@ -7,6 +7,7 @@
 #include "runtime/buckets.h"
 #include "runtime/memory_gate.h"
 #include "runtime/plan_cache.h"
+#include "runtime/seeds.h"
 
 namespace ingot {
 namespace gpu {
@@ -32,6 +33,7 @@ struct Program::Impl {
   const bool is_offline;
   runtime::PlanCache plans;
   runtime::Buckets buckets;
+  runtime::ForkWatch forks;
   std::optional<runtime::MemoryGate> gate;
   /// The device's, if there is one.
   gpu::StreamPool* streams = nullptr;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "ref/evaluate.h"
 
 namespace ingot::runtime {
@@ -78,6 +79,7 @@ bool advance(const step::Loop& loop, bool as_block, std::int64_t& turn, Tensors&
     places[first_scanned + i] =
         as_block ? rows : rows.reshaped({rows.shape().begin() + 1, rows.shape().end()});
   }
+  poll_interrupt();
   arguments[0] = host_integer(turn);
   const Queue::Turn scope(queue, turn);
   Tensors results = *run(routine, arguments, {places}, attempt);

@@ -48,6 +48,7 @@ void for_each_option(Options& x, const auto& visit) {
   visit("verify_replay", x.verify_replay);
   visit("coalesce_io", x.coalesce_io);
   visit("memory_limit", x.memory_limit);
+  visit("seed", x.seed);
 }
 
 class Writer {
@@ -197,6 +198,8 @@ EncodedOptions encode_options(Options options) {
     writer(value);
     encoded[name] = std::move(writer.bytes);
   });
+  // The first release of this format has no seed, and refuses a file that names one.
+  if (!options.seed) encoded.erase("seed");
   return encoded;
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "base/files.h"
+#include "base/interrupt.h"
 #include "plan/blocked.h"
 #include "plan/packing.h"
 #include "targets/cpu/kernel.h"
@@ -107,7 +108,10 @@ class CpuExecutable final : public Executable {
   void run(const Call& call) override {
     std::shared_ptr<Tensor> arena;
     const Frame frame = start(call, arena);
-    for (const auto& kernel : kernels_) kernel->run(frame);
+    for (const auto& kernel : kernels_) {
+      poll_interrupt();
+      kernel->run(frame);
+    }
   }
 
   std::vector<StepProfile> profile(const Call& call) override {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "plan/blocked.h"
 #include "targets/cpu/panels.h"
@@ -107,6 +108,7 @@ class TriangleWorker final : public blocked::Worker {
   }
 
   void update(const blocked::Update& update) override {
+    poll_interrupt();
     const std::int64_t depth = update.left.columns;
     const std::int64_t rows = update.result.rows;
     const std::int64_t columns = update.result.columns;

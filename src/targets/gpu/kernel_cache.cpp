@@ -8,6 +8,7 @@
 #include "base/check.h"
 #include "base/files.h"
 #include "base/hash.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/parallel.h"
 #include "targets/gpu/disk_cache.h"
@@ -73,7 +74,10 @@ void KernelCache::prepare(std::span<const Kernel* const> kernels) {
     if (seen.insert(&its_entry).second) distinct.emplace_back(kernel, &its_entry);
   }
   parallel_for(std::ssize(distinct), 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) build_once(*distinct[i].first, *distinct[i].second);
+    for (std::int64_t i = begin; i < end; ++i) {
+      poll_interrupt();
+      build_once(*distinct[i].first, *distinct[i].second);
+    }
   });
 }
 

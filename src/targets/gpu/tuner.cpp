@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "base/elements.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "ir/random.h"
 #include "plan/blocked.h"
@@ -76,6 +77,7 @@ std::string tuning_form(const Step& step, const Schedule& schedule) {
   const auto generalise = [&](Fused& fused) {
     for (Instruction& instruction : fused.instructions) {
       instruction.origin = nameless;
+      instruction.seed = 0;
       if (is_scaling(fused, instruction))
         fused.instructions[instruction.operands[1]].value = Tensor::zeros(DType::f32, {});
     }
@@ -271,6 +273,7 @@ void Tuner::evict_cache() {
 
 const Contender* Tuner::fastest(const Step& step, std::span<const Contender> contenders,
                                 const Contender& reference) {
+  poll_interrupt();
   Trial trial(*this, step);
   const std::vector<double> expected = trial.results(reference);
   const double tolerance = tolerance_for(step, session_.options.precision == Precision::tf32);
