@@ -5,12 +5,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
 
 #include "base/check.h"
+#include "base/draft.h"
 
 namespace ingot {
 
@@ -61,29 +61,14 @@ std::string read_file(const std::filesystem::path& path) {
 
 void write_file(const std::filesystem::path& path, std::string_view contents) {
   namespace fs = std::filesystem;
-  const auto write_to = [&](const fs::path& file) {
-    std::ofstream stream(file, std::ios::binary);
-    stream.write(contents.data(), static_cast<std::streamsize>(contents.size()));
-    stream.close();
-    return !stream.fail();
-  };
   std::error_code error;
   if (!path.has_filename() || fs::is_directory(path, error))
     fail<FileError>("cannot write '{}': it names a folder, not a file", path);
-  if (fs::is_other(path, error)) {
-    if (!write_to(path)) fail<FileError>("cannot write '{}': {}", path, std::strerror(errno));
-    return;
-  }
-  static std::atomic<int> drafts = 0;
-  const fs::path file =
-      fs::is_symlink(path, error) && fs::exists(path, error) ? fs::canonical(path, error) : path;
-  const fs::path draft = text("{}.{}-{}.draft", file, getpid(), drafts++);
-  fs::create_directories(file.parent_path(), error);
-  if (!write_to(draft) || std::rename(draft.c_str(), file.c_str()) != 0) {
-    const int cause = errno;
-    fs::remove(draft, error);
-    fail<FileError>("cannot write '{}': {}", path, std::strerror(cause));
-  }
+  if (!fs::is_other(path, error)) return Draft(path, contents).publish();
+  std::ofstream stream(path, std::ios::binary);
+  stream.write(contents.data(), static_cast<std::streamsize>(contents.size()));
+  stream.close();
+  if (stream.fail()) fail<FileError>("cannot write '{}': {}", path, std::strerror(errno));
 }
 
 std::filesystem::path cache_folder() {

@@ -32,8 +32,8 @@ class InputFile {
 
 std::string read_file(const std::filesystem::path& path);
 
-/// Writes beside `path` and renames, so that a reader sees the old file or the new one, whole.
-/// Makes the folder if it is missing, follows a link, and writes straight to a pipe or a device.
+/// Publishes a Draft, so that a reader sees the old file or the new one, whole. A pipe or a device is written
+/// straight to.
 void write_file(const std::filesystem::path& path, std::string_view contents);
 
 /// INGOT_CACHE_DIR, or else "ingot" in the user's cache folder.

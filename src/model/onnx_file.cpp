@@ -67,24 +67,23 @@ Model parse(std::span<const std::byte> bytes, TensorReader tensors, const std::s
   }
 }
 
-std::filesystem::path folder_of(const std::filesystem::path& file) {
-  return file.has_parent_path() ? file.parent_path() : ".";
-}
-
 }  // namespace
 
 Model read_onnx(const std::filesystem::path& file, Spool* spool) {
   InputFile input(file);
-  return parse(input.map(), TensorReader(&input, folder_of(file), spool), file.string());
+  return parse(input.map(), TensorReader(&input, DataFolder::of_file(file), spool), file.string());
 }
 
 Model read_onnx(const std::filesystem::path& file) { return read_onnx(file, nullptr); }
 
-NamedTensor read_tensor_file(const std::filesystem::path& file) try {
+NamedTensor read_tensor_file(const std::filesystem::path& file,
+                             std::vector<std::filesystem::path>* data_files) try {
   InputFile input(file);
   const std::span<const std::byte> bytes = input.map();
-  NamedTensor named =
-      TensorReader(&input, folder_of(file)).read({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  TensorReader reader(&input, DataFolder::of_file(file));
+  NamedTensor named = reader.read({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  if (data_files != nullptr)
+    data_files->insert(data_files->end(), reader.data_files().begin(), reader.data_files().end());
   if (!named.tensor.defined()) fail<ModelError>("it holds strings or complex numbers");
   return named;
 } catch (const protozero::exception&) {
@@ -94,7 +93,7 @@ NamedTensor read_tensor_file(const std::filesystem::path& file) try {
 }
 
 Model parse_onnx(std::span<const std::byte> bytes, const std::filesystem::path& data_folder) {
-  return parse(bytes, TensorReader(nullptr, data_folder), "");
+  return parse(bytes, TensorReader(nullptr, DataFolder::given(data_folder)), "");
 }
 
 }  // namespace ingot

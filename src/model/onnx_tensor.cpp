@@ -224,19 +224,11 @@ Tensor TensorReader::external_bytes(const Fields& fields, DType dtype, const Ext
   const auto entry = fields.external.find("location");
   if (entry == fields.external.end() || entry->second.empty())
     fail<ModelError>("its external data has no location");
-  // The test is on the text alone: a download cache makes each file a link to somewhere outside the folder.
-  const std::filesystem::path location = std::filesystem::path(entry->second).lexically_normal();
-  if (location.is_absolute() || *location.begin() == ".." || entry->second.find('\0') != std::string::npos) {
-    fail<ModelError>("its external data is at '{}', which is outside the model's folder", entry->second);
-  }
-  if (data_folder_.empty()) {
-    fail<FileError>("it is in '{}', but the model came with no folder; give the model's path instead",
-                    location);
-  }
-  if (const std::filesystem::path path = data_folder_ / location; !data_file_ || path != data_path_) {
-    data_file_.emplace(path);
-    data_path_ = path;
-    data_files_.insert(path);
+  if (!data_file_ || entry->second != data_location_) {
+    data_path_ = data_folder_.resolve(entry->second);
+    data_file_.emplace(data_path_);
+    data_location_ = entry->second;
+    data_files_.insert(data_path_);
   }
 
   const std::int64_t length = stored_bytes(dtype, shape);

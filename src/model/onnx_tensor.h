@@ -8,6 +8,7 @@
 
 #include "base/files.h"
 #include "ingot/tensor.h"
+#include "model/data_folder.h"
 #include "tensor/spool.h"
 
 namespace ingot {
@@ -25,7 +26,7 @@ struct NamedTensor {
 class TensorReader {
  public:
   /// `file`, if not null, is the mapped file that the messages lie in.
-  TensorReader(InputFile* file, std::filesystem::path data_folder, Spool* spool = nullptr)
+  TensorReader(InputFile* file, DataFolder data_folder, Spool* spool = nullptr)
       : file_(file), data_folder_(std::move(data_folder)), spool_(spool) {}
 
   /// From a TensorProto.
@@ -49,17 +50,20 @@ class TensorReader {
   Tensor external_bytes(const Fields& fields, DType dtype, const Extents& shape);
 
   InputFile* file_;
-  std::filesystem::path data_folder_;
+  DataFolder data_folder_;
   Spool* spool_;
   /// Only the last file stays open, as a model may have one for each of thousands of tensors.
   std::optional<InputFile> data_file_;
+  std::string data_location_;
   std::filesystem::path data_path_;
   std::set<std::filesystem::path> data_files_;
   /// Bytes that sparse tensors may still expand to, beyond a multiple of what they store.
   std::int64_t sparse_allowance_ = 256 << 20;
 };
 
-/// Reads a file that holds one TensorProto, as ONNX's test data does. Throws a FileError.
-NamedTensor read_tensor_file(const std::filesystem::path& file);
+/// Reads a file that holds one TensorProto, as ONNX's test data does. Throws a FileError. The file of its
+/// external data, if it has one, is added to `data_files`.
+NamedTensor read_tensor_file(const std::filesystem::path& file,
+                             std::vector<std::filesystem::path>* data_files = nullptr);
 
 }  // namespace ingot

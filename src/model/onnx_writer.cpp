@@ -3,6 +3,7 @@
 #include <protozero/pbf_writer.hpp>
 
 #include "base/check.h"
+#include "base/draft.h"
 #include "base/files.h"
 #include "ingot/quantize.h"
 #include "model/graph_order.h"
@@ -13,8 +14,6 @@ namespace {
 
 using Writer = protozero::pbf_writer;
 
-/// Leaves room for the graph under protobuf's limit of 2 GiB.
-constexpr std::int64_t most_inline_bytes = 2'000'000'000;
 /// Shape inference reads small tensors, and cannot read external ones.
 constexpr std::int64_t least_external_bytes = 1024;
 /// External tensors start on a page, so that a runtime can map them.
@@ -108,7 +107,7 @@ class GraphWriter {
     for (const ValueInfo& output : graph.outputs) write_value_info({message, 12}, output);
   }
 
-  const std::string& external_data() const { return external_data_; }
+  std::string take_external_data() { return std::move(external_data_); }
 
  private:
   void write_tensor(Writer message, const std::string& name, const Tensor& tensor) {
@@ -176,11 +175,10 @@ class GraphWriter {
 
 }  // namespace
 
-void write_onnx_within(const Model& model, const std::filesystem::path& file, std::int64_t most_inline) {
+EncodedOnnx encode_onnx(const Model& model, const std::string& data_name, std::int64_t most_inline) {
   Model uniform = with_uniform_opsets(model);
-  const std::filesystem::path data_file = file.string() + ".data";
   const bool is_split = weight_bytes(uniform.graph) > most_inline;
-  GraphWriter graphs(is_split ? data_file.filename().string() : "");
+  GraphWriter graphs(is_split ? data_name : "");
   std::string bytes;
   Writer message(bytes);
   message.add_int64(1, ir_version_for(uniform.opsets.try_emplace("", 1).first->second));
@@ -191,8 +189,28 @@ void write_onnx_within(const Model& model, const std::filesystem::path& file, st
     opset.add_string(1, domain);
     opset.add_int64(2, version);
   }
-  if (is_split) write_file(data_file, graphs.external_data());
-  write_file(file, bytes);
+  return {std::move(bytes), is_split ? std::optional(graphs.take_external_data()) : std::nullopt};
+}
+
+std::filesystem::path data_file_for(const std::filesystem::path& file) {
+  return link_chain(file).back().string() + ".data";
+}
+
+void write_onnx_within(const Model& model, const std::filesystem::path& file, std::int64_t most_inline) {
+  const std::filesystem::path data_file = data_file_for(file);
+  const EncodedOnnx encoded = encode_onnx(model, data_file.filename(), most_inline);
+  if (!encoded.data) return write_file(file, encoded.model);
+  std::error_code absent;
+  const std::filesystem::path beside_link = file.parent_path() / data_file.filename();
+  if (std::filesystem::exists(beside_link, absent) &&
+      !std::filesystem::equivalent(beside_link, data_file, absent)) {
+    fail<FileError>("cannot write '{}': it is a link, and '{}' would be read in place of its weights, '{}'",
+                    file, beside_link, data_file);
+  }
+  // Both are written before either shows, so that a failure does not leave the old graph with new weights.
+  Draft graph(file, encoded.model);
+  Draft(data_file, *encoded.data, file).publish();
+  graph.publish();
 }
 
 void write_onnx(const Model& model, const std::filesystem::path& file) {

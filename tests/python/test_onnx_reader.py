@@ -1,3 +1,5 @@
+import os
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -110,6 +112,54 @@ def test_external_data_through_links_as_in_a_download_cache(tmp_path):
     model = ingot.read_onnx(tmp_path / "snapshot" / "model.onnx")
     (tmp_path / "blobs" / "1234").write_bytes(b"")
     assert_layer_output(run(model, x=layer_input())[0], layer_input())
+
+
+def link(path, destination):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(os.path.relpath(destination, path.parent))
+    return path
+
+
+@pytest.mark.parametrize("shared", [["m.onnx"], ["w.bin"], ["m.onnx", "w.bin"]], ids=str)
+def test_a_download_cache_whose_repositories_share_blobs(tmp_path, shared):
+    blobs, snapshot = tmp_path / "models--a/blobs", tmp_path / "models--a/snapshots/1/onnx"
+    blobs.parent.mkdir()
+    save_external(blobs, location="w.bin")
+    (blobs / "w.bin").write_bytes(WEIGHTS.tobytes())
+    for number, name in enumerate(["m.onnx", "w.bin"]):
+        blob = (blobs / name).rename(blobs / str(number))
+        link(snapshot / name, blob)
+        if name in shared:
+            (tmp_path / f"blobs/{number}").mkdir(parents=True)
+            link(blob, blob.rename(tmp_path / f"blobs/{number}/hash"))
+    if "w.bin" in shared:
+        with pytest.raises(ingot.ModelError, match="outside the model's folder"):
+            ingot.read_onnx(snapshot / "m.onnx")
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    assert_layer_output(run(ingot.read_onnx(snapshot / "m.onnx"), x=layer_input())[0], layer_input())
+
+
+def test_external_data_through_links_that_stay_inside(tmp_path):
+    model = save_external(tmp_path / "model", location="w.bin")
+    (tmp_path / "model/real.bin").write_bytes(WEIGHTS.tobytes())
+    link(tmp_path / "model/w.bin", tmp_path / "model/real.bin")
+    for path in (link(tmp_path / "alias", model.parent) / "m.onnx", link(tmp_path / "a/latest.onnx", model)):
+        assert_layer_output(run(ingot.read_onnx(path), x=layer_input())[0], layer_input())
+
+
+@pytest.mark.parametrize("location", ["direct.bin", "folder/w.bin", "chained.bin"])
+def test_external_data_that_links_outside(tmp_path, location):
+    # The outside folder's name begins with that of the model's.
+    inside, outside = tmp_path / "model", tmp_path / "model2"
+    outside.mkdir()
+    (outside / "w.bin").write_bytes(WEIGHTS.tobytes())
+    model = save_external(inside, location=location)
+    link(inside / "direct.bin", outside / "w.bin")
+    link(inside / "folder", outside)
+    link(inside / "chained.bin", inside / "direct.bin")
+    for source in ([model], [link(inside / "alias.onnx", model)], [model.read_bytes(), inside]):
+        with pytest.raises(ingot.ModelError, match=r"links to '.*model2/w\.bin', which is outside"):
+            ingot.read_onnx(*source)
 
 
 @pytest.mark.parametrize("location", ["../w.bin", "a/../../w.bin", "{}/w.bin"])

@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "base/elements.h"
+#include "base/files.h"
+#include "base/process.h"
 #include "ingot/ingot.h"
 #include "model/onnx_writer.h"
 #include "quant/encoding.h"
@@ -76,6 +78,30 @@ TEST(WriteOnnx, PutsWeightsPastTheLimitInASecondFile) {
   for (const auto& [name, tensor] : model.graph.initializers)
     EXPECT_EQ(copy.graph.initializers.at(name).to_doubles(), tensor.to_doubles()) << name;
   EXPECT_EQ(output_of(compile(copy, {.target = "ref"})), output_of(compile(model, {.target = "ref"})));
+}
+
+TEST(WriteOnnx, TheSecondFileIsAsPrivateAsTheFirstAndLiesBesideIt) {
+  namespace fs = std::filesystem;
+  const TemporaryFolder folder;
+  const fs::path real = folder.path / "store/first.onnx";
+  const fs::path link = folder.path / "latest.onnx";
+  constexpr fs::perms owner_only = fs::perms::owner_read | fs::perms::owner_write;
+  write_file(real, "old");
+  fs::permissions(real, owner_only);
+  fs::create_symlink(real, link);
+  const Model model = projection();
+
+  const fs::path data = folder.path / "store/first.onnx.data";
+  for (const fs::path& obstacle : {data, folder.path / "first.onnx.data"}) {
+    fs::create_directory(obstacle);
+    EXPECT_THROW(write_onnx_within(model, link, 0), FileError);
+    EXPECT_EQ(read_file(real), "old");
+    fs::remove(obstacle);
+  }
+  write_onnx_within(model, link, 0);
+  EXPECT_EQ(fs::status(data).permissions(), owner_only);
+  for (const fs::path& file : {real, link})
+    EXPECT_EQ(output_of(compile(file, {.target = "ref"})), output_of(compile(model, {.target = "ref"})));
 }
 
 }  // namespace
