@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "gil.h"
 #include "ingot/program.h"
 #include "tensor/device.h"
 

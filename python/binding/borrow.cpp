@@ -128,7 +128,7 @@ const std::shared_ptr<Device>& device_of(const std::string& platform, int ordina
   if (found != devices->end()) return found->second;
   std::shared_ptr<Device> device;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     device = open_device(platform, ordinal);
   }
   return devices->try_emplace({platform, ordinal}, std::move(device)).first->second;

@@ -17,7 +17,7 @@ ModelGraph read_graph(nb::handle source);
 /// A copy, so that the Model neither follows later writes to the array nor keeps it alive.
 Tensor snapshot(nb::handle array, const std::string& name) {
   const Tensor source = borrow(array, {.role = "weight", .name = name});
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   if (!source.on_host()) return source.to_host();
   const Tensor result = Tensor::empty(source.dtype(), source.shape());
   copy(source, result);

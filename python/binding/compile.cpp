@@ -87,6 +87,7 @@ Options plain_options(const Keywords& keywords) {
   if (const auto coalesce = keywords.get<bool>("coalesce_io", "True or False"))
     options.coalesce_io = *coalesce;
   options.memory_limit = keywords.get<std::int64_t>("memory_limit", "a number of bytes");
+  options.seed = keywords.get<std::uint64_t>("seed", "an integer from 0 to 2**64 - 1");
   if (const auto dump = keywords.get<std::filesystem::path>("dump", "a path")) options.dump = *dump;
   return options;
 }
@@ -96,19 +97,19 @@ Program compile_source(nb::handle source, const nb::dict& keywords) {
   const Options options = read_options(keywords);
   if (nb::isinstance<Model>(source)) {
     const Model& model = nb::cast<const Model&>(source);
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     return compile(model, options);
   }
   std::filesystem::path file;
   if (!nb::try_cast(source, file))
     throw FileError(std::string(nb::repr(source).c_str()) + " cannot be the name of a file");
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return compile(file, options);
 }
 
 Model parse_bytes(nb::handle bytes, const std::filesystem::path& data_folder) {
   const Tensor contents = borrow(bytes, {.role = "argument", .name = "model"}).dense();
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return parse_onnx({contents.data_as<const std::byte>(), static_cast<std::size_t>(contents.bytes())},
                     data_folder);
 }
@@ -116,7 +117,7 @@ Model parse_bytes(nb::handle bytes, const std::filesystem::path& data_folder) {
 Program load_bytes(const nb::bytes& contents, const std::optional<std::string>& target,
                    std::optional<int> device) {
   const std::string_view bytes(contents.c_str(), contents.size());
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return deserialize(bytes, target, device);
 }
 
@@ -159,13 +160,13 @@ void bind_compile(nb::module_& module) {
       .def_prop_ro("inputs", [](const Model& self) { return describe(self.graph.inputs); })
       .def_prop_ro("outputs", [](const Model& self) { return describe(self.graph.outputs); })
       .attr("__module__") = "ingot";
-  module.def("read_onnx", read_onnx, nb::call_guard<nb::gil_scoped_release>());
+  module.def("read_onnx", read_onnx, nb::call_guard<Unlocked>());
   module.def("parse_onnx", parse_bytes);
   module.def("compile", compile_source);
   module.def("deserialize", load_bytes, nb::arg("contents"), nb::arg("target").none(),
              nb::arg("device").none());
   module.def("load", load, nb::arg("file"), nb::arg("target").none(), nb::arg("device").none(),
-             nb::call_guard<nb::gil_scoped_release>());
+             nb::call_guard<Unlocked>());
 }
 
 }  // namespace ingot::python

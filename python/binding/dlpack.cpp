@@ -160,7 +160,7 @@ void wait_for_consumer(const Array& array, nb::handle stream) {
 }
 
 Tensor copy_of(const Tensor& tensor, bool to_host) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   Tensor result = to_host ? Tensor::empty(tensor.dtype(), tensor.shape())
                           : tensor.device()->allocate(tensor.dtype(), tensor.shape(), Memory::device, 0);
   copy(tensor, result);

@@ -31,7 +31,7 @@ class LinalgCall {
   template <class Function, class... Operands>
   auto run(Function function, const Operands&... operands) const {
     try {
-      const nb::gil_scoped_release unlocked;
+      const Unlocked unlocked;
       return function(operands..., options);
     } catch (const linalg::NotPositiveDefiniteError& error) {
       const nb::object type = nb::module_::import_("ingot.linalg").attr("NotPositiveDefiniteError");
@@ -104,7 +104,7 @@ void bind_linalg(nb::module_& module) {
         return call.result(call.run(linalg::solve_triangular, call.operand(a, "a"), call.operand(b, "b")));
       },
       any, any, any);
-  module.def("release_linalg_plans", linalg::release_plans, nb::call_guard<nb::gil_scoped_release>());
+  module.def("release_linalg_plans", linalg::release_plans, nb::call_guard<Unlocked>());
 }
 
 }  // namespace ingot::python

@@ -36,20 +36,20 @@ Array wrap_address(std::uintptr_t address, const std::string& dtype, std::int64_
 
 Array allocate(const std::string& dtype, std::int64_t count, const std::string& target, bool pinned) {
   const std::shared_ptr<Device>& device = device_of(target, 0);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   if (!device) return {Tensor::empty(dtype_named(dtype), {count})};
   return {device->allocate(dtype_named(dtype), {count}, pinned ? Memory::pinned : Memory::device, 0)};
 }
 
 void copy_tensor(const Array& from, const Array& to) {
   from.wait();
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   copy(from.tensor, to.tensor);
 }
 
 void synchronize(const std::string& target) {
   const std::shared_ptr<Device>& device = device_of(target, 0);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   if (device) synchronize_all_streams(*device);
 }
 

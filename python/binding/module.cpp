@@ -1,6 +1,8 @@
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/files.h"
 #include "base/shared_library.h"
 #include "binding.h"
 #include "ingot/ingot.h"
@@ -28,6 +30,8 @@ const char* class_name(const std::exception& error) {
 }
 
 void translate(const std::exception_ptr& thrown, void* errors_module) {
+  // Only the unwinding of a thread that has outlived the interpreter is no C++ exception.
+  if (!thrown) sleep_for_ever();
   try {
     std::rethrow_exception(thrown);
   } catch (const std::exception& error) {
@@ -37,13 +41,19 @@ void translate(const std::exception_ptr& thrown, void* errors_module) {
 }
 
 void log_to_python(LogLevel level, const std::string& message) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   try {
     const int python_level = 10 * (static_cast<int>(level) + 1);
-    nb::module_::import_("ingot._setup").attr("log")(python_level, to_str(message));
+    call(nb::module_::import_("ingot._setup").attr("log"), nb::make_tuple(python_level, to_str(message)));
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("logging a message of Ingot's");
   }
+}
+
+void write_bytes(const std::filesystem::path& file, const nb::bytes& contents) {
+  const std::string_view bytes(contents.c_str(), contents.size());
+  const Unlocked unlocked;
+  write_file(file, bytes);
 }
 
 }  // namespace
@@ -63,6 +73,7 @@ nb::str to_str(std::string_view bytes) {
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Other libraries may hold lent tensors until the process ends.
   nb::register_exception_translator(translate, nb::module_::import_("ingot._errors").release().ptr());
+  wait_for_threads_at_exit();
   bind_tensor(module);
   bind_program(module);
   bind_compile(module);
@@ -71,10 +82,11 @@ NB_MODULE(_core, module) {
   bind_migraphx(module);
   bind_build(module);
   module.def("describe_target", describe_target, "target"_a = "auto", "device"_a = 0,
-             nb::call_guard<nb::gil_scoped_release>(),
+             nb::call_guard<Unlocked>(),
              "The name of the device that a target would run on. Raises a DeviceError if there is none.");
   module.def("supported_operators", supported_operators, "Every operator that Ingot compiles, sorted.");
   module.def("add_library_folder", [](const nb::bytes& folder) { add_library_folder(folder.c_str()); });
+  module.def("write_file", write_bytes);
   module.def("route_log", [](bool to_python) { set_log_sink(to_python ? log_to_python : nullptr); });
 }
 

@@ -68,7 +68,7 @@ nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::hand
   const Inputs inputs = read_inputs(arrays, options.stream.value_or(0));
   Outputs outputs;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     outputs = program.run(inputs, options);
   }
   release_dropped_owners();
@@ -84,7 +84,7 @@ void warmup(const Program& program, nb::handle mapping) {
                          nb::repr(sizes).c_str());
     });
   }
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   program.warmup(shapes);
 }
 
@@ -92,7 +92,7 @@ nb::list profile(const Program& program, nb::handle arrays) {
   const Inputs inputs = read_inputs(arrays, 0);
   std::vector<StepProfile> steps;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     steps = program.profile(inputs);
   }
   const nb::object record = nb::module_::import_("ingot._records").attr("StepProfile");
@@ -106,7 +106,7 @@ nb::list profile(const Program& program, nb::handle arrays) {
 nb::dict stats(const Program& program) {
   std::map<std::string, std::int64_t> counts;
   {
-    const nb::gil_scoped_release unlocked;  // A thread that holds the program's lock may be logging.
+    const Unlocked unlocked;  // A thread that holds the program's lock may be logging.
     counts = program.stats();
   }
   nb::dict result;
@@ -117,7 +117,7 @@ nb::dict stats(const Program& program) {
 nb::bytes pickled(const Program& program) {
   std::string bytes;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     bytes = program.serialize();
   }
   return nb::bytes(bytes.data(), bytes.size());
@@ -125,7 +125,7 @@ nb::bytes pickled(const Program& program) {
 
 void unpickle(Program& uninitialised, const nb::bytes& state) {
   const std::string_view bytes(state.c_str(), state.size());
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   new (&uninitialised) Program(deserialize(bytes));
 }
 
@@ -157,7 +157,7 @@ void bind_program(nb::module_& module) {
       .def("warmup", warmup, "shapes"_a = nb::none(), "Prepares the plan for inputs of these shapes.")
       .def("profile", profile, "inputs"_a.none(), "Times each step of the plan for these inputs, alone.")
       .def("stats", stats, "Counts what the program has done so far, and the memory that it holds.")
-      .def("save", &Program::save, "file"_a, nb::call_guard<nb::gil_scoped_release>(),
+      .def("save", &Program::save, "file"_a, nb::call_guard<Unlocked>(),
            "Writes the program to a file that ingot.load reads.")
       .def("serialize", pickled, "The bytes that `save` writes, which ingot.load takes too.")
       .def("__getstate__", pickled)

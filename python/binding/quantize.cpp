@@ -7,16 +7,16 @@
 
 #include "base/check.h"
 #include "binding.h"
+#include "model/onnx_writer.h"
 
 namespace ingot::python {
 namespace {
 
 std::optional<Inputs> next_sample(nb::handle iterator) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   release_dropped_owners();
-  const nb::object sample = nb::steal(PyIter_Next(iterator.ptr()));
+  const nb::object sample = next_item(iterator);
   if (sample.is_valid()) return read_inputs(sample, 0);
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return std::nullopt;
 }
 
@@ -24,7 +24,7 @@ nb::tuple quantize_model(const Model& model, const nb::dict& keywords) {
   const Options options = read_options(keywords);
   Quantized result;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     result = quantize(model, options);
   }
   const nb::object record = nb::module_::import_("ingot._records").attr("LayerReport");
@@ -36,6 +36,18 @@ nb::tuple quantize_model(const Model& model, const nb::dict& keywords) {
   nb::list patterns;
   for (const std::string& pattern : result.keep_float) patterns.append(to_str(pattern));
   return nb::make_tuple(std::move(result.model), report, patterns, result.error);
+}
+
+/// The model's bytes, and those of its external data or None.
+nb::tuple encode_model(const Model& model, const std::string& data_name) {
+  EncodedOnnx encoded;
+  {
+    const Unlocked unlocked;
+    encoded = encode_onnx(model, data_name);
+  }
+  const auto as_bytes = [](const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); };
+  return nb::make_tuple(as_bytes(encoded.model),
+                        encoded.data ? nb::object(as_bytes(*encoded.data)) : nb::none());
 }
 
 }  // namespace
@@ -50,8 +62,8 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
     fail<OptionError>("max_error is {}, but must be a number", nb::repr(given("max_error")).c_str());
   if (is_set("metric")) {
     settings->metric = [metric = given("metric")](const Outputs& reference, const Outputs& actual) {
-      const nb::gil_scoped_acquire locked;
-      return nb::cast<double>(metric(to_dict(reference), to_dict(actual)));
+      const Locked locked;
+      return nb::cast<double>(call(metric, nb::make_tuple(to_dict(reference), to_dict(actual))));
     };
   }
   settings->attention = is_set("attention") && nb::bool_(given("attention"));
@@ -59,10 +71,9 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
   if (is_set("group_size") && !nb::try_cast(given("group_size"), settings->group_size))
     fail<OptionError>("group_size is {}, but must be an integer", nb::repr(given("group_size")).c_str());
   if (is_set("progress")) {
-    // Running Python code also lets it raise KeyboardInterrupt.
     settings->progress = [progress = given("progress")](std::string_view stage, std::int64_t done) {
-      const nb::gil_scoped_acquire locked;
-      progress(to_str(stage), done);
+      const Locked locked;
+      call(progress, nb::make_tuple(to_str(stage), done));
     };
   }
   return settings;
@@ -70,7 +81,8 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
 
 void bind_quantize(nb::module_& module) {
   module.def("quantize", quantize_model);
-  module.def("write_onnx", write_onnx, nb::call_guard<nb::gil_scoped_release>());
+  module.def("encode_onnx", encode_model);
+  module.def("write_onnx", write_onnx, nb::call_guard<Unlocked>());
 }
 
 }  // namespace ingot::python

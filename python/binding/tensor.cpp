@@ -74,14 +74,14 @@ nb::object to_numpy(const Array& array, nb::handle dtype, nb::handle copy) {
 
 Array to_host(const Array& array) {
   array.wait();
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return {array.tensor.to_host()};
 }
 
 Array to_device(nb::handle object, const std::string& target, int ordinal) {
   const Tensor source = borrow(object, {.role = "argument", .name = "array"});
   const std::shared_ptr<Device>& device = device_of(target, ordinal);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   const Tensor result = device ? device->allocate(source.dtype(), source.shape(), Memory::device, 0)
                                : Tensor::empty(source.dtype(), source.shape());
   copy(source.device() == device ? source : source.to_host(), result);
@@ -94,7 +94,7 @@ void Array::wait(std::optional<Stream> consumer) const {
   if (!producer || producer == consumer || !tensor.device()) return;
   {
     const Stream stream = *producer;
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     tensor.device()->synchronize(stream);
   }
   producer.reset();

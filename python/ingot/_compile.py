@@ -78,6 +78,7 @@ def compile(
     verify_replay: bool | float = False,
     coalesce_io: bool = True,
     memory_limit: int | None = None,
+    seed: int | None = None,
     dump: Path | None = None,
 ) -> Program:
     """Compiles an ONNX model (a path, bytes or an onnx.ModelProto), a torch.export program or a Model.
@@ -102,6 +103,7 @@ def compile(
         verify_replay: True, or an absolute tolerance, checks each new recording against an eager run.
         coalesce_io: Small host inputs share one transfer, and so do small outputs.
         memory_limit: Bytes of working memory for all requests in flight. Past it, they wait their turn.
+        seed: For the random operators that have none of their own; by default, each Program draws one.
         dump: A folder for the IR after each pass, kernel sources and code objects.
     """
     options = {
@@ -120,6 +122,7 @@ def compile(
         "verify_replay": (0 if verify_replay else None) if isinstance(verify_replay, bool) else verify_replay,
         "coalesce_io": coalesce_io,
         "memory_limit": memory_limit,
+        "seed": seed,
         "dump": dump,
     }
     source = model if isinstance(model, str | os.PathLike) else as_model(model)

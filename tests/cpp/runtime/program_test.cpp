@@ -259,6 +259,23 @@ TEST_F(Runtime, RequestsPastTheMemoryLimitWaitTheirTurn) {
   EXPECT_EQ(device->stages_run, threads + 1);
 }
 
+TEST_F(Runtime, AnInterruptedRequestGivesUpItsPlaceInLine) {
+  const Program program = compiled(negation(), {.memory_limit = 1});
+  const Inputs inputs = {{"x", row({1})}};
+  std::atomic<bool> holds_memory = false;
+  std::atomic<bool> may_finish = false;
+  device->on_run = [&] {
+    holds_memory = true;
+    while (!may_finish) std::this_thread::yield();
+  };
+  const std::jthread first([&] { program.run(inputs); });
+  while (!holds_memory) std::this_thread::yield();
+  struct Stop {};
+  EXPECT_THROW(program.run(inputs, {.check_interrupt = [] { throw Stop(); }}), Stop);
+  may_finish = true;
+  EXPECT_EQ(output(program.run(inputs)).to_doubles(), Doubles{-1});
+}
+
 TEST_F(Runtime, TheThreadCountHoldsOnlyDuringTheCall) {
   const int before = omp_get_max_threads();
   int during = 0;
