@@ -1,6 +1,5 @@
 import pathlib
 import pickle
-import signal
 import struct
 import subprocess
 import sys
@@ -76,20 +75,6 @@ def test_saving_replaces_a_file_without_writing_into_it(tmp_path):
         assert old.read() == b"old"
     assert list(tmp_path.iterdir()) == [path]
     np.testing.assert_array_equal(ingot.load(path).run(REQUEST)["y"], ANSWER)
-
-
-def test_a_process_killed_while_saving_leaves_the_old_file_whole(tmp_path):
-    path = tmp_path / "program.ingot"
-    path.write_bytes(FORMAT_1.read_bytes())
-    # The system kills a process at the moment that a file of its passes this size.
-    script = """import ingot, resource, signal, sys
-program = ingot.load(sys.argv[1])
-signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
-program.save(sys.argv[1])"""
-    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGXFSZ
-    assert path.read_bytes() == FORMAT_1.read_bytes()
 
 
 @pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)

@@ -1,5 +1,6 @@
 """Arrays, as MIGraphX passes them."""
 
+import io
 import os
 from typing import Any
 
@@ -41,9 +42,9 @@ class argument:
 
     @staticmethod
     def save(arg: "argument", filename: Path) -> None:
-        array = np.asarray(arg)
-        with open(filename, "wb") as file:
-            np.savez(file, type=arg.get_shape().type_string(), bits=array.view(f"u{array.itemsize}"))
+        array, file = np.asarray(arg), io.BytesIO()
+        np.savez(file, type=arg.get_shape().type_string(), bits=array.view(f"u{array.itemsize}"))
+        _core.write_file(filename, file.getvalue())
 
     @staticmethod
     def load(filename: Path) -> "argument":

@@ -17,7 +17,12 @@ from ingot.migraphx._signature import Output, declared_outputs, declared_shape
 from ingot.migraphx._target import get_target
 
 _FORMAT = 1
-_DESCRIPTION, _MODEL, _PROGRAM = "description.json", "model.onnx", "program.ingot"
+_DESCRIPTION, _MODEL, _WEIGHTS, _PROGRAM = (
+    "description.json",
+    "model.onnx",
+    "model.onnx.data",
+    "program.ingot",
+)
 
 
 def _encode(s: shape) -> dict[str, Any]:
@@ -33,9 +38,9 @@ def _decode(fields: dict[str, Any]) -> shape:
     return shape(**fields)
 
 
-def _write_parts(p: program, folder: Path) -> None:
+def _parts(p: program) -> dict[str, bytes]:
     if executable := p._executable:
-        executable.program.save(folder / _PROGRAM)
+        parts = {_PROGRAM: executable.program.serialize()}
         parameters = p._parameters
         description: dict[str, Any] = {
             "target": executable.target_name,
@@ -44,11 +49,12 @@ def _write_parts(p: program, folder: Path) -> None:
         }
     else:
         recipe = p._uncompiled("save")
-        _core.write_onnx(recipe.model, folder / _MODEL)
+        graph, weights = _core.encode_onnx(recipe.model, _WEIGHTS)
+        parts = {_MODEL: graph} if weights is None else {_MODEL: graph, _WEIGHTS: weights}
         parameters = recipe.parameters
         description = {"options": [recipe.precision, recipe.keep_float, recipe.io_types]}
     description |= {"format": _FORMAT, "parameters": {name: _encode(s) for name, s in parameters.items()}}
-    (folder / _DESCRIPTION).write_text(json.dumps(description))
+    return {_DESCRIPTION: json.dumps(description).encode()} | parts
 
 
 def _read_parts(folder: Path) -> program:
@@ -71,13 +77,6 @@ def _compiled(executable: Executable, parameters: dict[str, shape]) -> program:
     return result
 
 
-def _write(p: program, file: IO[bytes]) -> None:
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(file, "w") as archive:
-        _write_parts(p, Path(folder))
-        for part in sorted(Path(folder).iterdir()):
-            archive.write(part, part.name)
-
-
 def _read(file: IO[bytes], subject: str) -> program:
     if file.read(4) != b"PK\3\4":
         raise ingot.UnsupportedError(
@@ -86,23 +85,15 @@ def _read(file: IO[bytes], subject: str) -> program:
         )
     try:
         with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(file) as archive:
-            archive.extractall(
-                folder, {_DESCRIPTION, _MODEL, f"{_MODEL}.data", _PROGRAM} & {*archive.namelist()}
-            )
+            archive.extractall(folder, {_DESCRIPTION, _MODEL, _WEIGHTS, _PROGRAM} & {*archive.namelist()})
             return _read_parts(Path(folder))
     except (zipfile.BadZipFile, FileNotFoundError, KeyError, TypeError, ValueError) as error:
         raise ingot.ModelError(f"{subject} is not a whole saved program: {error}") from error
 
 
 def save(p: program, filename: _compile.Path, format: str = "msgpack") -> None:
-    """Writes Ingot's own format, whatever `format` and the file's ending are, and publishes it by rename."""
-    try:
-        with tempfile.TemporaryDirectory(dir=Path(filename).absolute().parent) as folder:
-            with open(Path(folder, "draft"), "wb") as file:
-                _write(p, file)
-            os.replace(file.name, filename)
-    except OSError as error:
-        raise ingot.FileError(f"cannot write '{os.fspath(filename)}': {error.strerror}") from error
+    """Writes Ingot's own format, whatever `format` and the file's ending are, as `Program.save` does."""
+    _core.write_file(filename, save_buffer(p))
 
 
 def load(filename: _compile.Path, format: str = "msgpack") -> program:
@@ -121,7 +112,9 @@ def load(filename: _compile.Path, format: str = "msgpack") -> program:
 
 def save_buffer(p: program) -> bytes:
     file = io.BytesIO()
-    _write(p, file)
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, contents in _parts(p).items():
+            archive.writestr(name, contents)
     return file.getvalue()
 
 

@@ -1,10 +1,8 @@
 """A model on its way from parsing, through quantizing, to running."""
 
 import functools
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import ingot
 from ingot import _core
@@ -149,12 +147,9 @@ class program:
     def _identity(self) -> object:
         if self._recipe is None:
             return self._executable or self._main._source()
-        with tempfile.TemporaryDirectory() as folder:
-            _core.write_onnx(self._recipe.model, Path(folder, "model.onnx"))
-            contents = [file.read_bytes() for file in sorted(Path(folder).iterdir())]
         compiled_for = self._executable and self._executable.target_name
         return (
-            contents,
+            _core.encode_onnx(self._recipe.model, "weights"),
             self._recipe.precision,
             self._recipe.keep_float,
             self.get_parameter_shapes(),

@@ -1,6 +1,7 @@
 """The files of `save_compiled` and `load_compiled`: a zip archive of saved programs."""
 
 import hashlib
+import io
 import itertools
 import tempfile
 import zipfile
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 import ingot
+from ingot import _core
 from ingot.torch._graph import Graph
 from ingot.torch._options import Settings, logger
 
@@ -62,16 +64,15 @@ def save(graph: Graph, program: ingot.Program, settings: Settings) -> None:
     if not settings.save_compiled:
         return
     name, path = _entry_name(graph), Path(settings.save_compiled)
+    contents = io.BytesIO()
     try:
-        with tempfile.TemporaryDirectory(dir=path.absolute().parent) as folder:
-            program.save(Path(folder, name))
-            with zipfile.ZipFile(Path(folder, "draft"), "w") as draft:
-                draft.write(Path(folder, name), name)
-                if zipfile.is_zipfile(path):
-                    with zipfile.ZipFile(path) as old:
-                        for other in old.namelist():
-                            if other != name and other.endswith(".ingot"):
-                                draft.writestr(other, old.read(other))
-            Path(folder, "draft").replace(path)
+        with zipfile.ZipFile(contents, "w") as new:
+            new.writestr(name, program.serialize())
+            if zipfile.is_zipfile(path):
+                with zipfile.ZipFile(path) as old:
+                    for other in old.namelist():
+                        if other != name and other.endswith(".ingot"):
+                            new.writestr(other, old.read(other))
     except OSError as error:
         raise ingot.FileError(f"cannot write '{path}', for save_compiled: {error}") from error
+    _core.write_file(path, contents.getvalue())
