@@ -80,9 +80,13 @@ class _Requests(_Replica):
             given = np.asarray(value)
             if given.dtype.kind not in "biuf":
                 raise InputError(f"input '{name}' must hold numbers")
-            arrays[name] = given.astype(self._types.get(name) or given.dtype)
-            if arrays[name].dtype.kind in "biu" and not np.array_equal(arrays[name], given):
-                raise InputError(f"input '{name}' holds numbers that {arrays[name].dtype} cannot")
+            with np.errstate(over="ignore", invalid="ignore"):
+                array = arrays[name] = given.astype(self._types.get(name) or given.dtype)
+            is_lost = (
+                array != given if array.dtype.kind in "biu" else np.isfinite(given) & ~np.isfinite(array)
+            )
+            if is_lost.any():
+                raise InputError(f"input '{name}' holds numbers that {array.dtype} cannot")
         return arrays
 
 

@@ -101,6 +101,7 @@ def test_serving_outlasts_a_replica_and_bad_requests(ray, serve, model):
     for body, cause in [
         ({"x": [[1]]}, "axis 1"),
         ({"x": [["a"]]}, "numbers"),
+        ({"x": [[1e39] * 4]}, "float32 cannot"),
         ([], "JSON object"),
         ({}, "'x'"),
     ]:
