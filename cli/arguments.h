@@ -51,7 +51,6 @@ struct Arguments {
   std::vector<std::string> inputs;
   std::vector<std::string> zeros;
   std::vector<std::string> ones;
-  std::uint64_t seed = 0;
 
   bool is_brief = false;
   std::string program_file;

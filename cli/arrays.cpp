@@ -59,14 +59,14 @@ std::vector<Entry> npz_entries(const fs::path& file) {
 }
 
 /// NumPy's files are known by their contents. A protobuf message has no mark but its file's name.
-std::vector<Entry> entries_of(const fs::path& path) {
+std::vector<Entry> entries_of(const fs::path& path, std::vector<fs::path>* data_files = nullptr) {
   const auto file = std::make_shared<InputFile>(path);
   const std::string_view contents(reinterpret_cast<const char*>(file->map().data()), file->size());
   if (contents.starts_with("PK\x03\x04")) return npz_entries(path);
   if (path.extension() != ".pb" || contents.starts_with(npy_magic))
     return {
         {path.stem(), [file, contents, path](auto expected) { return parse_npy(contents, path, expected); }}};
-  const NamedTensor named = read_tensor_file(path);
+  const NamedTensor named = read_tensor_file(path, data_files);
   return {{named.name, [named](auto) { return named.tensor; }}};
 }
 
@@ -125,6 +125,19 @@ Inputs read_arrays(const fs::path& path, const std::vector<ValueInfo>& inputs) {
                      runtime::quoted_names(inputs));
   }
   return found;
+}
+
+std::vector<fs::path> files_read(const fs::path& path, const std::vector<ValueInfo>& inputs) {
+  std::vector<fs::path> files;
+  const auto add = [&](const fs::path& file) {
+    files.push_back(file);
+    if (file.extension() == ".pb") entries_of(file, &files);
+  };
+  if (!fs::is_directory(path)) add(path);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (const auto file = file_of(path, inputs, i)) add(*file);
+  }
+  return files;
 }
 
 std::vector<fs::path> parts_of_set(const fs::path& path, const std::vector<ValueInfo>& inputs) {

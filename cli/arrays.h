@@ -15,6 +15,10 @@ Tensor read_array(const std::filesystem::path& file, const ValueInfo& input);
 /// A lone array needs no name if there is one input.
 Inputs read_arrays(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs);
 
+/// The files that `read_arrays` reads, with those of their external data.
+std::vector<std::filesystem::path> files_read(const std::filesystem::path& path,
+                                              const std::vector<ValueInfo>& inputs);
+
 /// The files and folders that each hold one or more samples of a set, in the order of their names.
 std::vector<std::filesystem::path> parts_of_set(const std::filesystem::path& path,
                                                 const std::vector<ValueInfo>& inputs);

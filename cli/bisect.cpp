@@ -132,8 +132,11 @@ class Bisection {
 }  // namespace
 
 Options reference_options(const Options& options) {
-  return {
-      .target = "ref", .threads = options.threads, .io_types = options.io_types, .outputs = options.outputs};
+  return {.target = "ref",
+          .threads = options.threads,
+          .io_types = options.io_types,
+          .outputs = options.outputs,
+          .seed = options.seed};
 }
 
 Culprit bisect(const Model& model, const Options& options, const Inputs& request, const Tolerance& tolerance,

@@ -16,11 +16,8 @@ using SymbolSizes = std::map<std::string, std::int64_t>;
 /// The arrays that NAME=FILE or a bare path gives, and that path.
 std::pair<Inputs, std::string> read_setting(const std::string& setting,
                                             const std::vector<ValueInfo>& declared) {
-  for (const ValueInfo& input : declared) {
-    if (!setting.starts_with(input.name + "=")) continue;
-    const std::string file = setting.substr(input.name.size() + 1);
-    return {{{input.name, read_array(file, input)}}, file};
-  }
+  if (const auto [input, file] = split_setting(setting, declared); input != nullptr)
+    return {{{input->name, read_array(file, *input)}}, file};
   if (setting.find('=') == setting.npos || std::filesystem::exists(setting))
     return {read_arrays(setting, declared), setting};
   fail<InputError>("--input is '{}', but must be NAME=FILE for one of the model's inputs: {}", setting,
@@ -114,6 +111,14 @@ Tensor filled(DType dtype, const Extents& shape, double value) {
 
 }  // namespace
 
+std::pair<const ValueInfo*, std::string> split_setting(const std::string& setting,
+                                                       const std::vector<ValueInfo>& declared) {
+  for (const ValueInfo& input : declared) {
+    if (setting.starts_with(input.name + "=")) return {&input, setting.substr(input.name.size() + 1)};
+  }
+  return {nullptr, setting};
+}
+
 Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& arguments,
                    const Options& options) {
   SymbolSizes sizes = options.symbol_sizes;
@@ -123,7 +128,7 @@ Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& argu
       learn_sizes(input, options.input_shapes.at(input.name), sizes);
   }
 
-  std::mt19937_64 random(arguments.seed);
+  std::mt19937_64 random(arguments.options.seed.value_or(0));
   const std::map<std::string, double> values = fillings(declared, arguments);
   for (const ValueInfo& input : declared) {
     if (inputs.contains(input.name)) continue;

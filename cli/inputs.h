@@ -5,6 +5,10 @@
 
 namespace ingot::cli {
 
+/// The input and the path that NAME=FILE gives. For anything else, null and all of it.
+std::pair<const ValueInfo*, std::string> split_setting(const std::string& setting,
+                                                       const std::vector<ValueInfo>& declared);
+
 /// A request for a program with these inputs: from the files that `--input` names, and otherwise generated.
 /// Prints where each came from.
 Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& arguments,

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdio>
 
+#include "api/named_options.h"
 #include "base/check.h"
 #include "commands.h"
 #include "doctor.h"
@@ -12,6 +13,7 @@
 namespace {
 
 using namespace ingot::cli;
+using ingot::GivenValue;
 using Words = std::vector<std::string>;
 
 constexpr int exit_mismatch = 1;
@@ -28,6 +30,14 @@ class Flags {
   template <class T>
   CLI::Option* single(const char* flag, T& value, const char* form, const char* help) {
     return command_.add_option(flag, value, help)->type_name(form)->group(group_);
+  }
+  /// `read` gives the value of a GivenValue. CLI11's own reading takes 010 for eight, and nothing for zero.
+  template <class T, class Read>
+  void number(const char* flag, T& value, Read read, const char* form, const char* help) {
+    CLI::Option* option = command_.add_option(flag)->description(help)->type_name(form)->group(group_);
+    option->each([&value, read, name = option->get_name()](const std::string& word) {
+      value = static_cast<T>(std::invoke(read, GivenValue{name, word}));
+    });
   }
   CLI::Option* repeated(const char* flag, Words& values, const char* form, const char* help) {
     return single(flag, values, form, help)->allow_extra_args(false);
@@ -52,8 +62,8 @@ class Flags {
     group_ = driver_group;
     single("--input-dim", driver.input_dims, "@NAME SIZE", "Fixes inputs: @x 1 3 224 224");
     single("--dim-param", driver.dim_params, "@NAME SIZE", "Fixes symbols: @batch 8");
-    single("--batch", driver.batch, "N", "The size of every axis that is still free")
-        ->check(CLI::PositiveNumber);
+    const auto size = [](const GivenValue& given) { return given.count(1); };
+    number("--batch", driver.batch, size, "N", "The size of every axis that is still free");
     toggle("--tf", driver.is_tensorflow, "")->group("");
     ignore("--onnx");
     ignore("--migraphx");
@@ -62,7 +72,7 @@ class Flags {
 
   Flags& target() {
     single("-t,--target", arguments_.target, "NAME", "auto (the default), ref, cpu, cuda or hip");
-    single("--device", arguments_.device, "N", "Which GPU");
+    number("--device", arguments_.device, &GivenValue::small_count, "N", "Which GPU");
     return *this;
   }
 
@@ -72,7 +82,7 @@ class Flags {
     group_ = compiling_group;
     single("--tune", arguments_.tune, "NAME", "none, quick (the default) or exhaustive");
     single("--replay", arguments_.replay, "NAME", "off, straight or all; by default, the platform's choice");
-    single("--verify-replay", arguments_.options.verify_replay, "TOLERANCE",
+    number("--verify-replay", arguments_.options.verify_replay, &GivenValue::real, "TOLERANCE",
            "Checks each recording against an eager run");
     return done();
   }
@@ -82,12 +92,13 @@ class Flags {
     ingot::Options& options = arguments_.options;
     DriverFlags& driver = arguments_.driver;
     group_ = compiling_group;
-    single("--threads", options.threads, "N", "For CPU work; by default, one for each processor");
+    number("--threads", options.threads, &GivenValue::small_count, "N",
+           "For CPU work; by default, one for each processor");
     single("-p,--precision", arguments_.precision, "NAME",
            "fp32 (the default), tf32, fp16, bf16, int8, fp8 or int4");
     repeated("--calibration", arguments_.calibration, "PATH",
              "Samples: a .npy, .npz or .pb file, or a folder");
-    single("--max-error", arguments_.max_error, "ERROR",
+    number("--max-error", arguments_.max_error, &GivenValue::real, "ERROR",
            "Layers return to float until the samples are within it");
     repeated("--keep-float", options.keep_float, "PATTERN", "Nodes that keep their precision: '/head/*'");
     repeated("--kernels", arguments_.kernels, "NAMES", "Any of portable, native and vendor")->delimiter(',');
@@ -110,8 +121,8 @@ class Flags {
 
   Flags& timing() {
     compiling();
-    single("-n,--runs,--iterations", arguments_.runs, "N", "How many runs to time; by default, 100")
-        ->check(CLI::Range(1, 10'000'000));
+    const auto runs = [](const GivenValue& given) { return given.count(1, 10'000'000); };
+    number("-n,--runs,--iterations", arguments_.runs, runs, "N", "How many runs to time; by default, 100");
     ignore("-d,--detailed");
     return *this;
   }
@@ -119,7 +130,7 @@ class Flags {
   void tolerances() {
     DriverFlags& driver = arguments_.driver;
     const auto bound = [&](const char* flag, std::optional<double>& value, const char* help) {
-      single(flag, value, "ERROR", help)->check(CLI::NonNegativeNumber);
+      number(flag, value, &GivenValue::real, "ERROR", help);
     };
     bound("--tolerance", arguments_.tolerance, "The relative error allowed; by default, the precision's");
     toggle("--no-bisect", arguments_.skips_bisecting, "Does not look for a mismatch's cause");
@@ -136,7 +147,8 @@ class Flags {
     group_ = "Inputs";
     repeated("-i,--input", arguments_.inputs, "NAME=FILE",
              "A .npy, .npz or .pb file; other inputs are generated");
-    single("--seed", arguments_.seed, "N", "For generated inputs");
+    number("--seed", arguments_.options.seed, &GivenValue::seed, "N",
+           "For generated inputs and random operators");
     single("--fill0", arguments_.zeros, "NAME", "Inputs to fill with zeros");
     single("--fill1", arguments_.ones, "NAME", "Inputs to fill with ones");
     group_ = driver_group;

@@ -40,7 +40,7 @@ Json show_output(const std::string& name, const Tensor& tensor) {
 
 Result compile_command(const Arguments& arguments) {
   Source source = read_source(arguments);
-  calibrate(source, arguments);
+  calibrate(source, arguments, Purpose::results);
   if (!arguments.export_file.empty()) {
     write_onnx(source.model, arguments.export_file);
     print("exported as {}", arguments.export_file);
@@ -54,16 +54,24 @@ Result compile_command(const Arguments& arguments) {
 }
 
 Result run_command(const Arguments& arguments) {
-  const Session session = open_session(arguments);
+  Session session = open_session(arguments, Purpose::results);
   const Inputs request = make_request(session, arguments);
   const Progress progress("running");
+  const NamedTensors results = flatten(session.program.run(request));
+  const bool saves = !arguments.save_folder.empty();
+  const auto file_for = [&](const std::string& name) {
+    return std::filesystem::path(arguments.save_folder) / npy_name(name);
+  };
+  // A model may list one output twice.
+  for (const auto& [name, tensor] : std::map(results.begin(), results.end())) {
+    if (saves) session.files.claim("--save", file_for(name));
+  }
   Json::List outputs;
-  for (const auto& [name, tensor] : flatten(session.program.run(request))) {
+  for (const auto& [name, tensor] : results) {
     outputs.push_back(show_output(name, tensor));
-    if (arguments.save_folder.empty()) continue;
-    const auto file = std::filesystem::path(arguments.save_folder) / npy_name(name);
-    write_npy(file, tensor);
-    print("  saved as {}", file);
+    if (!saves) continue;
+    write_npy(file_for(name), tensor);
+    print("  saved as {}", file_for(name));
   }
   Json::Fields fields = describe(session, arguments);
   fields.emplace_back("outputs", outputs);

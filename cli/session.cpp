@@ -12,31 +12,10 @@
 #include "output.h"
 #include "quant/layers.h"
 #include "runtime/interface.h"
-#include "runtime/saved_program.h"
 #include "samples.h"
 
 namespace ingot::cli {
 namespace {
-
-/// Refuses to write over a file that the command reads, or writes for another flag.
-void protect_files(const Arguments& arguments, std::vector<std::filesystem::path> used) {
-  used.emplace_back(arguments.model);
-  used.insert(used.end(), arguments.calibration.begin(), arguments.calibration.end());
-  for (const std::string& setting : input_settings(arguments))
-    used.emplace_back(setting.substr(setting.find('=') + 1));
-  for (const auto& [flag, file] : {std::pair{"--export", arguments.export_file},
-                                   {"-o", arguments.program_file},
-                                   {"--report", arguments.report_file}}) {
-    if (file.empty()) continue;
-    const auto resolved = [](const std::filesystem::path& path) {
-      std::error_code ignored;
-      return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
-    };
-    if (!resolved(file).empty() && std::ranges::count(used, resolved(file), resolved) > 0)
-      fail<OptionError>("{} would replace '{}', which this command also uses: give another name", flag, file);
-    used.emplace_back(file);
-  }
-}
 
 /// A symbol that compiling has fixed can take no other size, and one that it has not must exist.
 void check_symbols(const Options& requested, const Session& session) {
@@ -61,19 +40,44 @@ Source read_saved(std::string_view contents, const Arguments& arguments) {
   runtime::SavedProgram saved = runtime::decode(contents, text("'{}'", arguments.model));
   saved.options.target = chosen_target(arguments).value_or(saved.options.target);
   saved.options.device = arguments.device.value_or(saved.options.device);
-  return {std::move(saved.model), saved.options, true};
+  if (arguments.options.seed) saved.options.seed = arguments.options.seed;
+  UsedFiles files(arguments, saved.model);
+  return {std::move(saved.model), saved.options,         std::move(files), true,
+          std::move(saved.plans), std::move(saved.cache)};
 }
 
-std::function<std::optional<Inputs>()> samples_for(const Source& source, const Arguments& arguments) {
+/// Whether the result would reach anything but a clock, or a comparison on generated inputs.
+bool is_for_real_use(const Arguments& arguments, Purpose purpose) {
+  return purpose == Purpose::results && (!arguments.program_file.empty() || !arguments.export_file.empty() ||
+                                         !input_settings(arguments).empty());
+}
+
+bool has_eight_bits(const Options& options) {
+  return options.precision == Precision::int8 || options.precision == Precision::fp8;
+}
+
+/// Refuses 8 bits without samples, unless the model needs none, before anything is written.
+void require_no_need_of_samples(const Source& source) try {
+  quantize(source.model, source.options);
+} catch (const InputError& error) {
+  fail<InputError>("{}: give --calibration. Without it, --{} can only be timed, or run on generated inputs",
+                   error.what(), source.options.precision);
+}
+
+std::function<std::optional<Inputs>()> samples_for(const Source& source, const Arguments& arguments,
+                                                   Purpose purpose) {
   // Samples have the model's own types: --io-type is for the compiled program.
   Options options = source.options;
   options.io_types.clear();
   const std::vector<ValueInfo> inputs = runtime::declared_inputs(source.model, options);
   if (!arguments.calibration.empty()) return read_samples(arguments.calibration, inputs);
-  const bool has_eight_bits = options.precision == Precision::int8 || options.precision == Precision::fp8;
-  if (!has_eight_bits || arguments.precision || quant::has_quantized_operators(source.model.graph)) return {};
+  if (!has_eight_bits(options) || quant::has_quantized_operators(source.model.graph)) return {};
+  if (arguments.precision || is_for_real_use(arguments, purpose)) {
+    require_no_need_of_samples(source);
+    return {};
+  }
   log_at(LogLevel::warning,
-         "--{} calibrates on one request, which may be far from real data: see --calibration",
+         "--{} calibrates on one request, which serves for timing but not for accuracy: see --calibration",
          options.precision);
   return [sample = std::optional(make_inputs(inputs, arguments, options))]() mutable {
     return std::exchange(sample, std::nullopt);
@@ -96,19 +100,17 @@ Source read_source(const Arguments& arguments) {
   const Progress progress("reading");
   InputFile file(arguments.model);
   const std::string_view contents(reinterpret_cast<const char*>(file.map().data()), file.size());
-  if (runtime::is_saved_program(contents)) {
-    protect_files(arguments, {});
-    return read_saved(contents, arguments);
-  }
+  if (runtime::is_saved_program(contents)) return read_saved(contents, arguments);
   Model model = read_onnx_for(arguments.model, chosen_target(arguments).value_or("auto"));
-  protect_files(arguments, model.data_files);
+  UsedFiles files(arguments, model);
   const Options options = options_for(arguments, model.graph.inputs);
-  return {std::move(model), options};
+  return {std::move(model), options, std::move(files)};
 }
 
-void calibrate(Source& source, const Arguments& arguments) {
+void calibrate(Source& source, const Arguments& arguments, Purpose purpose) {
   if (source.is_saved) return;
-  Quantization settings = {.next_sample = samples_for(source, arguments), .max_error = arguments.max_error};
+  Quantization settings = {.next_sample = samples_for(source, arguments, purpose),
+                           .max_error = arguments.max_error};
   if (!settings.next_sample && !settings.max_error && source.options.precision != Precision::int4) return;
   Progress progress("calibrating");
   settings.progress = [&](std::string_view stage, std::int64_t done) {
@@ -132,18 +134,19 @@ Session compile_source(Source source, const Arguments& arguments) {
   const std::string device = describe_target(options.target, options.device);
   const auto start = std::chrono::steady_clock::now();
   const Progress progress("compiling");
-  if (source.is_saved) source.model = {};
-  const Program program = source.is_saved ? load(arguments.model, options.target, options.device)
-                                          : compile(std::move(source.model), options);
+  const Program program =
+      source.is_saved
+          ? restore({std::move(source.model), options, std::move(source.plans), std::move(source.cache)})
+          : compile(std::move(source.model), options);
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   print("{} {} for {} ({}) in {}: {:.2f} s", source.is_saved ? "loaded" : "compiled", arguments.model,
         program.target(), device, options.precision, seconds);
-  return {program, options, std::move(source.layers), device, seconds};
+  return {program, options, std::move(source.files), std::move(source.layers), device, seconds};
 }
 
-Session open_session(const Arguments& arguments) {
+Session open_session(const Arguments& arguments, Purpose purpose) {
   Source source = read_source(arguments);
-  calibrate(source, arguments);
+  calibrate(source, arguments, purpose);
   return compile_source(std::move(source), arguments);
 }
 

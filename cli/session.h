@@ -6,6 +6,8 @@
 #include "arguments.h"
 #include "ingot/quantize.h"
 #include "json.h"
+#include "protection.h"
+#include "runtime/saved_program.h"
 
 namespace ingot::cli {
 
@@ -13,18 +15,26 @@ namespace ingot::cli {
 struct Source {
   Model model;
   Options options;
+  UsedFiles files;
   bool is_saved = false;
+  /// The rest of a saved program.
+  std::vector<runtime::SavedPlan> plans;
+  CacheEntries cache;
   /// Empty unless `calibrate` has changed the model.
   std::vector<LayerReport> layers;
 };
 
+/// What a program is made for. One that is only timed may be calibrated on anything.
+enum class Purpose : std::uint8_t { timing, results };
+
 Source read_source(const Arguments& arguments);
 /// Quantizes the model, if the flags ask for that.
-void calibrate(Source& source, const Arguments& arguments);
+void calibrate(Source& source, const Arguments& arguments, Purpose purpose);
 
 struct Session {
   Program program;
   Options options;
+  UsedFiles files;
   std::vector<LayerReport> layers;
   std::string device;
   double compile_seconds = 0;
@@ -32,7 +42,7 @@ struct Session {
 
 Session compile_source(Source source, const Arguments& arguments);
 /// Reads, calibrates and compiles.
-Session open_session(const Arguments& arguments);
+Session open_session(const Arguments& arguments, Purpose purpose);
 /// From the flags' files, and otherwise generated.
 Inputs make_request(const Session& session, const Arguments& arguments);
 

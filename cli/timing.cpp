@@ -80,7 +80,7 @@ Json show_steps(const std::vector<StepProfile>& steps) {
 }  // namespace
 
 Result time_command(const Arguments& arguments) {
-  const Session session = open_session(arguments);
+  const Session session = open_session(arguments, Purpose::timing);
   const Latency latency = measure(session.program, timed_request(session, arguments), arguments.runs);
   Json::Fields fields = describe(session, arguments);
   fields.emplace_back("latency", show_latency(latency));
@@ -88,7 +88,7 @@ Result time_command(const Arguments& arguments) {
 }
 
 Result perf_command(const Arguments& arguments) {
-  const Session session = open_session(arguments);
+  const Session session = open_session(arguments, Purpose::timing);
   const Inputs request = timed_request(session, arguments);
   const Latency latency = measure(session.program, request, arguments.runs);
   const Progress progress("timing each step");

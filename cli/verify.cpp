@@ -86,8 +86,10 @@ Json show_culprit(const Culprit& culprit) {
 
 Result verify_command(const Arguments& arguments) {
   Source source = read_source(arguments);
+  // Every program that is compared must draw the same random numbers.
+  source.options.seed = source.options.seed.value_or(0);
   const Model original = source.model;
-  calibrate(source, arguments);
+  calibrate(source, arguments, Purpose::results);
   const Session session = compile_source(source, arguments);
   const Inputs request = make_request(session, arguments);
   const auto on_ref = [&](const Model& model) {

@@ -31,18 +31,6 @@ std::shared_ptr<Program::Impl> make_program(Model model, const Options& options)
   return impl;
 }
 
-Program restore(runtime::SavedProgram saved, const std::optional<std::string>& target,
-                std::optional<int> device) {
-  saved.options.target = target.value_or(saved.options.target);
-  saved.options.device = device.value_or(saved.options.device);
-  auto impl = make_program(std::move(saved.model), saved.options);
-  impl->engine.target->preload(saved.cache);
-  impl->prepare_likely_plan();
-  const runtime::ThreadCount threads(saved.options.threads);
-  for (const runtime::SavedPlan& plan : saved.plans) impl->plans.prepare(plan.signature, plan.observed);
-  return Program(std::move(impl));
-}
-
 runtime::SavedProgram read_saved(const std::filesystem::path& path) {
   InputFile file(path);
   const std::span<const std::byte> bytes = file.map();
@@ -70,6 +58,18 @@ Quantized quantize(Model model, const Options& options) {
 
 Program compile(const std::filesystem::path& onnx_file, const Options& options) {
   return compile(read_onnx_for(onnx_file, options.target), options);
+}
+
+Program restore(runtime::SavedProgram saved, const std::optional<std::string>& target,
+                std::optional<int> device) {
+  saved.options.target = target.value_or(saved.options.target);
+  saved.options.device = device.value_or(saved.options.device);
+  auto impl = make_program(std::move(saved.model), saved.options);
+  impl->engine.target->preload(saved.cache);
+  impl->prepare_likely_plan();
+  const runtime::ThreadCount threads(saved.options.threads);
+  for (const runtime::SavedPlan& plan : saved.plans) impl->plans.prepare(plan.signature, plan.observed);
+  return Program(std::move(impl));
 }
 
 Program load(const std::filesystem::path& file, const std::optional<std::string>& target,

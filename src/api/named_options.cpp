@@ -4,34 +4,43 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
+#include <limits>
 
 #include "base/check.h"
 
 namespace ingot {
 namespace {
 
-constexpr std::string_view keys[] = {
-    "batch_buckets", "coalesce_io", "device", "dump",   "io_types", "keep_float", "kernels", "outputs",
-    "memory_limit",  "precision",   "replay", "shapes", "target",   "threads",    "tune",    "verify_replay"};
+constexpr std::string_view keys[] = {"batch_buckets", "coalesce_io",  "device",  "dump",         "io_types",
+                                     "keep_float",    "kernels",      "outputs", "memory_limit", "precision",
+                                     "replay",        "seed",         "shapes",  "target",       "threads",
+                                     "tune",          "verify_replay"};
 
 std::string_view trimmed(std::string_view word, std::string_view padding = " \t\r\n") {
   word.remove_prefix(std::min(word.find_first_not_of(padding), word.size()));
   return word.substr(0, word.find_last_not_of(padding) + 1);
 }
 
+/// Decimal, finite and not negative.
 template <class Number>
 std::optional<Number> number_in(std::string_view typed) {
-  const std::string_view word = trimmed(typed);
+  std::string_view word = trimmed(typed);
+  if (word.starts_with('+')) word.remove_prefix(1);
   Number result = 0;
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), result);
-  if (error != std::errc() || end != word.data() + word.size() || result < 0) return std::nullopt;
+  const bool is_whole_word = error == std::errc() && end == word.data() + word.size();
+  if (!is_whole_word || word.starts_with('-') || !std::isfinite(result)) return std::nullopt;
   return result;
 }
 
 template <class Number>
-Number required_number(const GivenValue& given) {
-  if (const auto number = number_in<Number>(given.value)) return *number;
-  fail<OptionError>("{} has '{}' where it needs a number, and not a negative one", given.name, given.value);
+Number required_integer(const GivenValue& given, Number least = 0,
+                        Number most = std::numeric_limits<Number>::max()) {
+  const auto number = number_in<Number>(given.value);
+  if (number && *number >= least && *number <= most) return *number;
+  fail<OptionError>("{} has '{}' where it needs a number in decimal digits, from {} to {}", given.name,
+                    given.value, least, most);
 }
 
 }  // namespace
@@ -58,9 +67,17 @@ bool GivenValue::flag() const {
   return *as_flag();
 }
 
-int GivenValue::small_count() const { return required_number<int>(*this); }
-std::int64_t GivenValue::count() const { return required_number<std::int64_t>(*this); }
-double GivenValue::real() const { return required_number<double>(*this); }
+int GivenValue::small_count() const { return required_integer<int>(*this); }
+std::int64_t GivenValue::count(std::int64_t least, std::int64_t most) const {
+  return required_integer(*this, least, most);
+}
+std::uint64_t GivenValue::seed() const { return required_integer<std::uint64_t>(*this); }
+
+double GivenValue::real() const {
+  if (const auto number = number_in<double>(value)) return *number;
+  fail<OptionError>("{} has '{}' where it needs a number like 0.01 or 1e-3, and not a negative one", name,
+                    value);
+}
 
 Extents GivenValue::counts() const {
   Extents result;
@@ -73,7 +90,10 @@ Extents GivenValue::sizes() const {
   for (std::string_view rest = trimmed(value, " \t\r\n[]()"); !rest.empty();) {
     const std::size_t separator = std::min(rest.find_first_of("xX,"), rest.size());
     const auto size = number_in<std::int64_t>(rest.substr(0, separator));
-    if (!size) fail<OptionError>("{} has '{}' where it needs sizes, like 1x3x224x224", name, value);
+    // Python writes a tuple of one as "(8,)", but nothing ends with an x.
+    const bool is_cut_short = separator + 1 == rest.size() && rest.back() != ',';
+    if (!size || is_cut_short)
+      fail<OptionError>("{} has '{}' where it needs sizes, like 1x3x224x224", name, value);
     result.push_back(*size);
     rest.remove_prefix(std::min(separator + 1, rest.size()));
   }
@@ -121,6 +141,8 @@ void set_option(Options& options, NamedShapes& shapes, const GivenValue& given) 
     options.coalesce_io = given.flag();
   } else if (key == "memory_limit") {
     options.memory_limit = given.count();
+  } else if (key == "seed") {
+    options.seed = given.seed();
   } else if (key == "dump") {
     options.dump = given.value;
   } else if (key == "kernels") {

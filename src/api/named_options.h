@@ -23,9 +23,10 @@ struct GivenValue {
 
   std::optional<bool> as_flag() const;
   bool flag() const;
-  /// Each refuses a negative number.
+  /// Each takes a decimal number that is finite and not negative.
   int small_count() const;
-  std::int64_t count() const;
+  std::int64_t count(std::int64_t least = 0, std::int64_t most = INT64_MAX) const;
+  std::uint64_t seed() const;
   double real() const;
   /// From "1,4,16".
   Extents counts() const;

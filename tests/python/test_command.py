@@ -166,6 +166,7 @@ def test_python_starts_the_command_with_its_environments_libraries():
         (["layer.onnx", "--shape", "7x4"], "--shape has '7x4'"),
         (["layer.onnx", "--shape", "x=7.5x4"], "'7.5x4'"),
         (["layer.onnx", "--shape", "x=-1x4"], "'-1x4'"),
+        (["layer.onnx", "--shape", "x=5x4x"], "'5x4x'"),
         (["layer.onnx", "--io-type", "x=real"], "'real'"),
         (["layer.onnx", "-p", "fp12"], "'fp12'.*fp16"),
         (["layer.onnx", "--fast"], "--fast"),
@@ -239,16 +240,78 @@ def test_a_profiler_is_told_what_runs(target, replay, name):
         "compile -o ./weights",
         "compile --export link",
         "compile --export same -o same",
+        "compile --export split",
+        "compile --export dangling -o absent",
+        "compile --calibration set --int8 -o set/first/x.npy",
+        "compile --dump dumps",
         "perf -i x=x.npy --report x.npy",
+        "perf -i set/first --report set/first/x.npy",
+        "perf -i x.pb --report elements",
+        "run -i x=y.npy --save .",
+        "run -i a=b.npy --save linked",
+        "run --load-arg @x y.npy --save .",
+        "run --calibration y.npy --int8 --save .",
     ],
 )
 def test_no_file_that_is_in_use_is_replaced(words):
     onnx.save(layer(), "split.onnx", save_as_external_data=True, location="weights", size_threshold=0)
-    Path("link").symlink_to("split.onnx")
-    before = {file: file.read_bytes() for file in Path().iterdir()}
+    for name in ("set/first", "linked", "dumps"):
+        Path(name).mkdir(parents=True)
+    for name in ("y.npy", "a=b.npy", "set/first/x.npy"):
+        np.save(name, layer_input())
+    tensor = onnx.numpy_helper.from_array(layer_input())
+    Path("elements").write_bytes(tensor.raw_data)
+    onnx.external_data_helper.set_external_data(tensor, "elements")
+    tensor.ClearField("raw_data")
+    onnx.save_tensor(tensor, "x.pb")
+    links = {"link": "split.onnx", "split.data": "weights", "dangling": "absent"}
+    for name, target in (links | {"linked/y.npy": "../a=b.npy", "dumps/lowered.txt": "../weights"}).items():
+        Path(name).symlink_to(target)
+
+    def contents():
+        return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+
+    before = contents()
     name, *flags = words.split()
     assert "would replace" in command(name, "split.onnx", "--cpu", *flags, status=2)
-    assert {file: file.read_bytes() for file in Path().iterdir()} == before
+    assert contents() == before
+
+
+def test_outputs_and_dumps_may_be_written_again_beside_the_inputs():
+    for _ in range(2):
+        command("run", "layer.onnx", "--ref", "-i", ".", "--save", ".", "--dump", ".")
+    assert_layer_output(np.load("y.npy"), layer_input())
+
+
+@pytest.mark.parametrize(
+    "flags", ["--batch 010", "--batch +10", "--shape batch=010", "--shape x=010x04", "--dim-param @batch 010"]
+)
+def test_sizes_are_decimal(flags):
+    assert facts("params", "layer.onnx", *flags.split())["inputs"][0]["shape"] == [10, 4]
+
+
+def test_runs_are_decimal():
+    assert facts("time", "layer.onnx", "--ref", "-n", "010")["latency"]["runs"] == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "values"),
+    [
+        ("params", "--batch", ["0", "0x10", "1e1", "1.5", "1,000", "", str(2**63)]),
+        ("time", "--runs", ["0", "0x10", "10000001"]),
+        ("run", "--seed", ["-1", "0x10", "", str(2**64)]),
+        ("run", "--threads", ["true", str(2**32 + 1)]),
+        ("run", "--device", ["-1", "", str(2**32)]),
+        ("run", "--max-error", ["nan", "0,01", "1%"]),
+        ("run", "--verify-replay", ["inf", "0x1p-3"]),
+        ("verify", "--tolerance", ["nan", "-0.1", "1e999", ""]),
+        ("verify", "--atol", ["0x1", "1e"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_number_is_named(name, flag, values):
+    for value in values:
+        assert f"{flag} has '{value}' where" in command(name, "layer.onnx", flag, value, status=2)
 
 
 def test_saving_to_a_link_a_pipe_and_a_folder():

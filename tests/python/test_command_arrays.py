@@ -88,6 +88,34 @@ def test_the_drivers_int8_calibrates_on_the_request():
 
 
 @pytest.mark.parametrize(
+    "words",
+    [
+        "compile --int8 -o made",
+        "compile --fp8 --export made",
+        "compile -p int8 --export made",
+        "compile --int8 -i one.npz -o made",
+        "run --fp8 -i one.npz --save made",
+        "run --int8 --load-arg @a one.npz",
+        "verify --int8 -i one.npz",
+    ],
+)
+def test_eight_bits_without_samples_are_never_put_to_use(words):
+    np.savez("one.npz", a=A[0], b=B[0])
+    name, *flags = words.split()
+    assert "give --calibration" in command(name, "two.onnx", "--cpu", *flags, status=2)
+    assert not Path("made").exists()
+
+
+def test_eight_bits_need_no_samples_for_timing_or_where_no_layer_is_quantized():
+    np.savez("one.npz", a=A[0], b=B[0])
+    timed = facts("time", "two.onnx", "--cpu", "--int8", "-i", "one.npz", "-n", "1")
+    assert [layer["precision"] for layer in timed["layers"]] == ["int8"]
+    command("compile", "two.onnx", "--cpu", "--int8", "--keep-float", "project", "-o", "made")
+    got = ingot.load("made").run({"a": A[0], "b": B[0]})["y"]
+    np.testing.assert_allclose(got, (A[0] - B[0]) @ WEIGHTS, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("arrays", "message"),
     [
         ({"a": A}, "set.npz' lacks the input 'b'"),

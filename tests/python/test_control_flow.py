@@ -402,7 +402,7 @@ def test_a_request_that_changes_plan_keeps_its_random_numbers(target):
                        else_branch = e () => (b) { b = Neg(draw) }>
         }"""
     )
-    changing, settled = ingot.compile(model, target), ingot.compile(model, target)
+    changing, settled = ingot.compile(model, target, seed=0), ingot.compile(model, target, seed=0)
     for _ in range(20):
         draw, y = changing.run({"level": np.array(0.3, np.float32)}).values()
         np.testing.assert_array_equal(draw, settled.run({"level": np.array(2, np.float32)})["draw"])
@@ -419,7 +419,7 @@ def test_each_turn_draws_its_own_random_numbers(target):
             }>
         }"""
     )
-    program = ingot.compile(model, target)
+    program = ingot.compile(model, target, seed=0)
     assert len(np.unique([np.asarray(program.run({})["draws"]) for _ in range(2)])) == 40
 
 

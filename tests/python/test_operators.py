@@ -378,7 +378,7 @@ def test_packed_formats_decode_any_bytes_as_onnx_does(name, target):
 
 
 def draws(node, target):
-    program = ingot.compile(node.model(), target, tune="none")
+    program = ingot.compile(node.model(), target, tune="none", seed=0)
     first, second = (np.asarray(program.run(node.feed(1, 1))["y0"].to_host()) for _ in range(2))
     assert not np.array_equal(first, second)
     return first

@@ -81,6 +81,19 @@ TEST_F(CApi, WritesIntoABuffer) {
   EXPECT_EQ(results, (std::vector<float>{-1, -2, -3, -4}));
 }
 
+TEST_F(CApi, ASeedIsDecimalAndMakesProgramsAgree) {
+  write_onnx({{"g", {{"x", DType::f32}}, {{"y"}}, {{"", "", "RandomUniformLike", {"x"}, {"y"}}}}, {{"", 17}}},
+             file);
+  const auto draws = [&](const char* seed) {
+    std::vector<float> results(4);
+    const ingot_tensor y = {"y", INGOT_FLOAT32, 2, sizes.data(), results.data()};
+    EXPECT_EQ(outcome(ingot_run_into(compiled({{"seed", seed}}).get(), &x, 1, &y, 1, nullptr)), "");
+    return results;
+  };
+  EXPECT_EQ(draws("010"), draws("10"));
+  EXPECT_NE(draws("010"), draws("8"));
+}
+
 TEST_F(CApi, ErrorsHaveAKindAndAText) {
   ingot_program* none = nullptr;
   const ingot_option odd = {"threads", "many"};
