@@ -8,8 +8,6 @@
 namespace ingot::python::dlpack {
 namespace {
 
-using namespace nb::literals;
-
 struct TypeCode {
   DType dtype;
   std::uint8_t code;
@@ -186,19 +184,22 @@ std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
 Tensor borrow_capsule(nb::handle object, const Use& use) {
   // PyTorch lends no tensor that requires a gradient.
   const bool has_gradient = nb::getattr(object, "requires_grad", nb::none()).ptr() == Py_True;
-  const nb::object source = has_gradient ? object.attr("detach")() : nb::borrow(object);
-  const nb::int_ kind(source.attr("__dlpack_device__")()[0]);
+  const nb::object source = has_gradient ? call(object.attr("detach")) : nb::borrow(object);
+  const nb::int_ kind(call(source.attr("__dlpack_device__"))[0]);
   nb::object stream = nb::none();
   if (const Platform* platform = platform_of(nb::cast<std::int32_t>(kind), use))
     stream = nb::int_(use.stream != 0 ? use.stream : platform->default_stream);
 
   nb::object capsule;
+  nb::dict keywords;
+  keywords["stream"] = stream;
+  keywords["max_version"] = nb::make_tuple(Version{}.major, Version{}.minor);
   try {
-    const nb::tuple version = nb::make_tuple(Version{}.major, Version{}.minor);
-    capsule = source.attr("__dlpack__")("stream"_a = stream, "max_version"_a = version);
+    capsule = call_with(source.attr("__dlpack__"), nb::tuple(), keywords);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    capsule = source.attr("__dlpack__")("stream"_a = stream);  // The protocol before version 1.
+    nb::del(keywords["max_version"]);  // The protocol before version 1.
+    capsule = call_with(source.attr("__dlpack__"), nb::tuple(), keywords);
   }
   if (PyCapsule_IsValid(capsule.ptr(), Loan::capsule_name) != 0) return consume<Loan>(capsule, use);
   return consume<LegacyLoan>(capsule, use);

@@ -92,9 +92,9 @@ Locked::~Locked() {
   PyGILState_Release(state_);
 }
 
-nb::object call(nb::handle function, const nb::tuple& arguments) {
+nb::object call_with(nb::handle function, const nb::tuple& arguments, nb::handle keywords) {
   PyObject* result = nullptr;
-  without_unwinding([&] { result = PyObject_CallObject(function.ptr(), arguments.ptr()); });
+  without_unwinding([&] { result = PyObject_Call(function.ptr(), arguments.ptr(), keywords.ptr()); });
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }

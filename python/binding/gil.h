@@ -22,7 +22,7 @@ class Unlocked {
   InterruptScope interrupts_;
 };
 
-/// Holds the GIL, on any thread. Python code must be run through `call` or `next_item`.
+/// Holds the GIL, on any thread.
 class Locked {
  public:
   Locked();
@@ -35,7 +35,13 @@ class Locked {
   PyGILState_STATE state_;
 };
 
-nanobind::object call(nanobind::handle function, const nanobind::tuple& arguments);
+/// Python code gives up the GIL now and then, so all of it is run through these.
+nanobind::object call_with(nanobind::handle function, const nanobind::tuple& arguments,
+                           nanobind::handle keywords = {});
+template <class... Arguments>
+nanobind::object call(nanobind::handle function, Arguments&&... arguments) {
+  return call_with(function, nanobind::make_tuple(std::forward<Arguments>(arguments)...));
+}
 /// Not valid at the iterator's end.
 nanobind::object next_item(nanobind::handle iterator);
 

@@ -164,7 +164,7 @@ def test_random_nodes_on_both_sides_of_a_split_draw_their_own_numbers():
             middle = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (first)
             second = RandomNormalLike (middle)
         }""")
-    session = session_of(model, {"target": "cpu"}, falls_back=True)
+    session = session_of(model, {"target": "cpu", "seed": 0}, falls_back=True)
     first, second = session.run(None, {"x": np.zeros(10_000, np.float32)})
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
 

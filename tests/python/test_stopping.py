@@ -145,6 +145,25 @@ exit_during(
     assert (done.returncode, done.stdout, done.stderr) == (7, "handlers ran\n", "")
 
 
+def test_exit_with_threads_in_python_code_that_ingot_has_called():
+    script = """
+def forever(*arguments, **keywords):
+    while True:
+        time.sleep(0.001)
+def array(**methods):
+    return type("Array", (), methods)()
+program = ingot.compile("layer.onnx", "ref")
+requests = [
+    {"x": array(__array__=forever)},
+    {"x": array(__dlpack__=forever, __dlpack_device__=lambda self: (1, 0))},
+    array(keys=forever),
+]
+exit_during(*(lambda request=request: program.run(request) for request in requests), lambda: program.inputs)
+"""
+    done = python(EXITING + script)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "handlers ran\n", "")
+
+
 def test_exit_with_a_thread_that_cannot_be_stopped():
     """Opening a pipe waits for its reader, and none comes."""
     script = """
