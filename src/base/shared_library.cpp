@@ -1,6 +1,7 @@
 #include "base/shared_library.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <mutex>
 #include <sstream>
@@ -32,6 +33,12 @@ std::optional<SharedLibrary> SharedLibrary::find(const std::vector<std::string>&
     }
   }
   return std::nullopt;
+}
+
+std::filesystem::path SharedLibrary::file() const {
+  const link_map* loaded = nullptr;
+  INGOT_CHECK(dlinfo(handle_, RTLD_DI_LINKMAP, &loaded) == 0);
+  return loaded->l_name;
 }
 
 void* SharedLibrary::find_symbol(const char* name) const { return dlsym(handle_, name); }

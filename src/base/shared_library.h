@@ -19,6 +19,8 @@ class SharedLibrary {
   /// Throws a DeviceError if the library lacks the symbol.
   void* symbol(const char* name) const;
   const std::string& name() const { return name_; }
+  /// Where it was loaded from.
+  std::filesystem::path file() const;
 
  private:
   SharedLibrary(void* handle, std::string name) : handle_(handle), name_(std::move(name)) {}

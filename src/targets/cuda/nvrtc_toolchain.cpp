@@ -32,7 +32,13 @@ const Nvrtc& nvrtc() {
           "Python package nvidia-cuda-nvrtc",
           name);
     }
-    return Nvrtc{*library};
+    const Nvrtc functions = {*library};
+    // NVRTC opens this by its bare name, and pip's copy does not look in its own folder.
+    int major = 0;
+    int minor = 0;
+    functions.nvrtcVersion(&major, &minor);
+    SharedLibrary::find({library->file().replace_filename(text("libnvrtc-builtins.so.{}.{}", major, minor))});
+    return functions;
   }();
   return loaded;
 }

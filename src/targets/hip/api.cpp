@@ -31,8 +31,7 @@ Api start_runtime() {
   if (!library) {
     fail<DeviceError>(
         "the target 'hip' needs an AMD GPU and ROCm 6 or 7, but libamdhip64.so was not found: install ROCm, "
-        "or "
-        "set ROCM_PATH to its folder (now taken to be '{}')",
+        "or set ROCM_PATH to its folder (now taken to be '{}')",
         rocm_folder());
   }
   int number = 0;
@@ -48,8 +47,7 @@ Api start_runtime() {
     hip.hipGetLastError();
     fail<DeviceError>(
         "the target 'hip' needs an AMD GPU, but ROCm {} finds none: {}. If there is one, this ROCm may be "
-        "too "
-        "old for it, or the user may not open /dev/kfd",
+        "too old for it, or the user may not open /dev/kfd",
         version_text(version), explain(hip, status));
   }
   return hip;
@@ -69,8 +67,7 @@ std::filesystem::path rocm_folder() {
 
 std::filesystem::path runtime_file() {
   const std::optional<SharedLibrary> library = find_runtime();
-  Dl_info found = {};
-  return library && dladdr(library->find_symbol("hipInit"), &found) != 0 ? found.dli_fname : "";
+  return library ? library->file() : "";
 }
 
 std::string version_text(int version) { return text("{}.{}", version / 100, version % 100); }

@@ -98,7 +98,9 @@ std::vector<Compiler> installed_compilers() {
   if (!runtime.empty()) add_matches(runtime.parent_path() / "libhiprtc.so*", libraries);
   add_matches(rocm / "lib/libhiprtc.so*", libraries);
 
+  // pip's ROCm lies in no fixed place, but has its compiler in the runtime's folder.
   std::vector<fs::path> programs;
+  if (!runtime.empty()) add_matches(runtime.parent_path() / "llvm/bin/clang", programs);
   add_matches(rocm / "{llvm,lib/llvm}/bin/clang", programs);
   const char* path = std::getenv("PATH");
   std::istringstream folders(path != nullptr ? path : "");
@@ -106,7 +108,9 @@ std::vector<Compiler> installed_compilers() {
     if (folder.starts_with('/')) add_matches(fs::path(folder) / "clang{,-1[7-9],-[2-9][0-9]}", programs);
   }
   std::vector<fs::path> device_libraries;
-  add_matches(rocm / "{.,lib,lib/llvm}/amdgcn/bitcode/ocml.bc", device_libraries);
+  if (!runtime.empty())
+    add_matches(runtime.parent_path() / "llvm/{.,lib/clang/*/lib}/amdgcn/bitcode/ocml.bc", device_libraries);
+  add_matches(rocm / "{.,lib,lib/llvm,lib/llvm/lib/clang/*/lib}/amdgcn/bitcode/ocml.bc", device_libraries);
   add_matches("/usr/lib/{*-linux-gnu,llvm-*/lib/clang/*}/amdgcn/bitcode/ocml.bc", device_libraries);
 
   std::vector<Compiler> compilers;

@@ -59,12 +59,16 @@ INGOT_DEVICE unsigned shuffle_word_xor(unsigned word, int mask) {
   return shuffle_word(word, thread_id() ^ mask);
 }
 
-INGOT_DEVICE int atomic_add(int* address, int value) {
-  return __hip_atomic_fetch_add(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-}
-INGOT_DEVICE int atomic_max(int* address, int value) {
-  return __hip_atomic_fetch_max(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-}
+// The first form came with clang 18, after ROCm 6.0 and 6.1. The second is deprecated.
+#if __has_builtin(__scoped_atomic_fetch_add)
+#define INGOT_ATOMIC(op, address, value) \
+  __scoped_atomic_##op(address, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE)
+#else
+#define INGOT_ATOMIC(op, address, value) \
+  __hip_atomic_##op(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+#endif
+INGOT_DEVICE int atomic_add(int* address, int value) { return INGOT_ATOMIC(fetch_add, address, value); }
+INGOT_DEVICE int atomic_max(int* address, int value) { return INGOT_ATOMIC(fetch_max, address, value); }
 INGOT_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 
 /// The copy passes through registers, and has finished on return.
