@@ -29,7 +29,7 @@ if(INGOT_QUICK_BUILD)
   # These run on every request, or on every new shape.
   set_source_files_properties(targets/gpu/executable.cpp targets/gpu/bound_stage.cpp targets/gpu/gpu_device.cpp
     targets/gpu/bound_launch.cpp targets/gpu/kernel_writer.cpp targets/gpu/stream_pool.cpp ir/dim.cpp plan/packing.cpp
-    targets/cuda/cuda_driver.cpp targets/cuda/graph_recording.cpp
+    targets/gpu/block_cache.cpp targets/gpu/stream_order.cpp targets/cuda/cuda_driver.cpp targets/cuda/graph_recording.cpp
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
   # These run once for each plan.
   set_source_files_properties(runtime/inlining.cpp runtime/stacked_turns.cpp runtime/guarded_turns.cpp
@@ -39,7 +39,7 @@ endif()
 if(INGOT_CHECK_THREADS)
   # The compiler runs under one lock, and is left out.
   file(GLOB checked_sources tensor/*.cpp runtime/*.cpp targets/gpu/bound_*.cpp targets/gpu/executable.cpp
-    targets/gpu/gpu_device.cpp targets/gpu/staged_transfer.cpp targets/gpu/stream_pool.cpp)
+    targets/gpu/gpu_device.cpp targets/gpu/block_cache.cpp targets/gpu/staged_transfer.cpp targets/gpu/stream_*.cpp)
   set_source_files_properties(${checked_sources} ir/dim.cpp plan/packing.cpp targets/cuda/cuda_driver.cpp
     targets/cuda/graph_recording.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
   target_link_options(ingot PUBLIC -fsanitize=thread -static-libtsan)

@@ -18,11 +18,6 @@ namespace nb = nanobind;
 /// Python's ingot.Tensor.
 struct Array {
   Tensor tensor;
-  /// The stream on which the elements may still be being written. Guarded by the GIL.
-  mutable std::optional<Stream> producer;
-
-  /// Makes the elements safe to use in work queued on `consumer`, or with none, anywhere.
-  void wait(std::optional<Stream> consumer = std::nullopt) const;
 };
 
 /// What a borrowed array is needed for.
@@ -58,7 +53,7 @@ nb::list describe(const std::vector<ValueInfo>& values);
 
 /// A mapping of arrays as a request whose work will be queued on `stream`.
 Inputs read_inputs(nb::handle mapping, Stream stream);
-nb::dict to_dict(Outputs outputs, std::optional<Stream> producer = std::nullopt);
+nb::dict to_dict(Outputs outputs);
 /// The keyword arguments of ingot.compile or ingot.quantize, which must outlive the callbacks in the result.
 Options read_options(const nb::dict& keywords);
 std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords);

@@ -135,11 +135,7 @@ const std::shared_ptr<Device>& device_of(const std::string& platform, int ordina
 }
 
 Tensor borrow(nb::handle object, const Use& use) {
-  if (nb::isinstance<Array>(object)) {
-    const Array& array = nb::cast<const Array&>(object);
-    array.wait(use.stream);
-    return array.tensor;
-  }
+  if (nb::isinstance<Array>(object)) return nb::cast<const Array&>(object).tensor;
   try {
     return borrow_foreign(object, use);
   } catch (const nb::python_error& error) {

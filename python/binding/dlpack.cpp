@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "dlpack_abi.h"
+#include "targets/gpu/gpu_device.h"
 
 namespace ingot::python::dlpack {
 namespace {
@@ -148,13 +149,19 @@ nb::object make_capsule(const Tensor& tensor, AnyLoan terms) {
   }));
 }
 
-void wait_for_consumer(const Array& array, nb::handle stream) {
-  if (array.tensor.on_host()) return array.wait();
+gpu::GpuDevice& gpu_of(const Tensor& tensor) { return dynamic_cast<gpu::GpuDevice&>(*tensor.device()); }
+
+/// The consumer's work follows the tensor's writer, and its memory is not reused under that work.
+void prepare_for_consumer(const Tensor& tensor, nb::handle stream) {
+  if (tensor.on_host()) return;
   constexpr std::int64_t unordered = -1;
   const std::int64_t number = stream.is_none() ? 0 : nb::cast<std::int64_t>(stream);
-  if (number == unordered) return;
+  const Unlocked unlocked;
+  gpu::GpuDevice& device = gpu_of(tensor);
   const auto consumer = static_cast<Stream>(number);
-  array.wait(consumer == platform_of(*array.tensor.device()).default_stream ? 0 : consumer);
+  if (number != unordered) device.order().follow_writer(tensor, consumer);
+  device.order().protect(tensor, consumer,
+                         number != unordered ? device.driver().identify(consumer) : gpu::no_stream);
 }
 
 Tensor copy_of(const Tensor& tensor, bool to_host) {
@@ -177,8 +184,18 @@ std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
   void* stream = nullptr;
   if (table->current_stream(loan->view.place.kind, loan->view.place.ordinal, &stream) != 0)
     throw nb::python_error();
-  if (reinterpret_cast<Stream>(stream) != use.stream) return std::nullopt;
-  return tensor;
+  const auto producer = reinterpret_cast<Stream>(stream);
+  if (producer == use.stream) return tensor;
+  gpu::Driver& driver = gpu_of(tensor).driver();
+  const gpu::StreamIdentity theirs = driver.identify(producer);
+  const gpu::StreamIdentity ours = driver.identify(use.stream);
+  if (theirs.is_capturing() && !ours.is_capturing()) {
+    fail<InputError>("{} '{}' comes from a stream that is being captured, so the call needs that as `stream`",
+                     use.role, use.name);
+  }
+  // A capture runs nothing, and cannot depend on work outside it.
+  if (theirs == ours || (ours.is_capturing() && !theirs.is_capturing())) return tensor;
+  return std::nullopt;
 }
 
 Tensor borrow_capsule(nb::handle object, const Use& use) {
@@ -187,8 +204,11 @@ Tensor borrow_capsule(nb::handle object, const Use& use) {
   const nb::object source = has_gradient ? call(object.attr("detach")) : nb::borrow(object);
   const nb::int_ kind(call(source.attr("__dlpack_device__"))[0]);
   nb::object stream = nb::none();
+  // Handles up to this one follow the default stream, and libraries do not all know them by their own
+  // numbers.
+  constexpr Stream per_thread_stream = 2;
   if (const Platform* platform = platform_of(nb::cast<std::int32_t>(kind), use))
-    stream = nb::int_(use.stream != 0 ? use.stream : platform->default_stream);
+    stream = nb::int_(use.stream > per_thread_stream ? use.stream : platform->default_stream);
 
   nb::object capsule;
   nb::dict keywords;
@@ -201,8 +221,10 @@ Tensor borrow_capsule(nb::handle object, const Use& use) {
     nb::del(keywords["max_version"]);  // The protocol before version 1.
     capsule = call_with(source.attr("__dlpack__"), nb::tuple(), keywords);
   }
-  if (PyCapsule_IsValid(capsule.ptr(), Loan::capsule_name) != 0) return consume<Loan>(capsule, use);
-  return consume<LegacyLoan>(capsule, use);
+  const Tensor tensor = PyCapsule_IsValid(capsule.ptr(), Loan::capsule_name) != 0
+                            ? consume<Loan>(capsule, use)
+                            : consume<LegacyLoan>(capsule, use);
+  return tensor.on_host() ? tensor : gpu::as_unordered(tensor);
 }
 
 nb::tuple place_of(const Array& array) {
@@ -217,12 +239,8 @@ nb::object lend(const Array& array, nb::handle stream, nb::handle max_version, n
     throw nb::buffer_error("a Tensor can be exported only to its own device or to the host");
   if (moves && copy.ptr() == Py_False) throw nb::buffer_error("exporting to the host needs a copy");
   const bool copies = moves || copy.ptr() == Py_True;
-  if (copies) {
-    array.wait();
-  } else {
-    wait_for_consumer(array, stream);
-  }
   const Tensor tensor = copies ? copy_of(array.tensor, moves || array.tensor.on_host()) : array.tensor;
+  prepare_for_consumer(tensor, stream);
 
   const bool is_padded = bits_of(tensor.dtype()) < 8;
   if (!max_version.is_none() && nb::cast<int>(max_version[0]) >= 1)

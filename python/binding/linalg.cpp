@@ -40,14 +40,10 @@ class LinalgCall {
     }
   }
 
-  nb::object wrap(Tensor tensor) const { return nb::cast(Array{std::move(tensor), options.stream}); }
+  nb::object wrap(Tensor tensor) const { return nb::cast(Array{std::move(tensor)}); }
 
   /// The caller's own `out`, if there is one.
-  nb::object result(Tensor tensor) const {
-    if (out().is_none()) return wrap(std::move(tensor));
-    if (nb::isinstance<Array>(out())) nb::cast<const Array&>(out()).producer = options.stream;
-    return out();
-  }
+  nb::object result(Tensor tensor) const { return out().is_none() ? wrap(std::move(tensor)) : out(); }
 
   linalg::Options options;
 

@@ -22,7 +22,7 @@ nb::tuple layout_of(const Array& array) {
 }
 
 Array strided(const Array& array, const Extents& shape, const Extents& strides) {
-  return {array.tensor.strided(shape, strides), array.producer};
+  return {array.tensor.strided(shape, strides)};
 }
 
 Array wrap_address(std::uintptr_t address, const std::string& dtype, std::int64_t count,
@@ -42,7 +42,6 @@ Array allocate(const std::string& dtype, std::int64_t count, const std::string& 
 }
 
 void copy_tensor(const Array& from, const Array& to) {
-  from.wait();
   const Unlocked unlocked;
   copy(from.tensor, to.tensor);
 }

@@ -54,12 +54,12 @@ RunOptions read_run_options(nb::handle out, nb::handle stream) {
   return options;
 }
 
-nb::object to_python(Datum&& datum, std::optional<Stream> producer) {
-  if (auto* tensor = std::get_if<Tensor>(&datum)) return nb::cast(Array{std::move(*tensor), producer});
+nb::object to_python(Datum&& datum) {
+  if (auto* tensor = std::get_if<Tensor>(&datum)) return nb::cast(Array{std::move(*tensor)});
   auto* sequence = std::get_if<std::vector<Tensor>>(&datum);
   if (sequence == nullptr) return nb::none();
   nb::list items;
-  for (Tensor& item : *sequence) items.append(Array{std::move(item), producer});
+  for (Tensor& item : *sequence) items.append(Array{std::move(item)});
   return items;
 }
 
@@ -72,7 +72,7 @@ nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::hand
     outputs = program.run(inputs, options);
   }
   release_dropped_owners();
-  return to_dict(std::move(outputs), options.stream);
+  return to_dict(std::move(outputs));
 }
 
 void warmup(const Program& program, nb::handle mapping) {
@@ -139,9 +139,9 @@ Inputs read_inputs(nb::handle mapping, Stream stream) {
   return inputs;
 }
 
-nb::dict to_dict(Outputs outputs, std::optional<Stream> producer) {
+nb::dict to_dict(Outputs outputs) {
   nb::dict result;
-  for (auto& [name, datum] : outputs) result[to_str(name)] = to_python(std::move(datum), producer);
+  for (auto& [name, datum] : outputs) result[to_str(name)] = to_python(std::move(datum));
   return result;
 }
 

@@ -19,7 +19,6 @@ void fill_buffer(const Array& array, Py_buffer& view, int flags) {
   if (!tensor.on_host()) fail<InputError>("the Tensor is on {}: call to_host() first", place_name(tensor));
   const char* format = buffer_format(tensor.dtype());
   if (format == nullptr) fail<InputError>("{} has no buffer format: use numpy.asarray", tensor.dtype());
-  array.wait();
 
   const auto item_size = static_cast<Py_ssize_t>(size_of(tensor.dtype()));
   auto byte_strides = std::make_unique<Extents>(tensor.strides());
@@ -64,7 +63,6 @@ nb::object to_numpy(const Array& array, nb::handle dtype, nb::handle copy) {
   if (!tensor.on_host())
     fail<InputError>("the Tensor is on {}, but NumPy needs it on the host: call to_host() first",
                      place_name(tensor));
-  array.wait();
   const DType bits = size_of(tensor.dtype()) == 2 ? DType::u16 : DType::u8;
   const Tensor exposed(buffer_format(tensor.dtype()) != nullptr ? tensor.dtype() : bits, tensor.shape(),
                        tensor.strides(), tensor.data(), tensor.owner());
@@ -73,7 +71,6 @@ nb::object to_numpy(const Array& array, nb::handle dtype, nb::handle copy) {
 }
 
 Array to_host(const Array& array) {
-  array.wait();
   const Unlocked unlocked;
   return {array.tensor.to_host()};
 }
@@ -89,16 +86,6 @@ Array to_device(nb::handle object, const std::string& target, int ordinal) {
 }
 
 }  // namespace
-
-void Array::wait(std::optional<Stream> consumer) const {
-  if (!producer || producer == consumer || !tensor.device()) return;
-  {
-    const Stream stream = *producer;
-    const Unlocked unlocked;
-    tensor.device()->synchronize(stream);
-  }
-  producer.reset();
-}
 
 const char* buffer_format(DType type) {
   switch (type) {

@@ -70,8 +70,11 @@ class Computation {
         home_(home_of(operands_)),
         engine_(choose_engine()),
         queue_(engine_, options.stream.value_or(0), false) {
+    if (waits_) queue_.promise_wait();
+    for (const Tensor& operand : operands_) queue_.admit(operand);
     const Tensor& out = options.out;
     if (!out.defined()) return;
+    queue_.admit(out);
     if (out.dtype() != operands_[0].dtype() || out.shape() != shape_)
       fail<InputError>("out is {}, but the result is {}{}", out, operands_[0].dtype(), shape_);
     runtime::require_writable("out", out);
@@ -98,7 +101,7 @@ class Computation {
     }
     queue_.make_usable(inputs);
     std::vector<Tensor> outputs = {result_memory(inputs, problem)};
-    const Plan plan = plan_for(engine_, problem);
+    const Plan plan = plan_for(engine_, problem, queue_);
     if (plan.outputs.size() > 1)
       outputs.push_back(queue_.allocate(plan.outputs[1].dtype, samples(plan.outputs[1].shape)));
     queue_.run(plan.executable, inputs, outputs, {});
@@ -122,8 +125,9 @@ class Computation {
     return out;
   }
 
-  void finish() {
-    if (waits_) queue_.wait();
+  void finish(std::initializer_list<Tensor*> results) {
+    if (waits_) return queue_.wait();
+    for (Tensor* result : results) queue_.mark_queued(*result);
   }
 
   /// Such as "the matrix" or "matrix 3 of the batch".
@@ -209,7 +213,7 @@ Tensor solve(Function function, const Tensor& a, const Tensor& b, const Options&
     }
   }
   Tensor x = computation.deliver(outputs[0], options.out);
-  computation.finish();
+  computation.finish({&x});
   return x;
 }
 
@@ -220,7 +224,7 @@ Tensor cholesky(const Tensor& a, const Options& options) {
   const std::vector<Tensor> outputs = computation.run();
   if (options.check) check_pivots(computation, outputs[0], outputs[1]);
   Tensor factor = computation.deliver(outputs[0], options.out);
-  computation.finish();
+  computation.finish({&factor});
   return factor;
 }
 
@@ -228,7 +232,7 @@ Factorization cholesky_ex(const Tensor& a, const Options& options) {
   Computation computation(Function::cholesky, {a}, options);
   const std::vector<Tensor> outputs = computation.run();
   Factorization result = {computation.deliver(outputs[0], options.out), computation.deliver(outputs[1], {})};
-  computation.finish();
+  computation.finish({&result.factor, &result.info});
   return result;
 }
 
@@ -246,7 +250,7 @@ Tensor cholesky_inverse(const Tensor& factor, const Options& options) {
     }
   }
   Tensor inverse = computation.deliver(outputs[0], options.out);
-  computation.finish();
+  computation.finish({&inverse});
   return inverse;
 }
 

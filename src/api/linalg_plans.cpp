@@ -132,8 +132,9 @@ runtime::Engine& engine_for(const std::string& target, int device) {
   return *shared().engines.try_emplace(key, std::move(engine)).first->second;
 }
 
-Plan plan_for(runtime::Engine& engine, const Problem& problem) {
+Plan plan_for(runtime::Engine& engine, const Problem& problem, const runtime::Queue& queue) {
   if (std::optional<Plan> plan = find_plan(engine, problem)) return *std::move(plan);
+  queue.refuse_capture("its shapes have no plan yet: make such a call once before capturing");
   const std::lock_guard lock(engine.compiling);
   if (std::optional<Plan> plan = find_plan(engine, problem)) return *std::move(plan);
   const std::shared_ptr<const Graph> graph = make_graph(problem);

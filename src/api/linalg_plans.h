@@ -40,6 +40,7 @@ struct Plan {
 /// The one engine that serves a target and a device.
 runtime::Engine& engine_for(const std::string& target, int device);
 
-Plan plan_for(runtime::Engine& engine, const Problem& problem);
+/// For work on `queue`, which is the engine's.
+Plan plan_for(runtime::Engine& engine, const Problem& problem, const runtime::Queue& queue);
 
 }  // namespace ingot::linalg

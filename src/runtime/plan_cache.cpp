@@ -165,6 +165,8 @@ Values PlanCache::run(const Values& arguments, const Destinations& destinations,
   std::vector<FinishedLoop> finished_loops;
   for (bool is_remembered = plan != nullptr;; is_remembered = false) {
     try {
+      if (!is_remembered && queue.is_capturing() && !find(signature, known, fruitless))
+        queue.refuse_capture("its shapes have no plan yet: run such a request once before capturing");
       if (!is_remembered) plan = find_or_build(signature, known, fruitless);
     } catch (const UnsupportedError&) {
       throw;

@@ -111,20 +111,24 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   std::optional<runtime::MemoryGate::Pass> pass;
   if (gate) pass.emplace(*gate, working_bytes(arguments, queue));
   // Under a memory limit, a request's share is free again only once its work is done.
-  const bool waits = !options.stream || gate || delivery.is_all_on_host() || delivery.has_host_buffer();
+  const bool waits = !queue.is_capturing() &&
+                     (!options.stream || gate || delivery.is_all_on_host() || delivery.has_host_buffer());
+  if (waits) queue.promise_wait();
+  delivery.admit(arguments.tensors, queue);
   Outputs results;
   try {
     results = delivery.deliver(buckets.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
   } catch (const Error& error) {
     // What it has queued must neither outlive the call nor leave a fault for the next one. An InputError may
     // be the first of an earlier request's faults.
-    if (waits || dynamic_cast<const InputError*>(&error) != nullptr) queue.wait();
+    if (waits || (dynamic_cast<const InputError*>(&error) != nullptr && !queue.is_capturing())) queue.wait();
     throw;
   } catch (...) {
     if (waits) queue.wait();
     throw;
   }
   if (waits) queue.wait();
+  if (!waits) runtime::mark_queued(results, queue);
   return results;
 }
 

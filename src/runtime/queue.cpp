@@ -6,12 +6,16 @@
 
 #include "base/check.h"
 #include "base/hash.h"
+#include "base/log.h"
+#include "targets/gpu/gpu_device.h"
 
 namespace ingot::runtime {
 namespace {
 
 // Up to here a transfer's fixed cost outweighs the extra copy into a shared block.
 constexpr std::int64_t most_coalesced_bytes = 256 << 10;
+
+constexpr std::string_view waits_for_host = "an output, a size or a condition has to reach the host";
 
 Tensor part_of(const Tensor& block, std::int64_t offset, DType dtype, Extents shape) {
   return {dtype,          std::move(shape), {}, block.data_as<char>() + offset, block.owner(),
@@ -28,17 +32,60 @@ Engine::Engine(Options chosen, const OpenTarget& open)
     : options(std::move(chosen)),
       target(open(options, counters)),
       device(target->device()),
+      gpu(dynamic_cast<gpu::GpuDevice*>(device.get())),
       alignment(target->alignment()) {}
 
 bool Engine::is_gpu() const { return target->name() != "ref" && target->name() != "cpu"; }
 
+Queue::Queue(Engine& engine, Stream stream, bool results_go_to_host)
+    : engine_(engine),
+      stream_(stream),
+      identity_(engine.gpu != nullptr ? engine.gpu->driver().identify(stream) : gpu::StreamIdentity{stream}),
+      results_go_to_host_(results_go_to_host),
+      run_(engine.requests++) {
+  if (engine.gpu == nullptr || is_capturing()) return;
+  engine.gpu->blocks().release_dead_graphs();
+  engine.gpu->order().release_finished();
+}
+
 Queue::~Queue() {
+  try {
+    if (!borrowed_.empty()) engine_.gpu->order().hold(std::move(borrowed_), stream_, identity_);
+  } catch (const DeviceError& error) {
+    log_at(LogLevel::warning, "a request's inputs cannot be kept until it has finished: {}", error.what());
+  }
   if (unchecked_.empty()) return;
   const std::lock_guard lock(engine_.unchecked_mutex);
-  Executables& list = engine_.unchecked[std::this_thread::get_id()][stream_];
+  auto& [stream, list] = engine_.unchecked[std::this_thread::get_id()][stream_];
+  stream = list.empty() || stream == identity_ ? identity_ : gpu::no_stream;
   // A stage that only this list holds belongs to a plan that has left the cache.
   std::erase_if(list, [](const auto& executable) { return executable.use_count() == 1; });
   for (const auto& executable : unchecked_) add_once(list, executable);
+}
+
+void Queue::refuse_capture(std::string_view because) const {
+  if (is_capturing()) fail<DeviceError>("this request cannot be captured into a graph, because {}", because);
+}
+
+void Queue::admit(const Tensor& tensor) {
+  if (engine_.gpu == nullptr) return;
+  if (!is_own(tensor)) {
+    // A scalar on the host is captured by value, as a kernel's argument is.
+    if (is_capturing() && tensor.elements() > 0 && (tensor.rank() > 0 || !tensor.on_host())) {
+      refuse_capture(
+          text("it is given {} outside the GPU's memory, where the graph's launches would not look", tensor));
+    }
+    return;
+  }
+  gpu::StreamOrder& order = engine_.gpu->order();
+  order.follow_writer(tensor, stream_);
+  if (!will_wait_ && !order.protect(tensor, stream_, identity_)) borrowed_.push_back(tensor);
+}
+
+void Queue::mark_queued(Tensor& result) {
+  if (engine_.gpu == nullptr || !is_own(result)) return;
+  if (!end_) end_ = engine_.gpu->order().make_fence(stream_, identity_);
+  gpu::StreamOrder::mark_written(result, end_);
 }
 
 bool Queue::is_own(const Tensor& tensor) const {
@@ -108,7 +155,7 @@ void Queue::upload_together(const std::vector<Tensor*>& tensors) {
   for (const Tensor* tensor : tensors) total += padded(tensor->bytes());
   // Pinned memory is held until the next wait, so a request takes one block at most, and only if it will
   // wait.
-  const bool pins = results_go_to_host_ && !std::exchange(has_pinned_, true);
+  const bool pins = results_go_to_host_ && !is_capturing() && !std::exchange(has_pinned_, true);
   const Tensor source = pins ? engine_.device->allocate(DType::u8, {total}, Memory::pinned, stream_)
                              : Tensor::empty(DType::u8, {total});
   const Tensor block = allocate(DType::u8, {total});
@@ -127,15 +174,26 @@ void Queue::copy(const Tensor& from, const Tensor& to) {
   if ((!from.on_host() && !is_own(from)) || (!to.on_host() && !is_own(to))) {
     // The stream means nothing to another device, so the copy goes through the host.
     wait();
+    // A target that has no device was given the stream of the tensor's.
+    if (!engine_.device && stream_ != 0) (from.on_host() ? to : from).device()->synchronize(stream_);
     return ingot::copy(from.to_host(), to);
   }
-  if (from.on_host()) ++engine_.counters.uploads;
-  if (to.on_host()) ++engine_.counters.downloads;
+  if (to.on_host()) {
+    refuse_capture(waits_for_host);
+    ++engine_.counters.downloads;
+  } else if (from.on_host()) {
+    ++engine_.counters.uploads;
+    // The device reads pinned memory only when it gets there, and by then the caller may have reused it.
+    if (is_capturing() ||
+        (!will_wait_ && engine_.gpu != nullptr && engine_.gpu->driver().is_pinned(from.data())))
+      return engine_.gpu->send_snapshot(from, to, stream_, identity_);
+  }
   engine_.device->copy(from, to, stream_);
 }
 
 void Queue::bring_to_host(std::span<Tensor> tensors) {
   if (std::ranges::all_of(tensors, &Tensor::on_host)) return;
+  refuse_capture(waits_for_host);
   Tensor block;
   for (Tensor& tensor : tensors) {
     if (tensor.on_host()) continue;
@@ -180,7 +238,11 @@ Queue::Turn::~Turn() {
 void Queue::run(const std::shared_ptr<Executable>& executable, std::span<const Tensor> inputs,
                 std::span<const Tensor> outputs, Bindings bindings) {
   const Call call = {inputs, outputs, bindings, stream_, run_, loop_depth_ > 0};
-  if (engine_.device) add_once(unchecked_, executable);
+  if (is_capturing()) {
+    engine_.gpu->blocks().keep_for_graph(stream_, identity_, executable);
+  } else if (engine_.device) {
+    add_once(unchecked_, executable);
+  }
   if (profile_ != nullptr) add_to_profile(*executable, call);
   executable->run(call);
 }
@@ -193,8 +255,9 @@ void Queue::add_to_profile(Executable& executable, const Call& call) {
 
 void Queue::wait() {
   if (!engine_.device) return;
+  refuse_capture(waits_for_host);
   engine_.device->synchronize(stream_);
-  std::map<Stream, Executables> earlier;
+  std::map<Stream, Engine::Unchecked> earlier;
   {
     const std::lock_guard lock(engine_.unchecked_mutex);
     if (auto entry = engine_.unchecked.extract(std::this_thread::get_id()))
@@ -211,8 +274,9 @@ void Queue::wait() {
       }
     }
   };
-  if (earlier.size() > earlier.count(stream_)) engine_.target->wait_for_every_stream();
-  for (const auto& [stream, executables] : earlier) ask(executables, stream);
+  if (std::ranges::any_of(earlier, [&](const auto& entry) { return entry.second.stream != identity_; }))
+    engine_.target->wait_for_every_stream();
+  for (const auto& [stream, queued] : earlier) ask(queued.executables, stream);
   ask(unchecked_, stream_);
   unchecked_.clear();
   if (first) std::rethrow_exception(first);

@@ -10,6 +10,12 @@
 
 #include "plan/target.h"
 #include "runtime/recycler.h"
+#include "targets/gpu/stream_identity.h"
+
+namespace ingot::gpu {
+class GpuDevice;
+struct Fence;
+}  // namespace ingot::gpu
 
 namespace ingot::runtime {
 
@@ -27,6 +33,8 @@ struct Engine {
   Counters counters;
   const std::unique_ptr<Target> target;
   const std::shared_ptr<Device> device;
+  /// The same, if it has a driver.
+  gpu::GpuDevice* const gpu;
   const std::int64_t alignment;
   /// For a target without a device.
   const Recycler host_memory;
@@ -34,8 +42,13 @@ struct Engine {
   /// Held while lowering and compiling.
   std::mutex compiling;
 
-  /// What each thread's requests have queued on each stream, and returned without waiting for.
-  std::map<std::thread::id, std::map<Stream, Executables>> unchecked;
+  /// What requests have queued under one handle, and returned without waiting for.
+  struct Unchecked {
+    /// `no_stream` if the handle has named several.
+    gpu::StreamIdentity stream;
+    Executables executables;
+  };
+  std::map<std::thread::id, std::map<Stream, Unchecked>> unchecked;
   std::mutex unchecked_mutex;
 };
 
@@ -50,8 +63,7 @@ struct StageProfile {
 class Queue {
  public:
   /// `results_go_to_host` promises that the request ends by waiting.
-  Queue(Engine& engine, Stream stream, bool results_go_to_host)
-      : engine_(engine), stream_(stream), results_go_to_host_(results_go_to_host), run_(engine.requests++) {}
+  Queue(Engine& engine, Stream stream, bool results_go_to_host);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
@@ -68,6 +80,20 @@ class Queue {
     Queue& queue_;
     const std::uint64_t outer_run_;
   };
+
+  /// Whether the caller is capturing the stream into a graph, so that nothing runs now and nothing can wait.
+  bool is_capturing() const { return identity_.is_capturing(); }
+  /// Throws a DeviceError if so. `because` completes "this request cannot be captured, because".
+  void refuse_capture(std::string_view because) const;
+
+  /// Says that the request ends by waiting, which spares it the care that the caller's tensors need
+  /// otherwise.
+  void promise_wait() { will_wait_ = true; }
+  /// For each of the caller's inputs and buffers, before any work. The request then follows any that was left
+  /// writing the tensor, and the caller may drop it once the request has returned.
+  void admit(const Tensor& tensor);
+  /// For each result of a request that does not wait, after all the work. Whatever reads it then follows.
+  void mark_queued(Tensor& result);
 
   /// Whether the tensor is in the target's memory.
   bool is_own(const Tensor& tensor) const;
@@ -102,7 +128,9 @@ class Queue {
 
   Engine& engine_;
   const Stream stream_;
+  const gpu::StreamIdentity identity_;
   const bool results_go_to_host_;
+  bool will_wait_ = results_go_to_host_;
   /// One for the whole request, so that it draws the same random numbers if it starts again under another
   /// plan.
   std::uint64_t run_;
@@ -110,6 +138,9 @@ class Queue {
   /// Queued since the last wait.
   Executables unchecked_;
   bool has_pinned_ = false;
+  /// The caller's tensors that must be kept alive until the work is done.
+  std::vector<Tensor> borrowed_;
+  std::shared_ptr<gpu::Fence> end_;
   /// The device memory that `allocate_results` cut small results from.
   Tensor result_block_;
   std::vector<StageProfile>* profile_ = nullptr;

@@ -57,6 +57,15 @@ void require_writable(const std::string& name, const Tensor& buffer) {
   }
 }
 
+void mark_queued(Outputs& outputs, Queue& queue) {
+  for (auto& [name, datum] : outputs) {
+    if (auto* tensor = std::get_if<Tensor>(&datum)) queue.mark_queued(*tensor);
+    if (auto* sequence = std::get_if<std::vector<Tensor>>(&datum)) {
+      for (Tensor& item : *sequence) queue.mark_queued(item);
+    }
+  }
+}
+
 Delivery::Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::string, Tensor>& buffers,
                    std::span<const Tensor> inputs)
     : outputs_(outputs) {
@@ -96,6 +105,15 @@ Delivery::Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::st
 bool Delivery::has_host_buffer() const {
   return std::ranges::any_of(buffers_,
                              [](const Tensor& buffer) { return buffer.defined() && buffer.on_host(); });
+}
+
+void Delivery::admit(std::span<const Tensor> inputs, Queue& queue) const {
+  for (const Tensor& input : inputs) queue.admit(input);
+  for (const Tensor& buffer : buffers_) {
+    if (!buffer.defined()) continue;
+    if (buffer.on_host()) queue.refuse_capture("it is given a buffer on the host for an output");
+    queue.admit(buffer);
+  }
 }
 
 Tensor Delivery::owned(Tensor result, Queue& queue) const {
@@ -147,7 +165,10 @@ Outputs Delivery::deliver(Values results, Queue& queue) const {
   }
   next = results.tensors.data();
   for (std::size_t i = 0; i < buffers_.size(); next += results.ports[i++].count) {
-    if (buffer_of(i) && next->defined()) queue.copy(*next, buffers_[i]);
+    if (!buffer_of(i) || !next->defined()) continue;
+    // The device may not yet have read a pinned input that the buffer overlaps.
+    if (next->on_host() && buffers_[i].on_host() && !direct_[i].defined()) queue.wait();
+    queue.copy(*next, buffers_[i]);
   }
   return outputs;
 }

@@ -12,6 +12,9 @@ bool may_overlap(const Tensor& a, const Tensor& b);
 /// Throws an InputError unless each element of the buffer for output `name` has memory of its own.
 void require_writable(const std::string& name, const Tensor& buffer);
 
+/// For a request that returns with its work still queued.
+void mark_queued(Outputs& outputs, Queue& queue);
+
 /// Hands a request's results to its caller: into the caller's buffers, or as tensors that share no memory.
 class Delivery {
  public:
@@ -26,6 +29,8 @@ class Delivery {
   /// True if delivering queues a copy to the host, which must be waited for.
   bool has_host_buffer() const;
 
+  /// Comes before the request's work.
+  void admit(std::span<const Tensor> inputs, Queue& queue) const;
   Outputs deliver(Values results, Queue& queue) const;
 
  private:

@@ -1,6 +1,6 @@
-// HIP's entry points over the simulator. Work is done at once, but what real HIP would refuse or leave
-// undefined is an error here: a dead handle, one of another device, or a graph changed before its launch was
-// waited for.
+// HIP's entry points over the simulator. Work is done at once unless a test has stalled its stream. What real
+// HIP would refuse or leave undefined is an error here: a dead handle, one of another device, a graph changed
+// before its launch was waited for, or a call that a capture forbids.
 //
 // FAKE_HIP_CHIPS lists the devices' architectures, and FAKE_HIP_VERSION is the runtime's. See also
 // failures.h.
@@ -15,12 +15,18 @@
 
 #include "base/check.h"
 #include "failures.h"
+#include "lanes.h"
 #include "targets/hip/abi.h"
 #include "targets/sim/processor.h"
 
 using namespace ingot;
 using namespace ingot::hip;
 using testing::environment;
+using testing::Lane;
+
+struct ihipStream_t {
+  std::shared_ptr<Lane> lane;
+};
 
 namespace {
 
@@ -29,8 +35,10 @@ constexpr Status invalid_device{101};
 constexpr Status invalid_handle{400};
 constexpr Status illegal_state{401};
 constexpr Status launch_failure{719};
+constexpr Status capture_unsupported{900};
 
 thread_local int current_device = 0;
+thread_local CaptureMode capture_mode = CaptureMode::global;
 thread_local Status last_error = Status::success;
 
 struct Allocation {
@@ -49,6 +57,12 @@ struct State {
   /// The streams of the launches that nothing has waited for.
   std::set<std::pair<const hipGraphExec*, const ihipStream_t*>> queued;
   std::uint64_t launches = 0;
+  std::vector<std::shared_ptr<Lane>> lanes;
+  /// The one capture that may be in progress, and the number of those begun.
+  ihipGraph* capture = nullptr;
+  unsigned long long captures = 0;
+  /// The most kernels that have been updated in one instance of a graph.
+  int most_updates = 0;
 };
 
 State& state() {
@@ -97,8 +111,18 @@ void destroy(T* handle) {
   delete handle;
 }
 
-void require_stream(ihipStream_t* stream) {
-  if (stream != nullptr) live(stream);
+std::shared_ptr<Lane> make_lane() { return state().lanes.emplace_back(std::make_shared<Lane>()); }
+
+const std::shared_ptr<Lane>& lane_of(ihipStream_t* stream) {
+  static const std::shared_ptr<Lane> of_default = make_lane();
+  thread_local const std::shared_ptr<Lane> of_thread = make_lane();
+  if (stream == nullptr) return of_default;
+  return reinterpret_cast<std::uintptr_t>(stream) == stream_per_thread ? of_thread : live(stream).lane;
+}
+
+/// For a call that a capture allows only in the relaxed mode.
+void require_safe() {
+  require(state().capture == nullptr || capture_mode == CaptureMode::relaxed, capture_unsupported);
 }
 
 void require_idle(const hipGraphExec* graph) {
@@ -126,12 +150,14 @@ bool is_on_device(const void* address) {
 }
 
 void allocate(void** data, std::size_t bytes, MemoryType type) {
+  require_safe();
   *data = sim::device_memory().allocate(static_cast<std::int64_t>(bytes), 256);
   require(*data != nullptr, Status::out_of_memory);
   state().allocations[static_cast<char*>(*data)] = {current_device, type, bytes};
 }
 
 void release(void* data, MemoryType type) {
+  if (state().capture != nullptr) std::abort();
   require(allocation_at(data) != nullptr && allocation_at(data)->type == type);
   require(state().allocations.erase(static_cast<char*>(data)) == 1);
   sim::device_memory().release(data);
@@ -145,11 +171,13 @@ void run(const gpu::KernelStart& kernel) {
 
 }  // namespace
 
-struct ihipStream_t {};
 struct ihipEvent_t {
   bool has_timing;
   std::optional<std::chrono::steady_clock::time_point> time;
   decltype(State::queued) follows;
+  /// It comes after this much of a lane's work. Null if it was recorded in a capture.
+  std::shared_ptr<Lane> lane;
+  std::size_t position;
 };
 struct ihipModuleSymbol_t {
   std::unique_ptr<sim::HostFunction> function;
@@ -165,8 +193,14 @@ struct hipGraphNode {
 };
 struct ihipGraph {
   std::vector<std::unique_ptr<hipGraphNode>> nodes;
+  testing::Captured captured;
+};
+struct hipUserObject {
+  std::shared_ptr<void> life;
 };
 struct hipGraphExec {
+  testing::Captured captured;
+  int updates = 0;
   std::vector<std::pair<const hipGraphNode*, hipGraphNode>> nodes;
 };
 
@@ -196,6 +230,34 @@ INGOT_HIP_FUNCTIONS(INGOT_EXPORT)
 /// For tests of leaks: the handles that have not been destroyed.
 __attribute__((visibility("default"))) int fake_hip_live_handles() {
   return static_cast<int>(state().handles.size());
+}
+
+__attribute__((visibility("default"))) int fake_hip_allocations() {
+  return static_cast<int>(state().allocations.size());
+}
+__attribute__((visibility("default"))) int fake_hip_most_updates() { return state().most_updates; }
+/// For tests of races. See Lane.
+__attribute__((visibility("default"))) Status fake_hip_stall(ihipStream_t* stream) {
+  return enter(__func__, [&] { lane_of(stream)->is_stalled = true; });
+}
+__attribute__((visibility("default"))) int fake_hip_pending(ihipStream_t* stream) {
+  return static_cast<int>(lane_of(stream)->pending.size());
+}
+
+// For tests to call, as Ingot's host would.
+__attribute__((visibility("default"))) Status hipStreamBeginCapture(ihipStream_t* stream, CaptureMode) {
+  return enter(__func__, [&] {
+    require(state().capture == nullptr);
+    create(&state().capture);
+    ++state().captures;
+    lane_of(stream)->capture = &state().capture->captured;
+  });
+}
+__attribute__((visibility("default"))) Status hipStreamEndCapture(ihipStream_t* stream, ihipGraph** graph) {
+  return enter(__func__, [&] {
+    require(std::exchange(lane_of(stream)->capture, nullptr) != nullptr);
+    *graph = std::exchange(state().capture, nullptr);
+  });
 }
 
 Status hipRuntimeGetVersion(int* version) {
@@ -235,7 +297,11 @@ Status hipSetDevice(int device) {
   });
 }
 Status hipDeviceSynchronize() {
-  return enter(__func__, [&] { state().queued.clear(); });
+  return enter(__func__, [&] {
+    require(state().capture == nullptr, capture_unsupported);
+    for (const auto& lane : state().lanes) lane->finish();
+    state().queued.clear();
+  });
 }
 
 Status hipMalloc(void** data, std::size_t bytes) {
@@ -252,20 +318,28 @@ Status hipHostFree(void* data) {
 }
 Status hipMemcpyAsync(void* to, const void* from, std::size_t bytes, CopyKind kind, ihipStream_t* stream) {
   return enter(__func__, [&] {
-    require_stream(stream);
+    Lane& lane = *lane_of(stream);
     require(is_on_device(from) == (kind != CopyKind::to_device) &&
             is_on_device(to) == (kind != CopyKind::to_host));
     for (const void* side : {from, static_cast<const void*>(to)}) {
       if (is_on_device(side)) sim::device_memory().check_range(side, static_cast<std::int64_t>(bytes));
     }
+    if (allocation_at(from) != nullptr && allocation_at(to) != nullptr)
+      return lane.submit([=] { std::memcpy(to, from, bytes); });
+    // One side is pageable, and is done with on return.
+    require(lane.capture == nullptr, capture_unsupported);
+    if (kind == CopyKind::to_device)
+      return lane.submit([to, copy = std::string(static_cast<const char*>(from), bytes)] {
+        copy.copy(static_cast<char*>(to), copy.size());
+      });
+    lane.finish();
     std::memcpy(to, from, bytes);
   });
 }
 Status hipMemsetAsync(void* data, int value, std::size_t bytes, ihipStream_t* stream) {
   return enter(__func__, [&] {
-    require_stream(stream);
     sim::device_memory().check_range(data, static_cast<std::int64_t>(bytes));
-    std::memset(data, value, bytes);
+    lane_of(stream)->submit([=] { std::memset(data, value, bytes); });
   });
 }
 Status hipPointerGetAttributes(PointerAttributes* attributes, const void* address) {
@@ -277,16 +351,56 @@ Status hipPointerGetAttributes(PointerAttributes* attributes, const void* addres
 }
 
 Status hipStreamCreateWithFlags(ihipStream_t** stream, unsigned) {
-  return enter(__func__, [&] { create(stream); });
+  return enter(__func__, [&] { create(stream, {make_lane()}); });
 }
 Status hipStreamDestroy(ihipStream_t* stream) {
-  return enter(__func__, [&] { destroy(stream); });
+  return enter(__func__, [&] {
+    live(stream).lane->finish();
+    destroy(stream);
+  });
 }
 Status hipStreamSynchronize(ihipStream_t* stream) {
   return enter(__func__, [&] {
-    require_stream(stream);
+    require_safe();
+    require(lane_of(stream)->capture == nullptr, capture_unsupported);
+    lane_of(stream)->finish();
     std::erase_if(state().queued, [&](const auto& launch) { return launch.second == stream; });
   });
+}
+Status hipStreamWaitEvent(ihipStream_t* stream, ihipEvent_t* event, unsigned) {
+  return enter(__func__, [&] {
+    require((live(event).lane == nullptr) == (lane_of(stream)->capture != nullptr), capture_unsupported);
+    if (event->lane)
+      lane_of(stream)->submit([lane = event->lane, end = event->position] { lane->finish(end); });
+  });
+}
+Status hipLaunchHostFunc(ihipStream_t* stream, void (*function)(void*), void* argument) {
+  return enter(__func__, [&] { lane_of(stream)->submit([=] { function(argument); }); });
+}
+
+Status hipStreamGetCaptureInfo_v2(ihipStream_t* stream, CaptureStatus* status, unsigned long long* number,
+                                  ihipGraph** graph, hipGraphNode* const**, std::size_t*) {
+  return enter(__func__, [&] {
+    *status = lane_of(stream)->capture != nullptr ? CaptureStatus::active : CaptureStatus::none;
+    *number = state().captures;
+    *graph = state().capture;
+  });
+}
+Status hipThreadExchangeStreamCaptureMode(CaptureMode* mode) {
+  return enter(__func__, [&] { std::swap(*mode, capture_mode); });
+}
+Status hipUserObjectCreate(hipUserObject** object, void* data, void (*drop)(void*), unsigned count,
+                           unsigned flags) {
+  return enter(__func__, [&] {
+    require(count == 1 && flags == user_object_no_destructor_sync);
+    create(object, {std::shared_ptr<void>(data, drop)});
+  });
+}
+Status hipUserObjectRelease(hipUserObject* object, unsigned) {
+  return enter(__func__, [&] { destroy(object); });
+}
+Status hipGraphRetainUserObject(ihipGraph* graph, hipUserObject* object, unsigned, unsigned) {
+  return enter(__func__, [&] { live(graph).captured.objects.push_back(live(object).life); });
 }
 
 Status hipEventCreateWithFlags(ihipEvent_t** event, unsigned flags) {
@@ -301,14 +415,25 @@ Status hipEventDestroy(ihipEvent_t* event) {
 }
 Status hipEventRecord(ihipEvent_t* event, ihipStream_t* stream) {
   return enter(__func__, [&] {
-    require_stream(stream);
     live(event).time = std::chrono::steady_clock::now();
+    event->lane = lane_of(stream)->capture == nullptr ? lane_of(stream) : nullptr;
+    event->position = lane_of(stream)->submitted;
     event->follows = state().queued;
     std::erase_if(event->follows, [&](const auto& launch) { return launch.second != stream; });
   });
 }
+Status hipEventQuery(ihipEvent_t* event) {
+  return enter(__func__, [&] {
+    require_safe();
+    require(live(event).lane != nullptr, capture_unsupported);
+    require(event->lane->has_done(event->position), Status::not_ready);
+  });
+}
 Status hipEventSynchronize(ihipEvent_t* event) {
   return enter(__func__, [&] {
+    require_safe();
+    require(live(event).lane != nullptr, capture_unsupported);
+    event->lane->finish(event->position);
     for (const auto& launch : live(event).follows) state().queued.erase(launch);
   });
 }
@@ -343,9 +468,9 @@ Status hipModuleLaunchKernel(ihipModuleSymbol_t* symbol, unsigned grid_x, unsign
                              unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                              ihipStream_t* stream, void** parameters, void** extra) {
   return enter(__func__, [&] {
-    require_stream(stream);
-    run(start_of(
-        {{block_x, block_y, block_z}, extra, symbol, {grid_x, grid_y, grid_z}, parameters, shared_bytes}));
+    const gpu::KernelStart kernel = start_of(
+        {{block_x, block_y, block_z}, extra, symbol, {grid_x, grid_y, grid_z}, parameters, shared_bytes});
+    lane_of(stream)->submit([kernel] { run(kernel); });
   });
 }
 
@@ -364,10 +489,13 @@ Status hipGraphAddKernelNode(hipGraphNode** node, ihipGraph* graph, hipGraphNode
     *node = live(graph).nodes.emplace_back(new hipGraphNode{start_of(*parameters), level}).get();
   });
 }
+Status hipGraphKernelNodeSetParams(hipGraphNode* node, const KernelNode* parameters) {
+  return enter(__func__, [&] { node->kernel = start_of(*parameters); });
+}
 Status hipGraphInstantiate(hipGraphExec** executable, ihipGraph* graph, hipGraphNode**, char*, std::size_t) {
   return enter(__func__, [&] {
     // The latest node that may run goes first, so that a missing edge shows.
-    hipGraphExec made;
+    hipGraphExec made = {live(graph).captured};
     for (const auto& node : live(graph).nodes) made.nodes.emplace(made.nodes.begin(), node.get(), *node);
     std::ranges::stable_sort(made.nodes, {}, [](const auto& node) { return node.second.level; });
     create(executable, std::move(made));
@@ -387,12 +515,16 @@ Status hipGraphExecKernelNodeSetParams(hipGraphExec* executable, hipGraphNode* n
     const auto found = std::ranges::find(nodes, node, [](const auto& pair) { return pair.first; });
     require(found != nodes.end());
     found->second.kernel = start_of(*parameters);
+    state().most_updates = std::max(state().most_updates, ++executable->updates);
   });
 }
 Status hipGraphLaunch(hipGraphExec* executable, ihipStream_t* stream) {
   return enter(__func__, [&] {
-    require_stream(stream);
-    for (const auto& [original, node] : live(executable).nodes) run(node.kernel);
+    Lane& lane = *lane_of(stream);
+    require(lane.capture == nullptr, capture_unsupported);
+    for (const auto& [original, node] : live(executable).nodes)
+      lane.submit([kernel = node.kernel] { run(kernel); });
+    for (const testing::Work& work : executable->captured.work) lane.submit(work);
     state().queued.emplace(executable, stream);
   });
 }

@@ -42,9 +42,13 @@ struct Api {
   INGOT_IMPORT(cuStreamCreate);
   INGOT_IMPORT(cuStreamDestroy);
   INGOT_IMPORT(cuStreamSynchronize);
+  INGOT_IMPORT(cuStreamGetId);
+  INGOT_IMPORT(cuStreamWaitEvent);
+  INGOT_IMPORT(cuLaunchHostFunc);
   INGOT_IMPORT(cuEventCreate);
   INGOT_IMPORT(cuEventDestroy);
   INGOT_IMPORT(cuEventRecord);
+  INGOT_IMPORT(cuEventQuery);
   INGOT_IMPORT(cuEventSynchronize);
   INGOT_IMPORT(cuEventElapsedTime);
 
@@ -69,6 +73,10 @@ struct Api {
   INGOT_IMPORT(cuGraphExecDestroy);
   INGOT_IMPORT(cuGraphExecKernelNodeSetParams);
   INGOT_IMPORT(cuGraphLaunch);
+  INGOT_IMPORT(cuThreadExchangeStreamCaptureMode);
+  INGOT_IMPORT(cuUserObjectCreate);
+  INGOT_IMPORT(cuUserObjectRelease);
+  INGOT_IMPORT(cuGraphRetainUserObject);
 };
 
 /// Loads and starts the driver on first use. Throws a DeviceError if there is none, or no GPU.

@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "base/log.h"
+#include "targets/cuda/addresses.h"
 #include "targets/cuda/chips.h"
 #include "targets/cuda/nvrtc_toolchain.h"
 #include "targets/cuda/vendor/vendor.h"
@@ -12,6 +13,20 @@ namespace ingot::cuda {
 namespace {
 
 CUdeviceptr as_device_pointer(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
+
+CUdevice device_at(int ordinal) {
+  if (const int count = count_devices(); ordinal < 0 || ordinal >= count)
+    fail<DeviceError>("there is no GPU number {}: the machine has {}", ordinal, count);
+  CUdevice device = 0;
+  check(api().cuDeviceGet(&device, ordinal), "opening the GPU");
+  return device;
+}
+
+int attribute_of(CUdevice device, CUdevice_attribute which) {
+  int value = 0;
+  check(api().cuDeviceGetAttribute(&value, which, device), "reading the GPU's properties");
+  return value;
+}
 
 class CudaFunction final : public gpu::Function {
  public:
@@ -33,12 +48,73 @@ class CudaFunction final : public gpu::Function {
   CudaDriver& driver_;
 };
 
-using Event = std::unique_ptr<CUevent_st, decltype(Api::cuEventDestroy)>;
+/// While it lives, a capture elsewhere in the process neither forbids this thread's allocations and waits nor
+/// is spoiled by them.
+class BesideCapture {
+ public:
+  BesideCapture() { api().cuThreadExchangeStreamCaptureMode(&other_); }
+  BesideCapture(const BesideCapture&) = delete;
+  BesideCapture& operator=(const BesideCapture&) = delete;
+  ~BesideCapture() { api().cuThreadExchangeStreamCaptureMode(&other_); }
 
-Event make_event() {
-  CUevent event = nullptr;
-  check(api().cuEventCreate(&event, CU_EVENT_DEFAULT), "creating an event");
-  return {event, api().cuEventDestroy};
+ private:
+  CUstreamCaptureMode other_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+class CudaEvent final : public gpu::Event {
+ public:
+  CudaEvent(CudaDriver& driver, unsigned flags) : driver_(driver) {
+    const gpu::OnDevice scope(driver_);
+    check(api().cuEventCreate(&handle, flags), "creating an event");
+  }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override { api().cuEventDestroy(handle); }
+
+  void record(Stream stream) override {
+    const gpu::OnDevice scope(driver_);
+    check(api().cuEventRecord(handle, as_cuda(stream)), "recording an event");
+  }
+
+  bool is_passed() override {
+    const gpu::OnDevice scope(driver_);
+    const BesideCapture relaxed;
+    const CUresult result = api().cuEventQuery(handle);
+    if (result != CUDA_ERROR_NOT_READY) check(result, "work on the GPU");
+    return result == CUDA_SUCCESS;
+  }
+
+  void wait() override {
+    const gpu::OnDevice scope(driver_);
+    const BesideCapture relaxed;
+    check(api().cuEventSynchronize(handle), "work on the GPU");
+  }
+
+  void precede(Stream stream) override {
+    const gpu::OnDevice scope(driver_);
+    check(api().cuStreamWaitEvent(as_cuda(stream), handle, CU_EVENT_WAIT_DEFAULT), "ordering two streams");
+  }
+
+  CUevent handle = nullptr;
+
+ private:
+  CudaDriver& driver_;
+};
+
+struct CaptureInfo {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t number = 0;
+  CUgraph graph = nullptr;
+};
+
+CaptureInfo capture_of(Stream stream) {
+  CaptureInfo info;
+  check(api().cuStreamGetCaptureInfo(as_cuda(stream), &info.status, &info.number, &info.graph, nullptr,
+                                     nullptr, nullptr),
+        "looking up a stream");
+  if (info.status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+    fail<DeviceError>("the stream is being captured, and an earlier error has spoiled that capture");
+  return info;
 }
 
 }  // namespace
@@ -47,34 +123,35 @@ CUfunction handle_of(const gpu::Function& function) {
   return static_cast<const CudaFunction&>(function).handle;
 }
 
-CudaDriver::CudaDriver(int ordinal) : api_(api()), ordinal_(ordinal) {
+int count_devices() {
   int count = 0;
-  check(api_.cuDeviceGetCount(&count), "counting the GPUs");
-  if (ordinal < 0 || ordinal >= count)
-    fail<DeviceError>("there is no GPU number {}: the machine has {}", ordinal, count);
-  CUdevice device = 0;
-  check(api_.cuDeviceGet(&device, ordinal), "opening the GPU");
-  std::array<char, 256> name = {};
-  check(api_.cuDeviceGetName(name.data(), name.size(), device), "reading the GPU's name");
-  name_ = name.data();
+  check(api().cuDeviceGetCount(&count), "counting the GPUs");
+  return count;
+}
 
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    check(api_.cuDeviceGetAttribute(&value, which, device), "reading the GPU's properties");
-    return value;
-  };
-  chip_ = chip_of_capability(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
-                             attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+gpu::Chip chip_of_device(int ordinal) {
+  const CUdevice device = device_at(ordinal);
+  const auto attribute = [&](CUdevice_attribute which) { return attribute_of(device, which); };
+  gpu::Chip chip = chip_of_capability(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+                                      attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
   const int processors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  chip_.flops_per_second *= static_cast<double>(processors) / chip_.processors;
-  chip_.processors = processors;
-  chip_.shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  chip_.shared_bytes_per_processor = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  chip.flops_per_second *= static_cast<double>(processors) / chip.processors;
+  chip.processors = processors;
+  chip.shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  chip.shared_bytes_per_processor = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
   // The clock is in kilohertz, and memory moves data on both of its edges.
   const double bandwidth = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
                            attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  if (bandwidth > 0) chip_.bytes_per_second = bandwidth;
-  cache_bytes_ = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  if (bandwidth > 0) chip.bytes_per_second = bandwidth;
+  return chip;
+}
+
+CudaDriver::CudaDriver(int ordinal) : api_(api()), ordinal_(ordinal), chip_(chip_of_device(ordinal)) {
+  const CUdevice device = device_at(ordinal);
+  std::array<char, 256> name = {};
+  check(api_.cuDeviceGetName(name.data(), name.size(), device), "reading the GPU's name");
+  name_ = name.data();
+  cache_bytes_ = attribute_of(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
   check(api_.cuDevicePrimaryCtxRetain(&context_, device), "starting the GPU");
 }
 
@@ -103,6 +180,7 @@ void CudaDriver::leave() noexcept { api_.cuCtxPopCurrent(nullptr); }
 
 void* CudaDriver::allocate(std::int64_t bytes, Memory memory) {
   const gpu::OnDevice scope(*this);
+  const BesideCapture relaxed;
   CUdeviceptr on_device = 0;
   void* pinned = nullptr;
   const CUresult result =
@@ -123,6 +201,11 @@ void CudaDriver::release(void* data, Memory memory) noexcept {
   } else {
     api_.cuMemFreeHost(data);
   }
+}
+
+bool CudaDriver::is_pinned(const void* address) {
+  const gpu::OnDevice scope(*this);
+  return memory_at(address, ordinal_) != Memory::host;
 }
 
 void CudaDriver::copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
@@ -164,25 +247,65 @@ void CudaDriver::destroy_stream(Stream stream) noexcept {
 
 void CudaDriver::synchronize(Stream stream) {
   const gpu::OnDevice scope(*this);
+  const BesideCapture relaxed;
   check(api_.cuStreamSynchronize(as_cuda(stream)), "work on the GPU");
 }
 
-void CudaDriver::drain() noexcept {
+bool CudaDriver::drain() noexcept {
   const gpu::OnDevice scope(*this);
   const std::lock_guard lock(capture_mutex_);
-  api_.cuCtxSynchronize();
+  return api_.cuCtxSynchronize() == CUDA_SUCCESS;
+}
+
+gpu::StreamIdentity CudaDriver::identify(Stream stream) {
+  if (stream == 0 || as_cuda(stream) == CU_STREAM_LEGACY) return {};
+  const gpu::OnDevice scope(*this);
+  // A captured stream may not be asked for its number, but its handle lasts as long as the capture.
+  if (const CaptureInfo capture = capture_of(stream); capture.status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
+    return {stream, capture.number + 1};
+  unsigned long long number = 0;
+  check(api_.cuStreamGetId(as_cuda(stream), &number), "looking up a stream");
+  return {number + 1};
+}
+
+std::unique_ptr<gpu::Event> CudaDriver::create_event() {
+  return std::make_unique<CudaEvent>(*this, CU_EVENT_DISABLE_TIMING);
+}
+
+void CudaDriver::call_on_host(Stream stream, void (*function)(void*), void* argument) {
+  const gpu::OnDevice scope(*this);
+  check(api_.cuLaunchHostFunc(as_cuda(stream), function, argument), "queueing a call on the host");
+}
+
+void CudaDriver::give_to_graph(Stream stream, std::shared_ptr<void> token) {
+  const gpu::OnDevice scope(*this);
+  CUgraph graph = capture_of(stream).graph;
+  auto held = std::make_unique<std::shared_ptr<void>>(std::move(token));
+  const auto drop = [](void* its) { delete static_cast<std::shared_ptr<void>*>(its); };
+  CUuserObject object = nullptr;
+  check(api_.cuUserObjectCreate(&object, held.get(), drop, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+        "giving memory to a captured graph");
+  static_cast<void>(held.release());
+  const CUresult result = api_.cuGraphRetainUserObject(graph, object, 1, 0);
+  api_.cuUserObjectRelease(object, 1);
+  check(result, "giving memory to a captured graph");
+}
+
+void CudaDriver::beside_capture(const std::function<void()>& work) {
+  const BesideCapture relaxed;
+  work();
 }
 
 double CudaDriver::time(Stream stream, const std::function<void()>& queue) {
   const gpu::OnDevice scope(*this);
-  const Event start = make_event();
-  const Event end = make_event();
-  check(api_.cuEventRecord(start.get(), as_cuda(stream)), "recording an event");
+  CudaEvent start(*this, CU_EVENT_DEFAULT);
+  CudaEvent end(*this, CU_EVENT_DEFAULT);
+  start.record(stream);
   queue();
-  check(api_.cuEventRecord(end.get(), as_cuda(stream)), "recording an event");
-  check(api_.cuEventSynchronize(end.get()), "work on the GPU");
+  end.record(stream);
+  end.wait();
   float milliseconds = 0;
-  check(api_.cuEventElapsedTime(&milliseconds, start.get(), end.get()), "reading an event");
+  check(api_.cuEventElapsedTime(&milliseconds, start.handle, end.handle), "reading an event");
   return milliseconds * 1e3;
 }
 

@@ -9,6 +9,10 @@ namespace ingot::cuda {
 
 inline CUstream as_cuda(Stream stream) { return reinterpret_cast<CUstream>(stream); }
 
+int count_devices();
+/// Starts nothing on the GPU. Throws a DeviceError if there is no such GPU, or it is too old.
+gpu::Chip chip_of_device(int ordinal);
+
 /// One NVIDIA GPU, through its primary context, which PyTorch and the vendor's libraries use too.
 class CudaDriver final : public gpu::Driver {
  public:
@@ -27,6 +31,7 @@ class CudaDriver final : public gpu::Driver {
 
   void* allocate(std::int64_t bytes, Memory memory) override;
   void release(void* data, Memory memory) noexcept override;
+  bool is_pinned(const void* address) override;
   void copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
             Stream stream) override;
   void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) override;
@@ -35,7 +40,12 @@ class CudaDriver final : public gpu::Driver {
   Stream create_ordered_stream() override;
   void destroy_stream(Stream stream) noexcept override;
   void synchronize(Stream stream) override;
-  void drain() noexcept override;
+  bool drain() noexcept override;
+  gpu::StreamIdentity identify(Stream stream) override;
+  std::unique_ptr<gpu::Event> create_event() override;
+  void call_on_host(Stream stream, void (*function)(void*), void* argument) override;
+  void give_to_graph(Stream stream, std::shared_ptr<void> token) override;
+  void beside_capture(const std::function<void()>& work) override;
   double time(Stream stream, const std::function<void()>& queue) override;
 
   std::unique_ptr<gpu::Function> load(const std::string& code, const std::string& symbol) override;

@@ -153,6 +153,11 @@ void BoundStage::run(const Call& call) {
   }
 }
 
+void BoundStage::run_captured(const Call& call) {
+  follow_ports(call);
+  run_eagerly(call.stream);
+}
+
 void BoundStage::run_eagerly(Stream stream) {
   const bool dependent_launch = stage_.session->uses_dependent_launch();
   // At new sizes, each step is bound while the device runs those before it.

@@ -55,6 +55,8 @@ class BoundStage {
   void resize(const Call& call);
 
   void run(const Call& call);
+  /// For a stream that the caller is capturing: launches the kernels one by one, and records nothing itself.
+  void run_captured(const Call& call);
   std::vector<StepProfile> profile(const Call& call);
 
  private:

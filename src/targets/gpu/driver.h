@@ -9,6 +9,7 @@
 
 #include "targets/gpu/candidate.h"
 #include "targets/gpu/embedded_headers.h"
+#include "targets/gpu/stream_identity.h"
 
 namespace ingot::gpu {
 
@@ -71,6 +72,20 @@ class Recording {
   virtual void launch(Stream stream) = 0;
 };
 
+/// A point in a stream's work. It outlives the stream.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  /// Moves it to the end of what is on the stream now.
+  virtual void record(Stream stream) = 0;
+  /// These two are not for an event that was recorded in a capture.
+  virtual bool is_passed() = 0;
+  virtual void wait() = 0;
+  /// Makes the stream's later work wait for it.
+  virtual void precede(Stream stream) = 0;
+};
+
 enum class CopyDirection : std::uint8_t { to_device, to_host, on_device };
 
 /// One GPU, as its vendor's driver presents it. Safe from any thread. Failures throw a DeviceError.
@@ -99,7 +114,9 @@ class Driver {
   virtual void* allocate(std::int64_t bytes, Memory memory) = 0;
   /// First waits for queued work that may use the memory.
   virtual void release(void* data, Memory memory) noexcept = 0;
-  /// Pageable host memory has been read, or written, when this returns.
+  /// Whether anyone has pinned the host's memory at this address.
+  virtual bool is_pinned(const void* /*address*/) { return false; }
+  /// Pageable host memory has been read, or written, when this returns. Pinned memory has not.
   virtual void copy(const void* from, void* to, std::int64_t bytes, CopyDirection direction,
                     Stream stream) = 0;
   virtual void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) = 0;
@@ -111,8 +128,19 @@ class Driver {
   virtual Stream create_ordered_stream() { return 0; }
   virtual void destroy_stream(Stream stream) noexcept = 0;
   virtual void synchronize(Stream stream) = 0;
-  /// Waits for every stream. A failure is left for the next call to report.
-  virtual void drain() noexcept = 0;
+  /// Waits for every stream, and returns whether it could. A failure is left for the next call to report.
+  virtual bool drain() noexcept = 0;
+  virtual StreamIdentity identify(Stream stream) { return {stream}; }
+  virtual std::unique_ptr<Event> create_event() = 0;
+  /// Queues a call of `function`, which must not use the driver.
+  virtual void call_on_host(Stream stream, void (*function)(void*), void* argument) = 0;
+
+  /// The graph that `stream` is being captured into drops `token` once it and its instances are gone and
+  /// their launches have finished, on a thread where the driver must not be used.
+  virtual void give_to_graph(Stream /*stream*/, std::shared_ptr<void> /*token*/) {}
+  /// Lets `work` allocate, and wait for streams that are not captured, which a capture forbids by default.
+  virtual void beside_capture(const std::function<void()>& work) { work(); }
+
   /// Waits for the work that `queue` puts on the stream, and returns the microseconds that the device took.
   virtual double time(Stream stream, const std::function<void()>& queue) = 0;
   /// Whether recordings are dependable enough to time kernels with, even where the user asked for no replay.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "base/hash.h"
 #include "targets/gpu/bound_stage.h"
 
 namespace ingot::gpu {
@@ -30,17 +31,49 @@ class Context {
     return bound_.front();
   }
 
+  /// Queues a run on a stream that is being captured. The graph may be launched at any time, so the context
+  /// then serves only these sizes in this capture, and none of its memory moves.
+  void capture(const Call& call, std::uint64_t run) {
+    Driver& driver = device_.driver();
+    if (!is_captured) {
+      const OwnedStream aside(driver);
+      Call setup = call;
+      setup.stream = aside;
+      make_state(aside);
+      bring_to_front(setup);
+      driver.synchronize(aside);
+      is_captured = true;
+    }
+    if (stage_.uses_run_count) {
+      // Each launch of the graph draws new random numbers.
+      void* count =
+          new (captured_runs_.emplace_back(device_.reserve(sizeof run, Memory::pinned)).get()) auto(run);
+      const auto advance = [](void* at) {
+        auto& value = *static_cast<std::uint64_t*>(at);
+        value = hash_combine(hash_combine(2, value), 1);
+      };
+      driver.call_on_host(call.stream, advance, count);
+      driver.copy(count, workspace_.state.get(), sizeof run, CopyDirection::to_device, call.stream);
+    }
+    bound_.front().run_captured(call);
+  }
+
+  bool has_captured(Bindings bindings) const { return is_captured && bound_.front().serves(bindings); }
+
   bool has_fault() const { return fault_ && *static_cast<int*>(fault_.get()) != 0; }
   /// The number of a fault that finished work has reported, or 0. Forgets it.
   int take_fault() { return fault_ ? std::exchange(*static_cast<int*>(fault_.get()), 0) : 0; }
 
   /// The last run's.
   Stream stream = 0;
+  StreamIdentity identity;
   std::thread::id thread;
   /// Whether a thread is queueing work with it now.
   bool is_taken = false;
   /// Whether all its work is known to have finished, so that it can move to another stream.
   bool is_settled = true;
+  /// Whether `capture` has given it its memory.
+  std::atomic<bool> is_captured = false;
 
  private:
   void make_state(Stream on) {
@@ -95,6 +128,8 @@ class Context {
   GpuDevice& device_;
   Allocation fault_;
   Workspace workspace_;
+  /// The pinned word that each captured run takes its number from.
+  std::vector<Allocation> captured_runs_;
   /// The latest that was packed. It soon is that of the largest sizes.
   std::shared_ptr<const Layout> layout_;
   /// The most recently used first.
@@ -116,7 +151,9 @@ class GpuExecutable final : public Executable {
   void run(const Call& call) override {
     if (stage_.launches.empty()) return;
     const Call own = with_own_symbols(call);
-    const Lease context = take_context(call.stream);
+    const StreamIdentity identity = identify(call.stream);
+    if (identity.is_capturing()) return capture(own, identity);
+    const Lease context = take_context(call.stream, identity);
     const OnDevice scope(stage_.driver());
     if (context->has_fault()) {  // A caller who never waits must still hear of it.
       stage_.driver().synchronize(call.stream);
@@ -128,7 +165,7 @@ class GpuExecutable final : public Executable {
   std::vector<StepProfile> profile(const Call& call) override {
     if (stage_.launches.empty()) return {};
     const Call own = with_own_symbols(call);
-    Lease context = take_context(call.stream);
+    Lease context = take_context(call.stream, identify(call.stream));
     const OnDevice scope(stage_.driver());
     std::vector<StepProfile> profiles = context->prepare(own, call.run.value_or(runs_++)).profile(own);
     context.reset();
@@ -139,7 +176,8 @@ class GpuExecutable final : public Executable {
   void raise_faults(Stream stream) override {
     const std::lock_guard lock(mutex_);
     for (Context& context : contexts_) {
-      if (!is_callers(context, stream) || context.is_settled) continue;
+      // By its handle, which may no longer be valid.
+      if (!is_callers(context) || context.stream != stream || context.is_settled) continue;
       context.is_settled = true;
       if (const int fault = context.take_fault()) throw InputError(stage_.faults.at(fault - 1));
     }
@@ -161,35 +199,69 @@ class GpuExecutable final : public Executable {
     return call;
   }
 
-  static bool is_callers(const Context& context, Stream stream) {
-    return !context.is_taken && context.stream == stream && context.thread == std::this_thread::get_id();
+  static bool is_callers(const Context& context) {
+    return !context.is_taken && context.thread == std::this_thread::get_id();
   }
 
-  Lease take_context(Stream stream) {
+  StreamIdentity identify(Stream stream) const {
     if (!stage_.session->device) {
       fail<DeviceError>("this program was compiled for {} without a device, so it cannot run",
                         stage_.session->chip().architecture);
     }
+    return stage_.driver().identify(stream);
+  }
+
+  void capture(const Call& call, const StreamIdentity& identity) {
+    const OnDevice scope(stage_.driver());
+    const std::shared_ptr<Context> context = context_for_capture(call, identity);
+    stage_.driver().beside_capture([&] { context->capture(call, call.run.value_or(runs_++)); });
+  }
+
+  std::shared_ptr<Context> context_for_capture(const Call& call, const StreamIdentity& identity) {
     const std::lock_guard lock(mutex_);
-    Context& context = find_context(stream);
+    std::erase_if(captured_, [](const auto& entry) { return entry.second.expired(); });
+    for (const auto& [its_stream, weak] : captured_) {
+      if (its_stream != identity) continue;
+      if (auto context = weak.lock(); context && context->has_captured(call.bindings)) return context;
+    }
+    auto context = std::make_shared<Context>(stage_);
+    stage_.session->device->blocks().keep_for_graph(call.stream, identity, context);
+    captured_.emplace_back(identity, context);
+    return context;
+  }
+
+  /// A graph's launch cannot raise, so the next request does.
+  void raise_captured_faults() {
+    for (const auto& [identity, weak] : captured_) {
+      const std::shared_ptr<Context> context = weak.lock();
+      if (context && context->is_captured && context->has_fault())
+        fail<InputError>("in a launch of a captured graph, {}", stage_.faults.at(context->take_fault() - 1));
+    }
+  }
+
+  Lease take_context(Stream stream, const StreamIdentity& identity) {
+    const std::lock_guard lock(mutex_);
+    if (!stage_.faults.empty()) raise_captured_faults();
+    Context& context = find_context(stream, identity);
     context.stream = stream;
+    context.identity = identity;
     context.thread = std::this_thread::get_id();
     context.is_taken = true;
     context.is_settled = false;
     return {&context, GiveBack{&mutex_}};
   }
 
-  Context& find_context(Stream stream) {
+  Context& find_context(Stream stream, const StreamIdentity& identity) {
     for (Context& context : contexts_) {
-      if (is_callers(context, stream)) return context;
+      if (is_callers(context) && context.identity == identity && context.stream == stream) return context;
     }
     // Threads may share a stream's context unless one could be blamed for the other's fault.
     for (Context& context : contexts_) {
-      if (!context.is_taken && (context.is_settled || (context.stream == stream && stage_.faults.empty())))
+      if (!context.is_taken &&
+          (context.is_settled || (context.identity == identity && stage_.faults.empty())))
         return context;
     }
-    if (contexts_.size() >= most_contexts) {
-      stage_.driver().drain();
+    if (contexts_.size() >= most_contexts && stage_.driver().drain()) {
       for (Context& context : contexts_) context.is_settled |= !context.is_taken && !context.has_fault();
       for (Context& context : contexts_) {
         if (context.is_settled) return context;
@@ -202,6 +274,8 @@ class GpuExecutable final : public Executable {
   std::atomic<std::uint64_t> runs_ = 0;
   std::mutex mutex_;
   std::list<Context> contexts_;
+  /// Each belongs to the graph that it was captured into.
+  std::vector<std::pair<StreamIdentity, std::weak_ptr<Context>>> captured_;
 };
 
 }  // namespace

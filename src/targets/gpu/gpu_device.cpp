@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/check.h"
-#include "base/hash.h"
 #include "targets/gpu/settings.h"
 #include "targets/gpu/staged_transfer.h"
 #include "targets/gpu/strided_copier.h"
@@ -13,9 +12,6 @@
 namespace ingot::gpu {
 namespace {
 
-/// When more than this lies idle and still no block fits, the sizes in use have changed, and it all goes
-/// back.
-constexpr std::int64_t most_idle_bytes = std::int64_t{2} << 30;
 /// A caller who never synchronizes is made to after this many pinned copies.
 constexpr std::size_t most_in_transit = 256;
 
@@ -38,11 +34,7 @@ std::int64_t block_size(std::int64_t bytes) {
 GpuDevice::GpuDevice(std::shared_ptr<Driver> driver)
     : driver_(std::move(driver)), recycles_(!platform_settings(driver_->platform()).isolate_buffers) {}
 
-GpuDevice::~GpuDevice() { release_idle_blocks(); }
-
-std::size_t GpuDevice::BinHash::operator()(const Bin& bin) const {
-  return hash_combine(bin.bytes + static_cast<int>(bin.memory), bin.stream);
-}
+GpuDevice::~GpuDevice() = default;
 
 Tensor GpuDevice::allocate(DType dtype, const Extents& shape, Memory memory, Stream stream) {
   INGOT_CHECK(memory != Memory::host);
@@ -52,8 +44,9 @@ Tensor GpuDevice::allocate(DType dtype, const Extents& shape, Memory memory, Str
   Allocation owner;
   if (recycles_) {
     // Idle pinned memory has no work queued on it, so any stream may have it.
-    const Bin bin = {block_size(bytes), memory == Memory::device ? stream : 0, memory};
-    owner = Allocation(take_block(bin), [self, bin](void* block) { self->return_block(bin, block); });
+    const BlockCache::Bin bin = {block_size(bytes), memory,
+                                 memory == Memory::device ? driver_->identify(stream) : no_stream};
+    owner = Allocation(blocks_.take(bin, stream), TrackedMemory{{self, &blocks_}, bin});
   } else {
     owner = reserve(bytes, memory);
   }
@@ -62,53 +55,8 @@ Tensor GpuDevice::allocate(DType dtype, const Extents& shape, Memory memory, Str
 }
 
 Allocation GpuDevice::reserve(std::int64_t bytes, Memory memory) {
-  return {allocate_or_throw(std::max<std::int64_t>(bytes, 1), memory),
+  return {blocks_.allocate(std::max<std::int64_t>(bytes, 1), memory),
           [driver = driver_, memory](void* data) { driver->release(data, memory); }};
-}
-
-std::int64_t GpuDevice::idle_bytes() const {
-  const std::lock_guard lock(mutex_);
-  return idle_bytes_;
-}
-
-void* GpuDevice::take_block(const Bin& bin) {
-  {
-    const std::lock_guard lock(mutex_);
-    const auto found = idle_.find(bin);
-    if (found != idle_.end() && !found->second.empty()) {
-      void* block = found->second.back();
-      found->second.pop_back();
-      idle_bytes_ -= bin.bytes;
-      return block;
-    }
-  }
-  if (idle_bytes() > most_idle_bytes) release_idle_blocks();
-  return allocate_or_throw(bin.bytes, bin.memory);
-}
-
-void GpuDevice::return_block(const Bin& bin, void* block) noexcept {
-  const std::lock_guard lock(mutex_);
-  idle_[bin].push_back(block);
-  idle_bytes_ += bin.bytes;
-}
-
-void* GpuDevice::allocate_or_throw(std::int64_t bytes, Memory memory) {
-  if (void* data = driver_->allocate(bytes, memory)) return data;
-  release_idle_blocks();
-  if (void* data = driver_->allocate(bytes, memory)) return data;
-  fail<OutOfMemoryError>("cannot allocate {} bytes of {} memory for {} device {} ({})", bytes,
-                         memory == Memory::device ? "device" : "pinned", platform(), ordinal(),
-                         driver_->device_name());
-}
-
-void GpuDevice::release_idle_blocks() noexcept {
-  std::unique_lock lock(mutex_);
-  const auto idle = std::exchange(idle_, {});
-  idle_bytes_ = 0;
-  lock.unlock();
-  for (const auto& [bin, blocks] : idle) {
-    for (void* block : blocks) driver_->release(block, bin.memory);
-  }
 }
 
 void GpuDevice::copy(const Tensor& from, const Tensor& to, Stream stream) {
@@ -120,7 +68,11 @@ void GpuDevice::copy(const Tensor& from, const Tensor& to, Stream stream) {
   };
   const auto is_dense_on_host = [](const Tensor& tensor) { return tensor.on_host() && tensor.is_dense(); };
   INGOT_CHECK(is_here(from) || is_here(to));
-  if (is_here(from) && is_here(to)) return copy_on_device(from, to, stream);
+  if (is_here(to)) order_.follow_writer(to, stream);
+  if (is_here(from) && is_here(to)) {
+    order_.follow_writer(from, stream);
+    return copy_on_device(from, to, stream);
+  }
 
   const Tensor& here = is_here(from) ? from : to;
   const Tensor dense_here =
@@ -134,11 +86,37 @@ void GpuDevice::copy(const Tensor& from, const Tensor& to, Stream stream) {
     if (!to.is_dense()) copy_on_device(dense_here, to, stream);
     return;
   }
+  order_.follow_writer_for_host(from, stream);
   if (!from.is_dense()) copy_on_device(from, dense_here, stream);
   if (is_dense_on_host(to)) return transfer(dense_here, to, stream);
   const Tensor staged = Tensor::empty(to.dtype(), to.shape());
   transfer(dense_here, staged, stream);
   ingot::copy(staged, to);
+}
+
+void GpuDevice::send_snapshot(const Tensor& from, const Tensor& to, Stream stream,
+                              const StreamIdentity& identity) {
+  Tensor snapshot;
+  if (identity.is_capturing()) {
+    // Not from the cache, which may wait for the device.
+    const Allocation memory = reserve(from.bytes(), Memory::pinned);
+    snapshot = Tensor(from.dtype(), from.shape(), {}, memory.get(), memory);
+  } else if (from.bytes() >= least_staged_bytes) {
+    // Staging as much would wait for the stream too.
+    if (from.is_dense() && to.is_dense()) {
+      transfer(from, to, stream);
+    } else {
+      copy(from, to, stream);
+    }
+    return synchronize(stream);
+  } else {
+    snapshot = allocate(from.dtype(), from.shape(), Memory::pinned, stream);
+  }
+  ingot::copy(from, snapshot);
+  const Tensor dense = to.is_dense() ? to : allocate(to.dtype(), to.shape(), Memory::device, stream);
+  driver_->copy(snapshot.data(), dense.data(), snapshot.bytes(), CopyDirection::to_device, stream);
+  order_.hold({snapshot}, stream, identity);
+  if (!to.is_dense()) copy_on_device(dense, to, stream);
 }
 
 void GpuDevice::transfer(const Tensor& from, const Tensor& to, Stream stream) {
@@ -160,8 +138,9 @@ void GpuDevice::copy_on_device(const Tensor& from, const Tensor& to, Stream stre
 }
 
 void GpuDevice::hold_until_synchronized(const Tensor& pinned, Stream stream) {
+  const StreamIdentity identity = driver_->identify(stream);
   std::unique_lock lock(mutex_);
-  std::vector<Tensor>& held = in_transit_[stream];
+  std::vector<Tensor>& held = in_transit_[identity];
   held.push_back(pinned);
   any_in_transit_ = true;
   const bool too_many = held.size() >= most_in_transit;
@@ -173,11 +152,13 @@ void GpuDevice::synchronize(Stream stream) {
   // Taken first, since the wait does not cover what other threads queue during it.
   std::vector<Tensor> arriving;
   if (any_in_transit_) {
+    const StreamIdentity identity = driver_->identify(stream);
     const std::lock_guard lock(mutex_);
-    if (auto held = in_transit_.extract(stream)) arriving = std::move(held.mapped());
+    if (auto held = in_transit_.extract(identity)) arriving = std::move(held.mapped());
     any_in_transit_ = !in_transit_.empty();
   }
   driver_->synchronize(stream);
+  order_.release_finished();
 }
 
 }  // namespace ingot::gpu

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
-#include <unordered_map>
 
-#include "targets/gpu/stream_pool.h"
+#include "targets/gpu/stream_order.h"
 #include "tensor/device.h"
 
 namespace ingot::gpu {
@@ -27,6 +27,8 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
 
   Driver& driver() const { return *driver_; }
   StreamPool& streams() { return streams_; }
+  BlockCache& blocks() { return blocks_; }
+  StreamOrder& order() { return order_; }
 
   std::string platform() const override { return driver_->platform(); }
   int ordinal() const override { return driver_->ordinal(); }
@@ -36,40 +38,30 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
 
   /// For memory that is kept for long, or that moves between streams. Throws an OutOfMemoryError.
   Allocation reserve(std::int64_t bytes, Memory memory = Memory::device);
+  /// As `copy` from the host, but from a copy of its own: `from` has been read when this returns even if it
+  /// is pinned, and a capture gets the values that it has now.
+  void send_snapshot(const Tensor& from, const Tensor& to, Stream stream, const StreamIdentity& identity);
+
   /// The bytes that freed tensors have left for later ones.
-  std::int64_t idle_bytes() const;
-  void release_idle_blocks() noexcept;
+  std::int64_t idle_bytes() const { return blocks_.idle_bytes(); }
+  void release_idle_blocks() noexcept { blocks_.release_idle(); }
 
  private:
-  /// The freed blocks that can stand in for one another.
-  struct Bin {
-    std::int64_t bytes;
-    Stream stream;
-    Memory memory;
-    bool operator==(const Bin&) const = default;
-  };
-  struct BinHash {
-    std::size_t operator()(const Bin& bin) const;
-  };
-
-  void* take_block(const Bin& bin);
-  void return_block(const Bin& bin, void* block) noexcept;
-  void* allocate_or_throw(std::int64_t bytes, Memory memory);
   void transfer(const Tensor& from, const Tensor& to, Stream stream);
   void copy_on_device(const Tensor& from, const Tensor& to, Stream stream);
   void hold_until_synchronized(const Tensor& pinned, Stream stream);
 
   std::shared_ptr<Driver> driver_;
   StreamPool streams_{*driver_};
+  BlockCache blocks_{*driver_};
+  StreamOrder order_{*driver_, blocks_, streams_};
   /// False where freed memory should become invalid at once, so that stale pointers show.
   bool recycles_;
 
-  mutable std::mutex mutex_;
-  std::unordered_map<Bin, std::vector<void*>, BinHash> idle_;
-  std::int64_t idle_bytes_ = 0;
+  std::mutex mutex_;
   /// Pinned tensors that queued copies still use. The host does not wait its turn on a stream, so they must
   /// not be recycled before it has synchronized.
-  std::unordered_map<Stream, std::vector<Tensor>> in_transit_;
+  std::map<StreamIdentity, std::vector<Tensor>> in_transit_;
   std::atomic<bool> any_in_transit_ = false;
 
   std::once_flag copier_made_;

@@ -1,15 +1,23 @@
 #include "targets/gpu/stream_pool.h"
 
+#include <algorithm>
+
 namespace ingot::gpu {
 
 StreamPool::~StreamPool() {
   for (const Stream stream : idle_) driver_.destroy_stream(stream);
 }
 
+bool StreamPool::has(const StreamIdentity& stream) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::find(made_, stream) != made_.end();
+}
+
 StreamPool::Loan::Loan(StreamPool& pool) : pool_(pool) {
   const std::lock_guard lock(pool.mutex_);
   if (pool.loans_ > 0 && pool.idle_.empty()) {
     stream_ = pool.driver_.create_ordered_stream();
+    pool.made_.push_back(pool.driver_.identify(stream_));
   } else if (pool.loans_ > 0) {
     stream_ = pool.idle_.back();
     pool.idle_.pop_back();

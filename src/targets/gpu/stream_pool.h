@@ -16,6 +16,9 @@ class StreamPool {
   StreamPool& operator=(const StreamPool&) = delete;
   ~StreamPool();
 
+  /// Whether the stream is one of those that it lends.
+  bool has(const StreamIdentity& stream);
+
   /// A request that is alone gets the default stream itself. The borrower waits for its work before the
   /// loan ends.
   class Loan {
@@ -37,6 +40,7 @@ class StreamPool {
   std::mutex mutex_;
   int loans_ = 0;
   std::vector<Stream> idle_;
+  std::vector<StreamIdentity> made_;
 };
 
 }  // namespace ingot::gpu

@@ -7,10 +7,13 @@
 namespace ingot::hip {
 namespace {
 
+/// Each update of an instance's kernel takes new memory for the arguments, which goes only with the instance.
+constexpr int updates_per_instance = 1024;
+
 /// HIP does not promise that a queued launch survives a change to its graph, so each change waits for them.
 class GraphRecording final : public gpu::Recording {
  public:
-  explicit GraphRecording(HipDriver& driver) : driver_(driver), launched_(make_event(event_without_timing)) {
+  explicit GraphRecording(HipDriver& driver) : driver_(driver), launched_(driver.create_event()) {
     check(api_.hipGraphCreate(&graph_, 0), "creating a graph");
   }
   GraphRecording(const GraphRecording&) = delete;
@@ -18,7 +21,7 @@ class GraphRecording final : public gpu::Recording {
 
   ~GraphRecording() override {
     const gpu::OnDevice scope(driver_);
-    handled(wait_for_launches());
+    if (queued_on_) driver_.drain();
     if (executable_ != nullptr) handled(api_.hipGraphExecDestroy(executable_));
     handled(api_.hipGraphDestroy(graph_));
   }
@@ -45,32 +48,40 @@ class GraphRecording final : public gpu::Recording {
 
   void update(int node, const gpu::KernelStart& kernel) override {
     const gpu::OnDevice scope(driver_);
-    check(wait_for_launches(), "work on the GPU");
+    wait_for_launches();
     void* parameter = nullptr;
     const KernelNode start = describe_start(kernel, parameter);
-    check(api_.hipGraphExecKernelNodeSetParams(executable_, nodes_[node], &start),
-          "updating a graph's kernel");
+    // The graph is kept in step, for the next instance.
+    check(api_.hipGraphKernelNodeSetParams(nodes_[node], &start), "updating a graph's kernel");
+    if (++updates_ % updates_per_instance != 0) {
+      return check(api_.hipGraphExecKernelNodeSetParams(executable_, nodes_[node], &start),
+                   "updating a graph's kernel");
+    }
+    check(api_.hipGraphExecDestroy(std::exchange(executable_, nullptr)), "destroying a graph's instance");
+    finish();
   }
 
   void launch(Stream stream) override {
     const gpu::OnDevice scope(driver_);
-    if (queued_on_ != stream) check(wait_for_launches(), "work on the GPU");
+    const gpu::StreamIdentity identity = driver_.identify(stream);
+    if (queued_on_ != identity) wait_for_launches();
     check(api_.hipGraphLaunch(executable_, as_hip(stream)), "launching a graph");
-    check(api_.hipEventRecord(launched_.get(), as_hip(stream)), "recording an event");
-    queued_on_ = stream;
+    queued_on_ = identity;
+    launched_->record(stream);
   }
 
  private:
-  Status wait_for_launches() {
-    return std::exchange(queued_on_, std::nullopt) ? api_.hipEventSynchronize(launched_.get())
-                                                   : Status::success;
+  void wait_for_launches() {
+    if (queued_on_) launched_->wait();
+    queued_on_.reset();
   }
 
   const Api& api_ = api();
   HipDriver& driver_;
-  Event launched_;
+  std::unique_ptr<gpu::Event> launched_;
   /// The stream of the launches that may not have finished.
-  std::optional<Stream> queued_on_;
+  std::optional<gpu::StreamIdentity> queued_on_;
+  std::int64_t updates_ = 0;
   ihipGraph* graph_ = nullptr;
   hipGraphExec* executable_ = nullptr;
   std::vector<hipGraphNode*> nodes_;

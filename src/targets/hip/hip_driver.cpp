@@ -1,5 +1,7 @@
 #include "targets/hip/hip_driver.h"
 
+#include <atomic>
+
 #include "base/check.h"
 
 namespace ingot::hip {
@@ -30,13 +32,86 @@ class HipFunction final : public gpu::Function {
   std::string code_;
 };
 
-}  // namespace
+/// While it lives, a capture elsewhere in the process neither forbids this thread's allocations and waits nor
+/// is spoiled by them.
+class BesideCapture {
+ public:
+  BesideCapture() { handled(api().hipThreadExchangeStreamCaptureMode(&other_)); }
+  BesideCapture(const BesideCapture&) = delete;
+  BesideCapture& operator=(const BesideCapture&) = delete;
+  ~BesideCapture() { handled(api().hipThreadExchangeStreamCaptureMode(&other_)); }
 
-Event make_event(unsigned flags) {
-  ihipEvent_t* event = nullptr;
-  check(api().hipEventCreateWithFlags(&event, flags), "creating an event");
-  return {event, api().hipEventDestroy};
+ private:
+  CaptureMode other_ = CaptureMode::relaxed;
+};
+
+class HipEvent final : public gpu::Event {
+ public:
+  HipEvent(HipDriver& driver, unsigned flags) : driver_(driver) {
+    const gpu::OnDevice scope(driver_);
+    check(api().hipEventCreateWithFlags(&handle, flags), "creating an event");
+  }
+  HipEvent(const HipEvent&) = delete;
+  HipEvent& operator=(const HipEvent&) = delete;
+  ~HipEvent() override { handled(api().hipEventDestroy(handle)); }
+
+  void record(Stream stream) override {
+    const gpu::OnDevice scope(driver_);
+    check(api().hipEventRecord(handle, as_hip(stream)), "recording an event");
+  }
+
+  bool is_passed() override {
+    const gpu::OnDevice scope(driver_);
+    const BesideCapture relaxed;
+    const Status status = handled(api().hipEventQuery(handle));
+    if (status != Status::not_ready) check(status, "work on the GPU");
+    return status == Status::success;
+  }
+
+  void wait() override {
+    const gpu::OnDevice scope(driver_);
+    const BesideCapture relaxed;
+    check(api().hipEventSynchronize(handle), "work on the GPU");
+  }
+
+  void precede(Stream stream) override {
+    const gpu::OnDevice scope(driver_);
+    check(api().hipStreamWaitEvent(as_hip(stream), handle, 0), "ordering two streams");
+  }
+
+  ihipEvent_t* handle = nullptr;
+
+ private:
+  HipDriver& driver_;
+};
+
+struct CaptureInfo {
+  CaptureStatus status = CaptureStatus::none;
+  unsigned long long number = 0;
+  ihipGraph* graph = nullptr;
+};
+
+CaptureInfo capture_of(Stream stream) {
+  CaptureInfo info;
+  check(api().hipStreamGetCaptureInfo_v2(as_hip(stream), &info.status, &info.number, &info.graph, nullptr,
+                                         nullptr),
+        "looking up a stream");
+  if (info.status == CaptureStatus::invalidated)
+    fail<DeviceError>("the stream is being captured, and an earlier error has spoiled that capture");
+  return info;
 }
+
+/// Odd, unlike any handle, and never another thread's.
+std::uint64_t number_of_thread() {
+  static std::atomic<std::uint64_t> threads = 0;
+  thread_local const std::uint64_t number = 2 * ++threads + 1;
+  return number;
+}
+
+/// The first release that documents that a graph's instances keep its user objects alive.
+constexpr int first_version_to_capture = 603;
+
+}  // namespace
 
 KernelNode describe_start(const gpu::KernelStart& kernel, void*& parameter) {
   // The chip counts a grid in threads, with 32 bits.
@@ -64,10 +139,14 @@ Memory memory_at(const void* address, int ordinal) {
   return Memory::device;
 }
 
-HipDriver::HipDriver(int ordinal, MatrixInstructions instructions) : api_(api()), ordinal_(ordinal) {
+int count_devices() {
   int count = 0;
-  check(api_.hipGetDeviceCount(&count), "counting the GPUs");
-  if (ordinal < 0 || ordinal >= count)
+  check(api().hipGetDeviceCount(&count), "counting the GPUs");
+  return count;
+}
+
+HipDriver::HipDriver(int ordinal, MatrixInstructions instructions) : api_(api()), ordinal_(ordinal) {
+  if (const int count = count_devices(); ordinal < 0 || ordinal >= count)
     fail<DeviceError>("there is no GPU number {}: the machine has {}", ordinal, count);
   DeviceProperties properties = {};
   check(api_.hipGetDevicePropertiesR0600(&properties, ordinal), "reading the GPU's properties");
@@ -111,6 +190,7 @@ void HipDriver::leave() noexcept {
 
 void* HipDriver::allocate(std::int64_t bytes, Memory memory) {
   const gpu::OnDevice scope(*this);
+  const BesideCapture relaxed;
   void* data = nullptr;
   const Status status = memory == Memory::device
                             ? api_.hipMalloc(&data, bytes)
@@ -124,6 +204,11 @@ void HipDriver::release(void* data, Memory memory) noexcept {
   const gpu::OnDevice scope(*this);
   drain();
   handled(memory == Memory::device ? api_.hipFree(data) : api_.hipHostFree(data));
+}
+
+bool HipDriver::is_pinned(const void* address) {
+  const gpu::OnDevice scope(*this);
+  return memory_at(address, ordinal_) != Memory::host;
 }
 
 void HipDriver::copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
@@ -154,24 +239,67 @@ void HipDriver::destroy_stream(Stream stream) noexcept {
 
 void HipDriver::synchronize(Stream stream) {
   const gpu::OnDevice scope(*this);
+  const BesideCapture relaxed;
   check(api_.hipStreamSynchronize(as_hip(stream)), "work on the GPU");
 }
 
-void HipDriver::drain() noexcept {
+bool HipDriver::drain() noexcept {
   const gpu::OnDevice scope(*this);
-  handled(api_.hipDeviceSynchronize());
+  return handled(api_.hipDeviceSynchronize()) == Status::success;
+}
+
+gpu::StreamIdentity HipDriver::identify(Stream stream) {
+  if (as_hip(stream) == nullptr) return {};
+  const gpu::OnDevice scope(*this);
+  // Destroying a stream waits for its work, so a new one with the same handle can pass for it.
+  const std::uint64_t number = stream == stream_per_thread ? number_of_thread() : stream;
+  const CaptureInfo capture = capture_of(stream);
+  if (capture.status == CaptureStatus::none) return {number};
+  if (api_.version < first_version_to_capture) {
+    fail<DeviceError>("capturing a request needs ROCm {} or later, but ROCm {} is in use",
+                      version_text(first_version_to_capture), version_text(api_.version));
+  }
+  return {number, capture.number + 1};
+}
+
+std::unique_ptr<gpu::Event> HipDriver::create_event() {
+  return std::make_unique<HipEvent>(*this, event_without_timing);
+}
+
+void HipDriver::call_on_host(Stream stream, void (*function)(void*), void* argument) {
+  const gpu::OnDevice scope(*this);
+  check(api_.hipLaunchHostFunc(as_hip(stream), function, argument), "queueing a call on the host");
+}
+
+void HipDriver::give_to_graph(Stream stream, std::shared_ptr<void> token) {
+  const gpu::OnDevice scope(*this);
+  ihipGraph* graph = capture_of(stream).graph;
+  auto held = std::make_unique<std::shared_ptr<void>>(std::move(token));
+  const auto drop = [](void* its) { delete static_cast<std::shared_ptr<void>*>(its); };
+  hipUserObject* object = nullptr;
+  check(api_.hipUserObjectCreate(&object, held.get(), drop, 1, user_object_no_destructor_sync),
+        "giving memory to a captured graph");
+  static_cast<void>(held.release());
+  const Status status = api_.hipGraphRetainUserObject(graph, object, 1, 0);
+  handled(api_.hipUserObjectRelease(object, 1));
+  check(status, "giving memory to a captured graph");
+}
+
+void HipDriver::beside_capture(const std::function<void()>& work) {
+  const BesideCapture relaxed;
+  work();
 }
 
 double HipDriver::time(Stream stream, const std::function<void()>& queue) {
   const gpu::OnDevice scope(*this);
-  const Event start = make_event(event_default);
-  const Event end = make_event(event_default);
-  check(api_.hipEventRecord(start.get(), as_hip(stream)), "recording an event");
+  HipEvent start(*this, event_default);
+  HipEvent end(*this, event_default);
+  start.record(stream);
   queue();
-  check(api_.hipEventRecord(end.get(), as_hip(stream)), "recording an event");
-  check(api_.hipEventSynchronize(end.get()), "work on the GPU");
+  end.record(stream);
+  end.wait();
   float milliseconds = 0;
-  check(api_.hipEventElapsedTime(&milliseconds, start.get(), end.get()), "reading an event");
+  check(api_.hipEventElapsedTime(&milliseconds, start.handle, end.handle), "reading an event");
   return milliseconds * 1e3;
 }
 

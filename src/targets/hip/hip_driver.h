@@ -6,9 +6,14 @@
 
 namespace ingot::hip {
 
-inline ihipStream_t* as_hip(Stream stream) { return reinterpret_cast<ihipStream_t*>(stream); }
+/// Early releases of ROCm 6 know the default stream only as null.
+inline ihipStream_t* as_hip(Stream stream) {
+  return stream == stream_legacy ? nullptr : reinterpret_cast<ihipStream_t*>(stream);
+}
 
 enum class MatrixInstructions : std::uint8_t { used, avoided };
+
+int count_devices();
 
 /// One AMD GPU.
 class HipDriver final : public gpu::Driver {
@@ -28,6 +33,7 @@ class HipDriver final : public gpu::Driver {
 
   void* allocate(std::int64_t bytes, Memory memory) override;
   void release(void* data, Memory memory) noexcept override;
+  bool is_pinned(const void* address) override;
   void copy(const void* from, void* to, std::int64_t bytes, gpu::CopyDirection direction,
             Stream stream) override;
   void fill(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) override;
@@ -36,7 +42,12 @@ class HipDriver final : public gpu::Driver {
   Stream create_ordered_stream() override { return create_stream_with(stream_default); }
   void destroy_stream(Stream stream) noexcept override;
   void synchronize(Stream stream) override;
-  void drain() noexcept override;
+  bool drain() noexcept override;
+  gpu::StreamIdentity identify(Stream stream) override;
+  std::unique_ptr<gpu::Event> create_event() override;
+  void call_on_host(Stream stream, void (*function)(void*), void* argument) override;
+  void give_to_graph(Stream stream, std::shared_ptr<void> token) override;
+  void beside_capture(const std::function<void()>& work) override;
   double time(Stream stream, const std::function<void()>& queue) override;
   bool times_by_replay() const override { return false; }
 
@@ -53,9 +64,6 @@ class HipDriver final : public gpu::Driver {
   std::int64_t cache_bytes_ = 0;
   std::shared_ptr<const HipToolchain> toolchain_;
 };
-
-using Event = std::unique_ptr<ihipEvent_t, decltype(Api::hipEventDestroy)>;
-Event make_event(unsigned flags);
 
 /// A kernel's start as HIP describes it. It points to `parameter`, which this sets. Throws an
 /// UnsupportedError for a grid that is too large.

@@ -84,6 +84,15 @@ class SimRecording final : public gpu::Recording {
   std::uint64_t random_ = 0;
 };
 
+/// Work is done as soon as it is queued.
+class SimEvent final : public gpu::Event {
+ public:
+  void record(Stream /*stream*/) override {}
+  bool is_passed() override { return true; }
+  void wait() override {}
+  void precede(Stream /*stream*/) override {}
+};
+
 class SimDriver final : public gpu::Driver {
  public:
   explicit SimDriver(const gpu::Chip& chip) : toolchain_(make_host_toolchain(chip)) {}
@@ -124,7 +133,11 @@ class SimDriver final : public gpu::Driver {
   Stream create_ordered_stream() override { return ++streams_; }
   void destroy_stream(Stream /*stream*/) noexcept override {}
   void synchronize(Stream /*stream*/) override {}
-  void drain() noexcept override {}
+  bool drain() noexcept override { return true; }
+  std::unique_ptr<gpu::Event> create_event() override { return std::make_unique<SimEvent>(); }
+  void call_on_host(Stream stream, void (*function)(void*), void* argument) override {
+    queue_on(stream, [=] { function(argument); });
+  }
 
   double time(Stream /*stream*/, const std::function<void()>& queue) override {
     const auto start = std::chrono::steady_clock::now();
