@@ -1,6 +1,10 @@
 #include "api/targets.h"
 
+#include <map>
+#include <mutex>
+
 #include "base/check.h"
+#include "base/log.h"
 #include "runtime/ref_target.h"
 #include "targets/cpu/cpu_target.h"
 #include "targets/cuda/cuda_target.h"
@@ -9,13 +13,74 @@
 #include "targets/sim/sim_target.h"
 
 namespace ingot {
+namespace {
+
+struct Place {
+  std::string target;
+  int device = 0;
+};
+
+struct GpuPlatform {
+  const char* name;
+  int (*count_devices)();
+  void (*require_device)(int ordinal);
+};
+
+constexpr GpuPlatform gpu_platforms[] = {{"cuda", count_cuda_devices, require_cuda_device},
+                                         {"hip", count_hip_devices, require_hip_device}};
+
+/// GPU number `device` of the first platform that can use it. For 0, which is also what names none, any GPU
+/// will do, and so will the CPU. Another number that fits none of the machine's GPUs is a DeviceError.
+Place search_for_place(int device) {
+  std::vector<std::string> refusals;
+  for (const GpuPlatform& platform : gpu_platforms) {
+    int end = 0;
+    try {
+      end = platform.count_devices();
+    } catch (const DeviceError& error) {
+      log_at(LogLevel::debug, "no GPU of '{}' is used: {}", platform.name, error.what());
+    }
+    if (device != 0 && end > 0) end = device + 1;
+    for (int ordinal = device; ordinal < end; ++ordinal) {
+      try {
+        platform.require_device(ordinal);
+        if (!refusals.empty()) log_at(LogLevel::info, "other GPUs are passed over: {}", join(refusals, "; "));
+        return {platform.name, ordinal};
+      } catch (const DeviceError& error) {
+        refusals.push_back(text("{}:{}: {}", platform.name, ordinal, error.what()));
+      }
+    }
+  }
+  if (refusals.empty()) return {"cpu"};
+  if (device != 0) fail<DeviceError>("device {} cannot be used: {}", device, join(refusals, "; "));
+  log_at(LogLevel::warning, "no GPU is used: {}", join(refusals, "; "));
+  return {"cpu"};
+}
+
+Place automatic_place(int device) {
+  static std::mutex mutex;
+  static std::map<int, Place> found;
+  const std::lock_guard lock(mutex);
+  if (!found.contains(device)) found.emplace(device, search_for_place(device));
+  return found.at(device);
+}
+
+}  // namespace
 
 std::string resolved_target(const std::string& name) {
-  return name != "auto" ? name : has_cuda_device() ? "cuda" : has_hip_device() ? "hip" : "cpu";
+  return name != "auto" ? name : automatic_place(0).target;
 }
 
 std::unique_ptr<Target> open_target(const Options& options, Counters& counters) {
-  const std::string name = resolved_target(options.target);
+  if (options.target == "auto") {
+    const Place place = automatic_place(options.device);
+    if (place.target == "cpu") return make_cpu_target(options, counters);
+    Options placed = options;  // A GPU's target keeps a copy.
+    placed.target = place.target;
+    placed.device = place.device;
+    return open_target(placed, counters);
+  }
+  const std::string& name = options.target;
   if (name == "ref") return make_ref_target(counters);
   if (name == "cuda" || name.starts_with("cuda:")) return make_cuda_target(options, counters);
   if (name == "hip" || name.starts_with("hip:")) return make_hip_target(options, counters);

@@ -4,7 +4,7 @@
 
 namespace ingot {
 
-/// The name itself, or for "auto" that of the best target with a device.
+/// The name itself, or for "auto" that of the best target with a device. It starts nothing on a GPU.
 std::string resolved_target(const std::string& name);
 
 /// The target that `options.target` names. The options and the counters must outlive it. Throws an

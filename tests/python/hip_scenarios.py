@@ -97,6 +97,27 @@ def replays_on_moving_buffers():
     assert program.stats()["replays"] == 3
 
 
+def instantiates_afresh_before_updates_pile_up():
+    program = ingot.compile(
+        parse_model("g (float[4] x) => (float[4] y) { y = Neg (x) }"), target="hip", replay="all", tune="none"
+    )
+    inputs = [ingot.to_device(np.full(4, value, "float32"), "hip") for value in range(3)]
+    for turn in range(1100):
+        np.testing.assert_array_equal(program.run({"x": inputs[turn % 3]})["y"].to_host(), [-(turn % 3)] * 4)
+    assert program.stats()["replays"] == 1100
+    assert 0 < runtime().fake_hip_most_updates() <= 1024
+
+
+def auto_finds_a_gpu_that_it_can_use():
+    """GPUs 0 and 2 are not such."""
+    x = layer_input()
+    assert [ingot.to_device(x, device=number).device for number in (0, 1, 3)] == ["hip:1", "hip:1", "hip:3"]
+    run_layer(compile_layer(target="auto"))
+    for number, cause in ((2, "GPU 2 is a gfx1036"), (4, "no GPU number 4")):
+        with pytest.raises(ingot.DeviceError, match=cause):
+            compile_layer(target="auto", device=number)
+
+
 def reports_each_error_and_recovers():
     def use():
         program = compile_layer(replay="all")

@@ -1,6 +1,7 @@
 """The HIP driver, over the library of tests/hip. A process keeps its runtime, so each test starts one."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,10 @@ pytestmark = pytest.mark.skipif(not RUNTIME.exists(), reason="only a test build 
 def start(*words, **environment):
     """The exit status, and all that the program printed. NVIDIA's GPUs are hidden from it."""
     usual = {"ROCM_PATH": str(FAKE_ROCM), "CUDA_VISIBLE_DEVICES": "", "INGOT_LOG": "warning"}
-    done = subprocess.run(words, env=os.environ | usual | environment, capture_output=True, text=True)
+    variables = {
+        name: value for name, value in (os.environ | usual | environment).items() if value is not None
+    }
+    done = subprocess.run(words, env=variables, capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
 
 
@@ -44,11 +48,38 @@ def test_the_driver():
         "takes_tensors_of_another_device_by_dlpack",
         "tells_raw_addresses_apart",
         "replays_on_moving_buffers",
+        "instantiates_afresh_before_updates_pile_up",
         "reports_each_error_and_recovers",
     ):
         assert scenario(name) == ""
     assert scenario("launches_singly_if_a_graph_is_refused").count("hipError801") == 4
     assert scenario("uses_a_loaded_runtime", RUNTIME, ROCM_PATH="/nowhere") == ""
+    assert scenario("auto_finds_a_gpu_that_it_can_use", FAKE_HIP_CHIPS="gfx1036,gfx942,gfx1036,gfx942") == ""
+
+
+def test_stalled_streams_and_captures():
+    scenarios = Path(__file__).with_name("hip_stream_scenarios.py")
+    status, printed = start(sys.executable, "-m", "pytest", "-q", "--noconftest", scenarios)
+    assert status == 0, printed
+
+
+@pytest.mark.skipif(not shutil.which("clang-22"), reason="LLVM 22 is not installed")
+def test_pips_rocm_and_its_clang_are_found(tmp_path):
+    folder = tmp_path / "_rocm_sdk_core" / "lib"
+    (folder / "llvm" / "bin").mkdir(parents=True)
+    (folder / "libamdhip64.so.7").symlink_to(RUNTIME)
+    clang = folder / "llvm" / "bin" / "clang"
+    clang.write_text(f'#!/bin/sh\nexec {shutil.which("clang-22")} "$@"\n')
+    clang.chmod(0o755)
+    (tmp_path / "layer.onnx").write_bytes(layer().SerializeToString())
+    script = (
+        "import sys; sys.path.append(sys.argv[1]); import ingot; ingot.compile(sys.argv[2], 'hip:gfx942')"
+    )
+    status, printed = start(
+        sys.executable, "-c", script, tmp_path, tmp_path / "layer.onnx", ROCM_PATH=None, INGOT_LOG="info"
+    )
+    assert status == 0, printed
+    assert re.search(f"{re.escape(str(clang))} with .* compiles for gfx942", printed)
 
 
 def test_a_program_saved_without_a_device_runs_without_a_compiler(tmp_path):

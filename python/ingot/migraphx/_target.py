@@ -18,7 +18,8 @@ def set_gpu_target(name: str | None) -> None:
 
 @functools.cache
 def _present_platform() -> str:
-    return ingot.to_device(b"\0", "auto").device.partition(":")[0]
+    platform, _, number = ingot.to_device(b"\0", "auto").device.partition(":")
+    return platform if number in ("", "0") else "auto"  # A platform's name alone means its first GPU.
 
 
 def gpu_or_cpu() -> str:

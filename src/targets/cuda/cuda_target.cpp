@@ -4,7 +4,6 @@
 #include <mutex>
 
 #include "base/check.h"
-#include "base/log.h"
 #include "targets/cuda/chips.h"
 #include "targets/cuda/cuda_driver.h"
 #include "targets/cuda/nvrtc_toolchain.h"
@@ -26,21 +25,9 @@ std::shared_ptr<gpu::GpuDevice> open_gpu(int ordinal) {
 
 }  // namespace
 
-bool has_cuda_device() {
-  static const bool found = [] {
-    bool has_gpu = false;
-    try {
-      cuda::api();
-      has_gpu = true;
-      open_gpu(0)->driver().toolchain();
-      return true;
-    } catch (const DeviceError& error) {
-      log_at(has_gpu ? LogLevel::warning : LogLevel::debug, "no GPU is used: {}", error.what());
-      return false;
-    }
-  }();
-  return found;
-}
+int count_cuda_devices() { return cuda::count_devices(); }
+
+void require_cuda_device(int ordinal) { cuda::make_nvrtc_toolchain(cuda::chip_of_device(ordinal)); }
 
 std::unique_ptr<Target> make_cuda_target(const Options& options, Counters& counters) {
   const std::size_t colon = options.target.find(':');

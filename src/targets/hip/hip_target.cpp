@@ -72,21 +72,9 @@ std::shared_ptr<gpu::GpuDevice> open_gpu(int ordinal) {
 
 }  // namespace
 
-bool has_hip_device() {
-  static const bool found = [] {
-    LogLevel level = LogLevel::debug;
-    try {
-      hip::api();
-      level = LogLevel::warning;
-      hip::HipDriver(0, MatrixInstructions::used).compiler_name();
-      return true;
-    } catch (const DeviceError& error) {
-      log_at(level, "no AMD GPU is used: {}", error.what());
-      return false;
-    }
-  }();
-  return found;
-}
+int count_hip_devices() { return hip::count_devices(); }
+
+void require_hip_device(int ordinal) { hip::HipDriver(ordinal, MatrixInstructions::used).compiler_name(); }
 
 std::unique_ptr<Target> make_hip_target(const Options& options, Counters& counters) {
   const std::size_t colon = options.target.find(':');

@@ -4,8 +4,10 @@
 
 namespace ingot {
 
-/// Whether the machine has an AMD GPU that Ingot can use, with ROCm and a compiler.
-bool has_hip_device();
+/// Throws a DeviceError if there is no ROCm, or no GPU.
+int count_hip_devices();
+/// Throws a DeviceError unless Ingot can compile for this GPU. It starts nothing there.
+void require_hip_device(int ordinal);
 
 /// `options.target` names a chip, as "hip:gfx942" does, to compile without a device. Otherwise this opens GPU
 /// number `options.device`, or throws a DeviceError that says what is missing. The first use of a chip, a

@@ -1,3 +1,4 @@
+#include "api/targets.h"
 #include "fixtures.h"
 #include "targets/cuda/cuda_target.h"
 #include "targets/gpu/kernel_cache.h"
@@ -52,7 +53,8 @@ TEST(KernelCache, OnlyIncludedHeadersBelongToAKernel) {
 
 TEST(Cuda, CompilesForEachChipWithoutADevice) {
   const EmptyCache cache;
-  for (const std::string chip : {"sm_80", "sm_89", "sm_90", "sm_120"}) {
+  for (const std::string chip :
+       {"sm_80", "sm_87", "sm_89", "sm_90", "sm_103", "sm_110", "sm_120", "sm_121"}) {
     Options options = options_for("cuda:" + chip);
     options.dump = cache.folder / chip;
     const Compiled compiled(negation(), options);
@@ -76,7 +78,7 @@ TEST(Cuda, SaysWhatIsMissing) {
   options = options_for("cuda");
   options.device = 99;
   EXPECT_CONTAINS(message_of<DeviceError>([&] { make_cuda_target(options, counters); }),
-                  has_cuda_device() ? "no GPU number 99" : "needs an NVIDIA GPU");
+                  resolved_target("auto") == "cuda" ? "no GPU number 99" : "needs an NVIDIA GPU");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "api/targets.h"
 #include "base/check.h"
 #include "ref/evaluate.h"
 #include "support/tensors.h"
@@ -86,8 +87,7 @@ std::vector<std::string> available_gpu_targets() {
     for (std::string name; std::getline(stream, name, ',');) names.push_back(name);
     return names;
   }
-  if (has_cuda_device()) return {"cuda"};
-  if (has_hip_device()) return {"hip"};
+  if (const std::string best = resolved_target("auto"); best != "cpu") return {best};
   return {"sim", "sim:64"};
 }
 
