@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import ingot
@@ -28,7 +29,8 @@ def _absorb(digest: Any, graph: Graph) -> None:
             )
     for name, tensor in graph.initializers.items():
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        # `numpy()` would leave the weight looking as if NumPy could write to it.
+        digest.update(np.from_dlpack(tensor.cpu().contiguous().view(-1).view(torch.uint8)))
 
 
 def _entry_name(graph: Graph) -> str:

@@ -10,14 +10,15 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch.autograd import forward_ad
 
 import ingot
 from ingot.torch import _samples
 from ingot.torch._gradients import Differentiable, requires_grad
 from ingot.torch._importer import example_of, has_fixed_shape, results_of
 from ingot.torch._options import Settings, logger, read_options
-from ingot.torch._part import Part, mark_changed
-from ingot.torch._partition import find_lacking, partition
+from ingot.torch._part import Part
+from ingot.torch._partition import find_lacking, is_random, partition
 from ingot.torch._tracing import decompositions, while_tracing
 
 _reported: set[str] = set()
@@ -66,9 +67,7 @@ class _Forward:
         self.facts = torch._guards.TracingContext.get().fw_metadata
         self.mutated = [i for i, info in enumerate(self.facts.input_info) if info.mutates_data]
         lacking = find_lacking(module)
-        self.is_random = any(
-            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in lacking
-        )
+        self.is_random = any(map(is_random, lacking))
         _report(lacking.values(), self._settings)
         self.is_whole = not lacking
         placeholders = module.graph.find_nodes(op="placeholder")[len(self.facts.tokens) :]
@@ -97,13 +96,16 @@ class _Forward:
         )
 
 
-def _announcing(function: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
-    """For a function that writes to arguments that have no version, and may be another graph's weights."""
+def _carrying_tangents(module: fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves a call with a forward-mode tangent to PyTorch. Dynamo does not trace again for one."""
+
+    def has_tangent(x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
     def call(*arguments: Any) -> Any:
-        results = function(*arguments)
-        mark_changed(arguments[number] for number in written)
-        return results
+        if forward_ad._current_level >= 0 and any(map(has_tangent, (*arguments, *module.parameters()))):
+            return module.forward(*arguments)
+        return compiled(*arguments)
 
     return call
 
@@ -113,8 +115,9 @@ def backend(
     example_inputs: list[Any],
     options: dict[str, Any] | None = None,
     mode: str | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(model, backend="ingot")` calls for each graph."""
+    """What `torch.compile(model, backend="ingot")` calls for each graph. `name` is for PyTorch's logs."""
     if options and "calibration" in options:
         options["calibration"] = _samples.drained(options["calibration"])
     settings = read_options(options or {}, mode)
@@ -127,8 +130,6 @@ def backend(
     if not (owns_tensors or has_subclasses or forward.needs_wrapper(len(example_inputs))):
         compiled = forward.function
     is_aligned = not owns_tensors and len(forward.facts.input_info) == len(example_inputs)
-    if is_aligned and (uncounted := [i for i in forward.mutated if example_inputs[i].is_inference()]):
-        compiled = _announcing(compiled, uncounted)
     if not isinstance(settings.calibration, int | None):
         compiled = _samples.calibrating(module, compiled, forward.parts, settings.calibration)
 
@@ -136,7 +137,7 @@ def backend(
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     written = inputs if forward.mutated and not is_aligned else [inputs[i] for i in forward.mutated]
     if not any(map(requires_grad, (*outputs, *written))):
-        return compiled
+        return _carrying_tangents(module, compiled)
     changes_mode = forward.facts.grad_enabled_mutation is not None or not torch.is_grad_enabled()
     # A write that has a gradient is made to a copy, so a view of it would miss the argument.
     bases = {id(x if x._base is None else x._base) for x in written if requires_grad(x)}
@@ -146,4 +147,4 @@ def backend(
         _report(["a graph with gradients that cannot be recomputed, such as one with dropout,"], settings)
         eager: Callable[..., Any] = module.forward
         return eager
-    return Differentiable(module, compiled, forward.mutated, outputs)
+    return _carrying_tangents(module, Differentiable(module, compiled, forward.mutated, outputs))

@@ -7,25 +7,22 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 import ingot
 from ingot.torch._graph import SYMBOLIC, Graph, dtype_of
+from ingot.torch._guards import add_guards
 from ingot.torch._importer import declare, example_of, inline, results_of
-from ingot.torch._partition import ASSERTIONS, find_lacking
-from ingot.torch._table import name_of
-from ingot.torch._tracing import export_decompositions
+from ingot.torch._partition import find_lacking
+from ingot.torch._tracing import export_decompositions, keeping_checks
 
 
 def to_model(exported: torch.export.ExportedProgram) -> ingot.Model:
     """The inputs keep their names, and the outputs are flattened to "output_0", "output_1" and so on."""
-    program = exported.run_decompositions(export_decompositions())
+    with keeping_checks():
+        program = exported.run_decompositions(export_decompositions())
     module, signature = program.graph_module, program.graph_signature
-    for node in list(module.graph.nodes):
-        if name_of(node.target) in ASSERTIONS:
-            module.graph.erase_node(node)
-    module.graph.eliminate_dead_code()
     lacking = set(find_lacking(module).values())
     lacking |= {
         f"the write to '{spec.target}'" if spec.target else "a side effect"
         for spec in signature.output_specs
-        if spec.kind != OutputKind.USER_OUTPUT
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN)
     }
     if lacking:
         listed = "".join(f"\n  {name}" for name in sorted(lacking))
@@ -35,13 +32,19 @@ def to_model(exported: torch.export.ExportedProgram) -> ingot.Model:
     arguments: list[Any] = []
     for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         example = example_of(node)
-        if spec.kind != InputKind.USER_INPUT:
+        if spec.kind == InputKind.TOKEN:
+            arguments.append(None)
+        elif spec.kind != InputKind.USER_INPUT:
             arguments.append(graph.weight(stored[spec.target].detach()))
         elif isinstance(example, (torch.Tensor, *SYMBOLIC)):
             arguments.append(declare(graph, node.name, example, range(len(getattr(example, "shape", ())))))
         else:
             arguments.append(example)
-    pairs = zip(inline(graph, module, arguments), results_of(module), strict=True)
-    for number, (result, node) in enumerate(pair for pair in pairs if isinstance(pair[1], torch.fx.Node)):
-        graph.output(f"output_{number}", graph.tensor(result, dtype_of(example_of(node))))
+    specs = zip(arguments, signature.input_specs, strict=True)
+    # Decomposing adds guards on strides to `program`, which would refuse sizes that `exported` takes.
+    add_guards(graph, exported, [value for value, spec in specs if spec.kind == InputKind.USER_INPUT])
+    results = zip(inline(graph, module, arguments), results_of(module), signature.output_specs, strict=True)
+    for result, node, spec in results:
+        if isinstance(node, torch.fx.Node) and spec.kind == OutputKind.USER_OUTPUT:
+            graph.output(f"output_{len(graph.outputs)}", graph.tensor(result, dtype_of(example_of(node))))
     return graph.build()

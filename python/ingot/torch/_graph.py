@@ -108,7 +108,7 @@ class Value:
         return self.op("Mod", other)
 
     def __floordiv__(self, other: "Operand") -> "Value":
-        """For integers."""
+        """For sizes, which stay symbolic. The difference would overflow near the least integer."""
         return (self - self % other) / other
 
     def __rsub__(self, other: float) -> "Value":
@@ -137,6 +137,9 @@ class Graph:
         self._open: list[Graph] = [self]
         # The name of the nodes that are added next.
         self.label = ""
+        # True, once this graph's checks so far have passed. Its outputs depend on it, so none is dead code.
+        self._passed: Value | None = None
+        self.has_checks = False
 
     def _fresh(self, dtype: torch.dtype) -> Value:
         return Value(self._root, f"%{next(self._numbers)}", dtype)
@@ -147,7 +150,7 @@ class Graph:
         return self._open[-1]
 
     def close(self, results: Sequence[Value]) -> "Graph":
-        self._open[-1].outputs = [result.op("Identity").name for result in results]
+        self._open[-1].outputs = [self._after_checks(result).op("Identity").name for result in results]
         return self._open.pop()
 
     def nested_input(self, dtype: torch.dtype) -> Value:
@@ -156,8 +159,18 @@ class Graph:
         return value
 
     def output(self, name: str, value: Value) -> None:
-        self.nodes.append((name, "", "Identity", [self._read(value)], [name], {}))
+        self.nodes.append((name, "", "Identity", [self._read(self._after_checks(value))], [name], {}))
         self.outputs.append(name)
+
+    def check(self, condition: Value, message: str) -> None:
+        """Makes a request raise an InputError unless the one boolean is true."""
+        graph, self.has_checks = self._open[-1], True
+        earlier = graph._passed or self.constant(True, torch.bool)
+        graph._passed = earlier.op("ingot.Check", condition, message=message)
+
+    def _after_checks(self, value: Value) -> Value:
+        passed = self._open[-1]._passed
+        return value.op("ingot.Check", passed) if passed else value
 
     def ops(
         self, op_type: str, inputs: Sequence[Value | None], dtypes: Sequence[torch.dtype], **attributes: Any

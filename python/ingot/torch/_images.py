@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ingot.torch._graph import Size, Value, static
 from ingot.torch._layers import for_each_axis
@@ -88,9 +89,18 @@ def _resize(x: Value, sizes: list[Size] | None, scales: list[float] | None, **at
 def _require_no_shortcut(c: Call, x: Value, scales: list[float] | None, *factors: int) -> None:
     """Some of PyTorch's kernels ignore a scale if a size grows by exactly one of these factors."""
     require_static(scales)
-    for size, wanted, scale in zip(x.shape[2:], c.result.shape[2:], scales or (), strict=False):
-        is_rounded = size and any(static(wanted) == size * factor and scale != factor for factor in factors)
-        require(not is_rounded, "with a scale_factor that its size rounds to a whole one")
+    for axis, scale in enumerate(scales or (), 2):
+        size, wanted = x.example.shape[axis], c.result.shape[axis]
+        # A size of 1 has one source either way, and a larger one rounds so only if the scale is this close.
+        for factor in (factor for factor in factors if 0 < scale - factor < 0.5):
+            reason = "with a scale_factor that its size rounds to a whole one"
+            # torch.compile traces again for sizes that fail this guard, but an exported program cannot.
+            require(not guard_or_false(wanted == size * factor), reason)
+            if static(size) is None:
+                length = c.g.tensor(x.size(axis))
+                scaled = (length.to(torch.float64) * scale).to(torch.int64)
+                is_plain = scaled.compare("Greater", length * factor).op("Or", length.compare("Less", 2))
+                c.g.check(is_plain, f"PyTorch's kernels disagree on interpolation {reason}")
 
 
 def _nearest(exact: bool, c: Call, x: Value, sizes: list[Size] | None, scales: list[float] | None) -> Value:

@@ -20,6 +20,7 @@ from ingot.torch import (  # noqa: F401  Each fills the table.
     _reductions,
     _triangles,
 )
+from ingot.torch._assertions import is_assertion
 from ingot.torch._graph import SYMBOLIC, TYPE_CODES, Graph, Value, dtype_of, static
 from ingot.torch._movement import inverse, memory_order
 from ingot.torch._table import CONVERTERS, Call, Unsupported, name_of, require
@@ -79,6 +80,11 @@ def _convert(g: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     example, name = example_of(node), name_of(node.target)
     if node.target is operator.getitem:
         return args[0][args[1]] if args[1] < len(args[0]) else None
+    if name == "higher_order.with_effects" and is_assertion(node):
+        token, target, *operands = args
+        g.label = _label(node)
+        call = Call(g, None, (), lambda module, operands: inline(g, module, operands))
+        return [token, CONVERTERS[name_of(target)](call, *_in_schema_order(target, operands, kwargs))]
     if isinstance(example, int | float):
         return example
     if isinstance(example, torch.SymInt) and static(example) is not None:

@@ -22,6 +22,14 @@ def _embedding(c: Call, table: Value, indices: Value, *_: Any) -> Value:
     return table.op("Gather", _not_negative(indices, table.size(0)))
 
 
+@converts("one_hot")
+def _one_hot(c: Call, indices: Value, count: Size) -> Value:
+    require(count != -1, "without num_classes")
+    classes = c.g.positions(count)
+    checked = classes.op("Gather", _not_negative(indices, count))
+    return checked.unsqueeze(-1).compare("Equal", classes)
+
+
 @converts("index_select")
 def _index_select(c: Call, x: Value, axis: int, indices: Value) -> Value:
     require(x.rank, "of a scalar")
@@ -129,7 +137,10 @@ def _slice_scatter(
     if 0 in source.shape:
         return x
     if step == 1:
-        return c.g.concat([x.slice(axis, 0, start), source, x.slice(axis, end, END)], axis)
+        head = x.slice(axis, 0, start)
+        # `end` may lie before `start`.
+        rest = head.sizes().op("Gather", c.g.constant(axis)) + source.size(axis)
+        return c.g.concat([head, source, x.slice(axis, rest, END)], axis)
     axis %= x.rank
     order = [axis, *range(axis), *range(axis + 1, x.rank)]
     rows = c.g.positions(x.size(axis)).slice(0, start, end, step).unsqueeze(1)

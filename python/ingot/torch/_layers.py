@@ -7,6 +7,7 @@ import torch
 
 from ingot.torch._graph import Operand, Size, Value
 from ingot.torch._movement import all_sizes
+from ingot.torch._pointwise import scalar_type, scaled
 from ingot.torch._table import Call, converts, require, require_static
 
 
@@ -40,12 +41,15 @@ def _linear(c: Call, x: Value, weights: Value, bias: Value | None) -> Value:
 
 @converts("addmm", "baddbmm")
 def _add_product(c: Call, bias: Value, x: Value, y: Value, beta: Operand, alpha: Operand) -> Value:
-    result = x.op("MatMul", y)
-    if alpha != 1:
-        result = result * c.g.tensor(alpha, x.dtype)
+    """A term whose factor is zero is not computed, so its NaNs do not show."""
+    if alpha == 0:
+        product = c.g.full([*all_sizes(x)[:-1], y.size(-1)], 0, x.dtype)
+    else:
+        product = scaled(x.op("MatMul", y), alpha)
     if beta == 0:
-        return result
-    return result + (bias if beta == 1 else bias * c.g.tensor(beta, x.dtype))
+        return product
+    dtype = scalar_type(x.dtype, alpha, beta)
+    return product.to(dtype) + scaled(bias, beta).to(dtype)
 
 
 @converts("convolution")
@@ -118,7 +122,7 @@ def _attention(
     attributes: dict[str, Any] = {"is_causal": is_causal}
     # An attribute is fixed, and has only 32 bits.
     if isinstance(scale, Value) or (scale is not None and query.dtype == torch.float64):
-        operands[0], scale = operands[0] * c.g.tensor(scale, query.dtype), 1
+        operands[0], scale = scaled(operands[0], scale).to(query.dtype), 1
     if scale is not None:
         attributes["scale"] = float(scale)
     y = c.g.op("Attention", *operands, mask, **attributes)
@@ -131,12 +135,22 @@ def _affine(x: Value, parameter: Value | None, sizes: Sequence[Size], neutral: i
     return parameter.to(x.dtype) if parameter else x.graph.full(sizes, neutral, x.dtype)
 
 
+def _normalized(x: Value, axes: Sequence[int], epsilon: float, *, centers: bool = True) -> Value:
+    """For float64, whose epsilon would be rounded as an attribute."""
+    if centers:
+        x = x - x.op("ReduceMean", x.graph.sizes(axes))
+    return x / ((x * x).op("ReduceMean", x.graph.sizes(axes)) + epsilon).op("Sqrt")
+
+
 @converts("native_layer_norm")
 def _layer_norm(
     c: Call, x: Value, sizes: list[Size], scale: Value | None, shift: Value | None, epsilon: float
 ) -> list[Value]:
     require_static(epsilon)
     parameters = _affine(x, scale, sizes, 1), shift and shift.to(x.dtype)
+    if x.dtype == torch.float64:
+        y = _normalized(x, range(-len(sizes), 0), epsilon) * parameters[0]
+        return c.only_first(y + shift if shift else y)
     return c.only_first(x.op("LayerNormalization", *parameters, axis=-len(sizes), epsilon=float(epsilon)))
 
 
@@ -145,6 +159,8 @@ def _rms_norm(c: Call, x: Value, sizes: list[Size], scale: Value | None, epsilon
     require_static(epsilon)
     if epsilon is None:
         epsilon = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    if x.dtype == torch.float64:
+        return _normalized(x, range(-len(sizes), 0), epsilon, centers=False) * _affine(x, scale, sizes, 1)
     return x.op("RMSNormalization", _affine(x, scale, sizes, 1), axis=-len(sizes), epsilon=float(epsilon))
 
 
@@ -153,6 +169,10 @@ def _group_norm(c: Call, x: Value, scale: Value | None, shift: Value | None, *se
     _, channels, _, groups, epsilon = settings
     require_static(groups, epsilon)
     parameters = _affine(x, scale, [channels], 1), _affine(x, shift, [channels], 0)
+    if x.dtype == torch.float64 and 0 not in x.shape:
+        y = _normalized(x.reshape([x.size(0), groups, -1]), [2], epsilon).reshape(all_sizes(x))
+        factor, offset = (each.unsqueeze(*range(1, x.rank - 1)) for each in parameters)
+        return c.only_first(y * factor + offset)
     return c.only_first(x.op("GroupNormalization", *parameters, num_groups=groups, epsilon=float(epsilon)))
 
 
@@ -172,4 +192,6 @@ def _batch_norm(
     require(channels is not None or (scale and shift), "without weights, and with channels that vary")
     scale = scale or c.g.constant([1] * (channels or 0), mean.dtype)
     shift = shift or c.g.constant([0] * (channels or 0), mean.dtype)
+    if x.dtype == torch.float64:  # An attribute has only 32 bits.
+        variance, epsilon = variance + epsilon, 0
     return c.only_first(x.op("BatchNormalization", scale, shift, mean, variance, epsilon=float(epsilon)))

@@ -159,7 +159,7 @@ def _flat_diagonal(x: Value, offset: int, rows: int, columns: int) -> tuple[Valu
 
 
 @converts("diagonal")
-def _diagonal(c: Call, x: Value, *settings: int) -> Value:
+def diagonal(c: Call, x: Value, *settings: int) -> Value:
     flat, places, _ = _flat_diagonal(x, *settings)
     return flat.op("Gather", places, axis=-1)
 
@@ -207,8 +207,8 @@ converts(*(f"reflection_pad{rank}d" for rank in (1, 2, 3)))(partial(_pad, "refle
 converts(*(f"replication_pad{rank}d" for rank in (1, 2, 3)))(partial(_pad, "edge"))
 
 
-def _triangle(upper: bool, c: Call, x: Value, diagonal: Size) -> Value:
-    return x.op("Trilu", c.g.tensor(diagonal), upper=upper)
+def _triangle(upper: bool, c: Call, x: Value, offset: Size) -> Value:
+    return x.op("Trilu", c.g.tensor(offset), upper=upper)
 
 
 converts("triu")(partial(_triangle, True))

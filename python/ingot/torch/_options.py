@@ -13,8 +13,8 @@ from ingot._compile import Path
 
 logger = logging.getLogger("ingot")
 
-# PyTorch decides these.
-_NOT_TAKEN = {"model", "device", "io_types", "outputs", "shapes"}
+# PyTorch decides these. It draws the random numbers too.
+_NOT_TAKEN = {"model", "device", "io_types", "outputs", "shapes", "seed"}
 _COMPILE_KEYS = set(inspect.signature(ingot.compile).parameters) - _NOT_TAKEN
 _MIGRAPHX_KEYS = {
     "fp16", "bf16", "exhaustive_tune", "verbose", "use_aot", "deallocate", "save_mxr", "save_compiled",
@@ -38,6 +38,12 @@ class Settings:
     file_prefix: str | None = None
     save_compiled: Path | None = None
     load_compiled: Path | None = None
+
+    @property
+    def needs_packed_weights(self) -> bool:
+        """Only constants are quantized, or saved with a program."""
+        is_quantized = self.keywords.get("precision") in ("int8", "fp8", "int4")
+        return is_quantized or self.calibration is not None or self.file_prefix is not None
 
     def keywords_for(self, device: torch.device) -> dict[str, Any]:
         if device.type != "cuda":

@@ -8,16 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from ingot.torch._assertions import is_assertion
 from ingot.torch._importer import NO_EFFECT, example_of, results_of, what_is_lacking
 from ingot.torch._table import name_of
 
-# Checks of numbers on the host, which Ingot is not expected to make.
-ASSERTIONS = {
-    "aten._assert_scalar",
-    "aten._assert_async",
-    "aten._assert_async.msg",
-    "aten._linalg_check_errors",
-}
 _READS_STRIDES = {
     "aten.as_strided", "aten.as_strided_copy", "prims.as_strided_scatter", "aten.sym_stride.int",
     "aten.sym_storage_offset",
@@ -47,7 +41,7 @@ def find_lacking(module: fx.GraphModule) -> dict[fx.Node, str]:
         gpu = gpu or (device if device and device.type == "cuda" else None)
         if node.op != "call_function" or node.target is operator.getitem:
             continue
-        if name_of(node.target) in ASSERTIONS | NO_EFFECT:
+        if is_assertion(node) or name_of(node.target) in NO_EFFECT:
             continue
         devices = {getattr(example_of(each), "device", None) for each in (node, *node.all_input_nodes)}
         if any(device and device.type == "cuda" and device != gpu for device in devices):
@@ -57,9 +51,18 @@ def find_lacking(module: fx.GraphModule) -> dict[fx.Node, str]:
     return lacking
 
 
+def is_random(node: fx.Node) -> bool:
+    """Whether a node that stays in PyTorch draws random numbers, perhaps in a branch or a loop."""
+    attributes = [source.target for source in node.all_input_nodes if source.op == "get_attr"]
+    found = [operator.attrgetter(name)(node.graph.owning_module) for name in attributes]
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) or any(
+        any(map(is_random, find_lacking(each))) for each in found if isinstance(each, fx.GraphModule)
+    )
+
+
 def _left_in_pytorch(module: fx.GraphModule, lacking: Iterable[fx.Node]) -> set[fx.Node]:
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
-    left = {*lacking, *(node for node in calls if name_of(node.target) in ASSERTIONS)}
+    left = {*lacking, *filter(is_assertion, calls)}
     # Ingot's results share memory with nothing, so PyTorch takes the views whose sharing can be seen.
     chains = [list(_views_and_base(x)) for x in dict.fromkeys(results_of(module)) if isinstance(x, fx.Node)]
     sharers = Counter(chain[-1] for chain in chains)
@@ -83,7 +86,7 @@ def _stages(module: fx.GraphModule, left: set[fx.Node]) -> dict[fx.Node, int]:
         if node.op != "call_function":
             continue
         stage = max((stages.get(source, 0) for source in node.all_input_nodes), default=0)
-        is_ordered = node in left and node.is_impure()
+        is_ordered = node in left and (node.is_impure() or is_random(node))
         stage = max(stage, last_ordered) if is_ordered else stage
         stages[node] = stage + (stage + (node not in left)) % 2
         last_ordered = stages[node] if is_ordered else last_ordered

@@ -1,7 +1,7 @@
 """Elementwise operators. PyTorch promotes types and ONNX does not, so operands are cast first."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial, reduce
 from typing import Any
 
@@ -26,20 +26,38 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def _promoted(c: Call, *operands: Operand) -> list[Value]:
-    """The operands in the result's type, or in float32 if float16 may not hold a scalar among them.
+    return [c.g.tensor(operand, c.dtype) for operand in operands]
 
-    Eager mode spares only the host's scalars: it narrows one on a GPU like any other tensor.
+
+def _is_rounded(operand: Operand, dtype: torch.dtype) -> bool:
+    """Whether this is one of the host's scalars, and may lose something in `dtype`."""
+    if not isinstance(operand, Value):
+        return float(torch.tensor(operand, dtype=torch.float64, device="cpu").to(dtype)) != operand
+    is_on_host = getattr(operand.example, "is_cpu", True)
+    return operand.rank == 0 and is_on_host and operand.dtype not in (dtype, torch.bool)
+
+
+def scalar_type(dtype: torch.dtype, *scalars: Operand) -> torch.dtype:
+    """The type in which to compute so that no scalar is rounded to 16 bits first."""
+    wide = widened(dtype)
+    return wide if wide != dtype and any(_is_rounded(scalar, dtype) for scalar in scalars) else dtype
+
+
+def scaled(x: Value, factor: Operand) -> Value:
+    """The product, in `scalar_type`."""
+    dtype = scalar_type(x.dtype, factor)
+    return x if factor == 1 else x.to(dtype) * x.graph.tensor(factor, dtype)
+
+
+def _sparing_scalars(c: Call, *operands: Operand, on_cpu: Collection[int] = (1,)) -> list[Value]:
+    """Like `_promoted`, but in float32 where eager mode keeps one of the host's scalars in that type.
+
+    Its GPU kernels spare every such operand, and its CPU kernels only those numbered `on_cpu`.
     """
-
-    def fits(operand: Operand) -> bool:
-        if isinstance(operand, Value):
-            example, is_narrow = operand.example, operand.dtype in (torch.float16, torch.bool)
-            return isinstance(example, torch.Tensor) and (operand.rank > 0 or is_narrow or not example.is_cpu)
-        limits = torch.finfo(torch.float16)
-        return abs(operand) in (0, math.inf) or limits.tiny <= abs(operand) <= limits.max
-
-    dtype = torch.float32 if c.dtype == torch.float16 and not all(map(fits, operands)) else c.dtype
-    return [c.g.tensor(operand, dtype) for operand in operands]
+    numbers = on_cpu if getattr(c.result, "is_cpu", False) else range(len(operands))
+    types = [scalar_type(c.dtype, x) if i in numbers else c.dtype for i, x in enumerate(operands)]
+    common = reduce(torch.promote_types, types)
+    return [c.g.tensor(x, dtype).to(common) for x, dtype in zip(operands, types, strict=True)]
 
 
 def _combine(op_type: str, x: Value, y: Value, **attributes: Any) -> Value:
@@ -67,8 +85,25 @@ def _binary(op_type: str, c: Call, x: Operand, y: Operand, **attributes: Any) ->
 
 
 def _with_alpha(op_type: str, c: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
-    left, right, factor = _promoted(c, x, y, alpha)
-    return _combine(op_type, left, right if alpha == 1 else _combine("Mul", right, factor))
+    operands = _sparing_scalars(c, x, y, alpha, on_cpu=())
+    if alpha == 1:
+        return _combine(op_type, *operands[:2])
+    left, right, factor = (operand.to(widened(operand.dtype)) for operand in operands)
+    return _combine(op_type, left, _combine("Mul", right, factor))
+
+
+def _scaling(op_type: str, c: Call, x: Operand, y: Operand) -> Value:
+    return _combine(op_type, *_sparing_scalars(c, x, y))
+
+
+def _logarithm(base: int, c: Call, x: Value) -> Value:
+    """Exact at the powers of the base, since its floor is often taken."""
+    wide = x.to(torch.float64)
+    y = wide.op("Log") / math.log(base)
+    if c.dtype != torch.float64:
+        return y
+    whole = y.op("Round")
+    return c.g.constant(base, y.dtype).op("Pow", whole).compare("Equal", wide).where(whole, y)
 
 
 def _comparison(op_type: str, c: Call, x: Operand, y: Operand) -> Value:
@@ -95,23 +130,25 @@ for _name in ("ceil", "floor", "round"):
     converts(_name)(partial(_rounding, _name.capitalize()))
 
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
-    "log2": lambda x: x.op("Log") * math.log2(math.e),
-    "log10": lambda x: x.op("Log") * math.log10(math.e),
     "exp2": lambda x: x.graph.constant(2, x.dtype).op("Pow", x),
     "trunc": lambda x: truncate(x) if x.dtype.is_floating_point else x,
 }
 for _name, _function in _FORMULAS.items():
     converts(_name)(partial(_formula, _function))
+for _base in (2, 10):
+    converts(f"log{_base}")(partial(_logarithm, _base))
 
 for _name, _op_type in {
-    "mul": "Mul", "div": "Div", "true_divide": "Div", "maximum": "Max", "minimum": "Min", "clamp_min": "Max",
-    "clamp_max": "Min", "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
+    "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min",
+    "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
 }.items():  # fmt: skip
     converts(*_overloads(_name))(partial(_binary, _op_type))
-converts("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar")(partial(_binary, "Pow"))
+converts("pow.Tensor_Tensor", "pow.Scalar")(partial(_binary, "Pow"))
 converts(*_overloads("fmod"))(partial(_binary, "Mod", fmod=1))
 converts(*_overloads("add"))(partial(_with_alpha, "Add"))
 converts(*_overloads("sub"))(partial(_with_alpha, "Sub"))
+converts(*_overloads("mul"))(partial(_scaling, "Mul"))
+converts(*_overloads("div"), *_overloads("true_divide"))(partial(_scaling, "Div"))
 for _name, _direction in (("left", "LEFT"), ("right", "RIGHT")):
     converts(
         f"bitwise_{_name}_shift.Tensor",
@@ -154,6 +191,14 @@ def _not_equal(c: Call, x: Operand, y: Operand) -> Value:
     return _comparison("Equal", c, x, y).op("Not")
 
 
+@converts("pow.Tensor_Scalar")
+def _power(c: Call, x: Value, exponent: Operand) -> Value:
+    """Eager mode takes a root where it can, which differs at minus zero and minus infinity."""
+    if exponent not in (0.5, -0.5) or (c.dtype == torch.float16 and c.result.is_cpu):
+        return _binary("Pow", c, x, exponent)
+    return _unary("Sqrt", c, x) if exponent == 0.5 else _rsqrt(c, x)
+
+
 def _signs_differ(x: Value, y: Value) -> Value:
     return (x.op("Sign") * y.op("Sign")).compare("Less", 0)
 
@@ -171,15 +216,21 @@ def _remainder(c: Call, x: Operand, y: Operand) -> Value:
 @converts("floordiv", library="python")
 @converts("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
 def _divide(c: Call, x: Operand, y: Operand, mode: str | None = "floor") -> Value:
-    left, right = _promoted(c, x, y)
+    left, right = _sparing_scalars(c, x, y)
     if not left.dtype.is_floating_point:
-        return left // right if mode == "floor" else left / right
+        if mode != "floor" or not left.dtype.is_signed:
+            return left / right
+        if not isinstance(c.result, torch.Tensor):
+            return left // right
+        return left / right - _signs_differ(left.op("Mod", right, fmod=1), right).to(left.dtype)
     if mode != "floor":
         return truncate(left / right) if mode else left / right
     # Flooring the rounded quotient would be wrong for 1 // 0.1.
     left, right = left.to(widened(left.dtype)), right.to(widened(right.dtype))
     rest = left.op("Mod", right, fmod=1)
     quotient = ((left - rest) / right).op("Round") - _signs_differ(rest, right).to(left.dtype)
+    # A zero has the sign of the true quotient.
+    quotient = quotient.compare("Equal", 0).where(left / right * 0, quotient)
     return right.compare("Equal", 0).where(left / right, quotient)
 
 
@@ -238,7 +289,7 @@ def _hard_sigmoid(c: Call, x: Value) -> Value:
 
 @converts("leaky_relu")
 def _leaky_relu(c: Call, x: Value, slope: Operand) -> Value:
-    return x.compare("Less", 0).where(x * c.g.tensor(slope, x.dtype), x)
+    return x.compare("Less", 0).where(scaled(x, slope).to(x.dtype), x)
 
 
 @converts("elu")

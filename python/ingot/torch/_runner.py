@@ -34,6 +34,7 @@ class Runner:
         devices = [example.device for example in examples if isinstance(example, torch.Tensor)]
         device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
         self._gpu = device.index if device.type == "cuda" else None
+        self.is_on_gpu = self._gpu is not None
 
         # For each of the program's inputs: its name, the argument's number, and how the axes are ordered.
         self._tensors: list[tuple[str, int, list[int] | None]] = []
@@ -43,6 +44,7 @@ class Runner:
         for number, (result, example) in enumerate(zip(results, self._results, strict=True)):
             value = graph.tensor(result, dtype_of(example))
             graph.output(f"output {number}", value.transpose(memory_order(example)))
+        self.has_checks = graph.has_checks
         self._outputs = list(zip(graph.outputs, map(permutation_of, self._results), strict=True))
 
         self._is_static = all(map(has_fixed_shape, examples))

@@ -2,8 +2,10 @@
 
 import torch
 
+from ingot.torch._assertions import has_none
 from ingot.torch._graph import Value
 from ingot.torch._layers import swap_last
+from ingot.torch._movement import diagonal
 from ingot.torch._table import Call, converts, require
 
 
@@ -21,6 +23,8 @@ def _cholesky(c: Call, x: Value, upper: bool, checks: bool) -> list[Value]:
 @converts("cholesky_inverse")
 def _cholesky_inverse(c: Call, factor: Value, upper: bool) -> Value:
     _require_wide(factor)
+    zeros = diagonal(c, factor, 0, -2, -1).compare("Equal", 0)
+    c.g.check(has_none(zeros), "cholesky_inverse: an element of the diagonal is zero")
     return factor.op("ingot.CholeskyInverse", upper=upper)
 
 
