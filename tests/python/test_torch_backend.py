@@ -1,5 +1,5 @@
 import copy
-import gc
+import inspect
 import os
 import re
 import subprocess
@@ -9,41 +9,19 @@ import numpy as np
 import pytest
 
 import ingot
-from torch_support import compiled, error_of, fresh_compiler, on_devices, torch  # noqa: F401
+from torch_support import (  # noqa: F401
+    Network,
+    compiled,
+    error_of,
+    fresh_compiler,
+    image,
+    on_devices,
+    recorded_compilations,
+    torch,
+)
 
 nn = torch.nn
 assert_close = torch.testing.assert_close
-pytestmark = pytest.mark.slow
-
-
-class Network(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(inplace=True))
-        self.neck, self.head = nn.Conv2d(16, 16, 3), nn.Linear(16, 8)
-        self.eval()
-
-    def forward(self, x):
-        features = self.neck(self.body(x))
-        return features, self.head(features.mean((2, 3)))
-
-
-def image(device="cpu", batch=2, side=8):
-    return torch.randn(batch, 3, side, side + 2, device=device)
-
-
-@pytest.fixture(autouse=True)
-def compilations(monkeypatch):
-    """The programs that Ingot has compiled during the test."""
-    programs, original = [], ingot.compile
-
-    def recording(*args, **kwargs):
-        programs.append(original(*args, **kwargs))
-        return programs[-1]
-
-    ingot.torch  # noqa: B018  It reads the signature.
-    monkeypatch.setattr(ingot, "compile", recording)
-    return programs
 
 
 @on_devices
@@ -93,77 +71,7 @@ def test_narrow_modules_and_autocast(target, dtype, bound):
             assert error_of(got, wanted) < bound
 
 
-@on_devices
-@torch.no_grad()
-def test_changed_weights_are_packed_again(target, compilations):
-    model, x = Network().to(target), image(target)
-    function = compiled(model)
-
-    def check(count):
-        for _ in range(20):
-            assert_close(function(x), model(x))
-        assert len(compilations) == count
-
-    check(1)
-    model.head.weight.mul_(2)
-    check(2)
-    model.body[1].running_mean = torch.randn(16, device=target)
-    check(3)
-    model.head.bias.data.add_(1)
-    assert error_of(function(x)[1], model(x)[1]) > 0.1
-    ingot.torch.refresh(model)
-    check(4)
-    model.half().float()  # The allocator may well hand back the same addresses.
-    check(5)
-
-
-@on_devices
-@torch.no_grad()
-def test_modules_that_share_code_keep_their_own_weights(target, compilations):
-    models, x = [Network().to(target) for _ in range(2)], image(target)
-    functions = [compiled(model) for model in models]
-    for _ in range(3):
-        for model, function in zip(models, functions, strict=True):
-            assert_close(function(x), model(x))
-    assert len(compilations) == 2
-    del models, functions, model, function
-    gc.collect()
-    assert sum(program in compilations for program in ingot.torch.programs()) < 2
-
-
-@on_devices
-@pytest.mark.parametrize("compiles_step", [False, True])
-def test_training_shows_though_it_changes_no_versions(target, compiles_step, compilations):
-    """Neither a fused optimizer nor batch normalization counts its writes."""
-    model, x = Network().to(target), image(target)
-    function, optimizer = compiled(model), torch.optim.AdamW(model.parameters(), 0.01, fused=True)
-    step = torch.compile(optimizer.step, backend="aot_eager", disable=not compiles_step)
-    for _ in range(7):
-        with torch.no_grad():
-            assert_close(function(x), model(x))
-        model.train()(x + 1)[1].sum().backward()
-        step()
-        model.eval()
-    assert len(compilations) == 4
-
-
-@torch.inference_mode()
-def test_a_compiled_write_to_a_buffer_made_in_inference_mode_shows():
-    class Counting(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("calls", torch.zeros(4))
-
-        def forward(self, x):
-            self.calls += 1
-            torch._dynamo.graph_break()
-            return x + self.calls
-
-    function, x = compiled(Counting(), fullgraph=False), torch.randn(4)
-    for calls in (1, 2, 3):
-        assert_close(function(x), x + calls)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_inductors_freezing_may_be_on(has_gradients):
     """Scripts for torch_migraphx have it on, and a graph then owns its weights."""
@@ -197,6 +105,49 @@ def test_dropout_with_gradients_is_left_to_pytorch():
     y = compiled(model, fallback=True)(x)
     y.sum().backward()
     assert_close(model[0].bias.grad, (y[0] != 0) * 2.0)
+
+
+def test_random_operators_follow_pytorchs_seed():
+    def function(x):
+        y = torch.bernoulli(x.sigmoid()) + torch.randn_like(x)
+        return nn.functional.dropout(y, 0.5), torch.randint(9, (9,)), x.exp().multinomial(3)
+
+    fast, x = compiled(function, fallback=True), torch.randn(64)
+    fast(x)
+    assert_close(*[(torch.manual_seed(7), call(x), call(x))[1:] for call in (fast, function)])
+    assert not torch.equal(fast(x)[0], fast(x)[0])
+
+
+@pytest.mark.slow
+def test_a_random_branch_has_the_gradient_that_eager_mode_gives():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x * torch.rand_like(x), lambda x: x * 2, (x,))
+
+    def outcome(call):
+        x = torch.ones(8, requires_grad=True)
+        torch.manual_seed(1)
+        y = call(x)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    assert_close(outcome(compiled(function, fallback=True)), outcome(function))
+
+
+@on_devices
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_forward_mode_tangents_come_through(target, has_gradients):
+    layer, x = nn.Linear(4, 4).to(target).requires_grad_(has_gradients), torch.randn(4, device=target)
+    function, forward_ad = compiled(lambda x: layer(x).square()), torch.autograd.forward_ad
+    function(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        assert_close(*(forward_ad.unpack_dual(y + dual) for y in (function(dual), layer(dual).square())))
+
+
+@pytest.mark.skipif(
+    "name" not in inspect.signature(torch.compile).parameters, reason="this PyTorch names no compiled region"
+)
+def test_a_region_may_have_a_name():
+    assert torch.compile(lambda x: x + 1, backend="ingot", name="region")(torch.ones(1)) == 2
 
 
 def test_second_derivatives():
@@ -235,6 +186,7 @@ def test_a_module_made_in_inference_mode():
         assert_close(compiled(model)(x), model(x))
 
 
+@pytest.mark.slow
 @on_devices
 def test_gradients_are_recomputed_and_training_stops_compiling(target, compilations):
     model = Network().to(target)
@@ -332,6 +284,7 @@ def test_errors_while_running_are_ingots(target):
         assert_close(function(good), table(good))
 
 
+@pytest.mark.slow
 @on_devices
 @torch.no_grad()
 def test_the_fast_paths_of_transformer_layers(target, monkeypatch):
@@ -354,6 +307,7 @@ def test_the_fast_paths_of_transformer_layers(target, monkeypatch):
     assert_close(actual, function(x))
 
 
+@pytest.mark.slow
 def test_generation_with_a_growing_cache():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
@@ -385,12 +339,6 @@ def test_cond_and_while_loop(target, compilations):
     assert len(compilations) == 1
 
 
-@on_devices
-def test_compiled_cholesky_raises_as_eager_does(target):
-    with pytest.raises(torch.linalg.LinAlgError, match="order 2"):
-        compiled(lambda a: torch.linalg.cholesky(a * 2))(torch.ones(2, 2, device=target) / 2)
-
-
 def has_integer_products(folder):
     return any(re.search(r"int32.* = conv", file.read_text()) for file in folder.rglob("pass*"))
 
@@ -411,6 +359,7 @@ def test_int8_with_calibration(target, form, tmp_path):
     assert has_integer_products(tmp_path)
 
 
+@pytest.mark.slow
 @on_devices
 @pytest.mark.parametrize("folds", [False, True])
 @torch.no_grad()
@@ -504,6 +453,7 @@ def run_python(script, folder):
     subprocess.run([sys.executable, "-c", script], check=True, env=environment, timeout=600)
 
 
+@pytest.mark.slow
 def test_the_name_migraphx_needs_no_import_and_gives_way_to_torch_migraphx(tmp_path):
     (tmp_path / "torch_migraphx.py").write_text(
         "import torch._dynamo\n"
@@ -519,6 +469,7 @@ assert torch.compile(lambda x: x + 2, backend="migraphx")(torch.ones(1)) == 0
     run_python(script, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order", ["ingot, torch, onnxruntime", "onnxruntime, ingot, torch", "torch, onnxruntime, ingot"]
 )

@@ -7,7 +7,6 @@ import pytest
 from torch_support import compiled, fresh_compiler, on_devices, torch  # noqa: F401
 
 F = torch.nn.functional
-pytestmark = pytest.mark.slow
 
 
 def pointwise(x, y, n):
@@ -261,6 +260,7 @@ def test_agrees_with_eager(family, target):
 
 
 @on_devices
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [movement, indexing, reductions, layers, images, corners])
 def test_agrees_with_symbolic_sizes(family, target):
     function = compiled(family, dynamic=True)
@@ -271,10 +271,44 @@ def test_agrees_with_symbolic_sizes(family, target):
 
 def test_settings_keep_the_precision_of_float64():
     def function(x):
-        return F.hardsigmoid(x), F.scaled_dot_product_attention(x, x, x, scale=0.1)
+        small, row = x * 1e-3, x[0].abs()
+        norms = F.layer_norm(small, [4], row, row), F.rms_norm(small, [4]), F.group_norm(small, 2, row, row)
+        running = F.batch_norm(x, row, row * 1e-6)
+        return F.hardsigmoid(x), F.scaled_dot_product_attention(x, x, x, scale=0.1), norms, running
 
     x = torch.randn(3, 4, dtype=torch.float64)
     torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-13, atol=1e-13)
+
+
+def test_the_operators_of_particular_devices():
+    def function(x, mask):
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(x, x, x, is_causal=True), flash(x, x[:, :1], x[:, :1], attn_mask=mask, scale=0.3)
+
+    x, mask = torch.randn(2, 2, 3, 8), torch.randn(3, 3).index_fill(0, torch.tensor(1), -math.inf)
+    torch.testing.assert_close(compiled(function)(x, mask), function(x, mask), check_stride=True)
+
+
+def test_rocms_batch_normalization():
+    """Only ROCm has its kernel, so it is traced and never run."""
+    x, (scale, shift, mean, variance) = torch.randn(2, 3, 4, 4), torch.rand(4, 3)
+
+    def function(*operands):
+        return torch.ops.aten.miopen_batch_norm(*operands, False, 0.1, 1e-3)[0]
+
+    actual = compiled(function)(x, scale, shift, mean, variance)
+    torch.testing.assert_close(actual, F.batch_norm(x, mean, variance, scale, shift, eps=1e-3))
+
+
+@pytest.mark.slow
+def test_a_dynamic_size_may_round_a_scale_to_a_whole_one():
+    def function(x):
+        return [F.interpolate(x, None, scale, mode) for scale, mode in ((2.1, "nearest"), (1.1, "bilinear"))]
+
+    fast = compiled(function, dynamic=True, fallback=True)
+    for side in (12, 6, 14):
+        x = torch.randn(2, 3, side, side + 1)
+        torch.testing.assert_close(fast(x), function(x), rtol=2e-5, atol=2e-5)
 
 
 def test_forms_that_only_pytorch_gets_right_stay_there():

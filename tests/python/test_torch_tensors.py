@@ -9,7 +9,7 @@ on_cuda = pytest.mark.parametrize("target", ["cuda"], indirect=True)
 
 @pytest.fixture(scope="module")
 def torch():
-    return pytest.importorskip("torch", reason="PyTorch is installed only by ./dev test --slow")
+    return pytest.importorskip("torch", reason="PyTorch is not installed")
 
 
 @pytest.mark.parametrize("target", ["ref", "cuda"], indirect=True)

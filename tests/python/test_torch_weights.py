@@ -1,0 +1,247 @@
+"""Any write to a module's weights shows in the next call of its compiled function."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import ingot
+from torch_support import (  # noqa: F401
+    Network,
+    compiled,
+    error_of,
+    fresh_compiler,
+    image,
+    on_devices,
+    recorded_compilations,
+    torch,
+)
+
+nn = torch.nn
+assert_close = torch.testing.assert_close
+
+
+@on_devices
+@torch.no_grad()
+def test_changed_weights_are_packed_again(target, compilations):
+    model, x = Network().to(target), image(target)
+    function = compiled(model)
+
+    def check(count):
+        for _ in range(20):
+            assert_close(function(x), model(x))
+        assert len(compilations) == count
+
+    check(1)
+    model.head.weight.mul_(2)
+    check(2)
+    model.body[1].running_mean = torch.randn(16, device=target)
+    check(3)
+    model.head.bias.data.add_(1)
+    check(4)
+    model.half().float()  # The allocator may well hand back the same addresses.
+    check(5)
+
+
+@on_devices
+@torch.no_grad()
+def test_modules_that_share_code_keep_their_own_weights(target, compilations):
+    models, x = [Network().to(target) for _ in range(2)], image(target)
+    functions = [compiled(model) for model in models]
+    for _ in range(3):
+        for model, function in zip(models, functions, strict=True):
+            assert_close(function(x), model(x))
+    assert len(compilations) == 2
+    del models, functions, model, function
+    gc.collect()
+    assert sum(program in compilations for program in ingot.torch.programs()) < 2
+
+
+@on_devices
+@pytest.mark.slow
+@pytest.mark.parametrize("compiles_step", [False, True])
+def test_training_shows_though_it_changes_no_versions(target, compiles_step, compilations):
+    """Neither a fused optimizer nor batch normalization counts its writes."""
+    model, x = Network().to(target), image(target)
+    function, optimizer = compiled(model), torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    step = torch.compile(optimizer.step, backend="aot_eager", disable=not compiles_step)
+    for _ in range(7):
+        with torch.no_grad():
+            assert_close(function(x), model(x))
+        model.train()(x + 1)[1].sum().backward()
+        step()
+        model.eval()
+    assert len(compilations) == 4
+
+
+@torch.inference_mode()
+def test_a_compiled_write_to_a_buffer_made_in_inference_mode_shows():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(4))
+
+        def forward(self, x):
+            self.calls += 1
+            torch._dynamo.graph_break()
+            return x + self.calls
+
+    function, x = compiled(Counting(), fullgraph=False), torch.randn(4)
+    for calls in (1, 2, 3):
+        assert_close(function(x), x + calls)
+
+
+def swap_rows(weight):
+    weight.data[:2] = weight.data[:2].flip(0)
+
+
+def transpose(weight):
+    weight.data.copy_(weight.data.T.clone())
+
+
+def through_storage(weight):
+    weight.untyped_storage()[3] = 65
+
+
+def through_dlpack(weight):
+    torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.data)).neg_()
+
+
+@on_devices
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_writes_that_leave_the_version_alone(target, mode, compilations):
+    with mode():
+        layer, x = nn.Linear(8, 8).to(target), torch.randn(3, 8, device=target)
+        function, address = compiled(layer), layer.weight.data_ptr()
+        for count, write in enumerate((id, swap_rows, transpose, through_storage, through_dlpack), 1):
+            write(layer.weight)
+            for _ in range(20):
+                assert_close(function(x), layer(x))
+            assert len(compilations) == count
+    assert layer.weight.data_ptr() == address
+
+
+@on_devices
+@torch.no_grad()
+def test_weights_are_read_only_when_a_pointer_was_taken(target, compilations, monkeypatch):
+    layer, x = nn.Linear(8, 8).to(target), torch.randn(3, 8, device=target)
+    function, expected, reads = compiled(layer), layer(x), []
+    function(x)
+    fingerprint = ingot.torch._weights._fingerprint
+    monkeypatch.setattr(ingot.torch._weights, "_fingerprint", lambda s: reads.append(s) or fingerprint(s))
+    function(x)
+    assert not reads
+    layer.bias.data_ptr()
+    for _ in range(3):
+        assert_close(function(x), expected)
+    assert (len(reads), len(compilations)) == (1, 1)
+
+
+@on_devices
+@torch.no_grad()
+def test_every_function_that_reads_a_weight_sees_the_write(target):
+    layer, x = nn.Linear(8, 8).to(target), torch.randn(3, 8, device=target)
+    plain, doubled = compiled(lambda x: layer(x)), compiled(lambda x: layer(x) * 2)
+    for _ in range(2):
+        assert_close((plain(x), doubled(x), plain(x)), (layer(x), layer(x) * 2, layer(x)))
+        layer.weight.data.neg_()
+
+
+@torch.no_grad()
+def test_data_may_move_within_one_storage_or_between_layers():
+    first, second, x = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False), torch.randn(3, 4)
+    model, adapters = nn.Sequential(first, second), torch.randn(2, 4, 4)
+    function = compiled(model)
+    for adapter in adapters:
+        first.weight.data = adapter
+        assert_close(function(x), model(x))
+    first.weight.data, second.weight.data = second.weight.data, first.weight.data
+    assert_close(function(x), model(x))
+
+
+def from_numpy(weight, folder):
+    array = weight.numpy().copy()
+    return torch.from_numpy(array), array
+
+
+def viewed_by_numpy(weight, folder):
+    return weight, weight.numpy()
+
+
+def from_a_file(weight, folder):
+    weight.numpy().tofile(folder / "weight")
+    mapped = torch.from_file(str(folder / "weight"), shared=True, size=weight.numel())
+    return mapped.view(weight.shape), np.memmap(folder / "weight", np.float32)
+
+
+def in_shared_memory(weight, folder):
+    weight.share_memory_()
+    return weight, np.from_dlpack(weight)
+
+
+@pytest.mark.parametrize("source", [from_numpy, viewed_by_numpy, from_a_file, in_shared_memory])
+@torch.no_grad()
+def test_memory_that_others_can_write_is_read_in_place(source, tmp_path, compilations):
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
+    layer.weight.data, alias = source(torch.randn(8, 8), tmp_path)
+    function = compiled(layer)
+    for _ in range(3):
+        assert_close(function(x), layer(x))
+        alias *= -2
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "int8", "calibration": 1}])
+@torch.no_grad()
+def test_a_numpy_view_made_after_the_first_call(options):
+    layer, x = nn.Linear(32, 32, bias=False), torch.randn(64, 32)
+    function = compiled(layer, **options)
+    function(x), function(x)
+    alias = layer.weight.detach().numpy()
+    for _ in range(3):
+        assert (1e-3 if options else -1) < error_of(function(x), layer(x)) < 0.05
+        alias *= -1
+
+
+@torch.no_grad()
+def test_loaded_weights_are_packed(tmp_path, compilations):
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
+    torch.save(layer.state_dict(), tmp_path / "state")
+    layer.load_state_dict(torch.load(tmp_path / "state"), assign=True)
+    assert_close(compiled(layer)(x), layer(x))
+    assert len(compilations[0].inputs) == 1
+
+
+@torch.no_grad()
+def test_refresh_shows_a_write_through_a_kept_pointer():
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
+    function, alias = compiled(layer), np.from_dlpack(layer.weight.detach())
+    function(x)
+    alias *= -1
+    ingot.torch.refresh(layer)
+    assert_close(function(x), layer(x))
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@torch.no_grad()
+def test_a_warm_module_can_be_captured(target):
+    model, x = Network().cuda(), image("cuda")
+    function, graph = compiled(model), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            function(x)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        captured = function(x)
+    x.copy_(image("cuda"))
+    expected = model(x)
+    graph.replay()
+    assert_close(captured, expected)
+    # The graph's program outlives its weights' values.
+    model.head.bias.data.add_(1)
+    assert_close(function(x), model(x))
+    gc.collect()
+    captured[0].zero_()
+    graph.replay()
+    assert_close(captured, expected)
