@@ -1,6 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
+ingot_find_header(INGOT_fmt_INCLUDE fmt fmt/core.h)
 
 set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
@@ -8,6 +8,7 @@ set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_IN
 add_library(ingot_flags INTERFACE)
 target_compile_options(ingot_flags INTERFACE -fPIC -Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers)
 target_include_directories(ingot_flags INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(ingot_flags SYSTEM INTERFACE ${INGOT_fmt_INCLUDE})
 target_link_libraries(ingot_flags INTERFACE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 
 foreach(level hot cold)

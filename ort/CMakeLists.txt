@@ -1,21 +1,6 @@
-# Only ONNX Runtime's headers are needed, from 1.24 on. Its wheels lack them, so they come from conda-forge unless
-# CMAKE_PREFIX_PATH names a copy.
-set(fetched ${CMAKE_CURRENT_BINARY_DIR}/onnxruntime)
-macro(find_headers)
-  find_path(INGOT_ONNXRUNTIME_FOLDER onnxruntime_env_config_keys.h HINTS ${fetched}/include
-    PATH_SUFFIXES onnxruntime onnxruntime/core/session)
-endmacro()
-find_headers()
-find_program(INGOT_MICROMAMBA micromamba)
-if(NOT INGOT_ONNXRUNTIME_FOLDER AND INGOT_MICROMAMBA)
-  execute_process(COMMAND ${INGOT_MICROMAMBA} create --quiet --yes --no-deps --prefix ${fetched}
-    --channel conda-forge "onnxruntime-cpp=1.24.2=*cpu*" COMMAND_ERROR_IS_FATAL ANY)
-  find_headers()
-endif()
-if(NOT INGOT_ONNXRUNTIME_FOLDER)
-  message(WARNING "The ONNX Runtime provider is left out: install micromamba, or see docs/onnxruntime.md")
-  return()
-endif()
+# Only ONNX Runtime's headers are needed, from 1.24 on, which brought this one. Its wheels lack them.
+ingot_find_header(INGOT_ONNXRUNTIME_FOLDER onnxruntime onnxruntime_env_config_keys.h
+  onnxruntime onnxruntime/core/session)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(ingot_ort MODULE ${sources})

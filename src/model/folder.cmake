@@ -1,2 +1,1 @@
-find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
-target_include_directories(${target} SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+ingot_use_header(${target} protozero protozero/pbf_reader.hpp)

@@ -10,9 +10,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
 
-# oneDNN is loaded at run time. Its headers' own installation is the last place to look.
+# oneDNN is loaded at run time, so only its headers are needed.
 find_path(INGOT_ONEDNN_INCLUDE oneapi/dnnl/dnnl.h REQUIRED)
-cmake_path(GET INGOT_ONEDNN_INCLUDE PARENT_PATH onednn_prefix)
-set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/onednn_api.cpp PROPERTIES
-  COMPILE_DEFINITIONS INGOT_ONEDNN_FOLDER="${onednn_prefix}/lib")
 target_include_directories(${target} SYSTEM PRIVATE ${INGOT_ONEDNN_INCLUDE})

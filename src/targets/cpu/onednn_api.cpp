@@ -14,7 +14,7 @@ void check(dnnl_status_t status, const char* action) {
 }
 
 const Api* load() {
-  const auto library = SharedLibrary::find({"libdnnl.so.3", INGOT_ONEDNN_FOLDER "/libdnnl.so.3"});
+  const auto library = SharedLibrary::find({"libdnnl.so.3"});
   if (!library) return nullptr;
   static Api loaded;
 #define INGOT_LOAD(name) \

@@ -2,7 +2,7 @@
 # at run time.
 set(header_folders $ENV{CUDA_HOME}/include /usr/local/cuda/include)
 foreach(prefix ${CMAKE_PREFIX_PATH})
-  file(GLOB packaged ${prefix}/lib/python3*/site-packages/nvidia/*/include ${prefix}/nvidia/*/include)
+  file(GLOB packaged ${prefix}/lib/python3*/site-packages/nvidia/*/include)
   list(APPEND header_folders ${packaged})
 endforeach()
 foreach(header cuda nvrtc cublasLt cudnn nvtx3/nvToolsExt)
