@@ -28,7 +28,7 @@ std::vector<Entry> npz_entries(const fs::path& file) {
   };
   const std::shared_ptr<void> archive(unzOpen64(file.c_str()), unzClose);
   require(archive != nullptr);
-  constexpr std::size_t buffer_size = 1 << 16;
+  constexpr std::size_t buffer_size = UINT16_MAX;  // The longest name, and the most that minizip 1.2 takes.
   std::vector<Entry> entries;
   for (int status = unzGoToFirstFile(archive.get()); status != UNZ_END_OF_LIST_OF_FILE;
        status = unzGoToNextFile(archive.get())) {
