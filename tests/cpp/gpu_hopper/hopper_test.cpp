@@ -9,6 +9,7 @@
 #include "ir/builder.h"
 #include "support/targets.h"
 #include "support/tensors.h"
+#include "targets/gpu/settings.h"
 
 namespace ingot::testing {
 namespace {
@@ -332,14 +333,18 @@ TEST(HopperWithoutADevice, EachKernelCompiles) {
                         stem(c, DType::f16, {2, 64, 64}, 16, 64, {three, three}),
                         c.b.emit(op::Attention{0.125, 0}, {x, x, x}), attention(c, 1, DType::f8e4m3fn, 128)});
   c.graph->tidy();
+  // A chosen candidate that does not compile is an error, where it would otherwise be dropped.
+  const gpu::SettingsOverride first_or_fail(
+      [](gpu::Settings& settings) { settings.choose = [](const Step&, auto) { return 0; }; });
   Options options = options_for("cuda:sm_90");
   options.kernels = {KernelFamily::native};
   options.dump = std::filesystem::path(::testing::TempDir()) / text("ingot-hopper-{}", getpid());
   Counters counters;
-  open_gpu_target(options, counters)->compile(c.graph);
+  EXPECT_NO_THROW(open_gpu_target(options, counters)->compile(c.graph));
   std::string files;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(options.dump))
-    files += entry.path().filename().string() + " ";
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(options.dump)) {
+    if (entry.path().extension() == ".cubin") files += entry.path().filename().string() + " ";
+  }
   std::filesystem::remove_all(options.dump);
   for (const char* kernel : {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values",
                              "hopper_patches", "hopper_stem"}) {
