@@ -12,6 +12,7 @@
 namespace ingot::ort {
 
 constexpr const char* provider_name = "IngotExecutionProvider";
+constexpr const char* transfer_provider_name = "IngotTransferProvider";
 /// That of ONNX Runtime 1.24, whichever headers the library is built with.
 constexpr std::uint32_t api_version = 24;
 

@@ -70,7 +70,9 @@ OrtNode* make_context_node(const Program& program, const OrtGraph* graph, const 
   std::array attributes = {string("ep_cache_context", contents), string("source", provider_name),
                            integer("embed_mode", settings.embeds ? 1 : 0), integer("main_context", 1)};
   const std::string name = settings.node_prefix + get<const char*>(api->Node_GetName, fused);
-  const std::vector<const char*> inputs = names_of(values_read(fused));
+  // The fused node's weights are in the program.
+  std::vector<const char*> inputs;
+  for (const ValueInfo& input : program.inputs()) inputs.push_back(input.name.c_str());
   const std::vector<const char*> outputs = names_of(values_made(fused));
   return get<OrtNode*>(api->GetModelEditorApi()->CreateNode, "EPContext", "com.microsoft", name.c_str(),
                        inputs.data(), inputs.size(), outputs.data(), outputs.size(), attributes.data(),

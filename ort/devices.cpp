@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/shared_library.h"
 #include "ingot/program.h"
+#include "targets/gpu/gpu_device.h"
 
 namespace ingot::ort {
 namespace {
@@ -31,7 +32,7 @@ bool is_host(const OrtMemoryDevice* memory) {
 
 }  // namespace
 
-Gpu::Gpu(std::string platform_name, std::uint32_t vendor, int number)
+Gpu::Gpu(std::string platform_name, std::uint32_t vendor, int number, Recycling recycling)
     : OrtAllocator{.version = api_version},
       platform(std::move(platform_name)),
       ordinal(number),
@@ -40,7 +41,8 @@ Gpu::Gpu(std::string platform_name, std::uint32_t vendor, int number)
                ep_api->ReleaseHardwareDevice),
       memory_info(get<OrtMemoryInfo*>(api->CreateMemoryInfo_V2, "Ingot", OrtMemoryInfoDeviceType_GPU, vendor,
                                       ordinal, OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator),
-                  api->ReleaseMemoryInfo) {
+                  api->ReleaseMemoryInfo),
+      recycling_(recycling) {
   Alloc = [](OrtAllocator* self, std::size_t bytes) { return static_cast<Gpu*>(self)->allocate(bytes); };
   Reserve = Alloc;
   Free = [](OrtAllocator* self, void* address) { static_cast<Gpu*>(self)->release(address); };
@@ -64,9 +66,13 @@ bool Gpu::has(const OrtMemoryDevice* memory) const {
 
 void* Gpu::allocate(std::size_t bytes) noexcept {
   try {
-    const Tensor block = device()->allocate(DType::u8, {static_cast<std::int64_t>(bytes)}, Memory::device, 0);
+    auto& gpu = static_cast<gpu::GpuDevice&>(*device());
+    const auto size = static_cast<std::int64_t>(bytes);
+    const std::shared_ptr<void> block = recycling_ == Recycling::on
+                                            ? gpu.allocate(DType::u8, {size}, Memory::device, 0).owner()
+                                            : gpu.reserve(size);
     const std::lock_guard lock(mutex_);
-    return blocks_.emplace(block.data(), block).first->first;
+    return blocks_.emplace(block.get(), block).first->first;
   } catch (const std::exception& error) {
     log_at(LogLevel::error, "{}", error.what());
     return nullptr;
@@ -78,7 +84,7 @@ void Gpu::release(void* address) noexcept {
   blocks_.erase(address);
 }
 
-Gpus::Gpus() : OrtDataTransferImpl{.ort_version_supported = api_version} {
+Gpus::Gpus(Recycling recycling) : OrtDataTransferImpl{.ort_version_supported = api_version} {
   const Platform platforms[] = {{"cuda", 0x10de, {"libcuda.so.1"}, "cuInit", "cuDeviceGetCount"},
                                 {"hip",
                                  0x1002,
@@ -87,11 +93,11 @@ Gpus::Gpus() : OrtDataTransferImpl{.ort_version_supported = api_version} {
                                  "hipGetDeviceCount"}};
   for (const Platform& platform : platforms) {
     for (int ordinal = 0, count = count_gpus(platform); ordinal < count; ++ordinal)
-      list.emplace_back(platform.name, platform.vendor, ordinal);
+      list.emplace_back(platform.name, platform.vendor, ordinal, recycling);
   }
 #ifdef INGOT_SIMULATOR
   constexpr std::uint32_t nobody = 0xffff;
-  list.emplace_back("sim", nobody, 0);
+  list.emplace_back("sim", nobody, 0, recycling);
 #endif
 
   Release = [](OrtDataTransferImpl*) noexcept {};
@@ -107,7 +113,12 @@ Gpus::Gpus() : OrtDataTransferImpl{.ort_version_supported = api_version} {
                    std::size_t count) noexcept {
     auto& self = *static_cast<Gpus*>(base);
     return guarded([&] {
-      for (std::size_t i = 0; i < count; ++i) copy(self.bytes_of(from[i]), self.bytes_of(to[i]));
+      for (std::size_t i = 0; i < count; ++i) {
+        const Tensor destination = self.bytes_of(to[i]);
+        copy(self.bytes_of(from[i]), destination);
+        log_at(LogLevel::debug, "ONNX Runtime had {} bytes copied to the {}", destination.bytes(),
+               destination.device() ? "GPU" : "host");
+      }
     });
   };
 }

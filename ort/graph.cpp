@@ -1,5 +1,6 @@
 #include "graph.h"
 
+#include <algorithm>
 #include <set>
 
 namespace ingot::ort {
@@ -57,22 +58,8 @@ void describe_type(const OrtTypeInfo* type, ValueInfo& info) {
   }
 }
 
-/// ONNX Runtime packs elements narrower than a byte, and Ingot does not.
 Tensor copy_of(const OrtValue* value) {
-  const Tensor source = view_of(value, nullptr);
-  const Tensor result = Tensor::empty(source.dtype(), source.shape());
-  const int bits = bits_of(source.dtype());
-  if (bits >= 8 || source.dtype() == DType::boolean) {
-    copy(source, result);
-    return result;
-  }
-  if (8 % bits != 0)
-    fail<UnsupportedError>("ONNX Runtime's weights of type {} cannot be read", source.dtype());
-  const auto* packed = source.data_as<const std::uint8_t>();
-  auto* bytes = result.data_as<std::uint8_t>();
-  for (std::int64_t i = 0, count = result.elements(); i < count; ++i)
-    bytes[i] = packed[i * bits / 8] >> (i * bits % 8) & ((1 << bits) - 1);
-  return result;
+  return ort::copy_of(value, get<const void*>(api->GetTensorData, value));
 }
 
 template <class Item>
@@ -173,6 +160,16 @@ std::vector<std::pair<std::string, const OrtGraph*>> graphs_within(const OrtNode
   return result;
 }
 
+std::map<std::string, const OrtValueInfo*> constants_read(const OrtGraph* graph) {
+  std::map<std::string, const OrtValueInfo*> constants;
+  for (const OrtNode* node : nodes_of(graph)) {
+    for (const OrtValueInfo* value : values_read(node)) {
+      if (is_constant(value)) constants[name_of(value)] = value;
+    }
+  }
+  return constants;
+}
+
 std::string name_of(const OrtValueInfo* value) { return get<const char*>(api->GetValueInfoName, value); }
 
 bool is_constant(const OrtValueInfo* value) { return get<bool>(api->ValueInfo_IsConstantInitializer, value); }
@@ -196,6 +193,23 @@ Tensor view_of(const OrtValue* value, const std::shared_ptr<Device>& device) {
   void* data = const_cast<void*>(get<const void*>(api->GetTensorData, value));
   return {*dtype,   Extents(sizes, sizes + rank),           {},    data,
           no_owner, device ? Memory::device : Memory::host, device};
+}
+
+Tensor copy_of(const OrtValue* value, const void* data) {
+  const Tensor form = view_of(value, nullptr);
+  const Tensor result = Tensor::empty(form.dtype(), form.shape());
+  const auto* packed = static_cast<const std::uint8_t*>(data);
+  auto* bytes = result.data_as<std::uint8_t>();
+  const int bits = bits_of(form.dtype());
+  if (bits >= 8 || form.dtype() == DType::boolean) {
+    std::copy_n(packed, result.bytes(), bytes);
+    return result;
+  }
+  // ONNX Runtime packs elements narrower than a byte, and Ingot does not.
+  if (8 % bits != 0) fail<UnsupportedError>("ONNX Runtime's weights of type {} cannot be read", form.dtype());
+  for (std::int64_t i = 0, count = result.elements(); i < count; ++i)
+    bytes[i] = packed[i * bits / 8] >> (i * bits % 8) & ((1 << bits) - 1);
+  return result;
 }
 
 ModelNode read_node(const OrtNode* source) {

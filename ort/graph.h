@@ -11,6 +11,8 @@ std::vector<const OrtNode*> nodes_of(const OrtGraph* graph);
 std::vector<const OrtValueInfo*> values_read(const OrtNode* node);
 std::vector<const OrtValueInfo*> values_made(const OrtNode* node);
 std::vector<std::pair<std::string, const OrtGraph*>> graphs_within(const OrtNode* node);
+/// By name, those that the graph's nodes read, whether it or a graph around it holds them.
+std::map<std::string, const OrtValueInfo*> constants_read(const OrtGraph* graph);
 
 std::string name_of(const OrtValueInfo* value);
 bool is_constant(const OrtValueInfo* value);
@@ -18,6 +20,8 @@ ValueInfo describe(const OrtValueInfo* value);
 
 /// A tensor over the value's memory, which it does not keep alive. `device` is null for the host's memory.
 Tensor view_of(const OrtValue* value, const std::shared_ptr<Device>& device);
+/// A tensor of the value's type and shape, with a copy of `data`, which holds its bytes on the host.
+Tensor copy_of(const OrtValue* value, const void* data);
 
 ModelNode read_node(const OrtNode* node);
 

@@ -7,6 +7,7 @@
 #include "graph.h"
 #include "partition.h"
 #include "runtime/saved_program.h"
+#include "weights.h"
 
 namespace ingot::ort {
 namespace {
@@ -121,8 +122,9 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
   for (const std::vector<const OrtNode*>& nodes : partition(graph)) {
     claimed += nodes.size();
     // What was an input of a saved program stays one, even if it has since become a constant.
+    const bool drops = settings_.drop_initializers && !is_own_context(nodes.front());
     const OrtNodeFusionOptions fusion = {.ort_version_supported = api_version,
-                                         .drop_constant_initializers = !is_own_context(nodes.front())};
+                                         .drop_constant_initializers = drops};
     check(ep_api->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &fusion));
   }
   if (!is_nested) leaves_nodes_ = claimed < nodes_of(graph).size();
@@ -131,8 +133,9 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
 std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const OrtNode* fused) {
   const OrtNode* first = nodes_of(graph).at(0);
   const bool is_saved = is_own_context(first);
-  const Program program =
-      is_saved ? load_context(graph, first, context_, settings_.options) : compile_graph(graph, fused);
+  auto [program, revise] =
+      is_saved ? std::pair(load_context(graph, first, context_, settings_.options), Revision())
+               : compile_graph(graph, fused);
   const Names inputs = names_of(program.inputs());
   const Names outputs = names_of(program.outputs());
   // The values around a saved program may have been renamed since, but they keep their places.
@@ -155,17 +158,21 @@ std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const O
     output_names.push_back(outputs[place_of(name, outer_outputs)]);
   const Placement on_host = leaves_nodes_ ? Placement::shared_host : Placement::host;
   return std::make_unique<Subgraph>(
-      std::make_unique<HintedProgram>(program, std::move(inner), settings_.options.device),
+      std::make_unique<HintedProgram>(program, std::move(inner), settings_.options.device), std::move(revise),
       std::move(input_places), output_names, gpus_, settings_.device_io ? Placement::device : on_host);
 }
 
-Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
+std::pair<Program, Revision> Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
   Model model = read_model(graph, nodes_of(graph));
+  const auto constants = constants_read(graph);
+  Weights weights(gpus_);
   // In the fused node's order, which an EPContext node will have.
   model.graph.inputs.clear();
-  for (const OrtValueInfo* value : values_read(fused)) {
-    model.graph.inputs.push_back(describe(value));
-    model.graph.initializers.erase(name_of(value));
+  const std::vector<const OrtValueInfo*> values = values_read(fused);
+  for (std::size_t place = 0; place < values.size(); ++place) {
+    const auto constant = constants.find(name_of(values[place]));
+    constant != constants.end() ? weights.add(constant->second, place)
+                                : model.graph.inputs.push_back(describe(values[place]));
   }
   for (const OrtValueInfo* value : values_made(fused))
     model.graph.outputs.push_back({name_of(value), describe(value).dtype});
@@ -173,6 +180,25 @@ Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
   Options options = settings_.options;
   fix_shapes(settings_.shapes, model.graph.inputs, options);
   if (!options.dump.empty()) options.dump /= text("subgraph{}", compiled_++);
+
+  Model bare = model;
+  for (const OrtValueInfo* value : values) bare.graph.initializers.erase(name_of(value));
+  const Revision revise = [this, bare, options,
+                           weights](const OrtKernelContext* request) -> std::optional<Program> {
+    const Names replaced = weights.replaced_in(request);
+    if (replaced.empty()) return std::nullopt;
+    log_at(LogLevel::info, "compiling a subgraph again, with the session's own {}", join(replaced));
+    if (context_.is_enabled)
+      log_at(LogLevel::warning, "the EPContext model holds the model's own {}, not this session's",
+             join(replaced));
+    Model revised = bare;
+    revised.graph.initializers.merge(weights.read(request));
+    return compile_model(std::move(revised), options);
+  };
+  return {compile_model(std::move(model), options), revise};
+}
+
+Program Provider::compile_model(Model model, Options options) const {
   if (ranges_) quantize_from_ranges(model, options, *ranges_);
   try {
     return settings_.cache_dir.empty() ? compile(std::move(model), options)

@@ -18,7 +18,8 @@ class Provider : public OrtEp {
  private:
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   std::unique_ptr<Subgraph> make_subgraph(const OrtGraph* graph, const OrtNode* fused);
-  Program compile_graph(const OrtGraph* graph, const OrtNode* fused);
+  std::pair<Program, Revision> compile_graph(const OrtGraph* graph, const OrtNode* fused);
+  Program compile_model(Model model, Options options) const;
   Program compile_cached(Model model, const Options& options) const;
 
   Settings settings_;

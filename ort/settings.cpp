@@ -8,7 +8,8 @@
 namespace ingot::ort {
 namespace {
 
-constexpr std::string_view provider_keys[] = {"cache_dir", "calibration_table", "device_io"};
+constexpr std::string_view provider_keys[] = {"cache_dir", "calibration_table", "device_io",
+                                              "drop_initializers"};
 
 /// Ingot's options, less those that would change the interface of a subgraph.
 std::vector<std::string_view> own_keys() {
@@ -122,6 +123,7 @@ void apply_own(const Keys& keys, Settings& settings) {
   if (const GivenValue* given = keys.find("calibration_table")) settings.calibration_table = given->value;
   if (const GivenValue* given = keys.find("cache_dir")) settings.cache_dir = given->value;
   settings.device_io = keys.is_on("device_io");
+  settings.drop_initializers = keys.is_on("drop_initializers");
 }
 
 std::string_view without_prefix(std::string_view key) {

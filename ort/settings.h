@@ -15,6 +15,8 @@ struct Settings {
   NamedShapes shapes;
   /// Whether ONNX Runtime hands over, and expects, tensors in the GPU's memory.
   bool device_io = false;
+  /// Whether ONNX Runtime may free its copy of the weights, which hides any that the session replaces.
+  bool drop_initializers = false;
   std::filesystem::path calibration_table;
   /// Where saved programs are kept between sessions. Empty for nowhere.
   std::filesystem::path cache_dir;

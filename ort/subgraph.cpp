@@ -22,26 +22,23 @@ std::optional<Extents> fixed_shape(const ValueInfo& info) {
 
 }  // namespace
 
-Subgraph::Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<std::size_t> input_places,
-                   const std::vector<std::string>& output_names, Gpus& gpus, Placement placement)
+Subgraph::Subgraph(std::unique_ptr<HintedProgram> compiled, Revision revise,
+                   std::vector<std::size_t> input_places, const std::vector<std::string>& output_names,
+                   Gpus& gpus, Placement placement)
     : OrtNodeComputeInfo{.ort_version_supported = api_version},
       program_(std::move(compiled)),
+      revise_(std::move(revise)),
+      is_final_(!revise_),
       input_places_(std::move(input_places)),
       gpus_(gpus),
       placement_(placement) {
-  const bool is_where_computed =
-      placement == Placement::device || program().target() == "cpu" || program().target() == "ref";
   const std::vector<ValueInfo>& infos = program().outputs();
   for (const std::string& name : output_names) {
     const auto info = std::ranges::find(infos, name, &ValueInfo::name);
     INGOT_CHECK(info != infos.end());
-    Output& output =
-        outputs_.emplace_back(Output{static_cast<std::size_t>(info - infos.begin()), fixed_shape(*info)});
-    if (!output.direct_shape || is_where_computed) continue;
-    auto bytes = static_cast<std::int64_t>(size_of(*info->dtype));
-    for (const std::int64_t size : *output.direct_shape) bytes = checked_mul(bytes, size);
-    if (bytes <= most_coalesced_bytes) output.direct_shape.reset();
+    outputs_.push_back({static_cast<std::size_t>(info - infos.begin())});
   }
+  choose_direct_outputs();
 
   CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
     *state = nullptr;
@@ -49,8 +46,37 @@ Subgraph::Subgraph(std::unique_ptr<const HintedProgram> compiled, std::vector<st
   };
   ReleaseState = [](OrtNodeComputeInfo*, void*) {};
   Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
-    return guarded([&] { static_cast<const Subgraph*>(self)->run(context); });
+    return guarded([&] {
+      auto& subgraph = *static_cast<Subgraph*>(self);
+      subgraph.revise_once(context);
+      subgraph.run(context);
+    });
   };
+}
+
+void Subgraph::choose_direct_outputs() {
+  const bool is_where_computed =
+      placement_ == Placement::device || program().target() == "cpu" || program().target() == "ref";
+  for (Output& output : outputs_) {
+    const ValueInfo& info = program().outputs()[output.number];
+    output.direct_shape = fixed_shape(info);
+    if (!output.direct_shape || is_where_computed) continue;
+    auto bytes = static_cast<std::int64_t>(size_of(*info.dtype));
+    for (const std::int64_t size : *output.direct_shape) bytes = checked_mul(bytes, size);
+    if (bytes <= most_coalesced_bytes) output.direct_shape.reset();
+  }
+}
+
+void Subgraph::revise_once(const OrtKernelContext* context) {
+  if (is_final_) return;
+  const std::lock_guard lock(revising_);
+  if (is_final_) return;
+  if (std::optional<Program> revised = revise_(context)) {
+    program_->replace(*std::move(revised));
+    choose_direct_outputs();
+  }
+  revise_ = nullptr;
+  is_final_ = true;
 }
 
 Tensor Subgraph::wherever_it_lies(const OrtValue* value) const {
@@ -58,7 +84,8 @@ Tensor Subgraph::wherever_it_lies(const OrtValue* value) const {
   if (device && placement_ == Placement::shared_host) {
     fail<InputError>(
         "a tensor is bound on a GPU, where the nodes that Ingot left to the CPU cannot reach it: "
-        "set the option device_io, or bind it on the host");
+        "set the option device_io, add {} to the session, or bind it on the host",
+        transfer_provider_name);
   }
   return view_of(value, device);
 }

@@ -16,6 +16,7 @@ from ingot._errors import FileError, OptionError
 __all__ = ["PROVIDER", "add_provider", "library_path"]
 
 PROVIDER = "IngotExecutionProvider"
+_TRANSFER_PROVIDER = "IngotTransferProvider"
 
 _registering = threading.Lock()
 
@@ -24,7 +25,7 @@ def library_path() -> Path:
     """The shared library that ONNX Runtime loads, from Python or any other language."""
     path = Path(__file__).with_name("libingot_ort.so")
     if not path.exists():
-        raise FileError(f"'{path}' is missing: Ingot was built without ONNX Runtime's headers or micromamba")
+        raise FileError(f"'{path}' is missing: Ingot was built with INGOT_ONNXRUNTIME off")
     return path
 
 
@@ -37,9 +38,9 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _devices() -> dict[str, Any]:
+def _devices(provider: str = PROVIDER) -> dict[str, Any]:
     return {
-        each.ep_metadata["memory"]: each for each in onnxruntime.get_ep_devices() if each.ep_name == PROVIDER
+        each.ep_metadata["memory"]: each for each in onnxruntime.get_ep_devices() if each.ep_name == provider
     }
 
 
@@ -60,14 +61,20 @@ def add_provider(session_options: Any, options: Mapping[str, object] | None = No
     keys, values = (
         (ctypes.c_char_p * len(entries))(*map(os.fsencode, words)) for words in (entries, entries.values())
     )
-    memory = ctypes.c_char_p()
+    gpu, device_io = ctypes.c_char_p(), ctypes.c_bool()
     count = ctypes.c_size_t(len(entries))
-    if problem := _library().ingot_ort_check_options(keys, values, count, ctypes.byref(memory)):
+    if problem := _library().ingot_ort_check_options(
+        keys, values, count, ctypes.byref(gpu), ctypes.byref(device_io)
+    ):
         raise OptionError(os.fsdecode(problem))
     with _registering:
         if not _devices():
             onnxruntime.register_execution_provider_library(PROVIDER, os.fspath(library_path()))
-    devices, wanted = _devices(), (memory.value or b"").decode()
+    gpu_name = (gpu.value or b"").decode()
+    devices, wanted = _devices(), gpu_name if device_io else "host"
     if wanted not in devices:  # ONNX Runtime takes only a few devices from one library.
         raise OptionError(f"device_io cannot use {wanted}: ONNX Runtime knows only {', '.join(devices)}")
     session_options.add_provider_for_devices([devices[wanted]], entries)
+    if not device_io and (gpus := _devices(_TRANSFER_PROVIDER)):
+        # Without it, ONNX Runtime would let a node on the CPU write to an output that is bound on a GPU.
+        session_options.add_provider_for_devices([gpus.get(gpu_name, gpus[min(gpus)])], {})

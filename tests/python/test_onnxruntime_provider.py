@@ -24,17 +24,14 @@ from small_models import (
     relative_error,
 )
 
-try:
-    ingot.ort.library_path()
-except ingot.FileError as error:
-    pytest.skip(str(error), allow_module_level=True)
-
 on_gpus = pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
 but_the_simulator = pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
 
 
-def session_of(model, options, *, falls_back=False, config=None):
+def session_of(model, options, *, falls_back=False, config=None, weights=None):
     settings = onnxruntime.SessionOptions()
+    for name, value in (weights or {}).items():
+        settings.add_initializer(name, value)
     settings.intra_op_num_threads = 1
     for key, value in (
         {"session.disable_cpu_ep_fallback": str(int(not falls_back))} | (config or {})
@@ -169,6 +166,17 @@ def test_random_nodes_on_both_sides_of_a_split_draw_their_own_numbers():
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
 
 
+def test_sessions_that_share_a_cached_program_repeat_random_numbers_only_with_a_seed(tmp_path):
+    model = parse_model("g (float[8] x) => (float[8] y) { y = RandomNormalLike (x) }")
+
+    def draw(**options):
+        session = session_of(model, {"target": "cpu", "cache_dir": tmp_path} | options)
+        return session.run(None, {"x": np.zeros(8, np.float32)})[0].tolist()
+
+    assert draw() != draw()
+    assert draw(seed=1) == draw(seed=1) != draw(seed=2)
+
+
 @pytest.mark.parametrize(
     ("kind", "codes"), [("INT4", [-8, 7, 1, -2, 3]), ("INT2", [-2, 1, 0, -1, 1]), ("UINT2", [3, 1, 0, 2, 3])]
 )
@@ -196,8 +204,106 @@ def test_threads_share_a_session():
         list(pool.map(request, range(100)))
 
 
+def place_of(gpu):
+    return {"device_type": "gpu", "device_id": 0, "vendor_id": 0x10DE if gpu == "cuda" else 0xFFFF}
+
+
+def device_of(gpu):
+    """For the calls behind those of IOBinding, which take no vendor."""
+    kind = statuses.OrtDevice
+    return kind(kind.gpu(), kind.default_memory(), place_of(gpu)["vendor_id"], 0)
+
+
+def values_of(**arrays):
+    """The caller must keep them for as long as a session uses them."""
+    return {name: onnxruntime.OrtValue.ortvalue_from_numpy(each) for name, each in arrays.items()}
+
+
+def with_weights(model, **arrays):
+    for tensor in model.graph.initializer:
+        if tensor.name in arrays:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(arrays[tensor.name], tensor.name))
+    return model
+
+
+def product():
+    text = (
+        "g (float[batch,4] x) => (float[batch,4] y) <float[1] b = {1}> { p = MatMul (x, w) y = Sub (p, b) }"
+    )
+    return parse_model(text, {"w": layer_input(4, seed=3)})
+
+
+def loop_of_products():
+    text = """g (float[batch,4] x) => (float[batch,4] y) <int64 turns = {2}> {
+        y = Loop (turns, "", x) <body = body (int64 i, bool go, float[?,4] v) => (bool on, float[?,4] next) {
+            on = Identity (go)
+            next = MatMul (v, w)
+        }>
+    }"""
+    return parse_model(text, {"w": layer_input(4, seed=3)})
+
+
+def split_loop():
+    return with_machine_learning(SPLIT_CASES["inside a loop"])
+
+
+@pytest.mark.parametrize("make", [product, split_model, loop_of_products, split_loop])
+def test_a_weight_of_the_session_replaces_the_models(target, make):
+    arrays = {"k": np.array(-3, np.float32)} if make is split_loop else {"w": layer_input(4, seed=4)}
+    weights = values_of(**arrays)
+    session = session_of(
+        make(), {"target": target}, falls_back=make in (split_model, split_loop), weights=weights
+    )
+    for batch in (5, 2):
+        assert_agrees(session, with_weights(make(), **arrays), {"x": layer_input(batch)})
+
+
+@on_gpus
+def test_with_device_io_a_weight_of_the_session_lies_on_the_gpu(target):
+    options, w = {"target": target, "device_io": True}, layer_input(4, seed=4)
+    plain = session_of(product(), options)
+    assert_agrees(plain, product(), {"x": layer_input()})
+    # add_initializer takes only a value that does not own its memory, and a binding can make one.
+    owner, binding = onnxruntime.OrtValue.ortvalue_from_numpy(w, **place_of(target)), plain.io_binding()
+    binding._iobinding.bind_output("y", device_of(target), np.float32, w.shape, owner.data_ptr())
+    weights = {"w": binding.get_outputs()[0]}
+    session = session_of(product(), options, weights=weights)
+    assert_agrees(session, with_weights(product(), w=w), {"x": layer_input()})
+
+
+def test_threads_that_start_together_all_see_the_sessions_weight():
+    w = layer_input(4, seed=4)
+    weights = values_of(w=w)
+    session = session_of(product(), {"target": "cpu"}, weights=weights)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: session.run(None, {"x": layer_input()})[0], range(8)))
+    np.testing.assert_allclose(results, [layer_input() @ w - 1] * 8, rtol=1e-4, atol=1e-5)
+
+
+def test_the_cache_folder_keeps_a_program_for_each_set_of_weights(tmp_path):
+    options, inputs = {"target": "cpu", "cache_dir": tmp_path}, {"x": layer_input()}
+    for seed, programs in [(3, 1), (4, 2), (5, 3), (4, 3)]:  # 3 gives the model's own.
+        w = layer_input(4, seed)
+        weights = values_of(w=w)
+        assert_agrees(session_of(product(), options, weights=weights), with_weights(product(), w=w), inputs)
+        assert len(list(tmp_path.iterdir())) == programs
+    for drops in (False, True):
+        assert_agrees(session_of(product(), options | {"drop_initializers": drops}), product(), inputs)
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_context_model_holds_the_models_own_weights_once(tmp_path, capfd):
+    path, w, inputs = tmp_path / "context.onnx", layer_input(4, seed=4), {"x": layer_input()}
+    config, weights = {"ep.context_enable": "1", "ep.context_file_path": str(path)}, values_of(w=w)
+    session = session_of(product(), {"target": "cpu"}, config=config, weights=weights)
+    assert_agrees(session, with_weights(product(), w=w), inputs)
+    assert "holds the model's own w" in capfd.readouterr().err
+    assert not onnx.load(path).graph.initializer
+    assert_agrees(session_of(path, {"target": "cpu"}), product(), inputs)
+
+
 def run_bound(session, x, output_shape, gpu):
-    place = {"device_type": "gpu", "device_id": 0, "vendor_id": 0x10DE if gpu == "cuda" else 0xFFFF}
+    place = place_of(gpu)
     y = onnxruntime.OrtValue.ortvalue_from_shape_and_type(output_shape, np.float32, **place)
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", onnxruntime.OrtValue.ortvalue_from_numpy(x, **place))
@@ -206,13 +312,18 @@ def run_bound(session, x, output_shape, gpu):
     return y.numpy()
 
 
-def counters_after(script, **variables):
-    """Runs a script that can use this module's names, and returns the counters of each of its subgraphs."""
-    environment = os.environ | variables | {"INGOT_LOG": "info", "PYTHONPATH": os.pathsep.join(sys.path)}
+def log_of(script, **variables):
+    """Runs a script that can use this module's names."""
+    environment = os.environ | variables | {"INGOT_LOG": "debug", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", f"from test_onnxruntime_provider import *\n{script}"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    lines = [line for line in done.stderr.splitlines() if "ends with" in line]
+    return done.stderr
+
+
+def counters_after(script, **variables):
+    """Those of each of the script's subgraphs."""
+    lines = [line for line in log_of(script, **variables).splitlines() if "ends with" in line]
     return [{name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", line)} for line in lines]
 
 
@@ -223,15 +334,42 @@ def test_io_binding(target, options):
     assert_layer_output(run_bound(session, layer_input(), [5, 3], target), layer_input())
 
 
+SCALE = "ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]>"
+MAKERS_OF_THE_OUTPUT = {
+    "Ingot": f"a = {SCALE} (x) y = Sin (a)",
+    "Ingot, for the CPU too": f"y = Sin (x) z = {SCALE} (y)",
+    "the CPU": f"a = Sin (x) y = {SCALE} (a)",
+    "the CPU alone": f"y = {SCALE} (x)",
+}
+
+
+def check_bound_outputs(gpu, options):
+    for nodes in MAKERS_OF_THE_OUTPUT.values():
+        outputs = "float[5,4] y" + (", float[5,4] z" if "z =" in nodes else "")
+        model, x = with_machine_learning(f"g (float[5,4] x) => ({outputs}) {{ {nodes} }}"), layer_input()
+        y = run_bound(session_of(model, {"target": gpu} | options, falls_back=True), x, [5, 4], gpu)
+        assert relative_error(y, onnxruntime_outputs(model, {"x": x})["y"]) < 1e-5, nodes
+
+
 @on_gpus
-def test_a_split_model_needs_device_io_for_an_output_on_the_gpu(target):
-    model, x = split_model(), layer_input()
-    with pytest.raises(RuntimeError, match="set the option device_io"):
-        run_bound(session_of(model, {"target": target}, falls_back=True), x, [5, 4], target)
-    y = run_bound(
-        session_of(model, {"target": target, "device_io": True}, falls_back=True), x, [5, 4], target
-    )
-    assert relative_error(y, onnxruntime_outputs(model, {"x": x})["y"]) < 1e-5
+@pytest.mark.parametrize("options", [{"device_io": False}, {"device_io": True}, {"target": "cpu"}], ids=str)
+def test_an_output_of_a_split_model_can_be_bound_on_the_gpu(target, options):
+    """The host can reach the simulator's memory, so there only the copies show that it did not."""
+    log = log_of(f"check_bound_outputs({target!r}, {options!r})")
+    if not options.get("device_io"):  # For each model, x and y.
+        assert log.count("had 80 bytes copied to the GPU") == 2 * len(MAKERS_OF_THE_OUTPUT)
+
+
+@on_gpus
+def test_an_output_that_is_bound_to_the_gpu_without_a_buffer_gets_one_there(target):
+    session = session_of(layer(), {"target": target})
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", layer_input())
+    binding._iobinding.bind_output("y", device_of(target))
+    session.run_with_iobinding(binding)
+    (y,) = binding.get_outputs()
+    assert y.device_name() != "cpu"
+    assert_layer_output(y.numpy(), layer_input())
 
 
 @on_gpus
@@ -239,11 +377,11 @@ def test_tensors_are_taken_where_they_lie(target):
     """The host can reach the simulator's memory, so there only the counts of transfers show a mix-up."""
     (bound,) = counters_after(f"""
 model = parse_model("g (float[300,300] x) => (float[300,300] y) {{ y = Neg (x) }}")
-session, x = session_of(model, {{"target": "{target}"}}), np.ones((300, 300), np.float32)
+session, x = session_of(model, {{"target": "{target}", "device_io": True}}), np.ones((300, 300), np.float32)
 np.testing.assert_array_equal(run_bound(session, x, x.shape, "{target}"), -x)
 del session
 """)
-    assert (bound["uploads"], bound["downloads"]) == (1, 0)
+    assert (bound["uploads"], bound["downloads"]) == (0, 0)
     split = counters_after(f"""
 session = session_of(split_model(), {{"target": "{target}", "device_io": True}}, falls_back=True)
 assert_agrees(session, split_model(), {{"x": layer_input()}})
@@ -252,10 +390,9 @@ del session
     assert sorted(each["uploads"] for each in split) == [0, 1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cuda"], indirect=True)
 def test_io_binding_of_pytorchs_tensors(target):
-    torch = pytest.importorskip("torch", reason="PyTorch is installed only by ./dev test --slow")
+    torch = pytest.importorskip("torch", reason="PyTorch is installed by ./dev test --frameworks")
     session = session_of(layer(), {"target": target, "device_io": True})
     x, y = torch.from_numpy(layer_input()).cuda(), torch.empty(5, 3, device="cuda")
     binding = session.io_binding()
