@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
-from small_models import assert_layer_output, layer, layer_input
+from manual import blocks, classifier
+from small_models import assert_layer_output, layer, layer_input, onnxruntime_outputs, relative_error
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +31,7 @@ def call(tmp_path_factory):
         return done.stdout
 
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
-    call("pip", "install", os.environ["INGOT_TEST_REQUIREMENT"])
+    call("pip", "install", os.environ["INGOT_TEST_REQUIREMENT"], f"onnxruntime=={onnxruntime.__version__}")
     onnx.save(layer(), folder / "layer.onnx")
     np.save(folder / "x.npy", layer_input())
     call.folder = folder
@@ -41,6 +44,43 @@ import ingot, numpy as np
 print(np.asarray(ingot.compile("layer.onnx", "cpu").run({"x": np.load("x.npy")})["y"]).tolist())
 """
     assert_layer_output(json.loads(call("python", "-c", script)), layer_input())
+
+
+def test_the_readmes_example(call):
+    onnx.save(classifier(), call.folder / "model.onnx")
+    script = blocks("README.md", "python")[0] + "\nprint(np.asarray(outputs['logits']).tolist())"
+    expected = onnxruntime_outputs(classifier(), {"image": np.zeros((1, 3, 224, 224), np.float32)})["logits"]
+    assert relative_error(np.float32(json.loads(call("python", "-c", script))), expected) < 1e-2
+
+
+def test_onnxruntime_runs_a_model_with_the_provider_alone(call):
+    script = """
+import ingot, numpy as np, onnxruntime
+settings = onnxruntime.SessionOptions()
+settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+ingot.ort.add_provider(settings, {"target": "cpu"})
+session = onnxruntime.InferenceSession("layer.onnx", settings, enable_fallback=False)
+print(session.run(None, {"x": np.load("x.npy")})[0].tolist())
+"""
+    assert_layer_output(json.loads(call("python", "-c", script)), layer_input())
+
+
+def test_the_command_reads_a_compressed_archive(call):
+    np.savez_compressed(call.folder / "inputs.npz", x=layer_input(7))
+    call("ingot", "run", "layer.onnx", "--cpu", "-i", "inputs.npz", "--save", "unpacked")
+    assert_layer_output(np.load(call.folder / "unpacked" / "y.npy"), layer_input(7))
+
+
+def test_no_folder_of_the_build_is_a_load_path(call):
+    (package,) = call.folder.glob("env/lib/python*/site-packages/ingot")
+    binaries = [*package.glob("*.so*"), package / "bin" / "ingot"]
+    assert len(binaries) >= 4
+    for binary in binaries:
+        dynamic = subprocess.check_output(["readelf", "--dynamic", binary], text=True)
+        for paths in re.findall(r"\((?:RPATH|RUNPATH)\).*\[(.*)\]", dynamic):
+            assert all(path.startswith("$ORIGIN") for path in paths.split(":")), binary
+        assert not re.search(r"\(NEEDED\).*/", dynamic), binary
+        assert b"/libdnnl" not in binary.read_bytes(), binary
 
 
 def test_the_command_runs_a_model_and_finds_onednn(call):

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 
 import pytest
 
@@ -10,6 +11,9 @@ TARGETS = (*USUAL_TARGETS, "hip")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--frameworks", action="store_true", help="fail, rather than skip, without PyTorch or Ray"
+    )
     parser.addoption(
         "--targets", default=",".join(USUAL_TARGETS), help="the targets to test on (default: %(default)s)"
     )
@@ -23,6 +27,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes long or downloads a model; runs only with --slow")
     if unknown := sorted(set(chosen_targets(config)) - set(TARGETS)):
         raise pytest.UsageError(f"--targets has {', '.join(unknown)}, but takes any of {', '.join(TARGETS)}")
+    for name in ("torch", "ray"):
+        if config.getoption("--frameworks") and importlib.util.find_spec(name) is None:
+            raise pytest.UsageError(f"--frameworks needs {name}, which is not installed")
 
 
 def pytest_collection_modifyitems(config, items):

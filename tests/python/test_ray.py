@@ -18,7 +18,6 @@ import ingot
 import manual
 from small_models import assert_layer_output, layer, layer_input
 
-pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -31,7 +30,7 @@ def ray(tmp_path_factory):
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this keeps it to loopback.
-        ray = pytest.importorskip("ray")
+        ray = pytest.importorskip("ray", reason="Ray is installed by ./dev test --frameworks")
         ray.init("local", num_cpus=6, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
         yield ray
         ray.shutdown()
@@ -69,6 +68,7 @@ def post(address, body):
         return error.code, json.load(error)
 
 
+@pytest.mark.slow
 def test_no_row_is_lost_when_a_worker_is_killed(ray, model):
     x = layer_input(200_000)
     rows = ray.data.range(len(x), override_num_blocks=100)
@@ -86,12 +86,14 @@ def test_no_row_is_lost_when_a_worker_is_killed(ray, model):
     assert_layer_output(np.concatenate([batch["y"] for batch in seen]), x[ids])
 
 
+@pytest.mark.slow
 def test_a_missing_column_is_named(ray, model, tmp_path):
     ingot.compile(model, "cpu").save(tmp_path / "saved")
     with pytest.raises(Exception, match=r"columns \['id'\], but the model needs \['x'\]"):
         ingot.ray.map_batches(ray.data.range(3), tmp_path / "saved", target="cpu").take_all()
 
 
+@pytest.mark.slow
 def test_serving_outlasts_a_replica_and_bad_requests(ray, serve, model):
     serve, address = serve
     application = runpy.run_path(EXAMPLES / "ray_serve.py")["application"]
@@ -138,6 +140,7 @@ def test_the_example_for_ray_data(ray, model, tmp_path, monkeypatch):
     assert_layer_output(scored["y"], scored["row"])
 
 
+@pytest.mark.slow
 def test_the_manuals_examples(serve, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(manual.classifier(), "model.onnx")
