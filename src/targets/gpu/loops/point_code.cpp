@@ -1,5 +1,6 @@
 #include "targets/gpu/loops/point_code.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/check.h"
@@ -26,6 +27,19 @@ std::vector<bool> feeding_jumps(const Fused& fused) {
   for (int number = static_cast<int>(feeds.size()) - 1; number >= 0; --number) {
     const Instruction& instruction = fused.instructions[number];
     if (!feeds[number] && !has_jumps(fused, instruction)) continue;
+    for (const int operand : instruction.operands) feeds[operand] = true;
+  }
+  return feeds;
+}
+
+/// Whether each value reaches, point for point, a function that gives NaN just past the edge of its domain.
+std::vector<bool> feeding_edges(const Fused& fused) {
+  constexpr Fn bounded[] = {Fn::sqrt, Fn::log, Fn::log1p, Fn::asin, Fn::acos, Fn::acosh, Fn::atanh, Fn::pow};
+  std::vector<bool> feeds(fused.instructions.size());
+  for (int number = static_cast<int>(feeds.size()) - 1; number >= 0; --number) {
+    const Instruction& instruction = fused.instructions[number];
+    const bool has_edge = instruction.kind == Kind::map && std::ranges::count(bounded, instruction.fn) > 0;
+    if (instruction.kind == Kind::reduce || (!feeds[number] && !has_edge)) continue;
     for (const int operand : instruction.operands) feeds[operand] = true;
   }
   return feeds;
@@ -107,6 +121,7 @@ PointCode::PointCode(const Fused& fused, const Indexing& indexing, int row_point
       row_points_(row_points),
       stored_form_(stored_forms(fused)),
       must_be_accurate_(feeding_jumps(fused)),
+      feeds_edge_(feeding_edges(fused)),
       bound_for_16_bits_(bound_for_16_bits(fused)),
       bound_for_codes_(bound_for_codes(fused)) {}
 
@@ -210,7 +225,8 @@ std::string PointCode::map_definition(int number) {
   if (scales_are_arguments_ && is_scaling(fused_, instruction))
     operands[1] =
         text("bit_cast<float>(int({}))", writer_.argument(Dim(*last.value.data_as<std::int32_t>())));
-  const bool quick = !must_be_accurate_[number];
+  // By a reciprocal, c / c may miss 1.
+  const bool quick = !must_be_accurate_[number] && !(instruction.fn == Fn::div && feeds_edge_[number]);
   if (quick && bound_for_16_bits_[number] && instruction.fn == Fn::div && has_plain_reciprocal(last)) {
     return text("{} * (1 / {})", operands[0], operands[1]);
   }

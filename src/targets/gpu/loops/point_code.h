@@ -45,6 +45,7 @@ class PointCode {
   int row_points_;
   std::vector<bool> stored_form_;
   std::vector<bool> must_be_accurate_;
+  std::vector<bool> feeds_edge_;
   std::vector<bool> bound_for_16_bits_;
   std::vector<bool> bound_for_codes_;
   std::map<int, std::string> sources_;
