@@ -42,8 +42,11 @@ Value subtract(Context& c) {
   const auto* sum = y.is(Fn::log) ? y.input(0).as<op::Reduce>() : nullptr;
   if (sum != nullptr && sum->combine == Combine::sum && sum->axes.size() == 1) {
     const Value terms = y.input(0).input(0);
-    if (terms.is(Fn::exp) && terms.input(0) == x)
-      return c.b.emit(op::Softmax{.axis = sum->axes[0], .log = true}, {x});
+    if (terms.is(Fn::exp) && terms.input(0) == x) {
+      // A log-softmax is NaN throughout a row that holds infinity.
+      return c.b.select(c.b.equal(c.b.reduce(Combine::max, x, sum->axes), infinity), c.b.sub(x, infinity),
+                        c.b.emit(op::Softmax{.axis = sum->axes[0], .log = true}, {x}));
+    }
   }
   return c.b.sub(x, y);
 }
@@ -54,12 +57,22 @@ Value mean_of_inputs(Context& c) {
   return c.b.cast(c.b.div(sum, c.input_count()), c.input(0).dtype());
 }
 
+/// A type that holds both operands of a power. An exponent that was rounded or wrapped could change its sign
+/// or its parity.
+DType power_type(DType base, Value exponent) {
+  const DType given = exponent.dtype();
+  if (given == base) return base;
+  if (!is_float(base)) return is_float(given) ? DType::f64 : base == DType::u64 ? base : DType::i64;
+  const std::optional<double> known = uniform_value(exponent);
+  const bool fits =
+      given == DType::f32 || bits_of(given) <= 16 || (known && rounded_to(DType::f32, *known) == *known);
+  return fits ? wide_type(base) : DType::f64;
+}
+
 Value power(Context& c) {
   const Value base = c.input(0);
   const Value exponent = second_operand(c);
-  DType type = base.dtype();
-  if (exponent.dtype() != type)
-    type = is_float(exponent.dtype()) && !is_float(type) ? DType::f64 : wide_type(type);
+  const DType type = power_type(base.dtype(), exponent);
   return c.b.cast(c.b.map(Fn::pow, c.b.cast(base, type), c.b.cast(exponent, type)), base.dtype());
 }
 
@@ -122,11 +135,6 @@ Value converted(Context& c, DType to) {
   }
   const std::string rounding = c.choice("round_mode", {"up", "down", "nearest"});
   if (to == DType::f8e8m0 && rounding != "up") x = to_power_of_two(c.b, x, rounding == "nearest");
-  if (is_float(x.dtype()) && is_integer(to) && bits_of(to) < 8) {
-    // ONNX leaves a float beyond the range undefined. Its reference, by way of ml_dtypes, gives zero.
-    x = widened(c.b, x);
-    x = masked(c.b, both(c.b, c.b.less(lowest_value(to) - 1, x), c.b.less(x, largest_value(to) + 1)), x);
-  }
   return c.b.cast(x, to, is_float(to) && bits_of(to) == 8 && c.flag("saturate", true));
 }
 

@@ -151,7 +151,8 @@ void attention(Context& c) {
     Value mask = c.input(3);
     const bool is_boolean = mask.dtype() == DType::boolean;
     if (!is_boolean && !is_float(mask.dtype())) mask = b.cast(mask, spec.query.dtype());
-    if (mask.rank() > 0 && mask.dim(-1) != 1 && mask.dim(-1).sample() < spec.key.dim(2).sample()) {
+    if (mask.rank() > 0 && mask.dim(-1) != 1 && decide_less(mask.dim(-1), spec.key.dim(2)) &&
+        !decide_equal(mask.dim(-1), 1)) {
       mask = padded(b, mask, mask.rank() - 1, 0, spec.key.dim(2) - mask.dim(-1), -infinity);
     }
     is_boolean ? spec.allow_only(b, mask) : spec.add_bias(b, mask);
@@ -225,9 +226,7 @@ void linear_attention(Context& c) {
   const auto by_token = [&](int number, const Dim& own_heads) {
     require_shape(c.input(number), joined(tokens, {c.input(number, 3).dim(2)}), "each input");
     const Value x = b.move_axis(split_heads(b, b.cast(c.input(number), DType::f32), own_heads), 2, 0);
-    return own_heads.sample() < heads.sample()
-               ? repeat_each(b, x, 2, divided(heads, own_heads, "v_num_heads"))
-               : x;
+    return decide_less(own_heads, heads) ? repeat_each(b, x, 2, divided(heads, own_heads, "v_num_heads")) : x;
   };
   const Value query = by_token(0, query_heads);
   const Value key = by_token(1, key_heads);

@@ -82,8 +82,9 @@ Value scatter_mean(Builder& b, Value data, Value rows, Value updates) {
   const Value counts = b.cast(
       b.emit(add, {b.full(DType::i64, {data.dim(0), 1}, 1), rows, b.full(DType::i64, {rows.dim(0), 1}, 1)}),
       type);
-  return b.cast(b.div(is_float(type) ? sums : b.sub(sums, floored_remainder(b, sums, counts)), counts),
-                data.dtype());
+  Value means = b.div(sums, counts);
+  if (type == DType::i64) means = b.sub(means, b.cast(b.less(b.map(Fn::rem, sums, counts), 0), type));
+  return b.cast(means, data.dtype());
 }
 
 /// Applies the node's reduction to rows of x, whose first `indexed_axes` are merged.

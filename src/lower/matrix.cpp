@@ -28,8 +28,11 @@ Value fused_matmul(Context& c) {
     if (c.flag(batch_flag)) x = c.b.move_axis(x, 0, -2);
     return c.flag(matrix_flag) && x.rank() > 1 ? transposed(c.b, x) : x;
   };
-  return scaled(c.b, c.b.matmul(operand(0, "transBatchA", "transA"), operand(1, "transBatchB", "transB")),
-                c.real("alpha", 1));
+  const DType type = c.input(0).dtype();
+  const double alpha = c.real("alpha", 1);
+  const Value product = c.b.matmul(operand(0, "transBatchA", "transA"), operand(1, "transBatchB", "transB"),
+                                   alpha == 1 ? type : wide_type(type));
+  return c.b.cast(scaled(c.b, product, alpha), type);
 }
 
 Value grouped_matmul(Context& c) {
@@ -41,8 +44,8 @@ Value grouped_matmul(Context& c) {
   const Value chosen = checked_position(b, c.input(2, 2), groups);
   require_shape(chosen, {x.dim(0), chosen.dim(1)}, "the group indices");
   Value y;
-  if (chosen.type().elements().sample() <= groups.sample()) {
-    // Few tokens: only the chosen matrices are read. The two forms agree, so the choice needs no guard.
+  if (!decide_less(groups, chosen.type().elements())) {
+    // Few tokens: only the chosen matrices are read. Each is copied, so many tokens would exhaust memory.
     y = drop_axes(b, b.matmul(replace_axes(b, x, 1, 1, {1, 1}), b.gather(weights, chosen, 0)), {2});
   } else {
     const Value all = merge_axes(b, b.matmul(x, weights), 0, 2);

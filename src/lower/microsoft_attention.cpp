@@ -162,7 +162,7 @@ AttentionSpec grouped_heads(Context& c) {
 }
 
 /// The cache, lengthened to `capacity`, with each batch entry's new rows written from its own `past` [batch,
-/// 1, 1] on.
+/// 1, 1] on. Zeros follow them: a NaN that was left there would reach the result even with no weight.
 Value updated_cache(Builder& b, Value cache, Value fresh, Value past, const Dim& capacity) {
   const Value place = b.sub(positions(b, capacity, 2, 3), past);
   const Value source =
@@ -172,7 +172,9 @@ Value updated_cache(Builder& b, Value cache, Value fresh, Value past, const Dim&
   if (cache)
     require_shape(cache, {fresh.dim(0), fresh.dim(1), cache.dim(2), fresh.dim(3)},
                   "the past keys and values");
-  const Value earlier = cache ? padded(b, cache, 2, 0, capacity - cache.dim(2)) : b.scalar(fresh.dtype(), 0);
+  const Value earlier =
+      cache ? masked(b, insert_axis(b, b.less(place, 0), 3), padded(b, cache, 2, 0, capacity - cache.dim(2)))
+            : b.scalar(fresh.dtype(), 0);
   return b.select(insert_axis(b, is_within(b, place, 0, fresh.dim(2)), 3), spread, earlier);
 }
 

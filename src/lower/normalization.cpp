@@ -1,6 +1,10 @@
+#include <algorithm>
+#include <cmath>
+
 #include "lower/idioms.h"
 #include "lower/reductions.h"
 #include "lower/window.h"
+#include "ref/fold.h"
 
 namespace ingot::lowering {
 namespace {
@@ -28,6 +32,12 @@ Value hardmax(Builder& b, Value x, int axis) {
 Value variance(Builder& b, Value x, Value average, const std::vector<int>& axes) {
   const Value deviation = b.sub(x, average);
   return mean(b, b.mul(deviation, deviation), axes);
+}
+
+/// Whether the value is a constant, with no magnitude above `limit`.
+bool is_known_within(Value value, double limit) {
+  const std::optional<Tensor> known = value.node->is_constant ? ref::known_tensor(value) : std::nullopt;
+  return known && std::ranges::all_of(known->to_doubles(), [&](double x) { return std::fabs(x) <= limit; });
 }
 
 void batch_normalization(Context& c) {
@@ -59,7 +69,14 @@ void batch_normalization(Context& c) {
   }
   const Value factor = b.div(parameter(1), b.map(Fn::sqrt, b.add(spread, c.real("epsilon", 1e-5))));
   const Value shift = b.sub(parameter(2), b.mul(average, factor));
-  c.set_output(0, b.add(b.mul(x, b.cast(factor, x.dtype())), b.cast(shift, x.dtype())));
+  // In 16 bits a large factor overflows, and a large shift cancels the digits of the product.
+  constexpr double largest_factor = 1024;
+  constexpr double largest_shift = 8;
+  const bool stays =
+      x.dtype() == wide || (is_known_within(factor, largest_factor) && is_known_within(shift, largest_shift));
+  const DType type = stays ? x.dtype() : wide;
+  c.set_output(0,
+               b.cast(b.add(b.mul(b.cast(x, type), b.cast(factor, type)), b.cast(shift, type)), x.dtype()));
 }
 
 /// Normalises each of `groups` runs of channels in x [batch, channels, ...]. Inputs 1 and 2 hold a scale and

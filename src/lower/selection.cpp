@@ -105,7 +105,8 @@ Value non_max_suppression(Context& c) {
   const auto setting = [&](int number, DType type, double fallback) {
     return c.has_input(number) ? b.cast(c.scalar_input(number), type) : b.scalar(type, fallback);
   };
-  const Value is_eligible = b.less(setting(4, DType::f32, -infinity), scores);
+  const Value is_eligible =
+      b.map(c.has_input(4) ? Fn::less : Fn::less_equal, setting(4, DType::f32, -infinity), scores);
   const Value order =
       b.emit_all(op::Sort{true, scores.dim(2)}, {masked(b, is_eligible, scores, -infinity)})[1];
   const Value counts = drop_axes(b, b.reduce(Combine::sum, b.cast(is_eligible, DType::i64), {2}), {2});

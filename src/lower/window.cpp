@@ -120,7 +120,7 @@ Value average_pool(const Context& c, Value x) {
     const Value along_axis = flattened(b, b.reduce(Combine::sum, b.cast(counted, DType::i64), {1}));
     count = b.mul(count, placed(b, along_axis, i + 2, x.rank()));
   }
-  return b.cast(b.mul(sums, b.div(1, b.cast(b.max(count, 1), sums.dtype()))), x.dtype());
+  return b.cast(b.div(sums, b.cast(b.max(count, 1), sums.dtype())), x.dtype());
 }
 
 }  // namespace ingot::lowering

@@ -56,19 +56,11 @@ def is_known_mismatch(case):
     return any(re.fullmatch(pattern, case.name) for pattern in KNOWN_MISMATCHES)
 
 
-def defined_elements(case, inputs, expected):
-    """ONNX leaves a float cast to an integer type undefined beyond its range, and NumPy's result varies."""
-    if case.group not in ("Cast", "CastLike") or not re.fullmatch("u?int[24]", expected.dtype.name):
-        return ...
-    limits, x = ml_dtypes.iinfo(expected.dtype), inputs[0].astype(np.float32)
-    return (x >= limits.min) & (x <= limits.max)
-
-
-def assert_matches(case, inputs, actual, expected):
+def assert_matches(case, actual, expected):
     if isinstance(expected, list):
         assert isinstance(actual, list)
         for item, expected_item in zip(actual, expected, strict=True):
-            assert_matches(case, inputs, item, expected_item)
+            assert_matches(case, item, expected_item)
         return
     if expected is None:
         assert actual is None
@@ -77,9 +69,8 @@ def assert_matches(case, inputs, actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if is_known_mismatch(case):
         return
-    defined = defined_elements(case, inputs, expected)
     if "float" not in expected.dtype.name:
-        np.testing.assert_array_equal(actual[defined], expected[defined])
+        np.testing.assert_array_equal(actual, expected)
         return
     # As ONNX's runner does, allow bfloat16 two of its steps.
     rtol = max(case.rtol, 2**-6) if expected.dtype == ml_dtypes.bfloat16 else case.rtol
@@ -92,7 +83,7 @@ def check_all(cases, target):
         try:
             model = onnx_backend.prepare(onnx.load_from_string(case.model), target=target, tune="none")
             for inputs, outputs in case.data_sets:
-                assert_matches(case, inputs, list(model.run(inputs)), outputs)
+                assert_matches(case, list(model.run(inputs)), outputs)
         except (AssertionError, ingot.Error) as error:
             failures.append(f"{case.name}: {type(error).__name__}: {error}")
     assert not failures, "\n".join(failures)

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 import ingot
@@ -304,6 +305,29 @@ def test_ordinary_sizes_share_one_plan(node):
     for batch, length in ((3, 8), (5, 12), (16, 40), (2, 22)):
         program.run(node.feed(batch, length))
     assert program.stats()["lowerings"] == 1
+
+
+def test_a_plan_for_one_token_does_not_copy_a_matrix_for_each_of_many():
+    text = "g (float[n,64] x, int64[n,1] chosen) => (y) { y = GroupedMatMul (x, w, chosen) }"
+    matrices = weights(4, 64, 64).value
+    program = ingot.compile(parse_model(text, {"w": matrices}, opset=onnx.defs.onnx_opset_version()), "cpu")
+    for tokens in (1, 500):
+        d = Draw(tokens, 1)
+        x, chosen = d.floats(tokens, 64), d.integers(0, 4, tokens, 1)
+        y = np.asarray(program.run({"x": x, "chosen": chosen})["y"])
+        np.testing.assert_allclose(y, x[:, None] @ matrices[chosen[:, 0]], atol=1e-4)
+    assert program.stats()["scratch_bytes"] < tokens * matrices[0].nbytes / 4
+
+
+def test_a_mask_of_one_key_is_broadcast_whatever_sizes_came_before():
+    text = """g (float[1,1,2,4] q, float[1,1,5,4] k, float[2,n] mask) => (y) {
+        y = Attention (q, k, k, mask)
+    }"""
+    program = ingot.compile(parse_model(text, opset=24), "ref")
+    d = Draw(0, 0)
+    inputs = {"q": d.floats(1, 1, 2, 4), "k": d.floats(1, 1, 5, 4)}
+    _, one, whole = (program.run(inputs | {"mask": np.zeros((2, n), np.float32)})["y"] for n in (3, 1, 5))
+    np.testing.assert_allclose(one, whole, rtol=1e-6)
 
 
 @pytest.mark.parametrize("target", ["ref", "cpu"], indirect=True)
