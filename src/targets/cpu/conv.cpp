@@ -1,6 +1,10 @@
 #include <algorithm>
+#include <atomic>
+#include <cmath>
 #include <cstring>
 
+#include "base/check.h"
+#include "base/parallel.h"
 #include "targets/cpu/channelwise.h"
 #include "targets/cpu/product.h"
 
@@ -101,11 +105,47 @@ Tensor block_diagonal(const Tensor& weights, const Groups& groups, std::int64_t 
   return result;
 }
 
+/// The window in which each output reads its own pixel of x.
+std::vector<WindowAxis> each_pixel_of(const View& x) {
+  std::vector<WindowAxis> axes;
+  for (int axis = 2; axis < x.rank(); ++axis) axes.push_back({.output = x.shape[axis]});
+  return axes;
+}
+
+/// True only if every element of x, whose held type is float32, is finite. A sum shows that.
+bool is_finite(const Frame& frame, const View& x, const Routines& routines) {
+  constexpr std::int64_t elements_at_once = 4096;
+  constexpr std::int64_t blocks_per_task = 64;
+  const Window window(frame, x, each_pixel_of(x));
+  const std::int64_t channels = frame(x.shape[1]);
+  const Patches pixels(window, channels);
+  const std::int64_t height = divide_up(elements_at_once, channels);
+  std::atomic<bool> is_spoilt = false;
+  parallel_for(
+      divide_up(window.pixels(), height), blocks_per_task, [&](std::int64_t begin, std::int64_t end) {
+        const Matrix room{DType::f32, working_memory(Purpose::rows, height * channels * sizeof(float)),
+                          channels};
+        for (std::int64_t first = begin * height; first < end * height; first += height) {
+          const std::int64_t rows = std::min(height, window.pixels() - first);
+          const Matrix block = pixels(0, {first, rows, 0, channels}, room);
+          if (block.row_stride != channels) copy_matrix(block, room, rows, channels);
+          const void* adjacent = block.row_stride == channels ? block.data : room.data;
+          if (!std::isfinite(
+                  routines.reduce(Combine::sum, static_cast<const float*>(adjacent), rows * channels)))
+            is_spoilt = true;
+        }
+      });
+  return !is_spoilt;
+}
+
 /// A product of patches, gathered a block at a time, with the weights.
 class Conv final : public Kernel {
  public:
-  Conv(Workshop& shop, const Step& step, bool join_groups)
-      : x_(step.inputs[0]),
+  enum class Weights : std::uint8_t { unpacked, packed, joined };
+
+  Conv(Workshop& shop, const Step& step, Weights form)
+      : routines_(shop.routines),
+        x_(step.inputs[0]),
         axes_(std::get<op::Conv>(*step.op).window),
         groups_(step),
         arithmetic_(x_.dtype, step.inputs[1].dtype, shop.routines),
@@ -117,10 +157,16 @@ class Conv final : public Kernel {
                         {groups_.count, depth, groups_.outputs},
                         {groups_.outputs * depth, 1, depth},
                         w.offset};
-    const std::int64_t joined = join_groups && shop.is_known(w) ? groups_to_join(groups_, arithmetic_) : 1;
-    weights_ = joined == 1
-                   ? make_panels(shop, matrices, arithmetic_)
-                   : make_panels(shop, block_diagonal(shop.take(matrices), groups_, joined), arithmetic_);
+    const bool may_join = form == Weights::joined && shop.is_known(w) && x_.dtype != DType::f64;
+    const std::int64_t joined = may_join ? groups_to_join(groups_, arithmetic_) : 1;
+    if (joined == 1) {
+      weights_ = form == Weights::unpacked ? make_unpacked_panels(matrices, arithmetic_)
+                                           : make_panels(shop, matrices, arithmetic_);
+      return;
+    }
+    if (is_float(x_.dtype)) apart_ = make_spare_conv(shop, step);
+    const Tensor weights = apart_ ? shop.schedule.constant(matrices) : shop.take(matrices);
+    weights_ = make_panels(shop, block_diagonal(weights, groups_, joined), arithmetic_);
     groups_.count /= joined;
     groups_.inputs *= joined;
     groups_.outputs *= joined;
@@ -129,6 +175,7 @@ class Conv final : public Kernel {
   std::string name() const override { return "convolution"; }
 
   void run(const Frame& frame) const override {
+    if (apart_ && !is_finite(frame, x_, routines_)) return apart_->run(frame);
     const Window window(frame, x_, axes_);
     const Patches patches(window, frame(groups_.inputs));
     Product{.arithmetic = arithmetic_,
@@ -144,12 +191,15 @@ class Conv final : public Kernel {
   }
 
  private:
+  const Routines& routines_;
   View x_;
   std::vector<WindowAxis> axes_;
   Groups groups_;
   Arithmetic arithmetic_;
   Epilogue epilogue_;
   std::unique_ptr<Panels> weights_;
+  /// Stands in for joined groups where the zeros between them would meet a NaN or an infinity.
+  std::unique_ptr<Kernel> apart_;
 };
 
 /// Multiplies each input pixel by every tap's weights, then sums the terms that land on each output pixel.
@@ -175,13 +225,12 @@ class TransposedConv final : public Kernel {
                             {groups_.inputs, groups_.outputs * filter, 1, filter},
                             w.offset},
                            arithmetic_);
-    for (int axis = 2; axis < x_.rank(); ++axis) each_pixel_.push_back({.output = x_.shape[axis]});
   }
 
   std::string name() const override { return "transposed convolution"; }
 
   void run(const Frame& frame) const override {
-    const Window pixels(frame, x_, each_pixel_);
+    const Window pixels(frame, x_, each_pixel_of(x_));
     const Patches patches(pixels, frame(groups_.inputs));
     Product{.arithmetic = arithmetic_,
             .left = [&](std::int64_t batch, const Region& region,
@@ -217,7 +266,6 @@ class TransposedConv final : public Kernel {
   Epilogue store_terms_;
   Epilogue epilogue_;
   std::unique_ptr<Panels> weights_;
-  std::vector<WindowAxis> each_pixel_;
 };
 
 }  // namespace
@@ -227,7 +275,11 @@ std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step, bool join_groups) 
   if ((groups.count > 1 && groups.inputs == 1 && groups.outputs == 1) || mixes_within_vectors(shop, step))
     return make_channelwise(shop, step);
   if (std::get<op::Conv>(*step.op).transposed) return std::make_unique<TransposedConv>(shop, step);
-  return std::make_unique<Conv>(shop, step, join_groups);
+  return std::make_unique<Conv>(shop, step, join_groups ? Conv::Weights::joined : Conv::Weights::packed);
+}
+
+std::unique_ptr<Kernel> make_spare_conv(Workshop& shop, const Step& step) {
+  return std::make_unique<Conv>(shop, step, Conv::Weights::unpacked);
 }
 
 }  // namespace ingot::cpu

@@ -73,6 +73,8 @@ std::unique_ptr<Kernel> make_matmul(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_matmul_4bit(Workshop& shop, Step& step);
 /// With `join_groups`, narrow groups run several at a time, with zeros for the weights between them.
 std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step, bool join_groups);
+/// A direct convolution for rare runs. It reads the weights where they are, and so keeps no packed copy.
+std::unique_ptr<Kernel> make_spare_conv(Workshop& shop, const Step& step);
 /// Null unless the step is a convolution that Winograd's method makes faster.
 std::unique_ptr<Kernel> make_winograd(Workshop& shop, Step& step);
 /// Null unless the step is a MatMul or a Conv for which oneDNN has a real kernel, with exact sums of

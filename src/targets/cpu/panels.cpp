@@ -149,8 +149,12 @@ std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arit
   for (int axis = 0; axis < view.rank() - 2; ++axis) {
     if (view.strides[axis] == 0) distinct.shape[axis] = 1;
   }
-  if (!shop.is_known(distinct)) return std::make_unique<ViewPanels>(view, arithmetic);
+  if (!shop.is_known(distinct)) return make_unpacked_panels(view, arithmetic);
   return std::make_unique<PackedPanels>(shop.take(distinct), view.shape, arithmetic, shop.weights);
+}
+
+std::unique_ptr<Panels> make_unpacked_panels(const View& view, const Arithmetic& arithmetic) {
+  return std::make_unique<ViewPanels>(view, arithmetic);
 }
 
 std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic) {

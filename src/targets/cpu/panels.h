@@ -39,6 +39,9 @@ class Panels {
 /// Panels of a view of a step's input. A constant is packed once, and the original is not needed again.
 std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arithmetic& arithmetic);
 
+/// The same, but packed as they are read even if the view is a constant.
+std::unique_ptr<Panels> make_unpacked_panels(const View& view, const Arithmetic& arithmetic);
+
 /// Panels of weights [batch..., depth, columns].
 std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic);
 

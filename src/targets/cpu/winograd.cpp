@@ -1,10 +1,14 @@
 // Convolution with a 3 x 3 window by Winograd's method, which takes 36 multiplications for a 4 x 4 tile of
 // results in place of 144, or 16 for a 2 x 2 tile in place of 36.
+//
+// The transforms mix all the pixels of a tile, so one that is NaN or infinite, or large enough to overflow,
+// spoils results whose windows do not hold it. A run that meets such a tile is repeated directly.
 
 #include <omp.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <numeric>
 #include <utility>
 
@@ -95,8 +99,10 @@ class Winograd final : public Kernel {
         outputs_(step.inputs[1].shape[0].sample()),
         zeros_(inputs_),
         arithmetic_(DType::f32, shop.routines),
-        weights_(make_panels(shop, transform_weights(shop.take(step.inputs[1]), transforms), arithmetic_)),
-        epilogue_(step.fused, 1, shop.routines) {}
+        weights_(make_panels(shop, transform_weights(shop.schedule.constant(step.inputs[1]), transforms),
+                             arithmetic_)),
+        epilogue_(step.fused, 1, shop.routines),
+        direct_(make_spare_conv(shop, step)) {}
 
   std::string name() const override { return text("winograd {0}x{0}", side_); }
 
@@ -114,20 +120,22 @@ class Winograd final : public Kernel {
     const std::int64_t width = block_width(divide_up(tiles, height));
     const std::int64_t column_blocks = divide_up(outputs_, width);
     const Placement placement = epilogue_.place(frame);
+    std::atomic<bool> is_spoilt = false;
 
     parallel_for(divide_up(tiles, height) * column_blocks, 1, [&](std::int64_t begin, std::int64_t end) {
       const Stack factors = stack(Purpose::rows, height, inputs_);
       const Stack products = stack(Purpose::sums, height, width);
       Epilogue::Runner runner(epilogue_, placement, width);
-      for (std::int64_t task = begin; task < end; ++task) {
+      for (std::int64_t task = begin; task < end && !is_spoilt; ++task) {
         const std::int64_t tile = task / column_blocks * height;
         const std::int64_t column = task % column_blocks * width;
         const Region block{tile, std::min(height, tiles - tile), column, std::min(width, outputs_ - column)};
         if (task == begin || column == 0) transform_pixels(layout, block, factors);
         multiply(frame, block, factors, products);
-        finish(layout, block, products, runner);
+        if (!finish(layout, block, products, runner)) is_spoilt = true;
       }
     });
+    if (is_spoilt) direct_->run(frame);
   }
 
  private:
@@ -216,7 +224,8 @@ class Winograd final : public Kernel {
     }
   }
 
-  void finish(const Layout& layout, const Region& block, const Stack& products,
+  /// Stops and returns false at a tile that is not finite.
+  bool finish(const Layout& layout, const Region& block, const Stack& products,
               Epilogue::Runner& runner) const {
     const std::int64_t channels = round_up(block.columns, arithmetic_.lanes);
     const std::int64_t line_stride = tiles_per_strip * side_ * channels + arithmetic_.lanes;
@@ -227,8 +236,10 @@ class Winograd final : public Kernel {
       const std::int64_t first = (block.row + done) % layout.tiles[1];
       const std::int64_t count = std::min({tiles_per_strip, block.rows - done, layout.tiles[1] - first});
       for (std::int64_t i = 0; i < count; ++i) {
-        transforms_.to_pixels(products.data + (done + i) * products.row_stride, products.matrix_stride,
-                              channels, pixels + i * side_ * channels, line_stride, channels);
+        if (!transforms_.to_pixels(products.data + (done + i) * products.row_stride, products.matrix_stride,
+                                   channels, pixels + i * side_ * channels, line_stride, channels)) {
+          return false;
+        }
       }
       const std::int64_t top = line % layout.tiles[0] * side_;
       const std::int64_t left = first * side_;
@@ -239,6 +250,7 @@ class Winograd final : public Kernel {
       }
       done += count;
     }
+    return true;
   }
 
   const WinogradTransforms& transforms_;
@@ -252,6 +264,7 @@ class Winograd final : public Kernel {
   Arithmetic arithmetic_;
   std::unique_ptr<Panels> weights_;
   Epilogue epilogue_;
+  std::unique_ptr<Kernel> direct_;
 };
 
 }  // namespace

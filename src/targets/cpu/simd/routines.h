@@ -103,7 +103,8 @@ struct WinogradTransforms {
   int side;
   float points[2];
   void (*from_pixels)(const float* const* pixels, std::int64_t channels, float* factors, std::int64_t stride);
-  void (*to_pixels)(const float* products, std::int64_t stride, std::int64_t channels, float* pixels,
+  /// Returns true only if every result is finite.
+  bool (*to_pixels)(const float* products, std::int64_t stride, std::int64_t channels, float* pixels,
                     std::int64_t line_stride, std::int64_t pixel_stride);
 };
 

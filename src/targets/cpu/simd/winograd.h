@@ -84,9 +84,11 @@ void from_pixels(const float* const* pixels, std::int64_t channels, float* facto
 }
 
 template <class Tile>
-void to_pixels(const float* products, std::int64_t stride, std::int64_t channels, float* pixels,
+bool to_pixels(const float* products, std::int64_t stride, std::int64_t channels, float* pixels,
                std::int64_t line_stride, std::int64_t pixel_stride) {
   constexpr int span = Tile::side + 2;
+  // A sum is finite only if all its terms are.
+  Floats total{};
   for_each_vector(channels, [&](std::int64_t channel) {
     Floats half[span][Tile::side];
     for (int y = 0; y < span; ++y) {
@@ -95,10 +97,16 @@ void to_pixels(const float* products, std::int64_t stride, std::int64_t channels
     }
     for (int x = 0; x < Tile::side; ++x) {
       float* out = pixels + x * pixel_stride + channel;
+      Floats column{};
       Tile::collect([&](int y) { return half[y][x]; },
-                    [&](int y, Floats v) { store(out + y * line_stride, v); });
+                    [&](int y, Floats v) {
+                      store(out + y * line_stride, v);
+                      column = y == 0 ? v : column + v;
+                    });
+      total += column;
     }
   });
+  return !any(total * 0 != 0);
 }
 
 template <class Tile>
