@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <bit>
+#include <utility>
 
 #include "base/check.h"
 #include "opt/match.h"
@@ -47,7 +49,8 @@ bool is_strided_image_window(Value conv) {
 }
 
 // A strided convolution == one of stride 1 over blocks of pixels, with its filters cut into the same blocks.
-// The blocks have enough channels with little or no padding.
+// The blocks have enough channels with little or no padding. A filter that does not fill its last block gets
+// zeros there, which only integers can ignore: they would meet a NaN or an infinity outside the window.
 Replacement stem_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
   const Value x = conv.input(0);
   const Value weights = conv.input(1);
@@ -56,6 +59,8 @@ Replacement stem_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
   op::Conv op = *conv.as<op::Conv>();
   const WindowAxis rows = op.window[0];
   const WindowAxis columns = op.window[1];
+  if (is_float(x.dtype()) && (rows.size % rows.stride != 0 || columns.size % columns.stride != 0))
+    return std::nullopt;
   std::int64_t padded_channels = channels;
   while (padded_channels * rows.stride * columns.stride % multiple != 0) ++padded_channels;
 
@@ -74,6 +79,30 @@ Replacement stem_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
                                 blocks(fitted(b, weights, {0, 0, 0, 0}, filters))});
 }
 
+/// For a window of stride 2, a half or a quarter of `multiple` if that holds the channels. Kernels read such
+/// short pixels faster than whole ones that are mostly padding.
+std::optional<std::int64_t> short_pixel(Value conv, std::int64_t multiple) {
+  const op::Conv& op = *conv.as<op::Conv>();
+  const Value weights = conv.input(1);
+  const auto is_halved = [](const WindowAxis& axis) { return axis.stride == 2 && axis.dilation == 1; };
+  if (!is_float(weights.dtype()) || op.transposed || op.window.size() != 2 ||
+      !std::ranges::all_of(op.window, is_halved))
+    return std::nullopt;
+  const auto channels = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(weights.dim(1).sample()));
+  return 2 * channels <= multiple ? std::optional(std::max(channels, multiple / 4)) : std::nullopt;
+}
+
+/// The convolution with more channels, and with its padding across stored, so that each row of a window is
+/// one run of memory.
+Value over_whole_rows(Builder& b, Value conv, std::int64_t channels) {
+  const Value x = conv.input(0);
+  op::Conv op = *conv.as<op::Conv>();
+  WindowAxis& across = op.window[1];
+  const Shape image = {x.dim(0), channels, x.dim(2), (across.output - 1) * across.stride + across.size};
+  const Value padded = fitted(b, x, {0, 0, 0, std::exchange(across.pad, 0)}, image);
+  return b.emit(std::move(op), {padded, with_channels(b, conv.input(1), channels)});
+}
+
 Replacement aligned(Builder& b, Value conv, int alignment) {
   const Value x = conv.input(0);
   const Value weights = conv.input(1);
@@ -84,7 +113,10 @@ Replacement aligned(Builder& b, Value conv, int alignment) {
   if (!suits || multiple <= 1 || conv.as<op::Conv>()->groups != 1 || channels % multiple == 0)
     return std::nullopt;
   if (const Replacement stem = stem_over_blocks(b, conv, multiple)) return stem;
-  const std::int64_t padded = round_up(channels, multiple);
+  const std::optional<std::int64_t> few = short_pixel(conv, multiple);
+  const std::int64_t padded = few.value_or(round_up(channels, multiple));
+  if (padded == channels) return std::nullopt;
+  if (padded == multiple && is_strided_image_window(conv)) return over_whole_rows(b, conv, padded);
   return b.emit(conv.node->op, {with_channels(b, x, padded), with_channels(b, weights, padded)});
 }
 

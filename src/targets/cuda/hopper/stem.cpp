@@ -1,13 +1,12 @@
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "base/check.h"
 #include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/hopper.h"
-#include "targets/cuda/hopper/patch_grid.h"
 #include "targets/cuda/hopper/product.h"
 #include "targets/cuda/hopper/results.h"
+#include "targets/cuda/hopper/stem_layout.h"
 #include "targets/cuda/hopper/tensor_map.h"
 #include "targets/gpu/loops/prologue.h"
 
@@ -15,9 +14,8 @@ namespace ingot::cuda {
 namespace {
 
 constexpr int warpgroup_threads = 128;
-constexpr int part_bytes = 16;
 constexpr int most_columns = 128;
-/// A thread holds these in registers, for its pixel of the next patch.
+/// A thread holds these in registers, for its cell of the next patch.
 constexpr std::int64_t most_loads = 32;
 
 /// See kernels/hopper_stem.cuh.
@@ -31,28 +29,28 @@ struct StemTiling {
 
 constexpr StemTiling tilings[] = {{4, 2}, {3, 2}, {5, 1}, {3, 1}};
 
-/// The elements that the prologue loads for a pixel, leaving out views that are the same for every pixel.
-std::int64_t loads_per_pixel(const Step& step) {
+/// The elements that the prologue loads for a cell, leaving out views that are the same for every pixel.
+std::int64_t loads_per_cell(const Step& step, const StemLayout& layout) {
   const Dim& channels = step.inputs[0].shape[1];
   const auto is_image = [&](const Instruction& instruction) {
     return instruction.kind == Instruction::Kind::load &&
            distinct_elements(instruction.view).sample() > channels.sample();
   };
-  return std::ranges::count_if(step.prologue->instructions, is_image) * channels.sample();
+  return std::ranges::count_if(step.prologue->instructions, is_image) * channels.sample() *
+         layout.cell_pixels();
 }
 
 class StemKernel {
  public:
-  /// `problem` has one tap, whose channels are all of a column's weights.
-  StemKernel(const gpu::StepRequest& request, const MatrixProblem& problem, const PatchGrid& grid,
+  StemKernel(const gpu::StepRequest& request, const MatrixProblem& problem, const StemLayout& layout,
              const StemTiling& tiling)
       : request_(request),
         problem_(problem),
-        grid_(grid),
+        layout_(layout),
         tiling_(tiling),
         image_(request.step.inputs[0]),
         columns_(static_cast<int>(round_up(problem.columns, 32))),
-        planes_(image_.shape[1].sample() * size_of(image_.dtype) / part_bytes) {}
+        loads_(static_cast<int>(loads_per_cell(request.step, layout))) {}
 
   bool fits() const {
     return spare_registers() >= -16 && (shared_bytes() + block_overhead_bytes) * tiling_.blocks <=
@@ -63,10 +61,10 @@ class StemKernel {
 
   double microseconds() const {
     constexpr double latency_clocks = 1500;
-    const double turns = std::ceil(static_cast<double>(grid_.count().sample()) / request_.chip.processors);
+    const double turns =
+        std::ceil(static_cast<double>(layout_.grid().count().sample()) / request_.chip.processors);
     // Products, loads and stores share the path to shared memory.
-    const double moving = static_cast<double>(divide_up(halves(), 2)) * product_clocks(columns_) +
-                          8.0 * static_cast<double>(loads_per_pixel(request_.step)) + columns_;
+    const double moving = layout_.halves() / 2.0 * product_clocks(columns_) + 8.0 * loads_ + columns_;
     const double computing = epilogue_clocks(request_.step.fused, 64 * columns_, 2) + 150;
     const double waiting = (latency_clocks + moving + computing) / (tiling_.warpgroups * tiling_.blocks);
     const double spilling = 4.0 * std::max(0, -spare_registers() - 8);
@@ -81,13 +79,13 @@ class StemKernel {
         "#include \"kernels/hopper_stem.cuh\"\n" + gpu::write_prologue(writer, request_.step);
     source += define_results(writer, request_.step, problem_, usual_run, /*spare_registers=*/0);
     source += text(R"(struct Config {{
-  static constexpr int columns = {}, chunks = {}, planes = {}, warpgroups = {};
+  static constexpr int columns = {}, chunks = {}, warpgroups = {};
   {}
 }};
 )",
-                   columns_, problem_.chunks(), planes_, tiling_.warpgroups, grid_.window_config());
+                   columns_, problem_.chunks(), tiling_.warpgroups, layout_.config());
     source += define_product("Product", {image_.dtype, weights.dtype, columns_});
-    std::vector<std::string> members = {grid_.initializer(writer)};
+    std::vector<std::string> members = {layout_.grid().initializer(writer)};
     for (const Dim& size : Shape{image_.shape[3], image_.shape[2], problem_.columns})
       members.push_back(writer.narrow_argument(size));
     const int threads = tiling_.warpgroups * warpgroup_threads;
@@ -100,7 +98,7 @@ INGOT_KERNEL({}, {}) {{
                    writer.descriptor(tiled_map(weights, {columns_, problem_.depth()})));
 
     gpu::Kernel kernel = writer.finish("hopper_stem", source);
-    kernel.grid = [needed = ceil_div(grid_.count(), tiling_.warpgroups),
+    kernel.grid = [needed = ceil_div(layout_.grid().count(), tiling_.warpgroups),
                    most = std::int64_t{request_.chip.processors} * tiling_.blocks](Bindings bindings) {
       return gpu::Grid{std::min(needed.evaluate(bindings), most), 1, 1};
     };
@@ -110,54 +108,64 @@ INGOT_KERNEL({}, {}) {{
   }
 
  private:
-  std::int64_t halves() const { return grid_.down.size * grid_.across.size * planes_; }
-
-  int spare_registers() const {
-    return tiling_.registers() - columns_ / 2 - static_cast<int>(loads_per_pixel(request_.step)) -
-           working_registers;
-  }
+  int spare_registers() const { return tiling_.registers() - columns_ / 2 - loads_ - working_registers; }
 
   std::int64_t shared_bytes() const {
-    const std::int64_t patch_bytes = (planes_ + halves() % 2) * warpgroup_threads * part_bytes;
-    return problem_.chunks() * columns_ * problem_.row_bytes + patch_bytes * 2 * tiling_.warpgroups +
+    return problem_.chunks() * columns_ * problem_.row_bytes +
+           std::int64_t{layout_.patch_bytes()} * tiling_.warpgroups +
            problem_.shelf_bytes(tiling_.warpgroups, columns_) + 8;
   }
 
   gpu::StepRequest request_;
   MatrixProblem problem_;
-  PatchGrid grid_;
+  StemLayout layout_;
   StemTiling tiling_;
   const View& image_;
   int columns_;
-  std::int64_t planes_;
+  int loads_;
 };
 
-/// Whether a thread can take a whole pixel, and the pixels can be numbered in 32 bits.
-bool has_short_pixels(const Step& step) {
+/// The step as a product of rows that hold each window's halves. No such rows are ever stored.
+std::optional<MatrixProblem> as_product(const gpu::StepRequest& request, const StemLayout& layout) {
+  Step step = request.step;
+  const View filters =
+      request.schedule.add_constant(layout.arranged(request.schedule.constant(step.inputs[1])));
+  step.inputs[1] = reshaped(filters, {filters.shape[0], filters.shape[1], 1, 1}).value();
+  TensorType rows = {step.inputs[0].dtype, step.fused.shape};
+  rows.shape[1] = filters.shape[1];
+  step.inputs[0] = dense_view(step.inputs[0].buffer, rows, channels_last_order(4));
+  for (WindowAxis& axis : std::get<op::Conv>(*step.op).window) axis = {.output = axis.output};
+  std::optional<MatrixProblem> problem = matrix_problem({request.schedule, step, request.chip});
+  if (problem) problem->row_bytes = 128;
+  return problem;
+}
+
+bool is_supported(const gpu::StepRequest& request, const StemLayout& layout) {
+  const Step& step = request.step;
+  const auto& conv = std::get<op::Conv>(*step.op);
   const View& image = step.inputs[0];
-  const std::int64_t bytes = image.shape[1].sample() * size_of(image.dtype);
+  const View& filters = step.inputs[1];
+  const bool is_known = request.schedule.is_constant(filters) && is_static(filters.shape) &&
+                        is_static(filters.strides) && filters.offset.is_constant();
   // Only the copy engine rounds to tf32.
-  return image.rank() == 4 && image.dtype != DType::f32 && (bytes == part_bytes || bytes == 2 * part_bytes) &&
-         loads_per_pixel(step) <= most_loads &&
+  return !conv.transposed && conv.groups == 1 && size_of(image.dtype) <= 2 && is_known &&
+         filters.shape[0].sample() <= most_columns && loads_per_cell(step, layout) <= most_loads &&
          gpu::fits_32_bits(image.shape[0] * image.shape[2] * image.shape[3]);
 }
 
 }  // namespace
 
 std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& request) {
-  if (!has_short_pixels(request.step)) return {};
-  std::optional<MatrixProblem> problem = matrix_problem(request);
-  if (!problem || problem->columns > most_columns) return {};
-  const std::vector<WindowAxis>& window = std::get<op::Conv>(*request.step.op).window;
-  const PatchGrid grid = {request.step.inputs[0].shape[0], window[0], window[1]};
-  if (!grid.has_sides_within(warpgroup_threads) || grid.pixels() > warpgroup_threads) return {};
-  problem->channels *= std::exchange(problem->taps, 1);
-  problem->row_bytes = 128;
+  const std::optional<StemLayout> layout =
+      StemLayout::of(request.step.inputs[0], std::get<op::Conv>(*request.step.op).window);
+  if (!layout || !is_supported(request, *layout)) return {};
+  const std::optional<MatrixProblem> problem = as_product(request, *layout);
+  if (!problem) return {};
 
   const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
   for (const StemTiling& tiling : tilings) {
-    const StemKernel kernel(request, *problem, grid, tiling);
+    const StemKernel kernel(request, *problem, *layout, tiling);
     if (!kernel.fits()) continue;
     candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
                           [kernel, weights] { return std::vector<gpu::Launch>{kernel.write(weights)}; }});

@@ -1,12 +1,15 @@
 // A network's first convolution, which reads the image where and as the caller has it, on Hopper.
 //
 // A block keeps all the weights, and each warpgroup takes patches of 8 by 8 outputs. Each of its threads
-// takes one of the patch's input pixels through the generated prologue, and loads the next patch's while this
-// one is multiplied and stored. In shared memory a patch is unswizzled planes with 16 bytes of each pixel, so
-// either half of a product's depth may be any plane of any tap.
+// takes one of the patch's cells, which are the pixels that one stride covers, through the generated
+// prologue, and loads the next patch's while this one is multiplied and stored. In shared memory a patch is
+// unswizzled planes with 16 bytes of each cell, so either half of a product's depth may be any plane of any
+// tap.
 //
-// Config gives: columns; chunks (of 128 bytes, in a column's weights); planes; taps_across, taps_down,
-// dilation_across, dilation_down; warpgroups.
+// Config gives: columns; chunks (of 128 bytes, in a column's weights); warpgroups; width, height (of a patch,
+// in cells); stride_across, stride_down; pixel_words; planes; halves (an even number); source_of(word), which
+// is the word of a cell that a word of the planes holds, or -1 for zeros; and start_of(half), which is where
+// in a patch the first output finds that half, and grows with it.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
@@ -41,73 +44,84 @@ class HopperStem {
  private:
   using Finisher = TileEpilogue<Epilogue, 1, Config::columns>;
   using Part = typename Prologue::Part;
+  using Words = Vector<u32, 4>;
 
-  static constexpr int width = 8 + (Config::taps_across - 1) * Config::dilation_across;
-  static constexpr int height = 8 + (Config::taps_down - 1) * Config::dilation_down;
-  static_assert(width * height <= warpgroup_threads);
-  static constexpr int chunk_depth = 8 * Part::word_count * Part::per_word;
+  static constexpr int width = Config::width;
+  static_assert(width * Config::height <= warpgroup_threads);
+  static constexpr int cell_pixels = Config::stride_across * Config::stride_down;
+  static constexpr int pixel_parts = Config::pixel_words / Part::word_count;
+  static constexpr int chunk_depth = 32 * Part::per_word;
   static constexpr int chunk_bytes = Config::columns * 128;
   static constexpr int weight_bytes = Config::chunks * chunk_bytes;
-  /// Of 16 bytes of depth. A product takes two, so a plane of zeros makes up an odd count.
-  static constexpr int halves = Config::taps_across * Config::taps_down * Config::planes;
-  static constexpr int planes = Config::planes + halves % 2;
-  static constexpr int plane_bytes = 16 * warpgroup_threads;
-  static constexpr int patch_bytes = planes * plane_bytes;
-  static constexpr int shelves_offset = weight_bytes + 2 * Config::warpgroups * patch_bytes;
+  static constexpr int patch_bytes = Config::planes * 16 * warpgroup_threads;
+  static constexpr int shelves_offset = weight_bytes + Config::warpgroups * patch_bytes;
 
   static INGOT_DEVICE u32 address_of(int offset) { return shared_address(shared_memory()) + offset; }
   static INGOT_DEVICE Barrier has_weights() {
     return {address_of(shelves_offset + 4 * Config::warpgroups * Finisher::shared_bytes_per_warp)};
   }
 
-  /// Where, in a patch, the first output finds this half. It grows from each even half to the next.
-  static INGOT_DEVICE constexpr int start_of(int half) {
-    if (half == halves) return Config::planes * plane_bytes;
-    const int tap = half / Config::planes;
-    return half % Config::planes * plane_bytes +
-           16 * (tap / Config::taps_across * Config::dilation_down * width +
-                 tap % Config::taps_across * Config::dilation_across);
-  }
-
   struct Fetched {
-    typename Prologue::Pixel pixel;
+    typename Prologue::Pixel pixels[cell_pixels];
     /// False in the convolution's padding, and for a thread past the patch's end.
-    bool exists;
+    bool exists[cell_pixels];
   };
 
   INGOT_DEVICE Fetched fetch(int patch) const {
     const PatchGrid& grid = problem_.grid;
-    const int thread = static_cast<u32>(thread_id()) % warpgroup_threads;
+    const u32 thread = static_cast<u32>(thread_id()) % warpgroup_threads;
     const PatchGrid::Corner corner = grid.corner_of(patch);
-    const u32 x = corner.x - grid.pads[0] + thread % width;
-    const u32 y = corner.y - grid.pads[1] + thread / width;
+    const bool has_cell = patch < grid.count && thread < width * Config::height;
     Fetched fetched{};
-    fetched.exists =
-        patch < grid.count && thread < width * height && x < problem_.inputs[0] && y < problem_.inputs[1];
-    if (fetched.exists)
-      fetched.pixel = Prologue::load(args_, (corner.image * problem_.inputs[1] + y) * problem_.inputs[0] + x);
+    INGOT_UNROLL
+    for (int i = 0; i < cell_pixels; ++i) {
+      const u32 x =
+          (corner.x + thread % width) * Config::stride_across + i % Config::stride_across - grid.pads[0];
+      const u32 y =
+          (corner.y + thread / width) * Config::stride_down + i / Config::stride_across - grid.pads[1];
+      fetched.exists[i] = has_cell && x < problem_.inputs[0] && y < problem_.inputs[1];
+      if (fetched.exists[i])
+        fetched.pixels[i] =
+            Prologue::load(args_, (corner.image * problem_.inputs[1] + y) * problem_.inputs[0] + x);
+    }
     return fetched;
   }
 
-  /// Returns once the whole warpgroup has written its pixels to the patch at `offset`.
-  INGOT_DEVICE void deposit(const Fetched& fetched, int offset, int warpgroup) const {
-    Part parts[planes] = {};
-    if (fetched.exists) Prologue::compute(args_, fetched.pixel, parts);
-    Part* pixel =
-        reinterpret_cast<Part*>(shared_memory() + offset) + static_cast<u32>(thread_id()) % warpgroup_threads;
-    INGOT_UNROLL
-    for (int plane = 0; plane < planes; ++plane) pixel[plane * warpgroup_threads] = parts[plane];
-    publish_to_products();
+  static INGOT_DEVICE void sync_warpgroup(int warpgroup) {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
   }
 
+  /// Returns once the whole warpgroup has written its cells to the patch at `offset`.
+  INGOT_DEVICE void deposit(const Fetched& fetched, int offset, int warpgroup) const {
+    Part parts[cell_pixels * pixel_parts] = {};
+    INGOT_UNROLL
+    for (int i = 0; i < cell_pixels; ++i) {
+      if (fetched.exists[i]) Prologue::compute(args_, fetched.pixels[i], parts + i * pixel_parts);
+    }
+    Words* cell = reinterpret_cast<Words*>(shared_memory() + offset) +
+                  static_cast<u32>(thread_id()) % warpgroup_threads;
+    INGOT_UNROLL
+    for (int plane = 0; plane < Config::planes; ++plane) {
+      Words held{};
+      INGOT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int source = Config::source_of(4 * plane + i);
+        if (source >= 0) held.words[i] = parts[source / Part::word_count].words[source % Part::word_count];
+      }
+      cell[plane * warpgroup_threads] = held;
+    }
+    publish_to_products();
+    sync_warpgroup(warpgroup);
+  }
+
   static INGOT_DEVICE void start_products(typename Finisher::Sums& sums, int offset) {
-    const u64 pixels = matrix_at<16, 16 * width>(address_of(offset), 0);
+    const u64 cells = matrix_at<16, 16 * width>(address_of(offset), 0);
     const u64 columns = matrix_at<128>(address_of(0));
     begin_products();
     INGOT_UNROLL
-    for (int half = 0; half < halves; half += 2) {
-      Product::run(sums[0], pixels + start_of(half) / 16 + panel_field(start_of(half + 1) - start_of(half)),
+    for (int half = 0; half < Config::halves; half += 2) {
+      const int start = Config::start_of(half);
+      Product::run(sums[0], cells + start / 16 + panel_field(Config::start_of(half + 1) - start),
                    columns + half / 8 * chunk_bytes / 16 + half % 8, half > 0);
     }
     commit_products();
@@ -123,10 +137,9 @@ class HopperStem {
     finisher.begin(place);
     Fetched fetched = fetch(patch);
     has_weights().wait(0);
-    // With two buffers, the barrier for one patch also shows that every warp is done with the patch before.
+    const int offset = weight_bytes + warpgroup * patch_bytes;
     INGOT_NO_UNROLL
-    for (int buffer = 0; patch < grid.count; buffer ^= 1) {
-      const int offset = weight_bytes + (2 * warpgroup + buffer) * patch_bytes;
+    while (patch < grid.count) {
       deposit(fetched, offset, warpgroup);
       patch += block_count() * Config::warpgroups;
       fetched = fetch(patch);
@@ -136,6 +149,8 @@ class HopperStem {
       const PatchGrid::Place next = grid.place_of(patch, first_column);
       wait_for_products<0>();
       pin(sums[0]);
+      // Now no warp still reads the patch that the next one replaces.
+      sync_warpgroup(warpgroup);
       finisher.store(sums, place, patch < grid.count, next);
       place = next;
     }

@@ -1,5 +1,7 @@
 #include "targets/gpu/loops/prologue.h"
 
+#include <algorithm>
+
 #include "base/check.h"
 #include "plan/prologues.h"
 #include "targets/gpu/loops/tile_code.h"
@@ -19,6 +21,7 @@ std::string write_prologue(KernelWriter& writer, const Step& step) {
   TileCode code(loop, tile, outer_rank, indexing);
   const std::vector<int> loads = instructions_of(loop, Instruction::Kind::load);
   const DType type = step.inputs[0].dtype;
+  const auto part_elements = std::min<std::int64_t>(16 / size_of(type), step.inputs[0].shape[1].sample());
 
   std::string source =
       text(R"({}
@@ -28,7 +31,7 @@ struct Prologue {{
   struct Row {{
 {}  }};
 )",
-           code.includes(), indexing.alias(), storage_type(type), 16 / size_of(type), code.row_members());
+           code.includes(), indexing.alias(), storage_type(type), part_elements, code.row_members());
   source += text("  struct Pixel {{\n    Row row;\n{}  }};\n", code.hold(loads, "pixel"));
   source += "  static INGOT_DEVICE Pixel load(const Arguments& args, Index number) {\n";
   source += indexing.split("number", digits);

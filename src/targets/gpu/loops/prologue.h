@@ -6,10 +6,10 @@
 
 namespace ingot::gpu {
 
-/// Defines, for a step with a prologue whose pixels fill whole vectors of 16 bytes,
+/// Defines, for a step with a prologue whose pixels have 4 or 8 bytes, or a multiple of 16,
 ///
 ///     struct Prologue {
-///       using Part = ...;  // 16 bytes of a pixel
+///       using Part = ...;  // 16 bytes of a pixel, or all of a shorter one
 ///       struct Pixel;      // what was loaded for one pixel
 ///       static Pixel load(const Arguments&, Index number);
 ///       static void compute(const Arguments&, const Pixel&, Part* parts);
