@@ -1,10 +1,10 @@
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "base/elements.h"
 #include "opt/match.h"
 #include "opt/passes.h"
-#include "opt/precision.h"
 #include "opt/rules.h"
 
 namespace ingot::opt {
@@ -48,13 +48,23 @@ std::optional<double> neutral_operand(Fn fn, DType type) {
   }
 }
 
-// x * 1 == x + 0 == min(x, inf) == (x and true) == x, but for the sign of a zero
+/// Whether the value comes from sums that may be taken in any order, so that its zeros have no certain sign.
+bool is_summed(Value value) {
+  value = uncast(view_chain(value).source);
+  const auto* norm = value.as<op::Normalize>();
+  return value.as<op::MatMul>() || value.as<op::MatMul4Bit>() || value.as<op::Conv>() ||
+         (norm != nullptr && norm->centered);
+}
+
+// x * 1 == x - 0 == min(x, inf) == (x and true) == x
 Replacement drop_neutral_operand(Builder&, Value value) {
   const auto* elementwise = value.as<op::Elementwise>();
   if (elementwise == nullptr || arity(elementwise->fn) != 2) return std::nullopt;
   const std::optional<double> number = scalar_of(value.input(1));
   if (!number || number != neutral_operand(elementwise->fn, value.input(0).dtype())) return std::nullopt;
-  return value.input(0);
+  // -0 + 0 is +0.
+  const bool adds_zero = value.is(std::signbit(*number) ? Fn::sub : Fn::add) && is_float(value.dtype());
+  return adds_zero && !is_summed(value.input(0)) ? std::nullopt : Replacement(value.input(0));
 }
 
 // --x == not not x == x
@@ -123,17 +133,44 @@ Replacement merge_casts(Builder& b, Value value) {
   return b.emit(*outer, {x});
 }
 
-/// 1 / divisor, if every element of that is a normal number.
-std::optional<Tensor> reciprocals(const Tensor& divisor) {
+/// 1 / divisor, if every element of that is a normal number, and is exact unless it `may_round`.
+std::optional<Tensor> reciprocals(const Tensor& divisor, bool may_round) {
   constexpr std::int64_t most_elements = 1 << 16;
   const bool is_wide = divisor.dtype() == DType::f32 || divisor.dtype() == DType::f64;
   if (!is_wide || divisor.elements() > most_elements) return std::nullopt;
   std::vector<double> values = divisor.to_doubles();
   for (double& value : values) {
+    if (!may_round && !is_power_of_two(value)) return std::nullopt;
     value = 1 / value;
     if (!std::isnormal(static_cast<float>(value))) return std::nullopt;
   }
   return Tensor::from_doubles(divisor.dtype(), divisor.shape(), values);
+}
+
+/// Whether the precision lets the node round its first operand to 16 bits or fewer.
+bool rounds_operand(const Node& node, Precision precision) {
+  if (node.as<op::Quantize>()) return precision == Precision::int8 || precision == Precision::fp8;
+  return node.as<op::Conv>() && node.inputs[0].dtype() == DType::f32 && precision != Precision::fp32 &&
+         precision != Precision::tf32;
+}
+
+/// For each node, whether its result is only rounded so, after being moved, shifted and scaled.
+std::vector<bool> only_rounded(const Graph& graph, Precision precision) {
+  std::vector<bool> rounded(graph.nodes().size(), true);
+  for (const Value& output : graph.outputs()) rounded[output.node->id] = false;
+  for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
+    Node& node = **entry;
+    const auto applies = [&](Fn fn) { return node.result().is(fn); };
+    const bool is_linear =
+        is_view(node.op) || node.as<op::Pad>() || applies(Fn::add) || applies(Fn::sub) || applies(Fn::mul);
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      const bool passes = rounds_operand(node, precision)
+                              ? i == 0
+                              : rounded[node.id] && (is_linear || (applies(Fn::div) && i == 0));
+      if (!passes) rounded[node.inputs[i].node->id] = false;
+    }
+  }
+  return rounded;
 }
 
 }  // namespace
@@ -143,15 +180,16 @@ Rules algebra_rules() {
           reciprocal_root,       simplify_select,      merge_casts};
 }
 
-bool multiply_by_reciprocals(Graph& graph) {
-  const std::vector<bool> exact = needs_every_bit(graph);
+bool multiply_by_reciprocals(Graph& graph, Precision precision) {
+  const std::vector<bool> rounded = only_rounded(graph, precision);
   Builder b(graph);
   bool changed = false;
-  for (std::size_t id = 0; id < exact.size(); ++id) {
+  for (std::size_t id = 0; id < rounded.size(); ++id) {
     Node& node = *graph.nodes()[id];
-    if (exact[id] || node.types.empty() || !node.result().is(Fn::div)) continue;
+    if (node.types.empty() || !node.result().is(Fn::div)) continue;
     const Tensor* divisor = constant_of(unbroadcast(node.inputs[1]));
-    const std::optional<Tensor> factor = divisor != nullptr ? reciprocals(*divisor) : std::nullopt;
+    const std::optional<Tensor> factor =
+        divisor != nullptr ? reciprocals(*divisor, rounded[id]) : std::nullopt;
     if (!factor) continue;
     b.set_origin(node.origin);
     graph.replace(node, {b.mul(node.inputs[0], b.constant(*factor))});

@@ -11,8 +11,8 @@ namespace {
 constexpr std::int64_t widest_head = 256;
 /// Steps looked through between two of attention's landmarks.
 constexpr int most_steps = 8;
-/// Adding a score to this or less leaves it as it is, even in double.
-constexpr double absorbing_score = -1e30;
+/// A higher number that replaces scores is not meant as a mask.
+constexpr double highest_fill = -1e4;
 
 /// Something done to the scores between their product and the softmax.
 struct Masking {
@@ -46,7 +46,12 @@ bool changes_only_form(Value value) {
 std::optional<Scores> trace_scores(Value value, double factor, int steps) {
   if (!has_one_use(value) || steps == 0) return std::nullopt;
   if (value.as<op::MatMul>()) return Scores{value, factor, {}};
-  if (changes_only_form(value)) return trace_scores(value.input(0), factor, steps - 1);
+  if (changes_only_form(value)) {
+    std::optional<Scores> scores = trace_scores(value.input(0), factor, steps - 1);
+    // A cast to 16 bits may make a finite mask infinite.
+    const bool narrows = size_of(value.dtype()) == 2 && value.dtype() != value.input(0).dtype();
+    return scores && narrows && !scores->maskings.empty() ? std::nullopt : scores;
+  }
   if (const std::optional<Scaled> scaled = as_scaled(value); scaled && scaled->factor > 0) {
     return trace_scores(scaled->x, factor * scaled->factor, steps - 1);
   }
@@ -63,22 +68,30 @@ std::optional<Scores> trace_scores(Value value, double factor, int steps) {
   }
   if (!value.is(Fn::select)) return std::nullopt;
   for (const int filled : {2, 1}) {
-    if (scalar_of(value.input(filled)).value_or(0) * factor <= masking_score) {
+    if (scalar_of(value.input(filled)).value_or(0) * factor <= highest_fill) {
       return masked(value.input(3 - filled), {value.input(filled), factor, value.input(0), filled == 1});
     }
   }
   return std::nullopt;
 }
 
-/// Replacing a score differs from adding to it, unless the number absorbs it. A smaller one can be made to,
-/// if no other finite mask competes with it in a row that is masked throughout.
-bool can_add_masks(const std::vector<Masking>& maskings) {
+/// In one mask, the numbers that replace scores must be told from those that are added by their size alone.
+bool can_combine(const std::vector<Masking>& maskings) {
   return maskings.size() == 1 || std::ranges::all_of(maskings, [](const Masking& masking) {
            return !masking.keep || masking.fill() <= absorbing_score;
          });
 }
 
-/// One mask of this shape to add to the scores.
+/// Half of the highest fill, which leaves room for rounding it and for what is added to it later.
+std::optional<double> replacing_limit(const std::vector<Masking>& maskings) {
+  std::optional<double> limit;
+  for (const Masking& masking : maskings) {
+    if (masking.keep) limit = std::max(limit, std::optional(masking.fill() / 2));
+  }
+  return limit;
+}
+
+/// One mask of this shape, which is what the maskings would make of scores of zero.
 Value combined_mask(Builder& b, const std::vector<Masking>& maskings, const Shape& shape, DType score_type) {
   const Masking& first = maskings[0];
   const bool stays =
@@ -89,7 +102,7 @@ Value combined_mask(Builder& b, const std::vector<Masking>& maskings, const Shap
     if (masking.keep) {
       const Value keep = b.reshape(masking.keep, shape);
       const Value kept = mask ? mask : b.scalar(type, 0);
-      const Value fill = b.scalar(type, std::min(masking.fill(), absorbing_score));
+      const Value fill = b.scalar(type, masking.fill());
       mask = masking.keeps_where_false ? b.select(keep, fill, kept) : b.select(keep, kept, fill);
     } else {
       const Value term = b.mul(b.cast(b.reshape(masking.operand, shape), type), masking.factor);
@@ -101,7 +114,7 @@ Value combined_mask(Builder& b, const std::vector<Masking>& maskings, const Shap
 
 struct Probabilities {
   Value softmax;
-  bool zero_masked_rows = false;
+  bool zero_nan_rows = false;
 };
 
 std::optional<Probabilities> trace_probabilities(Value value) {
@@ -164,7 +177,7 @@ Replacement recognise_attention(Builder& b, Value value) {
   const std::optional<Probabilities> probabilities = trace_probabilities(value.input(0));
   if (!probabilities) return std::nullopt;
   const std::optional<Scores> scores = trace_scores(probabilities->softmax.input(0), 1, most_steps);
-  if (!scores || !can_add_masks(scores->maskings)) return std::nullopt;
+  if (!scores || !can_combine(scores->maskings)) return std::nullopt;
   const Value q = scores->product.input(0);
   const Value keys = scores->product.input(1);
   const Value v = value.input(1);
@@ -176,7 +189,9 @@ Replacement recognise_attention(Builder& b, Value value) {
   // The number of heads must be static.
   if (!known_number(leading[1])) leading = {leading[0] * leading[1], 1};
   const auto in_heads = [&](Value x) { return b.reshape(x, {leading[0], leading[1], x.dim(-2), x.dim(-1)}); };
-  op::Attention attention{.scale = scores->factor, .zero_masked_rows = probabilities->zero_masked_rows};
+  op::Attention attention{.scale = scores->factor,
+                          .zero_nan_rows = probabilities->zero_nan_rows,
+                          .replacing_limit = replacing_limit(scores->maskings)};
   b.set_origin(probabilities->softmax.node->origin);
   std::vector<Value> operands = {in_heads(unscaled(b, q, attention.scale)),
                                  in_heads(b.move_axis(unscaled(b, keys, attention.scale), -1, -2)),

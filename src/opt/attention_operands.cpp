@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/elements.h"
 #include "opt/match.h"
 #include "opt/rules.h"
 
@@ -19,6 +20,7 @@ Replacement mask_of(Value attention) {
 Value with_mask(Builder& b, Value attention, Value mask, std::optional<Dim> causal_offset = std::nullopt) {
   op::Attention op = *attention.as<op::Attention>();
   if (causal_offset) op.causal_offset = causal_offset;
+  if (!mask) op.replacing_limit.reset();
   std::vector<Value> operands = attention.node->inputs;
   operands.pop_back();
   if (mask) operands.push_back(b.broadcast(mask, attention.input(3).shape()));
@@ -149,8 +151,11 @@ Replacement mask_as_causal(Builder& b, Value value) {
     }
   }
   const std::optional<TwoValued> choice = as_two_valued(b, *mask);
+  // Scores can outweigh a higher fill, such as -10000, so the keys that it masks cannot be skipped.
+  const DType type = value.input(0).dtype();
+  const double hiding = is_arithmetic(type) ? std::max(lowest_value(type), absorbing_score) : absorbing_score;
   const std::optional<Dim> offset =
-      choice && choice->fill <= masking_score ? causal_offset_of(choice->keep) : std::nullopt;
+      choice && choice->fill <= hiding ? causal_offset_of(choice->keep) : std::nullopt;
   // With a finite fill, a query that sees no key would still spread its weight over them all. The guard fails
   // only for sizes that have such a query.
   if (!offset || (choice->fill != minus_infinity && decide_less(*offset, 0))) return std::nullopt;

@@ -139,6 +139,11 @@ std::optional<Scaled> as_scaled(Value value) {
   return Scaled{value.input(0), value.is(Fn::mul) ? *number : 1 / *number};
 }
 
+bool is_power_of_two(double number) {
+  int exponent = 0;
+  return std::fabs(std::frexp(number, &exponent)) == 0.5;
+}
+
 bool is_close(double value, double exact, DType type) {
   // Two roundings to the type; in float32, the five or six digits that model sources spell out.
   const double tolerance = type == DType::bf16  ? 0x1p-7

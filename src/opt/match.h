@@ -35,6 +35,9 @@ struct Scaled {
 };
 std::optional<Scaled> as_scaled(Value value);
 
+/// Of either sign. Scaling by such a number rounds nothing.
+bool is_power_of_two(double number);
+
 /// Whether a constant that an exporter rounded to `type` stands for `exact`.
 bool is_close(double value, double exact, DType type);
 

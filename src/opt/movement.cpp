@@ -199,7 +199,9 @@ Replacement pad_before_cast(Builder& b, Value value) {
   const Value cast = value.input(0);
   const Value x = cast.input(0);
   const std::optional<double> fill = scalar_of(value.input(1));
-  if (!fill || !std::isfinite(*fill) || rounded_to(x.dtype(), *fill) != *fill) return std::nullopt;
+  if (!fill || !std::isfinite(*fill)) return std::nullopt;
+  const double held = rounded_to(x.dtype(), *fill);
+  if (held != *fill || std::signbit(held) != std::signbit(*fill)) return std::nullopt;
   return b.emit(cast.node->op, {b.emit(value.node->op, {x, b.scalar(x.dtype(), *fill)})});
 }
 

@@ -83,6 +83,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
   };
   const DType narrow_type = narrow_type_for(options.precision, goals);
   const bool is_exact = options.precision == Precision::fp32 || options.precision == Precision::tf32;
+  const bool quantizes = options.precision == Precision::int8 || options.precision == Precision::fp8;
   const bool rounds_attention = goals.fp8_attention && options.precision == Precision::fp8;
   return {
       if_quantized("eight_bits", joined({view_rules(), folding_rules_sparing_weights(),
@@ -94,7 +95,8 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
                        ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})
                        : Rules()),
       applying("fold_scales", affine_rules()),
-      at_once("reciprocals", multiply_by_reciprocals),
+      at_once("reciprocals",
+              [&options](Graph& graph) { return multiply_by_reciprocals(graph, options.precision); }),
       then_simplifying(
           "narrow",
           [&options, narrow_type](Graph& graph) { return narrow(graph, narrow_type, options.keep_float); }),
@@ -102,7 +104,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
       then_simplifying("join_siblings", join_siblings),
       then_simplifying("align",
                        [&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); }),
-      if_quantized("quick_quantize", is_exact ? Rules() : quick_quantize_rules()),
+      if_quantized("quick_quantize", is_exact ? Rules() : quick_quantize_rules(quantizes)),
   };
 }
 

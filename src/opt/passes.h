@@ -7,8 +7,9 @@
 /// not enter subgraphs, and returns whether it changed anything.
 namespace ingot::opt {
 
-/// x / c becomes x * (1 / c), except where the last bit could decide an integer.
-bool multiply_by_reciprocals(Graph& graph);
+/// x / c becomes x * (1 / c) where that is exact or where `precision` rounds it far more, on its way
+/// into a convolution or a quantization.
+bool multiply_by_reciprocals(Graph& graph, Precision precision);
 
 /// Turns float32 work into work in `type`, but for the nodes whose names match `keep_float`.
 bool narrow(Graph& graph, DType type, std::span<const std::string> keep_float);
@@ -16,7 +17,8 @@ bool narrow(Graph& graph, DType type, std::span<const std::string> keep_float);
 /// Joins products of one input with constant weights into one product that is then sliced.
 bool join_siblings(Graph& graph);
 
-/// Makes each ungrouped convolution's input channels fill a multiple of `alignment` bytes.
+/// Makes each ungrouped convolution's input channels fill a multiple of `alignment` bytes, or, in a stem
+/// of stride 2, a half or a quarter of that.
 bool align_convolutions(Graph& graph, int alignment);
 
 }  // namespace ingot::opt

@@ -105,6 +105,15 @@ Replacement merge_shifts(Builder& b, Value value) {
                                           : std::nullopt;
 }
 
+/// Such weights count, as a box filter's do, and give exact sums.
+bool are_whole_numbers(const Tensor& weights) {
+  const auto is_whole = [](double weight) { return weight == std::floor(weight); };
+  // Trained weights are turned down at their first row.
+  const Tensor row = weights.strided({weights.shape().back()}, {weights.strides().back()});
+  return std::ranges::all_of(row.to_doubles(), is_whole) &&
+         std::ranges::all_of(weights.to_doubles(), is_whole);
+}
+
 /// Whether a scaled copy of these weights would be as exact as they are, and take their place.
 bool can_scale(Value weights, const std::vector<double>& factors) {
   constexpr std::int64_t most_bytes_duplicated = 1 << 16;
@@ -114,7 +123,8 @@ bool can_scale(Value weights, const std::vector<double>& factors) {
   if (tensor == nullptr || (!has_one_use(weights) && tensor->bytes() > most_bytes_duplicated)) return false;
   const bool shrinks =
       std::ranges::all_of(factors, [](double factor) { return std::fabs(factor) < smallest_half_factor; });
-  return !shrinks && is_arithmetic(tensor->dtype()) && tensor->dtype() != DType::f64;
+  return !shrinks && is_arithmetic(tensor->dtype()) && tensor->dtype() != DType::f64 &&
+         (std::ranges::all_of(factors, is_power_of_two) || !are_whole_numbers(*tensor));
 }
 
 // (product(x, w) + c) * s == product(x, w * s) + c * s

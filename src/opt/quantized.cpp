@@ -303,13 +303,30 @@ Replacement pad_before_quantizing(Builder& b, Value value) {
   return encoded_like(b, codes, b.emit(value.node->op, {codes.input(0), b.scalar(encoding->real, 0)}));
 }
 
+/// Whether the model fixes the value to its last bit, as it does not after a long sum or an activation.
+bool is_exactly_known(Value value, int depth = 6) {
+  value = view_chain(value).source;
+  if (value.node->inputs.empty() || value.as<op::Dequantize>()) return true;
+  const auto* elementwise = value.as<op::Elementwise>();
+  const bool is_approximate =
+      elementwise != nullptr && elementwise->fn >= Fn::rsqrt && elementwise->fn <= Fn::gelu_tanh;
+  const bool is_exact =
+      !is_approximate && (elementwise != nullptr || value.as<op::Cast>() || value.as<op::Pad>());
+  return is_exact && depth > 0 && std::ranges::all_of(value.node->inputs, [&](Value input) {
+           return is_exactly_known(input, depth - 1);
+         });
+}
+
 // quantize(x, s) == quantize(x * (1 / s), 1), but for a value within rounding of a tie
+template <bool of_exact_values>
 Replacement quantize_by_multiplying(Builder& b, Value value) {
   const std::optional<Encoding> encoding = quantized(value);
   if (!encoding || encoding->scale == 1 || encoding->real != DType::f32 ||
       !std::isnormal(static_cast<float>(1 / encoding->scale))) {
     return std::nullopt;
   }
+  if (!of_exact_values && !is_power_of_two(encoding->scale) && is_exactly_known(value.input(0)))
+    return std::nullopt;
   return b.emit(value.node->op, {b.mul(value.input(0), 1 / encoding->scale),
                                  b.full(DType::f32, value.shape(), 1), value.input(2)});
 }
@@ -332,6 +349,8 @@ Rules fp8_activation_rules(bool fp8_is_fnuz, bool in_attention) {
 
 Rules quantized_input_rules() { return {pad_before_quantizing}; }
 
-Rules quick_quantize_rules() { return {quantize_by_multiplying}; }
+Rules quick_quantize_rules(bool of_exact_values) {
+  return {of_exact_values ? quantize_by_multiplying<true> : quantize_by_multiplying<false>};
+}
 
 }  // namespace ingot::opt

@@ -17,8 +17,9 @@ Rules quantized_rules(bool fp8_products, bool fp8_is_fnuz);
 Rules fp8_activation_rules(bool fp8_is_fnuz, bool in_attention);
 /// Quantizes a graph input in the pass that pads it.
 Rules quantized_input_rules();
-/// Spares Quantize its division, where the last bit does not matter.
-Rules quick_quantize_rules();
+/// Spares Quantize its division, where the last bit does not matter. Unless `of_exact_values`, that leaves
+/// out values that come from an input or a Dequantize by elementwise work alone.
+Rules quick_quantize_rules(bool of_exact_values);
 /// Identities of arithmetic, logic and casts.
 Rules algebra_rules();
 /// Simplifies Gather, CheckIndex, Concat and Pad.
@@ -27,8 +28,8 @@ Rules movement_rules();
 Rules function_rules();
 /// A matmul of at most this depth is taken to transform coordinates.
 constexpr std::int64_t longest_transform = 4;
-/// A score that is masked with this or less has no weight beside one that is not masked.
-constexpr double masking_score = -1e4;
+/// Adding a score to this or less leaves it as it is, even in double.
+constexpr double absorbing_score = -1e30;
 /// Recognises attention.
 Rules attention_rules();
 /// Gives an Attention the cheapest form of its mask and of its key heads.

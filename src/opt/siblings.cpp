@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 
 #include "opt/match.h"
@@ -40,8 +41,10 @@ bool are_alike(const Sibling& a, const Sibling& b) {
   // A slice that starts after an odd number of channels would misalign the kernel that reads it.
   constexpr std::int64_t vector_channels = 8;
   const auto same_step = [](Value x, Value y) {
-    return x.node->op == y.node->op &&
-           (x.node->inputs.size() == 1 || scalar_of(x.input(1)) == scalar_of(y.input(1)));
+    if (x.node->op != y.node->op || x.node->inputs.size() == 1) return x.node->op == y.node->op;
+    const double first = scalar_of(x.input(1)).value_or(0);
+    const double second = scalar_of(y.input(1)).value_or(0);
+    return first == second && std::signbit(first) == std::signbit(second);
   };
   return a.product.node->op == b.product.node->op &&
          a.product.input(1).dtype() == b.product.input(1).dtype() && a.scale.empty() == b.scale.empty() &&
@@ -141,7 +144,8 @@ class Joiner {
       weights.push_back(sibling.product.input(1));
       scale.insert(scale.end(), sibling.scale.begin(), sibling.scale.end());
       bias.insert(bias.end(), sibling.bias.begin(), sibling.bias.end());
-      bias.resize(channels += sibling.channels());
+      // Adding a negative zero changes nothing.
+      bias.resize(channels += sibling.channels(), -0.0);
     }
     b_.set_origin(first.product.node->origin);
     const Value all_weights = b_.concat(std::move(weights), first.product.as<op::Conv>() ? 0 : 1);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "base/check.h"
 #include "base/parallel.h"
@@ -187,12 +188,14 @@ Tensor compute(const op::Attention& op, const Evaluation& e) {
     std::vector<double> scores = has_mask ? read<double>(e.in[3], row * keys, keys) : std::vector(keys, 0.0);
     for (std::int64_t j = 0; j < keys; ++j) {
       if (mask_is_boolean) scores[j] = scores[j] != 0 ? 0 : minus_infinity;
-      scores[j] += op.scale * dot(q.data() + row * depth, k.data() + (first_key + j) * depth, depth);
+      if (!has_mask || !op.replacing_limit || !(scores[j] <= *op.replacing_limit))
+        scores[j] += op.scale * dot(q.data() + row * depth, k.data() + (first_key + j) * depth, depth);
       if (j > row % queries + reach) scores[j] = minus_infinity;
     }
     std::vector<double> y(width);
-    if (!op.zero_masked_rows || std::ranges::count(scores, minus_infinity) != keys) {
-      softmax_in_place(scores, /*log=*/false);
+    const bool is_masked = std::ranges::count(scores, minus_infinity) == keys;
+    softmax_in_place(scores, /*log=*/false);
+    if (!(op.zero_masked_rows && is_masked) && !(op.zero_nan_rows && std::isnan(scores[0]))) {
       for (std::int64_t j = 0; j < keys; ++j) {
         add_multiple(y.data(), scores[j], &v[(first_key + j) * width], width);
       }

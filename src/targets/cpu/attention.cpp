@@ -68,13 +68,13 @@ class Attender {
       const Region block{first, count, key, std::min(most_keys, seen - key)};
       multiply(queries_, count, head.k.from(key, 0).transposed(), sizes_.depth, block.columns, scores_,
                false);
-      if (head.mask) add_mask(*head.mask, block);
+      if (head.mask) apply_mask(*head.mask, block);
       for (std::int64_t i = 0; i < count; ++i)
         weigh(i, std::clamp<std::int64_t>(visible(first + i) - key, 0, block.columns), block.columns);
       multiply(scores_, count, head.v.from(key, 0), block.columns, sizes_.value_depth, sums_, true);
     }
     for (std::int64_t i = 0; i < count; ++i) {
-      if (total_[i] == 0 && op_.zero_masked_rows) {
+      if (op_.zero_nan_rows ? !(total_[i] > 0) : op_.zero_masked_rows && total_[i] == 0) {
         std::fill_n(row(sums_, i), sizes_.value_depth, T{0});
       } else {
         scale(sums_, i, sizes_.value_depth, 1 / total_[i]);
@@ -121,7 +121,7 @@ class Attender {
     }
   }
 
-  void add_mask(const Matrix& mask, const Region& block) const {
+  void apply_mask(const Matrix& mask, const Region& block) const {
     T terms[most_keys];
     for (std::int64_t i = 0; i < block.rows; ++i) {
       if (i == 0 || mask.row_stride != 0) {
@@ -138,6 +138,17 @@ class Attender {
       }
       const Block scores{row(scores_, i)};
       add_({.in = {scores, {terms}}, .out = scores, .columns = block.columns});
+      if (op_.replacing_limit) replace(row(scores_, i), terms, block.columns);
+    }
+  }
+
+  void replace(T* scores, const T* terms, std::int64_t count) const {
+    const auto limit = static_cast<T>(op_.replacing_limit.value_or(0));
+#pragma omp simd
+    for (std::int64_t key = 0; key < count; ++key) {
+      const T term = terms[key];
+      const T score = scores[key];
+      scores[key] = term <= limit ? term : score;
     }
   }
 

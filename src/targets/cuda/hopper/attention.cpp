@@ -6,6 +6,7 @@
 #include "targets/cuda/hopper/product.h"
 #include "targets/cuda/hopper/tensor_map.h"
 #include "targets/gpu/loops/epilogue.h"
+#include "targets/gpu/matrix/attention_rules.h"
 
 namespace ingot::cuda {
 namespace {
@@ -117,14 +118,15 @@ struct Config {{
   using Element = {};
   using Mask = {};
   static constexpr int warpgroups = {}, keys = {}, stages = {}, depth_steps = {}, value_columns = {};
-  static constexpr bool mask_pairs = {}, causal = {}, zero_masked_rows = {};
+  static constexpr bool mask_pairs = {}, causal = {};
+  {}
   static constexpr int loader_registers = {}, worker_registers = {};
 }};
 )",
              gpu::storage_type(type), mask != nullptr ? gpu::storage_type(mask->dtype) : "void",
              tiling_.warpgroups, tiling_.keys, tiling_.stages, depth_steps_, value_columns_,
              mask != nullptr && vector_width(*mask, 3, 2) == 2, attention_.causal_offset.has_value(),
-             attention_.zero_masked_rows, plan.loader, plan.worker);
+             gpu::attention_rules_text(attention_), plan.loader, plan.worker);
     source += define_product("ScoreProduct", {type, type, tiling_.keys});
     source += define_product("ValueProduct", {type, type, product_columns(), /*from_registers=*/true});
     if (is_fp8_) {

@@ -5,10 +5,11 @@
 // finds the largest scores while that sum runs; the warpgroups take turns at the tensor cores.
 //
 // Config gives: Element; Mask (void for none); mask_pairs (two adjacent keys load as one vector); warpgroups,
-// keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; zero_masked_rows;
-// loader_registers, worker_registers.
+// keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; loader_registers,
+// worker_registers; and what kernels/attention_rules.cuh reads.
 #pragma once
 
+#include "kernels/attention_rules.cuh"
 #include "kernels/hopper_weighted_sums.cuh"
 
 /// Strides are for batch, head, query and key.
@@ -200,17 +201,8 @@ class HopperAttention {
   static INGOT_DEVICE constexpr int key_of(int i) { return i / 4 * 8 + i % 2; }
 
   template <class Mask>
-  static INGOT_DEVICE float mask_value(Mask element) {
-    if constexpr (is_same<Mask, boolean>) {
-      return decode(element) ? 0.0F : -infinity;
-    } else {
-      return to_float(element);
-    }
-  }
-
-  template <class Mask>
-  INGOT_DEVICE void add_mask(float (&scores)[score_count], const Mask* mask, const Tile& tile, int query,
-                             int key) const {
+  INGOT_DEVICE void apply_mask(float (&scores)[score_count], const Mask* mask, const Tile& tile, int query,
+                               int key) const {
     const long long* strides = problem_.mask_strides;
     INGOT_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -227,8 +219,8 @@ class HopperAttention {
           pair[0] = row[smaller(key + key_of(i), problem_.keys - 1) * strides[3]];
           pair[1] = row[smaller(key + key_of(i) + 1, problem_.keys - 1) * strides[3]];
         }
-        scores[i] = fmaf(scores[i], problem_.scale, mask_value(pair[0]));
-        scores[i + 1] = fmaf(scores[i + 1], problem_.scale, mask_value(pair[1]));
+        scores[i] = masked_score<Config>(scores[i], problem_.scale, pair[0]);
+        scores[i + 1] = masked_score<Config>(scores[i + 1], problem_.scale, pair[1]);
       }
     }
   }
@@ -237,7 +229,7 @@ class HopperAttention {
   INGOT_DEVICE void find_largest(float (&scores)[score_count], const Rows& rows, float (&largest)[2],
                                  const Tile& tile, int query, int step) const {
     const int key = step * Config::keys + lane_id() % 4 * 2;
-    if constexpr (masked) add_mask(scores, problem_.mask, tile, query, key);
+    if constexpr (masked) apply_mask(scores, problem_.mask, tile, query, key);
     const int end = (step + 1) * Config::keys;
     if (end > problem_.keys || (Config::causal && end > tile.first_query + problem_.causal_offset + 1)) {
       INGOT_UNROLL
@@ -292,8 +284,10 @@ class HopperAttention {
         total += shuffle_xor(total, 1);
         total += shuffle_xor(total, 2);
       }
-      const float factor = Config::zero_masked_rows && total == 0 ? 0.0F : quick_reciprocal(total);
-      sums.store(problem_, tile.batch, tile.head, query + 8 * r, r, factor, query + 8 * r < problem_.queries);
+      const auto divided = [is_zero = gives_zeros<Config>(total), factor = quick_reciprocal(total)](
+                               float sum) { return is_zero ? 0.0F : sum * factor; };
+      sums.store(problem_, tile.batch, tile.head, query + 8 * r, r, divided,
+                 query + 8 * r < problem_.queries);
     }
   }
 

@@ -57,8 +57,8 @@ class HalfSums {
   INGOT_DEVICE void finish() { pin(sums_); }
 
   /// Every lane calls this for its row `r`, which is stored only if it `exists`.
-  template <class Problem>
-  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int r, float factor,
+  template <class Problem, class Divide>
+  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int r, Divide divided,
                           bool exists) const {
     const Output& output = problem.output;
     Element* row =
@@ -69,7 +69,7 @@ class HalfSums {
       INGOT_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int first = 16 * group + 4 * i + 2 * r;
-        vector.words[i] = pack(sums_[first] * factor, sums_[first + 1] * factor);
+        vector.words[i] = pack(divided(sums_[first]), divided(sums_[first + 1]));
       }
       transpose_in_quad(vector.words);
       const int column = 32 * group + lane_id() % 4 * 8;
@@ -171,8 +171,8 @@ class ByteSums {
 
   INGOT_DEVICE float total(int r) const { return totals_[r]; }
 
-  template <class Problem>
-  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int r, float factor,
+  template <class Problem, class Divide>
+  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int r, Divide divided,
                           bool exists) const {
     if (!exists) return;
     const Arguments& args = problem.output;
@@ -181,7 +181,7 @@ class ByteSums {
     for (int group = 0; group < count / 16; ++group) {
       float results[8];
       INGOT_UNROLL
-      for (int i = 0; i < 8; ++i) results[i] = sums_[16 * group + i / 2 * 4 + 2 * r + i % 2] * factor;
+      for (int i = 0; i < 8; ++i) results[i] = divided(sums_[16 * group + i / 2 * 4 + 2 * r + i % 2]);
       INGOT_UNROLL
       for (int i = 0; i < 8; i += Epilogue::width) {
         const int column = 32 * group + lane_id() % 4 * 8 + i;

@@ -8,7 +8,7 @@
 //   long_depth                         whether a key is longer than that, and is taken in chunks;
 //   width, out_width, mask_width       the vectors that the inputs, the output and the mask allow;
 //   masked, mask_per_key               whether there is a mask, and whether it is the same for every row;
-//   few_keys, group, scale, causal, zero_masked_rows, may_split.
+//   few_keys, group, scale, causal, may_split, and what kernels/attention_rules.cuh reads.
 #pragma once
 
 #include "kernels/attention_block.cuh"
@@ -250,12 +250,12 @@ class AttentionKernel {
     for (int n = 0; n < lane_rows * lane_keys; ++n) {
       const int i = n / lane_keys;
       const int j = n % lane_keys;
-      Real bias = 0;
       if constexpr (Config::masked) {
-        const auto element = decode(mask.vectors[i % mask_rows][j / mask_width][j % mask_width]);
-        bias = is_same<typename Config::Mask, boolean> ? (element ? 0 : -infinity) : element;
+        scores.at(i, j) = masked_score<Config>(scores.at(i, j), Weigh::scale,
+                                               mask.vectors[i % mask_rows][j / mask_width][j % mask_width]);
+      } else {
+        scores.at(i, j) *= Weigh::scale;
       }
-      scores.at(i, j) = scores.at(i, j) * Weigh::scale + bias;
     }
   }
 

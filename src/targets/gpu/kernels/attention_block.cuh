@@ -4,6 +4,7 @@
 // read once: row r is query r / group of the group's head r % group.
 #pragma once
 
+#include "kernels/attention_rules.cuh"
 #include "kernels/tile_sums.cuh"
 
 /// [batch, heads, rows, elements].
@@ -216,8 +217,7 @@ struct AttentionResults {
       // With no weight at all this gives zero times infinity.
       const Real factor = is_same<Real, double> ? 1 / row_total : quick_reciprocal(row_total);
       INGOT_UNROLL
-      for (int i = 0; i < width; ++i)
-        sums[i] = Config::zero_masked_rows && row_total == 0 ? 0 : sums[i] * factor;
+      for (int i = 0; i < width; ++i) sums[i] = gives_zeros<Config>(row_total) ? 0 : sums[i] * factor;
       store_vector(block.row_of(block.problem.out, row) + block.first_value + column,
                    encode_vector<T, width>(sums));
     }

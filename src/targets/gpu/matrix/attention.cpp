@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/check.h"
+#include "targets/gpu/matrix/attention_rules.h"
 #include "targets/gpu/matrix/families.h"
 #include "targets/gpu/matrix/unit.h"
 
@@ -178,7 +179,7 @@ std::string config_text(const Problem& problem, const Unit& unit, const Attentio
                       {"group", problem.group},
                       scale,
                       {"causal", problem.op.causal_offset.has_value()},
-                      {"zero_masked_rows", problem.op.zero_masked_rows},
+                      Setting(attention_rules_text(problem.op)),
                       {"may_split", may_split}});
 }
 
