@@ -199,6 +199,31 @@ TEST(CpuConv, NarrowGroupsKeepANanToThemselves) {
   EXPECT_NE(c.kernels(outputs).find("narrow groups"), std::string::npos) << c.kernels(outputs);
 }
 
+TEST(CpuConv, ANonFinitePixelReachesOnlyItsWindowsAndItsGroup) {
+  const std::pair<Geometry, std::string> cases[] = {{{{2, 35, 9, 38}, 41, 3, 1, 1}, "winograd 4x4"},
+                                                    {{{1, 48, 7, 9}, 32, 3, 1, 2}, "winograd 2x2"},
+                                                    {{{2, 48, 9, 11}, 48, 3, 1, 1, 1, 16}, "convolution"}};
+  for (const auto& [geometry, kernel] : cases) {
+    for (const int seed : {1, 2, 3}) {
+      const DType dtype = seed == 3 ? f16 : f32;
+      Case c;
+      const std::vector outputs{geometry.conv(c, geometry.input(c, dtype), {dtype, dtype, dtype})};
+      c.inputs[0] = with_non_finite_values(c.inputs[0], seed);
+      EXPECT_TRUE(c.agrees(outputs)) << to_string(geometry.x);
+      EXPECT_NE(c.kernels(outputs).find(kernel), std::string::npos) << c.kernels(outputs);
+    }
+  }
+}
+
+TEST(CpuConv, APixelThatOverflowsWinogradsTransformStaysInItsWindows) {
+  Case c;
+  const Geometry geometry{{1, 32, 29, 26}, 32, 3};
+  const Value x = geometry.input(c, f32);
+  const Value y = c.b.emit(op::Conv{geometry.window(x, false)}, {x, c.weights(f32, {32, 32, 3, 3}, 0.1)});
+  c.inputs[0].data_as<float>()[2 * 26 + 2] = std::numeric_limits<float>::lowest();
+  EXPECT_TRUE(c.agrees({y, c.b.slice(y, 2, 3, 20)}));
+}
+
 TEST(CpuConv, Winograd) {
   const std::pair<Geometry, std::string> cases[] = {{{{2, 35, 9, 38}, 41, 3, 1, 1}, "winograd 4x4"},
                                                     {{{1, 32, 29, 26}, 272, 3}, "winograd 4x4"},
@@ -278,6 +303,23 @@ TEST(CpuPool, EveryGeometryAndCombination) {
       EXPECT_TRUE(c.agrees({pool(Combine::max), pool(Combine::min), c.b.div(pool(Combine::sum), 2.0)}))
           << to_string(geometry.x);
     }
+  }
+}
+
+TEST(CpuAttention, NonFiniteKeysAreReplacedAndCleared) {
+  for (const DType dtype : {f32, f64}) {
+    Case c;
+    const Shape scores{1, 4, 9, 270};
+    const Value q = c.input(dtype, {1, 4, 9, 8});
+    const Value k = c.input(with_non_finite_values(random_tensor(dtype, {1, 4, 270, 8}, 1), 2));
+    const Value v = c.input(dtype, {1, 4, 270, 8});
+    const Value keep = c.input(boolean, scores);
+    const Value filled = c.b.select(keep, c.input(f32, scores), c.b.scalar(f32, -1e4));
+    constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
+    EXPECT_TRUE(c.agrees({c.b.emit(op::Attention{}, {q, k, v, keep}),
+                          c.b.emit(op::Attention{.replacing_limit = minus_infinity}, {q, k, v, keep}),
+                          c.b.emit(op::Attention{.replacing_limit = -5e3}, {q, k, v, filled}),
+                          c.b.emit(op::Attention{.zero_nan_rows = true}, {q, k, v})}));
   }
 }
 

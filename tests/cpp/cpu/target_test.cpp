@@ -19,6 +19,10 @@ TEST(CpuTarget, RandomGraphsAgreeWithRef) {
     const double tolerance = 30 * tolerance_for(dtype);
     const RandomCase c = random_graph(seed, dtype);
     ASSERT_TRUE(agrees_on_cpu(c.graph, c.inputs, c.bindings, tolerance)) << "seed " << seed;
+    if (seed % 2 == 0) {
+      const RandomCase spoilt = with_non_finite_inputs(c, seed);
+      ASSERT_TRUE(agrees_on_cpu(c.graph, spoilt.inputs, c.bindings, tolerance)) << "seed " << seed;
+    }
     if (const auto other = with_other_sizes(c, seed)) {
       ASSERT_TRUE(agrees_on_cpu(other->graph, other->inputs, other->bindings, tolerance)) << "seed " << seed;
     }

@@ -197,6 +197,21 @@ TEST_P(Hopper, StemOfOddWindows) {
   EXPECT_TRUE(c.check(stem(c, type, image, pixel_bytes, c.any_of({20, 32, 64, 90, 128}), window), type));
 }
 
+TEST_P(Hopper, StemOfStrideTwoReadsOnlyItsWindows) {
+  Case c(700 + GetParam());
+  c.only = "stem";
+  const DType type = std::array{DType::f16, DType::f16, DType::bf16, DType::f8e4m3fn}[GetParam() % 4];
+  const auto [down, across] = std::array<std::array<int, 2>, 8>{
+      {{7, 7}, {3, 3}, {5, 4}, {7, 7}, {1, 1}, {2, 7}, {3, 3}, {3, 2}}}[GetParam()];
+  const Shape image = {c.graph->symbols()->add_size("batch", 2), c.between(19, 40), c.between(19, 40)};
+  const std::vector<WindowAxis> window = {
+      window_of(down, GetParam() == 6 ? 1 : 2, 1, down / 2, c.between(0, 2)),
+      window_of(across, 2, 1, c.between(0, 3), c.between(0, 2))};
+  const Value y = stem(c, type, image, 4 * static_cast<int>(size_of(type)), c.any_of({20, 32, 64}), window);
+  for (int i = 0; i < 4; ++i) c.inputs[0] = with_non_finite_values(c.inputs[0], c.random());
+  EXPECT_TRUE(c.check(y, type));
+}
+
 /// Scales integer sums by column, adds a bias and a residual of bytes, and rounds to bytes, all of it
 /// exactly.
 Value requantized(Case& c, Value sums) {
@@ -242,6 +257,21 @@ TEST_P(Hopper, AttentionWithMasksAndTails) {
   Case c(200 + seed);
   const DType type = seed == 3 ? DType::bf16 : DType::f16;
   EXPECT_TRUE(c.check(attention(c, seed, type, std::array{128, 64, 80, 64, 128, 32, 256, 64}[seed]), type));
+}
+
+TEST_P(Hopper, AttentionOverNonFiniteKeys) {
+  Case c(800 + GetParam());
+  const Shape shape = {2, 3, 150, 64};
+  const Shape scores = {2, 3, 150, 150};
+  std::vector<Value> operands = {c.input(DType::f16, shape, 3), c.input(DType::f16, shape),
+                                 c.input(DType::f16, shape), c.input(DType::boolean, scores)};
+  for (int i = 0; i < 2; ++i) c.inputs[1] = with_non_finite_values(c.inputs[1], c.random());
+  op::Attention attention{.scale = 0.125, .zero_nan_rows = (GetParam() & 1) != 0};
+  if ((GetParam() & 2) != 0) attention.replacing_limit = -5e3;
+  if ((GetParam() & 4) != 0)
+    operands[3] = c.b.select(operands[3], c.input(DType::f32, scores), c.b.scalar(DType::f32, -1e4));
+  c.only = "hopper 128x128";
+  EXPECT_TRUE(c.check(c.b.emit(attention, operands), DType::f16));
 }
 
 /// Rounding the weights to three bits moves a result by up to 2.7% in the mean square.

@@ -90,6 +90,28 @@ TEST(Attention, TheLowestFloatMasksAsInTheUnfusedGraph) {
   check_best(with_hidden_rows(DType::f16, std::numeric_limits<float>::lowest(), true));
 }
 
+/// One head has a NaN key, and the other an infinite one. The mask hides each from about half of the queries.
+Recipe with_non_finite_keys(DType mask_type, const op::Attention& attention) {
+  return [=](Case& c) {
+    const Shape scores = {1, 2, 20, 70};
+    Value mask = c.input(DType::boolean, scores);
+    if (mask_type != DType::boolean)
+      mask = c.b.select(mask, c.input(mask_type, scores), c.b.scalar(mask_type, -1e4));
+    const std::size_t keys = c.inputs.size() + 1;
+    attend(c, DType::f16, {.queries = 20, .keys = 70, .depth = 32, .value_depth = 32}, attention, mask);
+    std::vector<double> values = c.inputs[keys].to_doubles();
+    values[3 * 64] = NAN;
+    values[66 * 64 + 32] = infinity;
+    c.inputs[keys] = Tensor::from_doubles(DType::f16, c.inputs[keys].shape(), values);
+  };
+}
+
+TEST(Attention, NonFiniteKeysAreReplacedAndCleared) {
+  check_best(with_non_finite_keys(DType::boolean, {.replacing_limit = -infinity}));
+  check_best(with_non_finite_keys(DType::f32, {.zero_nan_rows = true, .replacing_limit = -5e3}));
+  check_best(with_non_finite_keys(DType::boolean, {}));
+}
+
 TEST(Attention, ScoresThatKeepRisingDoNotOverflow) {
   // Each tile's largest score is a little, or far, above the one before.
   check_best([](Case& c) {

@@ -173,6 +173,20 @@ TEST_F(Vendor, ABuiltInReluKeepsNaN) {
   }
 }
 
+TEST_F(Vendor, ANaNStaysInItsWindowsAndItsGroup) {
+  for (const auto [channels, size, stride, groups] : {std::array{4, 7, 2, 1},
+                                                      {4, 3, 2, 1},
+                                                      {64, 3, 1, 16},
+                                                      {64, 3, 1, 8},
+                                                      {64, 3, 1, 32},
+                                                      {64, 3, 1, 64}}) {
+    Layer layer(DType::f16);
+    layer.finish(layer.conv(layer.input({2, channels, 20, 20}), 64, size, stride, groups));
+    for (int seed = 0; seed < 4; ++seed) layer.inputs[0] = with_non_finite_values(layer.inputs[0], seed);
+    check_each(layer, 2e-3);
+  }
+}
+
 TEST_F(Vendor, Attention) {
   Layer layer(DType::f16);
   // Heads lie side by side within a token, as a projection leaves them. The logits have a deviation of 3.

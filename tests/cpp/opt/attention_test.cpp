@@ -1,4 +1,7 @@
+#include <cmath>
+
 #include "opt/fixture.h"
+#include "support/tensors.h"
 
 namespace ingot::testing {
 namespace {
@@ -16,9 +19,10 @@ class Attention : public ::testing::Test, public Sample {
   }
   Value scores() { return b.matmul(q, b.move_axis(k, -1, -2)); }
   Value attend(Value masked) { return b.matmul(softmax(masked), v); }
+  /// A cleared row is zero even if a value is not finite.
   Value attend_or_zero(Value masked) {
     const Value p = softmax(masked);
-    return b.matmul(b.select(b.map(Fn::is_nan, p), b.scalar(f32, 0), p), v);
+    return b.matmul(b.select(b.map(Fn::is_nan, p), b.scalar(f32, 0), p), finite(v));
   }
   Value choose(Value keep, Value kept, double fill) {
     return b.select(keep, kept, b.scalar(kept.dtype(), fill));
@@ -31,6 +35,14 @@ class Attention : public ::testing::Test, public Sample {
   }
   Value triangle(const Dim& rows, const Dim& columns, const Dim& offset) {
     return b.less_equal(b.iota({rows, columns}, 1), b.add(b.iota({rows, columns}, 0), b.size(offset)));
+  }
+
+  /// Makes NaN and infinite the keys that `padding` hides from its first sequence.
+  void spoil_hidden_keys() {
+    const Tensor keys = random_tensor(f32, samples(k.shape()), 1);
+    keys.data_as<float>()[2 * 8] = NAN;
+    keys.data_as<float>()[4 * 8] = INFINITY;
+    k = input(keys);
   }
 
   const op::Attention& fused() const { return *find("attention").as<op::Attention>(); }
@@ -63,13 +75,13 @@ TEST_F(Attention, AnInfiniteMaskBecomesBooleanAndAMaskedRowZero) {
   make_operands(2, 3, 5);
   EXPECT_EQ(optimised({attend_or_zero(b.add(scores(), additive(padding(), -infinity)))}), "attention");
   EXPECT_EQ(stored_mask().dtype(), boolean);
-  EXPECT_TRUE(fused().zero_masked_rows);
+  EXPECT_TRUE(fused().zero_nan_rows);
 }
 
 TEST_F(Attention, AMaskedRowStaysNaN) {
   make_operands(2, 3, 5);
   EXPECT_EQ(optimised({attend(choose(padding(), scores(), -infinity))}), "attention");
-  EXPECT_FALSE(fused().zero_masked_rows);
+  EXPECT_FALSE(fused().zero_masked_rows || fused().zero_nan_rows);
 }
 
 TEST_F(Attention, ReplacedScoresAreForgottenInAMaskedRow) {
@@ -78,8 +90,48 @@ TEST_F(Attention, ReplacedScoresAreForgottenInAMaskedRow) {
             "attention select");
 }
 
+TEST_F(Attention, AMaskHidesANaNKeyOnlyIfItReplacesScores) {
+  make_operands(2, 3, 5);
+  spoil_hidden_keys();
+  const Value keep = padding();
+  const Value bias = input({4, 3, 5});
+  std::vector<Value> outputs;
+  const auto fresh = [&] { return b.matmul(input(q.shape()), b.move_axis(k, -1, -2)); };
+  for (const double fill : {-infinity, lowest_float, -1e4}) {
+    outputs.push_back(attend(choose(keep, fresh(), fill)));
+    if (fill == -1e4) continue;
+    outputs.push_back(attend(b.add(fresh(), additive(keep, fill))));
+    outputs.push_back(attend(choose(keep, b.add(fresh(), bias), fill)));
+    outputs.push_back(attend(b.add(choose(keep, fresh(), fill), bias)));
+  }
+  optimised(outputs);
+  EXPECT_EQ(count("attention"), outputs.size());
+}
+
+TEST_F(Attention, IsNaNClearsARowWithANaNScore) {
+  make_operands(2, 3, 5);
+  spoil_hidden_keys();
+  EXPECT_EQ(optimised({attend_or_zero(scores())}), "attention");
+}
+
+TEST_F(Attention, ScoresCanOutweighASmallFill) {
+  make_operands(1, 5, 5);
+  const auto huge = [&] { return b.matmul(input(q.shape(), f32, 3e4), b.move_axis(k, -1, -2)); };
+  const Value keep = triangle(5, 5, 0);
+  optimised({attend(choose(keep, huge(), -1e4)), attend(b.add(huge(), additive(keep, -1e4)))});
+  EXPECT_EQ(count("attention"), 2);
+}
+
+TEST_F(Attention, AMaskThatACastMakesInfiniteIsLeftAlone) {
+  make_operands(2, 3, 5);
+  optimised({attend(b.cast(b.cast(choose(padding(), scores(), -1e9), f16), f32))});
+  EXPECT_EQ(count("attention"), 0);
+}
+
 TEST_F(Attention, SeveralMasksAndALateScaleCombine) {
   make_operands(2, 5, 5);
+  // The added mask is huge too, so it hides whatever the scores are.
+  for (const Value operand : {q, k}) finite(operand);
   const Value biased = b.mul(b.sub(scores(), input({4, 5, 5})), 0.5);
   optimised(
       {attend(b.add(choose(triangle(5, 5, 0), biased, lowest_float), additive(padding(), lowest_float)))});
@@ -96,10 +148,13 @@ TEST_F(Attention, AConstantTriangleIsCausal) {
   for (const double fill : {-infinity, lowest_float}) {
     for (const int offset : {-2, 0, 1}) {
       Sample s;
+      // Keys and values past the diagonal are not read.
+      const auto finite_input = [&](const Shape& shape) { return s.finite(s.input(shape)); };
       const Value keep = s.b.less_equal(s.b.iota({4, 5}, 1), s.b.add(s.b.iota({4, 5}, 0), offset));
       const Value mask = s.b.select(keep, s.b.scalar(f32, 0), s.b.scalar(f32, fill));
-      s.optimised({s.b.matmul(s.softmax(s.b.add(s.b.matmul(s.input({4, 3}), s.input({3, 5})), mask)),
-                              s.input({5, 2}))});
+      s.optimised(
+          {s.b.matmul(s.softmax(s.b.add(s.b.matmul(finite_input({4, 3}), finite_input({3, 5})), mask)),
+                      finite_input({5, 2}))});
       // Under a finite fill, a query that sees no key averages them all.
       const bool is_causal = offset >= 0 || fill == -infinity;
       EXPECT_EQ(s.find("attention").as<op::Attention>()->causal_offset,
@@ -133,6 +188,7 @@ TEST_F(Attention, ASliceOfACausalBufferIsCausal) {
   const Dim past = size(2);
   const Dim queries = size(3);
   make_operands(1, queries, past + queries);
+  for (const Value operand : {q, v}) finite(operand);
   const Value keep = b.slice(b.slice(triangle(16, 16, 0), 0, past, queries), 1, 0, past + queries);
   EXPECT_EQ(optimised({attend(choose(keep, scores(), lowest_float))}), "attention");
   EXPECT_EQ(fused().causal_offset, past);

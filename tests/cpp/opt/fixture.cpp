@@ -30,6 +30,11 @@ Value Sample::constant(DType dtype, const Extents& shape, const std::vector<doub
   return b.constant(Tensor::from_doubles(dtype, shape, values));
 }
 
+Value Sample::finite(Value input) {
+  finite_inputs_.insert(input.as<op::Input>()->index);
+  return input;
+}
+
 void Sample::name(const std::string& origin) { b.set_origin(std::make_shared<const std::string>(origin)); }
 
 Value Sample::mean(Value x, const std::vector<int>& axes) {
@@ -53,14 +58,27 @@ std::string Sample::optimised(const std::vector<Value>& outputs) {
   graph.set_outputs(outputs);
   graph.tidy();
   const Symbols& symbols = *graph.symbols();
-  const std::vector<Tensor> expected = ref::evaluate(graph, inputs_, symbols.samples());
+  constexpr int non_finite_requests = 4;
+  std::vector<std::vector<Tensor>> requests = {inputs_};
+  while (options.precision == Precision::fp32 && requests.size() <= non_finite_requests) {
+    std::vector<Tensor>& request = requests.emplace_back(inputs_);
+    for (std::size_t i = 0; i < request.size(); ++i) {
+      if (!finite_inputs_.contains(i)) request[i] = with_non_finite_values(request[i], ++seed_);
+    }
+  }
+  std::vector<std::vector<Tensor>> expected;
+  for (const std::vector<Tensor>& request : requests)
+    expected.push_back(ref::evaluate(graph, request, symbols.samples()));
   const std::vector<Guard> earlier_guards = symbols.guards();
   optimize(graph, options, goals);
 
-  const std::vector<Tensor> actual = ref::evaluate(graph, inputs_, symbols.samples());
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    EXPECT_LE(relative_error(actual.at(i), expected[i]), tolerance) << "output " << i << " of\n"
-                                                                    << to_string(graph);
+  for (std::size_t request = 0; request < requests.size(); ++request) {
+    const std::vector<Tensor> actual = ref::evaluate(graph, requests[request], symbols.samples());
+    for (std::size_t i = 0; i < expected[request].size(); ++i) {
+      EXPECT_LE(relative_error(actual.at(i), expected[request][i]), tolerance)
+          << "request " << request << ", output " << i << " of\n"
+          << to_string(graph);
+    }
   }
   for (int symbol = 0; symbol < symbols.count(); ++symbol) {
     std::vector<std::int64_t> bindings(symbols.samples().begin(), symbols.samples().end());

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <limits>
+#include <set>
 
 #include "ir/builder.h"
 #include "opt/optimize.h"
@@ -21,6 +22,8 @@ class Sample {
   Value input(const Tensor& values);
   Value weights(const Extents& shape, DType dtype = DType::f32, double spread = 0.5);
   Value constant(DType dtype, const Extents& shape, const std::vector<double>& values);
+  /// Spares an input the NaN and the infinities that `optimised` tries.
+  Value finite(Value input);
   /// Names the nodes added from now on.
   void name(const std::string& origin);
 
@@ -30,8 +33,9 @@ class Sample {
   Value conv(Value x, std::int64_t filters, std::int64_t window, std::int64_t stride = 1,
              std::int64_t pad = 0, std::int64_t groups = 1);
 
-  /// Optimises, and expects the same values within `tolerance` and no request lost to a new guard. Returns
-  /// the names of the nodes, sorted, without inputs, constants and broadcasts: "add conv".
+  /// Optimises, and expects the same values within `tolerance` and no request lost to a new guard. In fp32 it
+  /// compares them for NaN and infinite inputs too. Returns the names of the
+  /// nodes, sorted, without inputs, constants and broadcasts: "add conv".
   std::string optimised(const std::vector<Value>& outputs);
 
   /// The first node of this name, once optimised.
@@ -46,6 +50,7 @@ class Sample {
 
  private:
   std::vector<Tensor> inputs_;
+  std::set<std::size_t> finite_inputs_;
   std::uint64_t seed_ = 0;
 };
 

@@ -39,6 +39,13 @@ TEST_F(Products, AScaleThatWouldOverflowHalfWeightsStays) {
   EXPECT_EQ(optimised({b.mul(product, 4096.0)}), "matmul mul");
 }
 
+TEST_F(Products, ABoxFilterKeepsItsDivision) {
+  tolerance = 0;
+  const std::vector<double> ones(41, 1);
+  const Value sum = b.matmul(input(Tensor::from_doubles(f32, {1, 41}, ones)), constant(f32, {41, 1}, ones));
+  EXPECT_EQ(optimised({b.div(sum, 41.0)}), "div matmul");
+}
+
 TEST_F(Products, ACastBecomesTheResultType) {
   tolerance = 1e-3;
   const Value x = input({3, 4}, f16);
@@ -100,7 +107,7 @@ TEST_F(Products, AStemRunsOnBlocksOfPixels) {
   goals.matrix_alignment = 16;
   tolerance = 1e-3;
   const Dim batch = size(2);
-  EXPECT_EQ(optimised({conv(input({batch, 3, 12, 10}), 5, 7, 2, 3)}),
+  EXPECT_EQ(optimised({conv(input({batch, 3, 12, 10}), 5, 8, 2, 3)}),
             "cast conv pad reshape reshape transpose");
   EXPECT_EQ(find("conv").input(0).shape(), (Shape{batch, 16, 9, 8}));
   EXPECT_EQ(find("conv").as<op::Conv>()->window[0], (WindowAxis{4, 1, 1, 0, 6}));
@@ -108,17 +115,25 @@ TEST_F(Products, AStemRunsOnBlocksOfPixels) {
   EXPECT_TRUE(find("pad").input(0).as<op::Input>());
 }
 
-TEST_F(Products, EveryNarrowConvolutionIsAligned) {
+TEST_F(Products, EveryNarrowConvolutionIsAlignedAndReadsOnlyItsWindow) {
   for (const auto [window, stride, pad] :
-       {std::array{3, 2, 1}, {3, 2, 0}, {4, 4, 0}, {5, 3, 2}, {1, 2, 0}, {3, 1, 1}}) {
+       {std::array{3, 2, 1}, {3, 2, 0}, {7, 2, 3}, {4, 4, 0}, {7, 4, 3}, {5, 3, 2}, {1, 2, 0}, {3, 1, 1}}) {
     for (const bool is_symbolic : {false, true}) {
       Sample s;
       s.goals.matrix_alignment = 16;
       s.tolerance = 1e-3;
       s.optimised({s.conv(s.input({1, 3, is_symbolic ? s.size(10) : 10, 9}, f16), 2, window, stride, pad)});
-      EXPECT_EQ(s.find("conv").input(0).dim(1).sample() % 8, 0);
+      EXPECT_EQ(s.find("conv").input(0).dim(1).sample() % (stride == 2 ? 4 : 8), 0);
     }
   }
+}
+
+TEST_F(Products, OnlyIntegersTakeBlocksThatOverhangTheWindow) {
+  goals.matrix_alignment = 16;
+  tolerance = 1e-3;
+  optimised({conv(input({1, 3, 12, 10}, f16), 5, 7, 2, 3), conv(input({1, 3, 12, 10}, i8), 5, 7, 2, 3)});
+  EXPECT_EQ(graph.outputs()[0].input(1).shape(), (Shape{5, 4, 7, 7}));
+  EXPECT_EQ(graph.outputs()[1].input(1).shape(), (Shape{5, 16, 4, 4}));
 }
 
 TEST_F(Products, APatchEmbeddingNeedsNoPadding) {

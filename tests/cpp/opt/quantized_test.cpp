@@ -95,6 +95,23 @@ TEST_F(Quantized, ADifferentScaleIsRequantized) {
   EXPECT_EQ(count("quantize"), 2);
 }
 
+TEST_F(Quantized, InHalfPrecisionTheTiesOfAnInputStillRoundToEven) {
+  options.precision = Precision::fp16;
+  tolerance = 0;
+  std::vector<double> ties;
+  for (int code = -100; code < 100; ++code) ties.push_back(41 * (code + 0.5));
+  EXPECT_EQ(optimised({coded(op::Quantize{}, input(Tensor::from_doubles(DType::f32, {200}, ties)), DType::i8,
+                             41, 0)}),
+            "quantize");
+}
+
+TEST_F(Quantized, InEightBitsOnlyAQuotientThatIsQuantizedBecomesAProduct) {
+  options.precision = Precision::int8;
+  optimised({round_trip(b.sub(b.div(input({40}), 3.0), 0.5), DType::i8, 0.03), b.div(input({40}), 3.0)});
+  EXPECT_EQ(count("div"), 1);
+  EXPECT_TRUE(graph.outputs()[1].is(Fn::div));
+}
+
 TEST_F(Quantized, SiblingsJoinWithTheirScales) {
   const Value x = round_trip(input({3, 16}), DType::i8, 0.02);
   const auto linear = [&] {

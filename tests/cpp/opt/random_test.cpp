@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstdlib>
 
 #include "opt/optimize.h"
@@ -12,6 +13,11 @@ namespace {
 
 std::uint64_t seed_count() { return std::getenv("INGOT_TEST_SLOW") != nullptr ? 5000 : 150; }
 
+bool is_near(double got, double wanted, double tolerance) {
+  if (std::isfinite(wanted)) return std::abs(got - wanted) <= tolerance * (1 + std::abs(wanted));
+  return std::isnan(wanted) ? std::isnan(got) : got == wanted;
+}
+
 void expect_same_outputs(const Graph& optimised, const RandomCase& request, double tolerance) {
   const std::vector<Tensor> expected = ref::evaluate(*request.graph, request.inputs, request.bindings);
   const std::vector<Tensor> actual = ref::evaluate(optimised, request.inputs, request.bindings);
@@ -22,8 +28,8 @@ void expect_same_outputs(const Graph& optimised, const RandomCase& request, doub
     const std::vector<double> got = actual[i].to_doubles();
     const std::vector<double> wanted = expected[i].to_doubles();
     for (std::size_t j = 0; j < got.size(); ++j) {
-      ASSERT_NEAR(got[j], wanted[j], tolerance * (1 + std::abs(wanted[j])))
-          << "output " << i << " of\n"
+      ASSERT_TRUE(is_near(got[j], wanted[j], tolerance))
+          << got[j] << " is not " << wanted[j] << " in output " << i << " of\n"
           << to_string(*request.graph) << "became\n"
           << to_string(optimised);
     }
@@ -39,6 +45,8 @@ void check_random_graphs(Precision precision, std::uint64_t first_seed, double t
     const std::shared_ptr<Graph> graph = random_graph(seed).graph;
     optimize(*graph, {.precision = precision}, {.matrix_alignment = seed % 2 == 0 ? 16 : 0});
     expect_same_outputs(*graph, original, tolerance);
+    if (precision == Precision::fp32)
+      expect_same_outputs(*graph, with_non_finite_inputs(original, seed), tolerance);
     if (const std::optional<RandomCase> other = with_other_sizes(original, seed)) {
       ++resized;
       for (const Guard& guard : graph->symbols()->guards()) {

@@ -100,7 +100,7 @@ TEST_F(Simplify, RepeatsOnTwoAxesShareOneBroadcast) {
 TEST_F(Simplify, NeutralOperandsGo) {
   const Value x = input({size(3), 2});
   const Value flag = b.less(x, 0.0);
-  const Value same = b.min(b.map(Fn::neg, b.map(Fn::neg, b.div(b.add(0.0, b.mul(1.0, x)), 1.0))), infinity);
+  const Value same = b.min(b.map(Fn::neg, b.map(Fn::neg, b.div(b.add(-0.0, b.mul(1.0, x)), 1.0))), infinity);
   const Value chosen = b.select(b.full(boolean, x.shape(), 0), b.map(Fn::exp, x), same);
   EXPECT_EQ(optimised({chosen, b.map(Fn::bit_and, flag, 1.0),
                        b.select(b.map(Fn::bit_not, flag), x, b.scalar(f32, 2))}),
@@ -116,14 +116,21 @@ TEST_F(Simplify, IdentitiesThatFailForSpecialValuesAreNotUsed) {
 
 TEST_F(Simplify, PowersAndQuotientsBecomeProducts) {
   const Value x = b.map(Fn::exp, input({9}));
-  EXPECT_EQ(optimised({b.map(Fn::pow, x, 2.0), b.div(x, 3.0), b.div(1.0, b.map(Fn::sqrt, x))}),
+  EXPECT_EQ(optimised({b.map(Fn::pow, x, 2.0), b.div(x, 4.0), b.div(1.0, b.map(Fn::sqrt, x))}),
             "exp mul mul rsqrt");
 }
 
-TEST_F(Simplify, AQuotientThatDecidesAnIntegerStays) {
+TEST_F(Simplify, AQuotientByANumberWithNoExactReciprocalStays) {
   // In float32, 41 * (1 / 41) is just below 1.
   const Value x = input(Tensor::from_doubles(f32, {2}, std::vector{41.0, 82.0}));
-  EXPECT_EQ(optimised({b.map(Fn::floor, b.div(x, 41.0)), b.div(input({5}, i32), 3.0)}), "div div floor");
+  EXPECT_EQ(optimised({b.div(x, 41.0), b.div(input({5}, i32), 4.0)}), "div div");
+}
+
+TEST_F(Simplify, ZeroIsAddedToAllButASum) {
+  const Value x = input({3, 8});
+  const Value norm = b.emit(op::Normalize{{1}, true, 1e-5}, {x});
+  EXPECT_EQ(optimised({b.add(x, 0.0), b.add(b.matmul(x, weights({8, 2})), 0.0), b.add(norm, 0.0)}),
+            "add matmul normalize");
 }
 
 TEST_F(Simplify, OnlyExactCastsMerge) {

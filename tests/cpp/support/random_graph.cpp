@@ -332,4 +332,9 @@ std::optional<RandomCase> with_other_sizes(const RandomCase& original, std::uint
   return std::nullopt;
 }
 
+RandomCase with_non_finite_inputs(RandomCase original, std::uint64_t seed) {
+  for (Tensor& input : original.inputs) input = with_non_finite_values(input, seed++);
+  return original;
+}
+
 }  // namespace ingot::testing

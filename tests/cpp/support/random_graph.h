@@ -26,4 +26,7 @@ RandomCase random_graph(std::uint64_t seed, DType dtype = DType::f32);
 /// The same graph with inputs of other sizes, if it has symbols and some pass the guards recorded so far.
 std::optional<RandomCase> with_other_sizes(const RandomCase& original, std::uint64_t seed);
 
+/// The same graph, with a NaN or an infinity in each input.
+RandomCase with_non_finite_inputs(RandomCase original, std::uint64_t seed);
+
 }  // namespace ingot::testing
