@@ -56,6 +56,18 @@ def is_known_mismatch(case):
     return any(re.fullmatch(pattern, case.name) for pattern in KNOWN_MISMATCHES)
 
 
+def as_published(case, inputs, outputs):
+    """onnx computes these cases with ml_dtypes, which from 0.7 gives zero for a float beyond a few bits.
+
+    The files that onnx has published wrap there, as earlier ml_dtypes and ONNX Runtime do.
+    """
+    if not re.fullmatch("test_cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?", case.name):
+        return outputs
+    limits = ml_dtypes.iinfo(outputs[0].dtype)
+    wrapped = (inputs[0].astype(np.int64) - limits.min) % 2**limits.bits + limits.min
+    return [wrapped.astype(limits.dtype)]
+
+
 def assert_matches(case, actual, expected):
     if isinstance(expected, list):
         assert isinstance(actual, list)
@@ -83,7 +95,7 @@ def check_all(cases, target):
         try:
             model = onnx_backend.prepare(onnx.load_from_string(case.model), target=target, tune="none")
             for inputs, outputs in case.data_sets:
-                assert_matches(case, list(model.run(inputs)), outputs)
+                assert_matches(case, list(model.run(inputs)), as_published(case, inputs, outputs))
         except (AssertionError, ingot.Error) as error:
             failures.append(f"{case.name}: {type(error).__name__}: {error}")
     assert not failures, "\n".join(failures)
