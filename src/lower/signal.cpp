@@ -1,4 +1,5 @@
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "lower/idioms.h"
@@ -114,7 +115,17 @@ Value stft(Context& c) {
     require_shape(c.input(2), {length}, "the window");
     x = b.mul(x, insert_axis(b, widened(b, c.input(2)), 1));
   }
-  return b.cast(transform(b, x, c.flag("onesided", true) ? length / 2 + 1 : length, -1), c.input(0).dtype());
+  Value y = transform(b, x, c.flag("onesided", true) ? length / 2 + 1 : length, -1);
+  if (x.dim(-1) == 1 && length % 2 == 0) {
+    // A smooth signal's middle bin is rounding noise, which now and then cancels exactly. Its imaginary part
+    // is always 0, so the phase that vocoders take, atan(imaginary / real), would be NaN. This changes only a
+    // zero.
+    const Shape parts = {y.dim(-2), 2};
+    const Value is_middle_real =
+        b.equal(b.reshape(positions(b, product(parts)), parts), static_cast<double>(length));
+    y = b.add(y, masked(b, is_middle_real, b.scalar(y.dtype(), std::numeric_limits<float>::min())));
+  }
+  return b.cast(y, c.input(0).dtype());
 }
 
 /// The sum of coefficients[k] cos(2 pi k n / period).
