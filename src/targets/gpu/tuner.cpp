@@ -122,6 +122,17 @@ class Tuner::Trial {
     return values;
   }
 
+  /// Whether a NaN in the first element of `operand` reaches the same results both ways.
+  bool spreads_nan_alike(const View& operand, const Contender& contender, const Contender& reference) {
+    const Tensor& memory = memory_.at(operand.buffer);
+    const auto size = static_cast<std::int64_t>(size_of(operand.dtype));
+    driver_.fill(memory.data_as<char>() + operand.offset.sample() * size, 0xff, size, tuner_.stream_);
+    const auto is_nan = [](double value) { return std::isnan(value); };
+    const bool is_alike = std::ranges::equal(results(contender), results(reference), {}, is_nan, is_nan);
+    tuner_.fill_with_noise(operand.dtype, memory);
+    return is_alike;
+  }
+
   double microseconds(const Contender& contender, int repeats) {
     // A library may set itself up on its first call, which it cannot do while it is being recorded.
     if (contender.family == KernelFamily::vendor) run_once(contender);
@@ -277,7 +288,16 @@ const Contender* Tuner::fastest(const Step& step, std::span<const Contender> con
   Trial trial(*this, step);
   const std::vector<double> expected = trial.results(reference);
   const double tolerance = tolerance_for(step, session_.options.precision == Precision::tf32);
+  // A library's activation may drop a NaN, and with it the sign of an overflow. Its engines differ in that.
+  const bool tries_nan = step.op && !std::holds_alternative<op::Attention>(*step.op) && !step.prologue &&
+                         is_float(step.inputs[0].dtype) && !schedule_.is_constant(step.inputs[0]);
   const auto is_right = [&](const Contender& contender) {
+    if (tries_nan && contender.family == KernelFamily::vendor &&
+        !trial.spreads_nan_alike(step.inputs[0], contender, reference)) {
+      log_at(LogLevel::info, "{}: {} is dropped, since it loses or spreads a NaN", describe(step),
+             contender.name);
+      return false;
+    }
     const double error = &contender == &reference ? 0 : distance(trial.results(contender), expected);
     if (error <= tolerance) return true;
     log_at(LogLevel::warning, "{}: {} is dropped, since its results are {:.2g} away from those of {}",
