@@ -2,7 +2,9 @@
 #include "api/targets.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "model/graph_order.h"
 #include "model/onnx_file.h"
+#include "opt/rewrite.h"
 #include "quant/quantizer.h"
 #include "runtime/program_impl.h"
 #include "runtime/saved_program.h"
@@ -18,6 +20,23 @@ void report_missing_fp8(const Program::Impl& program) {
     log_at(LogLevel::warning, "{} has no fp8 arithmetic, so the same values are computed in a wider type",
            target.description());
   }
+}
+
+/// Removes the patterns that match a node of the graph, or of one nested in it.
+void erase_matched(std::vector<std::string>& patterns, const ModelGraph& graph) {
+  for (const ModelNode& node : graph.nodes) {
+    if (patterns.empty()) return;
+    const auto label = std::make_shared<const std::string>(label_of(node));
+    std::erase_if(patterns,
+                  [&](const std::string& pattern) { return opt::matches_any({&pattern, 1}, label); });
+    for (const ModelGraph* nested : nested_graphs(node)) erase_matched(patterns, *nested);
+  }
+}
+
+void report_idle_patterns(const Model& model, std::vector<std::string> patterns) {
+  erase_matched(patterns, model.graph);
+  for (const std::string& pattern : patterns)
+    log_at(LogLevel::warning, "the keep_float pattern '{}' matches no node", pattern);
 }
 
 /// The CPU's kernels keep weights in layouts of their own. The model's are read again only for a new plan.
@@ -45,6 +64,7 @@ Model read_onnx_for(const std::filesystem::path& file, const std::string& target
 }
 
 Program compile(Model model, const Options& options) {
+  report_idle_patterns(model, options.keep_float);
   Options settled = options;
   quant::apply_quantization(model, settled, open_target);
   auto impl = make_program(std::move(model), settled);
@@ -66,6 +86,7 @@ Program restore(runtime::SavedProgram saved, const std::optional<std::string>& t
   saved.options.device = device.value_or(saved.options.device);
   auto impl = make_program(std::move(saved.model), saved.options);
   impl->engine.target->preload(saved.cache);
+  impl->ranges.restore(saved.cache);
   impl->prepare_likely_plan();
   const runtime::ThreadCount threads(saved.options.threads);
   for (const runtime::SavedPlan& plan : saved.plans) impl->plans.prepare(plan.signature, plan.observed);

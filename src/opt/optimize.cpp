@@ -5,8 +5,8 @@
 #include <unordered_set>
 
 #include "base/files.h"
+#include "base/format.h"
 #include "base/interrupt.h"
-#include "base/log.h"
 #include "opt/passes.h"
 #include "opt/rules.h"
 
@@ -48,7 +48,7 @@ opt::Permission permission_for(std::string_view pass, const Options& options) {
   };
 }
 
-std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
+std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals, opt::NarrowingJob& narrowing) {
   using namespace opt;
   const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(),
                               product_rules(), quantized_input_rules()});
@@ -81,7 +81,6 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
                   return change(graph) && simplify(graph);
                 }};
   };
-  const DType narrow_type = narrow_type_for(options.precision, goals);
   const bool is_exact = options.precision == Precision::fp32 || options.precision == Precision::tf32;
   const bool quantizes = options.precision == Precision::int8 || options.precision == Precision::fp8;
   const bool rounds_attention = goals.fp8_attention && options.precision == Precision::fp8;
@@ -97,9 +96,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals) {
       applying("fold_scales", affine_rules()),
       at_once("reciprocals",
               [&options](Graph& graph) { return multiply_by_reciprocals(graph, options.precision); }),
-      then_simplifying(
-          "narrow",
-          [&options, narrow_type](Graph& graph) { return narrow(graph, narrow_type, options.keep_float); }),
+      then_simplifying("narrow", [&narrowing](Graph& graph) { return narrow(graph, narrowing); }),
       applying("join_summands", summand_rules()),
       then_simplifying("join_siblings", join_siblings),
       then_simplifying("align",
@@ -124,27 +121,14 @@ void for_each_graph(Graph& root, const std::function<void(Graph&)>& visit) {
   }
 }
 
-void warn_of_idle_patterns(Graph& root, std::vector<std::string> patterns) {
-  if (patterns.empty()) return;
-  for_each_graph(root, [&](Graph& graph) {
-    for (const auto& node : graph.nodes()) {
-      std::erase_if(patterns, [&](const std::string& pattern) {
-        return opt::matches_any({&pattern, 1}, node->origin);
-      });
-    }
-  });
-  for (const std::string& pattern : patterns) {
-    log_at(LogLevel::warning, "the keep_float pattern '{}' matches no node that computes anything", pattern);
-  }
-}
-
 }  // namespace
 
-void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals, opt::Ranges* /*ranges*/) {
+void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals, opt::Ranges* ranges) {
   graph.tidy();
-  warn_of_idle_patterns(graph, options.keep_float);
+  opt::NarrowingJob narrowing = {narrow_type_for(options.precision, goals), options.keep_float, ranges,
+                                 &graph};
   int step = 0;
-  for (const Pass& pass : pipeline(options, goals)) {
+  for (const Pass& pass : pipeline(options, goals, narrowing)) {
     poll_interrupt();
     bool changed = false;
     for_each_graph(graph, [&](Graph& part) { changed |= pass.run(part); });

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "ingot/options.h"
 #include "ir/graph.h"
 
@@ -11,8 +13,22 @@ namespace ingot::opt {
 /// into a convolution or a quantization.
 bool multiply_by_reciprocals(Graph& graph, Precision precision);
 
-/// Turns float32 work into work in `type`, but for the nodes whose names match `keep_float`.
-bool narrow(Graph& graph, DType type, std::span<const std::string> keep_float);
+struct Ranges;
+
+/// What the narrowing of a graph and of its subgraphs shares.
+struct NarrowingJob {
+  DType type = DType::f32;
+  std::span<const std::string> keep_float;
+  /// Nothing is watched without it.
+  Ranges* ranges = nullptr;
+  const Graph* outermost = nullptr;
+  /// The subgraphs that the graph around them needs in float32.
+  std::set<const Graph*> spared;
+};
+
+/// Turns float32 work into work in the job's type, but for the nodes whose names match `keep_float` and those
+/// that do not fit it.
+bool narrow(Graph& graph, NarrowingJob& job);
 
 /// Joins products of one input with constant weights into one product that is then sliced.
 bool join_siblings(Graph& graph);

@@ -5,6 +5,7 @@
 
 #include "base/elements.h"
 #include "opt/match.h"
+#include "opt/range/bounds.h"
 #include "opt/rules.h"
 #include "opt/weights.h"
 
@@ -53,20 +54,8 @@ bool has_fixed_types(const Node& node) {
 
 /// A sum or a product of so many elements that it may leave float16's range.
 bool is_long_reduction(const Node& node) {
-  constexpr std::int64_t most_terms = 32;
-  Dim terms = 1;
-  Combine combine = Combine::max;
-  if (const auto* reduce = node.as<op::Reduce>()) {
-    combine = reduce->combine;
-    for (const int axis : reduce->axes) terms *= node.inputs[0].dim(axis);
-  } else if (const auto* pool = node.as<op::Pool>()) {
-    combine = pool->combine;
-    for (const WindowAxis& axis : pool->window) terms *= axis.size;
-  } else if (const auto* scan = node.as<op::Scan>()) {
-    combine = scan->combine;
-    terms = node.inputs[0].dim(-1);
-  }
-  return combine == Combine::product || (combine == Combine::sum && !is_at_most(terms, most_terms));
+  const auto [combine, terms] = reduction_of(node).value_or(Reduction());
+  return combine == Combine::product || (combine == Combine::sum && !is_at_most(terms, longest_short_sum));
 }
 
 bool is_power(const Node& node) {
@@ -99,25 +88,34 @@ enum class Width : std::uint8_t {
 
 class Analysis {
  public:
-  Analysis(const Graph& graph, DType type, std::span<const std::string> keep_float)
+  Analysis(const Graph& graph, DType type, std::span<const std::string> keep_float, const Misfits& misfits)
       : graph_(graph),
         type_(type),
         keep_float_(keep_float),
+        misfits_(misfits),
         exact_(needs_every_bit(graph)),
         coded_(graph.nodes().size(), true),
         summed_(graph.nodes().size()),
-        narrowed_(graph.nodes().size()),
+        narrowing_(graph.nodes().size()),
         widths_(graph.nodes().size(), Width::other) {}
 
-  std::vector<bool> run() {
+  std::vector<Narrowing> run() {
     find_coded_nodes();
     find_summed_nodes();
     for (const auto& node : graph_.nodes()) {
-      widths_[node->id] = choose_width(*node);
-      narrowed_[node->id] = widths_[node->id] == Width::narrow;
+      Width& width = widths_[node->id] = choose_width(*node);
+      if (width == Width::pending && misfits_.results[node->id]) width = Width::wide;
+      if (width != Width::narrow) continue;
+      if (!misfits_.results[node->id] && !misfits_.operands[node->id]) {
+        narrowing_[node->id] = Narrowing::whole;
+        continue;
+      }
+      width = Width::wide;
+      if (!misfits_.operands[node->id] && (node->as<op::MatMul>() || node->as<op::Conv>()))
+        narrowing_[node->id] = Narrowing::operands;
     }
     for (const Value& output : graph_.outputs()) widen_ending(output);
-    return std::move(narrowed_);
+    return std::move(narrowing_);
   }
 
  private:
@@ -218,14 +216,15 @@ class Analysis {
       const bool reorders = value.as<op::Reshape>() || value.as<op::Transpose>();
       // Small probabilities underflow in float16.
       const bool fuses = reorders || value.as<op::Elementwise>() || (is_last && value.as<op::Softmax>());
-      if (!fuses || value.dtype() != DType::f32 || !has_one_use(value) || !narrowed_[value.node->id])
+      if (!fuses || value.dtype() != DType::f32 || !has_one_use(value) ||
+          narrowing_[value.node->id] != Narrowing::whole)
         continue;
       // A value that others read too would be stored in both types.
       const auto is_shared = [&](Value input) {
         return width_of(input) == Width::narrow && !has_one_use(input);
       };
       if (std::ranges::any_of(value.node->inputs, is_shared)) continue;
-      narrowed_[value.node->id] = false;
+      narrowing_[value.node->id] = Narrowing::none;
       for (const Value& input : value.node->inputs) stack.emplace_back(input, is_last && reorders);
     }
   }
@@ -233,10 +232,11 @@ class Analysis {
   const Graph& graph_;
   DType type_;
   std::span<const std::string> keep_float_;
+  const Misfits& misfits_;
   std::vector<bool> exact_;
   std::vector<bool> coded_;
   std::vector<bool> summed_;
-  std::vector<bool> narrowed_;
+  std::vector<Narrowing> narrowing_;
   std::vector<Width> widths_;
 };
 
@@ -254,8 +254,27 @@ std::vector<bool> needs_every_bit(const Graph& graph) {
   return exact;
 }
 
-std::vector<bool> nodes_to_narrow(const Graph& graph, DType type, std::span<const std::string> keep_float) {
-  return Analysis(graph, type, keep_float).run();
+std::vector<bool> sets_a_phase(const Graph& graph) {
+  std::vector<bool> is_angle(graph.nodes().size());
+  std::vector<bool> sets_phase(graph.nodes().size());
+  for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
+    const Node& node = **entry;
+    const auto* scan = node.as<op::Scan>();
+    if (is_angle[node.id] && scan != nullptr && scan->combine == Combine::sum) sets_phase[node.id] = true;
+    const bool reads_angle =
+        applies_any(node, {Fn::sin, Fn::cos}) || (is_angle[node.id] && !absorbs_error(node));
+    for (const Value& input : node.inputs) {
+      if (!is_float(input.dtype())) continue;
+      if (reads_angle) is_angle[input.node->id] = true;
+      if (sets_phase[node.id]) sets_phase[input.node->id] = true;
+    }
+  }
+  return sets_phase;
+}
+
+std::vector<Narrowing> choose_narrowing(const Graph& graph, DType type,
+                                        std::span<const std::string> keep_float, const Misfits& misfits) {
+  return Analysis(graph, type, keep_float, misfits).run();
 }
 
 bool is_out_of_range(const Tensor& constant, DType type) {

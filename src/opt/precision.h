@@ -13,8 +13,33 @@ namespace ingot::opt {
 /// becomes a large one. It looks back as far as the nearest large product or norm.
 std::vector<bool> needs_every_bit(const Graph& graph);
 
-/// The nodes whose float32 operands and results are to take the 16-bit `type`.
-std::vector<bool> nodes_to_narrow(const Graph& graph, DType type, std::span<const std::string> keep_float);
+/// The nodes that lead, however far back, to a running sum that becomes an angle, as a vocoder's pitch does.
+/// Over thousands of turns, the rounding of any of them would shift the phase by whole radians.
+std::vector<bool> sets_a_phase(const Graph& graph);
+
+/// Which of a node's float32 values take 16 bits.
+enum class Narrowing : std::uint8_t {
+  none,
+  /// For a product that gives its float32 sums as they are.
+  operands,
+  whole,
+};
+
+/// What may not fit the narrow type, beyond the work that `choose_narrowing` always keeps wide.
+struct Misfits {
+  std::vector<bool> results;
+  std::vector<bool> operands;
+};
+
+std::vector<Narrowing> choose_narrowing(const Graph& graph, DType type,
+                                        std::span<const std::string> keep_float, const Misfits& misfits);
+
+/// Attention takes a float32 mask as it is, with whatever huge numbers it holds.
+inline bool is_mask(const Node& reader, int operand) { return reader.as<op::Attention>() && operand == 3; }
+
+inline bool narrows_operand(const Node& reader, int operand, std::span<const Narrowing> narrowing) {
+  return narrowing[reader.id] != Narrowing::none && !is_mask(reader, operand);
+}
 
 /// Whether a float32 constant is so large or so small that `type` would lose its meaning.
 bool is_out_of_range(const Tensor& constant, DType type);

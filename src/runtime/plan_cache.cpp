@@ -6,6 +6,8 @@
 #include "base/files.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "model/graph_order.h"
+#include "opt/range/input_scale.h"
 #include "runtime/inlining.h"
 
 namespace ingot::runtime {
@@ -139,8 +141,29 @@ std::size_t PlanCache::SignatureHash::operator()(const Signature& signature) con
 }
 
 PlanCache::PlanCache(Engine& engine, std::shared_ptr<const Model> model, std::vector<ValueInfo> inputs,
-                     Options options)
-    : engine_(engine), model_(std::move(model)), inputs_(std::move(inputs)), options_(std::move(options)) {}
+                     Options options, opt::Ranges ranges)
+    : engine_(engine),
+      model_(std::move(model)),
+      inputs_(std::move(inputs)),
+      options_(std::move(options)),
+      ranges_(std::move(ranges)) {}
+
+void PlanCache::start_again(const opt::RangeFacts& facts) {
+  const std::scoped_lock lock(engine_.compiling, mutex_);
+  ranges_.facts = facts;
+  plans_.clear();
+  last_plans_.clear();
+  bodies_.clear();
+}
+
+std::unique_ptr<PlanCache> PlanCache::survey() {
+  const std::lock_guard lock(engine_.compiling);
+  // bfloat16 takes no more memory than the plans that it stands in for, but a loop may not converge in it.
+  const bool may_loop = std::ranges::any_of(
+      model_->graph.nodes, [](const ModelNode& node) { return !nested_graphs(node).empty(); });
+  return std::make_unique<PlanCache>(engine_, model_, inputs_, options_,
+                                     opt::Ranges{ranges_.facts, may_loop ? DType::f32 : DType::bf16});
+}
 
 Signature PlanCache::signature_of(const Values& arguments) const {
   Signature signature;
@@ -181,11 +204,13 @@ Values PlanCache::run(const Values& arguments, const Destinations& destinations,
                        plan->guards,
                        finished_loops};
     std::ranges::copy(signature.sizes, attempt.bindings.begin());
-    const std::vector<Tensor> wanted = by_tensor(destinations.tensors, plan->output_ports);
+    std::vector<Tensor> wanted = by_tensor(destinations.tensors, plan->output_ports);
+    if (plan->watches_inputs && !wanted.empty()) wanted.emplace_back();
     auto results = runtime::run(plan->routine, arguments.tensors, {wanted, destinations.are_final}, attempt);
     if (results && plan->is_complete) {
       if (!is_remembered) remember(signature, plan);
       plan->last_used.store(clock_.load(std::memory_order_relaxed), std::memory_order_relaxed);
+      if (plan->watches_inputs) results->pop_back();
       return {plan->output_ports, std::move(*results)};
     }
     (attempt.bound > std::ssize(known) ? tried : fruitless).push_back(plan);
@@ -247,8 +272,9 @@ std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Lowered
     if (number > 0) options.dump /= text("plan{}", number);
     write_file(options.dump / "lowered.txt", to_string(*lowered.graph));
   }
+  opt::Ranges ranges = ranges_;
   if (const std::optional<OptimizeGoals> goals = engine_.target->goals())
-    optimize(*lowered.graph, options, *goals);
+    optimize(*lowered.graph, options, *goals, &ranges);
 
   if (engine_.is_gpu()) {
     merge_small_branches(*lowered.graph);
@@ -262,6 +288,8 @@ std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Lowered
   plan->is_complete = lowered.is_complete;
   plan->output_ports = std::move(lowered.ports);
   for (const Value& output : lowered.graph->outputs()) plan->output_types.push_back(output.type());
+  plan->watches_inputs = plan->is_complete && opt::watch_input_scale(*lowered.graph, ranges);
+  if (ranges.is_watched || plan->watches_inputs) engine_.is_watched = true;
   plan->routine =
       build_routine(std::move(lowered.graph), engine_, [this](const auto& task) { return body_cache(task); });
   for (const Guard& guard : plan->symbols->guards())
@@ -305,7 +333,7 @@ std::shared_ptr<PlanCache> PlanCache::body_cache(const std::shared_ptr<const op:
   options.outputs.clear();
   options.io_types.clear();
   auto body = std::make_shared<PlanCache>(engine_, std::shared_ptr<const Model>(task, &task->body),
-                                          task->body.graph.inputs, std::move(options));
+                                          task->body.graph.inputs, std::move(options), ranges_);
   bodies_.emplace_back(task->node, body);
   return body;
 }

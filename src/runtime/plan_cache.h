@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "opt/range/ranges.h"
 #include "runtime/routine.h"
 
 namespace ingot::runtime {
@@ -45,6 +46,8 @@ struct Plan {
   Routine routine;
   /// False if it only reads data, for the next lowering to go on with.
   bool is_complete = true;
+  /// Whether the routine has one more output, for `watch_input_scale`.
+  bool watches_inputs = false;
   std::vector<Port> output_ports;
   std::vector<TensorType> output_types;
   mutable std::atomic<std::int64_t> last_used = 0;
@@ -56,7 +59,7 @@ class PlanCache {
  public:
   /// `inputs` are the model's, with any sizes and types that the options fix.
   PlanCache(Engine& engine, std::shared_ptr<const Model> model, std::vector<ValueInfo> inputs,
-            Options options);
+            Options options, opt::Ranges ranges = {});
 
   /// The arguments must suit the declared inputs. `destinations` go by the model's outputs. The results are
   /// as `run` of a Routine gives them.
@@ -72,6 +75,11 @@ class PlanCache {
   /// Lowers without compiling. The graph's first symbols are the signature's sizes.
   Lowered lower_for(const Signature& signature, std::span<const std::int64_t> observed = {}) const;
   std::vector<std::shared_ptr<const Plan>> plans() const;
+
+  /// Forgets every plan, and narrows later ones by these facts.
+  void start_again(const opt::RangeFacts& facts);
+  /// An empty cache of the same model, whose plans are surveys.
+  std::unique_ptr<PlanCache> survey();
 
  private:
   using Plans = std::vector<std::shared_ptr<const Plan>>;
@@ -99,7 +107,9 @@ class PlanCache {
   Plans plans_;
   std::unordered_map<Signature, std::shared_ptr<const Plan>, SignatureHash> last_plans_;
   std::atomic<std::int64_t> clock_ = 0;
-  /// Under the engine's `compiling`. Plans of one model share the bodies of its host loops.
+  /// Under the engine's `compiling`.
+  opt::Ranges ranges_;
+  /// Likewise. Plans of one model share the bodies of its host loops.
   std::vector<std::pair<const ModelNode*, std::weak_ptr<PlanCache>>> bodies_;
 };
 

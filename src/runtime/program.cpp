@@ -92,6 +92,30 @@ std::int64_t Program::Impl::working_bytes(const runtime::Values& arguments, cons
   return bytes;
 }
 
+Outputs Program::Impl::attempt(const runtime::Values& arguments, const runtime::Delivery& delivery,
+                               runtime::Queue& queue, bool waits) {
+  Outputs results;
+  try {
+    runtime::Values values = buckets.run(arguments, {delivery.direct_buffers(), true}, queue);
+    waits = waits || ranges.is_on_trial(queue);
+    // A request can be repeated only while its inputs are intact.
+    if (waits && engine.is_watched && delivery.may_overwrite_inputs()) queue.wait();
+    results = delivery.deliver(std::move(values), queue);
+  } catch (const Error& error) {
+    // What it has queued must neither outlive the call nor leave a fault for the next one. An InputError may
+    // be the first of an earlier request's faults.
+    if (waits || (dynamic_cast<const InputError*>(&error) != nullptr && !queue.is_capturing())) queue.wait();
+    throw;
+  } catch (const runtime::Queue::Alarm&) {
+    throw;
+  } catch (...) {
+    if (waits) queue.abandon();
+    throw;
+  }
+  if (waits) queue.wait();
+  return results;
+}
+
 Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
                            std::vector<runtime::StageProfile>* profile) {
   if (is_offline) {
@@ -116,18 +140,7 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   if (waits) queue.promise_wait();
   delivery.admit(arguments.tensors, queue);
   Outputs results;
-  try {
-    results = delivery.deliver(buckets.run(arguments, {delivery.direct_buffers(), true}, queue), queue);
-  } catch (const Error& error) {
-    // What it has queued must neither outlive the call nor leave a fault for the next one. An InputError may
-    // be the first of an earlier request's faults.
-    if (waits || (dynamic_cast<const InputError*>(&error) != nullptr && !queue.is_capturing())) queue.wait();
-    throw;
-  } catch (...) {
-    if (waits) queue.wait();
-    throw;
-  }
-  if (waits) queue.wait();
+  ranges.run(arguments, queue, waits, [&] { results = attempt(arguments, delivery, queue, waits); });
   if (!waits) runtime::mark_queued(results, queue);
   return results;
 }
@@ -174,6 +187,7 @@ std::string Program::serialize() const {
     const std::lock_guard lock(impl_->engine.compiling);
     saved.cache = impl_->engine.target->cache_entries();
   }
+  impl_->ranges.save(saved.cache);
   return runtime::encode(saved);
 }
 
@@ -182,6 +196,7 @@ std::map<std::string, std::int64_t> Program::stats() const {
   return {{"lowerings", counters.lowerings.load()},
           {"plans", std::ssize(impl_->plans.plans())},
           {"padded", impl_->buckets.padded_requests()},
+          {"repeats", impl_->ranges.repeats()},
           {"waits", impl_->gate ? impl_->gate->waits() : 0},
           {"kernels_compiled", counters.kernels_compiled.load()},
           {"launches", counters.launches.load()},

@@ -7,6 +7,8 @@
 #include "runtime/buckets.h"
 #include "runtime/memory_gate.h"
 #include "runtime/plan_cache.h"
+#include "runtime/range_guard.h"
+#include "runtime/results.h"
 #include "runtime/seeds.h"
 
 namespace ingot {
@@ -23,6 +25,9 @@ struct Program::Impl {
   /// Times the stages into `profile`, if it is given.
   Outputs run(const Inputs& request, const RunOptions& options, std::vector<runtime::StageProfile>* profile);
 
+  /// One pass through a request, which a Queue::Alarm may end.
+  Outputs attempt(const runtime::Values& arguments, const runtime::Delivery& delivery, runtime::Queue& queue,
+                  bool waits);
   /// What a request is charged against the memory limit.
   std::int64_t working_bytes(const runtime::Values& arguments, const runtime::Queue& queue);
 
@@ -34,6 +39,7 @@ struct Program::Impl {
   runtime::PlanCache plans;
   runtime::Buckets buckets;
   runtime::ForkWatch forks;
+  runtime::RangeGuard ranges{engine, plans};
   std::optional<runtime::MemoryGate> gate;
   /// The device's, if there is one.
   gpu::StreamPool* streams = nullptr;

@@ -26,6 +26,9 @@ void add_once(Executables& list, const std::shared_ptr<Executable>& executable) 
   if (std::ranges::find(list, executable) == list.end()) list.push_back(executable);
 }
 
+/// A stage that only a list of unchecked work holds belongs to a plan that has left the cache.
+bool is_retired(const std::shared_ptr<Executable>& executable) { return executable.use_count() == 1; }
+
 }  // namespace
 
 Engine::Engine(Options chosen, const OpenTarget& open)
@@ -58,8 +61,7 @@ Queue::~Queue() {
   const std::lock_guard lock(engine_.unchecked_mutex);
   auto& [stream, list] = engine_.unchecked[std::this_thread::get_id()][stream_];
   stream = list.empty() || stream == identity_ ? identity_ : gpu::no_stream;
-  // A stage that only this list holds belongs to a plan that has left the cache.
-  std::erase_if(list, [](const auto& executable) { return executable.use_count() == 1; });
+  if (!engine_.is_watched) std::erase_if(list, is_retired);
   for (const auto& executable : unchecked_) add_once(list, executable);
 }
 
@@ -237,14 +239,57 @@ Queue::Turn::~Turn() {
 
 void Queue::run(const std::shared_ptr<Executable>& executable, std::span<const Tensor> inputs,
                 std::span<const Tensor> outputs, Bindings bindings) {
-  const Call call = {inputs, outputs, bindings, stream_, run_, loop_depth_ > 0};
+  const Call call = {inputs, outputs, bindings, stream_, run_, loop_depth_ > 0, &alarms_};
   if (is_capturing()) {
     engine_.gpu->blocks().keep_for_graph(stream_, identity_, executable);
   } else if (engine_.device) {
     add_once(unchecked_, executable);
   }
   if (profile_ != nullptr) add_to_profile(*executable, call);
-  executable->run(call);
+  try {
+    executable->run(call);
+  } catch (const InputError&) {
+    stop_for_alarms();
+    throw;
+  }
+  stop_for_alarms();
+}
+
+void Queue::stop_for_alarms() const {
+  if (alarms_.any() && !gathers_alarms_) throw Alarm();
+}
+
+std::set<std::string> Queue::abandon() {
+  gathers_alarms_ = true;
+  try {
+    wait();
+  } catch (
+      const InputError&) {  // NOLINT(bugprone-empty-catch): a fault that is real comes again with the repeat.
+  }
+  gathers_alarms_ = false;
+  return alarms_.take();
+}
+
+std::set<std::string> Queue::gather_alarms(const std::function<void()>& work) {
+  gathers_alarms_ = true;
+  try {
+    work();
+  } catch (...) {
+    abandon();
+    throw;
+  }
+  return abandon();
+}
+
+Queue::Backlog Queue::backlog() const {
+  if (!engine_.device || is_capturing()) return Backlog::none;
+  const std::lock_guard lock(engine_.unchecked_mutex);
+  const auto own = engine_.unchecked.find(std::this_thread::get_id());
+  if (own == engine_.unchecked.end()) return Backlog::none;
+  for (const auto& [stream, queued] : own->second) {
+    if (std::ranges::any_of(queued.executables, is_retired)) return Backlog::retired;
+  }
+  return Backlog::some;
 }
 
 void Queue::add_to_profile(Executable& executable, const Call& call) {
@@ -268,6 +313,7 @@ void Queue::wait() {
   const auto ask = [&](const Executables& executables, Stream stream) {
     for (const auto& executable : executables) {
       try {
+        executable->take_alarms(stream, alarms_);
         executable->raise_faults(stream);
       } catch (const InputError&) {
         if (!first) first = std::current_exception();
@@ -279,6 +325,7 @@ void Queue::wait() {
   for (const auto& [stream, queued] : earlier) ask(queued.executables, stream);
   ask(unchecked_, stream_);
   unchecked_.clear();
+  stop_for_alarms();
   if (first) std::rethrow_exception(first);
 }
 

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "plan/alarms.h"
 #include "plan/target.h"
 #include "runtime/recycler.h"
 #include "targets/gpu/stream_identity.h"
@@ -39,6 +40,8 @@ struct Engine {
   /// For a target without a device.
   const Recycler host_memory;
   std::atomic<std::uint64_t> requests = 0;
+  /// Whether any plan has had an op::Watch.
+  std::atomic<bool> is_watched = false;
   /// Held while lowering and compiling.
   std::mutex compiling;
 
@@ -117,6 +120,19 @@ class Queue {
   /// Waits for the stream, and raises any fault that this request or an earlier one of its thread has met.
   void wait();
 
+  /// Thrown by `run` and `wait` once an op::Watch is known to have gone off. It comes ahead of any fault,
+  /// which may be only its consequence.
+  struct Alarm : std::exception {};
+  /// After an Alarm: waits, and forgets what the work has met. Returns the alarms.
+  std::set<std::string> abandon();
+  /// Does `work` and waits for it, while alarms stop nothing. Returns them.
+  std::set<std::string> gather_alarms(const std::function<void()>& work);
+
+  /// What this thread's earlier requests have queued, and nothing has waited for. If some of it is `retired`,
+  /// its plan has left the cache, so that no later run would hear of its alarms.
+  enum class Backlog : std::uint8_t { none, some, retired };
+  Backlog backlog() const;
+
   /// From now on, each stage is timed the first time it runs.
   void start_profile(std::vector<StageProfile>& profile) { profile_ = &profile; }
 
@@ -124,6 +140,7 @@ class Queue {
   bool coalesces() const { return engine_.device && engine_.options.coalesce_io; }
   std::int64_t padded(std::int64_t bytes) const;
   void upload_together(const std::vector<Tensor*>& tensors);
+  void stop_for_alarms() const;
   void add_to_profile(Executable& executable, const Call& call);
 
   Engine& engine_;
@@ -137,6 +154,8 @@ class Queue {
   int loop_depth_ = 0;
   /// Queued since the last wait.
   Executables unchecked_;
+  Alarms alarms_;
+  bool gathers_alarms_ = false;
   bool has_pinned_ = false;
   /// The caller's tensors that must be kept alive until the work is done.
   std::vector<Tensor> borrowed_;

@@ -116,6 +116,10 @@ void Delivery::admit(std::span<const Tensor> inputs, Queue& queue) const {
   }
 }
 
+bool Delivery::may_overwrite_inputs() const {
+  return !std::ranges::equal(buffers_, direct_, {}, &Tensor::defined, &Tensor::defined);
+}
+
 Tensor Delivery::owned(Tensor result, Queue& queue) const {
   const bool is_in_place = device_input_ == nullptr
                                ? result.on_host()

@@ -28,6 +28,7 @@ class Delivery {
   bool is_all_on_host() const { return is_all_on_host_; }
   /// True if delivering queues a copy to the host, which must be waited for.
   bool has_host_buffer() const;
+  bool may_overwrite_inputs() const;
 
   /// Comes before the request's work.
   void admit(std::span<const Tensor> inputs, Queue& queue) const;

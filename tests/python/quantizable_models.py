@@ -105,7 +105,9 @@ def sequences(count, first=0):
 
 def run(model, inputs, target="cpu", **options):
     program = ingot.compile(model, target, tune="none", **options)
-    return np.asarray(program.run(inputs)["y"].to_host())
+    y = np.asarray(program.run(inputs)["y"].to_host())
+    assert program.stats()["repeats"] == 0, "calibration should have found all that overflows"
+    return y
 
 
 def exported(result, folder):

@@ -3,12 +3,13 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import ingot
 import trained_architectures as models
-from small_models import relative_error
+from small_models import onnxruntime_outputs, relative_error
 from trained_models import PHOTOGRAPHS, photographs
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)]
@@ -27,8 +28,8 @@ SENTENCES = {
 class Checked:
     """Runs a model in both engines, and returns Ingot's outputs if they agree."""
 
-    def __init__(self, path, target, tolerance=1e-4):
-        self.program = ingot.compile(path, target)
+    def __init__(self, path, target, tolerance=1e-4, **options):
+        self.program = ingot.compile(path, target, **options)
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         self.tolerance = tolerance
 
@@ -128,3 +129,32 @@ def test_vit_labels_photographs(exporter, target):
     assert model(image=photographs()[:1])[0].argmax() in CATS_IN_IMAGENET
     assert model(image=photographs()[1:4])[0][0].argmax() == ESPRESSO_IN_IMAGENET
     assert model.lowerings() <= 2
+
+
+def test_flan_t5_in_fp16_needs_no_samples(target):
+    """Its residual stream passes 65504."""
+    words = tokenizer(models.flan_t5_tokenizer)
+    model = Checked(models.flan_t5_encoder(), target, tolerance=3e-3, precision="fp16")
+    for text in ("Translate to German: My name is Arthur.", "An ingot is a piece of metal. What is it for?"):
+        model(tokens=np.array([words.encode(text).ids]))
+    assert model.program.stats()["repeats"] == 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_kokoro_needs_no_samples(precision, target):
+    """Kokoro takes the phases of bins that hold only rounding noise, so that ONNX Runtime's own waveform
+    changes by half when the style does by 1e-6. It is therefore given Ingot's phases."""
+    letters = json.loads(models.kokoro_tokenizer().read_text())["model"]["vocab"]
+    inputs = {
+        "input_ids": np.array([[0, *(letters[letter] for letter in SENTENCES["good morning"]), 0]]),
+        "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
+        "speed": np.ones(1, np.float32),
+    }
+    model, phases = onnx.load(models.kokoro()), "/decoder/decoder/generator/Where_1_output_0"
+    program = ingot.compile(model, target, precision=precision, outputs=["waveform", phases])
+    waveform, its_phases = map(np.asarray, program.run(inputs).values())
+    for node in model.graph.node:
+        node.input[:] = ["phases" if name == phases else name for name in node.input]
+    model.graph.input.append(onnx.helper.make_tensor_value_info("phases", onnx.TensorProto.FLOAT, None))
+    expected = onnxruntime_outputs(model, inputs | {"phases": its_phases})["waveform"]
+    assert relative_error(waveform, expected) < 1e-2

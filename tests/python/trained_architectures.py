@@ -5,6 +5,7 @@ import shutil
 from trained_models import cached
 
 EXPORTERS = ("dynamo", "torchscript")
+FLAN_T5 = "google/flan-t5-small"
 GPT2 = "openai-community/gpt2"
 GPT2_CACHE = [f"{kind}{layer}" for layer in range(12) for kind in ("key", "value")]
 WHISPER = "openai/whisper-tiny"
@@ -58,6 +59,11 @@ def downloaded(name, repository, file):
 
 gpt2_tokenizer = downloaded("gpt2_tokenizer.json", GPT2, "tokenizer.json")
 whisper_tokenizer = downloaded("whisper_tokenizer.json", WHISPER, "tokenizer.json")
+flan_t5_tokenizer = downloaded("flan_t5_tokenizer.json", FLAN_T5, "tokenizer.json")
+kokoro = downloaded("kokoro.onnx", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+kokoro_tokenizer = downloaded(
+    "kokoro_tokenizer.json", "onnx-community/Kokoro-82M-v1.0-ONNX", "tokenizer.json"
+)
 voice = downloaded("voice.onnx", "rhasspy/piper-voices", VOICE)
 voice_settings = downloaded("voice.json", "rhasspy/piper-voices", VOICE + ".json")
 
@@ -124,3 +130,13 @@ def vit(path, exporter):
     model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     inputs = {"image": (torch.zeros(2, 3, 224, 224), {0: "batch"})}
     export(model, lambda model, image: model(image).logits, inputs, ["logits"], path, exporter)
+
+
+@cached("flan_t5_encoder.onnx")
+def flan_t5_encoder(path):
+    import torch
+    from transformers import T5EncoderModel
+
+    inputs = {"tokens": (torch.ones(2, 5, dtype=torch.long), {0: "batch", 1: "length"})}
+    model = T5EncoderModel.from_pretrained(FLAN_T5)
+    export(model, lambda model, tokens: model(tokens).last_hidden_state, inputs, ["hidden"], path, "dynamo")

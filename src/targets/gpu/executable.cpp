@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "base/hash.h"
+#include "plan/alarms.h"
 #include "targets/gpu/bound_stage.h"
 
 namespace ingot::gpu {
@@ -60,7 +61,16 @@ class Context {
 
   bool has_captured(Bindings bindings) const { return is_captured && bound_.front().serves(bindings); }
 
-  bool has_fault() const { return fault_ && *static_cast<int*>(fault_.get()) != 0; }
+  /// Whether finished work has reported a fault or raised an alarm.
+  bool has_fault() const {
+    return std::ranges::any_of(fault_words(), [](int word) { return word != 0; });
+  }
+  void take_alarms(Alarms& alarms) {
+    const std::span<int> words = fault_words();
+    for (std::size_t number = 1; number < words.size(); ++number) {
+      if (std::exchange(words[number], 0) != 0) alarms.raise(stage_.faults[number - 1]);
+    }
+  }
   /// The number of a fault that finished work has reported, or 0. Forgets it.
   int take_fault() { return fault_ ? std::exchange(*static_cast<int*>(fault_.get()), 0) : 0; }
 
@@ -76,10 +86,16 @@ class Context {
   std::atomic<bool> is_captured = false;
 
  private:
+  /// See RunState.
+  std::span<int> fault_words() const {
+    return {static_cast<int*>(fault_.get()), fault_ ? stage_.faults.size() + 1 : 0};
+  }
+
   void make_state(Stream on) {
-    // In pinned memory the host reads the fault word without a transfer.
-    fault_ = device_.reserve(sizeof(int), Memory::pinned);
-    const RunState state = {.fault = new (fault_.get()) int(0)};
+    // In pinned memory the host reads the fault words without a transfer.
+    fault_ = device_.reserve(sizeof(int) * (stage_.faults.size() + 1), Memory::pinned);
+    std::ranges::fill(fault_words(), 0);
+    const RunState state = {.fault = fault_words().data()};
     Allocation memory = device_.reserve(sizeof state);
     device_.driver().copy(&state, memory.get(), sizeof state, CopyDirection::to_device, on);
     workspace_.state = std::move(memory);
@@ -157,7 +173,9 @@ class GpuExecutable final : public Executable {
     const OnDevice scope(stage_.driver());
     if (context->has_fault()) {  // A caller who never waits must still hear of it.
       stage_.driver().synchronize(call.stream);
-      throw InputError(stage_.faults.at(context->take_fault() - 1));
+      Alarms unheard;
+      context->take_alarms(call.alarms != nullptr ? *call.alarms : unheard);
+      if (const int fault = context->take_fault()) throw InputError(stage_.faults.at(fault - 1));
     }
     context->prepare(own, call.run.value_or(runs_++)).run(own);
   }
@@ -171,6 +189,14 @@ class GpuExecutable final : public Executable {
     context.reset();
     raise_faults(call.stream);
     return profiles;
+  }
+
+  void take_alarms(Stream stream, Alarms& alarms) override {
+    if (stage_.faults.empty()) return;
+    const std::lock_guard lock(mutex_);
+    for (Context& context : contexts_) {
+      if (is_callers(context) && context.stream == stream) context.take_alarms(alarms);
+    }
   }
 
   void raise_faults(Stream stream) override {
@@ -234,8 +260,14 @@ class GpuExecutable final : public Executable {
   void raise_captured_faults() {
     for (const auto& [identity, weak] : captured_) {
       const std::shared_ptr<Context> context = weak.lock();
-      if (context && context->is_captured && context->has_fault())
-        fail<InputError>("in a launch of a captured graph, {}", stage_.faults.at(context->take_fault() - 1));
+      if (!context || !context->is_captured || !context->has_fault()) continue;
+      Alarms alarms;
+      context->take_alarms(alarms);
+      const int fault = context->take_fault();
+      fail<InputError>("in a launch of a captured graph, {}",
+                       alarms.any() ? "a value left float16's range or was NaN. Run those inputs outside the "
+                                      "graph, and capture it again"
+                                    : stage_.faults.at(fault - 1));
     }
   }
 

@@ -1,4 +1,3 @@
-#include "ingot/log.h"
 #include "opt/fixture.h"
 
 namespace ingot::testing {
@@ -67,22 +66,11 @@ TEST_F(Narrow, ANameSurvivesRecognition) {
   EXPECT_EQ(find("silu").dtype(), f32);
 }
 
-TEST_F(Narrow, AnIdlePatternIsReported) {
-  static std::vector<std::string> warnings;
-  set_log_sink([](LogLevel, const std::string& message) { warnings.push_back(message); });
-  options.keep_float = {"/haed/*", "/head/*"};
-  name("/head/MatMul");
-  optimised({hidden()});
-  set_log_sink(nullptr);
-  ASSERT_EQ(warnings.size(), 1);
-  EXPECT_NE(warnings[0].find("/haed/*"), std::string::npos);
-}
-
-TEST_F(Narrow, FiniteWeightsStayFinite) {
-  graph.set_outputs({b.matmul(input({1, 2}), constant(f32, {2, 2}, {1e9, -1e9, -infinity, 1}))});
-  optimize(graph, options, goals);
-  EXPECT_EQ(find("constant").as<op::Constant>()->value.to_doubles(),
-            (std::vector<double>{65504, -65504, -infinity, 1}));
+TEST_F(Narrow, AWeightPastTheRangeKeepsItsProductWide) {
+  optimised(
+      {layer(b.map(Fn::tanh, b.matmul(input({1, 2}, f32, 1e-9), constant(f32, {2, 2}, {1e9, -1e9, 2, 1}))))});
+  EXPECT_EQ(find("tanh").input(0).input(1).dtype(), f32);
+  EXPECT_EQ(graph.outputs()[0].input(1).dtype(), f16);
 }
 
 TEST_F(Narrow, AnOpenBoundIsClamped) {
@@ -108,11 +96,12 @@ TEST_F(Narrow, AttentionKeepsAHugeMask) {
 TEST_F(Narrow, AnEpsilonStillGuardsADivision) {
   const Value x = layer(input(Tensor::from_doubles(f32, {2, 2}, std::vector{0.0, 0.0, 1.0, 2.0})));
   optimised({layer(b.div(x, b.max(b.reduce(Combine::max, b.map(Fn::abs, x), {1}), 1e-12)))});
-  EXPECT_EQ(find("abs").dtype(), f16);
+  EXPECT_EQ(find("div").dtype(), f32);
+  EXPECT_EQ(graph.outputs()[0].input(0).dtype(), f16);
 }
 
 TEST_F(Narrow, SquaresAndLongSumsDoNotOverflow) {
-  const Value x = hidden(64, 1000);
+  const Value x = b.add(hidden(64, 1000), weights({16}));
   const Value length = b.map(Fn::sqrt, b.reduce(Combine::sum, b.mul(x, x), {1}));
   optimised({layer(b.div(x, length)), layer(mean(b.map(Fn::abs, x), {0}))});
   EXPECT_EQ(find("abs").dtype(), f16);

@@ -1,0 +1,111 @@
+#include "runtime/range_guard.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "base/log.h"
+#include "opt/range/input_scale.h"
+
+namespace ingot::runtime {
+namespace {
+
+constexpr std::int64_t trials_after_late_alarm = 1000;
+
+constexpr std::string_view large_prefix = "ranges/large/";
+constexpr std::pair<const char*, bool opt::RangeFacts::*> saved_flags[] = {
+    {"ranges/small_inputs", &opt::RangeFacts::has_small_inputs},
+    {"ranges/watches_sources", &opt::RangeFacts::watches_sources},
+    {"ranges/nothing_fits", &opt::RangeFacts::nothing_fits}};
+
+bool has_small_inputs(const std::set<std::string>& alarms) {
+  return alarms.contains(std::string(opt::small_inputs_alarm));
+}
+
+}  // namespace
+
+void RangeGuard::run(const Values& arguments, Queue& queue, bool waits,
+                     const std::function<void()>& attempt) {
+  // An alarm does not say which of a thread's requests raised it, so one that can be repeated runs alone.
+  Queue::Backlog backlog = engine_.is_watched ? queue.backlog() : Queue::Backlog::none;
+  for (;;) {
+    const std::int64_t lessons_before = lessons_;
+    try {
+      if (backlog == Queue::Backlog::retired ||
+          (backlog == Queue::Backlog::some && (waits || is_on_trial(queue)))) {
+        queue.wait();
+        backlog = Queue::Backlog::none;
+      }
+      attempt();
+      if (is_on_trial(queue)) --trials_;
+      return;
+    } catch (const Queue::Alarm&) {
+      const std::set<std::string> alarms = queue.abandon();
+      if (backlog != Queue::Backlog::none) fail_late(alarms, lessons_before);
+      ++repeats_;
+      const std::lock_guard lock(mutex_);
+      if (lessons_ == lessons_before) learn_by_survey(alarms, arguments, queue);
+      // The repeat must be seen through too.
+      trials_ = std::max<std::int64_t>(trials_, 1);
+    }
+  }
+}
+
+void RangeGuard::learn_by_survey(const std::set<std::string>& alarms, const Values& arguments, Queue& queue) {
+  opt::RangeFacts facts = facts_;
+  if (has_small_inputs(alarms)) {
+    facts.has_small_inputs = true;
+  } else {
+    facts.large.merge(queue.gather_alarms([&] { plans_.survey()->run(arguments, {}, queue); }));
+  }
+  // Where nothing is large, the model itself gives NaN.
+  if (facts == facts_) (facts.watches_sources ? facts.nothing_fits : facts.watches_sources) = true;
+  INGOT_CHECK(facts != facts_);
+  adopt(std::move(facts));
+}
+
+void RangeGuard::fail_late(const std::set<std::string>& alarms, std::int64_t lessons_before) {
+  const std::lock_guard lock(mutex_);
+  trials_ = trials_after_late_alarm;
+  opt::RangeFacts facts = facts_;
+  // The inputs are gone. Watching where overflows begin at least tells the next one from a NaN.
+  (has_small_inputs(alarms) ? facts.has_small_inputs : facts.watches_sources) = true;
+  if (lessons_ == lessons_before && facts != facts_) adopt(std::move(facts));
+  const std::string cause =
+      has_small_inputs(alarms)
+          ? "its inputs were too small for float16"
+          : text("a value at or before node '{}' left float16's range or was NaN", *alarms.begin());
+  fail<InputError>(
+      "the results of an earlier request, which was queued on a stream, may be wrong: {}. Run that request "
+      "again: it will then be computed in wider types where it needs them",
+      cause);
+}
+
+void RangeGuard::adopt(opt::RangeFacts facts) {
+  facts_ = std::move(facts);
+  log_at(LogLevel::info, "float16's range: {} nodes stay in float32{}{}{}", facts_.large.size(),
+         facts_.has_small_inputs ? ", as does all that scales with the inputs" : "",
+         facts_.watches_sources ? "; every source of overflow is watched" : "",
+         facts_.nothing_fits ? "; nothing is narrowed" : "");
+  plans_.start_again(facts_);
+  ++lessons_;
+}
+
+void RangeGuard::save(CacheEntries& entries) const {
+  const std::lock_guard lock(mutex_);
+  for (const std::string& name : facts_.large) entries[text("{}{}", large_prefix, name)] = "";
+  for (const auto& [key, flag] : saved_flags) {
+    if (facts_.*flag) entries[key] = "";
+  }
+}
+
+void RangeGuard::restore(const CacheEntries& entries) {
+  opt::RangeFacts facts;
+  for (const auto& [key, contents] : entries) {
+    if (key.starts_with(large_prefix)) facts.large.insert(key.substr(large_prefix.size()));
+  }
+  for (const auto& [key, flag] : saved_flags) facts.*flag = entries.contains(key);
+  const std::lock_guard lock(mutex_);
+  if (facts != facts_) adopt(std::move(facts));
+}
+
+}  // namespace ingot::runtime
