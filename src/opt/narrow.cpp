@@ -7,12 +7,20 @@
 #include "opt/match.h"
 #include "opt/passes.h"
 #include "opt/precision.h"
-#include "opt/range/ranges.h"
-#include "opt/range/underflow.h"
+#include "opt/range/misfits.h"
 #include "opt/range/watches.h"
 #include "opt/weights.h"
 
 namespace ingot::opt {
+
+struct RangeAnalysis {
+  RangeAnalysis(const Graph& graph, const RangeFacts& facts)
+      : bounds(graph), underflows(find_underflows(graph, bounds, facts.has_small_inputs)) {}
+
+  ValueBounds bounds;
+  Underflows underflows;
+};
+
 namespace {
 
 /// Later requests may reach further than the one that is surveyed.
@@ -113,62 +121,16 @@ class Narrower {
   std::vector<bool> has_narrow_reader_;
 };
 
-/// Whether operand `i` is a constant that the node would find clamped, or infinite.
-bool reads_large_constant(const Node& node, int i, const ValueBounds& bounds) {
-  if (constant_of(view_chain(node.inputs[i]).source) == nullptr) return false;
-  const Bounds constant = bounds(node.inputs[i]);
-  if (const auto* elementwise = node.as<op::Elementwise>()) {
-    if (elementwise->fn == Fn::min) return constant.low < -largest_half;
-    if (elementwise->fn == Fn::max) return constant.high > largest_half;
-  }
-  // A 4-bit weight is its scale times a number of up to 15.
-  return constant.magnitude() * (node.as<op::MatMul4Bit>() ? 16 : 1) > largest_half;
-}
-
-Misfits find_misfits(const Graph& graph, const ValueBounds& bounds, const Underflows& underflows,
-                     const RangeFacts& facts) {
-  Misfits misfits = {underflows.gives_small, underflows.reads_small};
-  std::vector<bool> is_large(graph.nodes().size());
+/// Notes how small the inputs must be for one of the graph's narrowed values to underflow.
+void note_least_input(const Graph& graph, std::span<const Narrowing> narrowing, Underflows& underflows,
+                      Ranges& ranges) {
+  const auto note = [&](const Node* node) {
+    ranges.least_input = std::max(ranges.least_input, underflows[node].least_input);
+  };
   for (const auto& node : graph.nodes()) {
-    if (is_view(node->op)) {
-      is_large[node->id] = is_large[node->inputs[0].node->id];
-    } else {
-      is_large[node->id] = !node->is_constant && facts.large.contains(*node->origin);
-    }
-    for (int i = 0; i < std::ssize(node->inputs); ++i) {
-      if (node->inputs[i].dtype() != DType::f32 || is_mask(*node, i)) continue;
-      if (is_large[node->inputs[i].node->id]) misfits.operands[node->id] = true;
-      if (is_view(node->op) || !reads_large_constant(*node, i, bounds)) continue;
-      misfits.operands[node->id] = true;
-      // A table or a mask passes its large numbers on.
-      if (!node->as<op::MatMul>() && !node->as<op::Conv>() && !node->as<op::MatMul4Bit>())
-        is_large[node->id] = true;
-    }
-    if (is_large[node->id]) misfits.results[node->id] = true;
-  }
-  // A residual stream that is large at one depth is so at others for other requests, and costs little to keep
-  // wide.
-  for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
-    Node& node = **entry;
-    if (!is_large[node.id] || node.types.empty() || !node.result().is(Fn::add)) continue;
-    for (const Value& term : node.inputs) is_large[term.node->id] = misfits.results[term.node->id] = true;
-  }
-  return misfits;
-}
-
-/// Notes the inputs that would make some narrowed value underflow, if they were small enough.
-void note_scaled_inputs(const Graph& graph, std::span<const Narrowing> narrowing,
-                        const Underflows& underflows, Ranges& ranges) {
-  for (const auto& node : graph.nodes()) {
-    const auto note = [&](const Node& value) {
-      ranges.least_input = std::max(ranges.least_input, underflows.least_input[value.id]);
-    };
-    if (narrowing[node->id] == Narrowing::whole) note(*node);
+    if (narrowing[node->id] == Narrowing::whole) note(node.get());
     if (narrowing[node->id] == Narrowing::none) continue;
-    for (const Value& input : node->inputs) note(*input.node);
-  }
-  for (int i = 0; ranges.least_input > 0 && i < std::ssize(graph.inputs()); ++i) {
-    if (underflows.least_input[graph.inputs()[i].node->id] > 0) ranges.scaled_inputs.push_back(i);
+    for (const Value& input : node->inputs) note(input.node);
   }
 }
 
@@ -190,8 +152,12 @@ bool narrow_to_half(Graph& graph, NarrowingJob& job) {
   Ranges* const ranges = job.ranges;
   const RangeFacts facts = ranges != nullptr ? ranges->facts : RangeFacts();
   if (facts.nothing_fits) return false;
-  const ValueBounds bounds(graph);
-  const Underflows underflows = find_underflows(graph, bounds, facts.has_small_inputs);
+  const bool is_outermost = !job.analysis;
+  if (is_outermost) job.analysis = std::make_shared<RangeAnalysis>(graph, facts);
+  auto& [bounds, underflows] = *job.analysis;
+  for (int i = 0; is_outermost && ranges != nullptr && i < std::ssize(graph.inputs()); ++i) {
+    if (underflows[graph.inputs()[i].node].is_exposed) ranges->scaled_inputs.push_back(i);
+  }
   const std::vector<Narrowing> narrowing = choose(graph, job, find_misfits(graph, bounds, underflows, facts));
   if (!narrows_any(narrowing)) return false;
 
@@ -204,8 +170,7 @@ bool narrow_to_half(Graph& graph, NarrowingJob& job) {
     ranges->is_watched |= !watches.empty();
     const auto limit = static_cast<float>(is_survey ? largest_half / survey_headroom : largest_half);
     narrower.watch(std::move(watches), {limit, follows_trails}, /*unrounded=*/!is_survey);
-    if (&graph == job.outermost && !is_survey && !facts.has_small_inputs)
-      note_scaled_inputs(graph, narrowing, underflows, *ranges);
+    if (!is_survey && !facts.has_small_inputs) note_least_input(graph, narrowing, underflows, *ranges);
   }
   narrower.run();
   return true;

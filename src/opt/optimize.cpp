@@ -125,8 +125,7 @@ void for_each_graph(Graph& root, const std::function<void(Graph&)>& visit) {
 
 void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals, opt::Ranges* ranges) {
   graph.tidy();
-  opt::NarrowingJob narrowing = {narrow_type_for(options.precision, goals), options.keep_float, ranges,
-                                 &graph};
+  opt::NarrowingJob narrowing = {narrow_type_for(options.precision, goals), options.keep_float, ranges};
   int step = 0;
   for (const Pass& pass : pipeline(options, goals, narrowing)) {
     poll_interrupt();

@@ -14,6 +14,7 @@ namespace ingot::opt {
 bool multiply_by_reciprocals(Graph& graph, Precision precision);
 
 struct Ranges;
+struct RangeAnalysis;
 
 /// What the narrowing of a graph and of its subgraphs shares.
 struct NarrowingJob {
@@ -21,7 +22,8 @@ struct NarrowingJob {
   std::span<const std::string> keep_float;
   /// Nothing is watched without it.
   Ranges* ranges = nullptr;
-  const Graph* outermost = nullptr;
+  /// Made for the outermost graph, which comes first, and covers its subgraphs.
+  std::shared_ptr<RangeAnalysis> analysis;
   /// The subgraphs that the graph around them needs in float32.
   std::set<const Graph*> spared;
 };

@@ -54,8 +54,9 @@ bool has_fixed_types(const Node& node) {
 
 /// A sum or a product of so many elements that it may leave float16's range.
 bool is_long_reduction(const Node& node) {
+  constexpr std::int64_t most_terms = 32;
   const auto [combine, terms] = reduction_of(node).value_or(Reduction());
-  return combine == Combine::product || (combine == Combine::sum && !is_at_most(terms, longest_short_sum));
+  return combine == Combine::product || (combine == Combine::sum && !is_at_most(terms, most_terms));
 }
 
 bool is_power(const Node& node) {
@@ -216,9 +217,9 @@ class Analysis {
       const bool reorders = value.as<op::Reshape>() || value.as<op::Transpose>();
       // Small probabilities underflow in float16.
       const bool fuses = reorders || value.as<op::Elementwise>() || (is_last && value.as<op::Softmax>());
-      if (!fuses || value.dtype() != DType::f32 || !has_one_use(value) ||
-          narrowing_[value.node->id] != Narrowing::whole)
-        continue;
+      const bool is_chosen =
+          narrowing_[value.node->id] == Narrowing::whole || misfits_.results[value.node->id];
+      if (!fuses || value.dtype() != DType::f32 || !has_one_use(value) || !is_chosen) continue;
       // A value that others read too would be stored in both types.
       const auto is_shared = [&](Value input) {
         return width_of(input) == Width::narrow && !has_one_use(input);

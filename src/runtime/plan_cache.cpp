@@ -156,13 +156,14 @@ void PlanCache::start_again(const opt::RangeFacts& facts) {
   bodies_.clear();
 }
 
-std::unique_ptr<PlanCache> PlanCache::survey() {
+std::unique_ptr<PlanCache> PlanCache::survey(DType type) {
   const std::lock_guard lock(engine_.compiling);
-  // bfloat16 takes no more memory than the plans that it stands in for, but a loop may not converge in it.
-  const bool may_loop = std::ranges::any_of(
-      model_->graph.nodes, [](const ModelNode& node) { return !nested_graphs(node).empty(); });
-  return std::make_unique<PlanCache>(engine_, model_, inputs_, options_,
-                                     opt::Ranges{ranges_.facts, may_loop ? DType::f32 : DType::bf16});
+  return std::make_unique<PlanCache>(engine_, model_, inputs_, options_, opt::Ranges{ranges_.facts, type});
+}
+
+bool PlanCache::has_control_flow() const {
+  return std::ranges::any_of(model_->graph.nodes,
+                             [](const ModelNode& node) { return !nested_graphs(node).empty(); });
 }
 
 Signature PlanCache::signature_of(const Values& arguments) const {

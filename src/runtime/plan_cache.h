@@ -79,7 +79,8 @@ class PlanCache {
   /// Forgets every plan, and narrows later ones by these facts.
   void start_again(const opt::RangeFacts& facts);
   /// An empty cache of the same model, whose plans are surveys.
-  std::unique_ptr<PlanCache> survey();
+  std::unique_ptr<PlanCache> survey(DType type);
+  bool has_control_flow() const;
 
  private:
   using Plans = std::vector<std::shared_ptr<const Plan>>;

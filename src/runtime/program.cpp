@@ -140,7 +140,8 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   if (waits) queue.promise_wait();
   delivery.admit(arguments.tensors, queue);
   Outputs results;
-  ranges.run(arguments, queue, waits, [&] { results = attempt(arguments, delivery, queue, waits); });
+  ranges.run(arguments, queue, waits,
+             [&](bool must_wait) { results = attempt(arguments, delivery, queue, must_wait); });
   if (!waits) runtime::mark_queued(results, queue);
   return results;
 }

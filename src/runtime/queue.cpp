@@ -292,6 +292,16 @@ Queue::Backlog Queue::backlog() const {
   return Backlog::some;
 }
 
+void Queue::poll_backlog() {
+  {
+    const std::lock_guard lock(engine_.unchecked_mutex);
+    for (const auto& [stream, queued] : engine_.unchecked[std::this_thread::get_id()]) {
+      for (const auto& executable : queued.executables) executable->take_alarms(stream, alarms_);
+    }
+  }
+  stop_for_alarms();
+}
+
 void Queue::add_to_profile(Executable& executable, const Call& call) {
   auto stage = std::ranges::find(*profile_, &executable, &StageProfile::executable);
   if (stage == profile_->end()) stage = profile_->insert(stage, {&executable, executable.profile(call)});

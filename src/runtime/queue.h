@@ -132,6 +132,8 @@ class Queue {
   /// its plan has left the cache, so that no later run would hear of its alarms.
   enum class Backlog : std::uint8_t { none, some, retired };
   Backlog backlog() const;
+  /// Throws an Alarm if the part of that work which has finished raised one. It does not wait.
+  void poll_backlog();
 
   /// From now on, each stage is timed the first time it runs.
   void start_profile(std::vector<StageProfile>& profile) { profile_ = &profile; }

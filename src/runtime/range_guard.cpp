@@ -24,7 +24,7 @@ bool has_small_inputs(const std::set<std::string>& alarms) {
 }  // namespace
 
 void RangeGuard::run(const Values& arguments, Queue& queue, bool waits,
-                     const std::function<void()>& attempt) {
+                     const std::function<void(bool waits)>& attempt) {
   // An alarm does not say which of a thread's requests raised it, so one that can be repeated runs alone.
   Queue::Backlog backlog = engine_.is_watched ? queue.backlog() : Queue::Backlog::none;
   for (;;) {
@@ -35,7 +35,8 @@ void RangeGuard::run(const Values& arguments, Queue& queue, bool waits,
         queue.wait();
         backlog = Queue::Backlog::none;
       }
-      attempt();
+      if (backlog == Queue::Backlog::some) queue.poll_backlog();
+      attempt(waits);
       if (is_on_trial(queue)) --trials_;
       return;
     } catch (const Queue::Alarm&) {
@@ -44,9 +45,22 @@ void RangeGuard::run(const Values& arguments, Queue& queue, bool waits,
       ++repeats_;
       const std::lock_guard lock(mutex_);
       if (lessons_ == lessons_before) learn_by_survey(alarms, arguments, queue);
-      // The repeat must be seen through too.
-      trials_ = std::max<std::int64_t>(trials_, 1);
+      waits = true;
     }
+  }
+}
+
+std::set<std::string> RangeGuard::survey(const Values& arguments, Queue& queue) {
+  const auto survey_in = [&](DType type) {
+    return queue.gather_alarms([&] { plans_.survey(type)->run(arguments, {}, queue); });
+  };
+  // bfloat16 takes no more memory than the plans that it stands in for. But a loop may not converge in it,
+  // and its rounding may push an index out of range.
+  if (plans_.has_control_flow()) return survey_in(DType::f32);
+  try {
+    return survey_in(DType::bf16);
+  } catch (const InputError&) {
+    return survey_in(DType::f32);
   }
 }
 
@@ -55,7 +69,7 @@ void RangeGuard::learn_by_survey(const std::set<std::string>& alarms, const Valu
   if (has_small_inputs(alarms)) {
     facts.has_small_inputs = true;
   } else {
-    facts.large.merge(queue.gather_alarms([&] { plans_.survey()->run(arguments, {}, queue); }));
+    facts.large.merge(survey(arguments, queue));
   }
   // Where nothing is large, the model itself gives NaN.
   if (facts == facts_) (facts.watches_sources ? facts.nothing_fits : facts.watches_sources) = true;

@@ -18,8 +18,8 @@ class RangeGuard {
  public:
   RangeGuard(Engine& engine, PlanCache& plans) : engine_(engine), plans_(plans) {}
 
-  /// Calls `attempt` until no alarm goes off. It must end by waiting if `waits`, or else if `is_on_trial`.
-  void run(const Values& arguments, Queue& queue, bool waits, const std::function<void()>& attempt);
+  /// Calls `attempt` until no alarm goes off. It must end by waiting if it is told to, or `is_on_trial`.
+  void run(const Values& arguments, Queue& queue, bool waits, const std::function<void(bool waits)>& attempt);
   /// Whether a request waits for its work although its caller has not asked it to: the first one, since most
   /// models that overflow always do, and many after an alarm that came too late.
   bool is_on_trial(const Queue& queue) const {
@@ -33,6 +33,8 @@ class RangeGuard {
   std::int64_t repeats() const { return repeats_; }
 
  private:
+  /// The nodes whose values do not fit, for this request.
+  std::set<std::string> survey(const Values& arguments, Queue& queue);
   void learn_by_survey(const std::set<std::string>& alarms, const Values& arguments, Queue& queue);
   [[noreturn]] void fail_late(const std::set<std::string>& alarms, std::int64_t lessons_before);
   void adopt(opt::RangeFacts facts);

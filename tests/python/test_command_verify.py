@@ -21,23 +21,21 @@ def test_each_bound_can_be_exceeded(target, bound):
 
 
 @on_a_gpu
-def test_an_overflow_is_traced_to_its_node_and_to_narrowing(target):
+def test_a_loss_of_digits_is_traced_to_its_node_and_to_narrowing(target):
     text = """
     g (float[5,4] x) => (float[5,4] y) {
-        a = MatMul (x, one)
+        a = Gemm (x, one, offset)
         side = Tanh (x)
         b = Relu (a)
-        [grow] c = MatMul (b, huge)
-        [shrink] d = MatMul (c, tiny)
+        [cancel] c = MatMul (b, differences)
         other = Sigmoid (side)
-        y = Add (d, other)
+        y = Add (c, other)
     }"""
-    scales = {"one": 100, "huge": 6e4, "tiny": 1e-4}
-    weights = {name: np.float32(scale) * np.ones((4, 4), np.float32) for name, scale in scales.items()}
-    onnx.save(parse_model(text, weights), "grow.onnx")
-    culprit = facts("verify", "grow.onnx", "-t", target, "-p", "fp16", "-i", "x.npy", status=1)["culprit"]
-    # As an output, c may be stored in float32 straight from its sums. Then only its reader sees it overflow.
-    assert culprit["node"] in ("grow", "shrink")
+    one = np.eye(4, dtype=np.float32)
+    weights = {"one": one, "offset": np.full(4, 3000, np.float32), "differences": one - np.roll(one, 1, 0)}
+    onnx.save(parse_model(text, weights), "cancel.onnx")
+    culprit = facts("verify", "cancel.onnx", "-t", target, "-p", "fp16", "-i", "x.npy", status=1)["culprit"]
+    assert culprit["node"] == "cancel"
     assert (culprit["cause"], culprit["rewrite"]) == ("rewrite", "the whole pass narrow")
 
 

@@ -246,6 +246,43 @@ def test_a_model_without_a_bias_follows_its_inputs_down(target):
     check(program, model, {"x": QUIET * 1e-8})
 
 
+BRANCH = """If (go) <then_branch = t () => (float[8,32] p) {{ {} }},
+                     else_branch = e () => (float[8,32] q) {{ q = Abs (x) }}>"""
+SHRINKING = {
+    "a gain before the bias": "a = MatMul (x, w_gain) r = Relu (a) y = Gemm (r, w_gain, bias)",
+    "a sign": "a = MatMul (x, w_in) s = Sign (a) y = Gemm (s, w_out, bias)",
+    "a comparison": "a = MatMul (x, w_in) c = Less (a, zero) y = Where (c, bias, gain)",
+    "a sigmoid": "a = Gemm (x, w_in, low) s = Sigmoid (a) y = MatMul (s, w_out)",
+    "an exponential": "a = Gemm (x, w_in, low) e = Exp (a) y = MatMul (e, w_out)",
+    "a softplus": "a = Gemm (x, w_in, low) e = Softplus (a) y = MatMul (e, w_out)",
+    "a quotient": "a = Abs (x) r = Reciprocal (a) s = Div (bias, r) y = MatMul (s, w_out)",
+    "a logarithm after a branch": f"u = {BRANCH.format('l = MatMul (x, w_in) p = Abs (l)')} y = Log (u)",
+    "a logarithm in a branch": f"l = MatMul (x, w_in) y = {BRANCH.format('a = Abs (l) p = Log (a)')}",
+    "a loop": """
+        y = Loop (three, go, x) <body = b (int64 i, bool c, float[8,32] s) => (bool d, float[8,32] t) {
+            d = Identity (c) t = MatMul (s, w_in) }>""",
+}
+
+
+@quick_targets
+@pytest.mark.parametrize("name", SHRINKING)
+def test_values_that_are_tiny_throughout(name, target):
+    weights = {"w_gain": 1e4 * matrix(1, 32, 32), "low": np.full(32, -16, np.float32), "three": np.array(3)}
+    model = model_of(SHRINKING[name], WEIGHTS | weights, "float[8,32] x, bool go")
+    inputs = {"x": QUIET * 1e-8, "go": np.array(True)}
+    expected = np.asarray(ingot.compile(model, "ref").run(inputs)["y"])
+    assert relative_error(half(model, target).run(inputs)["y"], expected) < TOLERANCE
+
+
+@quick_targets
+def test_a_mask_that_is_given_sets_off_no_alarm(target):
+    body = "t = Gemm (x, w_in, bias) s = Add (t, mask) p = Softmax (s) y = Gemm (p, w_out, bias)"
+    model = model_of(body, WEIGHTS, "float[8,32] x, float[8,32] mask")
+    program = half(model, target)
+    check(program, model, {"x": QUIET, "mask": np.triu(np.full((8, 32), np.finfo(np.float32).min), 1)})
+    assert program.stats()["repeats"] == 0
+
+
 CONTROL_FLOW = {
     "branch": """y = If (go) <then_branch = t () => (float[8,32] p) { GROW p = MatMul (back, w_out) },
                               else_branch = e () => (float[8,32] q) { q = Neg (x) }>""",
@@ -339,6 +376,16 @@ def test_a_queued_request_is_repeated_if_it_is_the_first_and_else_raises(target)
     with pytest.raises(ingot.InputError, match=r"an earlier request.*float16's range"):
         program.run(quiet, stream=0)
     assert relative_error(program.run(loud, stream=0)["y"].to_host(), expected) < TOLERANCE
+
+
+@gpu_targets
+def test_a_request_under_another_plan_hears_of_an_earlier_overflow(target):
+    program = half(grow_and_shrink(), target)
+    quiet, loud, none = ({"x": ingot.to_device(x, target)} for x in (QUIET, LOUD, QUIET[:0]))
+    program.run(quiet, stream=0)
+    program.run(loud, stream=0)["y"].to_host()
+    with pytest.raises(ingot.InputError, match="an earlier request"):
+        program.run(none, stream=0)
 
 
 def test_only_a_pattern_that_names_no_node_is_reported(caplog):

@@ -48,18 +48,23 @@ double times(double a, double b) { return a == 0 || b == 0 ? 0 : a * b; }
 Bounds negated(const Bounds& x) { return between(-x.high, -x.low, x); }
 
 Bounds sum(const Bounds& a, const Bounds& b) {
-  // The term of the lower power outlasts the other as inputs shrink, unless it is nothing to begin with.
-  const auto lasts = [](const Bounds& x) { return x.fades || x.scale >= least_normal_half; };
-  Bounds result = !lasts(b) || (lasts(a) && a.power <= b.power) ? a : b;
+  // The term of the lower power outlasts the other as inputs shrink, unless it is next to nothing anyway.
+  const auto counts = [](const Bounds& x) { return x.fades || x.power > 0 || x.sets_scale(); };
+  Bounds result = !counts(b) || (counts(a) && a.power <= b.power) ? a : b;
   result.scale = std::max(a.scale, b.scale);
-  result.fades = (a.fades || b.fades) && (a.fades || !lasts(a)) && (b.fades || !lasts(b));
+  if (counts(a) && counts(b)) {
+    result.fades = a.fades && b.fades;
+    result.decays = a.decays && b.decays;
+  }
+  // As in softplus, a rectified term may be zero throughout.
+  if (a.low == 0 && b.low == 0 && (a.decays || b.decays)) result.fades = result.decays = true;
   return between(a.low + b.low, a.high + b.high, result);
 }
 
 Bounds product(const Bounds& a, const Bounds& b) {
   const auto [low, high] =
       std::minmax({times(a.low, b.low), times(a.low, b.high), times(a.high, b.low), times(a.high, b.high)});
-  return {low, high, a.scale * b.scale, a.power + b.power, a.fades || b.fades};
+  return {low, high, a.scale * b.scale, a.power + b.power, a.fades || b.fades, a.decays || b.decays};
 }
 
 Bounds reciprocal(const Bounds& x) {
@@ -72,14 +77,18 @@ Bounds reciprocal(const Bounds& x) {
 }
 
 Bounds root(const Bounds& x) {
-  return {std::sqrt(std::max(x.low, 0.0)), std::sqrt(std::max(x.high, 0.0)), std::sqrt(x.scale), x.power / 2,
-          x.fades};
+  return {std::sqrt(std::max(x.low, 0.0)),
+          std::sqrt(std::max(x.high, 0.0)),
+          std::sqrt(x.scale),
+          x.power / 2,
+          x.fades,
+          x.decays};
 }
 
 /// For a value whose elements each come from one or the other.
 Bounds either(const Bounds& a, const Bounds& b) {
-  return {std::min(a.low, b.low), std::max(a.high, b.high), std::max(a.scale, b.scale),
-          std::max(a.power, b.power), a.fades || b.fades};
+  return {std::min(a.low, b.low),     std::max(a.high, b.high), std::max(a.scale, b.scale),
+          std::max(a.power, b.power), a.fades || b.fades,       a.decays || b.decays};
 }
 
 /// An upper bound on a count that is positive.
@@ -96,7 +105,7 @@ Bounds of_norm(const op::Normalize& norm, const Shape& shape, const Bounds& x) {
   // An operand that is far below the root of epsilon is only scaled.
   const double floor = std::sqrt(norm.epsilon);
   if (floor < least_normal_half) return result;
-  if (x.power > 0) result = between(-reach, reach, x);
+  result.power = x.power;
   result.scale = x.power > 0 ? x.scale / floor : std::min(1.0, x.scale / floor);
   return result;
 }
@@ -104,30 +113,62 @@ Bounds of_norm(const op::Normalize& norm, const Shape& shape, const Bounds& x) {
 }  // namespace
 
 ValueBounds::ValueBounds(const Graph& graph) {
-  bounds_.reserve(graph.nodes().size());
+  for (const Value& input : graph.inputs()) {
+    if (is_float(input.dtype()) && bits_of(input.dtype()) >= 16) bounds_[input] = {.power = 1, .fades = true};
+  }
+  add_graph(graph);
+}
+
+void ValueBounds::add_graph(const Graph& graph) {
   for (const auto& node : graph.nodes()) {
-    if (node->types.empty()) {
-      bounds_.emplace_back();
-      continue;
+    if (!subgraphs(node->op).empty()) {
+      add_control_flow(*node);
+    } else if (!node->types.empty() && !node->as<op::Input>()) {
+      Bounds bounds = of_node(*node);
+      // Opposite infinities give NaN, and a narrow type wraps or saturates.
+      const Bounds type = of_type(node->types[0].dtype);
+      if (!(bounds.low >= type.low && bounds.high <= type.high))
+        bounds = between(type.low, type.high, bounds);
+      bounds.scale =
+          std::min({bounds.scale, largest_scale, bounds.power > 0 ? infinity : bounds.magnitude()});
+      bounds_[node->result()] = bounds;
     }
-    Bounds bounds = of_node(*node);
-    // Opposite infinities give NaN, and a narrow type wraps or saturates.
-    const Bounds type = of_type(node->types[0].dtype);
-    if (!(bounds.low >= type.low && bounds.high <= type.high)) bounds = between(type.low, type.high, bounds);
-    bounds.scale = std::min(bounds.scale,
-                            bounds.power > 0 ? largest_scale : std::min(largest_scale, bounds.magnitude()));
-    bounds_.push_back(bounds);
+  }
+}
+
+/// Only the estimates cross a subgraph's edge, since a loop's state may grow without bound.
+void ValueBounds::add_control_flow(Node& node) {
+  const auto estimate = [&](Value to, const Bounds& like) {
+    if (is_float(to.dtype())) bounds_[to] = between(-infinity, infinity, like);
+  };
+  const auto* loop = node.as<op::Loop>();
+  const bool follows_inputs = std::ranges::any_of(node.inputs, [&](Value x) { return (*this)(x).power > 0; });
+  const std::vector<Graph*> bodies = subgraphs(node.op);
+  for (const Graph* body : bodies) {
+    for (int i = 0; i < std::ssize(body->inputs()); ++i) {
+      Bounds given = (*this)(node.inputs[i + 1]);
+      // A state that starts as zeros takes on the scale of what feeds it.
+      if (loop != nullptr && i <= loop->state_count && given.scale == 0)
+        given = follows_inputs ? Bounds{.power = 1, .fades = true} : Bounds();
+      estimate(body->inputs()[i], given);
+    }
+    add_graph(*body);
+  }
+  const std::size_t first = loop != nullptr ? 1 : 0;
+  for (std::size_t i = first; i < bodies[0]->outputs().size(); ++i) {
+    estimate(node.result(static_cast<int>(i - first)),
+             either((*this)(bodies.front()->outputs()[i]), (*this)(bodies.back()->outputs()[i])));
   }
 }
 
 Bounds ValueBounds::operator()(Value value) const {
-  return value.index == 0 ? bounds_[value.node->id] : of_type(value.dtype());
+  const auto known = bounds_.find(value);
+  return known != bounds_.end() ? known->second : of_type(value.dtype());
 }
 
 Bounds ValueBounds::of_node(const Node& node) const {
   const DType type = node.types[0].dtype;
   const auto operand = [&](int i) { return (*this)(node.inputs[i]); };
-  if (node.as<op::Input>() && is_float(type) && bits_of(type) >= 16) return {.power = 1, .fades = true};
   if (const auto* constant = node.as<op::Constant>()) return of_constant(constant->value);
   if (const auto* elementwise = node.as<op::Elementwise>()) return of_function(node, elementwise->fn);
   if (is_view(node.op) || node.as<op::Gather>() || node.as<op::Sort>()) return operand(0);
@@ -138,7 +179,7 @@ Bounds ValueBounds::of_node(const Node& node) const {
     for (const Value& part : node.inputs) all = either(all, (*this)(part));
     return all;
   }
-  if (node.as<op::MatMul>() || node.as<op::Conv>() || node.as<op::MatMul4Bit>()) return of_product(node);
+  if (sums_products(node)) return of_product(node);
   if (reduction_of(node)) return of_reduction(node);
   if (node.as<op::Attention>()) return either(operand(2), {.low = 0, .high = 0, .scale = 0});
   if (const auto* norm = node.as<op::Normalize>()) return of_norm(*norm, node.types[0].shape, operand(0));
@@ -162,7 +203,12 @@ Bounds ValueBounds::of_function(const Node& node, Fn fn) const {
       if (node.inputs[0] == node.inputs[1]) result.low = a.least_magnitude() * a.least_magnitude();
       return result;
     }
-    case Fn::div: return product(a, reciprocal(b));
+    case Fn::div: {
+      Bounds factor = reciprocal(b);
+      factor.fades = factor.decays = b.magnitude() > 1 / least_normal_half && !is_count(node.inputs[1]) &&
+                                     !node.inputs[1].node->is_constant;
+      return product(a, factor);
+    }
     case Fn::min:
       return between(std::min(a.low, b.low), std::min(a.high, b.high), b.fades ? either(a, b) : a);
     case Fn::max:
@@ -170,8 +216,8 @@ Bounds ValueBounds::of_function(const Node& node, Fn fn) const {
     case Fn::select: return either((*this)(node.inputs[1]), b);
     case Fn::sqrt: return root(a);
     case Fn::rsqrt: return reciprocal(root(a));
-    case Fn::exp: return {.low = std::exp(a.low), .high = std::exp(a.high), .fades = true};
-    case Fn::sigmoid: return {.low = 0, .high = 1, .fades = true};
+    case Fn::exp: return {.low = std::exp(a.low), .high = std::exp(a.high), .fades = true, .decays = true};
+    case Fn::sigmoid: return {.low = 0, .high = 1, .fades = true, .decays = true};
     case Fn::expm1: return between(std::expm1(a.low), std::expm1(a.high), a);
     case Fn::log1p: return between(std::log1p(std::max(a.low, -1.0)), std::log1p(std::max(a.high, -1.0)), a);
     case Fn::log: return between(std::log(std::max(a.low, 0.0)), std::log(std::max(a.high, 0.0)));
@@ -194,7 +240,8 @@ Bounds ValueBounds::of_function(const Node& node, Fn fn) const {
       const double exponent = scalar_of(node.inputs[1]).value_or(0);
       if (exponent <= 0) return {};
       const double reach = std::pow(a.magnitude(), exponent);
-      return {a.low >= 0 ? 0 : -reach, reach, std::pow(a.scale, exponent), a.power * exponent, a.fades};
+      return {a.low >= 0 ? 0 : -reach, reach,   std::pow(a.scale, exponent),
+              a.power * exponent,      a.fades, a.decays};
     }
     default: return {};
   }
@@ -222,7 +269,7 @@ Bounds ValueBounds::of_product(const Node& node) const {
 Bounds ValueBounds::of_reduction(const Node& node) const {
   const auto [combine, terms] = reduction_of(node).value();
   const Bounds x = (*this)(node.inputs[0]);
-  if (combine == Combine::product) return {.fades = true};
+  if (combine == Combine::product) return {.fades = true, .decays = true};
   if (combine != Combine::sum) return x;
   // A pool's window may hold padding alone.
   const double fewest = node.as<op::Pool>() ? 0 : 1;
@@ -243,6 +290,11 @@ std::optional<Reduction> reduction_of(const Node& node) {
     return std::nullopt;
   }
   return reduction;
+}
+
+bool is_count(Value value) {
+  const Value source = view_chain(value).source;
+  return source.as<op::Cast>() && !is_float(source.input(0).dtype());
 }
 
 int output_axis_of_weights(const Node& product) {

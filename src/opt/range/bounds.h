@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <limits>
-#include <vector>
+#include <unordered_map>
 
 #include "ir/graph.h"
 
@@ -17,15 +17,20 @@ struct Bounds {
   /// or a norm makes the power 0.
   double scale = 1;
   double power = 0;
-  /// Whether all the elements can be tiny at once: they scale with an input, or with an exponential.
+  /// Whether all the elements can be tiny at once, for inputs that a user might give.
   bool fades = false;
+  /// Whether they can be so for inputs of any size, as after an exponential or a division.
+  bool decays = false;
 
+  /// Whether a sum with this term is never tiny throughout. Even its square must be a normal float16.
+  bool sets_scale() const { return power == 0 && !fades && scale >= 0x1p-7; }
   double magnitude() const { return std::max(-low, high); }
   double least_magnitude() const { return std::max({low, -high, 0.0}); }
 };
 
-/// Interval arithmetic over a tidy graph, with a product bounded by the L1 norms of its weights. Norms,
-/// clamps and 8-bit codes bound their results whatever they read, so the layers after them are proven safe.
+/// Interval arithmetic over a tidy graph and its subgraphs, with a product bounded by the L1 norms of its
+/// weights. Norms, clamps and 8-bit codes bound their results whatever they read, so the layers after them
+/// are proven safe.
 class ValueBounds {
  public:
   explicit ValueBounds(const Graph& graph);
@@ -33,13 +38,14 @@ class ValueBounds {
   Bounds operator()(Value value) const;
 
  private:
+  void add_graph(const Graph& graph);
+  void add_control_flow(Node& node);
   Bounds of_node(const Node& node) const;
   Bounds of_function(const Node& node, Fn fn) const;
   Bounds of_product(const Node& node) const;
   Bounds of_reduction(const Node& node) const;
 
-  /// Of each node's first result.
-  std::vector<Bounds> bounds_;
+  std::unordered_map<Value, Bounds> bounds_;
 };
 
 /// How a Reduce, a Pool or a Scan joins elements, and how many.
@@ -49,8 +55,17 @@ struct Reduction {
 };
 std::optional<Reduction> reduction_of(const Node& node);
 
-/// A sum of more terms may leave float16's range, and one of them hardly shows in it.
-constexpr std::int64_t longest_short_sum = 32;
+/// True for MatMul, MatMul4Bit and Conv.
+inline bool sums_products(const Node& node) {
+  return node.as<op::MatMul>() || node.as<op::Conv>() || node.as<op::MatMul4Bit>();
+}
+
+inline bool is_any(Value value, std::initializer_list<Fn> functions) {
+  return std::ranges::any_of(functions, [&](Fn fn) { return value.is(fn); });
+}
+
+/// Whether the value is an integer as a float, such as the number that a mean divides by.
+bool is_count(Value value);
 
 /// The axis of a product's second operand that its output channels lie along.
 int output_axis_of_weights(const Node& product);

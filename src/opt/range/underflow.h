@@ -1,21 +1,26 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "opt/range/bounds.h"
 
 namespace ingot::opt {
 
-/// Where float16's least numbers would show in a graph's results. The vectors go by node number.
-struct Underflows {
-  /// The nodes that must give their results in float32, and those that must take their operands so.
-  std::vector<bool> gives_small;
-  std::vector<bool> reads_small;
-  /// For a value that an output scales with: the magnitude of inputs below which it underflows. Otherwise 0.
-  std::vector<double> least_input;
+/// Where float16's least numbers would show, for one node.
+struct Underflow {
+  /// Whether it must give its result in float32, and take its operands so.
+  bool gives_small = false;
+  bool reads_small = false;
+  /// Whether some result may shrink with it.
+  bool is_exposed = false;
+  /// The magnitude of inputs below which it underflows to the harm of a result, or 0.
+  double least_input = 0;
 };
+using Underflows = std::unordered_map<const Node*, Underflow>;
 
-/// Walks back from what magnifies a small value: a logarithm, a root, a division, a norm with next to no
-/// epsilon, and the outputs themselves. It stops where a constant sets the scale, as a bias or an epsilon
-/// does. With `inputs_are_small`, everything that the outputs scale with is small.
+/// Walks back, through subgraphs too, from what magnifies a small value: a logarithm, a root, a division, a
+/// norm with next to no epsilon, a comparison, and the outputs themselves. It stops where a constant sets the
+/// scale, as a bias or an epsilon does. With `inputs_are_small`, all that has a `least_input` is small.
 Underflows find_underflows(const Graph& graph, const ValueBounds& bounds, bool inputs_are_small);
 
 }  // namespace ingot::opt

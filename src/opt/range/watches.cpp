@@ -10,16 +10,8 @@ namespace {
 /// The margin covers the rounding of everything that the bound was proven from.
 bool fits(const Bounds& bounds) { return bounds.magnitude() <= largest_half / 2; }
 
-bool is_any(Value value, std::initializer_list<Fn> functions) {
-  return std::ranges::any_of(functions, [&](Fn fn) { return value.is(fn); });
-}
-
 bool only_moves(Value value) {
   return is_view(value.node->op) || value.as<op::Concat>() || value.as<op::Pad>() || value.as<op::Gather>();
-}
-
-bool is_product(Value value) {
-  return value.as<op::MatMul>() || value.as<op::Conv>() || value.as<op::MatMul4Bit>();
 }
 
 /// Whether a narrowed node can overflow although its operands have not.
@@ -104,7 +96,7 @@ class Trails {
     if (value.as<op::Normalize>()) return follow_norm(value);
     if (const std::optional<Trail> trail = as_function_of_root(value)) return *trail;
     int line_axis = lines_after(value);
-    if (line_axis < 0 || is_product(value)) {
+    if (line_axis < 0 || sums_products(*value.node)) {
       for (const int i : suspects(node)) {
         if (!marks_elements(value, i)) watch(trail_of(node, i));
       }
@@ -148,7 +140,7 @@ class Trails {
   /// Whether every element that operand `i` makes wrong is infinite or NaN.
   bool marks_elements(Value value, int i) const {
     const Trail trail = trail_of(*value.node, i);
-    if (is_product(value) && i == 0 && trail.in_lines >= 0) {
+    if (sums_products(*value.node) && i == 0 && trail.in_lines >= 0) {
       const auto* conv = value.as<op::Conv>();
       if (conv != nullptr ? conv->groups == 1 && trail.in_lines == 1
                           : trail.in_lines == value.input(0).rank() - 1)
@@ -159,7 +151,7 @@ class Trails {
     if (value.is(Fn::div)) return i == 0;
     if (const std::optional<Reduction> reduction = reduction_of(*value.node))
       return reduction->combine == Combine::sum;
-    return only_moves(value) || is_product(value) ||
+    return only_moves(value) || sums_products(*value.node) ||
            is_any(value, {Fn::add, Fn::sub, Fn::mul, Fn::neg, Fn::abs, Fn::select, Fn::sqrt, Fn::silu,
                           Fn::gelu, Fn::gelu_tanh});
   }
@@ -168,7 +160,7 @@ class Trails {
   int lines_after(Value value) const {
     const Node& node = *value.node;
     const std::vector<int> numbers = suspects(node);
-    if (is_product(value)) {
+    if (sums_products(*value.node)) {
       const auto* conv = value.as<op::Conv>();
       const int axis = conv != nullptr ? 1 : value.rank() - 1;
       if (numbers.empty()) return axis;
