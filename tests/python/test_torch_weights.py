@@ -1,5 +1,6 @@
 """Any write to a module's weights shows in the next call of its compiled function."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -174,12 +175,37 @@ def from_a_file(weight, folder):
     return mapped.view(weight.shape), np.memmap(folder / "weight", np.float32)
 
 
+def lent_to_numpy(weight, folder):
+    return weight, np.from_dlpack(weight.detach())
+
+
+def lent_to_pytorch(weight, folder):
+    return weight, torch.from_dlpack(weight[2:])
+
+
+def mapped_by_numpy(weight, folder):
+    weight.numpy().tofile(folder / "weight")
+    array = np.memmap(folder / "weight", np.float32, "c", shape=weight.shape)
+    return torch.from_numpy(array), array
+
+
 def in_shared_memory(weight, folder):
     weight.share_memory_()
     return weight, np.from_dlpack(weight)
 
 
-@pytest.mark.parametrize("source", [from_numpy, viewed_by_numpy, from_a_file, in_shared_memory])
+@pytest.mark.parametrize(
+    "source",
+    [
+        from_numpy,
+        viewed_by_numpy,
+        lent_to_numpy,
+        lent_to_pytorch,
+        from_a_file,
+        mapped_by_numpy,
+        in_shared_memory,
+    ],
+)
 @torch.no_grad()
 def test_memory_that_others_can_write_is_read_in_place(source, tmp_path, compilations):
     layer, x = nn.Linear(8, 8), torch.randn(3, 8)
@@ -192,30 +218,82 @@ def test_memory_that_others_can_write_is_read_in_place(source, tmp_path, compila
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "int8", "calibration": 1}])
+@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.from_dlpack])
 @torch.no_grad()
-def test_a_numpy_view_made_after_the_first_call(options):
+def test_a_numpy_view_made_after_the_first_call(view, options):
     layer, x = nn.Linear(32, 32, bias=False), torch.randn(64, 32)
     function = compiled(layer, **options)
     function(x), function(x)
-    alias = layer.weight.detach().numpy()
+    alias = view(layer.weight.detach())
     for _ in range(3):
         assert (1e-3 if options else -1) < error_of(function(x), layer(x)) < 0.05
         alias *= -1
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_loaded_weights_are_packed(is_mapped, mode, tmp_path, compilations):
+    model, x = Network(), image()
+    torch.save(model.state_dict(), tmp_path / "state")
+    expected = model(x)
+    model.load_state_dict(torch.load(tmp_path / "state", mmap=is_mapped), assign=True)
+    function = compiled(model)
+    with mode():
+        for _ in range(3):
+            assert_close(function(x), expected)
+        model.head.weight.data.neg_()
+        assert_close(function(x), model(x))
+    assert [len(program.inputs) for program in compilations] == [1, 1]
+
+
+@pytest.mark.parametrize("keeps_base", [False, True])
 @torch.no_grad()
-def test_loaded_weights_are_packed(tmp_path, compilations):
-    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
-    torch.save(layer.state_dict(), tmp_path / "state")
-    layer.load_state_dict(torch.load(tmp_path / "state"), assign=True)
-    assert_close(compiled(layer)(x), layer(x))
-    assert len(compilations[0].inputs) == 1
+def test_a_buffer_that_is_a_view_of_a_mapped_file(keeps_base, tmp_path, compilations):
+    """safetensors gives such views."""
+    layer, x = nn.BatchNorm1d(4).eval(), torch.randn(3, 4)
+    torch.randn(6).numpy().tofile(tmp_path / "means")
+    bases = [torch.from_file(str(tmp_path / "means"), shared=False, size=6)]
+    layer.running_mean = bases[0][2:]
+    if not keeps_base:
+        bases = [layer.running_mean]
+    function = compiled(layer)
+    for _ in range(2):
+        expected = layer(x)
+        assert_close(function(x), expected)
+        bases[0].data.neg_()
+        assert not torch.allclose(layer(x), expected)
+    assert [len(program.inputs) for program in compilations] == ([2] if keeps_base else [1, 1])
+
+
+def test_views_ties_and_autograd_leave_weights_packed(compilations):
+    model, x = Network(), image()
+    model.neck.bias.data = model.body[0].bias.data
+    state, expected = model.state_dict(), model(x)
+    rows = state["head.weight"][1:].T
+    function = compiled(model)
+    assert_close(function(x), expected)
+    rows.neg_()
+    assert_close(function(x), model(x))
+    assert [len(program.inputs) for program in compilations] == [1, 1]
+
+
+@torch.no_grad()
+def test_data_may_become_another_view_of_itself():
+    layer, x = nn.Linear(4, 4, bias=False), torch.randn(3, 4)
+    function, data = compiled(layer), layer.weight.data
+    for view in (data, data.T, data[:1].expand(4, 4)):
+        layer.weight.data = view
+        assert_close(function(x), layer(x))
+    layer.weight.data = data[:2]
+    with pytest.raises(ingot.InputError, match=r"traced as torch.float32 \[4, 4\]"):
+        function(x)
 
 
 @torch.no_grad()
 def test_refresh_shows_a_write_through_a_kept_pointer():
     layer, x = nn.Linear(8, 8), torch.randn(3, 8)
-    function, alias = compiled(layer), np.from_dlpack(layer.weight.detach())
+    pointer = ctypes.cast(layer.weight.data_ptr(), ctypes.POINTER(ctypes.c_float))
+    function, alias = compiled(layer), np.ctypeslib.as_array(pointer, (64,))
     function(x)
     alias *= -1
     ingot.torch.refresh(layer)

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
+import ingot
+from ingot.torch._importer import example_of
+from ingot.torch._memory import copy_mapped
 from ingot.torch._options import Settings, logger
 from ingot.torch._runner import Runner
 from ingot.torch._weights import Places, Watch, forget, places_of
@@ -89,10 +92,12 @@ class Part:
 
     def _pack(self, arguments: Sequence[Any]) -> _Packed:
         weights = [arguments[number] for number in self._frozen]
+        copy_mapped(weights)
         places = places_of(weights)
         if (packed := self._packed.get(places)) and packed.watch.is_current(weights):
             return packed  # Another thread was first.
         self._retire(places)
+        self._require_traced_shapes(arguments)
         watch = Watch(weights)
         if self._thaw(watch.marks, "can be written from outside PyTorch"):
             return self._pack(arguments)
@@ -112,6 +117,16 @@ class Part:
         is_queued = any(weight.is_cuda for weight in weights) and not runner.has_checks
         self._only = packed if len(self._packed) == 1 and is_queued else None
         return packed
+
+    def _require_traced_shapes(self, arguments: Sequence[Any]) -> None:
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        for number in self._frozen:
+            old, new = example_of(placeholders[number]), arguments[number]
+            if (old.dtype, old.shape) != (new.dtype, new.shape):
+                raise ingot.InputError(
+                    f"a weight was traced as {old.dtype} {list(old.shape)}, and its .data is now "
+                    f"{new.dtype} {list(new.shape)}: call torch.compiler.reset()"
+                )
 
     def _retire(self, places: Places) -> None:
         if packed := self._packed.pop(places, None):

@@ -65,6 +65,8 @@ class Runner:
         if settings.file_prefix or settings.save_compiled:
             self(arguments)  # So that the file has the plan for these sizes.
             _archive.save(graph, self.program, settings)
+        # A graph refers to itself, so its aliases of the weights would last until the next collection.
+        graph.initializers.clear()
 
     def _declare(
         self, graph: Graph, placeholders: list[fx.Node], arguments: Sequence[Any], frozen: Collection[int]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 import ingot
+from ingot.torch._memory import is_shared, lent_storages
 
 _WORDS_AT_ONCE = 1 << 19
 
@@ -34,12 +35,14 @@ _states: "weakref.WeakKeyDictionary[torch.UntypedStorage, _State]" = weakref.Wea
 _markings = 0
 _lock = threading.RLock()
 
-Places = tuple[int, ...]
+Places = tuple[tuple[object, ...], ...]
+# `data_ptr` would clear a mark. With the strides, a count tells as much as a shape, which is slower to get.
+_PLACE = (torch._C._data_address, torch.Tensor.storage_offset, torch.Tensor.stride, torch.Tensor.numel)
 
 
 def places_of(weights: Sequence[torch.Tensor]) -> Places:
-    """Where the weights lie. `data_ptr` would clear their marks."""
-    return (*map(torch._C._data_address, weights), *map(torch.Tensor.storage_offset, weights))
+    """Where and how the weights lie. Dynamo's guards miss an assignment to `.data`."""
+    return tuple(tuple(map(fact, weights)) for fact in _PLACE)
 
 
 def _versions(weights: Sequence[torch.Tensor]) -> list[int]:
@@ -69,11 +72,11 @@ def _fingerprint(storage: torch.UntypedStorage) -> int:
     return hash(sums.cpu().numpy().tobytes())
 
 
-def _mark(weight: torch.Tensor) -> bool:
+def _mark(weight: torch.Tensor, lent: set[int]) -> bool:
     """Marks the weight's storage, unless it can be written with no word to PyTorch."""
     storage = weight.untyped_storage()
-    # `numpy()` fixes a storage's size, and its array holds a tensor besides this one and `storage`.
-    if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2:
+    # `numpy()` fixes a storage's size, and its array holds another tensor.
+    if storage._cdata in lent or (not storage.resizable() and is_shared(weight)):
         return False
     try:
         weight._lazy_clone()
@@ -82,7 +85,7 @@ def _mark(weight: torch.Tensor) -> bool:
     return True
 
 
-def _state_of(weight: torch.Tensor) -> _State:
+def _state_of(weight: torch.Tensor, lent: set[int]) -> _State:
     global _markings
     storage = weight.untyped_storage()
     if (known := _states.get(storage)) and _is_marked(weight):
@@ -90,8 +93,16 @@ def _state_of(weight: torch.Tensor) -> _State:
     # Withdrawn first, so that no Watch trusts the new mark, even if reading fails.
     _states.pop(storage, None)
     _markings += 1
-    state = _states[storage] = _State(_mark(weight), _fingerprint(storage))
+    state = _states[storage] = _State(_mark(weight, lent), _fingerprint(storage))
     return state
+
+
+def _states_of(weights: Sequence[torch.Tensor], lent: set[int]) -> list[_State]:
+    """Adds to the storages that are known to be `lent`. Lending one clears its mark."""
+    unmarked = (x for x in weights if not _is_marked(x) and x.untyped_storage()._cdata not in lent)
+    if any(is_shared(x) and x.untyped_storage().resizable() for x in unmarked):
+        lent |= lent_storages(weights)
+    return [_state_of(weight, lent) for weight in weights]
 
 
 class Watch:
@@ -99,14 +110,14 @@ class Watch:
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._versions = _versions(weights)
+        self._lent: set[int] = set()
         with _lock:
-            self._states = list(map(_state_of, weights))
+            self._states = _states_of(weights, self._lent)
             self._seen_markings = _markings
         # False for each weight that `is_current` has to read every time.
         self.marks = [state.is_marked for state in self._states]
-        places = places_of(weights)
         # One for each weight, which differs from another Watch's if the weight does.
-        self.stamps = list(zip(places, places[len(weights) :], self._versions, self._states, strict=False))
+        self.stamps = list(zip(*places_of(weights), self._versions, self._states, strict=True))
 
     def is_current(self, weights: Sequence[torch.Tensor]) -> bool:
         """For weights in the same places."""
@@ -115,7 +126,7 @@ class Watch:
         if all(map(_is_marked, weights)) and self._seen_markings == _markings:
             return True
         with _lock:
-            if self._states != list(map(_state_of, weights)):
+            if self._states != _states_of(weights, self._lent):
                 return False
             self._seen_markings = _markings
         return True
