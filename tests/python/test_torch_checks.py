@@ -72,6 +72,85 @@ def test_an_index_or_a_divisor_that_eager_mode_refuses(target, name):
             fast(*operands)  # A GPU's fault is raised by a later call.
 
 
+BYTES, HALVES = torch.tensor([1, 200], dtype=torch.uint8), torch.tensor([1.0, -2.0], dtype=torch.half)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x, mask: x.clamp(max=300), BYTES),
+        (lambda x, mask: torch.full_like(x, 300), BYTES),
+        (lambda x, mask: x.new_full((3,), 300), BYTES),
+        (lambda x, mask: x.add(x, alpha=300), BYTES),
+        (lambda x, mask: F.pad(x, (1, 1), value=300), BYTES),
+        (lambda x, mask: x.clone().fill_(300), BYTES),
+        (lambda x, mask: x.index_fill(0, mask.long(), 300), BYTES),
+        (lambda x, mask: x.long() ** -1, BYTES),
+        (lambda x, mask: x.masked_fill(mask, -1e9), HALVES),
+        (lambda x, mask: x.clone().masked_fill_(mask, -1e9), HALVES),
+        (lambda x, mask: x.clip(min=-1e9), HALVES),
+    ],
+)
+def test_a_scalar_that_eager_mode_refuses(function, x):
+    mask, message = torch.tensor([True, False]), r"without overflow|negative integer powers"
+    for each in (function, compiled(function, fallback=True)):
+        with pytest.raises(RuntimeError, match=message):
+            each(x, mask)
+    with pytest.raises(ingot.UnsupportedError, match=message):
+        ingot.compile(exported(function, x, mask), "cpu")
+
+
+@on_devices
+def test_scalars_that_eager_mode_wraps_or_widens(target):
+    def function(x, y):
+        whole = x + 300, x * 300, x < 300, torch.full_like(x, -1), x**-1.0
+        return whole, y * 1e9, y > -1e9, y.masked_fill(y < 0, -torch.inf), F.softplus(y, threshold=1e9)
+
+    x, y = BYTES.to(target), HALVES.to(target)
+    assert_close(compiled(function)(x, y), function(x, y))
+
+
+def test_a_scalar_that_varies_is_refused_once_it_does_not_fit():
+    fast = compiled(lambda x, n: x.clamp(max=n), dynamic=True, fallback=True)
+    for bound in (5, 255):
+        assert_close(fast(BYTES, bound), BYTES.clamp(max=bound))
+    with pytest.raises(RuntimeError, match="without overflow"):
+        fast(BYTES, 256)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "modes", "is_channels_last"),
+    [
+        ([(20,), (5,), (30,)], ("nearest", "nearest-exact", "linear"), False),
+        (
+            [(20, 21), (5, 6), (3, 30), (5, 140)],
+            ("nearest", "nearest-exact", "bilinear", "bicubic", "antialias"),
+            False,
+        ),
+        ([(20, 21), (5, 140)], ("nearest", "bilinear"), True),
+        ([(12, 13, 14), (3, 12, 5)], ("nearest", "trilinear"), False),
+        ([(12, 13, 14), (3, 12, 5)], ("nearest", "trilinear"), True),
+    ],
+)
+def test_an_exported_scale_may_round_to_a_whole_one(shapes, modes, is_channels_last):
+    def function(x, y):
+        x = x.movedim(-1, 1) if is_channels_last else x
+        resized = [
+            F.interpolate(
+                x, None, scale, mode.replace("antialias", "bilinear"), antialias=mode == "antialias"
+            )
+            for mode in modes
+            for scale in ((1.1, 2.1) if mode == "nearest" else (1.1,))
+        ]
+        return torch.cat([each.flatten() for each in resized]) + y
+
+    images = [torch.randn((1, *shape, 4) if is_channels_last else (1, 4, *shape)) for shape in shapes]
+    y, free = torch.zeros(()), {axis + 2 - is_channels_last: Dim.AUTO for axis in range(len(shapes[0]))}
+    program = ingot.compile(exported(function, images[0], y, free, None), "cpu", tune="none")
+    for x in images:
+        assert_close(run(program, x, y), function(x, y), rtol=1e-4, atol=1e-4)
+
+
 def test_a_probability_past_one():
     fast, x = compiled(lambda x, y: F.binary_cross_entropy(x, y)), torch.rand(4)
     assert_close(fast(x, x), F.binary_cross_entropy(x, x))

@@ -106,6 +106,20 @@ def test_logarithms_of_powers_are_whole(target, dtype):
 
 
 @on_devices
+def test_a_variance_whose_sum_of_squares_overflows(target):
+    def function(x):
+        return x.var(), x.std(), torch.var_mean(x, correction=0), torch.std_mean(x)
+
+    x = torch.tensor([1e19, -1e19, 1.5e19, 1e19])
+    torch.testing.assert_close(compiled(function)(x.to(target)), function(x), check_device=False)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_a_deviation_whose_square_does_not_fit(scale):
+    assert_agree(lambda x: x.std(), torch.randn(5) * scale, rtol=1e-6, atol=0)
+
+
+@on_devices
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_scalars_are_rounded_only_where_eager_mode_rounds_them(target, dtype):
     def function(x, scalar):

@@ -300,14 +300,16 @@ def test_rocms_batch_normalization():
     torch.testing.assert_close(actual, F.batch_norm(x, mean, variance, scale, shift, eps=1e-3))
 
 
-@pytest.mark.slow
-def test_a_dynamic_size_may_round_a_scale_to_a_whole_one():
+@on_devices
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_size_may_round_a_scale_to_a_whole_one(target, dynamic):
     def function(x):
-        return [F.interpolate(x, None, scale, mode) for scale, mode in ((2.1, "nearest"), (1.1, "bilinear"))]
+        forms = (1.1, "nearest"), (2.1, "nearest"), (1.1, "bilinear"), ((1.1, 2.0), "bilinear")
+        return [F.interpolate(x, None, scale, mode) for scale, mode in forms]
 
-    fast = compiled(function, dynamic=True, fallback=True)
+    fast = compiled(function, dynamic=dynamic, fallback=target != "cpu")
     for side in (12, 6, 14):
-        x = torch.randn(2, 3, side, side + 1)
+        x = torch.randn(2, 3, side, side + 1, device=target)
         torch.testing.assert_close(fast(x), function(x), rtol=2e-5, atol=2e-5)
 
 
@@ -323,10 +325,6 @@ def test_forms_that_only_pytorch_gets_right_stay_there():
             "fractions": torch.arange(-2.5, 4, 1.5, dtype=torch.int64),
             "whole steps": [torch.linspace(*ends, 50, dtype=torch.int64) for ends in ((0, -7), (0.5, 9.7))],
             "no keys": F.scaled_dot_product_attention(x, x[:, :0], x[:, :0]),
-            "rounded scales": [
-                F.interpolate(x[None], None, scale, mode)
-                for scale, mode in ((1.1, "nearest"), (2.1, "nearest"), ((1.1, 2.0), "bilinear"))
-            ],
         }
 
     arguments = torch.randn(3, 4, 6), torch.randn(4, dtype=torch.complex64).conj().imag

@@ -1,15 +1,16 @@
 """Pooling, resizing and sampling."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ingot.torch._graph import Size, Value, static
+from ingot.torch._graph import Operand, Size, Value
 from ingot.torch._layers import for_each_axis
+from ingot.torch._movement import memory_order
 from ingot.torch._pointwise import widened
 from ingot.torch._table import Call, converts, require, require_static
 
@@ -74,41 +75,58 @@ for _count in (2, 3):
     converts(f"_adaptive_avg_pool{_count}d")(_adaptive_average_pool)
 
 
-def _resize(x: Value, sizes: list[Size] | None, scales: list[float] | None, **attributes: Any) -> Value:
-    require_static(scales)
-    g, axes = x.graph, list(range(2, x.rank))
-    if scales and attributes["coordinate_transformation_mode"] == "align_corners":
-        # Only the sizes matter then.
-        lengths = [g.tensor(x.size(a), torch.float64) * s for a, s in zip(axes, scales, strict=True)]
-        sizes = [length.to(torch.int64) for length in lengths]
+def _scaled_sizes(x: Value, scales: list[float]) -> list[Value]:
+    return [(x.graph.tensor(x.size(a), torch.float64) * s).to(torch.int64) for a, s in enumerate(scales, 2)]
+
+
+def _resize(x: Value, sizes: Sequence[Size] | None, scales: Value | None, **attributes: Any) -> Value:
+    axes = list(range(2, x.rank))
     if sizes:
-        return x.op("Resize", None, None, g.sizes(sizes), axes=axes, **attributes)
-    return x.op("Resize", None, g.constant(scales, torch.float64), axes=axes, **attributes)
+        return x.op("Resize", None, None, x.graph.sizes(sizes), axes=axes, **attributes)
+    return x.op("Resize", None, scales, axes=axes, **attributes)
 
 
-def _require_no_shortcut(c: Call, x: Value, scales: list[float] | None, *factors: int) -> None:
+def _shortcut_factors(c: Call, x: Value, mode: str) -> tuple[int, ...]:
     """Some of PyTorch's kernels ignore a scale if a size grows by exactly one of these factors."""
+    if not c.result.is_cpu:
+        return (1,) if "nearest" not in mode or x.rank == 4 else ()
+    return {"nearest": (1, 2) if x.rank > 3 else (), "nearest-exact": (), "cubic": ()}.get(mode, (1,))
+
+
+def _effective_scales(c: Call, x: Value, scales: list[float], mode: str) -> list[Operand]:
+    """The scales that eager mode's kernel would use, on the device and with the layout that were traced."""
     require_static(scales)
-    for axis, scale in enumerate(scales or (), 2):
-        size, wanted = x.example.shape[axis], c.result.shape[axis]
-        # A size of 1 has one source either way, and a larger one rounds so only if the scale is this close.
-        for factor in (factor for factor in factors if 0 < scale - factor < 0.5):
-            reason = "with a scale_factor that its size rounds to a whole one"
-            # torch.compile traces again for sizes that fail this guard, but an exported program cannot.
-            require(not guard_or_false(wanted == size * factor), reason)
-            if static(size) is None:
-                length = c.g.tensor(x.size(axis))
-                scaled = (length.to(torch.float64) * scale).to(torch.int64)
-                is_plain = scaled.compare("Greater", length * factor).op("Or", length.compare("Less", 2))
-                c.g.check(is_plain, f"PyTorch's kernels disagree on interpolation {reason}")
+    factors = _shortcut_factors(c, x, mode)
+    # A size of 1 has one source either way, and a larger one rounds so only if the scale is this close.
+    near = {i: f for i, scale in enumerate(scales) for f in factors if 0 < scale - f < 0.5}
+    for i, scale in enumerate(scales if not c.result.is_cpu else ()):
+        # A GPU's shortcuts vary with the kernel, so torch.compile leaves such sizes to it.
+        if 0 < scale - 1 < 0.5:
+            is_same = guard_or_false(c.result.shape[2 + i] == x.example.shape[2 + i])
+            require(not is_same, "with a scale_factor that its size rounds to 1")
+    if not near:
+        return list(scales)
+    outputs = _scaled_sizes(x, scales)
+    applies = c.g.constant(True, torch.bool)
+    if not c.result.is_cpu and "nearest" not in mode:
+        same = (size.compare("Equal", c.g.tensor(x.size(axis))) for axis, size in enumerate(outputs, 2))
+        applies = reduce(lambda a, b: a.op("And", b), same)
+    elif c.result.is_cpu and mode == "nearest":
+        # Only the channels-last kernel has the shortcut. Small images of any layout go to it too.
+        is_last = memory_order(x.example)[-1] == 1
+        applies = c.g.tensor(x.size(1) if is_last else 0).compare("Greater", 3)
+        if x.rank == 4:
+            applies = applies.op("Or", (outputs[0] + outputs[1]).compare("LessOrEqual", 128))
+    result: list[Operand] = list(scales)
+    for i, factor in near.items():
+        is_whole = outputs[i].compare("Equal", c.g.tensor(x.size(2 + i)) * factor).op("And", applies)
+        result[i] = is_whole.where(c.g.constant(factor, torch.float64), scales[i])
+    return result
 
 
 def _nearest(exact: bool, c: Call, x: Value, sizes: list[Size] | None, scales: list[float] | None) -> Value:
-    _require_no_shortcut(c, x, scales, 1, 2)
-    outputs: list[Any] = sizes or [
-        (c.g.tensor(x.size(2 + i), torch.float64) * scale).to(torch.int64)
-        for i, scale in enumerate(scales or ())
-    ]
+    used = _effective_scales(c, x, scales or [], "nearest-exact" if exact else "nearest")
+    outputs: list[Any] = sizes or _scaled_sizes(x, scales or [])
     factors = scales or [
         wanted / size if size and isinstance(wanted, int) else math.nan
         for wanted, size in zip(outputs, x.shape[2:], strict=True)
@@ -117,7 +135,7 @@ def _nearest(exact: bool, c: Call, x: Value, sizes: list[Size] | None, scales: l
         return _resize(
             x,
             None,
-            factors,
+            c.g.constant(factors, torch.float64),
             mode="nearest",
             coordinate_transformation_mode="asymmetric",
             nearest_mode="floor",
@@ -126,7 +144,10 @@ def _nearest(exact: bool, c: Call, x: Value, sizes: list[Size] | None, scales: l
     y = x
     for i, wanted in enumerate(outputs):
         size = c.g.tensor(x.size(2 + i))
-        step = 1 / scales[i] if scales else size.to(torch.float32) / c.g.tensor(wanted, torch.float32)
+        if scales:
+            step = c.g.tensor(used[i], torch.float64).op("Reciprocal").to(torch.float32)
+        else:
+            step = size.to(torch.float32) / c.g.tensor(wanted, torch.float32)
         sources = (c.g.positions(wanted).to(torch.float32) + (0.5 if exact else 0)) * step
         y = y.op("Gather", sources.to(torch.int64).op("Min", size - 1), axis=2 + i)
     return y
@@ -136,10 +157,16 @@ def _blend(
     c: Call, x: Value, sizes: list[Size] | None, aligns: bool, scales: list[float] | None, **attributes: Any
 ) -> Value:
     require(x.dtype.is_floating_point, "of integers")
-    _require_no_shortcut(c, x, None if aligns else scales, 1)
+    require_static(scales)
     mapping = "align_corners" if aligns else "half_pixel"
     require(not (aligns and attributes.get("antialias")), "with align_corners")
-    return _resize(x, sizes, scales, coordinate_transformation_mode=mapping, **attributes)
+    attributes["coordinate_transformation_mode"] = mapping
+    if not scales or aligns:  # Only the sizes matter then.
+        return _resize(x, sizes or _scaled_sizes(x, scales or []), None, **attributes)
+    used = _effective_scales(c, x, scales, "antialias" if attributes.get("antialias") else attributes["mode"])
+    return _resize(
+        x, None, c.g.concat([c.g.tensor(s, torch.float64).unsqueeze(0) for s in used], 0), **attributes
+    )
 
 
 for _count in (1, 2, 3):

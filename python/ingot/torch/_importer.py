@@ -23,6 +23,7 @@ from ingot.torch import (  # noqa: F401  Each fills the table.
 from ingot.torch._assertions import is_assertion
 from ingot.torch._graph import SYMBOLIC, TYPE_CODES, Graph, Value, dtype_of, static
 from ingot.torch._movement import inverse, memory_order
+from ingot.torch._scalars import refusal
 from ingot.torch._table import CONVERTERS, Call, Unsupported, name_of, require
 
 # PyTorch applies these to weights itself, so that a layer's operand stays an initializer.
@@ -89,6 +90,10 @@ def _convert(g: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
         return example
     if isinstance(example, torch.SymInt) and static(example) is not None:
         return static(example)
+    # The scalars within a decomposition are its own, and eager mode never sees them.
+    if name_of(node.meta.get("original_aten") or node.target) == name:
+        message = refusal(node.target, *fx.map_arg((node.args, node.kwargs), example_of))
+        require(not message, f"with a scalar that PyTorch refuses ({message})")
     require(name in CONVERTERS, "")
     for each in tree_leaves([example, fx.map_arg(node.args, example_of)]):
         _require_plain(each)

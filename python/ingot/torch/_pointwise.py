@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from fractions import Fraction
 from functools import partial, reduce
 from typing import Any
 
@@ -102,8 +103,12 @@ def _logarithm(base: int, c: Call, x: Value) -> Value:
     y = wide.op("Log") / math.log(base)
     if c.dtype != torch.float64:
         return y
+    # A GPU's `pow` may be off in its last bit too, so the powers are looked up.
+    exponents = range(-1074, 1024) if base == 2 else range(-307, 309)
+    powers = c.g.constant([float(Fraction(base) ** n) for n in exponents], torch.float64)
     whole = y.op("Round")
-    return c.g.constant(base, y.dtype).op("Pow", whole).compare("Equal", wide).where(whole, y)
+    place = whole.to(torch.int64).op("Clip", exponents[0], exponents[-1]) - exponents[0]
+    return powers.op("Gather", place).compare("Equal", wide).where(whole, y)
 
 
 def _comparison(op_type: str, c: Call, x: Operand, y: Operand) -> Value:

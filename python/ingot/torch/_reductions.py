@@ -74,23 +74,41 @@ def _any(c: Call, x: Value, axes: Axes = None, keeps: bool = False) -> Value:
     return _reduced("ReduceMax", _orderable(x.to(torch.bool)), listed, keeps)
 
 
-@converts("var_mean.correction")
-def _variance_and_mean(c: Call, x: Value, axes: Axes, correction: float | None, keeps: bool) -> list[Value]:
+def _moments(x: Value, dtype: torch.dtype, axes: Axes, correction: float | None, keeps: bool) -> list[Value]:
+    """The variance and the mean, in `dtype`."""
     require_static(correction)
     listed = _listed(x, axes)
-    wide = x.to(widened(x.dtype))
+    wide = x.to(dtype)
+    elements: Any = math.prod(map(x.size, listed))
+    count = x.graph.tensor(elements, dtype)
     deviation = wide - _reduced("ReduceMean", wide, listed, True)
-    variance = _reduced("ReduceMean", deviation * deviation, listed, keeps)
-    if correction != 0:
-        elements: Any = math.prod(map(x.size, listed))
-        count = c.g.tensor(elements, wide.dtype)
-        variance = variance * (count / (count - (correction or 1)).op("Max", 0))
-    return [variance, _reduced("ReduceMean", wide, listed, keeps)]
+    # Each term is divided, since a sum of squares may overflow where their mean does not.
+    variance = _reduced("ReduceSum", deviation * (deviation * count.op("Reciprocal")), listed, keeps)
+    freedom = (count - (1 if correction is None else correction)).op("Max", 0)
+    return [variance * (count / freedom), _reduced("ReduceMean", wide, listed, keeps)]
+
+
+@converts("var_mean.correction")
+def _variance_and_mean(c: Call, x: Value, *settings: Any) -> list[Value]:
+    return _moments(x, widened(x.dtype), *settings)
+
+
+@converts("std_mean.correction")
+def _deviation_and_mean(c: Call, x: Value, *settings: Any) -> list[Value]:
+    """Eager mode's CPU kernel has the range of float64 for the variance of float32."""
+    dtype = torch.float64 if x.dtype == torch.float32 and x.example.is_cpu else widened(x.dtype)
+    variance, mean = _moments(x, dtype, *settings)
+    return [variance.op("Sqrt"), mean]
 
 
 @converts("var.correction")
 def _variance(c: Call, *arguments: Any) -> Value:
     return _variance_and_mean(c, *arguments)[0]
+
+
+@converts("std.correction")
+def _deviation(c: Call, *arguments: Any) -> Value:
+    return _deviation_and_mean(c, *arguments)[0]
 
 
 @converts("topk")

@@ -12,6 +12,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from ingot.torch import _importer  # noqa: F401  It fills the table.
 from ingot.torch._decompositions import OWN
 from ingot.torch._fast_paths import FAST_PATHS
+from ingot.torch._scalars import refusal
 from ingot.torch._table import CONVERTERS, name_of
 
 aten = torch.ops.aten
@@ -20,8 +21,8 @@ aten = torch.ops.aten
 _DECOMPOSED = (
     "_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm",
     "_batch_norm_no_update", "_weight_norm_interface", "adaptive_max_pool2d", "bucketize", "dot",
-    "_euclidean_dist", "linalg_vector_norm", "logical_xor", "mv", "squeeze", "std",
-    "std_mean", "isinf", "arange", "as_strided_scatter",
+    "_euclidean_dist", "linalg_vector_norm", "logical_xor", "mv", "squeeze",
+    "isinf", "arange", "as_strided_scatter",
 )  # fmt: skip
 
 
@@ -32,10 +33,17 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return _without_whole(table | FAST_PATHS | OWN)
 
 
+def _unless_refused(op: Any, rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a call whole if its kernel would raise, which the rule's operators might not."""
+    if not any("number" in str(argument.type) for argument in op._schema.arguments):
+        return rule
+    return lambda *args, **kwargs: NotImplemented if refusal(op, args, kwargs) else rule(*args, **kwargs)
+
+
 def _without_whole(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
     """Leaves out what Ingot converts, and `bernoulli`, whose rule draws other numbers than eager mode."""
     return {
-        op: rule
+        op: _unless_refused(op, rule)
         for op, rule in table.items()
         if name_of(op) not in CONVERTERS and op.overloadpacket is not aten.bernoulli
     }
