@@ -250,6 +250,8 @@ BRANCH = """If (go) <then_branch = t () => (float[8,32] p) {{ {} }},
                      else_branch = e () => (float[8,32] q) {{ q = Abs (x) }}>"""
 SHRINKING = {
     "a gain before the bias": "a = MatMul (x, w_gain) r = Relu (a) y = Gemm (r, w_gain, bias)",
+    "a norm below its epsilon": """a = MatMul (x, w_down) b = LayerNormalization <epsilon = 1e-12> (a, gain)
+                                   c = MatMul (b, w_down) y = MatMul (c, w_up)""",
     "a sign": "a = MatMul (x, w_in) s = Sign (a) y = Gemm (s, w_out, bias)",
     "a comparison": "a = MatMul (x, w_in) c = Less (a, zero) y = Where (c, bias, gain)",
     "a sigmoid": "a = Gemm (x, w_in, low) s = Sigmoid (a) y = MatMul (s, w_out)",

@@ -104,7 +104,7 @@ Bounds of_norm(const op::Normalize& norm, const Shape& shape, const Bounds& x) {
   Bounds result = between(-reach, reach);
   // An operand that is far below the root of epsilon is only scaled.
   const double floor = std::sqrt(norm.epsilon);
-  if (floor < least_normal_half) return result;
+  if (!(floor > 0)) return result;
   result.power = x.power;
   result.scale = x.power > 0 ? x.scale / floor : std::min(1.0, x.scale / floor);
   return result;
