@@ -1,9 +1,12 @@
 #include "context_model.h"
 
+#include <sstream>
+
 #include "base/files.h"
 #include "base/hash.h"
 #include "graph.h"
 #include "quant/editing.h"
+#include "runtime/saved_program.h"
 
 namespace ingot::ort {
 namespace {
@@ -33,6 +36,62 @@ std::string write_beside_model(const std::string& bytes, const OrtGraph* graph,
   return name;
 }
 
+// A node's notes have a line for each weight: one of these words, and its name.
+constexpr std::string_view held = "holds ";
+constexpr std::string_view taken = "takes ";
+
+std::string notes_on(const OrtGraph* graph, const Overrides& overrides) {
+  std::set<std::string> names = weights_within(graph);
+  std::string notes;
+  for (const auto& [name, value] : constants_read(graph)) {
+    names.erase(name);
+    notes += text("{}{}\n", overrides.contains(name) ? taken : held, name);
+  }
+  for (const std::string& name : names) notes += text("{}{}\n", held, name);
+  return notes;
+}
+
+/// For a node that has none.
+std::string notes_on(const Program& program) {
+  const runtime::SavedProgram saved = runtime::decode(program.serialize(), "a subgraph");
+  std::string notes;
+  for (const auto& [name, value] : saved.model.graph.initializers) notes += text("{}{}\n", held, name);
+  return notes;
+}
+
+void require_same_overrides(const std::string& notes, const Overrides& overrides) {
+  std::istringstream lines(notes);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with(held) && overrides.contains(line.substr(held.size()))) {
+      fail<OptionError>(
+          "add_initializer cannot replace '{}', which is compiled into the EPContext model: write that model "
+          "from a session that replaces it too",
+          line.substr(held.size()));
+    }
+    if (line.starts_with(taken) && !overrides.contains(line.substr(taken.size()))) {
+      fail<OptionError>(
+          "the EPContext model was written by a session that replaced '{}', and cannot hold that value: give "
+          "it with add_initializer again",
+          line.substr(taken.size()));
+    }
+  }
+}
+
+Program load_program(const OrtGraph* graph, const ModelNode& node, const ContextSettings& settings,
+                     const Options& options) {
+  const auto contents = quant::attribute_or<std::string>(node, "ep_cache_context", "");
+  if (quant::attribute_or<std::int64_t>(node, "embed_mode", 1) != 0)
+    return deserialize(contents, options.target, options.device);
+  const fs::path relative = fs::path(contents).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
+    fail<ModelError>("node '{}' names the file '{}', which is not in the model's folder", node.name,
+                     contents);
+  const fs::path model = model_file(graph).empty() ? settings.file : model_file(graph);
+  if (model.empty())
+    fail<OptionError>("a model given as bytes needs ep.context_file_path, to find '{}'", contents);
+  return load(model.parent_path() / relative, options.target, options.device);
+}
+
 }  // namespace
 
 ContextSettings::ContextSettings(const Entries& session)
@@ -54,7 +113,7 @@ bool is_own_context(const OrtNode* node) {
 }
 
 OrtNode* make_context_node(const Program& program, const OrtGraph* graph, const OrtNode* fused,
-                           const ContextSettings& settings) {
+                           const ContextSettings& settings, const Overrides& overrides) {
   std::string contents = program.serialize();
   if (!settings.embeds) contents = write_beside_model(contents, graph, settings);
   if (contents.size() > INT32_MAX) fail<OptionError>("a program of over 2 GB needs ep.context_embed_mode 0");
@@ -68,9 +127,10 @@ OrtNode* make_context_node(const Program& program, const OrtGraph* graph, const 
   };
   // The node takes these over.
   std::array attributes = {string("ep_cache_context", contents), string("source", provider_name),
-                           integer("embed_mode", settings.embeds ? 1 : 0), integer("main_context", 1)};
+                           integer("embed_mode", settings.embeds ? 1 : 0), integer("main_context", 1),
+                           string("notes", "Weights:\n" + notes_on(graph, overrides))};
   const std::string name = settings.node_prefix + get<const char*>(api->Node_GetName, fused);
-  // The fused node's weights are in the program.
+  // The fused node's fixed weights are in the program.
   std::vector<const char*> inputs;
   for (const ValueInfo& input : program.inputs()) inputs.push_back(input.name.c_str());
   const std::vector<const char*> outputs = names_of(values_made(fused));
@@ -80,19 +140,12 @@ OrtNode* make_context_node(const Program& program, const OrtGraph* graph, const 
 }
 
 Program load_context(const OrtGraph* graph, const OrtNode* source, const ContextSettings& settings,
-                     const Options& options) {
+                     const Options& options, const Overrides& overrides) {
   const ModelNode node = read_node(source);
-  const auto contents = quant::attribute_or<std::string>(node, "ep_cache_context", "");
-  if (quant::attribute_or<std::int64_t>(node, "embed_mode", 1) != 0)
-    return deserialize(contents, options.target, options.device);
-  const fs::path relative = fs::path(contents).lexically_normal();
-  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
-    fail<ModelError>("node '{}' names the file '{}', which is not in the model's folder", node.name,
-                     contents);
-  const fs::path model = model_file(graph).empty() ? settings.file : model_file(graph);
-  if (model.empty())
-    fail<OptionError>("a model given as bytes needs ep.context_file_path, to find '{}'", contents);
-  return load(model.parent_path() / relative, options.target, options.device);
+  const Program program = load_program(graph, node, settings, options);
+  const auto notes = quant::attribute_or<std::string>(node, "notes", "");
+  require_same_overrides(notes.empty() ? notes_on(program) : notes, overrides);
+  return program;
 }
 
 }  // namespace ingot::ort

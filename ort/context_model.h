@@ -3,6 +3,7 @@
 
 #include "api.h"
 #include "ingot/program.h"
+#include "overrides.h"
 #include "settings.h"
 
 namespace ingot::ort {
@@ -23,10 +24,11 @@ bool is_own_context(const OrtNode* node);
 
 /// The caller owns the node, which stands for `fused`, a node that was made from `graph`.
 OrtNode* make_context_node(const Program& program, const OrtGraph* graph, const OrtNode* fused,
-                           const ContextSettings& settings);
+                           const ContextSettings& settings, const Overrides& overrides);
 
-/// Of `options`, only the target and the device count.
+/// Of `options`, only the target and the device count. Throws an OptionError unless the session replaces the
+/// same of the node's weights as the one that wrote it.
 Program load_context(const OrtGraph* graph, const OrtNode* node, const ContextSettings& settings,
-                     const Options& options);
+                     const Options& options, const Overrides& overrides);
 
 }  // namespace ingot::ort

@@ -50,7 +50,7 @@ class ComputeFactory : public Factory {
       settings.options.device = gpu.ordinal;
       settings.device_io = true;
     }
-    return new Provider(std::move(settings), ContextSettings(session), gpus_);
+    return new Provider(std::move(settings), ContextSettings(session), Overrides(options), gpus_);
   }
 
   void release(OrtEp* provider) noexcept override { delete static_cast<Provider*>(provider); }

@@ -170,6 +170,16 @@ std::map<std::string, const OrtValueInfo*> constants_read(const OrtGraph* graph)
   return constants;
 }
 
+std::set<std::string> weights_within(const OrtGraph* graph) {
+  std::set<std::string> names;
+  for (const OrtValueInfo* value : get_list(api->Graph_GetNumInitializers, api->Graph_GetInitializers, graph))
+    names.insert(name_of(value));
+  for (const OrtNode* node : nodes_of(graph)) {
+    for (const auto& [name, nested] : graphs_within(node)) names.merge(weights_within(nested));
+  }
+  return names;
+}
+
 std::string name_of(const OrtValueInfo* value) { return get<const char*>(api->GetValueInfoName, value); }
 
 bool is_constant(const OrtValueInfo* value) { return get<bool>(api->ValueInfo_IsConstantInitializer, value); }
@@ -227,7 +237,8 @@ ModelNode read_node(const OrtNode* source) {
   return node;
 }
 
-Model read_model(const OrtGraph* graph, const std::vector<const OrtNode*>& nodes) {
+Model read_model(const OrtGraph* graph, const std::vector<const OrtNode*>& nodes,
+                 const Overrides& overrides) {
   Model model = {.opsets = opsets_of(graph)};
   std::set<std::string> known;
   for (const OrtNode* node : nodes) {
@@ -236,7 +247,8 @@ Model read_model(const OrtGraph* graph, const std::vector<const OrtNode*>& nodes
   for (const OrtNode* node : nodes) {
     for (const OrtValueInfo* value : values_read(node)) {
       if (!known.insert(name_of(value)).second) continue;
-      is_constant(value) ? add_weight(model.graph, value) : model.graph.inputs.push_back(describe(value));
+      overrides.is_fixed(value) ? add_weight(model.graph, value)
+                                : model.graph.inputs.push_back(describe(value));
     }
     model.graph.nodes.push_back(read_node(node));
   }

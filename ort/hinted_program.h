@@ -20,8 +20,6 @@ class HintedProgram {
   const Program& hinted() const { return hinted_; }
   /// That program, or one without the hints if the inputs contradict them.
   const Program& for_inputs(const Inputs& inputs) const;
-  /// Only before the first request.
-  void replace(Program program) { hinted_ = std::move(program); }
 
  private:
   Program compile_without_hints() const;

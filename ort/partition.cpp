@@ -21,8 +21,8 @@ bool has_refused_forms(const ModelNode& node) {
          node.attributes.contains("weight_prepacked");
 }
 
-void try_lowering(const OrtGraph* graph, const OrtNode* node) {
-  Model model = read_model(graph, {node});
+void try_lowering(const OrtGraph* graph, const OrtNode* node, const Overrides& overrides) {
+  Model model = read_model(graph, {node}, overrides);
   for (const OrtValueInfo* value : values_made(node)) model.graph.outputs.push_back({name_of(value)});
   try {
     compile(std::move(model), {.target = "ref"});
@@ -33,7 +33,13 @@ void try_lowering(const OrtGraph* graph, const OrtNode* node) {
   }
 }
 
-void require_node(const OrtGraph* graph, const OrtNode* source) {
+/// ONNX Runtime would pass no value that the session has for a weight inside a fused node.
+bool holds_override(const OrtGraph* nested, const Overrides& overrides) {
+  return std::ranges::any_of(weights_within(nested),
+                             [&](const std::string& name) { return overrides.contains(name); });
+}
+
+void require_node(const OrtGraph* graph, const OrtNode* source, const Overrides& overrides) {
   const char* owner = get<const char*>(api->Node_GetEpName, source);
   if (owner != nullptr && *owner != 0) fail<UnsupportedError>("{} has it", owner);
   const ModelNode identity = {.domain = get<const char*>(api->Node_GetDomain, source),
@@ -48,14 +54,16 @@ void require_node(const OrtGraph* graph, const OrtNode* source) {
   }
   const auto nested = graphs_within(source);
   for (const auto& [name, inner] : nested) {
-    for (const OrtNode* node : nodes_of(inner)) require_node(inner, node);
+    if (holds_override(inner, overrides))
+      fail<UnsupportedError>("the session replaces a weight in its {}", name);
+    for (const OrtNode* node : nodes_of(inner)) require_node(inner, node, overrides);
   }
-  if (nested.empty() && has_refused_forms(read_node(source))) try_lowering(graph, source);
+  if (nested.empty() && has_refused_forms(read_node(source))) try_lowering(graph, source, overrides);
 }
 
-bool is_supported(const OrtGraph* graph, const OrtNode* node) {
+bool is_supported(const OrtGraph* graph, const OrtNode* node, const Overrides& overrides) {
   try {
-    require_node(graph, node);
+    require_node(graph, node, overrides);
     return true;
   } catch (const UnsupportedError& error) {
     log_at(LogLevel::info, "node '{}' ({}) is left to other providers: {}",
@@ -66,25 +74,26 @@ bool is_supported(const OrtGraph* graph, const OrtNode* node) {
 }
 
 /// A compiled node can exchange only tensors of whole bytes with ONNX Runtime.
-bool can_cross(const OrtValueInfo* value) {
+bool can_cross(const OrtValueInfo* value, const Overrides& overrides) {
   const ValueInfo info = describe(value);
   const bool is_packed = info.dtype && *info.dtype != DType::boolean && bits_of(*info.dtype) < 8;
-  return is_constant(value) || !(info.is_sequence || info.is_optional || is_packed);
+  return overrides.is_fixed(value) || !(info.is_sequence || info.is_optional || is_packed);
 }
 
 class Partitioner {
  public:
-  explicit Partitioner(const OrtGraph* graph) {
+  Partitioner(const OrtGraph* graph, const Overrides& overrides) {
     std::unordered_map<std::string, int> producers;
     for (const OrtNode* node : nodes_of(graph)) {
       const int number = static_cast<int>(entries_.size());
-      Entry& entry = entries_.emplace_back(Entry{node, !is_own_context(node) && is_supported(graph, node)});
+      Entry& entry =
+          entries_.emplace_back(Entry{node, !is_own_context(node) && is_supported(graph, node, overrides)});
       for (const OrtValueInfo* value : values_read(node)) {
         const auto producer = producers.find(name_of(value));
         if (producer != producers.end()) {
-          entry.sources.push_back({producer->second, can_cross(value)});
+          entry.sources.push_back({producer->second, can_cross(value, overrides)});
           entries_[producer->second].readers.push_back(number);
-        } else if (!can_cross(value)) {
+        } else if (!can_cross(value, overrides)) {
           entry.is_taken = false;
         }
       }
@@ -92,7 +101,7 @@ class Partitioner {
         producers[name_of(value)] = number;
         if (!get<bool>(api->ValueInfo_IsGraphOutput, value)) continue;
         entry.makes_output = true;
-        if (!can_cross(value)) entry.is_taken = false;
+        if (!can_cross(value, overrides)) entry.is_taken = false;
       }
     }
   }
@@ -168,13 +177,14 @@ class Partitioner {
 
 }  // namespace
 
-std::vector<std::vector<const OrtNode*>> partition(const OrtGraph* graph) {
+std::vector<std::vector<const OrtNode*>> partition(const OrtGraph* graph, const Overrides& overrides) {
   // Nested graphs are offered first. One that Ingot has all of is taken later, with the node that holds it.
-  if (get<const OrtNode*>(api->Graph_GetParentNode, graph) != nullptr &&
-      std::ranges::all_of(nodes_of(graph), [&](const OrtNode* node) { return is_supported(graph, node); })) {
+  if (get<const OrtNode*>(api->Graph_GetParentNode, graph) != nullptr && !holds_override(graph, overrides) &&
+      std::ranges::all_of(nodes_of(graph),
+                          [&](const OrtNode* node) { return is_supported(graph, node, overrides); })) {
     return {};
   }
-  return Partitioner(graph).groups();
+  return Partitioner(graph, overrides).groups();
 }
 
 }  // namespace ingot::ort

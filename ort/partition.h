@@ -1,10 +1,10 @@
 #pragma once
 
-#include "api.h"
+#include "overrides.h"
 
 namespace ingot::ort {
 
 /// The sets of nodes to compile, each as one program: as few as the nodes that Ingot lacks allow.
-std::vector<std::vector<const OrtNode*>> partition(const OrtGraph* graph);
+std::vector<std::vector<const OrtNode*>> partition(const OrtGraph* graph, const Overrides& overrides);
 
 }  // namespace ingot::ort

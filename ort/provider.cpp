@@ -7,7 +7,6 @@
 #include "graph.h"
 #include "partition.h"
 #include "runtime/saved_program.h"
-#include "weights.h"
 
 namespace ingot::ort {
 namespace {
@@ -71,10 +70,11 @@ std::optional<Ranges> ranges_for(const Settings& settings) {
   return read_calibration_table(settings.calibration_table);
 }
 
-Provider::Provider(Settings settings, ContextSettings context, Gpus& gpus)
+Provider::Provider(Settings settings, ContextSettings context, Overrides overrides, Gpus& gpus)
     : OrtEp{.ort_version_supported = api_version},
       settings_(std::move(settings)),
       context_(std::move(context)),
+      overrides_(std::move(overrides)),
       gpus_(gpus),
       ranges_(ranges_for(settings_)) {
   for (const std::string& key : settings_.ignored)
@@ -96,7 +96,8 @@ Provider::Provider(Settings settings, ContextSettings context, Gpus& gpus)
       for (std::size_t i = 0; i < count; ++i)
         subgraphs.push_back(provider.make_subgraph(graphs[i], fused[i]));
       for (std::size_t i = 0; i < count && provider.context_.is_enabled; ++i)
-        context_nodes[i] = make_context_node(subgraphs[i]->program(), graphs[i], fused[i], provider.context_);
+        context_nodes[i] = make_context_node(subgraphs[i]->program(), graphs[i], fused[i], provider.context_,
+                                             provider.overrides_);
       for (std::size_t i = 0; i < count; ++i) results[i] = subgraphs[i].release();
     });
   };
@@ -118,11 +119,16 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
       model_inputs_.push_back(describe(value));
     warn_of_unused(settings_.shapes, model_inputs_);
   }
+  const auto reads_override = [&](const OrtNode* node) {
+    return std::ranges::any_of(values_read(node),
+                               [&](const OrtValueInfo* value) { return overrides_.replaces(value); });
+  };
   std::size_t claimed = 0;
-  for (const std::vector<const OrtNode*>& nodes : partition(graph)) {
+  for (const std::vector<const OrtNode*>& nodes : partition(graph, overrides_)) {
     claimed += nodes.size();
     // What was an input of a saved program stays one, even if it has since become a constant.
-    const bool drops = settings_.drop_initializers && !is_own_context(nodes.front());
+    const bool drops = settings_.drop_initializers && !is_own_context(nodes.front()) &&
+                       std::ranges::none_of(nodes, reads_override);
     const OrtNodeFusionOptions fusion = {.ort_version_supported = api_version,
                                          .drop_constant_initializers = drops};
     check(ep_api->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &fusion));
@@ -133,9 +139,8 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
 std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const OrtNode* fused) {
   const OrtNode* first = nodes_of(graph).at(0);
   const bool is_saved = is_own_context(first);
-  auto [program, revise] =
-      is_saved ? std::pair(load_context(graph, first, context_, settings_.options), Revision())
-               : compile_graph(graph, fused);
+  const Program program = is_saved ? load_context(graph, first, context_, settings_.options, overrides_)
+                                   : compile_graph(graph, fused);
   const Names inputs = names_of(program.inputs());
   const Names outputs = names_of(program.outputs());
   // The values around a saved program may have been renamed since, but they keep their places.
@@ -158,21 +163,40 @@ std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const O
     output_names.push_back(outputs[place_of(name, outer_outputs)]);
   const Placement on_host = leaves_nodes_ ? Placement::shared_host : Placement::host;
   return std::make_unique<Subgraph>(
-      std::make_unique<HintedProgram>(program, std::move(inner), settings_.options.device), std::move(revise),
-      std::move(input_places), output_names, gpus_, settings_.device_io ? Placement::device : on_host);
+      std::make_unique<HintedProgram>(program, std::move(inner), settings_.options.device),
+      overrides_on_gpu(graph, fused), std::move(input_places), output_names, gpus_,
+      settings_.device_io ? Placement::device : on_host);
 }
 
-std::pair<Program, Revision> Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
-  Model model = read_model(graph, nodes_of(graph));
-  const auto constants = constants_read(graph);
-  Weights weights(gpus_);
+std::vector<Subgraph::Override> Provider::overrides_on_gpu(const OrtGraph* graph,
+                                                           const OrtNode* fused) const {
+  if (!settings_.device_io) return {};
+  std::vector<Subgraph::Override> found;
+  const Names inputs = names_of(values_read(fused));
+  for (const auto& [name, value] : constants_read(graph)) {
+    if (!overrides_.contains(name)) continue;
+    const auto* own = get<const OrtValue*>(api->ValueInfo_GetInitializerValue, value);
+    found.push_back({name, place_of(name, inputs), digest_of(gpus_.bytes_of(own))});
+  }
+  return found;
+}
+
+Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
+  Model model = read_model(graph, nodes_of(graph), overrides_);
   // In the fused node's order, which an EPContext node will have.
   model.graph.inputs.clear();
-  const std::vector<const OrtValueInfo*> values = values_read(fused);
-  for (std::size_t place = 0; place < values.size(); ++place) {
-    const auto constant = constants.find(name_of(values[place]));
-    constant != constants.end() ? weights.add(constant->second, place)
-                                : model.graph.inputs.push_back(describe(values[place]));
+  for (const OrtValueInfo* value : values_read(fused)) {
+    if (!model.graph.initializers.contains(name_of(value))) model.graph.inputs.push_back(describe(value));
+  }
+  for (const auto& [name, value] : constants_read(graph)) {
+    if (!overrides_.contains(name)) continue;
+    if (std::ranges::count(model.graph.inputs, name, &ValueInfo::name) == 0) {
+      fail<UnsupportedError>(
+          "this ONNX Runtime does not pass on the session's '{}', which only a nested graph reads: use 1.30 "
+          "or later",
+          name);
+    }
+    log_at(LogLevel::info, "the session's own '{}' is read in each request", name);
   }
   for (const OrtValueInfo* value : values_made(fused))
     model.graph.outputs.push_back({name_of(value), describe(value).dtype});
@@ -180,22 +204,7 @@ std::pair<Program, Revision> Provider::compile_graph(const OrtGraph* graph, cons
   Options options = settings_.options;
   fix_shapes(settings_.shapes, model.graph.inputs, options);
   if (!options.dump.empty()) options.dump /= text("subgraph{}", compiled_++);
-
-  Model bare = model;
-  for (const OrtValueInfo* value : values) bare.graph.initializers.erase(name_of(value));
-  const Revision revise = [this, bare, options,
-                           weights](const OrtKernelContext* request) -> std::optional<Program> {
-    const Names replaced = weights.replaced_in(request);
-    if (replaced.empty()) return std::nullopt;
-    log_at(LogLevel::info, "compiling a subgraph again, with the session's own {}", join(replaced));
-    if (context_.is_enabled)
-      log_at(LogLevel::warning, "the EPContext model holds the model's own {}, not this session's",
-             join(replaced));
-    Model revised = bare;
-    revised.graph.initializers.merge(weights.read(request));
-    return compile_model(std::move(revised), options);
-  };
-  return {compile_model(std::move(model), options), revise};
+  return compile_model(std::move(model), std::move(options));
 }
 
 Program Provider::compile_model(Model model, Options options) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "graph.h"
 
 namespace ingot::ort {
@@ -22,13 +23,17 @@ std::optional<Extents> fixed_shape(const ValueInfo& info) {
 
 }  // namespace
 
-Subgraph::Subgraph(std::unique_ptr<HintedProgram> compiled, Revision revise,
+std::string digest_of(const Tensor& bytes) {
+  const Tensor host = bytes.to_host();
+  return digest({host.data_as<const char>(), static_cast<std::size_t>(host.bytes())});
+}
+
+Subgraph::Subgraph(std::unique_ptr<HintedProgram> compiled, std::vector<Override> overrides,
                    std::vector<std::size_t> input_places, const std::vector<std::string>& output_names,
                    Gpus& gpus, Placement placement)
     : OrtNodeComputeInfo{.ort_version_supported = api_version},
       program_(std::move(compiled)),
-      revise_(std::move(revise)),
-      is_final_(!revise_),
+      overrides_(std::move(overrides)),
       input_places_(std::move(input_places)),
       gpus_(gpus),
       placement_(placement) {
@@ -48,7 +53,7 @@ Subgraph::Subgraph(std::unique_ptr<HintedProgram> compiled, Revision revise,
   Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
     return guarded([&] {
       auto& subgraph = *static_cast<Subgraph*>(self);
-      subgraph.revise_once(context);
+      subgraph.require_overrides(context);
       subgraph.run(context);
     });
   };
@@ -67,16 +72,17 @@ void Subgraph::choose_direct_outputs() {
   }
 }
 
-void Subgraph::revise_once(const OrtKernelContext* context) {
-  if (is_final_) return;
-  const std::lock_guard lock(revising_);
-  if (is_final_) return;
-  if (std::optional<Program> revised = revise_(context)) {
-    program_->replace(*std::move(revised));
-    choose_direct_outputs();
+void Subgraph::require_overrides(const OrtKernelContext* context) {
+  if (has_seen_overrides_) return;
+  for (const Override& weight : overrides_) {
+    const auto* value = get<const OrtValue*>(api->KernelContext_GetInput, context, weight.place);
+    if (digest_of(gpus_.bytes_of(value)) != weight.models_digest) continue;
+    fail<InputError>(
+        "the session replaces '{}', but ONNX Runtime passes the model's value: with device_io, give "
+        "add_initializer a value that is on the GPU and differs from the model's",
+        weight.name);
   }
-  revise_ = nullptr;
-  is_final_ = true;
+  has_seen_overrides_ = true;
 }
 
 Tensor Subgraph::wherever_it_lies(const OrtValue* value) const {

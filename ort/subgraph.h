@@ -1,8 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
-#include <mutex>
 
 #include "api.h"
 #include "devices.h"
@@ -18,17 +16,26 @@ enum class Placement : std::uint8_t {
   shared_host,
 };
 
-/// Given a session's first request, returns the program that must serve it and all later ones, if that is not
-/// the one at hand.
-using Revision = std::function<std::optional<Program>(const OrtKernelContext*)>;
+/// Of bytes on the host or a GPU.
+std::string digest_of(const Tensor& bytes);
 
 /// Runs one program for one of ONNX Runtime's fused nodes.
 class Subgraph : public OrtNodeComputeInfo {
  public:
+  /// A weight that the session replaces, and that ONNX Runtime keeps on a GPU. If the session's value is not
+  /// on that GPU, ONNX Runtime passes the model's instead, which only its contents show.
+  struct Override {
+    std::string name;
+    /// Among the node's inputs.
+    std::size_t place = 0;
+    std::string models_digest;
+  };
+
   /// `input_places` has the place among the node's inputs of each of the program's, and `output_names` the
-  /// program's name for each of the node's outputs. `revise` may be null.
-  Subgraph(std::unique_ptr<HintedProgram> compiled, Revision revise, std::vector<std::size_t> input_places,
-           const std::vector<std::string>& output_names, Gpus& gpus, Placement placement);
+  /// program's name for each of the node's outputs.
+  Subgraph(std::unique_ptr<HintedProgram> compiled, std::vector<Override> overrides,
+           std::vector<std::size_t> input_places, const std::vector<std::string>& output_names, Gpus& gpus,
+           Placement placement);
 
   const Program& program() const { return program_->hinted(); }
 
@@ -41,7 +48,7 @@ class Subgraph : public OrtNodeComputeInfo {
   };
 
   void choose_direct_outputs();
-  void revise_once(const OrtKernelContext* context);
+  void require_overrides(const OrtKernelContext* context);
   void run(OrtKernelContext* context) const;
   /// Whatever memory the provider has asked for, ONNX Runtime may pass another: what a node on the CPU made,
   /// or an output that the caller bound.
@@ -49,10 +56,8 @@ class Subgraph : public OrtNodeComputeInfo {
   Tensor buffer_for(OrtKernelContext* context, std::size_t output, const Extents& shape) const;
 
   std::unique_ptr<HintedProgram> program_;
-  Revision revise_;
-  std::mutex revising_;
-  /// Once this is set, requests only read the subgraph.
-  std::atomic<bool> is_final_;
+  std::vector<Override> overrides_;
+  std::atomic<bool> has_seen_overrides_ = false;
   std::vector<std::size_t> input_places_;
   std::vector<Output> outputs_;
   Gpus& gpus_;

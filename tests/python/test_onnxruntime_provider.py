@@ -247,15 +247,50 @@ def split_loop():
     return with_machine_learning(SPLIT_CASES["inside a loop"])
 
 
+def loop_with_its_own_weight():
+    return parse_model("""g (float[batch,4] x) => (float[batch,4] y) <int64 turns = {2}> {
+        y = Loop (turns, "", x) <body = body (int64 i, bool go, float[?,4] v) => (bool on, float[?,4] next) {
+            on = Identity (go)
+            next = If (go) <then_branch = a () => (float[?,4] p) <float k = {2}> { p = Mul (v, k) },
+                            else_branch = b () => (float[?,4] q) { q = Neg (v) }>
+        }>
+    }""")
+
+
+@pytest.mark.parametrize("drops", [False, True])
 @pytest.mark.parametrize("make", [product, split_model, loop_of_products, split_loop])
-def test_a_weight_of_the_session_replaces_the_models(target, make):
-    arrays = {"k": np.array(-3, np.float32)} if make is split_loop else {"w": layer_input(4, seed=4)}
-    weights = values_of(**arrays)
-    session = session_of(
-        make(), {"target": target}, falls_back=make in (split_model, split_loop), weights=weights
-    )
+def test_a_weight_of_the_session_replaces_the_models(target, make, drops):
+    name, array = ("k", np.array(-3, np.float32)) if make is split_loop else ("w", layer_input(4, seed=4))
+    weights, options = values_of(**{name: array}), {"target": target, "drop_initializers": drops}
+    session = session_of(make(), options, falls_back=make in (split_model, split_loop), weights=weights)
     for batch in (5, 2):
-        assert_agrees(session, with_weights(make(), **arrays), {"x": layer_input(batch)})
+        assert_agrees(session, with_weights(make(), **{name: array}), {"x": layer_input(batch)})
+        array *= -0.5
+
+
+def test_a_weight_that_starts_as_the_models_can_be_updated(target):
+    weights = values_of(w=layer_input(4, seed=3))
+    session = session_of(product(), {"target": target}, weights=weights)
+    for seed in (3, 4, 5):
+        w = layer_input(4, seed)
+        weights["w"].update_inplace(w)
+        assert_agrees(session, with_weights(product(), w=w), {"x": layer_input()})
+
+
+def test_a_weight_inside_a_body_can_be_replaced(target):
+    model, x, weights = loop_with_its_own_weight(), layer_input(), values_of(k=np.array(-3, np.float32))
+    assert_agrees(session_of(model, {"target": target}), model, {"x": x})
+    session = session_of(model, {"target": target}, falls_back=True, weights=weights)
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], x * 9, rtol=1e-6)
+
+
+@on_gpus
+def test_with_device_io_a_weight_on_the_host_is_an_error(target):
+    weights = values_of(w=layer_input(4, seed=4))
+    session = session_of(product(), {"target": target, "device_io": True}, weights=weights)
+    for _ in range(2):
+        with pytest.raises(statuses.InvalidArgument, match=r"replaces 'w'.*on the GPU"):
+            session.run(None, {"x": layer_input()})
 
 
 @on_gpus
@@ -271,35 +306,51 @@ def test_with_device_io_a_weight_of_the_session_lies_on_the_gpu(target):
     assert_agrees(session, with_weights(product(), w=w), {"x": layer_input()})
 
 
-def test_threads_that_start_together_all_see_the_sessions_weight():
-    w = layer_input(4, seed=4)
-    weights = values_of(w=w)
-    session = session_of(product(), {"target": "cpu"}, weights=weights)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: session.run(None, {"x": layer_input()})[0], range(8)))
-    np.testing.assert_allclose(results, [layer_input() @ w - 1] * 8, rtol=1e-4, atol=1e-5)
-
-
-def test_the_cache_folder_keeps_a_program_for_each_set_of_weights(tmp_path):
+def test_one_cached_program_serves_every_value_of_a_weight(tmp_path):
     options, inputs = {"target": "cpu", "cache_dir": tmp_path}, {"x": layer_input()}
-    for seed, programs in [(3, 1), (4, 2), (5, 3), (4, 3)]:  # 3 gives the model's own.
+    for seed in (4, 5):
         w = layer_input(4, seed)
         weights = values_of(w=w)
         assert_agrees(session_of(product(), options, weights=weights), with_weights(product(), w=w), inputs)
-        assert len(list(tmp_path.iterdir())) == programs
+        assert len(list(tmp_path.iterdir())) == 1
     for drops in (False, True):
         assert_agrees(session_of(product(), options | {"drop_initializers": drops}), product(), inputs)
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_a_context_model_holds_the_models_own_weights_once(tmp_path, capfd):
+def write_context(model, path, weights=None):
+    config = {"ep.context_enable": "1", "ep.context_file_path": str(path)}
+    return session_of(model, {"target": "cpu"}, config=config, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "has_notes"),
+    [(product, "w", True), (product, "w", False), (loop_with_its_own_weight, "k", True)],
+)
+def test_a_weight_that_is_compiled_into_a_context_model_cannot_be_replaced(make, name, has_notes, tmp_path):
+    path = tmp_path / "context.onnx"
+    write_context(make(), path)
+    written = onnx.load(path)
+    assert not written.graph.initializer
+    if not has_notes:
+        attributes = written.graph.node[0].attribute
+        attributes.remove(next(each for each in attributes if each.name == "notes"))
+        onnx.save(written, path)
+    assert_agrees(session_of(path, {"target": "cpu"}), make(), {"x": layer_input()})
+    weights = values_of(**{name: layer_input(4)})
+    with pytest.raises((statuses.InvalidArgument, statuses.Fail), match=f"cannot replace '{name}'"):
+        session_of(path, {"target": "cpu"}, weights=weights)
+
+
+def test_a_context_model_takes_the_weights_that_its_session_replaced(tmp_path):
     path, w, inputs = tmp_path / "context.onnx", layer_input(4, seed=4), {"x": layer_input()}
-    config, weights = {"ep.context_enable": "1", "ep.context_file_path": str(path)}, values_of(w=w)
-    session = session_of(product(), {"target": "cpu"}, config=config, weights=weights)
-    assert_agrees(session, with_weights(product(), w=w), inputs)
-    assert "holds the model's own w" in capfd.readouterr().err
-    assert not onnx.load(path).graph.initializer
-    assert_agrees(session_of(path, {"target": "cpu"}), product(), inputs)
+    weights = values_of(w=w)
+    assert_agrees(write_context(product(), path, weights), with_weights(product(), w=w), inputs)
+    assert [each.name for each in onnx.load(path).graph.initializer] == ["w"]
+    w *= 2
+    assert_agrees(session_of(path, {"target": "cpu"}, weights=weights), with_weights(product(), w=w), inputs)
+    with pytest.raises((statuses.InvalidArgument, statuses.Fail), match="session that replaced 'w'"):
+        session_of(path, {"target": "cpu"})
 
 
 def run_bound(session, x, output_shape, gpu):
