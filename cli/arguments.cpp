@@ -81,10 +81,15 @@ std::optional<std::string> chosen_target(const Arguments& arguments) {
   return best;
 }
 
+int chosen_device(const Arguments& arguments, int stored) {
+  if (arguments.device) return *arguments.device;
+  return stored == 0 && std::ranges::count(arguments.driver.targets, "gpu") > 0 ? automatic_device() : stored;
+}
+
 Options options_for(const Arguments& arguments, const std::vector<ValueInfo>& inputs) {
   Options options = arguments.options;
   options.target = chosen_target(arguments).value_or(options.target);
-  options.device = arguments.device.value_or(options.device);
+  options.device = chosen_device(arguments, options.device);
   options.precision = chosen_precision(arguments);
   options.tune = arguments.driver.exhaustive_tune ? Tune::exhaustive : parse_tune(arguments.tune);
   options.dump = arguments.dump_folder;

@@ -64,6 +64,8 @@ struct Arguments {
 
 /// All of these throw an OptionError that names the flag.
 std::optional<std::string> chosen_target(const Arguments& arguments);
+/// `stored` is the device unless the flags choose one. --gpu takes 0 to mean any, as the target auto does.
+int chosen_device(const Arguments& arguments, int stored);
 Options options_for(const Arguments& arguments, const std::vector<ValueInfo>& inputs);
 /// NAME=FILE or FILE, from --input and --load-arg.
 std::vector<std::string> input_settings(const Arguments& arguments);

@@ -39,7 +39,7 @@ Source read_saved(std::string_view contents, const Arguments& arguments) {
   }
   runtime::SavedProgram saved = runtime::decode(contents, text("'{}'", arguments.model));
   saved.options.target = chosen_target(arguments).value_or(saved.options.target);
-  saved.options.device = arguments.device.value_or(saved.options.device);
+  saved.options.device = chosen_device(arguments, saved.options.device);
   if (arguments.options.seed) saved.options.seed = arguments.options.seed;
   UsedFiles files(arguments, saved.model);
   return {std::move(saved.model), saved.options,         std::move(files), true,

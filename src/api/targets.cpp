@@ -71,6 +71,8 @@ std::string resolved_target(const std::string& name) {
   return name != "auto" ? name : automatic_place(0).target;
 }
 
+int automatic_device() { return automatic_place(0).device; }
+
 std::unique_ptr<Target> open_target(const Options& options, Counters& counters) {
   if (options.target == "auto") {
     const Place place = automatic_place(options.device);

@@ -57,6 +57,15 @@ def test_the_driver():
     assert scenario("auto_finds_a_gpu_that_it_can_use", FAKE_HIP_CHIPS="gfx1036,gfx942,gfx1036,gfx942") == ""
 
 
+def test_the_gpu_flag_finds_a_gpu_that_it_can_use(tmp_path):
+    (tmp_path / "layer.onnx").write_bytes(layer().SerializeToString())
+    words = ("compile", tmp_path / "layer.onnx", "--gpu", "-o", tmp_path / "saved")
+    status, printed = command(*words, FAKE_HIP_CHIPS="gfx1036,gfx942")
+    assert status == 0 and "gfx942" in printed, printed
+    status, printed = command(*words, "--device", "0", FAKE_HIP_CHIPS="gfx1036,gfx942")
+    assert status != 0 and "GPU 0 is a gfx1036" in printed, printed
+
+
 def test_stalled_streams_and_captures():
     scenarios = Path(__file__).with_name("hip_stream_scenarios.py")
     status, printed = start(sys.executable, "-m", "pytest", "-q", "--noconftest", scenarios)
