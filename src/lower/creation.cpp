@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "base/hash.h"
+#include "ir/random.h"
 #include "lower/idioms.h"
 
 namespace ingot::lowering {
@@ -106,11 +107,14 @@ Value unit_random(Context& c, const Shape& shape, std::uint64_t draw = 0) {
     stream = hash_combine(stream, c.scope.session().options.seed.value_or(0));
     // A host may compile one model in parts, and the count starts again in each.
     for (const unsigned char letter : c.node.outputs.at(0)) stream = hash_combine(stream, letter);
+    stream = hash_combine(stream, draw) & ~given_seed_bits;
   } else {
     const bool is_whole = std::holds_alternative<std::int64_t>(seed->second);
     stream = hash_combine(2, is_whole ? c.integer("seed") : std::bit_cast<std::uint64_t>(c.real("seed")));
+    stream = hash_combine(stream, draw);
+    if ((stream & given_seed_bits) == 0) ++stream;
   }
-  return c.b.emit(op::Random{shape, hash_combine(stream, draw)}, {});
+  return c.b.emit(op::Random{shape, stream}, {});
 }
 
 Value uniform(Context& c, const Shape& shape, DType type) {

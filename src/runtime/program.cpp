@@ -63,7 +63,7 @@ Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTar
       is_offline(engine.is_gpu() && !engine.device),
       plans(engine, model, inputs, runtime::with_seed(options)),
       buckets(options.batch_buckets, inputs, plans),
-      forks(*model, options) {
+      forks(options) {
   if (auto* gpu = dynamic_cast<gpu::GpuDevice*>(engine.device.get())) streams = &gpu->streams();
   if (options.memory_limit) gate.emplace(*options.memory_limit);
   require_supported(*model, options);

@@ -2,10 +2,9 @@
 
 #include <pthread.h>
 
-#include <algorithm>
 #include <random>
 
-#include "model/graph_order.h"
+#include "ir/random.h"
 
 namespace ingot::runtime {
 namespace {
@@ -19,12 +18,6 @@ std::uint64_t fresh_seed() {
   return std::uniform_int_distribution<std::uint64_t>()(entropy);
 }
 
-bool has_seed(const ModelGraph* graph) {
-  return std::ranges::any_of(graph->nodes, [](const ModelNode& node) {
-    return node.attributes.contains("seed") || std::ranges::any_of(nested_graphs(node), has_seed);
-  });
-}
-
 }  // namespace
 
 Options with_seed(Options options) {
@@ -32,12 +25,12 @@ Options with_seed(Options options) {
   return options;
 }
 
-ForkWatch::ForkWatch(const Model& model, const Options& options)
-    : is_seeded_(options.seed || has_seed(&model.graph)), generation_(generation) {}
+ForkWatch::ForkWatch(const Options& options)
+    : is_seeded_(options.seed.has_value()), generation_(generation) {}
 
 void ForkWatch::renumber_if_forked(std::atomic<std::uint64_t>& requests) {
   if (is_seeded_ || generation_ == generation) return;
-  requests = fresh_seed();
+  requests = forked_run_bit | (fresh_seed() & ~forked_count_bits) | (requests & forked_count_bits);
   generation_ = generation;
 }
 

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstdint>
 
-#include "ingot/model.h"
 #include "ingot/options.h"
 
 /// A random operator's numbers follow from a seed, which lowering fixes, and from the request's number.
@@ -12,11 +11,11 @@ namespace ingot::runtime {
 /// The same options, with a seed from the system's entropy unless they have one.
 Options with_seed(Options options);
 
-/// Keeps a forked child from repeating its parent's numbers, by moving its requests' numbers far away. That
-/// changes every operator's, so it does nothing where the options or any node give a seed.
+/// Keeps a forked child from repeating its parent's numbers, by marking its requests' numbers as
+/// ir/random.h describes. It does nothing where the options give a seed.
 class ForkWatch {
  public:
-  ForkWatch(const Model& model, const Options& options);
+  explicit ForkWatch(const Options& options);
 
   /// Called before each request.
   void renumber_if_forked(std::atomic<std::uint64_t>& requests);

@@ -68,8 +68,13 @@ def test_a_bad_seed_is_named(seed):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
     ("model", "name", "inputs", "seed", "distinct"),
-    [(NOISY, "y", X, None, 6), (NOISY, "y", X, 1, 2), (MIXED, "seeded", {}, None, 2)],
-    ids=["no seed", "the program's", "the node's"],
+    [
+        (NOISY, "y", X, None, 6),
+        (NOISY, "y", X, 1, 2),
+        (MIXED, "seeded", {}, None, 2),
+        (MIXED, "free", {}, None, 6),
+    ],
+    ids=["no seed", "the program's", "the node's", "another node's"],
 )
 def test_forked_children_draw_their_own_unless_seeded(model, name, inputs, seed, distinct):
     program, context = ingot.compile(model, "cpu", threads=1, seed=seed), multiprocessing.get_context("fork")
