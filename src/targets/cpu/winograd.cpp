@@ -1,15 +1,20 @@
 // Convolution with a 3 x 3 window by Winograd's method, which takes 36 multiplications for a 4 x 4 tile of
 // results in place of 144, or 16 for a 2 x 2 tile in place of 36.
 //
-// The transforms mix all the pixels of a tile, so one that is NaN or infinite, or large enough to overflow,
-// spoils results whose windows do not hold it. A run that meets such a tile is repeated directly.
+// The transforms mix all the pixels of a tile, so one that is NaN, infinite or far larger than the rest
+// spoils results whose windows do not hold it. A run that meets such a tile is repeated directly. Beside a
+// window of zeros any pixel is far larger, but those are common, so their results are cleared instead.
 
 #include <omp.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
+#include <cmath>
 #include <numeric>
+#include <optional>
+#include <span>
 #include <utility>
 
 #include "base/check.h"
@@ -76,6 +81,21 @@ Tensor transform_weights(const Tensor& w, const WinogradTransforms& transforms) 
   return result.transposed(std::array{0, 2, 1});
 }
 
+/// The largest magnitude among each input channel's transformed weights.
+std::vector<float> gains_of(const Tensor& transformed) {
+  const std::int64_t inputs = transformed.shape()[1];
+  std::vector<float> gains(inputs);
+  for (std::int64_t row = 0; row < transformed.shape()[0] * transformed.shape()[2]; ++row) {
+    const float* weights = transformed.data_as<float>() + row * inputs;
+#pragma omp simd
+    for (std::int64_t i = 0; i < inputs; ++i) gains[i] = std::max(gains[i], std::abs(weights[i]));
+  }
+  return gains;
+}
+
+/// A set of a tile's results, with bit y * side + x for each.
+using Results = std::uint16_t;
+
 /// The sizes of one run.
 struct Layout {
   /// The rows are the images.
@@ -89,7 +109,7 @@ struct Layout {
 
 class Winograd final : public Kernel {
  public:
-  Winograd(Workshop& shop, const Step& step, const WinogradTransforms& transforms)
+  Winograd(Workshop& shop, const Step& step, const WinogradTransforms& transforms, const Tensor& transformed)
       : transforms_(transforms),
         side_(transforms.side),
         span_(side_ + window_size - 1),
@@ -98,9 +118,9 @@ class Winograd final : public Kernel {
         inputs_(step.inputs[1].shape[1].sample()),
         outputs_(step.inputs[1].shape[0].sample()),
         zeros_(inputs_),
+        gains_(gains_of(transformed)),
         arithmetic_(DType::f32, shop.routines),
-        weights_(make_panels(shop, transform_weights(shop.schedule.constant(step.inputs[1]), transforms),
-                             arithmetic_)),
+        weights_(make_panels(shop, transformed, arithmetic_)),
         epilogue_(step.fused, 1, shop.routines),
         direct_(make_spare_conv(shop, step)) {}
 
@@ -125,14 +145,18 @@ class Winograd final : public Kernel {
     parallel_for(divide_up(tiles, height) * column_blocks, 1, [&](std::int64_t begin, std::int64_t end) {
       const Stack factors = stack(Purpose::rows, height, inputs_);
       const Stack products = stack(Purpose::sums, height, width);
+      std::vector<Results> blanks(height);
       Epilogue::Runner runner(epilogue_, placement, width);
       for (std::int64_t task = begin; task < end && !is_spoilt; ++task) {
         const std::int64_t tile = task / column_blocks * height;
         const std::int64_t column = task % column_blocks * width;
         const Region block{tile, std::min(height, tiles - tile), column, std::min(width, outputs_ - column)};
-        if (task == begin || column == 0) transform_pixels(layout, block, factors);
+        if ((task == begin || column == 0) && !transform_pixels(layout, block, factors, blanks)) {
+          is_spoilt = true;
+          break;
+        }
         multiply(frame, block, factors, products);
-        if (!finish(layout, block, products, runner)) is_spoilt = true;
+        if (!finish(layout, block, products, blanks, runner)) is_spoilt = true;
       }
     });
     if (is_spoilt) direct_->run(frame);
@@ -171,7 +195,34 @@ class Winograd final : public Kernel {
     return round_up(divide_up(outputs_, column_blocks), arithmetic_.panel_width);
   }
 
-  void transform_pixels(const Layout& layout, const Region& block, const Stack& factors) const {
+  /// Among a tile's first `rows` by `columns` results, those whose windows hold only zeros. Nothing if
+  /// another's window is too small beside the tile's largest pixel.
+  std::optional<Results> find_blanks(const float* const* pixels, std::int64_t rows,
+                                     std::int64_t columns) const {
+    std::array<float, widest_span * widest_span> sizes{};
+    transforms_.measure(pixels, gains_.data(), inputs_, sizes.data());
+    const float least = std::ranges::max(sizes) / winograd_range;
+    Results blanks = 0;
+    for (std::int64_t y = 0; y < std::min(rows, side_); ++y) {
+      for (std::int64_t x = 0; x < std::min(columns, side_); ++x) {
+        float size = 0;
+        for (int line = 0; line < window_size; ++line) {
+          const float* taps = &sizes[(y + line) * span_ + x];
+          size = std::max({size, taps[0], taps[1], taps[2]});
+        }
+        if (size == 0) {
+          blanks |= 1U << (y * side_ + x);
+        } else if (size < least) {
+          return std::nullopt;
+        }
+      }
+    }
+    return blanks;
+  }
+
+  /// Stops and returns false at a tile whose pixels span too wide a range.
+  bool transform_pixels(const Layout& layout, const Region& block, const Stack& factors,
+                        std::span<Results> blanks) const {
     const bool converts = x_.dtype != DType::f32;
     auto* room = reinterpret_cast<float*>(
         working_memory(Purpose::panel, converts ? span_ * span_ * inputs_ * sizeof(float) : 0));
@@ -195,9 +246,17 @@ class Winograd final : public Kernel {
           }
         }
       }
-      transforms_.from_pixels(pixels.data(), inputs_, factors.data + i * factors.row_stride,
-                              factors.matrix_stride);
+      const bool is_even =
+          transforms_.from_pixels(pixels.data(), gains_.data(), inputs_,
+                                  factors.data + i * factors.row_stride, factors.matrix_stride);
+      const std::optional<Results> found =
+          is_even ? Results{0}
+                  : find_blanks(pixels.data(), layout.output[0] - top - layout.pads[0],
+                                layout.output[1] - left - layout.pads[1]);
+      if (!found) return false;
+      blanks[i] = *found;
     }
+    return true;
   }
 
   void multiply(const Frame& frame, const Region& block, const Stack& factors, const Stack& products) const {
@@ -226,7 +285,7 @@ class Winograd final : public Kernel {
 
   /// Stops and returns false at a tile that is not finite.
   bool finish(const Layout& layout, const Region& block, const Stack& products,
-              Epilogue::Runner& runner) const {
+              std::span<const Results> blanks, Epilogue::Runner& runner) const {
     const std::int64_t channels = round_up(block.columns, arithmetic_.lanes);
     const std::int64_t line_stride = tiles_per_strip * side_ * channels + arithmetic_.lanes;
     auto* pixels =
@@ -239,6 +298,11 @@ class Winograd final : public Kernel {
         if (!transforms_.to_pixels(products.data + (done + i) * products.row_stride, products.matrix_stride,
                                    channels, pixels + i * side_ * channels, line_stride, channels)) {
           return false;
+        }
+        for (unsigned rest = blanks[done + i]; rest != 0; rest &= rest - 1) {
+          const int place = std::countr_zero(rest);
+          std::fill_n(pixels + place / side_ * line_stride + (i * side_ + place % side_) * channels, channels,
+                      0.0F);
         }
       }
       const std::int64_t top = line % layout.tiles[0] * side_;
@@ -261,6 +325,7 @@ class Winograd final : public Kernel {
   std::int64_t inputs_;
   std::int64_t outputs_;
   std::vector<float> zeros_;
+  std::vector<float> gains_;
   Arithmetic arithmetic_;
   std::unique_ptr<Panels> weights_;
   Epilogue epilogue_;
@@ -298,7 +363,8 @@ std::unique_ptr<Kernel> make_winograd(Workshop& shop, Step& step) {
     least = cost(transforms.side, span * span);
     best = &transforms;
   }
-  return best != nullptr ? std::make_unique<Winograd>(shop, step, *best) : nullptr;
+  if (best == nullptr) return nullptr;
+  return std::make_unique<Winograd>(shop, step, *best, transform_weights(shop.schedule.constant(w), *best));
 }
 
 }  // namespace ingot::cpu

@@ -98,11 +98,20 @@ using WindowRoutine = void (*)(const WindowCall& call);
 /// Winograd's transforms for 3 x 3 windows and square tiles of results, for at least a vector's channels. A
 /// tile of side n is computed from (n + 2)^2 pixels, through as many products, which lie `stride` elements
 /// apart.
+/// A tile's largest pixel leaves a rounding error of about 2e-7 of itself in all its results. So it may be
+/// this many times the largest in any of its windows.
+constexpr float winograd_range = 256;
+
 struct WinogradTransforms {
   /// The finite points that the polynomials are evaluated at are 0, +-points[0] and, for side 4, +-points[1].
   int side;
   float points[2];
-  void (*from_pixels)(const float* const* pixels, std::int64_t channels, float* factors, std::int64_t stride);
+  /// A pixel's size is taken with each channel times its gain. Returns true only if the tile's norm is under
+  /// `winograd_range` times that of each window.
+  bool (*from_pixels)(const float* const* pixels, const float* gains, std::int64_t channels, float* factors,
+                      std::int64_t stride);
+  /// Each pixel's largest magnitude.
+  void (*measure)(const float* const* pixels, const float* gains, std::int64_t channels, float* sizes);
   /// Returns true only if every result is finite.
   bool (*to_pixels)(const float* products, std::int64_t stride, std::int64_t channels, float* pixels,
                     std::int64_t line_stride, std::int64_t pixel_stride);

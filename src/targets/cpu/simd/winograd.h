@@ -68,19 +68,51 @@ struct LargeTile {
 };
 
 template <class Tile>
-void from_pixels(const float* const* pixels, std::int64_t channels, float* factors, std::int64_t stride) {
+bool from_pixels(const float* const* pixels, const float* gains, std::int64_t channels, float* factors,
+                 std::int64_t stride) {
   constexpr int span = Tile::side + 2;
+  // Sums of squares: of the tile, and of its four middle pixels, at least one of which is in every window.
+  constexpr int middle = Tile::side / 2;
+  Floats whole{};
+  Floats middles[2][2]{};
   for_each_vector(channels, [&](std::int64_t channel) {
+    const Floats gain = load(gains + channel) * load(gains + channel);
     Floats half[span][span];
     for (int x = 0; x < span; ++x) {
-      Tile::spread([&](int y) { return load(pixels[y * span + x] + channel); },
-                   [&](int y, Floats v) { half[y][x] = v; });
+      Floats column[span];
+      Floats squares{};
+      for (int y = 0; y < span; ++y) {
+        column[y] = load(pixels[y * span + x] + channel);
+        squares += column[y] * column[y];
+      }
+      whole += squares * gain;
+      if (x == middle || x == middle + 1) {
+        for (int y = 0; y < 2; ++y) middles[x - middle][y] += column[middle + y] * column[middle + y] * gain;
+      }
+      Tile::spread([&](int y) { return column[y]; }, [&](int y, Floats v) { half[y][x] = v; });
     }
     for (int y = 0; y < span; ++y) {
       float* out = factors + y * span * stride + channel;
       Tile::spread([&](int x) { return half[y][x]; }, [&](int x, Floats v) { store(out + x * stride, v); });
     }
   });
+  const auto sum = [](Floats v) { return fold_lanes(v, [](auto a, auto b) { return a + b; }); };
+  const float least = smaller(smaller(sum(middles[0][0]), sum(middles[0][1])),
+                              smaller(sum(middles[1][0]), sum(middles[1][1])));
+  return sum(whole) < least * (winograd_range * winograd_range);
+}
+
+template <class Tile>
+void measure(const float* const* pixels, const float* gains, std::int64_t channels, float* sizes) {
+  constexpr int span = Tile::side + 2;
+  const auto most = [](auto a, auto b) { return b > a ? b : a; };
+  for (int i = 0; i < span * span; ++i) {
+    Floats size{};
+    for_each_vector(channels, [&](std::int64_t channel) {
+      size = most(size, magnitude(load(pixels[i] + channel) * load(gains + channel)));
+    });
+    sizes[i] = fold_lanes(size, most);
+  }
 }
 
 template <class Tile>
@@ -111,7 +143,7 @@ bool to_pixels(const float* products, std::int64_t stride, std::int64_t channels
 
 template <class Tile>
 constexpr WinogradTransforms transforms() {
-  return {Tile::side, {Tile::a, Tile::b}, from_pixels<Tile>, to_pixels<Tile>};
+  return {Tile::side, {Tile::a, Tile::b}, from_pixels<Tile>, measure<Tile>, to_pixels<Tile>};
 }
 
 }  // namespace
