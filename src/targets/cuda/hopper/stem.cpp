@@ -111,9 +111,11 @@ INGOT_KERNEL({}, {}) {{
   int spare_registers() const { return tiling_.registers() - columns_ / 2 - loads_ - working_registers; }
 
   std::int64_t shared_bytes() const {
+    // compute-sanitizer takes an operand to be this many adjacent bytes from its start, whatever its strides.
+    constexpr std::int64_t operand_bytes = 64 * 32;
     return problem_.chunks() * columns_ * problem_.row_bytes +
            std::int64_t{layout_.patch_bytes()} * tiling_.warpgroups +
-           problem_.shelf_bytes(tiling_.warpgroups, columns_) + 8;
+           std::max<std::int64_t>(problem_.shelf_bytes(tiling_.warpgroups, columns_) + 8, operand_bytes);
   }
 
   gpu::StepRequest request_;
