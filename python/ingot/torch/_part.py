@@ -39,6 +39,7 @@ class Part:
         self._module, self._settings = module, settings
         self._frozen = list(weights)
         self._packed: dict[Places, _Packed] = {}
+        self._latest: _Packed | None = None
         # Set while there is just one program, and it runs on a GPU without waiting.
         self._only: _Packed | None = None
         # The stamps of the last weights that went stale, and the calls that they served.
@@ -84,6 +85,8 @@ class Part:
 
     def _packed_for(self, arguments: Sequence[Any]) -> _Packed:
         weights = [arguments[number] for number in self._frozen]
+        if (latest := self._latest) and latest.watch.is_untouched(weights):
+            return latest
         packed = self._packed.get(places_of(weights))
         if packed and packed.watch.is_current(weights):
             return packed
@@ -113,7 +116,7 @@ class Part:
                 method(places)
 
         releases = [weakref.ref(weight.untyped_storage(), on_release) for weight in weights]
-        packed = self._packed[places] = _Packed(runner, watch, releases)
+        packed = self._latest = self._packed[places] = _Packed(runner, watch, releases)
         is_queued = any(weight.is_cuda for weight in weights) and not runner.has_checks
         self._only = packed if len(self._packed) == 1 and is_queued else None
         return packed
@@ -130,7 +133,7 @@ class Part:
 
     def _retire(self, places: Places) -> None:
         if packed := self._packed.pop(places, None):
-            self._only = None
+            self._only = self._latest = None
             self._retired = (packed.watch.stamps, packed.calls)
 
     def _steady(self, watch: Watch) -> list[bool]:
@@ -150,7 +153,7 @@ class Part:
         logger.info("%d weights %s, so they are read in place", stays_packed.count(False), reason)
         self._packed.clear()
         self._frozen = [number for number, stays in zip(self._frozen, stays_packed, strict=True) if stays]
-        self._only, self._retired, self._quick_changes = None, None, 0
+        self._only, self._latest, self._retired, self._quick_changes = None, None, None, 0
         return True
 
 

@@ -105,6 +105,11 @@ def _states_of(weights: Sequence[torch.Tensor], lent: set[int]) -> list[_State]:
     return [_state_of(weight, lent) for weight in weights]
 
 
+def _homes(weights: Sequence[torch.Tensor]) -> list[int]:
+    """A storage keeps its Python object, which is quicker to get than its address."""
+    return [*map(id, map(torch.Tensor.untyped_storage, weights)), *map(torch.Tensor.storage_offset, weights)]
+
+
 class Watch:
     """The state of some weights at one time. It does not keep them alive."""
 
@@ -118,6 +123,20 @@ class Watch:
         self.marks = [state.is_marked for state in self._states]
         # One for each weight, which differs from another Watch's if the weight does.
         self.stamps = list(zip(*places_of(weights), self._versions, self._states, strict=True))
+        self._homes = _homes(weights)
+        self._layouts = torch._C._dynamo.guards.TensorGuards(
+            *weights, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+
+    def is_untouched(self, weights: Sequence[torch.Tensor]) -> bool:
+        """A quick test, good while the watched storages live. If it fails, `is_current` decides."""
+        return bool(
+            all(map(_is_marked, weights))
+            and self._seen_markings == _markings
+            and self._homes == _homes(weights)
+            and self._layouts.check(*weights)
+            and self._versions == _versions(weights)
+        )
 
     def is_current(self, weights: Sequence[torch.Tensor]) -> bool:
         """For weights in the same places."""
