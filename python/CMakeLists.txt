@@ -14,6 +14,8 @@ nanobind_add_module(ingot_python NB_DOMAIN ingot NB_SUPPRESS_WARNINGS NOMINSIZE 
 target_compile_options(nanobind-static PRIVATE -O2)
 target_link_libraries(ingot_python PRIVATE ingot ingot_flags)
 target_link_options(ingot_python PRIVATE LINKER:--exclude-libs,ALL)
+# See the end of binding/gil.cpp.
+target_link_options(ingot_python PRIVATE LINKER:--wrap=__gxx_personality_v0)
 
 # The extension is built beside links to the Python sources, which makes this build folder importable.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/ingot)

@@ -76,8 +76,8 @@ std::optional<Tensor> borrow_buffer(nb::handle object, const Use& use, std::opti
 
 /// For the types of ml_dtypes, and for a foreign byte order or misaligned elements, which need a copy.
 Tensor borrow_through_numpy(nb::handle object, const Use& use) {
-  const nb::object array = call(nb::module_::import_("ingot._arrays").attr("natural"), object);
-  const nb::str name(call(nb::module_::import_("ingot._arrays").attr("dtype_name"), array.attr("dtype")));
+  const nb::object array = nb::module_::import_("ingot._arrays").attr("natural")(object);
+  const nb::str name(nb::module_::import_("ingot._arrays").attr("dtype_name")(array.attr("dtype")));
   const std::optional<DType> dtype = dtype_from_name(name.c_str());
   if (!dtype)
     fail<InputError>("{} '{}' has elements of type {}, which Ingot lacks", use.role, use.name, name.c_str());
@@ -91,10 +91,10 @@ Tensor borrow_foreign(nb::handle object, const Use& use) {
   if (auto tensor = borrow_buffer(object, use)) return *std::move(tensor);
   // PyTorch may keep a negation as a flag, which DLPack does not carry.
   if (const nb::object is_neg = nb::getattr(object, "is_neg", nb::none());
-      !is_neg.is_none() && call(is_neg).is(nb::handle(Py_True))) {
+      !is_neg.is_none() && is_neg().is(nb::handle(Py_True))) {
     if (use.writes)
       fail<InputError>("{} '{}' is a lazily negated view, which cannot be written", use.role, use.name);
-    return borrow_foreign(call(object.attr("resolve_neg")), use);
+    return borrow_foreign(object.attr("resolve_neg")(), use);
   }
   if (auto tensor = dlpack::borrow_directly(object, use)) return *std::move(tensor);
   if (nb::hasattr(object, "__array_interface__")) return borrow_through_numpy(object, use);

@@ -55,7 +55,7 @@ class Keywords {
 };
 
 DType read_dtype(nb::handle value, const std::string& name) {
-  const nb::str spelling(call(nb::module_::import_("ingot._arrays").attr("dtype_name"), value));
+  const nb::str spelling(nb::module_::import_("ingot._arrays").attr("dtype_name")(value));
   if (const auto dtype = dtype_from_name(spelling.c_str())) return *dtype;
   fail<OptionError>("io_types['{}'] is {}, but must be an element type such as 'float16'", name,
                     nb::repr(value).c_str());
@@ -148,8 +148,8 @@ nb::list describe(const std::vector<ValueInfo>& values) {
   const nb::object record = nb::module_::import_("ingot._records").attr("ValueInfo");
   nb::list result;
   for (const ValueInfo& value : values) {
-    result.append(call(record, to_str(value.name), value.dtype ? numpy_dtype(*value.dtype) : nb::none(),
-                       declared_shape(value), value.is_sequence, value.is_optional));
+    result.append(record(to_str(value.name), value.dtype ? numpy_dtype(*value.dtype) : nb::none(),
+                         declared_shape(value), value.is_sequence, value.is_optional));
   }
   return result;
 }

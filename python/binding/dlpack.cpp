@@ -201,8 +201,8 @@ std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
 Tensor borrow_capsule(nb::handle object, const Use& use) {
   // PyTorch lends no tensor that requires a gradient.
   const bool has_gradient = nb::getattr(object, "requires_grad", nb::none()).ptr() == Py_True;
-  const nb::object source = has_gradient ? call(object.attr("detach")) : nb::borrow(object);
-  const nb::int_ kind(call(source.attr("__dlpack_device__"))[0]);
+  const nb::object source = has_gradient ? object.attr("detach")() : nb::borrow(object);
+  const nb::int_ kind(source.attr("__dlpack_device__")()[0]);
   nb::object stream = nb::none();
   // Handles up to this one follow the default stream, and libraries do not all know them by their own
   // numbers.
@@ -215,11 +215,11 @@ Tensor borrow_capsule(nb::handle object, const Use& use) {
   keywords["stream"] = stream;
   keywords["max_version"] = nb::make_tuple(Version{}.major, Version{}.minor);
   try {
-    capsule = call_with(source.attr("__dlpack__"), nb::tuple(), keywords);
+    capsule = source.attr("__dlpack__")(**keywords);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
     nb::del(keywords["max_version"]);  // The protocol before version 1.
-    capsule = call_with(source.attr("__dlpack__"), nb::tuple(), keywords);
+    capsule = source.attr("__dlpack__")(**keywords);
   }
   const Tensor tensor = PyCapsule_IsValid(capsule.ptr(), Loan::capsule_name) != 0
                             ? consume<Loan>(capsule, use)

@@ -2,12 +2,14 @@
 
 #include <pthread.h>
 #include <unistd.h>
+#include <unwind.h>
 
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
 #include <thread>
+#include <type_traits>
 #include <utility>
 
 namespace ingot::python {
@@ -29,18 +31,8 @@ bool set_working(bool working) {
 
 bool has_outlived_interpreter() { return Py_IsInitialized() == 0 && !ends_interpreter; }
 
-/// Calls a function of Python's C API, which throws nothing but may unwind the thread. Inlined into a
-/// destructor, it would not be sure to get its turn before std::terminate.
-template <class Function>
-[[gnu::noinline]] void without_unwinding(Function function) {
-  struct Stop {
-    bool has_returned = false;
-    ~Stop() {
-      if (!has_returned) sleep_for_ever();
-    }
-  } stop;
-  function();
-  stop.has_returned = true;
+[[noreturn]] void sleep_for_ever() {
+  while (true) pause();
 }
 
 void check_interrupt() {
@@ -79,35 +71,17 @@ Unlocked::Unlocked() : interrupts_(interrupt_check()) {
 
 Unlocked::~Unlocked() {
   set_working(false);
-  without_unwinding([this] { PyEval_RestoreThread(state_); });
+  PyEval_RestoreThread(state_);
 }
 
 Locked::Locked() : was_working_(set_working(false)) {
   if (has_outlived_interpreter()) sleep_for_ever();
-  without_unwinding([this] { state_ = PyGILState_Ensure(); });
+  state_ = PyGILState_Ensure();
 }
 
 Locked::~Locked() {
   set_working(was_working_);
   PyGILState_Release(state_);
-}
-
-nb::object call_with(nb::handle function, const nb::tuple& arguments, nb::handle keywords) {
-  PyObject* result = nullptr;
-  without_unwinding([&] { result = PyObject_Call(function.ptr(), arguments.ptr(), keywords.ptr()); });
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
-nb::object next_item(nb::handle iterator) {
-  PyObject* item = nullptr;
-  without_unwinding([&] { item = PyIter_Next(iterator.ptr()); });
-  if (item == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return nb::steal(item);
-}
-
-void sleep_for_ever() {
-  while (true) pause();
 }
 
 void wait_for_threads_at_exit() {
@@ -118,3 +92,21 @@ void wait_for_threads_at_exit() {
 }
 
 }  // namespace ingot::python
+
+// Before 3.14, Python ends a daemon thread that asks for the GIL during exit by unwinding its stack. Almost
+// any call into Python can ask, and our destructors would then release objects without the GIL. So the
+// linker's
+// --wrap puts this in front of the C++ personality routine, which the unwinder consults for each of the
+// module's frames: the thread sleeps at the first of them, as it does from 3.14 on.
+extern "C" {
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+std::remove_pointer_t<_Unwind_Personality_Fn> __real___gxx_personality_v0;
+
+_Unwind_Reason_Code __wrap___gxx_personality_v0(int version, _Unwind_Action actions,
+                                                _Unwind_Exception_Class kind, _Unwind_Exception* exception,
+                                                _Unwind_Context* context) {
+  if ((actions & _UA_FORCE_UNWIND) != 0) ingot::python::sleep_for_ever();
+  return __real___gxx_personality_v0(version, actions, kind, exception, context);
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+}

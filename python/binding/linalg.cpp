@@ -35,7 +35,7 @@ class LinalgCall {
       return function(operands..., options);
     } catch (const linalg::NotPositiveDefiniteError& error) {
       const nb::object type = nb::module_::import_("ingot.linalg").attr("NotPositiveDefiniteError");
-      PyErr_SetObject(type.ptr(), call(type, error.what(), error.pivot, error.matrix).ptr());
+      PyErr_SetObject(type.ptr(), type(error.what(), error.pivot, error.matrix).ptr());
       throw nb::python_error();
     }
   }

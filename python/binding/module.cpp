@@ -30,8 +30,6 @@ const char* class_name(const std::exception& error) {
 }
 
 void translate(const std::exception_ptr& thrown, void* errors_module) {
-  // Only the unwinding of a thread that has outlived the interpreter is no C++ exception.
-  if (!thrown) sleep_for_ever();
   try {
     std::rethrow_exception(thrown);
   } catch (const std::exception& error) {
@@ -44,7 +42,7 @@ void log_to_python(LogLevel level, const std::string& message) {
   const Locked locked;
   try {
     const int python_level = 10 * (static_cast<int>(level) + 1);
-    call(nb::module_::import_("ingot._setup").attr("log"), python_level, to_str(message));
+    nb::module_::import_("ingot._setup").attr("log")(python_level, to_str(message));
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("logging a message of Ingot's");
   }
@@ -59,7 +57,7 @@ void write_bytes(const std::filesystem::path& file, const nb::bytes& contents) {
 }  // namespace
 
 nb::object numpy_dtype(DType type) {
-  return call(nb::module_::import_("ingot._arrays").attr("dtype_named"), to_string(type));
+  return nb::module_::import_("ingot._arrays").attr("dtype_named")(to_string(type));
 }
 
 nb::tuple to_tuple(const Extents& sizes) { return nb::tuple(nb::cast(sizes)); }

@@ -20,7 +20,7 @@ void for_each_named(nb::handle mapping, std::string_view argument, Visit visit) 
     if (!nb::hasattr(mapping, "keys"))
       fail<InputError>("{} is of type {}, but must be a dict keyed by name", argument,
                        nb::inst_name(mapping).c_str());
-    call(items.attr("update"), mapping);
+    items.attr("update")(mapping);
   }
   for (const auto [key, value] : items) {
     std::string name;
@@ -98,8 +98,8 @@ nb::list profile(const Program& program, nb::handle arrays) {
   const nb::object record = nb::module_::import_("ingot._records").attr("StepProfile");
   nb::list result;
   for (const StepProfile& step : steps)
-    result.append(call(record, to_str(step.name), to_str(step.kernel), step.milliseconds, step.flops,
-                       step.bytes, step.floor_milliseconds));
+    result.append(record(to_str(step.name), to_str(step.kernel), step.milliseconds, step.flops, step.bytes,
+                         step.floor_milliseconds));
   return result;
 }
 

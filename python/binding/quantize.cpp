@@ -15,8 +15,9 @@ namespace {
 std::optional<Inputs> next_sample(nb::handle iterator) {
   const Locked locked;
   release_dropped_owners();
-  const nb::object sample = next_item(iterator);
+  const nb::object sample = nb::steal(PyIter_Next(iterator.ptr()));
   if (sample.is_valid()) return read_inputs(sample, 0);
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return std::nullopt;
 }
 
@@ -30,9 +31,8 @@ nb::tuple quantize_model(const Model& model, const nb::dict& keywords) {
   const nb::object record = nb::module_::import_("ingot._records").attr("LayerReport");
   nb::list report;
   for (const LayerReport& layer : result.report) {
-    report.append(call(record, to_str(layer.name), to_str(layer.op_type), layer.precision,
-                       to_str(layer.reason), layer.error, layer.input_scales, layer.input_zero_points,
-                       layer.weight_scales));
+    report.append(record(to_str(layer.name), to_str(layer.op_type), layer.precision, to_str(layer.reason),
+                         layer.error, layer.input_scales, layer.input_zero_points, layer.weight_scales));
   }
   nb::list patterns;
   for (const std::string& pattern : result.keep_float) patterns.append(to_str(pattern));
@@ -64,7 +64,7 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
   if (is_set("metric")) {
     settings->metric = [metric = given("metric")](const Outputs& reference, const Outputs& actual) {
       const Locked locked;
-      return nb::cast<double>(call(metric, to_dict(reference), to_dict(actual)));
+      return nb::cast<double>(metric(to_dict(reference), to_dict(actual)));
     };
   }
   settings->attention = is_set("attention") && nb::bool_(given("attention"));
@@ -74,7 +74,7 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
   if (is_set("progress")) {
     settings->progress = [progress = given("progress")](std::string_view stage, std::int64_t done) {
       const Locked locked;
-      call(progress, to_str(stage), done);
+      progress(to_str(stage), done);
     };
   }
   return settings;

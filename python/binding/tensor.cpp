@@ -66,8 +66,8 @@ nb::object to_numpy(const Array& array, nb::handle dtype, nb::handle copy) {
   const DType bits = size_of(tensor.dtype()) == 2 ? DType::u16 : DType::u8;
   const Tensor exposed(buffer_format(tensor.dtype()) != nullptr ? tensor.dtype() : bits, tensor.shape(),
                        tensor.strides(), tensor.data(), tensor.owner());
-  return call(nb::module_::import_("ingot._arrays").attr("view"), Array{exposed}, numpy_dtype(tensor.dtype()),
-              dtype, copy);
+  return nb::module_::import_("ingot._arrays")
+      .attr("view")(Array{exposed}, numpy_dtype(tensor.dtype()), dtype, copy);
 }
 
 Array to_host(const Array& array) {

@@ -164,6 +164,27 @@ exit_during(*(lambda request=request: program.run(request) for request in reques
     assert (done.returncode, done.stdout, done.stderr) == (7, "handlers ran\n", "")
 
 
+def test_exit_with_threads_in_python_code_that_ingot_reaches_indirectly():
+    """An import, an attribute and a repr may each run Python code, which gives up the GIL."""
+    script = """
+import builtins
+def forever(*arguments):
+    while True:
+        time.sleep(0.001)
+def odd(**methods):
+    return type("Odd", (), methods)()
+program = ingot.compile("layer.onnx", "ref")
+real = builtins.__import__
+builtins.__import__ = lambda name, *rest: forever() if name == "ingot._arrays" else real(name, *rest)
+exit_during(
+    lambda: program.inputs,
+    lambda: program.run({"x": odd(__getattr__=forever)}),
+    lambda: program.run({odd(__repr__=forever): x}),
+)"""
+    done = python(EXITING + script)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "handlers ran\n", "")
+
+
 def test_exit_with_a_thread_that_cannot_be_stopped():
     """Opening a pipe waits for its reader, and none comes."""
     script = """
