@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--frameworks", action="store_true", help="fail, rather than skip, without PyTorch or Ray"
     )
+    parser.addoption("--update-snapshots", action="store_true", help="rewrite the files of tests/snapshots")
     parser.addoption(
         "--targets", default=",".join(USUAL_TARGETS), help="the targets to test on (default: %(default)s)"
     )
