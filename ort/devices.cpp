@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/shared_library.h"
 #include "ingot/program.h"
-#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/device/gpu_device.h"
 
 namespace ingot::ort {
 namespace {

@@ -13,7 +13,9 @@ ingot_folder(ir cold)
 ingot_folder(ref hot)
 ingot_folder(lower cold)
 ingot_folder(opt cold)
-ingot_folder(plan cold)
+ingot_folder(schedule cold)
+ingot_folder(compiler cold)
+ingot_folder(targets/ref cold)
 ingot_folder(targets/cpu hot)
 ingot_folder(targets/gpu cold)
 ingot_folder(targets/cuda cold)
@@ -25,22 +27,19 @@ ingot_folder(runtime hot)
 ingot_folder(quant cold)
 ingot_folder(api cold)
 
+# The code of other folders that runs on every request, or on every new shape.
+file(GLOB request_sources targets/gpu/execution/*.cpp targets/gpu/device/*.cpp)
+list(APPEND request_sources ir/dim.cpp schedule/packing.cpp targets/cuda/cuda_driver.cpp targets/cuda/graph_capture.cpp)
+
 if(INGOT_QUICK_BUILD)
-  # These run on every request, or on every new shape.
-  set_source_files_properties(targets/gpu/executable.cpp targets/gpu/bound_stage.cpp targets/gpu/gpu_device.cpp
-    targets/gpu/bound_launch.cpp targets/gpu/kernel_writer.cpp targets/gpu/stream_pool.cpp ir/dim.cpp plan/packing.cpp
-    targets/gpu/block_cache.cpp targets/gpu/stream_order.cpp targets/cuda/cuda_driver.cpp targets/cuda/graph_recording.cpp
+  set_source_files_properties(${request_sources} targets/gpu/codegen/kernel_writer.cpp
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
-  # These run once for each plan.
-  set_source_files_properties(runtime/inlining.cpp runtime/stacked_turns.cpp runtime/guarded_turns.cpp
-    PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O0)
 endif()
 
 if(INGOT_CHECK_THREADS)
   # The compiler runs under one lock, and is left out.
-  file(GLOB checked_sources tensor/*.cpp runtime/*.cpp targets/gpu/bound_*.cpp targets/gpu/executable.cpp
-    targets/gpu/gpu_device.cpp targets/gpu/block_cache.cpp targets/gpu/staged_transfer.cpp targets/gpu/stream_*.cpp)
-  set_source_files_properties(${checked_sources} ir/dim.cpp plan/packing.cpp targets/cuda/cuda_driver.cpp
-    targets/cuda/graph_recording.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
+  file(GLOB runtime_sources tensor/*.cpp runtime/*.cpp)
+  set_source_files_properties(${runtime_sources} ${request_sources}
+    PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
   target_link_options(ingot PUBLIC -fsanitize=thread -static-libtsan)
 endif()

@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 #include "dlpack_abi.h"
-#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/device/gpu_device.h"
 
 namespace ingot::python::dlpack {
 namespace {

@@ -99,7 +99,6 @@ void wait_for_threads_at_exit() {
 // --wrap puts this in front of the C++ personality routine, which the unwinder consults for each of the
 // module's frames: the thread sleeps at the first of them, as it does from 3.14 on.
 extern "C" {
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 std::remove_pointer_t<_Unwind_Personality_Fn> __real___gxx_personality_v0;
 
 _Unwind_Reason_Code __wrap___gxx_personality_v0(int version, _Unwind_Action actions,
@@ -108,5 +107,4 @@ _Unwind_Reason_Code __wrap___gxx_personality_v0(int version, _Unwind_Action acti
   if ((actions & _UA_FORCE_UNWIND) != 0) ingot::python::sleep_for_ever();
   return __real___gxx_personality_v0(version, actions, kind, exception, context);
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 }

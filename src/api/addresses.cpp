@@ -2,7 +2,7 @@
 
 #include "base/check.h"
 #include "targets/cuda/addresses.h"
-#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/device/gpu_device.h"
 #include "targets/hip/hip_driver.h"
 #include "targets/sim/processor.h"
 

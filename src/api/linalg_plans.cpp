@@ -7,8 +7,8 @@
 #include "api/targets.h"
 #include "ingot/linalg.h"
 #include "lower/idioms.h"
-#include "lower/linalg.h"
-#include "targets/gpu/gpu_device.h"
+#include "lower/math/linalg.h"
+#include "targets/gpu/device/gpu_device.h"
 
 namespace ingot::linalg {
 namespace {

@@ -5,11 +5,11 @@
 
 #include "base/check.h"
 #include "base/log.h"
-#include "runtime/ref_target.h"
 #include "targets/cpu/cpu_target.h"
 #include "targets/cuda/cuda_target.h"
 #include "targets/gpu/settings.h"
 #include "targets/hip/hip_target.h"
+#include "targets/ref/ref_target.h"
 #include "targets/sim/sim_target.h"
 
 namespace ingot {

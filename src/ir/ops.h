@@ -112,7 +112,7 @@ struct CheckIndex {
 };
 
 /// Gives its operand, a float of 16 or 32 bits. An element whose magnitude is past `limit` raises the node's
-/// alarm, as does NaN if `nan_counts`. Unlike a fault, that stops nothing: see plan/alarms.h.
+/// alarm, as does NaN if `nan_counts`. Unlike a fault, that stops nothing: see compiler/alarms.h.
 struct Watch {
   float limit = 0;
   bool nan_counts = false;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
-#include "runtime/row_analysis.h"
+#include "compiler/row_analysis.h"
 
 namespace ingot::runtime {
 namespace {

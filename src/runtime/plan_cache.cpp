@@ -6,9 +6,9 @@
 #include "base/files.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "compiler/inlining.h"
 #include "model/graph_order.h"
 #include "opt/range/input_scale.h"
-#include "runtime/inlining.h"
 
 namespace ingot::runtime {
 namespace {

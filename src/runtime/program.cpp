@@ -10,7 +10,7 @@
 #include "runtime/program_impl.h"
 #include "runtime/results.h"
 #include "runtime/saved_program.h"
-#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/device/gpu_device.h"
 
 namespace ingot {
 namespace runtime {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "ingot/program.h"
+#include "runtime/admission_control.h"
 #include "runtime/buckets.h"
-#include "runtime/memory_gate.h"
 #include "runtime/plan_cache.h"
 #include "runtime/range_guard.h"
 #include "runtime/results.h"

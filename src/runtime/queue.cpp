@@ -7,7 +7,7 @@
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"
-#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/device/gpu_device.h"
 
 namespace ingot::runtime {
 namespace {

@@ -8,10 +8,10 @@
 #include <thread>
 #include <vector>
 
-#include "plan/alarms.h"
-#include "plan/target.h"
-#include "runtime/recycler.h"
-#include "targets/gpu/stream_identity.h"
+#include "compiler/alarms.h"
+#include "compiler/target.h"
+#include "runtime/host_allocator.h"
+#include "targets/gpu/device/stream_identity.h"
 
 namespace ingot::gpu {
 class GpuDevice;

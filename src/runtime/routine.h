@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "lower/host_task.h"
+#include "lower/control/host_task.h"
 #include "runtime/queue.h"
 
 namespace ingot::runtime {

@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 #include "failures.h"
-#include "targets/gpu/kernel_cache.h"
+#include "targets/gpu/codegen/kernel_cache.h"
 #include "targets/hip/abi.h"
 #include "targets/sim/host_toolchain.h"
 

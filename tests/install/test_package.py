@@ -12,7 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "python" / "support"))
 from manual import blocks, classifier
 from small_models import assert_layer_output, layer, layer_input, onnxruntime_outputs, relative_error
 

@@ -9,11 +9,11 @@
 #include "base/check.h"
 #include "base/files.h"
 #include "base/interrupt.h"
-#include "plan/blocked.h"
-#include "plan/packing.h"
+#include "schedule/blocked.h"
+#include "schedule/packing.h"
 #include "targets/cpu/kernel.h"
-#include "targets/cpu/onednn_api.h"
 #include "targets/cpu/peaks.h"
+#include "targets/cpu/vendor/onednn_api.h"
 
 namespace ingot::cpu {
 namespace {

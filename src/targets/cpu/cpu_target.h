@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "plan/target.h"
+#include "compiler/target.h"
 
 namespace ingot {
 

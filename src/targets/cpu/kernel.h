@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "plan/schedule.h"
+#include "schedule/schedule.h"
 #include "targets/cpu/blocks.h"
 #include "targets/cpu/simd/routines.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/schedule.h"
+#include "schedule/schedule.h"
 #include "targets/cpu/simd/routines.h"
 
 namespace ingot::cpu {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "targets/gpu/chip.h"
+#include "targets/gpu/device/chip.h"
 
 namespace ingot::cuda {
 

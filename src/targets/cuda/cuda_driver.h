@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "targets/cuda/api.h"
-#include "targets/gpu/driver.h"
+#include "targets/gpu/device/driver.h"
 
 namespace ingot::cuda {
 

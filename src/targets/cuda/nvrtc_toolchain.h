@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets/gpu/driver.h"
+#include "targets/gpu/device/driver.h"
 
 namespace ingot::cuda {
 

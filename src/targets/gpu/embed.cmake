@@ -1,5 +1,5 @@
 # Writes OUTPUT, a source file that holds the text of each of HEADERS under its name from "kernels/" on.
-set(text "#include \"targets/gpu/embedded_headers.h\"\n\n")
+set(text "#include \"targets/gpu/codegen/embedded_headers.h\"\n\n")
 string(APPEND text "const ingot::gpu::EmbeddedHeader ingot::gpu::embedded_headers[] = {\n")
 foreach(header ${HEADERS})
   string(REGEX REPLACE ".*/targets/[^/]+/(kernels/.*)" "\\1" name ${header})

@@ -7,8 +7,8 @@
 
 #include "base/files.h"
 #include "base/log.h"
-#include "plan/prologues.h"
-#include "targets/gpu/directions.h"
+#include "schedule/prologues.h"
+#include "targets/gpu/tuning/directions.h"
 
 namespace ingot::gpu {
 namespace {

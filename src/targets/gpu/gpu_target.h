@@ -1,10 +1,10 @@
 #pragma once
 
-#include "plan/target.h"
-#include "targets/gpu/bound_launch.h"
-#include "targets/gpu/gpu_device.h"
+#include "compiler/target.h"
+#include "targets/gpu/device/gpu_device.h"
+#include "targets/gpu/device/weights.h"
+#include "targets/gpu/execution/bound_launch.h"
 #include "targets/gpu/settings.h"
-#include "targets/gpu/weights.h"
 
 namespace ingot::gpu {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/device/gpu_device.h"
 
 namespace ingot::gpu {
 

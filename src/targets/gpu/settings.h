@@ -7,7 +7,7 @@
 
 #include "ingot/options.h"
 #include "ingot/program.h"
-#include "targets/gpu/candidate.h"
+#include "targets/gpu/providers/candidate.h"
 
 namespace ingot::gpu {
 

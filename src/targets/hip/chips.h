@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "targets/gpu/chip.h"
+#include "targets/gpu/device/chip.h"
 
 namespace ingot::hip {
 

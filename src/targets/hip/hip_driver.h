@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets/gpu/driver.h"
+#include "targets/gpu/device/driver.h"
 #include "targets/hip/api.h"
 #include "targets/hip/hip_toolchain.h"
 

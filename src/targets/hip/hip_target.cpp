@@ -6,7 +6,7 @@
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"
-#include "targets/gpu/disk_cache.h"
+#include "targets/gpu/codegen/disk_cache.h"
 #include "targets/gpu/gpu_target.h"
 #include "targets/gpu/self_test.h"
 #include "targets/hip/hip_driver.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/target.h"
+#include "compiler/target.h"
 
 namespace ingot {
 

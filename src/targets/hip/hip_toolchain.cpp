@@ -5,9 +5,9 @@
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"
-#include "targets/gpu/compile_command.h"
-#include "targets/gpu/disk_cache.h"
-#include "targets/gpu/kernel_cache.h"
+#include "targets/gpu/codegen/compile_command.h"
+#include "targets/gpu/codegen/disk_cache.h"
+#include "targets/gpu/codegen/kernel_cache.h"
 #include "targets/hip/api.h"
 
 namespace ingot::hip {
@@ -31,7 +31,7 @@ namespace ingot_kernels {{
 }
 
 /// Needs the chip, its matrix builtins, the device library and the linker.
-constexpr const char* trial_kernel = R"(#include "kernels/amd_instructions.cuh"
+constexpr const char* trial_kernel = R"(#include "kernels/matrix/amd_instructions.cuh"
 struct Arguments { amd::Operand* operands; float* results; };
 INGOT_KERNEL(wave_size, 1) {
   float sums[amd::lane_sums] = {};

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <optional>
 
-#include "targets/gpu/driver.h"
+#include "targets/gpu/device/driver.h"
 #include "targets/hip/compilers.h"
 
 namespace ingot::hip {

@@ -5,7 +5,7 @@
 #include "base/check.h"
 #include "base/files.h"
 #include "base/process.h"
-#include "targets/gpu/compile_command.h"
+#include "targets/gpu/codegen/compile_command.h"
 #include "targets/hip/chips.h"
 
 namespace ingot::sim {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets/gpu/driver.h"
+#include "targets/gpu/device/driver.h"
 #include "targets/sim/kernels/machine.cuh"
 
 namespace ingot::sim {

@@ -1,4 +1,5 @@
-// Where the watches of a float16 graph stand. tests/python/test_half_range.py checks what they catch.
+// Where the watches of a float16 graph stand. tests/python/precision/test_half_range.py checks what they
+// catch.
 #include "opt/fixture.h"
 #include "opt/range/ranges.h"
 

@@ -12,7 +12,7 @@
 #include "runtime/models.h"
 #include "runtime/saved_program.h"
 #include "support/targets.h"
-#include "targets/gpu/gpu_device.h"
+#include "targets/gpu/device/gpu_device.h"
 #include "targets/gpu/settings.h"
 
 namespace ingot::testing {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "plan/target.h"
-#include "targets/gpu/candidate.h"
+#include "compiler/target.h"
+#include "targets/gpu/providers/candidate.h"
 
 namespace ingot::testing {
 

@@ -3,10 +3,10 @@
 
 #include "base/check.h"
 #include "targets/cuda/hopper/hopper.h"
-#include "targets/cuda/hopper/product.h"
-#include "targets/cuda/hopper/tensor_map.h"
-#include "targets/gpu/loops/epilogue.h"
-#include "targets/gpu/matrix/attention_rules.h"
+#include "targets/cuda/hopper/tma.h"
+#include "targets/cuda/hopper/wgmma.h"
+#include "targets/gpu/codegen/epilogue.h"
+#include "targets/gpu/providers/matrix/attention_rules.h"
 
 namespace ingot::cuda {
 namespace {

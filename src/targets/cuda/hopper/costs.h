@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets/gpu/candidate.h"
+#include "targets/gpu/providers/candidate.h"
 
 /// What the cost models of Hopper's matrix kernels share. Times are in clocks.
 namespace ingot::cuda {

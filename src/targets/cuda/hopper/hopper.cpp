@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
-#include "plan/blocked.h"
+#include "schedule/blocked.h"
 
 namespace ingot::cuda {
 

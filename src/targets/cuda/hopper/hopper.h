@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "targets/gpu/candidate.h"
+#include "targets/gpu/providers/candidate.h"
 
 namespace ingot::cuda {
 

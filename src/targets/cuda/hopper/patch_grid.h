@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "targets/gpu/kernel_writer.h"
+#include "targets/gpu/codegen/kernel_writer.h"
 
 namespace ingot::cuda {
 

@@ -7,8 +7,8 @@
 #include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/hopper.h"
 #include "targets/cuda/hopper/patch_grid.h"
-#include "targets/cuda/hopper/product.h"
-#include "targets/cuda/hopper/tensor_map.h"
+#include "targets/cuda/hopper/tma.h"
+#include "targets/cuda/hopper/wgmma.h"
 
 namespace ingot::cuda {
 namespace {

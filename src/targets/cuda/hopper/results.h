@@ -3,7 +3,7 @@
 #include <map>
 #include <memory>
 
-#include "targets/cuda/hopper/matrix_problem.h"
+#include "targets/cuda/hopper/gemm_problem.h"
 
 /// The host's side of kernels/hopper_epilogue.cuh.
 namespace ingot::cuda {

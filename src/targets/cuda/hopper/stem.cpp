@@ -4,11 +4,11 @@
 #include "base/check.h"
 #include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/hopper.h"
-#include "targets/cuda/hopper/product.h"
 #include "targets/cuda/hopper/results.h"
 #include "targets/cuda/hopper/stem_layout.h"
-#include "targets/cuda/hopper/tensor_map.h"
-#include "targets/gpu/loops/prologue.h"
+#include "targets/cuda/hopper/tma.h"
+#include "targets/cuda/hopper/wgmma.h"
+#include "targets/gpu/codegen/prologue.h"
 
 namespace ingot::cuda {
 namespace {

@@ -1,8 +1,8 @@
 #include "targets/cuda/hopper/hopper.h"
-#include "targets/cuda/hopper/product.h"
-#include "targets/cuda/hopper/tensor_map.h"
-#include "targets/gpu/matrix/kernel_text.h"
-#include "targets/gpu/triangles/triangles.h"
+#include "targets/cuda/hopper/tma.h"
+#include "targets/cuda/hopper/wgmma.h"
+#include "targets/gpu/codegen/kernel_text.h"
+#include "targets/gpu/providers/triangles/triangles.h"
 
 namespace ingot::cuda {
 namespace {

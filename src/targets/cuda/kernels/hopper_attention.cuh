@@ -6,11 +6,11 @@
 //
 // Config gives: Element; Mask (void for none); mask_pairs (two adjacent keys load as one vector); warpgroups,
 // keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; loader_registers,
-// worker_registers; and what kernels/attention_rules.cuh reads.
+// worker_registers; and what kernels/matrix/attention_rules.cuh reads.
 #pragma once
 
-#include "kernels/attention_rules.cuh"
 #include "kernels/hopper_weighted_sums.cuh"
+#include "kernels/matrix/attention_rules.cuh"
 
 /// Strides are for batch, head, query and key.
 template <class Config, class Output>

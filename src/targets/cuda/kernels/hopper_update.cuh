@@ -5,8 +5,8 @@
 // latter are too small for their rounding to matter, so they stay in the tensor cores' sums throughout.
 #pragma once
 
-#include "kernels/blocked_results.cuh"
 #include "kernels/hopper.cuh"
+#include "kernels/triangles/blocked_results.cuh"
 
 /// Config gives: stages, width, loader_registers, worker_registers.
 template <class Config, class Product>

@@ -1,0 +1,233 @@
+#include <cctype>
+
+#include "lower/control/recurrence.h"
+#include "lower/idioms.h"
+#include "lower/math/activations.h"
+
+namespace ingot::lowering {
+namespace {
+
+struct Activation {
+  std::string name;
+  double alpha = 0;
+  double beta = 0;
+  bool operator==(const Activation&) const = default;
+};
+
+Value activated(Builder& b, const Activation& f, Value x) {
+  if (f.name == "sigmoid") return b.map(Fn::sigmoid, x);
+  if (f.name == "tanh") return b.map(Fn::tanh, x);
+  if (f.name == "relu") return b.max(x, 0);
+  if (f.name == "affine") return b.add(b.mul(x, f.alpha), f.beta);
+  if (f.name == "leakyrelu") return leaky_relu(b, x, f.alpha);
+  if (f.name == "thresholdedrelu") return thresholded_relu(b, x, f.alpha);
+  if (f.name == "scaledtanh") return b.mul(b.map(Fn::tanh, b.mul(x, f.beta)), f.alpha);
+  if (f.name == "hardsigmoid") return hard_sigmoid(b, x, f.alpha, f.beta);
+  if (f.name == "elu") return elu(b, x, f.alpha);
+  if (f.name == "softsign") return softsign(b, x);
+  INGOT_REQUIRE(f.name == "softplus", "there is no activation '{}'", f.name);
+  return softplus(b, x);
+}
+
+/// The activations that take an alpha or a beta use up those lists in order.
+std::vector<Activation> with_parameters(const Context& c, const std::vector<std::string>& names) {
+  const std::map<std::string, double> alphas = {{"affine", 1},          {"leakyrelu", 0.01},
+                                                {"thresholdedrelu", 1}, {"scaledtanh", 1},
+                                                {"hardsigmoid", 0.2},   {"elu", 1}};
+  const std::map<std::string, double> betas = {{"affine", 0}, {"scaledtanh", 1}, {"hardsigmoid", 0.5}};
+  std::vector<Activation> activations;
+  for (std::string name : names) {
+    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    activations.push_back({name});
+  }
+  const auto hand_out = [&](const char* attribute, const std::map<std::string, double>& defaults,
+                            double Activation::* field) {
+    const std::vector<double> given = c.reals(attribute);
+    std::size_t used = 0;
+    for (Activation& f : activations) {
+      if (defaults.contains(f.name)) f.*field = used < given.size() ? given[used++] : defaults.at(f.name);
+    }
+  };
+  hand_out("activation_alpha", alphas, &Activation::alpha);
+  hand_out("activation_beta", betas, &Activation::beta);
+  return activations;
+}
+
+/// What RNN, GRU and LSTM share. Both directions advance in one loop: a state is [directions, batch, hidden],
+/// and the reverse direction's rows are in reverse order.
+class Network {
+ public:
+  /// Gives the next states from the current ones, this step's projected input, and the weights.
+  using Cell = std::function<std::vector<Value>(Builder&, const std::vector<Value>& state, Value input,
+                                                const std::vector<Value>& weights)>;
+
+  Network(Context& c, int gates, const std::vector<std::string>& default_activations)
+      : c_(c),
+        b_(c.b),
+        direction_(c.choice("direction", {"forward", "reverse", "bidirectional"})),
+        directions_(direction_ == "bidirectional" ? 2 : 1),
+        x_(time_major(c.input(0, 3))),
+        hidden_(c.input(2, 3).dim(2)),
+        width_(hidden_ * gates),
+        roles_(default_activations.size()) {
+    INGOT_REQUIRE(decide_equal(hidden_, c.integer("hidden_size", hidden_.sample())),
+                  "hidden_size is {}, but R is {}", c.integer("hidden_size"), c.input(2).type());
+    require_shape(c.input(1), {directions_, width_, x_.dim(2)}, "W");
+    require_shape(c.input(2), {directions_, width_, hidden_}, "R");
+    if (c.has_input(3)) require_shape(c.input(3), {directions_, 2 * width_}, "B");
+    const std::vector<std::string> names =
+        c.has("activations") ? c.strings("activations") : default_activations;
+    INGOT_REQUIRE(names.size() == roles_ || names.size() == 2 * roles_,
+                  "each direction takes {} activations, but there are {}", roles_, names.size());
+    activations_ = with_parameters(c, names);
+  }
+
+  const Dim& hidden() const { return hidden_; }
+  int directions() const { return directions_; }
+  /// [directions, hidden, gates * hidden]
+  Value recurrent_weights() const { return transposed(b_, c_.input(2)); }
+
+  /// The input's bias (0) or the state's (1), as [directions, 1, gates * hidden].
+  Value bias(int which) const {
+    return insert_axis(
+        b_,
+        c_.has_input(3) ? chunk(b_, c_.input(3), 1, which, 2) : b_.full(x_.dtype(), {directions_, width_}, 0),
+        1);
+  }
+
+  Value gate(Builder& b, Value gates, int number) const {
+    return b.slice(gates, 2, hidden_ * number, hidden_);
+  }
+
+  /// Applies each direction's activation for this role.
+  Value activate(Builder& b, std::size_t role, Value x, bool clips = true) const {
+    if (clips && c_.has("clip")) x = clamped(b, x, -c_.real("clip"), c_.real("clip"));
+    const Activation& first = activations_[role];
+    const Activation& second = activations_[activations_.size() - roles_ + role];
+    if (directions_ == 1 || first == second) return activated(b, first, x);
+    return b.concat({activated(b, first, b.slice(x, 0, 0, 1)), activated(b, second, b.slice(x, 0, 1, 1))}, 0);
+  }
+
+  /// Sets the outputs: every step's hidden state, then each of the last states. `bias` joins the input's
+  /// projection.
+  void run(int state_count, Value bias, std::vector<Value> weights, const Cell& cell) const {
+    Builder& b = b_;
+    const Value products = b.matmul(x_, transposed(b, merge_axes(b, c_.input(1), 0, 2)));
+    const Value projected =
+        b.move_axis(replace_axes(b, b.add(products, flattened(b, bias)), 2, 3, {directions_, width_}), 2, 1);
+    Recurrence start{.rows = {in_running_order(projected), active_steps()}, .weights = std::move(weights)};
+    for (int i = 0; i < state_count; ++i) start.state.push_back(initial_state(5 + i));
+
+    const Recurrence result = recur(b, start, [&](Builder& body, const Recurrence& now) {
+      Recurrence next{cell(body, now.state, now.rows[0], now.weights)};
+      const Value is_active = now.rows[1];
+      if (c_.wants(0)) next.rows = {is_active ? masked(body, is_active, next.state[0]) : next.state[0]};
+      for (int i = 0; is_active && i < state_count; ++i)
+        next.state[i] = body.select(is_active, next.state[i], now.state[i]);
+      return next;
+    });
+    if (c_.wants(0))
+      c_.set_output(0, b.move_axis(in_running_order(result.rows[0]), 2, c_.flag("layout") ? 0 : 2));
+    for (int i = 0; i < state_count; ++i) c_.set_output(1 + i, time_major(result.state[i]));
+  }
+
+ private:
+  /// Undoes, or applies, the layout that has the batch first.
+  Value time_major(Value x) const { return c_.flag("layout") ? b_.move_axis(x, 0, 1) : x; }
+
+  /// Reverses time for the reverse direction of [steps, directions, ...].
+  Value in_running_order(Value rows) const {
+    if (directions_ == 1) return direction_ == "reverse" ? reversed(b_, rows, 0) : rows;
+    return b_.concat({b_.slice(rows, 1, 0, 1), reversed(b_, b_.slice(rows, 1, 1, 1), 0)}, 1);
+  }
+
+  /// Whether each step is within its sequence's length; null if all are.
+  Value active_steps() const {
+    if (!c_.has_input(4)) return {};
+    require_shape(c_.input(4), {x_.dim(1)}, "the sequence lengths");
+    const Value lengths = placed(b_, checked_position(b_, c_.input(4), x_.dim(0) + 1), 2, 4);
+    return in_running_order(b_.broadcast(b_.less(positions(b_, x_.dim(0), 0, 4), lengths),
+                                         {x_.dim(0), directions_, x_.dim(1), 1}));
+  }
+
+  Value initial_state(int number) const {
+    const Shape shape = {directions_, x_.dim(1), hidden_};
+    const Value state =
+        c_.has_input(number) ? time_major(c_.input(number, 3)) : b_.full(x_.dtype(), shape, 0);
+    require_shape(state, shape, "an initial state");
+    return state;
+  }
+
+  Context& c_;
+  Builder& b_;
+  std::string direction_;
+  int directions_;
+  Value x_;
+  Dim hidden_;
+  Dim width_;
+  std::size_t roles_;
+  std::vector<Activation> activations_;
+};
+
+using Values = std::vector<Value>;
+
+void rnn(Context& c) {
+  const Network net(c, 1, {"Tanh"});
+  net.run(1, c.b.add(net.bias(0), net.bias(1)), {net.recurrent_weights()},
+          [&](Builder& b, const Values& state, Value input, const Values& weights) {
+            return Values{net.activate(b, 0, b.add(b.matmul(state[0], weights[0]), input))};
+          });
+}
+
+void gru(Context& c) {
+  enum Gate : std::uint8_t { update, reset, candidate };
+  const Network net(c, 3, {"Sigmoid", "Tanh"});
+  const Dim& hidden = net.hidden();
+  const bool resets_last = c.flag("linear_before_reset");
+  const Value bias = resets_last ? net.bias(0) : c.b.add(net.bias(0), net.bias(1));
+  net.run(1, bias, {net.recurrent_weights(), resets_last ? net.bias(1) : Value()},
+          [&](Builder& b, const Values& state, Value input, const Values& weights) {
+            const Value h = state[0];
+            const Value recurrent = resets_last ? b.add(b.matmul(h, weights[0]), weights[1])
+                                                : b.matmul(h, b.slice(weights[0], 2, 0, 2 * hidden));
+            const auto opening = [&](Gate gate) {
+              return net.activate(b, 0, b.add(net.gate(b, recurrent, gate), net.gate(b, input, gate)));
+            };
+            const Value memory = resets_last
+                                     ? b.mul(opening(reset), net.gate(b, recurrent, candidate))
+                                     : b.matmul(b.mul(opening(reset), h), net.gate(b, weights[0], candidate));
+            const Value fresh = net.activate(b, 1, b.add(memory, net.gate(b, input, candidate)));
+            return Values{b.add(b.mul(b.sub(1, opening(update)), fresh), b.mul(opening(update), h))};
+          });
+}
+
+void lstm(Context& c) {
+  enum Gate : std::uint8_t { in, out, forget, candidate };
+  const Network net(c, 4, {"Sigmoid", "Tanh", "Tanh"});
+  if (c.has_input(7)) require_shape(c.input(7), {net.directions(), 3 * net.hidden()}, "P");
+  const Value peepholes = c.has_input(7) ? insert_axis(c.b, c.input(7), 1) : Value();
+  net.run(2, c.b.add(net.bias(0), net.bias(1)), {net.recurrent_weights(), peepholes},
+          [&](Builder& b, const Values& state, Value input, const Values& weights) {
+            const Value gates = b.add(b.matmul(state[0], weights[0]), input);
+            const auto opening = [&](Gate gate, Value cell) {
+              const Value sum = net.gate(b, gates, gate);
+              return net.activate(b, 0,
+                                  weights[1] ? b.add(sum, b.mul(net.gate(b, weights[1], gate), cell)) : sum);
+            };
+            const Value admitted = opening(in, state[1]);
+            const Value retained = c.flag("input_forget") ? b.sub(1, admitted) : opening(forget, state[1]);
+            const Value cell = b.add(b.mul(retained, state[1]),
+                                     b.mul(admitted, net.activate(b, 1, net.gate(b, gates, candidate))));
+            return Values{b.mul(opening(out, cell), net.activate(b, 2, cell, /*clips=*/false)), cell};
+          });
+}
+
+}  // namespace
+
+void add_recurrent(OperatorTable& table) {
+  table.add("RNN", rnn);
+  table.add("GRU", gru);
+  table.add("LSTM", lstm);
+}
+
+}  // namespace ingot::lowering

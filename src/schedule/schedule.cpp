@@ -1,0 +1,151 @@
+#include "schedule/schedule.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "schedule/blocked.h"
+
+namespace ingot {
+namespace {
+
+/// The view as strides on `value` itself, if each of its axes stays within one axis of `value`.
+std::optional<Tensor> view_in_place(const Tensor& value, const View& view) {
+  const Extents dense = row_major_strides(value.shape());
+  Extents reach(value.rank());
+  std::int64_t offset = 0;
+  for (int axis = 0; axis < value.rank(); ++axis) {
+    reach[axis] = view.offset.sample() / dense[axis] % value.shape()[axis];
+    offset += reach[axis] * value.strides()[axis];
+  }
+  Extents strides(view.rank());
+  for (int i = 0; i < view.rank(); ++i) {
+    const std::int64_t stride = view.strides[i].sample();
+    if (stride == 0 || view.shape[i] == 1) continue;
+    int axis = 0;
+    while (axis < value.rank() && (value.shape()[axis] == 1 || stride % dense[axis] != 0)) ++axis;
+    if (stride < 0 || axis == value.rank()) return std::nullopt;
+    reach[axis] += (view.shape[i].sample() - 1) * (stride / dense[axis]);
+    if (reach[axis] >= value.shape()[axis]) return std::nullopt;
+    strides[i] = stride / dense[axis] * value.strides()[axis];
+  }
+  return value.strided(samples(view.shape), strides, offset);
+}
+
+/// Multiply-adds for each element of the step's result.
+Dim depth_of(const Step& step) {
+  if (std::holds_alternative<op::MatMul>(*step.op) || std::holds_alternative<op::MatMul4Bit>(*step.op)) {
+    return step.inputs[0].shape.back();
+  }
+  return std::holds_alternative<op::Conv>(*step.op) ? product(std::span(step.inputs[1].shape).subspan(1)) : 0;
+}
+
+/// The operands that are in memory before the step starts.
+std::span<const View> stored_inputs(const Step& step) {
+  return std::span(step.inputs).subspan(step.prologue ? 1 : 0);
+}
+
+std::vector<const Instruction*> loads_of(const Step& step) {
+  std::vector<const Instruction*> loads;
+  const auto add = [&](const Fused& fused) {
+    for (const Instruction& instruction : fused.instructions) {
+      if (instruction.kind == Instruction::Kind::load) loads.push_back(&instruction);
+    }
+  };
+  if (step.prologue) add(*step.prologue);
+  add(step.fused);
+  return loads;
+}
+
+}  // namespace
+
+View Schedule::add_scratch(const TensorType& type, const AxisOrder& order) {
+  buffers.push_back({.bytes = type.elements() * static_cast<std::int64_t>(size_of(type.dtype))});
+  return dense_view(static_cast<int>(buffers.size()) - 1, type, order);
+}
+
+View Schedule::add_constant(Tensor value) {
+  const TensorType type{value.dtype(), to_shape(value.shape())};
+  buffers.push_back({.kind = Buffer::Kind::constant, .bytes = value.bytes(), .value = std::move(value)});
+  return dense_view(static_cast<int>(buffers.size()) - 1, type);
+}
+
+Tensor Schedule::constant(const View& view) const {
+  INGOT_CHECK(is_constant(view) && is_static(view.shape) && is_static(view.strides) &&
+              view.offset.is_constant());
+  const Tensor& value = buffers[view.buffer].value;
+  if (!value.is_dense()) {
+    if (std::optional<Tensor> in_place = view_in_place(value, view)) return *in_place;
+  }
+  return value.dense().strided(samples(view.shape), samples(view.strides), view.offset.sample());
+}
+
+std::vector<const View*> reads_of(const Step& step) {
+  std::vector<const View*> views;
+  for (const View& input : stored_inputs(step)) views.push_back(&input);
+  for (const Instruction* load : loads_of(step)) views.push_back(&load->view);
+  return views;
+}
+
+std::vector<const View*> writes_of(const Step& step) {
+  std::vector<const View*> views;
+  for (const View& output : step.outputs) views.push_back(&output);
+  for (const Store& store : step.fused.stores) views.push_back(&store.view);
+  return views;
+}
+
+Work work_of(const Step& step, Bindings bindings) {
+  Work work;
+  const auto count = [&](const View& view, bool repeats) {
+    work.bytes +=
+        (repeats ? product(view.shape) : distinct_elements(view)).evaluate(bindings) * size_of(view.dtype);
+  };
+  for (const View& input : stored_inputs(step)) count(input, false);
+  for (const Instruction* load : loads_of(step)) count(load->view, load->index >= 0);
+  for (const View* view : writes_of(step)) count(*view, false);
+  if (!step.op) return work;
+
+  if (const auto* attention = std::get_if<op::Attention>(&*step.op)) {
+    const Shape& q = step.inputs[0].shape;
+    const Shape& v = step.inputs[2].shape;
+    const bool is_triangular = attention->causal_offset && q[2] == v[2];
+    work.flops = (is_triangular ? 1 : 2) * (q[0] * q[1] * q[2] * v[2] * (q[3] + v[3])).evaluate(bindings);
+  } else if (blocked::takes(*step.op)) {
+    work.flops = static_cast<std::int64_t>(blocked::flops_of(step, bindings));
+  } else {
+    work.flops = 2 * (product(step.fused.shape) * depth_of(step)).evaluate(bindings);
+  }
+  return work;
+}
+
+std::string describe(const Step& step) {
+  if (!step.op) {
+    return text("{} {}{}", step.fused.reduced_rank > 0 ? "rows" : "loop", step.fused.stores[0].view.dtype,
+                step.fused.shape);
+  }
+  const View& first = step.inputs[0];
+  return text("{} {}{}{}", name_of(*step.op), first.dtype, first.shape,
+              step.inputs.size() > 1 ? text(" by {}", step.inputs[1].shape) : "");
+}
+
+std::string to_string(const Step& step) {
+  std::string name = step.name;
+  std::ranges::replace(name, '\n', ' ');
+  std::string out = text("{}  # {}\n", step.op ? to_string(*step.op) : "loop", name);
+  if (step.prologue) out += to_string(*step.prologue);
+  for (const View& input : step.inputs) out += text("  from {}\n", input);
+  for (const View& output : step.outputs) out += text("  to {}\n", output);
+  return step.fused.stores.empty() ? out : out + to_string(step.fused);
+}
+
+std::string to_string(const Schedule& schedule) {
+  constexpr const char* kinds[] = {"input", "output", "constant", "scratch", "counters"};
+  std::string out;
+  for (std::size_t i = 0; i < schedule.buffers.size(); ++i) {
+    out += text("@{}: {}, {} bytes\n", i, kinds[static_cast<int>(schedule.buffers[i].kind)],
+                schedule.buffers[i].bytes);
+  }
+  for (const Step& step : schedule.steps) out += to_string(step);
+  return out;
+}
+
+}  // namespace ingot

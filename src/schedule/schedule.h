@@ -1,0 +1,90 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "schedule/fused.h"
+#include "schedule/view.h"
+
+namespace ingot {
+
+struct Buffer {
+  enum class Kind : std::uint8_t {
+    input,     ///< The caller's, never written.
+    output,    ///< The caller's. Later steps may read it back.
+    constant,  ///< The elements of `value`, in row-major order.
+    scratch,   ///< Packed: it holds anything until a step writes it.
+    counters,  ///< One step's own. It is zero before the first run, and the step leaves it so.
+  };
+
+  Kind kind = Kind::scratch;
+  Dim bytes;
+  /// For an input or an output, its number in the graph.
+  int port = 0;
+  /// For a constant: a host tensor that may itself be strided, so that repacking costs nothing until it is
+  /// needed.
+  Tensor value;
+};
+
+/// One fused piece of work. No step has an empty operand or result, and none writes memory that it reads.
+///
+/// - No `op`: `fused` is a canonical loop.
+/// - MatMul: any strides, but a constant b has k fastest. `fused` is an epilogue.
+/// - MatMul4Bit: dense inputs, and an epilogue.
+/// - Conv and Pool: channels have stride 1, and w is dense in that order. `fused` is an epilogue.
+/// - Attention: q, k and v have stride 1 on their last axis, and so has the one of `outputs`.
+///   In 8 bits it has an epilogue instead.
+/// - Any other: dense `inputs` and `outputs`.
+///
+/// An epilogue has the shape of the operator's result, no reduced axes, and views with any strides.
+struct Step {
+  /// The names of the model's nodes that it computes, the main one first.
+  std::string name;
+  std::optional<Op> op;
+  std::vector<View> inputs;
+  std::vector<View> outputs;
+  Fused fused;
+  /// For a Conv, on a target that asks for it: a canonical loop that computes `inputs[0]`, whose memory is
+  /// then only the step's own to use. See prologues.h.
+  std::optional<Fused> prologue;
+  /// Further buffers that the target's way of running this step uses.
+  std::vector<int> temporaries;
+};
+
+/// A graph as steps over buffers, in an order that they can run in.
+struct Schedule {
+  std::shared_ptr<Symbols> symbols;
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+
+  /// Adds a buffer, and returns a dense view of it.
+  View add_scratch(const TensorType& type, const AxisOrder& order);
+  View add_constant(Tensor value);
+  /// The elements that a static view of a constant buffer shows. Copies only if it has to.
+  Tensor constant(const View& view) const;
+  bool is_constant(const View& view) const { return buffers[view.buffer].kind == Buffer::Kind::constant; }
+};
+
+/// Fuses a tidy graph without control flow into steps, and lays out its values.
+Schedule make_schedule(const Graph& graph);
+
+/// The views that a step reads and writes, its temporaries aside.
+std::vector<const View*> reads_of(const Step& step);
+std::vector<const View*> writes_of(const Step& step);
+
+/// The least arithmetic and memory traffic that a step needs.
+struct Work {
+  std::int64_t flops = 0;
+  std::int64_t bytes = 0;
+};
+Work work_of(const Step& step, Bindings bindings);
+
+/// A short description for profiles and logs: "conv float16[1, 64, 56, 56] by float16[64, 64, 3, 3]".
+std::string describe(const Step& step);
+std::string to_string(const Step& step);
+std::string to_string(const Schedule& schedule);
+
+}  // namespace ingot

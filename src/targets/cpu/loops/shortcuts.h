@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+
+#include "schedule/fused.h"
+#include "targets/cpu/simd/routines.h"
+
+namespace ingot::cpu {
+
+/// One routine in place of a chain of instructions, with the same results.
+struct Shortcut {
+  Map map = nullptr;
+  ByteEncoding encoding;
+};
+
+struct Shortcuts {
+  /// By the number of the chain's last instruction, which has become a `map` of the chain's operands.
+  std::map<int, Shortcut> chains;
+  /// The instructions whose tiles stay in bytes, rather than in the held type.
+  std::vector<int> in_bytes;
+};
+
+/// Finds the chains that dequantize bytes, scale a product's integer sums, or round to bytes.
+Shortcuts take_shortcuts(Fused& fused, const Routines& routines);
+
+}  // namespace ingot::cpu

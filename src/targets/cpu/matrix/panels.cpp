@@ -1,0 +1,187 @@
+#include "targets/cpu/matrix/panels.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/check.h"
+#include "base/parallel.h"
+
+namespace ingot::cpu {
+namespace {
+
+constexpr int widest_panel = 64;
+constexpr int plain_width = 16;
+
+/// For the types that have no vector routine. Integers are unsigned here, so that they wrap.
+template <class T>
+void multiply_plainly(const MultiplyCall& call) {
+  for (std::int64_t row = 0; row < call.rows; ++row) {
+    T sums[plain_width] = {};
+    const T* a = static_cast<const T*>(call.a) + row * call.a_stride;
+    for (std::int64_t k = 0; k < call.depth; ++k) {
+      const T* b = static_cast<const T*>(call.b) + k * plain_width;
+#pragma omp simd
+      for (std::int64_t i = 0; i < call.columns; ++i) sums[i] += a[k] * b[i];
+    }
+    for (std::int64_t i = 0; i < call.columns; ++i) {
+      if (call.initial != nullptr)
+        sums[i] += static_cast<const T*>(call.initial)[row * call.initial_stride + i];
+      static_cast<T*>(call.out)[row * call.out_stride + i] = sums[i];
+    }
+  }
+}
+
+/// Makes each 32-bit word hold one column of neighbouring rows.
+template <class T>
+void interleave_rows(T* panel, std::int64_t depth, std::int64_t width) {
+  constexpr int count = 4 / sizeof(T);
+  for (std::int64_t row = 0; row < depth; row += count) {
+    T* words = panel + row * width;
+    T rows[count * widest_panel];
+    std::copy_n(words, count * width, rows);
+#pragma omp simd
+    for (std::int64_t i = 0; i < width; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < count; ++j) words[count * i + j] = rows[j * width + i];
+    }
+  }
+}
+
+/// Packs each panel as it is needed.
+class ViewPanels final : public Panels {
+ public:
+  ViewPanels(View view, const Arithmetic& arithmetic) : view_(std::move(view)), arithmetic_(arithmetic) {}
+
+  Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
+             std::int64_t depth, void* room) const override {
+    const std::int64_t columns =
+        std::min<std::int64_t>(arithmetic_.panel_width, frame(view_.shape.back()) - column);
+    pack_panel(arithmetic_, matrix_at(frame, view_, batch).from(first, column), depth, columns, room);
+    return {room, false};
+  }
+
+ private:
+  View view_;
+  Arithmetic arithmetic_;
+};
+
+class PackedPanels final : public Panels {
+ public:
+  /// `weights` has size 1 on the batch axes that `shape` repeats it along.
+  PackedPanels(const Tensor& weights, Shape shape, const Arithmetic& arithmetic, WeightCache& cache)
+      : batch_shape_(shape.begin(), shape.end() - 2),
+        distinct_(weights.shape().begin(), weights.shape().end() - 2) {
+    const int rank = weights.rank();
+    const std::int64_t depth = weights.shape()[rank - 2];
+    const std::int64_t columns = weights.shape()[rank - 1];
+    const std::int64_t width = arithmetic.panel_width;
+    const std::int64_t panels = divide_up(columns, width);
+    const std::int64_t batches = weights.elements() / (depth * columns);
+    const Tensor packed = Tensor::empty(arithmetic.operand,
+                                        {batches, panels, round_up(depth, arithmetic.depth_multiple), width});
+
+    const View whole{0, weights.dtype(), to_shape(weights.shape()), to_shape(weights.strides())};
+    const Frame frame{{weights.data()}};
+    parallel_for(batches * panels, divide_up(1 << 16, depth * width),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   for (std::int64_t panel = begin; panel < end; ++panel) {
+                     const std::int64_t column = panel % panels * width;
+                     pack_panel(arithmetic, matrix_at(frame, whole, panel / panels).from(0, column), depth,
+                                std::min(width, columns - column),
+                                advance(packed.data(), packed.dtype(), panel * packed.strides()[1]));
+                   }
+                 });
+    packed_ = cache.share(packed);
+  }
+
+  Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first, std::int64_t,
+             void*) const override {
+    const std::int64_t width = packed_.shape()[3];
+    std::int64_t offset = column / width * packed_.strides()[1] + first * width;
+    std::int64_t stride = packed_.strides()[0];
+    for (int axis = static_cast<int>(distinct_.size()) - 1; axis >= 0; --axis) {
+      const std::int64_t size = frame(batch_shape_[axis]);
+      if (distinct_[axis] > 1) offset += batch % size * stride;
+      batch /= size;
+      stride *= distinct_[axis];
+    }
+    return {advance(packed_.data(), packed_.dtype(), offset), true};
+  }
+
+ private:
+  Shape batch_shape_;
+  Extents distinct_;
+  Tensor packed_;
+};
+
+}  // namespace
+
+Arithmetic::Arithmetic(DType left, DType right, const Routines& routines)
+    : operand(held_type(left)),
+      sum(operand),
+      multiply(routines.multiply_floats),
+      lanes(routines.lanes),
+      panel_width(routines.panel_width),
+      panel_rows(routines.panel_rows) {
+  INGOT_CHECK(panel_width <= widest_panel);
+  if (right == DType::i8 && routines.multiply_quads != nullptr) {
+    operand = left;
+    multiply = left == DType::u8 ? routines.multiply_quads : routines.multiply_signed_quads;
+    depth_multiple = 4;
+  } else if (left == DType::i8 || left == DType::u8) {
+    // Pairs of 16-bit products go straight into 32 bits, so nothing saturates.
+    operand = DType::i16;
+    multiply = routines.multiply_pairs;
+    depth_multiple = 2;
+  } else if (sum == DType::f64) {
+    multiply = routines.multiply_doubles;
+    lanes /= 2;
+    panel_width /= 2;
+  } else if (sum != DType::f32) {
+    lanes = 1;
+    panel_width = plain_width;
+    multiply = sum == DType::i32 ? multiply_plainly<std::uint32_t> : multiply_plainly<std::uint64_t>;
+  }
+}
+
+std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arithmetic& arithmetic) {
+  View distinct = view;
+  for (int axis = 0; axis < view.rank() - 2; ++axis) {
+    if (view.strides[axis] == 0) distinct.shape[axis] = 1;
+  }
+  if (!shop.is_known(distinct)) return make_unpacked_panels(view, arithmetic);
+  return std::make_unique<PackedPanels>(shop.take(distinct), view.shape, arithmetic, shop.weights);
+}
+
+std::unique_ptr<Panels> make_unpacked_panels(const View& view, const Arithmetic& arithmetic) {
+  return std::make_unique<ViewPanels>(view, arithmetic);
+}
+
+std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic) {
+  return std::make_unique<PackedPanels>(weights, to_shape(weights.shape()), arithmetic, shop.weights);
+}
+
+void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t depth, std::int64_t columns,
+                void* panel) {
+  const std::int64_t width = arithmetic.panel_width;
+  const std::int64_t padded_depth = round_up(depth, arithmetic.depth_multiple);
+  if (columns < width || depth < padded_depth)
+    std::memset(panel, 0, padded_depth * width * size_of(arithmetic.operand));
+  copy_matrix(source, {arithmetic.operand, panel, width}, depth, columns);
+  if (arithmetic.depth_multiple == 2) interleave_rows(static_cast<std::int16_t*>(panel), depth, width);
+  if (arithmetic.depth_multiple == 4) interleave_rows(static_cast<std::int8_t*>(panel), depth, width);
+}
+
+Matrix matrix_at(const Frame& frame, const View& view, std::int64_t batch) {
+  const int rank = view.rank();
+  std::int64_t offset = 0;
+  for (int axis = rank - 3; axis >= 0; --axis) {
+    const std::int64_t size = frame(view.shape[axis]);
+    offset += batch % size * frame(view.strides[axis]);
+    batch /= size;
+  }
+  return {view.dtype, advance(frame.data(view), view.dtype, offset), frame(view.strides[rank - 2]),
+          frame(view.shape[rank - 1]) == 1 ? 1 : frame(view.strides[rank - 1])};
+}
+
+}  // namespace ingot::cpu

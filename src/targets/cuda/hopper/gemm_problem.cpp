@@ -1,0 +1,105 @@
+#include "targets/cuda/hopper/gemm_problem.h"
+
+#include "base/check.h"
+#include "targets/cuda/hopper/tma.h"
+#include "targets/cuda/hopper/wgmma.h"
+
+namespace ingot::cuda {
+namespace {
+
+/// The widest rows that pad the channels by at most a third, or else the narrowest.
+int row_bytes_for(std::int64_t channel_bytes) {
+  for (const int bytes : {128, 64}) {
+    if (round_up(channel_bytes, bytes) * 3 <= channel_bytes * 4) return bytes;
+  }
+  return 32;
+}
+
+bool view_as_rows(MatrixProblem& problem, const View& inputs) {
+  const std::optional<View> rows = reshaped(inputs, {problem.rows, inputs.shape.back()});
+  if (rows) problem.inputs = *rows;
+  return rows.has_value();
+}
+
+/// Where a row of taps is one run of memory, and each is too short to copy well, makes that run the channels.
+void merge_taps_into_channels(View& inputs, WindowAxis& across) {
+  const Dim channels = inputs.shape[3];
+  const Dim starts = inputs.shape[2] - (across.size - 1);
+  if (channels.sample() * size_of(inputs.dtype) >= 128 || across.pad != 0 || across.dilation != 1 ||
+      inputs.strides[2] != channels || !decide_less((across.output - 1) * across.stride, starts)) {
+    return;
+  }
+  inputs.shape[2] = starts;
+  inputs.shape[3] = channels * across.size;
+  across.size = 1;
+}
+
+bool describe_conv(MatrixProblem& problem, const op::Conv& conv, const Step& step) {
+  if (conv.transposed || conv.groups != 1 || conv.window.size() > 2) return false;
+  const AxisOrder channels_last = channels_last_order(step.inputs[0].rank());
+  View inputs = transposed(step.inputs[0], channels_last);
+  problem.weights = transposed(step.inputs[1], channels_last);
+  problem.axes = {.rows = {channels_last.begin(), channels_last.end() - 1}, .column = 1};
+  std::array<WindowAxis, 2> window = {conv.window.front(), conv.window.back()};
+  if (conv.window.size() == 1) {
+    window[0] = {.output = 1};
+    inputs.shape.insert(inputs.shape.begin() + 1, 1);
+    inputs.strides.insert(inputs.strides.begin() + 1, 0);
+  }
+  problem.rows = inputs.shape[0] * window[0].output * window[1].output;
+  const bool is_pointwise = window[0] == WindowAxis{.output = inputs.shape[1]} &&
+                            window[1] == WindowAxis{.output = inputs.shape[2]};
+  if (is_pointwise && view_as_rows(problem, inputs)) return true;
+
+  merge_taps_into_channels(inputs, window[1]);
+  problem.inputs = inputs;
+  problem.window = window;
+  problem.taps = window[0].size * window[1].size;
+  return is_mappable(window[0], inputs.shape[1]) && is_mappable(window[1], inputs.shape[2]);
+}
+
+bool describe_matmul(MatrixProblem& problem, const Step& step) {
+  const View& a = step.inputs[0];
+  if (step.inputs[1].rank() != 2) return false;
+  problem.weights = transposed(step.inputs[1], std::array{1, 0});
+  problem.axes = {.rows = row_major_order(a.rank() - 1), .column = a.rank() - 1};
+  problem.rows = product(std::span(a.shape).first(a.rank() - 1));
+  return view_as_rows(problem, a);
+}
+
+}  // namespace
+
+std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request) {
+  const Step& step = request.step;
+  const View& weights = step.inputs[1];
+  const DType type = step.inputs[0].dtype;
+  const auto* conv = std::get_if<op::Conv>(&*step.op);
+  const DType result = conv != nullptr ? conv->result : std::get<op::MatMul>(*step.op).result;
+  if (!is_product_type(type) || (type == DType::f32 && !request.allow_tf32) ||
+      (is_integer(type) && result != DType::i32)) {
+    return std::nullopt;
+  }
+  if (!request.schedule.is_constant(weights) || !is_static(weights.shape) || !is_static(weights.strides) ||
+      !weights.offset.is_constant()) {
+    return std::nullopt;
+  }
+
+  MatrixProblem problem;
+  if (!(conv != nullptr ? describe_conv(problem, *conv, step) : describe_matmul(problem, step)))
+    return std::nullopt;
+  problem.columns = problem.weights.shape[0].sample();
+  problem.channels = problem.inputs.shape.back().sample();
+  problem.row_bytes = row_bytes_for(problem.channels * static_cast<std::int64_t>(size_of(type)));
+  constexpr int most_column_bytes = 12;
+  const int column_bytes = gpu::bytes_per_column(step.fused, problem.axes);
+  problem.column_bytes = column_bytes <= most_column_bytes ? column_bytes : 0;
+  // Tiles and steps are counted in 32 bits, and a step's number is multiplied by a block's rank.
+  constexpr std::int64_t most_steps = 1 << 22;
+  const bool fits = is_mappable(problem.inputs) && gpu::fits_32_bits(problem.rows) &&
+                    gpu::fits_32_bits(problem.columns) &&
+                    gpu::fits_32_bits(ceil_div(problem.rows, 64) * divide_up(problem.columns, 32)) &&
+                    problem.steps() < most_steps;
+  return fits ? std::optional(problem) : std::nullopt;
+}
+
+}  // namespace ingot::cuda

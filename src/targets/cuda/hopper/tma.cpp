@@ -1,0 +1,110 @@
+#include "targets/cuda/hopper/tma.h"
+
+#include <cstring>
+
+#include "base/check.h"
+#include "targets/cuda/api.h"
+#include "targets/gpu/codegen/kernel_writer.h"
+
+namespace ingot::cuda {
+namespace {
+
+constexpr int most_axes = 5;
+
+/// A view as the driver wants it, with its fastest axis first.
+struct Layout {
+  Layout(const View& view, std::uintptr_t buffer, Bindings bindings) {
+    const auto bytes = static_cast<std::int64_t>(size_of(view.dtype));
+    type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+           : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                        : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    address = reinterpret_cast<void*>(buffer + view.offset.evaluate(bindings) * bytes);
+    for (int i = 0; i < view.rank(); ++i) {
+      const int axis = view.rank() - 1 - i;
+      sizes[i] = view.shape[axis].evaluate(bindings);
+      if (i > 0) strides[i - 1] = sizes[i] == 1 ? 16 : view.strides[axis].evaluate(bindings) * bytes;
+    }
+  }
+
+  CUtensorMapDataType type;
+  void* address;
+  cuuint64_t sizes[most_axes] = {};
+  cuuint64_t strides[most_axes - 1] = {};
+};
+
+CUtensorMapSwizzle swizzle_for(const View& view, int row_elements) {
+  const std::size_t bytes = row_elements * size_of(view.dtype);
+  return bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+         : bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                       : CU_TENSOR_MAP_SWIZZLE_32B;
+}
+
+/// How far the last window's corner is from the last position.
+Dim upper_corner(const WindowAxis& window, const Dim& size) {
+  return (window.output - 1) * window.stride - window.pad - (size - 1);
+}
+
+}  // namespace
+
+bool is_mappable(const View& view) {
+  const auto is_aligned = [&](const Dim& elements) {
+    return elements.known_divisor() * size_of(view.dtype) % 16 == 0;
+  };
+  if ((view.shape.back() != 1 && view.strides.back() != 1) || !is_aligned(view.offset)) return false;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (!gpu::fits_32_bits(view.shape[axis])) return false;
+    if (axis + 1 == view.rank() || view.shape[axis] == 1) continue;
+    if (!is_aligned(view.strides[axis]) || !decide_less(0, view.strides[axis])) return false;
+  }
+  return true;
+}
+
+gpu::Descriptor tiled_map(const View& view, const std::vector<int>& box) {
+  const auto encode = [view, box](std::uintptr_t buffer, Bindings bindings, std::byte* destination) {
+    const Layout layout(view, buffer, bindings);
+    cuuint32_t box_sizes[most_axes] = {};
+    std::copy(box.rbegin(), box.rend(), box_sizes);
+    const cuuint32_t steps[most_axes] = {1, 1, 1, 1, 1};
+    CUtensorMap map;
+    check(api().cuTensorMapEncodeTiled(&map, layout.type, view.rank(), layout.address, layout.sizes,
+                                       layout.strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                       swizzle_for(view, box.back()), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describing a tensor");
+    std::memcpy(destination, &map, sizeof(map));
+  };
+  return {view.buffer, encode};
+}
+
+bool is_mappable(const WindowAxis& window, const Dim& size) {
+  const auto fits_a_byte = [](const Dim& corner) {
+    return decide_less(-129, corner) && decide_less(corner, 128);
+  };
+  constexpr std::int64_t largest_stride = 8;
+  constexpr std::int64_t farthest_tap = 255;
+  return window.stride <= largest_stride && (window.size - 1) * window.dilation <= farthest_tap &&
+         fits_a_byte(-window.pad) && fits_a_byte(upper_corner(window, size));
+}
+
+gpu::Descriptor im2col_map(const View& view, const std::array<WindowAxis, 2>& window, int pixels,
+                           int channels) {
+  const Shape corners = {-window[1].pad, -window[0].pad, upper_corner(window[1], view.shape[2]),
+                         upper_corner(window[0], view.shape[1])};
+  const auto encode = [=](std::uintptr_t buffer, Bindings bindings, std::byte* destination) {
+    const Layout layout(view, buffer, bindings);
+    int bounds[4];
+    for (int i = 0; i < 4; ++i) bounds[i] = static_cast<int>(corners[i].evaluate(bindings));
+    const cuuint32_t steps[] = {1, static_cast<cuuint32_t>(window[1].stride),
+                                static_cast<cuuint32_t>(window[0].stride), 1};
+    CUtensorMap map;
+    check(api().cuTensorMapEncodeIm2col(
+              &map, layout.type, view.rank(), layout.address, layout.sizes, layout.strides, bounds,
+              bounds + 2, channels, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(view, channels),
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describing a convolution's input");
+    std::memcpy(destination, &map, sizeof(map));
+  };
+  return {view.buffer, encode};
+}
+
+}  // namespace ingot::cuda

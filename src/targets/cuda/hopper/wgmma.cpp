@@ -1,0 +1,57 @@
+#include "targets/cuda/hopper/wgmma.h"
+
+#include <vector>
+
+#include "base/check.h"
+
+namespace ingot::cuda {
+namespace {
+
+std::string ptx_name(DType type) {
+  switch (type) {
+    case DType::f16: return "f16";
+    case DType::bf16: return "bf16";
+    case DType::f32: return "tf32";
+    case DType::f8e4m3fn: return "e4m3";
+    case DType::f8e5m2: return "e5m2";
+    case DType::i8: return "s8";
+    case DType::u8: return "u8";
+    default: return "";
+  }
+}
+
+}  // namespace
+
+bool is_product_type(DType type) { return !ptx_name(type).empty(); }
+
+std::string define_product(const std::string& name, const Product& product) {
+  const bool integers = is_integer(product.a);
+  const int count = product.columns / 2;
+  std::vector<std::string> numbers;
+  std::vector<std::string> sums;
+  for (int i = 0; i < count; ++i) {
+    numbers.push_back(text("%{}", i));
+    sums.push_back(text("\"+{}\"(d[{}])", integers ? "r" : "f", i));
+  }
+  // Floats take a sign for each operand, and 16-bit ones say which of those in shared memory are transposed.
+  std::string modifiers = integers ? "" : ", 1, 1";
+  if (size_of(product.a) == 2) modifiers += product.from_registers ? ", 1" : ", 0, 0";
+  const std::string a_text = product.from_registers
+                                 ? text("{{%{}, %{}, %{}, %{}}}", count + 2, count + 3, count + 4, count + 5)
+                                 : text("%{}", count + 2);
+  return text(R"(struct {0} {{
+  static INGOT_DEVICE void run({1} (&d)[{2}], {3} a, u64 b, bool accumulate) {{
+    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{2}, 0; wgmma.mma_async.sync.aligned.m64n{4}k{5}.{6}.{7}.{8}"
+                 " {{{9}}}, {10}, %{11}, p{12};}}"
+                 : {13}
+                 : "r"(static_cast<int>(accumulate)), "l"(b), {14});
+  }}
+}};
+)",
+              name, integers ? "int" : "float", count, product.from_registers ? "const u32*" : "u64",
+              product.columns, 32 / size_of(product.a), integers ? "s32" : "f32", ptx_name(product.a),
+              ptx_name(product.b), join(numbers), a_text, count + 1, modifiers, join(sums),
+              product.from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+}
+
+}  // namespace ingot::cuda

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "targets/gpu/codegen/embedded_headers.h"
+
+namespace ingot::gpu {
+
+/// Runs `command -I FOLDER SOURCE -o OUTPUT` in a child process, and returns the output. Throws an
+/// InternalError that holds the compiler's messages.
+std::string compile_by_command(std::vector<std::string> command, const std::string& source,
+                               std::span<const EmbeddedHeader> headers);
+
+}  // namespace ingot::gpu

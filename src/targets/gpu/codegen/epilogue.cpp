@@ -1,0 +1,128 @@
+#include "targets/gpu/codegen/epilogue.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "targets/gpu/codegen/arithmetic.h"
+#include "targets/gpu/codegen/tile_code.h"
+
+namespace ingot::gpu {
+namespace {
+
+using Kind = Instruction::Kind;
+
+/// An epilogue whose axes are the fewest for its batch, then for its rows, then for its columns.
+struct MatrixLoop {
+  MatrixLoop(const Fused& epilogue, const MatrixAxes& axes) : fused(epilogue) {
+    std::vector<int> order = axes.batch;
+    order.insert(order.end(), axes.rows.begin(), axes.rows.end());
+    order.push_back(axes.column);
+    permute_axes(fused, order);
+    const std::vector<int> ranks =
+        merge_axes(fused.shape, fused.views(),
+                   {static_cast<int>(axes.batch.size()), static_cast<int>(axes.rows.size()), 1});
+    batch_rank = ranks[0];
+    outer_rank = ranks[0] + ranks[1];
+  }
+
+  bool has_column_axis() const { return outer_rank < std::ssize(fused.shape); }
+
+  std::vector<Indexing::Digit> digits(int begin, int end) const {
+    std::vector<Indexing::Digit> digits;
+    for (int axis = begin; axis < end; ++axis) digits.push_back({axis, fused.shape[axis]});
+    return digits;
+  }
+
+  /// The loads whose addresses need no other instruction, and that differ between rows or do not.
+  std::vector<int> plain_loads(bool differ) const {
+    std::vector<int> loads = instructions_of(fused, Kind::load);
+    std::erase_if(loads, [&](int load) {
+      const Instruction& instruction = fused.instructions[load];
+      const AxisFlags moving = moving_axes(instruction.view);
+      const bool differs = std::count(moving.begin(), moving.begin() + outer_rank, true) > 0;
+      return differs != differ || !reads_of(instruction).empty();
+    });
+    return loads;
+  }
+
+  /// In bytes, and zero if there are no loads.
+  std::size_t widest_element(const std::vector<int>& loads) const {
+    std::size_t bytes = 0;
+    for (const int load : loads)
+      bytes = std::max<std::size_t>(bytes, size_of(fused.instructions[load].dtype));
+    return bytes;
+  }
+
+  Fused fused;
+  int batch_rank = 0;
+  int outer_rank = 0;
+};
+
+std::string result_type(const Fused& epilogue) {
+  const std::vector<int> results = instructions_of(epilogue, Kind::result);
+  return value_type(results.empty() ? DType::f32 : epilogue.instructions[results[0]].dtype);
+}
+
+}  // namespace
+
+int bytes_per_column(const Fused& epilogue, const MatrixAxes& axes) {
+  int bytes = 0;
+  for (const int load : MatrixLoop(epilogue, axes).plain_loads(false))
+    bytes += static_cast<int>(size_of(epilogue.instructions[load].dtype));
+  return bytes;
+}
+
+EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest) {
+  const MatrixLoop loop(epilogue, axes);
+  const int width = power_of_two_in(epilogue.shape[axes.column], widest);
+  Tile tile{std::vector<int>(loop.fused.shape.size(), 1)};
+  if (loop.has_column_axis()) tile.extents.back() = width;
+  Indexing indexing(writer, Indexing::Sizes::argument, fits_32_bits(loop.fused));
+  TileCode code(loop.fused, tile, loop.outer_rank, indexing);
+
+  const std::vector<int> column_loads = loop.plain_loads(false);
+  const std::vector<int> input_loads = loop.plain_loads(true);
+  const std::string column = coordinate(loop.outer_rank);
+  std::string source =
+      text(R"({}
+struct Epilogue {{
+  {}
+  using Result = {};
+  static constexpr int width = {};
+  struct Row {{
+{}  }};
+)",
+           code.includes(), indexing.alias(), result_type(epilogue), width, code.row_members());
+  source += text("  struct Columns {{\n{}  }};\n", code.hold(column_loads, "columns"));
+  source += text("  struct Inputs {{\n{}  }};\n", code.hold(input_loads, "inputs"));
+  source += "  static INGOT_DEVICE Row row(const Arguments& args, Index batch, Index row) {\n";
+  source += indexing.split("batch", loop.digits(0, loop.batch_rank));
+  source += indexing.split("row", loop.digits(loop.batch_rank, loop.outer_rank));
+  source += text("    return {{{}}};\n  }}\n", join(code.row_values()));
+  source += text(R"(  static INGOT_DEVICE Columns columns(const Arguments& args, Index {}) {{
+    Columns columns;
+{}    return columns;
+  }}
+)",
+                 column, code.load(column_loads));
+  source += text(R"(  static INGOT_DEVICE Inputs inputs(const Arguments& args, const Row& row, Index {}) {{
+    Inputs inputs;
+{}    return inputs;
+  }}
+)",
+                 column, code.load(input_loads));
+  source += text(R"(  static constexpr int widest_input_bytes = {};
+  static INGOT_DEVICE void prefetch_inputs(const Arguments& args, const Row& row, Index {}) {{
+{}  }}
+)",
+                 loop.widest_element(input_loads), column, code.prefetch(input_loads));
+  source += text(R"(  static INGOT_DEVICE void store(const Arguments& args, const Row& row, Index {},
+                                 const Columns& columns, const Inputs& inputs, const Result* results) {{
+{}  }}
+}};
+)",
+                 column, code.store(/*per_row=*/false));
+  return {std::move(source), width};
+}
+
+}  // namespace ingot::gpu

@@ -1,0 +1,92 @@
+#pragma once
+
+#include "schedule/packing.h"
+#include "targets/gpu/execution/compiled_stage.h"
+
+namespace ingot::gpu {
+
+/// The memory that one run at a time works in.
+struct Workspace {
+  Allocation scratch;
+  std::int64_t scratch_bytes = 0;
+  /// All zero between runs.
+  Allocation counters;
+  std::int64_t counters_bytes = 0;
+  /// A RunState.
+  Allocation state;
+};
+
+/// Where a stage's scratch and counters lie in a Workspace, at one request's sizes.
+struct Layout {
+  Layout(const CompiledStage& stage, Bindings bindings);
+
+  /// Whether every buffer still fits its place at other sizes, which is quicker to find out than to pack
+  /// again.
+  bool has_room_for(const Schedule& schedule, Bindings bindings) const;
+
+  /// The sizes that it was packed for.
+  std::vector<std::int64_t> bindings;
+  Packing scratch;
+  /// In the order of `CompiledStage::counters`.
+  std::vector<std::int64_t> counters_offsets;
+  std::int64_t counters_bytes = 0;
+  /// The number and the room of each of those buffers whose size is symbolic.
+  std::vector<std::pair<int, std::int64_t>> rooms;
+};
+
+/// A stage with every argument worked out for one set of sizes in one workspace, and perhaps recorded. The
+/// callers' buffers may be elsewhere on each run. For one thread at a time.
+class BoundStage {
+ public:
+  BoundStage(const CompiledStage& stage, std::shared_ptr<const Layout> layout, const Workspace& workspace,
+             const Call& call);
+  BoundStage(const BoundStage&) = delete;
+  BoundStage& operator=(const BoundStage&) = delete;
+
+  bool serves(Bindings bindings) const {
+    return std::equal(bindings.begin(), bindings.end(), placement_.bindings.begin(),
+                      placement_.bindings.end());
+  }
+
+  /// Whether `resize` can take it to sizes that fit this layout.
+  bool can_resize_within(const Layout& layout) const;
+  /// Keeps the recording, and patches what the call's sizes change. If it throws, the stage is of no more
+  /// use.
+  void resize(const Call& call);
+
+  void run(const Call& call);
+  /// For a stream that the caller is capturing: launches the kernels one by one, and records nothing itself.
+  void run_captured(const Call& call);
+  std::vector<StepProfile> profile(const Call& call);
+
+ private:
+  void place_buffers(const Workspace& workspace, const Call& call);
+
+  /// Works out the arguments of the launches before `end`, where they are not yet.
+  void bind_launches(std::size_t end);
+  void follow_ports(const Call& call);
+  void note_change(int launch);
+  void record();
+  void try_recording(const Call& call);
+  void patch_recording();
+  void drop_recording(const std::string& cause);
+  void run_eagerly(Stream stream);
+  void replay(Stream stream);
+  void poison_scratch(Stream stream);
+
+  const CompiledStage& stage_;
+  std::shared_ptr<const Layout> layout_;
+  Placement placement_;
+  /// When buffers are isolated.
+  std::vector<Allocation> isolated_scratch_;
+  std::vector<Allocation> isolated_counters_;
+  std::vector<BoundLaunch> launches_;
+  /// The launches whose arguments have changed since the recording last saw them.
+  std::vector<int> changed_;
+  std::unique_ptr<Recording> recording_;
+  /// How many more eager runs come before the recording is made. Negative once none is to be made.
+  int runs_until_recording_;
+  int resizes_ = 0;
+};
+
+}  // namespace ingot::gpu

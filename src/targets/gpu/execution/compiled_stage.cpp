@@ -1,0 +1,104 @@
+#include "targets/gpu/execution/compiled_stage.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/check.h"
+
+namespace ingot::gpu {
+namespace {
+
+/// Lists the buffers that `plan` needs beyond those of the step's own views.
+void set_temporaries(Step& step, const StepPlan& plan, const std::vector<Buffer>& buffers) {
+  std::set<int> listed(step.temporaries.begin(), step.temporaries.end());
+  for (const View* view : reads_of(step)) listed.insert(view->buffer);
+  for (const View* view : writes_of(step)) listed.insert(view->buffer);
+  for (const ReadyLaunch& launch : plan.launches) {
+    for (const int buffer : launch.buffers()) {
+      const Buffer::Kind kind = buffers.at(buffer).kind;
+      const bool is_writable = kind == Buffer::Kind::scratch || kind == Buffer::Kind::counters;
+      if (is_writable && listed.insert(buffer).second) step.temporaries.push_back(buffer);
+    }
+  }
+}
+
+void add_launch(CompiledStage& stage, ReadyLaunch launch) {
+  if (const Kernel* kernel = launch.kernel()) {
+    launch.first_fault = static_cast<int>(stage.faults.size()) + 1;
+    stage.faults.insert(stage.faults.end(), kernel->faults.begin(), kernel->faults.end());
+    stage.uses_run_count |= kernel->uses_run_count;
+  }
+  stage.launches.push_back(std::move(launch));
+}
+
+/// The positions of the launches that name each buffer.
+std::map<int, std::vector<int>> users_of_buffers(const std::vector<ReadyLaunch>& launches) {
+  std::map<int, std::vector<int>> users;
+  for (int i = 0; i < std::ssize(launches); ++i) {
+    for (const int buffer : launches[i].buffers()) {
+      std::vector<int>& its_users = users[buffer];
+      if (its_users.empty() || its_users.back() != i) its_users.push_back(i);
+    }
+  }
+  return users;
+}
+
+/// A recorded library call cannot be patched, and a kernel's patch costs about half of its launch.
+bool suits_patching(const CompiledStage& stage) {
+  std::size_t symbolic = 0;
+  for (const ReadyLaunch& launch : stage.launches) {
+    const auto is_fixed = [&](int buffer) { return stage.schedule->buffers[buffer].bytes.is_constant(); };
+    if (std::ranges::all_of(launch.buffers(), is_fixed)) continue;
+    if (launch.kernel() == nullptr) return false;
+    ++symbolic;
+  }
+  return symbolic > 0 && 2 * symbolic <= stage.launches.size();
+}
+
+void upload_constants(CompiledStage& stage, const std::vector<int>& numbers) {
+  std::vector<Buffer>& buffers = stage.schedule->buffers;
+  Session& session = *stage.session;
+  stage.constants.resize(buffers.size());
+  if (session.device) {
+    std::vector<Tensor> values;
+    for (const int number : numbers) values.push_back(buffers[number].value);
+    const std::vector<Allocation> copies =
+        session.weights.get(*session.device, values, session.settings.isolate_buffers);
+    for (std::size_t i = 0; i < numbers.size(); ++i) stage.constants[numbers[i]] = copies[i];
+  }
+  for (Buffer& buffer : buffers) buffer.value = {};
+}
+
+}  // namespace
+
+CompiledStage::CompiledStage(std::shared_ptr<Session> its_session, std::unique_ptr<Schedule> its_schedule,
+                             std::vector<StepPlan> plans)
+    : session(std::move(its_session)),
+      schedule(std::move(its_schedule)),
+      symbol_count(schedule->symbols->count()) {
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    INGOT_CHECK(!plans[i].launches.empty());
+    set_temporaries(schedule->steps[i], plans[i], schedule->buffers);
+    first_launch.push_back(static_cast<int>(launches.size()));
+    candidate_names.push_back(plans[i].candidate);
+    for (ReadyLaunch& launch : plans[i].launches) add_launch(*this, std::move(launch));
+  }
+  first_launch.push_back(static_cast<int>(launches.size()));
+
+  std::vector<int> used_constants;
+  for (const auto& [number, users] : users_of_buffers(launches)) {
+    const Buffer& buffer = schedule->buffers[number];
+    is_static &= buffer.bytes.is_constant();
+    if (buffer.kind == Buffer::Kind::constant) used_constants.push_back(number);
+    if (buffer.kind == Buffer::Kind::counters) counters.push_back(number);
+    if (buffer.kind == Buffer::Kind::input || buffer.kind == Buffer::Kind::output) {
+      for (const int user : users) INGOT_CHECK(launches[user].kernel() != nullptr);
+      ports.push_back({number, buffer.kind == Buffer::Kind::output, buffer.port, users});
+    }
+  }
+  patches_sizes = suits_patching(*this);
+  upload_constants(*this, used_constants);
+}
+
+}  // namespace ingot::gpu

@@ -1,0 +1,25 @@
+#include "targets/gpu/execution/roofline.h"
+
+#include <algorithm>
+
+namespace ingot::gpu {
+namespace {
+
+/// The rate for operands of this type, as a share of that for 16-bit ones.
+double relative_rate(DType type, const Session& session) {
+  const std::size_t bytes = size_of(type);
+  if (bytes == 1) return is_float(type) && !session.chip().matrix_fp8 ? 1 : 2;
+  if (bytes == 2) return 1;
+  return bytes == 4 && session.options.precision == Precision::tf32 ? 0.5 : 1 / 15.0;
+}
+
+}  // namespace
+
+double floor_milliseconds(const Step& step, const Work& work, const Session& session) {
+  const Chip& chip = session.chip();
+  const double rate = chip.flops_per_second * (step.op ? relative_rate(step.inputs[0].dtype, session) : 1);
+  return 1e3 * std::max(static_cast<double>(work.flops) / rate,
+                        static_cast<double>(work.bytes) / chip.bytes_per_second);
+}
+
+}  // namespace ingot::gpu

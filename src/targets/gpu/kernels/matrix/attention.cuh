@@ -1,0 +1,342 @@
+// Fused attention. A block keeps a tile of query rows, and walks the keys with a running softmax, so that the
+// scores never reach memory. Each wave has rows of its own.
+//
+// Config gives:
+//   Index, Type, Mask, Unit            the unit is as in kernels/matrix/unit_fma.cuh;
+//   rows, keys, waves                  the tile;
+//   depth, values                      how much of a key and of a value the tile holds: multiples of 16;
+//   long_depth                         whether a key is longer than that, and is taken in chunks;
+//   width, out_width, mask_width       the vectors that the inputs, the output and the mask allow;
+//   masked, mask_per_key               whether there is a mask, and whether it is the same for every row;
+//   few_keys, group, scale, causal, may_split, and what kernels/matrix/attention_rules.cuh reads.
+#pragma once
+
+#include "kernels/matrix/attention_block.cuh"
+#include "kernels/matrix/strided_matrix.cuh"
+
+template <class Config>
+class AttentionKernel {
+ public:
+  INGOT_DEVICE explicit AttentionKernel(const Attention<Config>& problem) : block_(problem) {
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) largest_[i] = -infinity;
+  }
+
+  INGOT_DEVICE void run() {
+    allow_later_kernels();
+    wait_for_earlier_kernels();
+    if (block_.key_begin < block_.key_end) {
+      copy_queries(0);
+      copy_keys(block_.key_begin, 0);
+      if constexpr (!holds_in_registers) copy_values(block_.key_begin);
+      commit_copies();
+    }
+    // A wave without rows only helps to load.
+    if (wave_row() < block_.rows) {
+      take_all_keys<true>();
+    } else {
+      take_all_keys<false>();
+    }
+
+    sync_block();
+    Results::Sums::write_wave(output_, 0, wave_row(), 0);
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const Real total = Scores::across_row(total_[i], [](Real a, Real b) { return a + b; });
+      if (Scores::column(0) == 0) Results::set_statistics(wave_row() + Scores::row(i), largest_[i], total);
+    }
+    sync_block();
+    if constexpr (Config::may_split) {
+      if (block_count(2) > 1 && !Results::join_splits(block_)) return;
+    }
+    Results::store(block_);
+  }
+
+ private:
+  using Index = typename Config::Index;
+  using T = typename Config::Type;
+  using Real = Value<T>;
+  using Weigh = Softmax<Config>;
+  /// What scores still have to be multiplied by once they are masked.
+  static constexpr Real late_scale = Weigh::in_base_two ? Weigh::scale : 1;
+  static constexpr int threads = Config::waves * wave_size;
+  static constexpr int wave_rows = Config::rows / Config::waves;
+  using Results = AttentionResults<Config, threads>;
+  /// Whether keys and values wait in registers on their way to shared memory.
+  static constexpr bool holds_in_registers = !has_async_copies && !Config::long_depth;
+
+  template <int n>
+  static constexpr int line_length = n <= 16    ? 16
+                                     : n <= 32  ? 32
+                                     : n <= 64  ? 64
+                                     : n <= 128 ? 128
+                                                : 256;
+  using TileQ = SharedTile<T, Config::rows, line_length<Config::depth>, true>;
+  using TileK = SharedTile<T, Config::keys, line_length<Config::depth>, true>;
+  using TileV = SharedTile<T, line_length<Config::values>, Config::keys, false>;
+  /// The weights, for a unit that cannot pass them on in registers.
+  using TileP = SharedTile<T, Config::rows, Config::keys, true>;
+  using Scores = typename Config::template Unit<TileQ, TileK, wave_rows, Config::keys>;
+  using Output = typename Config::template Unit<TileP, TileV, wave_rows, Config::values>;
+  static constexpr int lane_rows = Scores::lane_rows;
+  static constexpr int lane_keys = Scores::lane_columns;
+
+  static constexpr int mask_width = Config::mask_width < Scores::run ? Config::mask_width : Scores::run;
+  static constexpr int mask_rows = Config::mask_per_key ? 1 : lane_rows;
+  struct MaskTile {
+    Vector<typename Config::Mask, mask_width> vectors[mask_rows][lane_keys / mask_width];
+  };
+
+  struct Access {
+    using Type = T;
+    static constexpr int width = Config::width;
+  };
+
+  static constexpr int tile_q = 0;
+  static constexpr int tile_k = tile_q + TileQ::bytes;
+  static constexpr int tile_v = tile_k + TileK::bytes;
+  static constexpr int tile_p = tile_v + TileV::bytes;
+
+  static INGOT_DEVICE int wave_row() { return wave_id() * wave_rows; }
+
+  INGOT_DEVICE void copy_queries(Index first) const {
+    using Share = TileShare<TileQ, threads, Config::width>;
+    const Index element = first + Share::element();
+    INGOT_UNROLL
+    for (int pass = 0; pass < Share::passes; ++pass) {
+      const T* row = block_.row_of(block_.problem.q, Share::line() + pass * Share::lines_per_pass);
+      if (Share::takes(pass, 0, 1)) Share::copy(tile_q, pass, row + element, element < block_.problem.depth);
+    }
+  }
+
+  /// For `count` elements, from `first`, of each of a tile's keys or values.
+  template <int length>
+  INGOT_DEVICE auto loader_of(const Heads<const T, Index>& heads, Index key, Index first, int count) const {
+    using Matrix = StridedMatrix<Access, Index>;
+    using Loader = typename Matrix::template Loader<SharedTile<T, length, Config::keys, false>, threads>;
+    const Matrix matrix{opaque(heads.at(block_.batch, block_.key_head, 0)), 1, heads.row_stride};
+    return Loader(matrix, {first, count, key, block_.key_end});
+  }
+
+  INGOT_DEVICE auto key_loader(Index key, Index first) const {
+    const auto count = static_cast<int>(smaller<Index>(block_.problem.depth - first, Config::depth));
+    return loader_of<TileK::line_length>(block_.problem.k, key, first, count);
+  }
+
+  INGOT_DEVICE auto value_loader(Index key) const {
+    return loader_of<TileV::line_length>(block_.problem.v, key, block_.first_value, block_.values);
+  }
+
+  INGOT_DEVICE void copy_keys(Index key, Index first) const { key_loader(key, first).copy(tile_k); }
+  INGOT_DEVICE void copy_values(Index key) const { value_loader(key).copy(tile_v); }
+
+  static INGOT_DEVICE void await_tiles() {
+    wait_for_copies<0>();
+    sync_block();
+  }
+
+  template <bool has_rows>
+  INGOT_DEVICE void take_all_keys() {
+    INGOT_NO_UNROLL
+    for (Index key = block_.key_begin; key < block_.key_end; key += Config::keys) {
+      if constexpr (holds_in_registers) {
+        take_keys_through_registers<has_rows>(key);
+      } else {
+        take_keys<has_rows>(key);
+      }
+    }
+  }
+
+  /// Values arrive while the scores are computed, and the next keys while the values are weighed.
+  template <bool has_rows>
+  INGOT_DEVICE void take_keys(Index key) {
+    MaskTile mask;
+    if constexpr (Config::masked && has_rows) load_mask(mask, key);
+    await_tiles();
+    if (key != block_.key_begin) copy_values(key);
+    commit_copies();
+    Scores scores;
+    if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
+    if constexpr (Config::long_depth) {
+      for (Index first = Config::depth; first < block_.problem.depth; first += Config::depth) {
+        sync_block();
+        copy_queries(first);
+        copy_keys(key, first);
+        commit_copies();
+        await_tiles();
+        if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
+      }
+    }
+    await_tiles();
+    if (key + Config::keys < block_.key_end) {
+      if constexpr (Config::long_depth) copy_queries(0);
+      copy_keys(key + Config::keys, 0);
+    }
+    commit_copies();
+    if constexpr (has_rows) take_scores(scores, mask, key);
+  }
+
+  template <bool has_rows>
+  INGOT_DEVICE void take_keys_through_registers(Index key) {
+    await_tiles();
+    const auto values = value_loader(key).fetched();
+    MaskTile mask;
+    if constexpr (Config::masked && has_rows) load_mask(mask, key);
+    Scores scores;
+    if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
+    values.store(tile_v);
+    sync_block();
+    const auto next_keys = key_loader(key + Config::keys, 0).fetched();
+    if constexpr (has_rows) take_scores(scores, mask, key);
+    next_keys.store(tile_k);
+  }
+
+  INGOT_DEVICE void take_scores(Scores& scores, const MaskTile& mask, Index key) {
+    if constexpr (!Weigh::in_base_two) scale_and_mask(scores, mask);
+    if (key + Config::keys > block_.key_limit(0)) hide_unseen_keys(scores, key);
+    follow_largest(scores);
+    turn_into_weights(scores);
+    add_values(scores);
+  }
+
+  /// `left` makes the left operand.
+  template <class Unit, class MakeLeft>
+  static INGOT_DEVICE void add_step(Unit& unit, int right_tile, int k, MakeLeft left) {
+    if constexpr (requires { unit.add_from_tile(left(), right_tile, k); }) {
+      unit.add_from_tile(left(), right_tile, k);
+    } else {
+      typename Unit::Right right;
+      right.load(right_tile, Unit::Right::start(0, 0), k);
+      unit.add(left(), right);
+    }
+  }
+
+  template <int depth, class Unit>
+  static INGOT_DEVICE void multiply(Unit& unit, int tile_a, int tile_b) {
+    const auto take_step = [&](int k) {
+      typename Unit::Left left;
+      left.load(tile_a, Unit::Left::start(wave_row(), 0), k);
+      add_step(unit, tile_b, k, [&] { return left; });
+    };
+    // A unit with short steps would unroll into more code than the instruction cache holds.
+    if constexpr (Unit::step >= 8) {
+      INGOT_UNROLL
+      for (int k = 0; k < depth; k += Unit::step) take_step(k);
+    } else {
+      INGOT_NO_UNROLL
+      for (int k = 0; k < depth; k += Unit::step) take_step(k);
+    }
+    INGOT_UNROLL
+    for (int n = 0; n < Unit::lane_rows * Unit::lane_columns; ++n)
+      compute_by_now(unit.at(n / Unit::lane_columns, n % Unit::lane_columns));
+  }
+
+  INGOT_DEVICE void load_mask(MaskTile& mask, Index key) const {
+    const Attention<Config>& problem = block_.problem;
+    INGOT_UNROLL
+    for (int i = 0; i < mask_rows; ++i) {
+      const auto* row = block_.row_of(problem.mask, Config::mask_per_key ? 0 : wave_row() + Scores::row(i));
+      INGOT_UNROLL
+      for (int j = 0; j < lane_keys; j += mask_width) {
+        const Index column = smaller<Index>(key + Scores::column(j), problem.keys - mask_width);
+        mask.vectors[i][j / mask_width] = load_vector<mask_width>(
+            row + (Config::mask_width > 1 ? column : column * problem.mask_key_stride));
+      }
+    }
+  }
+
+  static INGOT_DEVICE void scale_and_mask(Scores& scores, const MaskTile& mask) {
+    INGOT_UNROLL
+    for (int n = 0; n < lane_rows * lane_keys; ++n) {
+      const int i = n / lane_keys;
+      const int j = n % lane_keys;
+      if constexpr (Config::masked) {
+        scores.at(i, j) = masked_score<Config>(scores.at(i, j), Weigh::scale,
+                                               mask.vectors[i % mask_rows][j / mask_width][j % mask_width]);
+      } else {
+        scores.at(i, j) *= Weigh::scale;
+      }
+    }
+  }
+
+  INGOT_DEVICE void hide_unseen_keys(Scores& scores, Index key) const {
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const Index seen = block_.key_limit(wave_row() + Scores::row(i)) - key;
+      INGOT_UNROLL
+      for (int j = 0; j < lane_keys; ++j) {
+        if (Scores::column(j) >= seen) scores.at(i, j) = -infinity;
+      }
+    }
+  }
+
+  /// Reweighs what the earlier keys gave, if a row has found a much larger score. Until then its weights may
+  /// exceed 1 a little, which spares most tiles the work.
+  INGOT_DEVICE void follow_largest(Scores& scores) {
+    // Weights stay below e^5, far from what a 16-bit float can hold.
+    constexpr Real slack = 5;
+    Real largest[lane_rows];
+    bool outgrown = false;
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      Real found = scores.at(i, 0);
+      INGOT_UNROLL
+      for (int j = 1; j < lane_keys; ++j) found = Weigh::max(found, scores.at(i, j));
+      found = Scores::across_row(found, [](Real a, Real b) { return Weigh::max(a, b); }) * late_scale;
+      largest[i] = found - largest_[i] > slack ? found : largest_[i];
+      outgrown |= largest[i] != largest_[i];
+    }
+    if (!outgrown) return;
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const Real decay = Weigh::weight(largest_[i] - Weigh::pivot(largest[i]));
+      largest_[i] = largest[i];
+      total_[i] *= decay;
+      INGOT_UNROLL
+      for (int j = 0; j < Output::lane_columns; ++j) output_.at(i, j) *= decay;
+    }
+  }
+
+  /// Each lane keeps its own share of a row's total. Weights are rounded to T before they meet the values.
+  /// Over many keys those errors average out; over few, the total must be that of the rounded weights.
+  INGOT_DEVICE void turn_into_weights(Scores& scores) {
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const Real pivot = Weigh::pivot(largest_[i]);
+      INGOT_UNROLL
+      for (int j = 0; j < lane_keys; ++j) {
+        scores.at(i, j) = Weigh::weight(scores.at(i, j) * late_scale - pivot);
+        total_[i] += Config::few_keys ? decode(encode<T>(scores.at(i, j))) : scores.at(i, j);
+      }
+    }
+  }
+
+  INGOT_DEVICE void add_values(Scores& weights) {
+    if constexpr (Scores::chains) {
+      INGOT_UNROLL
+      for (int k = 0; k < Config::keys; k += Output::step) {
+        add_step(output_, tile_v, k, [&] { return weights.template as_left<typename Output::Left>(k); });
+      }
+    } else {
+      INGOT_UNROLL
+      for (int n = 0; n < lane_rows * lane_keys; ++n) {
+        const int i = n / lane_keys;
+        const int j = n % lane_keys;
+        *TileP::at(tile_p, TileP::offset(wave_row() + Scores::row(i), Scores::column(j)), 0) =
+            encode<T>(weights.at(i, j));
+      }
+      sync_wave();
+      multiply<Config::keys>(output_, tile_p, tile_v);
+    }
+  }
+
+  const AttentionBlock<Config> block_;
+  Output output_;
+  Real largest_[lane_rows];
+  Real total_[lane_rows] = {};
+};
+
+template <class Config>
+INGOT_DEVICE void attention(const Attention<Config>& problem) {
+  AttentionKernel<Config>(problem).run();
+}

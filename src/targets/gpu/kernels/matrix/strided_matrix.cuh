@@ -1,0 +1,108 @@
+// A matrix operand with any strides, loaded a tile at a time.
+#pragma once
+
+#include "kernels/matrix/shared_tile.cuh"
+
+/// The part of an operand that one block multiplies: `count` positions from `first`, over a range of depth.
+template <class Index>
+struct OperandRange {
+  Index first;
+  int count;
+  Index depth_begin;
+  Index depth_end;
+};
+
+/// `Access` gives the element `Type`, whether memory is `depth_fastest`, and the `width` of the aligned
+/// vectors that lie along that axis.
+template <class Access_, class Index>
+struct StridedMatrix {
+  using Access = Access_;
+  using T = typename Access::Type;
+
+  const T* data;
+  Index position_stride;
+  Index depth_stride;
+
+  /// Walks along the depth. What lies outside the range is loaded as zero.
+  template <class Tile, int threads>
+  class Loader {
+   public:
+    INGOT_DEVICE Loader(const StridedMatrix& matrix, const OperandRange<Index>& range) {
+      constexpr bool depth_fastest = Tile::depth_fastest;
+      constexpr bool vectors = Access::width > 1;
+      const Index position_stride = vectors && !depth_fastest ? 1 : matrix.position_stride;
+      const Index depth_stride = vectors && depth_fastest ? 1 : matrix.depth_stride;
+      const int position = depth_fastest ? Share::line() : Share::element();
+      const int k = depth_fastest ? Share::element() : Share::line();
+      data_ = matrix.data;
+      offset_ = static_cast<Offset>(range.first + position) * position_stride +
+                static_cast<Offset>(range.depth_begin + k) * depth_stride;
+      line_stride_ = depth_fastest ? position_stride : depth_stride;
+      depth_stride_ = depth_stride;
+      positions_left_ = range.count - position;
+      depth_left_ = range.depth_end - range.depth_begin - k;
+    }
+
+    INGOT_DEVICE void copy(int tile, int part = 0, int parts = 1) const {
+      if constexpr (!has_async_copies) return part == 0 ? fetched().store(tile) : void();
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        const int line = pass * Share::lines_per_pass;
+        if (Share::takes(pass, part, parts)) {
+          Share::copy(tile, pass, address(line), line < lines_left());
+        }
+      }
+    }
+
+    /// The first half of a `copy` that passes through registers.
+    INGOT_DEVICE auto fetched() const -> typename TileShare<Tile, threads, Access::width>::Fetched {
+      typename Share::Fetched elements;
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        const int line = pass * Share::lines_per_pass;
+        elements.load(pass, address(line), line < lines_left());
+      }
+      return elements;
+    }
+
+    /// Asks the cache for the next `tiles`.
+    INGOT_DEVICE void prefetch_tiles(int tiles) const {
+      if (Share::element() * sizeof(T) % prefetched_bytes != 0) return;
+      INGOT_NO_UNROLL
+      for (Loader ahead = *this; tiles > 0; --tiles, ahead.advance()) {
+        INGOT_UNROLL
+        for (int line = 0; line < Tile::lines; line += Share::lines_per_pass) {
+          if (line < ahead.lines_left()) prefetch(ahead.address(line));
+        }
+      }
+    }
+
+    INGOT_DEVICE void advance() {
+      offset_ += Tile::depth * depth_stride_;
+      depth_left_ -= Tile::depth;
+    }
+
+   private:
+    using Share = TileShare<Tile, threads, Access::width>;
+
+    /// It may wrap around outside the range.
+    using Offset = Unsigned<sizeof(Index)>;
+
+    INGOT_DEVICE const T* address(int line) const {
+      return data_ + static_cast<Index>(offset_ + line * line_stride_);
+    }
+
+    /// From this thread's first line.
+    INGOT_DEVICE Index lines_left() const {
+      return Tile::depth_fastest ? (depth_left_ > 0 ? positions_left_ : 0)
+                                 : (positions_left_ > 0 ? depth_left_ : 0);
+    }
+
+    const T* data_;
+    Offset offset_;
+    Offset line_stride_;
+    Offset depth_stride_;
+    int positions_left_;
+    Index depth_left_;
+  };
+};

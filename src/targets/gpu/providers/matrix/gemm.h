@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "targets/gpu/codegen/epilogue.h"
+#include "targets/gpu/codegen/kernel_text.h"
+#include "targets/gpu/providers/candidate.h"
+
+namespace ingot::gpu {
+
+/// One side of a product: for each batch, positions (the result's rows or columns) by depth.
+struct Operand {
+  enum class Kind : std::uint8_t {
+    strided,   ///< `view` is [batch..., positions, depth].
+    windowed,  ///< `view` is a convolution's input.
+    four_bit,  ///< `view` holds the codes of a MatMul4Bit.
+  };
+
+  Kind kind = Kind::strided;
+  View view;
+  /// What the matrix unit multiplies.
+  DType dtype = DType::f32;
+  bool depth_fastest = true;
+  /// Elements in the aligned vectors that lie along the fastest axis.
+  int width = 1;
+  bool constant = false;
+  /// For a window: whether to keep inputs in the nearest cache, for the taps that read them again.
+  bool reread = false;
+};
+
+/// A MatMul, MatMul4Bit or Conv as a batch of matrix products.
+struct Product {
+  Dim batches = 1;
+  Dim rows;
+  Dim columns;
+  Dim depth;
+  Operand a;
+  Operand b;
+  MatrixAxes axes;
+  /// Whether the batches are a convolution's groups, whose columns lie side by side in the result.
+  bool grouped = false;
+  /// Whether it needs 64-bit indices.
+  bool wide = false;
+};
+
+Product as_product(const StepRequest& request);
+
+/// The type that a product of `operand`s adds up in.
+DType sum_type(DType operand);
+
+/// For a kernel's text: the struct `name` that describes how an operand is read.
+std::string access_text(std::string_view name, const Operand& operand, const Step& step);
+/// The braced initializer of its source: StridedMatrix, WeightColumns, WindowedInput or FourBitWeights. It
+/// may use the variable `batch`.
+std::string source_text(const Operand& operand, const Step& step, const IndexWriter& sizes);
+
+}  // namespace ingot::gpu

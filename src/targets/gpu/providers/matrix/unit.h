@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+
+#include "targets/gpu/codegen/kernel_text.h"
+#include "targets/gpu/providers/candidate.h"
+
+namespace ingot::gpu {
+
+/// How a chip multiplies operands of one type.
+struct Unit {
+  /// `none` is plain multiplication and addition.
+  MatrixUnit kind = MatrixUnit::none;
+  /// For one processor, with the operands already in registers.
+  double flops_per_microsecond = 1;
+
+  /// The depth that a matrix unit takes at once.
+  int step_bytes() const { return kind == MatrixUnit::mfma ? 64 : 32; }
+  /// The #include line, and the `Unit` of a kernel's configuration.
+  std::string include() const;
+  Setting setting() const;
+};
+
+Unit unit_for(const StepRequest& request, DType operand);
+
+/// How many blocks of this size share a processor, if registers allow `by_registers`.
+int resident_blocks(const Chip& chip, int shared_bytes, int by_registers);
+
+/// What starting one more kernel costs in a replayed plan.
+constexpr double launch_microseconds = 1.0;
+
+}  // namespace ingot::gpu

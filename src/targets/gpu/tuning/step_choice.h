@@ -1,0 +1,65 @@
+#pragma once
+
+#include <list>
+
+#include "ingot/error.h"
+#include "targets/gpu/tuning/tuner.h"
+
+namespace ingot::gpu {
+
+/// One step's candidates in order of preference, and what has been built of them.
+class StepChoice {
+ public:
+  struct Entry {
+    Candidate candidate;
+    /// False for portable kernels that the options rule out. They serve only if nothing else does.
+    bool is_allowed = true;
+    bool is_dropped = false;
+    /// Whether it is to be timed.
+    bool is_listed = false;
+    /// Empty until it has been written.
+    std::vector<Launch> launches;
+  };
+
+  StepChoice(Session& session, Schedule& schedule, const Step& step);
+  StepChoice(const StepChoice&) = delete;
+  StepChoice& operator=(const StepChoice&) = delete;
+
+  const Step& step() const { return request_.step; }
+
+  /// The same for steps that would be tuned alike. Empty if there is nothing to tune.
+  std::string tuning_key() const;
+  /// Puts a candidate first. Returns false if there is none of that name.
+  bool prefer(const std::string& name);
+  /// Puts first what the settings' `choose` picks.
+  void prefer_as_told();
+
+  /// The first candidate that has not been dropped.
+  Entry& favourite();
+  std::list<Entry>& entries() { return entries_; }
+  /// Writes the entry's launches if they are not yet. Returns false if it has been dropped.
+  bool write(Entry& entry);
+
+  /// The name of the fastest of those that are listed.
+  std::string tune(Tuner& tuner);
+  /// The favourite, or the first after it that builds.
+  StepPlan finish();
+
+ private:
+  void add(std::vector<Candidate> candidates);
+  /// Adds candidates for `plain_request_`, each behind a loop that stores the step's prologue, if it has one.
+  void add_plain(std::vector<Candidate> candidates);
+  std::optional<std::vector<ReadyLaunch>> build(Entry& entry);
+  void drop(Entry& entry, const Error& error);
+
+  Session& session_;
+  StepRequest request_;
+  /// For a step with a prologue, the same without it.
+  Step plain_step_;
+  /// What kernels that compute no prologue are asked.
+  StepRequest plain_request_;
+  std::list<Entry> entries_;
+  std::string last_failure_;
+};
+
+}  // namespace ingot::gpu

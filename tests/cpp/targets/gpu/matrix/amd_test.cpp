@@ -1,0 +1,82 @@
+// AMD's matrix instructions, as the simulator models them. INGOT_TEST_TARGETS=sim:gfx942 runs every other
+// test on one of these chips too.
+#include <set>
+
+#include "ingot/error.h"
+#include "support/tensors.h"
+#include "targets/gpu/codegen/kernel_writer.h"
+#include "targets/gpu/matrix/cases.h"
+#include "targets/gpu/self_test.h"
+#include "targets/hip/hip_driver.h"
+
+namespace ingot::testing {
+namespace {
+
+constexpr const char* why_skipped = "slow: set INGOT_TEST_SLOW to run it";
+bool is_slow() { return std::getenv("INGOT_TEST_SLOW") != nullptr; }
+
+class OnAmd : public ::testing::TestWithParam<const char*> {
+ protected:
+  void expect_self_test_passes(gpu::Coverage coverage) {
+    const Options options = options_for(GetParam());
+    Counters counters;
+    const auto device =
+        std::static_pointer_cast<gpu::GpuDevice>(open_gpu_target(options, counters)->device());
+    const std::vector<gpu::Check> checks = gpu::run_self_test(device, coverage);
+    EXPECT_GE(checks.size(), 5);
+    for (const gpu::Check& check : checks) EXPECT_EQ(check.failure, "") << check.name;
+  }
+};
+
+TEST_P(OnAmd, EveryInstructionAgreesWithRefInWideKernels) {
+  const std::set<std::string> in_every_run = {"sim:gfx942", "sim:gfx950", "sim:gfx1102"};
+  if (!is_slow() && !in_every_run.contains(GetParam())) GTEST_SKIP() << why_skipped;
+  gpu::force_wide_indices = true;
+  expect_self_test_passes(gpu::Coverage::instructions);
+  gpu::force_wide_indices = false;
+}
+
+TEST_P(OnAmd, TheWholeSelfTestPasses) {
+  if (!is_slow()) GTEST_SKIP() << why_skipped;
+  expect_self_test_passes(gpu::Coverage::everything);
+}
+
+TEST_P(OnAmd, ACholeskyInverseOnTheMatrixUnitAgreesWithRef) {
+  if (!is_slow()) GTEST_SKIP() << why_skipped;
+  constexpr std::int64_t order = 270;
+  const Tensor matrix = random_tensor(DType::f32, {order, order}, 0);
+  for (std::int64_t i = 0; i < order; ++i) matrix.data_as<float>()[i * (order + 1)] = 60;
+  Case c(0);
+  const Value factor =
+      c.b.emit(op::Cholesky{}, {c.input(matrix.reshaped({1, order, order}), {1, order, order})});
+  c.finish(c.b.emit(op::CholeskyInverse{}, {factor}));
+  std::vector<std::string> tried;
+  const auto splits = [](const gpu::Candidate& candidate) { return candidate.name == "blocked, split"; };
+  EXPECT_TRUE(check_against_ref(c.graph, options_for(GetParam()), c.inputs, {}, 3e-6,
+                                {.filter = splits, .tried = &tried}));
+  EXPECT_EQ(tried.size(), 2);
+}
+
+INSTANTIATE_TEST_SUITE_P(Simulated, OnAmd,
+                         ::testing::Values("sim:gfx90a", "sim:gfx942", "sim:gfx950", "sim:gfx1102",
+                                           "sim:gfx1201"));
+
+TEST(Fnuz, TheInstructionsReadEveryCodeAsRefDoes) {
+  for (const DType type : {DType::f8e4m3fnuz, DType::f8e5m2fnuz}) {
+    // One code to a row, so that each result is one exact product.
+    const Tensor codes = Tensor::zeros(type, {256, 16});
+    for (int code = 0; code < 256; ++code) codes.data_as<std::uint8_t>()[code * 16 + code % 16] = code;
+    Case c(0);
+    c.finish(c.b.matmul(c.input(codes, {256, 16}), c.b.constant(codes.transposed(std::array{1, 0}).dense()),
+                        DType::f32));
+    EXPECT_TRUE(check_against_ref(c.graph, options_for("sim:gfx942"), c.inputs, {}, 0));
+  }
+}
+
+TEST(Hip, AGridOfTooManyThreadsIsRefused) {
+  void* parameter = nullptr;
+  EXPECT_THROW(hip::describe_start({.grid = {1U << 24, 1, 1}, .threads = 256}, parameter), UnsupportedError);
+}
+
+}  // namespace
+}  // namespace ingot::testing

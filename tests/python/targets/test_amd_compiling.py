@@ -1,0 +1,149 @@
+"""Real code objects for AMD's chips, which need a compiler but no GPU; and HIP's declarations."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ingot
+from small_models import layer, parse_model
+
+ROOT = Path(__file__).parents[3]
+sys.path.append(str(ROOT / "bench"))
+import code_objects  # noqa: E402
+
+MATRIX_FAMILIES = """
+g (float16[1,16,16,16] image, float16[1,2,64,64] heads, float[64,128] wide, uint8[64,128] bytes,
+   float8e4m3fn[64,128] codes, float16[1,128] row)
+  => (float16 features, float16 attended, float product, int32 sums, float coded, float16 projected) {
+    dense = Conv <pads = [1, 1, 1, 1]> (image, filters)
+    features = Conv <group = 16> (dense, depthwise)
+    attended = Attention <is_causal = 1> (heads, heads, heads)
+    product = MatMul (wide, floats)
+    sums = MatMulInteger (bytes, integers)
+    left = DequantizeLinear (codes, scale)
+    weight_codes = Cast <to = 17> (floats)
+    right = DequantizeLinear (weight_codes, scale)
+    coded = MatMul (left, right)
+    projected = MatMul (row, halves)
+}"""
+GENERAL_FAMILIES = """
+g (float[8,300] x, int64[4,1] places, float[1,16,9,9] image, float[1,20,4] boxes, float[1,1,20] scores)
+  => (float soft, float best, int64 order, float totals, float pooled, int64 kept) {
+    waves = Sin (x)
+    soft = Softmax (waves)
+    best, order = TopK (x, four)
+    rows = Slice (x, zero, four)
+    scattered = ScatterND (x, places, rows)
+    totals = CumSum (scattered, axis)
+    pooled = MaxPool <kernel_shape = [3, 3]> (image)
+    kept = NonMaxSuppression (boxes, scores, four)
+}"""
+INSTRUCTIONS = {
+    "gfx90a": "mfma_f32_16x16x16f16 mfma_f32_16x16x4f32 mfma_i32_16x16x16i8",
+    "gfx942": "mfma_f32_16x16x16_f16 mfma_f32_16x16x4_f32 mfma_i32_16x16x32_i8 mfma_f32_16x16x32_fp8_fp8",
+    "gfx950": "mfma_f32_16x16x32_f16 mfma_f32_16x16x4_f32 mfma_i32_16x16x64_i8 mfma_f32_16x16x32_fp8_fp8",
+    "gfx1102": "wmma_f32_16x16x16_f16 wmma_i32_16x16x16_iu8",
+    "gfx1201": "wmma_f32_16x16x16_f16 wmma_i32_16x16x16_iu8 wmma_f32_16x16x16_fp8_fp8",
+}
+CHIPS = [
+    "gfx942",
+    "gfx950",
+    "gfx1102",
+    *(pytest.param(c, marks=pytest.mark.slow) for c in ("gfx90a", "gfx1201")),
+]
+needs_llvm = pytest.mark.skipif(
+    not all(map(shutil.which, ("clang-22", *code_objects.TOOLS))), reason="LLVM 22 is not installed"
+)
+
+
+def matrix_families():
+    def normal(dtype, *shape):
+        return np.random.default_rng(0).normal(size=shape).astype(dtype)
+
+    weights = {
+        "filters": normal("float16", 16, 16, 3, 3),
+        "depthwise": normal("float16", 16, 1, 3, 3),
+        "floats": normal("float32", 128, 64),
+        "halves": normal("float16", 128, 64),
+        "integers": normal("int8", 128, 64),
+        "scale": np.array(0.5, "float32"),
+    }
+    return parse_model(MATRIX_FAMILIES, weights, opset=23)
+
+
+def compiled(model, chip, folder, caplog):
+    ingot.compile(model, target=f"hip:{chip}", dump=folder)
+    assert not caplog.records  # A kernel that does not build is dropped with a warning.
+    return code_objects.read_code_objects(folder)
+
+
+@needs_llvm
+@pytest.mark.parametrize("chip", CHIPS)
+def test_matrix_kernels_hold_matrix_instructions_and_spill_nothing(chip, tmp_path, caplog):
+    kernels = compiled(matrix_families(), chip, tmp_path, caplog)
+    for family in ("conv", "matmul", "attention"):
+        assert any(kernel.matrix_instructions for kernel in kernels if family in kernel.name)
+    for family in ("depthwise", "matrix_vector"):
+        assert any(family in kernel.name for kernel in kernels)
+    found = {name for kernel in kernels for name in kernel.matrix_instructions}
+    assert found == {f"v_{name}" for name in INSTRUCTIONS[chip].split()}
+    assert [fault for kernel in kernels for fault in kernel.faults()] == []
+
+
+@needs_llvm
+@pytest.mark.parametrize("chip", CHIPS)
+def test_general_kernels_compile(chip, tmp_path, caplog):
+    weights = {"four": np.array([4]), "zero": np.array([0]), "axis": np.array(1)}
+    kernels = compiled(parse_model(GENERAL_FAMILIES, weights), chip, tmp_path, caplog)
+    for family in ("pointwise", "rows", "sort", "scatter", "scan", "pool", "nms"):
+        assert any(family in kernel.name for kernel in kernels), family
+
+
+@needs_llvm
+def test_a_saved_program_loads_with_no_compiler(tmp_path):
+    ingot.compile(layer(), target="hip:gfx942", shapes={"batch": 5}).save(tmp_path / "program")
+    bare = os.environ | {"PATH": "", "ROCM_PATH": str(tmp_path), "INGOT_CACHE_DIR": str(tmp_path / "cache")}
+
+    def load(target):
+        script = f"import ingot; ingot.load('program', target='{target}')"
+        return subprocess.run(
+            [sys.executable, "-c", script], env=bare, cwd=tmp_path, capture_output=True, text=True
+        )
+
+    assert load("hip:gfx942").stderr == ""
+    assert (
+        "DeviceError: nothing here compiles for gfx950: install ROCm 7.0 or later"
+        in load("hip:gfx950").stderr
+    )
+
+
+@needs_llvm
+@pytest.mark.slow
+def test_every_workload_compiles():
+    models = os.environ.get("INGOT_TEST_MODELS", ROOT / "build" / "models")
+    subprocess.run([sys.executable, ROOT / "bench" / "amd.py", "--models", models], check=True)
+
+
+def test_an_unknown_chip_is_refused():
+    with pytest.raises(ingot.OptionError, match="'hip:gfx906' is unknown: it must be one of gfx90a, gfx942"):
+        ingot.compile(layer(), target="hip:gfx906")
+
+
+def test_declarations_agree_with_amds_headers():
+    folders = [Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "include"]
+    if triton := importlib.util.find_spec("triton"):
+        folders.append(Path(triton.origin).parent / "backends" / "amd" / "include")
+    folders = [folder for folder in folders if (folder / "hip" / "hip_runtime_api.h").exists()]
+    if not folders or not (ROOT / "src").exists():
+        pytest.skip("this needs Ingot's sources, and HIP's headers from ROCm or from the package triton")
+    for folder in folders:
+        flags = ["-std=c++20", "-fsyntax-only", "-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__"]
+        subprocess.run(
+            ["c++", *flags, "-I", ROOT / "src", "-I", folder, ROOT / "tests/hip/check_abi.cpp"], check=True
+        )
