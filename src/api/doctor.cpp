@@ -25,8 +25,8 @@ std::vector<std::string> describe_gpu(const Options& options) {
   const gpu::Chip& chip = driver.chip();
   std::vector<std::string> lines = {
       text("device: {}", driver.device_name()),
-      text("chip: {}, {} processors, waves of {}, {} KiB of shared memory for a block", chip.architecture,
-           chip.processors, chip.wave_size, chip.shared_bytes_per_block >> 10)};
+      text("chip: {}, {} SMs, waves of {}, {} KiB of shared memory for a block", chip.architecture, chip.sms,
+           chip.wave_size, chip.shared_bytes_per_block >> 10)};
   if (const auto* amd = dynamic_cast<const hip::HipDriver*>(&driver)) {
     lines.push_back(text("runtime: ROCm {}, {}", hip::version_text(hip::api().version), hip::runtime_file()));
     lines.push_back(text("compiler: {}", amd->compiler_name()));

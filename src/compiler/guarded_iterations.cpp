@@ -8,23 +8,24 @@
 namespace ingot::runtime {
 namespace {
 
-// A visit to the host costs about as much as ten small kernels, so this many turns hide it.
-constexpr int most_guarded_turns = 64;
-// A counted loop never waits, so it only saves launches, and what does not fill a block runs turn by turn.
-constexpr int most_counted_turns = 16;
-constexpr int fewest_turns = 4;
+// A visit to the host costs about as much as ten small kernels, so this many iterations hide it.
+constexpr int most_guarded_iterations = 64;
+// A counted loop never waits, so it only saves launches, and what does not fill a block runs iteration by
+// iteration.
+constexpr int most_counted_iterations = 16;
+constexpr int fewest_iterations = 4;
 constexpr int most_nodes = 4096;
-// What the idle turns of one block may move, which a device does in about a tenth of a millisecond.
+// What the idle iterations of one block may move, which a device does in about a tenth of a millisecond.
 constexpr std::int64_t most_idle_bytes = 512 << 20;
 
-int turns_per_block(const Node& loop, bool is_counted) {
+int iterations_per_block(const Node& loop, bool is_counted) {
   const Graph& body = *loop.as<op::Loop>()->body;
   if (!is_plain(body)) return 0;
-  std::int64_t turns = std::min<std::int64_t>(is_counted ? most_counted_turns : most_guarded_turns,
-                                              most_nodes / std::ssize(body.nodes()));
-  if (!is_counted) turns = std::min(turns, most_idle_bytes / estimated_bytes(body));
+  std::int64_t iterations = std::min<std::int64_t>(
+      is_counted ? most_counted_iterations : most_guarded_iterations, most_nodes / std::ssize(body.nodes()));
+  if (!is_counted) iterations = std::min(iterations, most_idle_bytes / estimated_bytes(body));
   const std::optional<double> trips = uniform_value(loop.inputs[0]);
-  if (!trips || *trips >= static_cast<double>(turns)) return static_cast<int>(turns);
+  if (!trips || *trips >= static_cast<double>(iterations)) return static_cast<int>(iterations);
   return is_counted ? 0 : static_cast<int>(std::max(*trips, 0.0));
 }
 
@@ -34,18 +35,18 @@ Value as_row(Builder& b, Value value) {
   return b.reshape(value, std::move(shape));
 }
 
-/// Turns that each see whether the one before said stop. Gives (go, state..., scanned..., turns taken).
-std::vector<Value> chained_turns(Builder& b, const Node& loop, std::vector<Value> arguments, int turns,
-                                 bool is_counted) {
+/// Turns that each see whether the one before said stop. Gives (go, state..., scanned..., iterations taken).
+std::vector<Value> chained_iterations(Builder& b, const Node& loop, std::vector<Value> arguments,
+                                      int iterations, bool is_counted) {
   const Graph& body = *loop.as<op::Loop>()->body;
   const int state_count = loop.as<op::Loop>()->state_count;
-  const Value first_turn = arguments[0];
+  const Value first_iteration = arguments[0];
   std::vector<std::vector<Value>> rows(body.outputs().size() - 1 - state_count);
   Value alive;
   Value taken = b.size(1);
-  for (int turn = 0; turn < turns; ++turn) {
+  for (int iteration = 0; iteration < iterations; ++iteration) {
     b.set_origin(loop.origin);
-    if (turn > 0) arguments[0] = b.add(first_turn, static_cast<double>(turn));
+    if (iteration > 0) arguments[0] = b.add(first_iteration, static_cast<double>(iteration));
     const std::vector<Value> results = InlinedGraph(b, body, arguments, alive).copies_of(body.outputs());
     b.set_origin(loop.origin);
     const auto unless_idle = [&](Value value, Value idle) {
@@ -69,21 +70,21 @@ std::vector<Value> chained_turns(Builder& b, const Node& loop, std::vector<Value
 
 }  // namespace
 
-std::optional<GuardedTurns> guarded_turns(const Node& loop, bool count_is_read) {
+std::optional<GuardedIterations> guarded_iterations(const Node& loop, bool count_is_read) {
   const Graph& body = *loop.as<op::Loop>()->body;
   const bool is_counted = uniform_value(body.outputs()[0]) == 1.0;
-  const GuardedTurns block = {std::make_shared<Graph>(body.symbols()), turns_per_block(loop, is_counted),
-                              count_is_read && !is_counted};
-  if (block.turns < fewest_turns) return std::nullopt;
+  const GuardedIterations block = {std::make_shared<Graph>(body.symbols()),
+                                   iterations_per_block(loop, is_counted), count_is_read && !is_counted};
+  if (block.iterations < fewest_iterations) return std::nullopt;
 
   Builder b(*block.graph);
   std::vector<Value> arguments;
   for (const Value& input : body.inputs())
     arguments.push_back(block.graph->add_input(input.type(), *input.node->origin));
   std::optional<std::vector<Value>> outputs;
-  if (!is_counted) outputs = stacked_turns(b, loop, arguments, block.turns);
-  if (!outputs) outputs = chained_turns(b, loop, arguments, block.turns, is_counted);
-  if (!block.counts_turns) outputs->pop_back();
+  if (!is_counted) outputs = stacked_iterations(b, loop, arguments, block.iterations);
+  if (!outputs) outputs = chained_iterations(b, loop, arguments, block.iterations, is_counted);
+  if (!block.counts_iterations) outputs->pop_back();
   block.graph->set_outputs(std::move(*outputs));
   block.graph->tidy();
   return block;

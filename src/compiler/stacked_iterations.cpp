@@ -7,7 +7,7 @@
 namespace ingot::runtime {
 namespace {
 
-// Larger turns are bound by memory rather than by the number of their kernels.
+// Larger iterations are bound by memory rather than by the number of their kernels.
 constexpr std::int64_t most_kept_bytes = 64 << 20;
 
 template <class T>
@@ -35,26 +35,26 @@ std::optional<Op> with_leading_axis(const Node& node, const Dim& rows) {
   return std::nullopt;
 }
 
-/// Gives any value of a loop's body with a row for each turn.
+/// Gives any value of a loop's body with a row for each iteration.
 class Stacker {
  public:
-  Stacker(Builder& b, const Node& loop, std::vector<Value> arguments, int turns)
+  Stacker(Builder& b, const Node& loop, std::vector<Value> arguments, int iterations)
       : b_(b),
         body_(*loop.as<op::Loop>()->body),
         state_count_(loop.as<op::Loop>()->state_count),
-        turns_(turns),
+        iterations_(iterations),
         varies_(body_.nodes().size()),
         is_carried_(body_.nodes().size()) {
     classify_nodes();
-    const Value first_turn = arguments[0];
-    for (int turn = 0; turn < turns; ++turn) {
+    const Value first_iteration = arguments[0];
+    for (int iteration = 0; iteration < iterations; ++iteration) {
       b.set_origin(loop.origin);
-      if (turn > 0) arguments[0] = b.add(first_turn, static_cast<double>(turn));
+      if (iteration > 0) arguments[0] = b.add(first_iteration, static_cast<double>(iteration));
       const InlinedGraph& copy = copies_.emplace_back(b, body_, arguments, Value());
       for (int i = 1; i <= state_count_; ++i) arguments[i] = copy.copy_of(body_.outputs()[i]);
     }
     b.set_origin(loop.origin);
-    stacks_[body_.inputs()[0]] = b.add(b.iota({turns}, 0), first_turn);
+    stacks_[body_.inputs()[0]] = b.add(b.iota({iterations}, 0), first_iteration);
     for (int i = 1; i <= state_count_; ++i) {
       if (is_read(i)) stack_state(body_.inputs()[i], body_.outputs()[i]);
     }
@@ -88,7 +88,7 @@ class Stacker {
     }
   }
 
-  /// What a counter adds in each turn. Null for any other state.
+  /// What a counter adds in each iteration. Null for any other state.
   Value increment_of(Value before, Value next) const {
     if (!next.is(Fn::add) || next.dtype() == DType::boolean || !is_integer(next.dtype())) return {};
     for (const int side : {0, 1}) {
@@ -98,10 +98,10 @@ class Stacker {
     return {};
   }
 
-  /// One stack serves a state both as turns find it and as they leave it, so that each is stored once.
+  /// One stack serves a state both as iterations find it and as they leave it, so that each is stored once.
   void stack_state(Value before, Value next) {
     const Value first = copies_[0].copy_of(before);
-    const Shape shape = after<Dim>(turns_ + 1, first.shape());
+    const Shape shape = after<Dim>(iterations_ + 1, first.shape());
     Value all;
     if (next == before) {
       all = b_.broadcast(first, shape);
@@ -110,14 +110,15 @@ class Stacker {
     } else {
       all = kept(after(first, copies_of(next)));
     }
-    stacks_[before] = b_.slice(all, 0, 0, turns_);
-    stacks_.try_emplace(next, b_.slice(all, 0, 1, turns_));
+    stacks_[before] = b_.slice(all, 0, 0, iterations_);
+    stacks_.try_emplace(next, b_.slice(all, 0, 1, iterations_));
   }
 
   Value make_stack(Value value) {
     const Node& node = *value.node;
-    if (!varies_[node.id]) return b_.broadcast(copies_[0].copy_of(value), after<Dim>(turns_, value.shape()));
-    const std::optional<Op> op = with_leading_axis(node, turns_);
+    if (!varies_[node.id])
+      return b_.broadcast(copies_[0].copy_of(value), after<Dim>(iterations_, value.shape()));
+    const std::optional<Op> op = with_leading_axis(node, iterations_);
     if (!op || (is_carried_[node.id] && !is_view(node.op))) return kept(copies_of(value));
     saves_a_reduction_ |= node.as<op::Reduce>() != nullptr;
     std::vector<Value> operands;
@@ -142,8 +143,9 @@ class Stacker {
   Builder& b_;
   const Graph& body_;
   const int state_count_;
-  const int turns_;
-  /// By the body's nodes: whether it differs from turn to turn, and whether the next turn needs it.
+  const int iterations_;
+  /// By the body's nodes: whether it differs from iteration to iteration, and whether the next iteration
+  /// needs it.
   std::vector<bool> varies_;
   std::vector<bool> is_carried_;
   std::vector<InlinedGraph> copies_;
@@ -154,11 +156,11 @@ class Stacker {
 
 }  // namespace
 
-std::optional<std::vector<Value>> stacked_turns(Builder& b, const Node& loop,
-                                                const std::vector<Value>& arguments, int turns) {
+std::optional<std::vector<Value>> stacked_iterations(Builder& b, const Node& loop,
+                                                     const std::vector<Value>& arguments, int iterations) {
   const Graph& body = *loop.as<op::Loop>()->body;
   if (may_fault(body)) return std::nullopt;
-  Stacker stacker(b, loop, arguments, turns);
+  Stacker stacker(b, loop, arguments, iterations);
   std::vector<Value> results = {stacker.stack_of(body.outputs()[0])};
   if (!stacker.saves_a_reduction()) return std::nullopt;
   for (const Value& output : std::span(body.outputs()).subspan(1))
@@ -166,10 +168,10 @@ std::optional<std::vector<Value>> stacked_turns(Builder& b, const Node& loop,
   if (!decide_less(stacker.kept_bytes(), most_kept_bytes)) return std::nullopt;
 
   b.set_origin(loop.origin);
-  const Value stops = b.select(results[0], b.size(turns), b.iota({turns}, 0));
+  const Value stops = b.select(results[0], b.size(iterations), b.iota({iterations}, 0));
   const Value first_stop = b.reshape(b.reduce(Combine::min, stops, {0}), {});
-  const Value last = b.min(first_stop, static_cast<double>(turns - 1));
-  results[0] = b.equal(first_stop, static_cast<double>(turns));
+  const Value last = b.min(first_stop, static_cast<double>(iterations - 1));
+  results[0] = b.equal(first_stop, static_cast<double>(iterations));
   for (int i = 1; i < std::ssize(results); ++i) {
     const Value stack = results[i];
     results[i] =

@@ -242,10 +242,10 @@ class Splitter {
                        {node.types.begin() + loop.state_count, node.types.end() - 1}};
     if (!engine_.is_gpu()) return step;
     if (const auto block =
-            guarded_turns(node, is_read(node.result(static_cast<int>(node.types.size()) - 1)))) {
+            guarded_iterations(node, is_read(node.result(static_cast<int>(node.types.size()) - 1)))) {
       step.block = nested(block->graph, 0);
-      step.block_turns = block->turns;
-      step.block_counts_turns = block->counts_turns;
+      step.block_iterations = block->iterations;
+      step.block_counts_iterations = block->counts_iterations;
     }
     return step;
   }

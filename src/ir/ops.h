@@ -298,9 +298,10 @@ struct TriangularSolve {
 };
 
 /// (trips int64 [], go boolean [], state..., captured...) runs `body` while `go` holds, at most `trips`
-/// times. body: (turn int64 [], state..., captured...) -> (go, state..., scanned...); state keeps its types.
-/// -> (state..., scanned..., turns taken int64 []). Each scanned result is [capacity, ...], with zeros in the
-/// rows past the turns taken; a loop that scans must be given `trips` of at most `capacity`.
+/// times. body: (iteration int64 [], state..., captured...) -> (go, state..., scanned...); state keeps its
+/// types.
+/// -> (state..., scanned..., iterations taken int64 []). Each scanned result is [capacity, ...], with zeros
+/// in the rows past the iterations taken; a loop that scans must be given `trips` of at most `capacity`.
 struct Loop {
   std::shared_ptr<Graph> body;
   int state_count = 0;

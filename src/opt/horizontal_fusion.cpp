@@ -176,7 +176,7 @@ class Joiner {
 
 }  // namespace
 
-bool join_siblings(Graph& graph) {
+bool fuse_horizontally(Graph& graph) {
   const bool changed = Joiner(graph).run();
   if (changed) graph.tidy();
   return changed;

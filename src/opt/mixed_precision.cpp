@@ -138,7 +138,7 @@ bool narrows_any(std::span<const Narrowing> narrowing) {
   return std::ranges::any_of(narrowing, [](Narrowing node) { return node != Narrowing::none; });
 }
 
-std::vector<Narrowing> choose(const Graph& graph, NarrowingJob& job, Misfits misfits) {
+std::vector<Narrowing> choose(const Graph& graph, MixedPrecisionJob& job, Misfits misfits) {
   const std::vector<bool> sets_phase = sets_a_phase(graph);
   for (const auto& node : graph.nodes()) {
     if (!sets_phase[node->id]) continue;
@@ -148,7 +148,7 @@ std::vector<Narrowing> choose(const Graph& graph, NarrowingJob& job, Misfits mis
   return choose_narrowing(graph, job.type, job.keep_float, misfits);
 }
 
-bool narrow_to_half(Graph& graph, NarrowingJob& job) {
+bool narrow_to_half(Graph& graph, MixedPrecisionJob& job) {
   Ranges* const ranges = job.ranges;
   const RangeFacts facts = ranges != nullptr ? ranges->facts : RangeFacts();
   if (facts.nothing_fits) return false;
@@ -176,7 +176,7 @@ bool narrow_to_half(Graph& graph, NarrowingJob& job) {
   return true;
 }
 
-bool narrow_to_bfloat(Graph& graph, NarrowingJob& job) {
+bool narrow_to_bfloat(Graph& graph, MixedPrecisionJob& job) {
   const std::vector<bool> none(graph.nodes().size());
   const std::vector<Narrowing> narrowing = choose(graph, job, {none, none});
   Narrower(graph, DType::bf16, narrowing).run();
@@ -185,7 +185,7 @@ bool narrow_to_bfloat(Graph& graph, NarrowingJob& job) {
 
 }  // namespace
 
-bool narrow(Graph& graph, NarrowingJob& job) {
+bool apply_mixed_precision(Graph& graph, MixedPrecisionJob& job) {
   if (job.type == DType::f32) return false;
   if (job.spared.contains(&graph)) {
     for (const auto& node : graph.nodes()) {

@@ -48,7 +48,8 @@ opt::Permission permission_for(std::string_view pass, const Options& options) {
   };
 }
 
-std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals, opt::NarrowingJob& narrowing) {
+std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
+                           opt::MixedPrecisionJob& narrowing) {
   using namespace opt;
   const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(),
                               product_rules(), quantized_input_rules()});
@@ -96,9 +97,10 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals, o
       applying("fold_scales", affine_rules()),
       at_once("reciprocals",
               [&options](Graph& graph) { return multiply_by_reciprocals(graph, options.precision); }),
-      then_simplifying("narrow", [&narrowing](Graph& graph) { return narrow(graph, narrowing); }),
+      then_simplifying("mixed_precision",
+                       [&narrowing](Graph& graph) { return apply_mixed_precision(graph, narrowing); }),
       applying("join_summands", summand_rules()),
-      then_simplifying("join_siblings", join_siblings),
+      then_simplifying("horizontal_fusion", fuse_horizontally),
       then_simplifying("align",
                        [&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); }),
       if_quantized("quick_quantize", is_exact ? Rules() : quick_quantize_rules(quantizes)),
@@ -125,7 +127,7 @@ void for_each_graph(Graph& root, const std::function<void(Graph&)>& visit) {
 
 void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals, opt::Ranges* ranges) {
   graph.tidy();
-  opt::NarrowingJob narrowing = {narrow_type_for(options.precision, goals), options.keep_float, ranges};
+  opt::MixedPrecisionJob narrowing = {narrow_type_for(options.precision, goals), options.keep_float, ranges};
   int step = 0;
   for (const Pass& pass : pipeline(options, goals, narrowing)) {
     poll_interrupt();

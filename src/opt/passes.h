@@ -17,7 +17,7 @@ struct Ranges;
 struct RangeAnalysis;
 
 /// What the narrowing of a graph and of its subgraphs shares.
-struct NarrowingJob {
+struct MixedPrecisionJob {
   DType type = DType::f32;
   std::span<const std::string> keep_float;
   /// Nothing is watched without it.
@@ -30,10 +30,10 @@ struct NarrowingJob {
 
 /// Turns float32 work into work in the job's type, but for the nodes whose names match `keep_float` and those
 /// that do not fit it.
-bool narrow(Graph& graph, NarrowingJob& job);
+bool apply_mixed_precision(Graph& graph, MixedPrecisionJob& job);
 
 /// Joins products of one input with constant weights into one product that is then sliced.
-bool join_siblings(Graph& graph);
+bool fuse_horizontally(Graph& graph);
 
 /// Makes each ungrouped convolution's input channels fill a multiple of `alignment` bytes, or, in a stem
 /// of stride 2, a half or a quarter of that.

@@ -110,21 +110,21 @@ std::vector<Tensor> compute(const op::Loop& op, const Evaluation& e) {
     const TensorType& type = e.node.types[i];
     scanned.push_back(Tensor::zeros(type.dtype, ingot::evaluate(type.shape, e.bindings)));
   }
-  std::int64_t turn = 0;
-  for (; go && turn < trips; ++turn) {
-    arguments[0] = Tensor::from_integers(DType::i64, {}, {&turn, 1});
-    const std::vector<Tensor> results = evaluate(*op.body, arguments, e.bindings, e.run + turn);
+  std::int64_t iteration = 0;
+  for (; go && iteration < trips; ++iteration) {
+    arguments[0] = Tensor::from_integers(DType::i64, {}, {&iteration, 1});
+    const std::vector<Tensor> results = evaluate(*op.body, arguments, e.bindings, e.run + iteration);
     go = results[0].to_integers()[0] != 0;
     std::copy_n(results.begin() + 1, op.state_count, arguments.begin() + 1);
     for (std::size_t i = 0; i < scanned.size(); ++i) {
       const Tensor& row = results[1 + op.state_count + i];
-      INGOT_CHECK(turn < scanned[i].shape()[0]);
-      copy(row, scanned[i].strided(row.shape(), {}, turn * row.elements()));
+      INGOT_CHECK(iteration < scanned[i].shape()[0]);
+      copy(row, scanned[i].strided(row.shape(), {}, iteration * row.elements()));
     }
   }
   std::vector<Tensor> results(arguments.begin() + 1, arguments.begin() + 1 + op.state_count);
   results.insert(results.end(), scanned.begin(), scanned.end());
-  results.push_back(Tensor::from_integers(DType::i64, {}, {&turn, 1}));
+  results.push_back(Tensor::from_integers(DType::i64, {}, {&iteration, 1}));
   return results;
 }
 

@@ -7,11 +7,11 @@
 
 namespace ingot::runtime {
 
-MemoryGate::MemoryGate(std::int64_t limit) : limit_(limit) {
+AdmissionControl::AdmissionControl(std::int64_t limit) : limit_(limit) {
   if (limit < 1) fail<OptionError>("memory_limit is {}, but must be a positive number of bytes", limit);
 }
 
-MemoryGate::Pass::Pass(MemoryGate& gate, std::int64_t bytes)
+AdmissionControl::Pass::Pass(AdmissionControl& gate, std::int64_t bytes)
     : gate_(gate), bytes_(std::clamp<std::int64_t>(bytes, 1, gate.limit_)) {
   std::unique_lock lock(gate.mutex_);
   const auto place = gate.line_.insert(gate.line_.end(), this);
@@ -34,7 +34,7 @@ MemoryGate::Pass::Pass(MemoryGate& gate, std::int64_t bytes)
   gate.changed_.notify_all();
 }
 
-MemoryGate::Pass::~Pass() {
+AdmissionControl::Pass::~Pass() {
   const std::lock_guard lock(gate_.mutex_);
   gate_.held_ -= bytes_;
   gate_.changed_.notify_all();

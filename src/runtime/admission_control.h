@@ -9,22 +9,22 @@
 namespace ingot::runtime {
 
 /// Admits requests in the order that they come, while their working memory together stays within a limit.
-class MemoryGate {
+class AdmissionControl {
  public:
   /// Throws an OptionError unless the limit is positive.
-  explicit MemoryGate(std::int64_t limit);
+  explicit AdmissionControl(std::int64_t limit);
 
   /// A request's share of the limit, held while this lives.
   class Pass {
    public:
     /// Waits its turn, unless it is interrupted. A request that needs the whole limit, or more, runs alone.
-    Pass(MemoryGate& gate, std::int64_t bytes);
+    Pass(AdmissionControl& gate, std::int64_t bytes);
     Pass(const Pass&) = delete;
     Pass& operator=(const Pass&) = delete;
     ~Pass();
 
    private:
-    MemoryGate& gate_;
+    AdmissionControl& gate_;
     const std::int64_t bytes_;
   };
 

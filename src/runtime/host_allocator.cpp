@@ -17,7 +17,7 @@ constexpr std::int64_t most_idle_bytes = 256 << 20;
 }  // namespace
 
 /// The idle blocks.
-class Recycler::Shelf {
+class CachingHostAllocator::Shelf {
  public:
   /// A block of exactly this size. If there is none, frees the others and gives an undefined tensor.
   Tensor take(std::int64_t bytes) {
@@ -45,9 +45,9 @@ class Recycler::Shelf {
   std::int64_t bytes_ = 0;
 };
 
-Recycler::Recycler() : shelf_(std::make_shared<Shelf>()) {}
+CachingHostAllocator::CachingHostAllocator() : shelf_(std::make_shared<Shelf>()) {}
 
-Tensor Recycler::allocate(DType dtype, Extents shape) const {
+Tensor CachingHostAllocator::allocate(DType dtype, Extents shape) const {
   auto bytes = static_cast<std::int64_t>(size_of(dtype));
   for (const std::int64_t size : shape) bytes = checked_mul(bytes, size);
   if (bytes < smallest_block) return Tensor::empty(dtype, std::move(shape));

@@ -8,9 +8,9 @@ namespace ingot::runtime {
 
 /// Allocates host tensors from the memory of earlier ones, since the system clears every page that it hands
 /// out anew. Idle memory is freed before any more is taken, so the peak is no higher than without it.
-class Recycler {
+class CachingHostAllocator {
  public:
-  Recycler();
+  CachingHostAllocator();
 
   /// As `Tensor::empty`. Any thread may call it, and the tensor may outlive the Recycler.
   Tensor allocate(DType dtype, Extents shape) const;

@@ -13,7 +13,7 @@ std::int64_t tensor_count(std::span<const Port> ports) {
   return count;
 }
 
-/// What a loop that takes no turn scans. Only the body's declaration says anything of it.
+/// What a loop that takes no iteration scans. Only the body's declaration says anything of it.
 Tensor no_rows(const ValueInfo& declared) {
   Extents shape = {0};
   for (const DeclaredDim& dim : declared.shape.value_or(std::vector<DeclaredDim>())) {
@@ -28,13 +28,13 @@ Tensor stack(const op::HostTask& task, const ValueInfo& declared, const std::vec
   Extents shape = rows[0].shape();
   shape.insert(shape.begin(), std::ssize(rows));
   Tensor stacked = queue.allocate(rows[0].dtype(), shape);
-  for (std::int64_t turn = 0; turn < std::ssize(rows); ++turn) {
-    const Tensor& row = rows[turn];
+  for (std::int64_t iteration = 0; iteration < std::ssize(rows); ++iteration) {
+    const Tensor& row = rows[iteration];
     if (row.dtype() != rows[0].dtype() || row.shape() != rows[0].shape()) {
-      fail<InputError>("node '{}': the scan output '{}' is {} in the first turn, but {} in turn {}",
-                       task.name, declared.name, rows[0], row, turn);
+      fail<InputError>("node '{}': the scan output '{}' is {} in the first iteration, but {} in iteration {}",
+                       task.name, declared.name, rows[0], row, iteration);
     }
-    queue.copy(row, stacked.strided(row.shape(), {}, turn * row.elements()));
+    queue.copy(row, stacked.strided(row.shape(), {}, iteration * row.elements()));
   }
   return stacked;
 }
@@ -63,16 +63,17 @@ Values run_host_loop(const op::HostTask& task, PlanCache& body, std::span<const 
 
   const auto scan_outputs = std::span(task.body.graph.outputs).subspan(1 + task.state_count);
   std::vector<std::vector<Tensor>> rows(scan_outputs.size());
-  for (std::int64_t turn = 0; go && turn < trips; ++turn) {
+  for (std::int64_t iteration = 0; go && iteration < trips; ++iteration) {
     poll_interrupt();
     Values arguments = std::move(state);
     arguments.ports.insert(arguments.ports.begin(), Port());
-    arguments.tensors.insert(arguments.tensors.begin(), Tensor::from_integers(DType::i64, {}, {&turn, 1}));
+    arguments.tensors.insert(arguments.tensors.begin(),
+                             Tensor::from_integers(DType::i64, {}, {&iteration, 1}));
     arguments.ports.insert(arguments.ports.end(), task.ports.begin() + task.state_count, task.ports.end());
     arguments.tensors.insert(arguments.tensors.end(), captured.begin(), captured.end());
 
     // Every body's seeds count from the start, so the name keeps two loops' random numbers apart.
-    const Queue::Turn scope(queue, std::hash<std::string>()(task.name) + turn);
+    const Queue::Iteration scope(queue, std::hash<std::string>()(task.name) + iteration);
     state = body.run(arguments, {}, queue);
     go = read_condition(task, state, queue);
     for (auto scan = std::ssize(rows) - 1; scan >= 0; --scan) {

@@ -132,7 +132,7 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   runtime::Queue queue(engine, loan ? loan->stream() : options.stream.value_or(0),
                        delivery.is_all_on_host() && options.out.empty());
   if (profile != nullptr) queue.start_profile(*profile);
-  std::optional<runtime::MemoryGate::Pass> pass;
+  std::optional<runtime::AdmissionControl::Pass> pass;
   if (gate) pass.emplace(*gate, working_bytes(arguments, queue));
   // Under a memory limit, a request's share is free again only once its work is done.
   const bool waits = !queue.is_capturing() &&

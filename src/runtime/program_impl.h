@@ -40,7 +40,7 @@ struct Program::Impl {
   runtime::Buckets buckets;
   runtime::ForkWatch forks;
   runtime::RangeGuard ranges{engine, plans};
-  std::optional<runtime::MemoryGate> gate;
+  std::optional<runtime::AdmissionControl> gate;
   /// The device's, if there is one.
   gpu::StreamPool* streams = nullptr;
 };

@@ -227,12 +227,12 @@ Tensor Queue::on_host(Tensor tensor) {
   return tensor;
 }
 
-Queue::Turn::Turn(Queue& queue, std::uint64_t number) : queue_(queue), outer_run_(queue.run_) {
+Queue::Iteration::Iteration(Queue& queue, std::uint64_t number) : queue_(queue), outer_run_(queue.run_) {
   queue.run_ = hash_combine(hash_combine(1, outer_run_), number);
   ++queue.loop_depth_;
 }
 
-Queue::Turn::~Turn() {
+Queue::Iteration::~Iteration() {
   queue_.run_ = outer_run_;
   --queue_.loop_depth_;
 }

@@ -38,7 +38,7 @@ struct Engine {
   gpu::GpuDevice* const gpu;
   const std::int64_t alignment;
   /// For a target without a device.
-  const Recycler host_memory;
+  const CachingHostAllocator host_memory;
   std::atomic<std::uint64_t> requests = 0;
   /// Whether any plan has had an op::Watch.
   std::atomic<bool> is_watched = false;
@@ -71,13 +71,13 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
-  /// While it lives, stages run as this turn of a loop, and draw that turn's own random numbers.
-  class Turn {
+  /// While it lives, stages run as this iteration of a loop, and draw that iteration's own random numbers.
+  class Iteration {
    public:
-    Turn(Queue& queue, std::uint64_t number);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    Iteration(Queue& queue, std::uint64_t number);
+    Iteration(const Iteration&) = delete;
+    Iteration& operator=(const Iteration&) = delete;
+    ~Iteration();
 
    private:
     Queue& queue_;

@@ -64,31 +64,32 @@ Tensor rows_of(const Tensor& tensor, std::int64_t first, std::int64_t count) {
   return tensor.strided(std::move(shape), {}, first * tensor.strides()[0]);
 }
 
-/// Runs one turn or a block of them, from `turn` on, and moves `turn` and the state along. Returns whether
-/// the loop goes on.
-bool advance(const step::Loop& loop, bool as_block, std::int64_t& turn, Tensors& arguments,
+/// Runs one iteration or a block of them, from `iteration` on, and moves `iteration` and the state along.
+/// Returns whether the loop goes on.
+bool advance(const step::Loop& loop, bool as_block, std::int64_t& iteration, Tensors& arguments,
              const Tensors& scanned, Attempt& attempt) {
   Queue& queue = attempt.queue;
   const Routine& routine = as_block ? *loop.block : *loop.body;
-  const std::int64_t turns = as_block ? loop.block_turns : 1;
+  const std::int64_t iterations = as_block ? loop.block_iterations : 1;
   const std::size_t first_scanned = 1 + loop.state_count;
   Tensors places(routine.outputs.size());
   for (std::size_t i = 0; i < scanned.size(); ++i) {
-    INGOT_CHECK(turn + turns <= scanned[i].shape()[0]);
-    const Tensor rows = rows_of(scanned[i], turn, turns);
+    INGOT_CHECK(iteration + iterations <= scanned[i].shape()[0]);
+    const Tensor rows = rows_of(scanned[i], iteration, iterations);
     places[first_scanned + i] =
         as_block ? rows : rows.reshaped({rows.shape().begin() + 1, rows.shape().end()});
   }
   poll_interrupt();
-  arguments[0] = host_integer(turn);
-  const Queue::Turn scope(queue, turn);
+  arguments[0] = host_integer(iteration);
+  const Queue::Iteration scope(queue, iteration);
   Tensors results = *run(routine, arguments, {places}, attempt);
   for (std::size_t i = first_scanned; i < first_scanned + scanned.size(); ++i) {
     if (results[i].data() != places[i].data()) queue.copy(results[i], places[i]);
   }
   std::move(results.begin() + 1, results.begin() + first_scanned, arguments.begin() + 1);
   const bool go = read_integer(results[0], queue) != 0;
-  turn += !go && as_block && loop.block_counts_turns ? read_integer(results.back(), queue) : turns;
+  iteration +=
+      !go && as_block && loop.block_counts_iterations ? read_integer(results.back(), queue) : iterations;
   return go;
 }
 
@@ -105,17 +106,18 @@ Tensors run_loop(const step::Loop& loop, Tensors operands, Attempt& attempt) {
   for (const TensorType& type : loop.scanned) {
     scanned.push_back(queue.allocate(type.dtype, evaluate(type.shape, attempt.bindings)));
   }
-  std::int64_t turn = 0;
-  while (go && turn < trips)
-    go = advance(loop, loop.block && trips - turn >= loop.block_turns, turn, arguments, scanned, attempt);
+  std::int64_t iteration = 0;
+  while (go && iteration < trips)
+    go = advance(loop, loop.block && trips - iteration >= loop.block_iterations, iteration, arguments,
+                 scanned, attempt);
 
   Tensors results(arguments.begin() + 1, arguments.begin() + 1 + loop.state_count);
   for (Tensor& tensor : scanned) {
-    const Tensor rest = rows_of(tensor, turn, tensor.shape()[0] - turn);
+    const Tensor rest = rows_of(tensor, iteration, tensor.shape()[0] - iteration);
     queue.copy(Tensor::zeros(rest.dtype(), rest.shape()), rest);
     results.push_back(std::move(tensor));
   }
-  results.push_back(host_integer(turn));
+  results.push_back(host_integer(iteration));
   return results;
 }
 

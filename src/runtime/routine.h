@@ -40,10 +40,10 @@ struct Loop {
   std::shared_ptr<const Routine> body;
   int state_count = 0;
   std::vector<TensorType> scanned;
-  /// Null, or GuardedTurns.
+  /// Null, or GuardedIterations.
   std::shared_ptr<const Routine> block;
-  int block_turns = 0;
-  bool block_counts_turns = false;
+  int block_iterations = 0;
+  bool block_counts_iterations = false;
 };
 
 struct Branch {

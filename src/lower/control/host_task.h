@@ -9,12 +9,12 @@
 
 namespace ingot {
 
-/// A loop that the runtime steers turn by turn, lowering its body for whatever shapes each turn brings.
-/// The HostCall takes (trips int64 [], go boolean [], the tensors of `ports`), and gives the tensors of the
-/// final state and then the scanned outputs.
+/// A loop that the runtime steers iteration by iteration, lowering its body for whatever shapes each
+/// iteration brings. The HostCall takes (trips int64 [], go boolean [], the tensors of `ports`), and gives
+/// the tensors of the final state and then the scanned outputs.
 class op::HostTask {
  public:
-  /// (turn, state..., captured...) -> (go, state..., scanned...)
+  /// (iteration, state..., captured...) -> (go, state..., scanned...)
   Model body;
   int state_count = 0;
   /// Of the initial state, and then of the captured values.

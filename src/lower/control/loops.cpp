@@ -9,11 +9,11 @@
 namespace ingot::lowering {
 namespace {
 
-// A loop that may stop early gets room for every turn up front only if that much is cheap to clear.
+// A loop that may stop early gets room for every iteration up front only if that much is cheap to clear.
 constexpr std::int64_t most_speculative_scan_bytes = 16 << 20;
 
-/// An ONNX Loop, whose body is (turn, go, state...) -> (go, state..., scanned...), or a Scan, whose body is
-/// (state..., a row of each of `sliced`) -> (state..., scanned...).
+/// An ONNX Loop, whose body is (iteration, go, state...) -> (go, state..., scanned...), or a Scan, whose body
+/// is (state..., a row of each of `sliced`) -> (state..., scanned...).
 struct Repetition {
   const ModelGraph& body;
   Value trips;
@@ -29,7 +29,7 @@ struct Repetition {
   int result_count() const { return static_cast<int>(body.outputs.size()) - leading_outputs(); }
 };
 
-/// Bodies declare the turn and the condition with rank 0 or 1.
+/// Bodies declare the iteration and the condition with rank 0 or 1.
 Extents counter_shape(const ValueInfo& declared) {
   return declared.shape && declared.shape->size() == 1 ? Extents{1} : Extents();
 }
@@ -39,19 +39,19 @@ bool surely_runs(const Repetition& loop) {
   return trips && (*trips)[0].sample() > 0 && known_condition(loop.go).value_or(false);
 }
 
-/// The body's outputs, led by the condition for the next turn.
+/// The body's outputs, led by the condition for the next iteration.
 std::vector<Operand> lower_body(const Repetition& loop, Subgraphs& graphs) {
   Builder& b = graphs.builder(0);
-  const Value turn = b.graph().add_input({DType::i64, {}}, "turn");
+  const Value iteration = b.graph().add_input({DType::i64, {}}, "iteration");
   const Value yes = b.scalar(DType::boolean, 1);
   Flattened state(loop.state);
   for (Value& value : state.values) value = b.graph().add_input(value.type(), "state");
   std::vector<Operand> inputs = unflatten_all(state.ports, state.values);
   if (!loop.is_scan()) {
-    inputs.insert(inputs.begin(), {b.reshape(turn, to_shape(counter_shape(loop.body.inputs[0]))),
+    inputs.insert(inputs.begin(), {b.reshape(iteration, to_shape(counter_shape(loop.body.inputs[0]))),
                                    b.reshape(yes, to_shape(counter_shape(loop.body.inputs[1])))});
   }
-  for (const Value& rows : loop.sliced) inputs.emplace_back(b.gather(graphs.capture(0, rows), turn, 0));
+  for (const Value& rows : loop.sliced) inputs.emplace_back(b.gather(graphs.capture(0, rows), iteration, 0));
   std::vector<Operand> outputs = graphs.lower(0, loop.body, std::move(inputs), output_names(loop.body));
   if (loop.is_scan()) outputs.insert(outputs.begin(), yes);
   outputs[0] = as_condition(b, outputs[0], "the body's first output");
@@ -72,7 +72,7 @@ std::optional<Dim> scan_capacity(Context& c, const Repetition& loop, bool is_cou
   return decide_max((*trips)[0], 0);
 }
 
-/// The final state and the scanned outputs, if one graph serves every turn.
+/// The final state and the scanned outputs, if one graph serves every iteration.
 std::optional<std::vector<Operand>> emit_loop(Context& c, const Repetition& loop) {
   Subgraphs graphs(c, 1);
   std::vector<Operand> outputs;
@@ -109,9 +109,9 @@ std::optional<std::vector<Operand>> emit_loop(Context& c, const Repetition& loop
   results = c.b.emit_all(op::Loop{graphs.finish(0, std::move(results)), state_count, *capacity}, operands);
 
   std::vector<Operand> finals = unflatten_all(before.ports, results);
-  const Dim turns = is_counted || *capacity == 0 ? *capacity : c.count_of(results.back(), *capacity);
+  const Dim iterations = is_counted || *capacity == 0 ? *capacity : c.count_of(results.back(), *capacity);
   for (std::size_t i = 0; i < rows.size(); ++i)
-    finals.emplace_back(c.b.slice(results[state_count + i], 0, 0, turns));
+    finals.emplace_back(c.b.slice(results[state_count + i], 0, 0, iterations));
   return finals;
 }
 
@@ -120,7 +120,7 @@ class BodyModel {
  public:
   BodyModel(Context& c, const Repetition& loop) : graph_(loop.body), arguments_(loop.state) {
     const std::vector<ValueInfo>& own = loop.body.inputs;
-    graph_.inputs = {{.name = turn}};
+    graph_.inputs = {{.name = iteration}};
     for (std::size_t i = 0; i < loop.state.size(); ++i) {
       graph_.inputs.push_back({.name = own[loop.leading_inputs() + i].name});
     }
@@ -131,14 +131,14 @@ class BodyModel {
     } else {
       const Extents shape = counter_shape(own[0]);
       graph_.initializers["ingot:shape"] = Tensor::from_integers(DType::i64, {std::ssize(shape)}, shape);
-      prepend("Reshape", {turn, "ingot:shape"}, own[0].name);
+      prepend("Reshape", {iteration, "ingot:shape"}, own[0].name);
       graph_.initializers[own[1].name] =
           Tensor::from_integers(DType::boolean, counter_shape(own[1]), {&one, 1});
     }
     for (std::size_t i = 0; i < loop.sliced.size(); ++i) {
       const std::string rows = text("ingot:rows{}", i);
       capture(rows, loop.sliced[i]);
-      prepend("Gather", {rows, turn}, own[loop.state.size() + i].name);
+      prepend("Gather", {rows, iteration}, own[loop.state.size() + i].name);
     }
     for (const std::string& name : outer_names(loop.body)) capture(name, c.scope.find(name));
   }
@@ -148,7 +148,7 @@ class BodyModel {
   const std::vector<Operand>& arguments() const { return arguments_; }
 
  private:
-  static constexpr const char* turn = "ingot:turn";
+  static constexpr const char* iteration = "ingot:iteration";
 
   void prepend(const char* op_type, std::vector<std::string> inputs, const std::string& output) {
     constexpr int opset = 13;

@@ -43,7 +43,7 @@ Recurrence recur(Builder& b, const Recurrence& start, const Step& step) {
   const auto graph = std::make_shared<Graph>(b.graph().symbols());
   Builder body(*graph, ref::fold_small);
   body.set_origin(b.origin());
-  const Value turn = graph->add_input({DType::i64, {}}, *b.origin());
+  const Value iteration = graph->add_input({DType::i64, {}}, *b.origin());
   std::vector<Value> operands = {b.size(steps), b.scalar(DType::boolean, 1)};
   const auto parameter = [&](Value outer) {
     operands.push_back(outer);
@@ -52,7 +52,7 @@ Recurrence recur(Builder& b, const Recurrence& start, const Step& step) {
   Recurrence inside = start;
   for (Value& state : inside.state) state = parameter(state);
   for (Value& rows : inside.rows) {
-    if (rows) rows = body.gather(parameter(rows), turn, 0);
+    if (rows) rows = body.gather(parameter(rows), iteration, 0);
   }
   for (Value& weight : inside.weights) {
     if (weight) weight = is_view_of_constant(weight) ? copied(body, weight) : parameter(weight);

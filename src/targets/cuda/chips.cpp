@@ -7,8 +7,8 @@ namespace {
 
 struct KnownChip {
   int capability;
-  int processors;
-  int shared_kilobytes_per_processor;
+  int sms;
+  int shared_kilobytes_per_sm;
   double teraflops;
   double terabytes_per_second;
 };
@@ -42,13 +42,13 @@ gpu::Chip chip_of_capability(int capability) {
   // memory.
   return {.architecture = text("sm_{}{}", capability, capability == hopper ? "a" : ""),
           .wave_size = 32,
-          .processors = nearest->processors,
-          .shared_bytes_per_block = (nearest->shared_kilobytes_per_processor - 1) << 10,
-          .shared_bytes_per_processor = nearest->shared_kilobytes_per_processor << 10,
-          .matrix_unit = gpu::MatrixUnit::mma_sync,
+          .sms = nearest->sms,
+          .shared_bytes_per_block = (nearest->shared_kilobytes_per_sm - 1) << 10,
+          .shared_bytes_per_sm = nearest->shared_kilobytes_per_sm << 10,
+          .tensor_cores = gpu::TensorCores::mma_sync,
           .matrix_fp8 = capability >= 89,
           .fp8_attention = capability == hopper,
-          .dependent_launch = capability >= hopper,
+          .pdl = capability >= hopper,
           .flops_per_second = nearest->teraflops * 1e12,
           .bytes_per_second = nearest->terabytes_per_second * 1e12};
 }

@@ -134,11 +134,11 @@ gpu::Chip chip_of_device(int ordinal) {
   const auto attribute = [&](CUdevice_attribute which) { return attribute_of(device, which); };
   gpu::Chip chip = chip_of_capability(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
                                       attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
-  const int processors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  chip.flops_per_second *= static_cast<double>(processors) / chip.processors;
-  chip.processors = processors;
+  const int sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  chip.flops_per_second *= static_cast<double>(sms) / chip.sms;
+  chip.sms = sms;
   chip.shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  chip.shared_bytes_per_processor = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  chip.shared_bytes_per_sm = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
   // The clock is in kilohertz, and memory moves data on both of its edges.
   const double bandwidth = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
                            attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
@@ -355,7 +355,7 @@ void CudaDriver::launch(const gpu::KernelStart& kernel, Stream stream, bool depe
         "launching a kernel");
 }
 
-std::unique_ptr<gpu::Recording> CudaDriver::begin_recording() { return make_graph_recording(*this); }
+std::unique_ptr<gpu::GraphCapture> CudaDriver::begin_graph_capture() { return make_graph_capture(*this); }
 
 void CudaDriver::begin_range(const char* name) { nvtxRangePushA(name); }
 void CudaDriver::end_range() noexcept { nvtxRangePop(); }

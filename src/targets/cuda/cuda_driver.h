@@ -50,7 +50,7 @@ class CudaDriver final : public gpu::Driver {
 
   std::unique_ptr<gpu::Function> load(const std::string& code, const std::string& symbol) override;
   void launch(const gpu::KernelStart& kernel, Stream stream, bool dependent) override;
-  std::unique_ptr<gpu::Recording> begin_recording() override;
+  std::unique_ptr<gpu::GraphCapture> begin_graph_capture() override;
   void begin_range(const char* name) override;
   void end_range() noexcept override;
 
@@ -74,6 +74,6 @@ class CudaDriver final : public gpu::Driver {
 CUfunction handle_of(const gpu::Function& function);
 
 /// A CUDA graph.
-std::unique_ptr<gpu::Recording> make_graph_recording(CudaDriver& driver);
+std::unique_ptr<gpu::GraphCapture> make_graph_capture(CudaDriver& driver);
 
 }  // namespace ingot::cuda

@@ -22,16 +22,16 @@ CUDA_KERNEL_NODE_PARAMS node_parameters(const gpu::KernelStart& kernel, void*& p
 
 /// Kernels become nodes directly. Only library calls need a stream to be captured, during which no thread of
 /// the process may wait for the whole device.
-class GraphRecording final : public gpu::Recording {
+class DriverGraph final : public gpu::GraphCapture {
  public:
-  explicit GraphRecording(CudaDriver& driver) : driver_(driver), api_(api()) {
+  explicit DriverGraph(CudaDriver& driver) : driver_(driver), api_(api()) {
     const gpu::OnDevice scope(driver_);
     check(api_.cuGraphCreate(&graph_, 0), "creating a graph");
   }
-  GraphRecording(const GraphRecording&) = delete;
-  GraphRecording& operator=(const GraphRecording&) = delete;
+  DriverGraph(const DriverGraph&) = delete;
+  DriverGraph& operator=(const DriverGraph&) = delete;
 
-  ~GraphRecording() override {
+  ~DriverGraph() override {
     const gpu::OnDevice scope(driver_);
     if (executable_ != nullptr) api_.cuGraphExecDestroy(executable_);
     if (graph_ != nullptr) api_.cuGraphDestroy(graph_);
@@ -141,8 +141,8 @@ class GraphRecording final : public gpu::Recording {
 
 }  // namespace
 
-std::unique_ptr<gpu::Recording> make_graph_recording(CudaDriver& driver) {
-  return std::make_unique<GraphRecording>(driver);
+std::unique_ptr<gpu::GraphCapture> make_graph_capture(CudaDriver& driver) {
+  return std::make_unique<DriverGraph>(driver);
 }
 
 }  // namespace ingot::cuda

@@ -102,8 +102,7 @@ CacheEntries GpuTarget::cache_entries() const {
     entries[text("{}{}", kernel_prefix, key)] = std::move(code);
   for (const auto& [key, winner] : session_->winners) entries[text("{}{}", choice_prefix, key)] = winner;
   const Chip& chip = session_->chip();
-  entries[figures_key(chip)] =
-      text("{} {} {}", chip.processors, chip.flops_per_second, chip.bytes_per_second);
+  entries[figures_key(chip)] = text("{} {} {}", chip.sms, chip.flops_per_second, chip.bytes_per_second);
   return entries;
 }
 
@@ -116,7 +115,7 @@ void GpuTarget::preload(const CacheEntries& entries) {
   Chip saved = session_->chip();
   if (!entries.contains(figures_key(saved)) || session_->kernels.toolchain().can_compile()) return;
   std::istringstream figures(entries.at(figures_key(saved)));
-  if (figures >> saved.processors >> saved.flops_per_second >> saved.bytes_per_second && saved.processors > 0)
+  if (figures >> saved.sms >> saved.flops_per_second >> saved.bytes_per_second && saved.sms > 0)
     session_->planned_chip = saved;
 }
 

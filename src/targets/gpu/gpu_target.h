@@ -14,7 +14,7 @@ struct Session {
           const Options& options, Counters& counters);
 
   const Chip& chip() const { return planned_chip; }
-  bool uses_dependent_launch() const { return settings.dependent_launch && chip().dependent_launch; }
+  bool uses_pdl() const { return settings.pdl && chip().pdl; }
 
   const std::string platform;
   const Options options;

@@ -23,7 +23,7 @@ struct Settings {
   /// lands in no valid neighbour.
   bool isolate_buffers = false;
   /// Whether to use dependent launch on a chip that has it.
-  bool dependent_launch = true;
+  bool pdl = true;
   /// Whether a recording lets independent steps run at the same time.
   bool side_by_side = true;
   /// For tests. If set, it picks the position of the candidate that runs each step, from all of them in the

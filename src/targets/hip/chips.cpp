@@ -26,10 +26,10 @@ gpu::Chip KnownChip::chip() const {
   const int shared_bytes = (generation == cdna4 ? 160 : 64) << 10;
   return {.architecture = std::string(architecture),
           .wave_size = is_rdna ? 32 : 64,
-          .processors = processors,
+          .sms = sms,
           .shared_bytes_per_block = shared_bytes,
-          .shared_bytes_per_processor = is_rdna ? 2 * shared_bytes : shared_bytes,
-          .matrix_unit = is_rdna ? gpu::MatrixUnit::wmma : gpu::MatrixUnit::mfma,
+          .shared_bytes_per_sm = is_rdna ? 2 * shared_bytes : shared_bytes,
+          .tensor_cores = is_rdna ? gpu::TensorCores::wmma : gpu::TensorCores::mfma,
           .matrix_fp8 = generation != cdna2 && generation != rdna3,
           .fp8_is_fnuz = generation == cdna3,
           .async_copies = false,

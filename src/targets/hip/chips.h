@@ -16,7 +16,7 @@ struct KnownChip {
   Generation generation;
   /// As Api::version.
   int first_rocm;
-  int processors;
+  int sms;
   int cache_megabytes;
   double teraflops;
   double terabytes_per_second;

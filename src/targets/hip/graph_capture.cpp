@@ -11,15 +11,15 @@ namespace {
 constexpr int updates_per_instance = 1024;
 
 /// HIP does not promise that a queued launch survives a change to its graph, so each change waits for them.
-class GraphRecording final : public gpu::Recording {
+class DriverGraph final : public gpu::GraphCapture {
  public:
-  explicit GraphRecording(HipDriver& driver) : driver_(driver), launched_(driver.create_event()) {
+  explicit DriverGraph(HipDriver& driver) : driver_(driver), launched_(driver.create_event()) {
     check(api_.hipGraphCreate(&graph_, 0), "creating a graph");
   }
-  GraphRecording(const GraphRecording&) = delete;
-  GraphRecording& operator=(const GraphRecording&) = delete;
+  DriverGraph(const DriverGraph&) = delete;
+  DriverGraph& operator=(const DriverGraph&) = delete;
 
-  ~GraphRecording() override {
+  ~DriverGraph() override {
     const gpu::OnDevice scope(driver_);
     if (queued_on_) driver_.drain();
     if (executable_ != nullptr) handled(api_.hipGraphExecDestroy(executable_));
@@ -89,9 +89,9 @@ class GraphRecording final : public gpu::Recording {
 
 }  // namespace
 
-std::unique_ptr<gpu::Recording> make_graph_recording(HipDriver& driver) {
+std::unique_ptr<gpu::GraphCapture> make_graph_capture(HipDriver& driver) {
   const gpu::OnDevice scope(driver);
-  return std::make_unique<GraphRecording>(driver);
+  return std::make_unique<DriverGraph>(driver);
 }
 
 }  // namespace ingot::hip

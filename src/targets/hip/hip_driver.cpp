@@ -164,12 +164,12 @@ HipDriver::HipDriver(int ordinal, MatrixInstructions instructions) : api_(api())
   cache_bytes_ = std::int64_t{known->cache_megabytes} << 20;
 
   gpu::Chip chip = known->chip();
-  chip.flops_per_second *= static_cast<double>(properties.multiProcessorCount) / chip.processors;
-  chip.processors = properties.multiProcessorCount;
+  chip.flops_per_second *= static_cast<double>(properties.multiProcessorCount) / chip.sms;
+  chip.sms = properties.multiProcessorCount;
   chip.shared_bytes_per_block =
       std::min(chip.shared_bytes_per_block, static_cast<int>(properties.sharedMemPerBlock));
   if (instructions == MatrixInstructions::avoided) {
-    chip.matrix_unit = gpu::MatrixUnit::none;
+    chip.tensor_cores = gpu::TensorCores::none;
     chip.matrix_fp8 = false;
   }
   toolchain_ = std::make_shared<HipToolchain>(*known, std::move(chip));
@@ -320,6 +320,6 @@ void HipDriver::launch(const gpu::KernelStart& kernel, Stream stream, bool /*dep
         "launching a kernel");
 }
 
-std::unique_ptr<gpu::Recording> HipDriver::begin_recording() { return make_graph_recording(*this); }
+std::unique_ptr<gpu::GraphCapture> HipDriver::begin_graph_capture() { return make_graph_capture(*this); }
 
 }  // namespace ingot::hip

@@ -53,7 +53,7 @@ class HipDriver final : public gpu::Driver {
 
   std::unique_ptr<gpu::Function> load(const std::string& code, const std::string& symbol) override;
   void launch(const gpu::KernelStart& kernel, Stream stream, bool dependent) override;
-  std::unique_ptr<gpu::Recording> begin_recording() override;
+  std::unique_ptr<gpu::GraphCapture> begin_graph_capture() override;
 
  private:
   Stream create_stream_with(unsigned flags);
@@ -70,7 +70,7 @@ class HipDriver final : public gpu::Driver {
 KernelNode describe_start(const gpu::KernelStart& kernel, void*& parameter);
 
 /// A HIP graph.
-std::unique_ptr<gpu::Recording> make_graph_recording(HipDriver& driver);
+std::unique_ptr<gpu::GraphCapture> make_graph_capture(HipDriver& driver);
 
 /// The kind of memory at any address. Throws an InputError if it belongs to a GPU other than `ordinal`.
 Memory memory_at(const void* address, int ordinal);

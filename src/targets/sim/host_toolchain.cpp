@@ -58,12 +58,12 @@ class HostToolchain final : public gpu::Toolchain {
 }  // namespace
 
 gpu::Chip simulated_chip(std::string_view name) {
-  constexpr int processors = 4;
+  constexpr int sms = 4;
   if (const hip::KnownChip* amd = hip::find_chip(name)) {
     gpu::Chip chip = amd->chip();
     chip.architecture.insert(0, simulated_prefix);
-    chip.flops_per_second *= static_cast<double>(processors) / chip.processors;
-    chip.processors = processors;
+    chip.flops_per_second *= static_cast<double>(sms) / chip.sms;
+    chip.sms = sms;
     return chip;
   }
   if (name != "32" && name != "64") {
@@ -71,15 +71,15 @@ gpu::Chip simulated_chip(std::string_view name) {
         "the simulator's targets are 'sim', 'sim:64' and AMD's chips, such as 'sim:gfx942', not 'sim:{}'",
         name);
   }
-  const bool has_matrix_unit = name == "32";
+  const bool has_tensor_cores = name == "32";
   return {.architecture = text("{}wave{}", simulated_prefix, name),
-          .wave_size = has_matrix_unit ? 32 : 64,
-          .processors = processors,
-          .shared_bytes_per_block = (has_matrix_unit ? 163 : 64) << 10,
-          .shared_bytes_per_processor = (has_matrix_unit ? 164 : 64) << 10,
-          .matrix_unit = has_matrix_unit ? gpu::MatrixUnit::mma_sync : gpu::MatrixUnit::none,
-          .matrix_fp8 = has_matrix_unit,
-          .flops_per_second = has_matrix_unit ? 10e12 : 1e12,
+          .wave_size = has_tensor_cores ? 32 : 64,
+          .sms = sms,
+          .shared_bytes_per_block = (has_tensor_cores ? 163 : 64) << 10,
+          .shared_bytes_per_sm = (has_tensor_cores ? 164 : 64) << 10,
+          .tensor_cores = has_tensor_cores ? gpu::TensorCores::mma_sync : gpu::TensorCores::none,
+          .matrix_fp8 = has_tensor_cores,
+          .flops_per_second = has_tensor_cores ? 10e12 : 1e12,
           .bytes_per_second = 100e9};
 }
 

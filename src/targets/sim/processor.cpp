@@ -269,7 +269,7 @@ SimulatedMachine& machine() {
         .copy_async = copy_async,
         .commit_copies = [] { ++running().open_group; },
         .wait_for_copies = wait_for_copies,
-        .wait_for_earlier_kernels = [] { processor.has_waited_for_earlier_kernels = true; },
+        .pdl_wait = [] { processor.has_waited_for_earlier_kernels = true; },
     };
     void* stacks = mmap(nullptr, most_threads * stack_bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -310,7 +310,7 @@ void run_grid(const gpu::KernelStart& kernel, int wave_size, std::uint64_t seed)
     fail<DeviceError>("the kernel {} wrote {}", function().name, place);
   }
   if (!processor.has_waited_for_earlier_kernels)
-    fail<DeviceError>("the kernel {} never calls wait_for_earlier_kernels", function().name);
+    fail<DeviceError>("the kernel {} never calls pdl_wait", function().name);
 }
 
 }  // namespace ingot::sim

@@ -28,9 +28,9 @@ void queue_on(Stream stream, std::function<void()> work) {
 
 /// Keeps its own copy of each kernel's arguments, as a real graph does, and runs its nodes in any order that
 /// their dependencies allow.
-class SimRecording final : public gpu::Recording {
+class SimGraph final : public gpu::GraphCapture {
  public:
-  explicit SimRecording(gpu::Driver& driver) : driver_(driver) {}
+  explicit SimGraph(gpu::Driver& driver) : driver_(driver) {}
 
   void add_kernel(const gpu::KernelStart& kernel, std::span<const int> after, bool dependent) override {
     add_call([&](Stream stream) { driver_.launch(kernel, stream, dependent); }, after);
@@ -154,7 +154,9 @@ class SimDriver final : public gpu::Driver {
     queue_on(stream, [this, kernel] { run_grid(kernel, chip().wave_size, ++launches_); });
   }
 
-  std::unique_ptr<gpu::Recording> begin_recording() override { return std::make_unique<SimRecording>(*this); }
+  std::unique_ptr<gpu::GraphCapture> begin_graph_capture() override {
+    return std::make_unique<SimGraph>(*this);
+  }
 
   void begin_range(const char* name) override {
     log_at(LogLevel::debug, "range: {}", std::string_view(name));

@@ -11,7 +11,7 @@ import pytest
 import ingot
 from against_onnxruntime import floats, parse
 
-# tests/python/api/format1.ingot is this model, saved for "ref" with io_types={"y": "float64"} after one request.
+# format1.ingot is this model, saved for "ref" with io_types={"y": "float64"} after one request.
 MODEL = """
 g (float[n, 2] x, int64 trips) => (float[n, 2] y) <float[2, 2] w = {1, 2, 3, 4}> {
     y = Loop(trips, "", x) <body = b (int64 i, bool go, float[n, 2] s) => (bool more, float[n, 2] next) {

@@ -36,7 +36,7 @@ def test_a_loss_of_digits_is_traced_to_its_node_and_to_narrowing(target):
     onnx.save(parse_model(text, weights), "cancel.onnx")
     culprit = facts("verify", "cancel.onnx", "-t", target, "-p", "fp16", "-i", "x.npy", status=1)["culprit"]
     assert culprit["node"] == "cancel"
-    assert (culprit["cause"], culprit["rewrite"]) == ("rewrite", "the whole pass narrow")
+    assert (culprit["cause"], culprit["rewrite"]) == ("rewrite", "the whole pass mixed_precision")
 
 
 def test_a_kernels_rounding_is_not_blamed_on_a_rewrite():

@@ -312,7 +312,9 @@ def test_a_scan_output_must_keep_its_shape():
             }>
         }"""
     )
-    with pytest.raises(ingot.InputError, match=r"'part' is float32\[0\] in the first turn, but float32\[1\]"):
+    with pytest.raises(
+        ingot.InputError, match=r"'part' is float32\[0\] in the first iteration, but float32\[1\]"
+    ):
         ingot.compile(model, "ref").run({"x": floats(4)})
 
 

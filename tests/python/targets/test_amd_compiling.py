@@ -89,7 +89,7 @@ def test_matrix_kernels_hold_matrix_instructions_and_spill_nothing(chip, tmp_pat
     kernels = compiled(matrix_families(), chip, tmp_path, caplog)
     for family in ("conv", "matmul", "attention"):
         assert any(kernel.matrix_instructions for kernel in kernels if family in kernel.name)
-    for family in ("depthwise", "matrix_vector"):
+    for family in ("depthwise", "gemv"):
         assert any(family in kernel.name for kernel in kernels)
     found = {name for kernel in kernels for name in kernel.matrix_instructions}
     assert found == {f"v_{name}" for name in INSTRUCTIONS[chip].split()}

@@ -178,15 +178,15 @@ class Conv final : public Kernel {
     if (apart_ && !is_finite(frame, x_, routines_)) return apart_->run(frame);
     const Window window(frame, x_, axes_);
     const Patches patches(window, frame(groups_.inputs));
-    Product{.arithmetic = arithmetic_,
-            .left = std::cref(patches),
-            .right = *weights_,
-            .epilogue = epilogue_,
-            .batches = groups_.count,
-            .rows = window.pixels(),
-            .depth = window.taps() * frame(groups_.inputs),
-            .columns = frame(groups_.outputs),
-            .side_by_side = true}
+    Gemm{.arithmetic = arithmetic_,
+         .left = std::cref(patches),
+         .right = *weights_,
+         .epilogue = epilogue_,
+         .batches = groups_.count,
+         .rows = window.pixels(),
+         .depth = window.taps() * frame(groups_.inputs),
+         .columns = frame(groups_.outputs),
+         .side_by_side = true}
         .run(frame);
   }
 
@@ -232,16 +232,16 @@ class TransposedConv final : public Kernel {
   void run(const Frame& frame) const override {
     const Window pixels(frame, x_, each_pixel_of(x_));
     const Patches patches(pixels, frame(groups_.inputs));
-    Product{.arithmetic = arithmetic_,
-            .left = [&](std::int64_t batch, const Region& region,
-                        const Matrix& room) { return patches(batch % groups_.count, region, room); },
-            .right = *weights_,
-            .epilogue = store_terms_,
-            .batches = frame(groups_.taps) * groups_.count,
-            .rows = pixels.pixels(),
-            .depth = frame(groups_.inputs),
-            .columns = frame(groups_.outputs),
-            .side_by_side = true}
+    Gemm{.arithmetic = arithmetic_,
+         .left = [&](std::int64_t batch, const Region& region,
+                     const Matrix& room) { return patches(batch % groups_.count, region, room); },
+         .right = *weights_,
+         .epilogue = store_terms_,
+         .batches = frame(groups_.taps) * groups_.count,
+         .rows = pixels.pixels(),
+         .depth = frame(groups_.inputs),
+         .columns = frame(groups_.outputs),
+         .side_by_side = true}
         .run(frame);
     const Window window(frame, terms_, conv_.window, /*transposed=*/true);
     const std::int64_t channels = groups_.count * frame(groups_.outputs);

@@ -25,7 +25,7 @@ std::int64_t piece_size(std::int64_t total, std::int64_t most, std::int64_t mult
 }
 
 struct Blocking {
-  explicit Blocking(const Product& product)
+  explicit Blocking(const Gemm& product)
       : rows(piece_size(product.rows, tallest_block, product.arithmetic.panel_rows)),
         columns(piece_size(product.columns, widest_block, product.arithmetic.panel_width)),
         depth(piece_size(product.depth, deepest_block * product.arithmetic.depth_multiple, 16)) {
@@ -56,7 +56,7 @@ struct Blocking {
 /// One thread's part in a product.
 class Worker {
  public:
-  Worker(const Product& product, const Blocking& blocking, const Frame& frame, const Placement* placement)
+  Worker(const Gemm& product, const Blocking& blocking, const Frame& frame, const Placement* placement)
       : product_(product), arithmetic_(product.arithmetic), blocking_(blocking), frame_(frame) {
     const auto room = [](Purpose purpose, DType type, std::int64_t rows, std::int64_t stride) {
       return Matrix{type, working_memory(purpose, rows * stride * size_of(type)), stride};
@@ -138,7 +138,7 @@ class Worker {
     if (plain.bounds) call.bounds = plain.bounds->data();
   }
 
-  const Product& product_;
+  const Gemm& product_;
   const Arithmetic& arithmetic_;
   const Blocking& blocking_;
   const Frame& frame_;
@@ -158,7 +158,7 @@ Matrix rows_of(const Matrix& source, const Region& region, const Matrix& room) {
   return room;
 }
 
-void Product::run(const Frame& frame) const {
+void Gemm::run(const Frame& frame) const {
   const Blocking blocking(*this);
   std::optional<Placement> placement;
   if (!epilogue.plain() || columns % arithmetic.lanes != 0) placement.emplace(epilogue.place(frame));

@@ -25,7 +25,7 @@ Matrix rows_of(const Matrix& source, const Region& region, const Matrix& room);
 ///
 /// Threads take blocks of results. A block's sums stay in the second-level cache until the epilogue has used
 /// them, and one panel at a time is in the first. No sum's order depends on the number of threads.
-struct Product {
+struct Gemm {
   const Arithmetic& arithmetic;
   RowSource left;
   const Panels& right;

@@ -128,7 +128,7 @@ class MatMul : public Kernel {
 
   void run(const Frame& frame) const override {
     const int rank = a_.rank();
-    Product product{
+    Gemm product{
         .arithmetic = arithmetic_,
         .left = [&](std::int64_t batch, const Region& region,
                     const Matrix& room) { return rows_of(matrix_at(frame, a_, batch), region, room); },

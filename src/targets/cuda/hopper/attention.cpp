@@ -78,7 +78,7 @@ class AttentionKernel {
   bool fits() const {
     constexpr int kept_by_system = 1024;
     return needed_registers() <= registers().available &&
-           (shared_bytes() + kept_by_system) * tiling_.blocks <= request_.chip.shared_bytes_per_processor;
+           (shared_bytes() + kept_by_system) * tiling_.blocks <= request_.chip.shared_bytes_per_sm;
   }
 
   std::string name() const {
@@ -89,7 +89,7 @@ class AttentionKernel {
     constexpr double clocks_per_microsecond = 1700;
     const double steps = std::ceil(static_cast<double>(inputs_[1].shape[2].sample()) / tiling_.keys /
                                    (attention_.causal_offset ? 2 : 1));
-    const double turns = std::ceil(static_cast<double>(tiles_.sample()) / request_.chip.processors);
+    const double turns = std::ceil(static_cast<double>(tiles_.sample()) / request_.chip.sms);
     const double multiplying = queries() * tiling_.keys * key_and_value_bytes() / 4096.0;
     const double softmax = queries() * tiling_.keys / (inputs_.size() > 3 ? 8.0 : 14.0);
     const double loading = tiling_.keys * key_and_value_bytes() / 36.0;
@@ -120,20 +120,20 @@ struct Config {{
   static constexpr int warpgroups = {}, keys = {}, stages = {}, depth_steps = {}, value_columns = {};
   static constexpr bool mask_pairs = {}, causal = {};
   {}
-  static constexpr int loader_registers = {}, worker_registers = {};
+  static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
              gpu::storage_type(type), mask != nullptr ? gpu::storage_type(mask->dtype) : "void",
              tiling_.warpgroups, tiling_.keys, tiling_.stages, depth_steps_, value_columns_,
              mask != nullptr && vector_width(*mask, 3, 2) == 2, attention_.causal_offset.has_value(),
              gpu::attention_rules_text(attention_), plan.loader, plan.worker);
-    source += define_product("ScoreProduct", {type, type, tiling_.keys});
-    source += define_product("ValueProduct", {type, type, product_columns(), /*from_registers=*/true});
+    source += define_wgmma("ScoreWgmma", {type, type, tiling_.keys});
+    source += define_wgmma("ValueWgmma", {type, type, product_columns(), /*from_registers=*/true});
     if (is_fp8_) {
       source += gpu::write_epilogue(writer, request_.step.fused, {.rows = {0, 1, 2}, .column = 3}, 8).source;
-      source += "using Sums = ByteSums<Config, ValueProduct, Epilogue>;\n";
+      source += "using Sums = ByteSums<Config, ValueWgmma, Epilogue>;\n";
     } else {
-      source += "using Sums = HalfSums<Config, ValueProduct>;\n";
+      source += "using Sums = HalfSums<Config, ValueWgmma>;\n";
     }
     const int panel_columns = panel_bytes / element_bytes_;
     const std::vector<std::string> maps = {
@@ -142,7 +142,7 @@ struct Config {{
         writer.descriptor(tiled_map(values, {1, 1, is_fp8_ ? value_columns_ : tiling_.keys, panel_columns}))};
     source += text(R"(
 INGOT_KERNEL({}, {}) {{
-  HopperAttention<Config, ScoreProduct, Sums>({{
+  HopperAttention<Config, ScoreWgmma, Sums>({{
       {}}}).run({});
 }}
 )",
@@ -150,7 +150,7 @@ INGOT_KERNEL({}, {}) {{
 
     gpu::Kernel kernel = writer.finish("hopper_attention", source);
     kernel.grid = [tiles = tiles_,
-                   most = std::int64_t{request_.chip.processors} * tiling_.blocks](Bindings bindings) {
+                   most = std::int64_t{request_.chip.sms} * tiling_.blocks](Bindings bindings) {
       return gpu::Grid{std::min(tiles.evaluate(bindings), most), 1, 1};
     };
     kernel.threads = plan.threads;

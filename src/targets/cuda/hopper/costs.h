@@ -10,7 +10,7 @@ constexpr int working_registers = 44;
 /// A block's barriers, and the kilobyte of shared memory that the system keeps.
 constexpr int block_overhead_bytes = 1024 + 512;
 /// Bytes a clock from L2 to one processor.
-constexpr double processor_intake = 52;
+constexpr double sm_intake = 52;
 /// What the copy engine takes for one pixel of up to 128 bytes.
 constexpr double pixel_clocks = 2.3;
 

@@ -13,7 +13,7 @@
 namespace ingot::cuda {
 namespace {
 
-std::string windows_text(gpu::KernelWriter& writer, const MatrixProblem& problem) {
+std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem) {
   if (!problem.window) return "{}";
   const auto& [down, across] = *problem.window;
   const auto both = [&](const Dim& first, const Dim& second) {
@@ -29,7 +29,7 @@ std::string windows_text(gpu::KernelWriter& writer, const MatrixProblem& problem
 }
 
 /// A thread that stores bytes holds enough for a whole vector, if it has the registers for their scales.
-int run_for(const Step& step, const MatrixProblem& problem, const MatrixTiling& tiling, int spare_registers) {
+int run_for(const Step& step, const GemmProblem& problem, const MatrixTiling& tiling, int spare_registers) {
   constexpr int long_run = 2 * usual_run;
   constexpr int fewest_spare_registers = 24;
   const auto stores_bytes = [](const Store& store) { return size_of(store.view.dtype) == 1; };
@@ -38,21 +38,21 @@ int run_for(const Step& step, const MatrixProblem& problem, const MatrixTiling& 
   return fits && std::ranges::all_of(step.fused.stores, stores_bytes) ? long_run : usual_run;
 }
 
-gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& problem,
+gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& problem,
                          const PackedWeights& packed, const MatrixTiling& tiling) {
   gpu::KernelWriter writer(request.schedule);
   const int stages = tiling.stages(problem, request.chip);
-  const RegisterPlan registers =
-      plan_registers(tiling.workers(), tiling.blocks, tiling.sums_per_thread() * 5 / 4 + working_registers);
-  const int spare_registers = registers.available - tiling.sums_per_thread() - working_registers;
+  const RegisterPlan registers = plan_registers(tiling.consumers(), tiling.blocks,
+                                                tiling.accumulators_per_thread() * 5 / 4 + working_registers);
+  const int spare_registers = registers.available - tiling.accumulators_per_thread() - working_registers;
   const int run = run_for(request.step, problem, tiling, spare_registers);
   const std::string results = define_results(writer, request.step, problem, run, spare_registers);
   const View weights = packed.in_runs_of(run);
 
-  const Dim row_tiles = ceil_div(problem.rows, tiling.rows * (tiling.paired ? 2 : 1));
+  const Dim row_tiles = ceil_div(problem.rows, tiling.rows * (tiling.multicast ? 2 : 1));
   const std::int64_t column_tiles = divide_up(problem.columns, tiling.columns);
   // The tiles in flight form a near square, so that they share rows and weights in L2.
-  const int band = column_tiles <= 4 ? 1 : 2048 / tiling.rows / (tiling.paired ? 2 : 1);
+  const int band = column_tiles <= 4 ? 1 : 2048 / tiling.rows / (tiling.multicast ? 2 : 1);
   std::vector<std::string> sizes;
   for (const Dim& size :
        Shape{problem.rows, problem.columns, problem.steps(), tiling.splits, row_tiles, column_tiles, band}) {
@@ -64,25 +64,24 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const MatrixProblem& p
       problem.window ? im2col_map(problem.inputs, *problem.window, tiling.rows, problem.depth())
                      : tiled_map(problem.inputs, {tiling.rows, problem.depth()}));
   const std::string weight_map =
-      writer.descriptor(tiled_map(weights, {tiling.columns / (tiling.paired ? 2 : 1), problem.depth()}));
+      writer.descriptor(tiled_map(weights, {tiling.columns / (tiling.multicast ? 2 : 1), problem.depth()}));
 
   const std::string config = text(R"(struct Config {{
   static constexpr int rows = {}, columns = {}, row_bytes = {}, stages = {}, teams = {}, warpgroups = {}, element_bytes = {};
-  static constexpr bool windowed = {}, paired = {}, split = {};
-  static constexpr int loader_registers = {}, worker_registers = {};
+  static constexpr bool windowed = {}, multicast = {}, split = {};
+  static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
                                   tiling.rows, tiling.columns, problem.row_bytes, stages, tiling.teams,
                                   tiling.warpgroups, size_of(weights.dtype), problem.window.has_value(),
-                                  tiling.paired, tiling.splits > 1, registers.loader, registers.worker);
-  const std::string product =
-      define_product("Product", {problem.inputs.dtype, weights.dtype, tiling.columns});
+                                  tiling.multicast, tiling.splits > 1, registers.loader, registers.worker);
+  const std::string product = define_wgmma("Wgmma", {problem.inputs.dtype, weights.dtype, tiling.columns});
   gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
                                      text(R"(#include "kernels/hopper_gemm.cuh"
 {}{}{}
 INGOT_KERNEL({}, {}) {{
   const Windows windows = {};
-  HopperMatrix<Config, Product, Results>(args, {{{}}}).run({}, {}, windows);
+  HopperGemm<Config, Wgmma, Results>(args, {{{}}}).run({}, {}, windows);
 }}
 )",
                                           results, config, product, registers.threads, tiling.blocks, windows,
@@ -90,7 +89,7 @@ INGOT_KERNEL({}, {}) {{
 
   // A split tile has a cluster to itself; otherwise blocks stay and take tile after tile.
   const std::int64_t most_clusters =
-      tiling.splits > 1 ? INT32_MAX : request.chip.processors * tiling.blocks / tiling.cluster();
+      tiling.splits > 1 ? INT32_MAX : request.chip.sms * tiling.blocks / tiling.cluster();
   kernel.grid = [=](Bindings bindings) {
     return gpu::Grid{std::min(row_tiles.evaluate(bindings) * column_tiles, most_clusters) * tiling.cluster(),
                      1, 1};
@@ -98,16 +97,16 @@ INGOT_KERNEL({}, {}) {{
   kernel.threads = registers.threads;
   kernel.cluster = tiling.cluster();
   kernel.shared_bytes = stages * (tiling.stage_bytes(problem.row_bytes) + 16) + 32 +
-                        problem.shelf_bytes(tiling.workers(), tiling.columns) + tiling.incoming_bytes();
+                        problem.shelf_bytes(tiling.consumers(), tiling.columns) + tiling.incoming_bytes();
   return kernel;
 }
 
 }  // namespace
 
 std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request) {
-  const std::optional<MatrixProblem> problem = matrix_problem(request);
+  const std::optional<GemmProblem> problem = matrix_problem(request);
   if (!problem) return {};
-  const auto shared = std::make_shared<const MatrixProblem>(*problem);
+  const auto shared = std::make_shared<const GemmProblem>(*problem);
   const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
   add_patch_candidates(request, *problem, weights, candidates);

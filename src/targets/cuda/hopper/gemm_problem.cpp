@@ -15,7 +15,7 @@ int row_bytes_for(std::int64_t channel_bytes) {
   return 32;
 }
 
-bool view_as_rows(MatrixProblem& problem, const View& inputs) {
+bool view_as_rows(GemmProblem& problem, const View& inputs) {
   const std::optional<View> rows = reshaped(inputs, {problem.rows, inputs.shape.back()});
   if (rows) problem.inputs = *rows;
   return rows.has_value();
@@ -34,7 +34,7 @@ void merge_taps_into_channels(View& inputs, WindowAxis& across) {
   across.size = 1;
 }
 
-bool describe_conv(MatrixProblem& problem, const op::Conv& conv, const Step& step) {
+bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step) {
   if (conv.transposed || conv.groups != 1 || conv.window.size() > 2) return false;
   const AxisOrder channels_last = channels_last_order(step.inputs[0].rank());
   View inputs = transposed(step.inputs[0], channels_last);
@@ -58,7 +58,7 @@ bool describe_conv(MatrixProblem& problem, const op::Conv& conv, const Step& ste
   return is_mappable(window[0], inputs.shape[1]) && is_mappable(window[1], inputs.shape[2]);
 }
 
-bool describe_matmul(MatrixProblem& problem, const Step& step) {
+bool describe_matmul(GemmProblem& problem, const Step& step) {
   const View& a = step.inputs[0];
   if (step.inputs[1].rank() != 2) return false;
   problem.weights = transposed(step.inputs[1], std::array{1, 0});
@@ -69,7 +69,7 @@ bool describe_matmul(MatrixProblem& problem, const Step& step) {
 
 }  // namespace
 
-std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request) {
+std::optional<GemmProblem> matrix_problem(const gpu::StepRequest& request) {
   const Step& step = request.step;
   const View& weights = step.inputs[1];
   const DType type = step.inputs[0].dtype;
@@ -84,7 +84,7 @@ std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request) {
     return std::nullopt;
   }
 
-  MatrixProblem problem;
+  GemmProblem problem;
   if (!(conv != nullptr ? describe_conv(problem, *conv, step) : describe_matmul(problem, step)))
     return std::nullopt;
   problem.columns = problem.weights.shape[0].sample();

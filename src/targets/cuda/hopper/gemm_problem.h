@@ -10,7 +10,7 @@ namespace ingot::cuda {
 
 /// A matmul or a convolution as the Hopper kernel sees it: rows of inputs, a tap at a time, by constant
 /// weights.
-struct MatrixProblem {
+struct GemmProblem {
   /// [rows, channels], or with `window`, [images, height, width, channels].
   View inputs;
   std::optional<std::array<WindowAxis, 2>> window;
@@ -35,6 +35,6 @@ struct MatrixProblem {
 };
 
 /// Nothing if the kernel cannot run the step.
-std::optional<MatrixProblem> matrix_problem(const gpu::StepRequest& request);
+std::optional<GemmProblem> matrix_problem(const gpu::StepRequest& request);
 
 }  // namespace ingot::cuda

@@ -34,8 +34,8 @@ constexpr MatrixTiling shapes[] = {
     {64, 32, 1, 1, 2},
 };
 
-std::int64_t tile_count(const MatrixTiling& tiling, const MatrixProblem& problem) {
-  return round_up(divide_up(problem.rows.sample(), tiling.rows), tiling.paired ? 2 : 1) *
+std::int64_t tile_count(const MatrixTiling& tiling, const GemmProblem& problem) {
+  return round_up(divide_up(problem.rows.sample(), tiling.rows), tiling.multicast ? 2 : 1) *
          divide_up(problem.columns, tiling.columns);
 }
 
@@ -45,19 +45,19 @@ int MatrixTiling::incoming_bytes() const {
   return static_cast<int>(divide_up(4, splits)) * (splits - 1) * 16 * columns * 4;
 }
 
-int MatrixTiling::stages(const MatrixProblem& problem, const gpu::Chip& chip) const {
+int MatrixTiling::stages(const GemmProblem& problem, const gpu::Chip& chip) const {
   constexpr int most_stages = 16;
-  const int room = chip.shared_bytes_per_processor / blocks - block_overhead_bytes - incoming_bytes() -
-                   problem.shelf_bytes(workers(), columns);
+  const int room = chip.shared_bytes_per_sm / blocks - block_overhead_bytes - incoming_bytes() -
+                   problem.shelf_bytes(consumers(), columns);
   return std::min(room / stage_bytes(problem.row_bytes), most_stages);
 }
 
 std::string MatrixTiling::name() const {
-  return text("hopper {}x{} w{}t{}b{}{}{}", rows, columns, warpgroups, teams, blocks, paired ? " paired" : "",
-              splits > 1 ? text(" split {}", splits) : "");
+  return text("hopper {}x{} w{}t{}b{}{}{}", rows, columns, warpgroups, teams, blocks,
+              multicast ? " multicast" : "", splits > 1 ? text(" split {}", splits) : "");
 }
 
-std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu::Chip& chip) {
+std::vector<MatrixTiling> matrix_tilings(const GemmProblem& problem, const gpu::Chip& chip) {
   std::vector<MatrixTiling> tilings;
   for (MatrixTiling tiling : shapes) {
     const std::int64_t tiles = tile_count(tiling, problem);
@@ -67,18 +67,18 @@ std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu
     if (is_mostly_empty && !is_smallest) continue;
     // Three warpgroups serve to fill a few turns evenly. Over many deep ones they draw more power than wider
     // tiles, which a short timing does not show.
-    if (tiling.warpgroups == 3 && problem.steps() >= 16 && tiles > 4 * chip.processors) continue;
+    if (tiling.warpgroups == 3 && problem.steps() >= 16 && tiles > 4 * chip.sms) continue;
     tilings.push_back(tiling);
 
     if (tiling.blocks == 1 && tiling.columns >= 96 && problem.rows.sample() > 4 * tiling.rows &&
         problem.steps() >= 4) {
       tilings.push_back(tiling);
-      tilings.back().paired = true;
+      tilings.back().multicast = true;
     }
     if (tiling.rows != 64 || tiling.teams > 1) continue;
     for (const int splits : {2, 3, 4, 6, 8}) {
       tiling.splits = splits;
-      if (tiles * splits <= 2 * chip.processors && problem.steps() >= 2 * splits &&
+      if (tiles * splits <= 2 * chip.sms && problem.steps() >= 2 * splits &&
           tiling.stages(problem, chip) >= 2) {
         tilings.push_back(tiling);
       }
@@ -87,20 +87,20 @@ std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu
   return tilings;
 }
 
-double estimated_microseconds(const MatrixTiling& tiling, const MatrixProblem& problem,
+double estimated_microseconds(const MatrixTiling& tiling, const GemmProblem& problem,
                               const gpu::StepRequest& request) {
   // Bytes a clock from L2 to all processors.
   constexpr double chip_intake = 4600;
 
   const gpu::Chip& chip = request.chip;
   const auto blocks = static_cast<double>(tile_count(tiling, problem) * tiling.splits);
-  const double turns = std::ceil(blocks / chip.processors);
+  const double turns = std::ceil(blocks / chip.sms);
   const double steps = std::ceil(static_cast<double>(problem.steps()) / tiling.splits);
 
   const double multiplying = tiling.rows / 64.0 * problem.row_bytes / 32 * product_clocks(tiling.columns);
-  const double received = std::max(tiling.stage_bytes(problem.row_bytes) / processor_intake,
+  const double received = std::max(tiling.stage_bytes(problem.row_bytes) / sm_intake,
                                    problem.window ? tiling.rows * pixel_clocks : 0);
-  const double fetched = (tiling.rows + tiling.columns / (tiling.paired ? 2.0 : 1.0)) * problem.row_bytes *
+  const double fetched = (tiling.rows + tiling.columns / (tiling.multicast ? 2.0 : 1.0)) * problem.row_bytes *
                          blocks / turns / chip_intake;
   const double mainloop =
       steps * (std::max({multiplying, received, fetched}) + 0.1 * std::min(multiplying, fetched));

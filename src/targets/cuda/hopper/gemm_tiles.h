@@ -7,7 +7,7 @@
 
 namespace ingot::cuda {
 
-/// One way to divide a MatrixProblem among blocks and warpgroups. See kernels/hopper_gemm.cuh.
+/// One way to divide a GemmProblem among blocks and warpgroups. See kernels/hopper_gemm.cuh.
 struct MatrixTiling {
   int rows = 128;
   int columns = 128;
@@ -16,23 +16,23 @@ struct MatrixTiling {
   int teams = 1;
   /// On one processor. With room for two, the next kernel can start beside this one too.
   int blocks = 1;
-  bool paired = false;
+  bool multicast = false;
   int splits = 1;
 
-  int workers() const { return warpgroups * teams; }
-  int cluster() const { return paired ? 2 : splits; }
-  int sums_per_thread() const { return rows / warpgroups * columns / 128; }
+  int consumers() const { return warpgroups * teams; }
+  int cluster() const { return multicast ? 2 : splits; }
+  int accumulators_per_thread() const { return rows / warpgroups * columns / 128; }
   int stage_bytes(int row_bytes) const { return (rows + columns) * row_bytes; }
   /// The shared memory that receives the other blocks' sums.
   int incoming_bytes() const;
-  int stages(const MatrixProblem& problem, const gpu::Chip& chip) const;
+  int stages(const GemmProblem& problem, const gpu::Chip& chip) const;
   std::string name() const;
 };
 
 /// The tilings that make sense for the problem.
-std::vector<MatrixTiling> matrix_tilings(const MatrixProblem& problem, const gpu::Chip& chip);
+std::vector<MatrixTiling> matrix_tilings(const GemmProblem& problem, const gpu::Chip& chip);
 
-double estimated_microseconds(const MatrixTiling& tiling, const MatrixProblem& problem,
+double estimated_microseconds(const MatrixTiling& tiling, const GemmProblem& problem,
                               const gpu::StepRequest& request);
 
 }  // namespace ingot::cuda

@@ -19,18 +19,18 @@ std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request) {
   return {};
 }
 
-RegisterPlan plan_registers(int workers, int blocks, int wanted) {
+RegisterPlan plan_registers(int consumers, int blocks, int wanted) {
   // A quarter of a processor has 512 registers for each lane, which its warps take in eights.
   const auto share = [](std::int64_t registers, std::int64_t warps) {
     return static_cast<int>(std::min<std::int64_t>(registers / warps / 8 * 8, 248));
   };
-  const int with_one_loader_warp = share(512, divide_up(blocks * (4 * workers + 1), 4));
-  if (wanted <= with_one_loader_warp) return {128 * workers + 32, 0, 0, with_one_loader_warp};
+  const int with_one_loader_warp = share(512, divide_up(blocks * (4 * consumers + 1), 4));
+  if (wanted <= with_one_loader_warp) return {128 * consumers + 32, 0, 0, with_one_loader_warp};
 
   constexpr int loader = 32;
-  const int pool = share(512, blocks * (workers + 1)) * (workers + 1);
-  const int worker = share(pool - loader, workers);
-  return {128 * (workers + 1), std::min(pool - worker * workers, 40), worker, worker};
+  const int pool = share(512, blocks * (consumers + 1)) * (consumers + 1);
+  const int worker = share(pool - loader, consumers);
+  return {128 * (consumers + 1), std::min(pool - worker * consumers, 40), worker, worker};
 }
 
 }  // namespace ingot::cuda

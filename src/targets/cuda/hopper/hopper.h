@@ -25,6 +25,6 @@ struct RegisterPlan {
 };
 
 /// For workers that need `wanted` registers each, in `blocks` blocks on a processor.
-RegisterPlan plan_registers(int workers, int blocks, int wanted);
+RegisterPlan plan_registers(int consumers, int blocks, int wanted);
 
 }  // namespace ingot::cuda

@@ -32,7 +32,7 @@ constexpr PatchTiling tilings[] = {{128, 2, 1}, {128, 3, 1}, {64, 2, 1}, {64, 4,
 
 class PatchKernel {
  public:
-  PatchKernel(const gpu::StepRequest& request, const MatrixProblem& problem, const PatchGrid& grid,
+  PatchKernel(const gpu::StepRequest& request, const GemmProblem& problem, const PatchGrid& grid,
               const PatchTiling& tiling)
       : request_(request),
         problem_(problem),
@@ -41,7 +41,7 @@ class PatchKernel {
         column_tiles_(divide_up(problem.columns, tiling.columns)) {}
 
   bool fits() const {
-    return stages() >= 2 && column_tiles_ <= request_.chip.processors / 8 &&
+    return stages() >= 2 && column_tiles_ <= request_.chip.sms / 8 &&
            (problem_.columns * 2 > tiling_.columns || tiling_.columns == 32) &&
            gpu::fits_32_bits(grid_.count());
   }
@@ -52,7 +52,7 @@ class PatchKernel {
 
   double microseconds() const {
     const double turns =
-        std::ceil(static_cast<double>(grid_.count().sample() * column_tiles_) / request_.chip.processors);
+        std::ceil(static_cast<double>(grid_.count().sample() * column_tiles_) / request_.chip.sms);
     const double multiplying =
         static_cast<double>(problem_.steps()) * problem_.row_bytes / 32 * product_clocks(tiling_.columns);
     const double loading = static_cast<double>(problem_.chunks() * grid_.pixels()) * pixel_clocks;
@@ -60,7 +60,7 @@ class PatchKernel {
     const double each = std::max({multiplying, loading, epilogue});
     const double idle = (multiplying + epilogue) / (tiling_.warpgroups * tiling_.blocks) / 2;
     const double clocks =
-        static_cast<double>(weight_bytes()) / processor_intake + turns * (each + idle) + epilogue + 400;
+        static_cast<double>(weight_bytes()) / sm_intake + turns * (each + idle) + epilogue + 400;
     return launch_and_run_microseconds(clocks, tiling_.blocks, request_);
   }
 
@@ -76,7 +76,7 @@ class PatchKernel {
   static constexpr int columns = {}, row_bytes = {}, element_bytes = {}, chunks = {};
   {}
   static constexpr int warpgroups = {}, stages = {}, stage_bytes = {};
-  static constexpr int loader_registers = {}, worker_registers = {};
+  static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
                                     tiling_.columns, problem_.row_bytes, size_of(weights.dtype),
@@ -94,14 +94,13 @@ class PatchKernel {
         text(R"(#include "kernels/hopper_patches.cuh"
 {}{}{}
 INGOT_KERNEL({}, {}) {{
-  HopperPatches<Config, Product, Results>(args, {{{}}}).run({}, {});
+  HopperPatches<Config, Wgmma, Results>(args, {{{}}}).run({}, {});
 }}
 )",
-             results, config,
-             define_product("Product", {problem_.inputs.dtype, weights.dtype, tiling_.columns}),
+             results, config, define_wgmma("Wgmma", {problem_.inputs.dtype, weights.dtype, tiling_.columns}),
              registers.threads, tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
     kernel.grid = [patches = grid_.count(), column_tiles = column_tiles_,
-                   most = request_.chip.processors * tiling_.blocks / column_tiles_](Bindings bindings) {
+                   most = request_.chip.sms * tiling_.blocks / column_tiles_](Bindings bindings) {
       return gpu::Grid{std::min(patches.evaluate(bindings), most) * column_tiles, 1, 1};
     };
     kernel.threads = registers.threads;
@@ -119,13 +118,13 @@ INGOT_KERNEL({}, {}) {{
 
   /// For each warpgroup.
   std::int64_t stages() const {
-    const std::int64_t room = request_.chip.shared_bytes_per_processor / tiling_.blocks -
-                              block_overhead_bytes - weight_bytes() - shelf_bytes();
+    const std::int64_t room = request_.chip.shared_bytes_per_sm / tiling_.blocks - block_overhead_bytes -
+                              weight_bytes() - shelf_bytes();
     return std::min<std::int64_t>(room / (tiling_.warpgroups * stage_bytes()), most_stages);
   }
 
   gpu::StepRequest request_;
-  MatrixProblem problem_;
+  GemmProblem problem_;
   PatchGrid grid_;
   PatchTiling tiling_;
   std::int64_t column_tiles_;
@@ -133,7 +132,7 @@ INGOT_KERNEL({}, {}) {{
 
 }  // namespace
 
-void add_patch_candidates(const gpu::StepRequest& request, const MatrixProblem& problem,
+void add_patch_candidates(const gpu::StepRequest& request, const GemmProblem& problem,
                           const PackedWeights& weights, std::vector<gpu::Candidate>& candidates) {
   if (!problem.window || problem.taps == 1 || problem.taps > most_taps || problem.chunks() > most_chunks)
     return;

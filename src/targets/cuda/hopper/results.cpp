@@ -5,7 +5,7 @@
 namespace ingot::cuda {
 namespace {
 
-View add_packed_weights(Schedule& schedule, const MatrixProblem& problem, int run) {
+View add_packed_weights(Schedule& schedule, const GemmProblem& problem, int run) {
   Tensor weights = schedule.constant(problem.weights);
   const std::int64_t columns = round_up(problem.columns, 4 * run);
   const std::int64_t channels = problem.chunks() * problem.depth();
@@ -26,7 +26,7 @@ View add_packed_weights(Schedule& schedule, const MatrixProblem& problem, int ru
 
 }  // namespace
 
-std::string define_results(gpu::KernelWriter& writer, const Step& step, const MatrixProblem& problem, int run,
+std::string define_results(gpu::KernelWriter& writer, const Step& step, const GemmProblem& problem, int run,
                            int spare_registers) {
   return gpu::write_epilogue(writer, step.fused, problem.axes, run).source +
          text(R"(struct Results : Epilogue {{
@@ -36,7 +36,7 @@ std::string define_results(gpu::KernelWriter& writer, const Step& step, const Ma
               run, spare_registers, problem.column_bytes);
 }
 
-PackedWeights::PackedWeights(Schedule& schedule, const MatrixProblem& problem)
+PackedWeights::PackedWeights(Schedule& schedule, const GemmProblem& problem)
     : shared_(std::make_shared<Shared>(Shared{schedule, problem})) {}
 
 View PackedWeights::in_runs_of(int run) const {

@@ -12,7 +12,7 @@ namespace ingot::cuda {
 constexpr int usual_run = 8;
 
 /// Defines `Results`: the step's epilogue, and how TileEpilogue is to run it.
-std::string define_results(gpu::KernelWriter& writer, const Step& step, const MatrixProblem& problem, int run,
+std::string define_results(gpu::KernelWriter& writer, const Step& step, const GemmProblem& problem, int run,
                            int spare_registers);
 
 /// A problem's weights as the kernels read them: [columns, taps * chunks * depth], padded with zeros to whole
@@ -20,14 +20,14 @@ std::string define_results(gpu::KernelWriter& writer, const Step& step, const Ma
 /// e. Copies share what has been packed.
 class PackedWeights {
  public:
-  PackedWeights(Schedule& schedule, const MatrixProblem& problem);
+  PackedWeights(Schedule& schedule, const GemmProblem& problem);
 
   View in_runs_of(int run) const;
 
  private:
   struct Shared {
     Schedule& schedule;
-    MatrixProblem problem;
+    GemmProblem problem;
     std::map<int, View> by_run;
   };
 

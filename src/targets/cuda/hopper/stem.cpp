@@ -42,7 +42,7 @@ std::int64_t loads_per_cell(const Step& step, const StemLayout& layout) {
 
 class StemKernel {
  public:
-  StemKernel(const gpu::StepRequest& request, const MatrixProblem& problem, const StemLayout& layout,
+  StemKernel(const gpu::StepRequest& request, const GemmProblem& problem, const StemLayout& layout,
              const StemTiling& tiling)
       : request_(request),
         problem_(problem),
@@ -53,16 +53,15 @@ class StemKernel {
         loads_(static_cast<int>(loads_per_cell(request.step, layout))) {}
 
   bool fits() const {
-    return spare_registers() >= -16 && (shared_bytes() + block_overhead_bytes) * tiling_.blocks <=
-                                           request_.chip.shared_bytes_per_processor;
+    return spare_registers() >= -16 &&
+           (shared_bytes() + block_overhead_bytes) * tiling_.blocks <= request_.chip.shared_bytes_per_sm;
   }
 
   std::string name() const { return text("hopper stem w{}b{}", tiling_.warpgroups, tiling_.blocks); }
 
   double microseconds() const {
     constexpr double latency_clocks = 1500;
-    const double turns =
-        std::ceil(static_cast<double>(layout_.grid().count().sample()) / request_.chip.processors);
+    const double turns = std::ceil(static_cast<double>(layout_.grid().count().sample()) / request_.chip.sms);
     // Products, loads and stores share the path to shared memory.
     const double moving = layout_.halves() / 2.0 * product_clocks(columns_) + 8.0 * loads_ + columns_;
     const double computing = epilogue_clocks(request_.step.fused, 64 * columns_, 2) + 150;
@@ -84,14 +83,14 @@ class StemKernel {
 }};
 )",
                    columns_, problem_.chunks(), tiling_.warpgroups, layout_.config());
-    source += define_product("Product", {image_.dtype, weights.dtype, columns_});
+    source += define_wgmma("Wgmma", {image_.dtype, weights.dtype, columns_});
     std::vector<std::string> members = {layout_.grid().initializer(writer)};
     for (const Dim& size : Shape{image_.shape[3], image_.shape[2], problem_.columns})
       members.push_back(writer.narrow_argument(size));
     const int threads = tiling_.warpgroups * warpgroup_threads;
     source += text(R"(
 INGOT_KERNEL({}, {}) {{
-  HopperStem<Config, Product, Prologue, Results>(args, {{{}}}).run({});
+  HopperStem<Config, Wgmma, Prologue, Results>(args, {{{}}}).run({});
 }}
 )",
                    threads, tiling_.blocks, join(members, ",\n      "),
@@ -99,7 +98,7 @@ INGOT_KERNEL({}, {}) {{
 
     gpu::Kernel kernel = writer.finish("hopper_stem", source);
     kernel.grid = [needed = ceil_div(layout_.grid().count(), tiling_.warpgroups),
-                   most = std::int64_t{request_.chip.processors} * tiling_.blocks](Bindings bindings) {
+                   most = std::int64_t{request_.chip.sms} * tiling_.blocks](Bindings bindings) {
       return gpu::Grid{std::min(needed.evaluate(bindings), most), 1, 1};
     };
     kernel.threads = threads;
@@ -119,7 +118,7 @@ INGOT_KERNEL({}, {}) {{
   }
 
   gpu::StepRequest request_;
-  MatrixProblem problem_;
+  GemmProblem problem_;
   StemLayout layout_;
   StemTiling tiling_;
   const View& image_;
@@ -128,7 +127,7 @@ INGOT_KERNEL({}, {}) {{
 };
 
 /// The step as a product of rows that hold each window's halves. No such rows are ever stored.
-std::optional<MatrixProblem> as_product(const gpu::StepRequest& request, const StemLayout& layout) {
+std::optional<GemmProblem> as_gemm(const gpu::StepRequest& request, const StemLayout& layout) {
   Step step = request.step;
   const View filters =
       request.schedule.add_constant(layout.arranged(request.schedule.constant(step.inputs[1])));
@@ -137,7 +136,7 @@ std::optional<MatrixProblem> as_product(const gpu::StepRequest& request, const S
   rows.shape[1] = filters.shape[1];
   step.inputs[0] = dense_view(step.inputs[0].buffer, rows, channels_last_order(4));
   for (WindowAxis& axis : std::get<op::Conv>(*step.op).window) axis = {.output = axis.output};
-  std::optional<MatrixProblem> problem = matrix_problem({request.schedule, step, request.chip});
+  std::optional<GemmProblem> problem = matrix_problem({request.schedule, step, request.chip});
   if (problem) problem->row_bytes = 128;
   return problem;
 }
@@ -161,7 +160,7 @@ std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& reque
   const std::optional<StemLayout> layout =
       StemLayout::of(request.step.inputs[0], std::get<op::Conv>(*request.step.op).window);
   if (!layout || !is_supported(request, *layout)) return {};
-  const std::optional<MatrixProblem> problem = as_product(request, *layout);
+  const std::optional<GemmProblem> problem = as_gemm(request, *layout);
   if (!problem) return {};
 
   const PackedWeights weights(request.schedule, *problem);

@@ -15,18 +15,17 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const gpu::PackedUpdat
   const RegisterPlan registers = plan_registers(2, 1, 232);
   const std::string config = gpu::struct_text("Config", {{"stages", stages},
                                                          {"width", update.width},
-                                                         {"loader_registers", registers.loader},
-                                                         {"worker_registers", registers.worker}});
+                                                         {"producer_registers", registers.loader},
+                                                         {"consumer_registers", registers.worker}});
   gpu::KernelWriter writer(request.schedule);
   const std::string problem = update.problem(writer);
   const std::string packed = writer.descriptor(tiled_map(update.packed, {side, row_bytes / 2}));
-  gpu::Kernel kernel =
-      writer.finish("hopper_update", text(R"(#include "kernels/hopper_update.cuh"
+  gpu::Kernel kernel = writer.finish("hopper_update", text(R"(#include "kernels/hopper_update.cuh"
 {}{}
-INGOT_KERNEL({}, 1) {{ HopperUpdate<Config, Product>::run({}, {}); }}
+INGOT_KERNEL({}, 1) {{ HopperUpdate<Config, Wgmma>::run({}, {}); }}
 )",
-                                          config, define_product("Product", {.columns = side}),
-                                          registers.threads, problem, packed));
+                                                           config, define_wgmma("Wgmma", {.columns = side}),
+                                                           registers.threads, problem, packed));
   kernel.grid = [grid = update.grid](Bindings bindings) { return grid(bindings, side); };
   kernel.threads = registers.threads;
   kernel.shared_bytes = stages * (2 * side * row_bytes + 16);

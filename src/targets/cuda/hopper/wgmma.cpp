@@ -24,7 +24,7 @@ std::string ptx_name(DType type) {
 
 bool is_product_type(DType type) { return !ptx_name(type).empty(); }
 
-std::string define_product(const std::string& name, const Product& product) {
+std::string define_wgmma(const std::string& name, const Wgmma& product) {
   const bool integers = is_integer(product.a);
   const int count = product.columns / 2;
   std::vector<std::string> numbers;

@@ -8,7 +8,7 @@ namespace ingot::cuda {
 
 /// One warpgroup instruction: sums [64, columns] += a [64, depth] * b [depth, columns], over 32 bytes of
 /// depth.
-struct Product {
+struct Wgmma {
   DType a = DType::f16;
   DType b = DType::f16;
   int columns = 0;
@@ -22,6 +22,6 @@ bool is_product_type(DType type);
 
 /// Defines `struct NAME { static void run(sums, a, b, bool accumulate); }`. The instruction lists every
 /// register of the sums, so its text depends on the number of columns.
-std::string define_product(const std::string& name, const Product& product);
+std::string define_wgmma(const std::string& name, const Wgmma& product);
 
 }  // namespace ingot::cuda

@@ -29,11 +29,11 @@ INGOT_DEVICE u32 in_block(u32 address, int rank) {
 
 /// A barrier in 8 bytes of shared memory. A phase ends once its arrivals, and the bytes that it expects, have
 /// come.
-struct Barrier {
+struct Mbarrier {
   u32 address;
 
   /// The barrier `index` places after this one.
-  INGOT_DEVICE Barrier operator[](int index) const { return {address + 8 * index}; }
+  INGOT_DEVICE Mbarrier operator[](int index) const { return {address + 8 * index}; }
 
   INGOT_DEVICE void initialize(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
@@ -74,7 +74,7 @@ INGOT_DEVICE void publish_barriers() {
 
 /// A place in a ring of `stages` buffers, with the parity of the lap.
 template <int stages>
-struct Ring {
+struct PipelineState {
   int stage = 0;
   int parity = 0;
 
@@ -99,7 +99,7 @@ INGOT_DEVICE void prefetch_descriptor(const Descriptor& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-INGOT_DEVICE void copy_box(u32 to, Barrier done, const Descriptor& map, int x, int y) {
+INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
       "[%2];" ::"r"(to),
@@ -107,7 +107,7 @@ INGOT_DEVICE void copy_box(u32 to, Barrier done, const Descriptor& map, int x, i
       : "memory");
 }
 
-INGOT_DEVICE void copy_box(u32 to, Barrier done, const Descriptor& map, int x, int y, int z, int w) {
+INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
       "%6}], [%2];" ::"r"(to),
@@ -116,7 +116,7 @@ INGOT_DEVICE void copy_box(u32 to, Barrier done, const Descriptor& map, int x, i
 }
 
 /// To the same place, and the same barrier, in both blocks of a cluster of two.
-INGOT_DEVICE void copy_box_to_pair(u32 to, Barrier done, const Descriptor& map, int x, int y) {
+INGOT_DEVICE void tma_load_multicast(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
@@ -125,8 +125,8 @@ INGOT_DEVICE void copy_box_to_pair(u32 to, Barrier done, const Descriptor& map, 
 }
 
 /// One tap of consecutive windows of an im2col map, from the window whose corner is at (x, y) of `image`.
-INGOT_DEVICE void copy_pixels(u32 to, Barrier done, const Descriptor& map, int channel, int x, int y,
-                              int image, int tap_x, int tap_y) {
+INGOT_DEVICE void tma_load_im2col(u32 to, Mbarrier done, const Descriptor& map, int channel, int x, int y,
+                                  int image, int tap_x, int tap_y) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
@@ -136,7 +136,7 @@ INGOT_DEVICE void copy_pixels(u32 to, Barrier done, const Descriptor& map, int c
 }
 
 /// Brings a box as far as the L2 cache.
-INGOT_DEVICE void prefetch_box(const Descriptor& map, int x, int y) {
+INGOT_DEVICE void tma_prefetch(const Descriptor& map, int x, int y) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y)
                : "memory");
 }
@@ -171,20 +171,20 @@ INGOT_DEVICE constexpr u64 panel_field(int panel_bytes) { return static_cast<u64
 /// ones of 16. `panel_bytes` is the distance to the next such columns, for plain rows and for an operand that
 /// is transposed. Adding bytes / 16 moves it. Each 8 rows start `pitch` bytes after the 8 before.
 template <int row_bytes, int pitch = 8 * row_bytes>
-INGOT_DEVICE u64 matrix_at(u32 address, int panel_bytes = 16) {
+INGOT_DEVICE u64 wgmma_descriptor(u32 address, int panel_bytes = 16) {
   constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : row_bytes == 32 ? 3 : 0;
   constexpr u64 eight_rows = pitch / 16;
   return swizzle << 62 | eight_rows << 32 | panel_field(panel_bytes) | (address & 0x3ffff) / 16;
 }
 
 /// A thread that has stored to shared memory what a product will read calls this, and then meets a barrier.
-INGOT_DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INGOT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INGOT_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INGOT_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INGOT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INGOT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int pending>
-INGOT_DEVICE void wait_for_products() {
+INGOT_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
 }
 

@@ -5,8 +5,8 @@
 // finds the largest scores while that sum runs; the warpgroups take turns at the tensor cores.
 //
 // Config gives: Element; Mask (void for none); mask_pairs (two adjacent keys load as one vector); warpgroups,
-// keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; loader_registers,
-// worker_registers; and what kernels/matrix/attention_rules.cuh reads.
+// keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; producer_registers,
+// consumer_registers; and what kernels/matrix/attention_rules.cuh reads.
 #pragma once
 
 #include "kernels/hopper_weighted_sums.cuh"
@@ -28,7 +28,7 @@ struct AttentionProblem {
   long long mask_strides[4];
 };
 
-template <class Config, class ScoreProduct, class Sums>
+template <class Config, class ScoreWgmma, class Sums>
 class HopperAttention {
  public:
   using Problem = AttentionProblem<Config, typename Sums::Output>;
@@ -45,26 +45,26 @@ class HopperAttention {
   }
 
   INGOT_DEVICE void run(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
-    allow_later_kernels();
+    pdl_launch_dependents();
     const int warpgroup = warpgroup_id();
-    if (thread_id() == workers * warpgroup_threads) {
+    if (thread_id() == consumers * warpgroup_threads) {
       prefetch_descriptor(queries);
       prefetch_descriptor(keys);
       prefetch_descriptor(values);
     }
     if (thread_id() <= 2 * stages) {
       full()[thread_id()].initialize(1);
-      empty()[thread_id()].initialize(4 * workers);
+      empty()[thread_id()].initialize(4 * consumers);
     }
     Sums::prepare(values_offset);
     publish_barriers<false>();
-    wait_for_earlier_kernels();
+    pdl_wait();
 
-    if (warpgroup == workers) {
-      give_up_registers<Config::loader_registers>();
+    if (warpgroup == consumers) {
+      give_up_registers<Config::producer_registers>();
       if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(queries, keys, values);
     } else {
-      take_registers<Config::worker_registers>();
+      take_registers<Config::consumer_registers>();
       work(warpgroup);
     }
   }
@@ -72,12 +72,12 @@ class HopperAttention {
  private:
   using Element = typename Config::Element;
   static constexpr bool masked = !is_same<typename Config::Mask, void>;
-  static constexpr int workers = Config::warpgroups;
+  static constexpr int consumers = Config::warpgroups;
   static constexpr int stages = Config::stages;
-  static constexpr int tile_queries = 64 * workers;
+  static constexpr int tile_queries = 64 * consumers;
   /// One warpgroup alone is quicker than either of two. So a last turn that would leave half of the blocks
   /// idle is shared out in halves of tiles, and so are the few queries at the end of each head.
-  static constexpr bool may_halve = workers == 2 && !Config::causal;
+  static constexpr bool may_halve = consumers == 2 && !Config::causal;
   static constexpr int query_panel_bytes = tile_queries * 128;
   static constexpr int panel_bytes = Config::keys * 128;
   static constexpr int score_count = Config::keys / 2;
@@ -94,8 +94,8 @@ class HopperAttention {
   static INGOT_DEVICE u32 values_at(int stage) {
     return queries_at() + values_offset + stage * Sums::stage_bytes;
   }
-  static INGOT_DEVICE Barrier full() { return {values_at(stages)}; }
-  static INGOT_DEVICE Barrier empty() { return full()[query_buffer + 1]; }
+  static INGOT_DEVICE Mbarrier full() { return {values_at(stages)}; }
+  static INGOT_DEVICE Mbarrier empty() { return full()[query_buffer + 1]; }
 
   struct Tile {
     int batch;
@@ -139,12 +139,12 @@ class HopperAttention {
     full()[buffer].arrive_expecting(key_panels * bytes_each);
     INGOT_UNROLL
     for (int panel = 0; panel < key_panels; ++panel)
-      copy_box(to + panel * bytes_each, full()[buffer], map, panel * 128 / sizeof(Element), row, head, batch);
+      tma_load(to + panel * bytes_each, full()[buffer], map, panel * 128 / sizeof(Element), row, head, batch);
   }
 
   INGOT_DEVICE void load(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
-    Ring<stages> key_ring;
-    Ring<stages> value_ring;
+    PipelineState<stages> key_pipeline;
+    PipelineState<stages> value_pipeline;
     int parity = 0;
     for (int number = block_id(); number < tile_count_; number += block_count(), parity ^= 1) {
       const Tile tile = tile_at(number);
@@ -153,18 +153,18 @@ class HopperAttention {
       INGOT_NO_UNROLL
       for (int step = 0; step <= tile.steps; ++step) {
         if (step < tile.steps) {
-          fill(key_ring.stage, key_ring.parity, keys_at(key_ring.stage), panel_bytes, keys,
+          fill(key_pipeline.stage, key_pipeline.parity, keys_at(key_pipeline.stage), panel_bytes, keys,
                step * Config::keys, key_head, tile.batch);
-          key_ring.advance();
+          key_pipeline.advance();
         }
         if (step == 0) {
           fill(query_buffer, parity, queries_at(), query_panel_bytes, queries, tile.first_query, tile.head,
                tile.batch);
         } else {
-          empty()[stages + value_ring.stage].wait(value_ring.parity ^ 1);
-          Sums::load(values_at(value_ring.stage), full()[stages + value_ring.stage], values,
+          empty()[stages + value_pipeline.stage].wait(value_pipeline.parity ^ 1);
+          Sums::load(values_at(value_pipeline.stage), full()[stages + value_pipeline.stage], values,
                      (step - 1) * Config::keys, key_head, tile.batch);
-          value_ring.advance();
+          value_pipeline.advance();
         }
       }
     }
@@ -176,25 +176,25 @@ class HopperAttention {
 
   // Named barrier 1 + w opens when warpgroup w and the one before it have both come.
   static INGOT_DEVICE void await_turn(int warpgroup) {
-    if constexpr (workers > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+    if constexpr (consumers > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
   }
 
   static INGOT_DEVICE void pass_turn(int warpgroup) {
-    if constexpr (workers > 1) {
-      asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1 == workers ? 1 : warpgroup + 2) : "memory");
+    if constexpr (consumers > 1) {
+      asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1 == consumers ? 1 : warpgroup + 2) : "memory");
     }
   }
 
   static INGOT_DEVICE void start_scores(float (&scores)[score_count], int warpgroup, int stage) {
-    const u64 queries = matrix_at<128>(queries_at() + warpgroup * 64 * 128);
-    const u64 keys = matrix_at<128>(keys_at(stage));
-    begin_products();
+    const u64 queries = wgmma_descriptor<128>(queries_at() + warpgroup * 64 * 128);
+    const u64 keys = wgmma_descriptor<128>(keys_at(stage));
+    wgmma_fence();
     INGOT_UNROLL
     for (int i = 0; i < Config::depth_steps; ++i) {
-      ScoreProduct::run(scores, queries + (i / 4 * query_panel_bytes + i % 4 * 32) / 16,
-                        keys + (i / 4 * panel_bytes + i % 4 * 32) / 16, i > 0);
+      ScoreWgmma::run(scores, queries + (i / 4 * query_panel_bytes + i % 4 * 32) / 16,
+                      keys + (i / 4 * panel_bytes + i % 4 * 32) / 16, i > 0);
     }
-    commit_products();
+    wgmma_commit();
   }
 
   // Score i of a thread is in row i / 2 % 2 of its two, and this many keys after its first.
@@ -292,9 +292,9 @@ class HopperAttention {
   }
 
   INGOT_DEVICE void work(int warpgroup) const {
-    if (warpgroup == workers - 1) pass_turn(warpgroup);
-    Ring<stages> key_ring;
-    Ring<stages> value_ring;
+    if (warpgroup == consumers - 1) pass_turn(warpgroup);
+    PipelineState<stages> key_pipeline;
+    PipelineState<stages> value_pipeline;
     int parity = 0;
     for (int number = block_id(); number < tile_count_; number += block_count(), parity ^= 1) {
       const Tile tile = tile_at(number);
@@ -308,13 +308,13 @@ class HopperAttention {
 
       const auto take_scores = [&](int step) {
         pin(scores);
-        release(key_ring.stage, tile);
-        key_ring.advance();
+        release(key_pipeline.stage, tile);
+        key_pipeline.advance();
         if (step + 1 == tile.steps) release(query_buffer, tile);
         find_largest(scores, rows, largest, tile, query, step);
         // Waiting here also keeps the assembler from lifting the wait for the weighted sum above that search.
         pin(largest);
-        if (step + 1 < tile.steps) full()[key_ring.stage].wait(key_ring.parity);
+        if (step + 1 < tile.steps) full()[key_pipeline.stage].wait(key_pipeline.parity);
       };
       const auto take_weights = [&] {
         exponentiate(scores, rows, largest, shrink);
@@ -322,29 +322,29 @@ class HopperAttention {
       };
       const auto start_weighted_sum = [&] {
         sums.shrink(shrink);
-        full()[stages + value_ring.stage].wait(value_ring.parity);
-        sums.start(values_at(value_ring.stage));
+        full()[stages + value_pipeline.stage].wait(value_pipeline.parity);
+        sums.start(values_at(value_pipeline.stage));
       };
       const auto finish_weighted_sum = [&] {
-        wait_for_products<0>();
-        release(stages + value_ring.stage, tile);
+        wgmma_wait<0>();
+        release(stages + value_pipeline.stage, tile);
         sums.finish();
-        value_ring.advance();
+        value_pipeline.advance();
       };
 
       full()[query_buffer].wait(parity);
-      full()[key_ring.stage].wait(key_ring.parity);
-      start_scores(scores, warpgroup, key_ring.stage);
-      wait_for_products<0>();
+      full()[key_pipeline.stage].wait(key_pipeline.parity);
+      start_scores(scores, warpgroup, key_pipeline.stage);
+      wgmma_wait<0>();
       take_scores(0);
       take_weights();
       INGOT_NO_UNROLL
       for (int step = 1; step < tile.steps; ++step) {
         if (!tile.is_half) await_turn(warpgroup);
-        start_scores(scores, warpgroup, key_ring.stage);
+        start_scores(scores, warpgroup, key_pipeline.stage);
         start_weighted_sum();
         if (!tile.is_half) pass_turn(warpgroup);
-        wait_for_products<1>();
+        wgmma_wait<1>();
         take_scores(step);
         finish_weighted_sum();
         take_weights();

@@ -27,7 +27,7 @@ class TileEpilogue {
   template <class Place>
   INGOT_DEVICE void begin(const Place& place) {
     find_rows(rows_, place);
-    wait_for_earlier_kernels();
+    pdl_wait();
     INGOT_UNROLL
     for (int group = 0; group < inputs_ahead; ++group)
       fetch(inputs_[group], rows_, place.first_column + group_columns * group);

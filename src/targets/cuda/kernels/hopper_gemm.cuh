@@ -6,12 +6,12 @@
 //
 // Config gives: rows, columns, row_bytes, stages; teams, warpgroups (in a team); element_bytes; windowed
 // (rows are a convolution's windows); paired (clusters of two blocks share the weights); split (a cluster
-// shares one tile's depth); loader_registers, worker_registers.
+// shares one tile's depth); producer_registers, consumer_registers.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
 
-struct MatrixProblem {
+struct GemmProblem {
   int rows;
   int columns;
   /// Stages of depth: taps times `chunks`.
@@ -36,12 +36,12 @@ struct Windows {
   int chunks;
 };
 
-template <class Config, class Product, class Epilogue>
-class HopperMatrix {
+template <class Config, class Wgmma, class Epilogue>
+class HopperGemm {
  public:
-  INGOT_DEVICE HopperMatrix(const Arguments& args, const MatrixProblem& problem)
+  INGOT_DEVICE HopperGemm(const Arguments& args, const GemmProblem& problem)
       : args_(args), problem_(problem) {
-    const int cluster = Config::paired ? 2 : Config::split ? problem.splits : 1;
+    const int cluster = Config::multicast ? 2 : Config::split ? problem.splits : 1;
     rank_ = block_id() % cluster;
     first_tile_ = block_id() / cluster;
     tile_stride_ = block_count() / cluster;
@@ -50,24 +50,24 @@ class HopperMatrix {
   }
 
   INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights, const Windows& windows) {
-    allow_later_kernels();
+    pdl_launch_dependents();
     const int warpgroup = warpgroup_id();
-    if (thread_id() == workers * warpgroup_threads) {
+    if (thread_id() == consumers * warpgroup_threads) {
       prefetch_descriptor(weights);
       prefetch_descriptor(inputs);
     }
     if (thread_id() < stages) {
       full()[thread_id()].initialize(1);
-      empty()[thread_id()].initialize(4 * Config::warpgroups * (Config::paired ? 2 : 1));
+      empty()[thread_id()].initialize(4 * Config::warpgroups * (Config::multicast ? 2 : 1));
     }
     if (thread_id() < 4) turn()[thread_id()].initialize(Config::split ? 1 : 4 * Config::warpgroups);
-    publish_barriers<Config::paired || Config::split>();
+    publish_barriers<Config::multicast || Config::split>();
 
-    if (warpgroup == workers) {
-      give_up_registers<Config::loader_registers>();
+    if (warpgroup == consumers) {
+      give_up_registers<Config::producer_registers>();
       if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(inputs, weights, windows);
     } else {
-      take_registers<Config::worker_registers>();
+      take_registers<Config::consumer_registers>();
       work(warpgroup / Config::warpgroups, warpgroup % Config::warpgroups);
     }
   }
@@ -76,7 +76,7 @@ class HopperMatrix {
   using Sum = typename Epilogue::Result;
 
   static constexpr int stages = Config::stages;
-  static constexpr int workers = Config::teams * Config::warpgroups;
+  static constexpr int consumers = Config::teams * Config::warpgroups;
   static constexpr int depth = Config::row_bytes / Config::element_bytes;
   static constexpr int input_bytes = Config::rows * Config::row_bytes;
   static constexpr int stage_bytes = input_bytes + Config::columns * Config::row_bytes;
@@ -103,13 +103,14 @@ class HopperMatrix {
   static INGOT_DEVICE u32 stage_at(int stage) {
     return shared_address(shared_memory()) + stage * stage_bytes;
   }
-  static INGOT_DEVICE Barrier full() { return {stage_at(stages)}; }
-  static INGOT_DEVICE Barrier empty() { return full()[stages]; }
+  static INGOT_DEVICE Mbarrier full() { return {stage_at(stages)}; }
+  static INGOT_DEVICE Mbarrier empty() { return full()[stages]; }
   /// One for each team, which may then start its products; or with a split, one for each warp's incoming
   /// sums.
-  static INGOT_DEVICE Barrier turn() { return full()[2 * stages]; }
+  static INGOT_DEVICE Mbarrier turn() { return full()[2 * stages]; }
   static constexpr int shelves_offset = stages * stage_bytes + 16 * stages + 32;
-  static constexpr int incoming_sums_offset = shelves_offset + 4 * workers * Finisher::shared_bytes_per_warp;
+  static constexpr int incoming_sums_offset =
+      shelves_offset + 4 * consumers * Finisher::shared_bytes_per_warp;
 
   INGOT_DEVICE int tile_count() const { return problem_.row_tiles * problem_.column_tiles; }
 
@@ -120,18 +121,19 @@ class HopperMatrix {
     const u32 within = tile % band_tiles;
     const int place = top + within % height;
     const int row_tile = problem_.backwards ? problem_.row_tiles - 1 - place : place;
-    return {(Config::paired ? 2 * row_tile + rank_ : row_tile) * Config::rows,
+    return {(Config::multicast ? 2 * row_tile + rank_ : row_tile) * Config::rows,
             static_cast<int>(within / height) * Config::columns};
   }
 
   INGOT_DEVICE void load_weights(const Descriptor& weights, int stage, int step, int column) const {
     full()[stage].arrive_expecting(stage_bytes);
     const u32 to = stage_at(stage) + input_bytes;
-    if constexpr (Config::paired) {
+    if constexpr (Config::multicast) {
       const int share = rank_ * (Config::columns / 2);
-      copy_box_to_pair(to + share * Config::row_bytes, full()[stage], weights, step * depth, column + share);
+      tma_load_multicast(to + share * Config::row_bytes, full()[stage], weights, step * depth,
+                         column + share);
     } else {
-      copy_box(to, full()[stage], weights, step * depth, column);
+      tma_load(to, full()[stage], weights, step * depth, column);
     }
   }
 
@@ -139,15 +141,15 @@ class HopperMatrix {
     Corner corner = corner_of(first_tile_);
     int preloaded = smaller(stages, step_count_);
     for (int i = 0; i < preloaded; ++i) load_weights(weights, i, first_step_ + i, corner.column);
-    if (!Config::paired && corner.row == 0 && tile_count() <= tile_stride_) {
+    if (!Config::multicast && corner.row == 0 && tile_count() <= tile_stride_) {
       for (int i = preloaded; i < step_count_; ++i)
-        prefetch_box(weights, (first_step_ + i) * depth, corner.column);
+        tma_prefetch(weights, (first_step_ + i) * depth, corner.column);
     }
     const int first_tap = Config::windowed && Config::split ? first_step_ / windows.chunks : 0;
     const int first_tap_y = Config::windowed && Config::split ? first_tap / windows.taps_across : 0;
-    wait_for_earlier_kernels();
+    pdl_wait();
 
-    Ring<stages> ring;
+    PipelineState<stages> pipeline;
     for (int tile = first_tile_;;) {
       // The second of a pair may have no rows. It reads the first rows, so that its partner still gets the
       // weights.
@@ -161,14 +163,14 @@ class HopperMatrix {
       int tap_y = first_tap_y;
 
       INGOT_NO_UNROLL
-      for (int i = 0; i < step_count_; ++i, ring.advance()) {
+      for (int i = 0; i < step_count_; ++i, pipeline.advance()) {
         if (i >= preloaded) {
-          empty()[ring.stage].wait(ring.parity ^ 1);
-          load_weights(weights, ring.stage, first_step_ + i, corner.column);
+          empty()[pipeline.stage].wait(pipeline.parity ^ 1);
+          load_weights(weights, pipeline.stage, first_step_ + i, corner.column);
         }
         if constexpr (Config::windowed) {
-          copy_pixels(stage_at(ring.stage), full()[ring.stage], inputs, chunk * depth, x, y, image,
-                      tap_x * windows.dilations[0], tap_y * windows.dilations[1]);
+          tma_load_im2col(stage_at(pipeline.stage), full()[pipeline.stage], inputs, chunk * depth, x, y,
+                          image, tap_x * windows.dilations[0], tap_y * windows.dilations[1]);
           if (++chunk == windows.chunks) {
             chunk = 0;
             if (++tap_x == windows.taps_across) {
@@ -177,7 +179,7 @@ class HopperMatrix {
             }
           }
         } else {
-          copy_box(stage_at(ring.stage), full()[ring.stage], inputs, (first_step_ + i) * depth, row);
+          tma_load(stage_at(pipeline.stage), full()[pipeline.stage], inputs, (first_step_ + i) * depth, row);
         }
       }
       preloaded = 0;
@@ -186,45 +188,45 @@ class HopperMatrix {
       corner = corner_of(tile);
     }
 
-    if constexpr (Config::paired) {
+    if constexpr (Config::multicast) {
       // The block must outlive its partner's last arrivals on its barriers.
-      for (int i = 0; i < stages; ++i, ring.advance()) empty()[ring.stage].wait(ring.parity ^ 1);
+      for (int i = 0; i < stages; ++i, pipeline.advance()) empty()[pipeline.stage].wait(pipeline.parity ^ 1);
     }
   }
 
   INGOT_DEVICE void release(int stage) const {
-    if constexpr (Config::paired) {
+    if constexpr (Config::multicast) {
       if (lane_id() < 2) empty()[stage].arrive_in_block(lane_id());
     } else if (lane_id() == 0) {
       empty()[stage].arrive();
     }
   }
 
-  INGOT_DEVICE void multiply(Sum (&sums)[slabs][sum_count], Ring<stages>& ring, int team,
+  INGOT_DEVICE void multiply(Sum (&sums)[slabs][sum_count], PipelineState<stages>& pipeline, int team,
                              int warpgroup) const {
     int previous = 0;
     INGOT_NO_UNROLL
-    for (int i = 0; i < step_count_; ++i, ring.advance()) {
-      const u64 rows =
-          matrix_at<Config::row_bytes>(stage_at(ring.stage) + warpgroup * (input_bytes / Config::warpgroups));
-      const u64 columns = matrix_at<Config::row_bytes>(stage_at(ring.stage) + input_bytes);
-      full()[ring.stage].wait(ring.parity);
-      begin_products();
+    for (int i = 0; i < step_count_; ++i, pipeline.advance()) {
+      const u64 rows = wgmma_descriptor<Config::row_bytes>(stage_at(pipeline.stage) +
+                                                           warpgroup * (input_bytes / Config::warpgroups));
+      const u64 columns = wgmma_descriptor<Config::row_bytes>(stage_at(pipeline.stage) + input_bytes);
+      full()[pipeline.stage].wait(pipeline.parity);
+      wgmma_fence();
       INGOT_UNROLL
       for (int byte = 0; byte < Config::row_bytes; byte += 32) {
         INGOT_UNROLL
         for (int slab = 0; slab < slabs; ++slab) {
-          Product::run(sums[slab], rows + (slab * 64 * Config::row_bytes + byte) / 16, columns + byte / 16,
-                       byte > 0 || i > 0);
+          Wgmma::run(sums[slab], rows + (slab * 64 * Config::row_bytes + byte) / 16, columns + byte / 16,
+                     byte > 0 || i > 0);
         }
       }
-      commit_products();
-      wait_for_products<1>();
+      wgmma_commit();
+      wgmma_wait<1>();
       if (i > 0) release(previous);
-      previous = ring.stage;
+      previous = pipeline.stage;
     }
     if (Config::teams > 1 && lane_id() == 0) turn()[team + 1 == Config::teams ? 0 : team + 1].arrive();
-    wait_for_products<0>();
+    wgmma_wait<0>();
     release(previous);
     INGOT_UNROLL
     for (int slab = 0; slab < slabs; ++slab) pin(sums[slab]);
@@ -269,8 +271,8 @@ class HopperMatrix {
   INGOT_DEVICE void work(int team, int warpgroup) const {
     int tile = first_tile_ + team * tile_stride_;
     if (tile >= tile_count()) return;
-    Ring<stages> ring;
-    ring.advance(team * step_count_);
+    PipelineState<stages> pipeline;
+    pipeline.advance(team * step_count_);
     int turn_parity = team == 0 ? 1 : 0;
     Finisher finisher(args_, problem_.columns, shelves_offset);
     Place place = place_of(tile, warpgroup);
@@ -282,8 +284,8 @@ class HopperMatrix {
         turn_parity ^= 1;
       }
       Sum sums[slabs][sum_count];
-      multiply(sums, ring, team, warpgroup);
-      if constexpr (Config::teams > 1) ring.advance((Config::teams - 1) * step_count_);
+      multiply(sums, pipeline, team, warpgroup);
+      if constexpr (Config::teams > 1) pipeline.advance((Config::teams - 1) * step_count_);
       if constexpr (Config::split) {
         if (add_across_cluster(sums[0])) finisher.store(sums, place, false, place);
         return;
@@ -296,7 +298,7 @@ class HopperMatrix {
   }
 
   const Arguments& args_;
-  const MatrixProblem problem_;
+  const GemmProblem problem_;
   int rank_;
   int first_tile_;
   int tile_stride_;

@@ -7,7 +7,7 @@
 //
 // Config gives: columns, row_bytes, element_bytes; chunks (of `row_bytes`, in a pixel); taps_across,
 // taps_down, dilation_across, dilation_down; warpgroups; stages (for each of those) and stage_bytes;
-// loader_registers, worker_registers.
+// producer_registers, consumer_registers.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
@@ -19,7 +19,7 @@ struct PatchProblem {
   int column_tiles;
 };
 
-template <class Config, class Product, class Epilogue>
+template <class Config, class Wgmma, class Epilogue>
 class HopperPatches {
  public:
   INGOT_DEVICE HopperPatches(const Arguments& args, const PatchProblem& problem)
@@ -30,9 +30,9 @@ class HopperPatches {
         patch_stride_(block_count() / problem.column_tiles) {}
 
   INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights) const {
-    allow_later_kernels();
+    pdl_launch_dependents();
     const int warpgroup = warpgroup_id();
-    if (thread_id() == workers * warpgroup_threads) {
+    if (thread_id() == consumers * warpgroup_threads) {
       prefetch_descriptor(weights);
       prefetch_descriptor(inputs);
     }
@@ -40,11 +40,11 @@ class HopperPatches {
     if (thread_id() < buffers) empty()[thread_id()].initialize(4);
     publish_barriers<false>();
 
-    if (warpgroup == workers) {
-      give_up_registers<Config::loader_registers>();
+    if (warpgroup == consumers) {
+      give_up_registers<Config::producer_registers>();
       if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(inputs, weights);
     } else {
-      take_registers<Config::worker_registers>();
+      take_registers<Config::consumer_registers>();
       work(warpgroup);
     }
   }
@@ -52,8 +52,8 @@ class HopperPatches {
  private:
   using Finisher = TileEpilogue<Epilogue, 1, Config::columns>;
 
-  static constexpr int workers = Config::warpgroups;
-  static constexpr int buffers = workers * Config::stages;
+  static constexpr int consumers = Config::warpgroups;
+  static constexpr int buffers = consumers * Config::stages;
   static constexpr int depth = Config::row_bytes / Config::element_bytes;
   static constexpr int taps = Config::taps_across * Config::taps_down;
   static constexpr int pitch = (8 + (Config::taps_across - 1) * Config::dilation_across) * Config::row_bytes;
@@ -68,10 +68,10 @@ class HopperPatches {
     return weights_at(Config::chunks) + buffer * Config::stage_bytes;
   }
   /// One for each buffer, and then one for each chunk of the weights.
-  static INGOT_DEVICE Barrier full() {
-    return {buffer_at(buffers) + 4 * workers * Finisher::shared_bytes_per_warp};
+  static INGOT_DEVICE Mbarrier full() {
+    return {buffer_at(buffers) + 4 * consumers * Finisher::shared_bytes_per_warp};
   }
-  static INGOT_DEVICE Barrier empty() { return full()[buffers + Config::chunks]; }
+  static INGOT_DEVICE Mbarrier empty() { return full()[buffers + Config::chunks]; }
 
   INGOT_DEVICE PatchGrid::Place place_of(int patch) const {
     return problem_.grid.place_of(patch, column_ + Finisher::own_column());
@@ -80,56 +80,56 @@ class HopperPatches {
   INGOT_DEVICE void load(const Descriptor& inputs, const Descriptor& weights) const {
     INGOT_NO_UNROLL
     for (int chunk = 0; chunk < Config::chunks; ++chunk) {
-      const Barrier done = full()[buffers + chunk];
+      const Mbarrier done = full()[buffers + chunk];
       done.arrive_expecting(taps * tap_bytes);
       INGOT_NO_UNROLL
       for (int tap = 0; tap < taps; ++tap)
-        copy_box(weights_at(chunk) + tap * tap_bytes, done, weights, (tap * Config::chunks + chunk) * depth,
+        tma_load(weights_at(chunk) + tap * tap_bytes, done, weights, (tap * Config::chunks + chunk) * depth,
                  column_);
     }
-    wait_for_earlier_kernels();
+    pdl_wait();
 
-    Ring<Config::stages> ring;
-    for (int first = first_patch_; first < problem_.grid.count; first += workers * patch_stride_) {
+    PipelineState<Config::stages> pipeline;
+    for (int first = first_patch_; first < problem_.grid.count; first += consumers * patch_stride_) {
       INGOT_NO_UNROLL
-      for (int chunk = 0; chunk < Config::chunks; ++chunk, ring.advance()) {
+      for (int chunk = 0; chunk < Config::chunks; ++chunk, pipeline.advance()) {
         INGOT_UNROLL
-        for (int warpgroup = 0; warpgroup < workers; ++warpgroup) {
+        for (int warpgroup = 0; warpgroup < consumers; ++warpgroup) {
           const int patch = first + warpgroup * patch_stride_;
           if (patch >= problem_.grid.count) break;
           const PatchGrid::Corner corner = problem_.grid.corner_of(patch);
-          const int buffer = ring.stage * workers + warpgroup;
-          empty()[buffer].wait(ring.parity ^ 1);
+          const int buffer = pipeline.stage * consumers + warpgroup;
+          empty()[buffer].wait(pipeline.parity ^ 1);
           full()[buffer].arrive_expecting(patch_bytes);
-          copy_box(buffer_at(buffer), full()[buffer], inputs, chunk * depth, corner.x - problem_.grid.pads[0],
+          tma_load(buffer_at(buffer), full()[buffer], inputs, chunk * depth, corner.x - problem_.grid.pads[0],
                    corner.y - problem_.grid.pads[1], corner.image);
         }
       }
     }
   }
 
-  static INGOT_DEVICE void multiply(typename Finisher::Sums& sums, Ring<Config::stages>& ring,
+  static INGOT_DEVICE void multiply(typename Finisher::Sums& sums, PipelineState<Config::stages>& pipeline,
                                     int warpgroup) {
     INGOT_NO_UNROLL
-    for (int chunk = 0; chunk < Config::chunks; ++chunk, ring.advance()) {
-      const int buffer = ring.stage * workers + warpgroup;
-      const u64 pixels = matrix_at<Config::row_bytes, pitch>(buffer_at(buffer));
-      const u64 columns = matrix_at<Config::row_bytes>(weights_at(chunk));
+    for (int chunk = 0; chunk < Config::chunks; ++chunk, pipeline.advance()) {
+      const int buffer = pipeline.stage * consumers + warpgroup;
+      const u64 pixels = wgmma_descriptor<Config::row_bytes, pitch>(buffer_at(buffer));
+      const u64 columns = wgmma_descriptor<Config::row_bytes>(weights_at(chunk));
       full()[buffers + chunk].wait(0);
-      full()[buffer].wait(ring.parity);
-      begin_products();
+      full()[buffer].wait(pipeline.parity);
+      wgmma_fence();
       INGOT_UNROLL
       for (int tap = 0; tap < taps; ++tap) {
         const int start = tap / Config::taps_across * Config::dilation_down * pitch +
                           tap % Config::taps_across * Config::dilation_across * Config::row_bytes;
         INGOT_UNROLL
         for (int byte = 0; byte < Config::row_bytes; byte += 32) {
-          Product::run(sums[0], pixels + (start + byte) / 16, columns + (tap * tap_bytes + byte) / 16,
-                       byte > 0 || tap > 0 || chunk > 0);
+          Wgmma::run(sums[0], pixels + (start + byte) / 16, columns + (tap * tap_bytes + byte) / 16,
+                     byte > 0 || tap > 0 || chunk > 0);
         }
       }
-      commit_products();
-      wait_for_products<0>();
+      wgmma_commit();
+      wgmma_wait<0>();
       if (lane_id() == 0) empty()[buffer].arrive();
     }
     pin(sums[0]);
@@ -138,15 +138,15 @@ class HopperPatches {
   INGOT_DEVICE void work(int warpgroup) const {
     int patch = first_patch_ + warpgroup * patch_stride_;
     if (patch >= problem_.grid.count) return;
-    Ring<Config::stages> ring;
+    PipelineState<Config::stages> pipeline;
     Finisher finisher(args_, problem_.columns, shelves_offset);
     PatchGrid::Place place = place_of(patch);
     finisher.begin(place);
     while (patch < problem_.grid.count) {
       finisher.prepare(place.first_column);
       typename Finisher::Sums sums;
-      multiply(sums, ring, warpgroup);
-      patch += workers * patch_stride_;
+      multiply(sums, pipeline, warpgroup);
+      patch += consumers * patch_stride_;
       const PatchGrid::Place next = place_of(patch);
       finisher.store(sums, place, patch < problem_.grid.count, next);
       place = next;

@@ -22,21 +22,21 @@ struct StemProblem {
   int columns;
 };
 
-template <class Config, class Product, class Prologue, class Epilogue>
+template <class Config, class Wgmma, class Prologue, class Epilogue>
 class HopperStem {
  public:
   INGOT_DEVICE HopperStem(const Arguments& args, const StemProblem& problem)
       : args_(args), problem_(problem) {}
 
   INGOT_DEVICE void run(const Descriptor& weights) const {
-    allow_later_kernels();
+    pdl_launch_dependents();
     if (thread_id() == 0) has_weights().initialize(1);
     publish_barriers<false>();
     if (thread_id() == 0) {
       has_weights().arrive_expecting(weight_bytes);
       INGOT_UNROLL
       for (int chunk = 0; chunk < Config::chunks; ++chunk)
-        copy_box(address_of(chunk * chunk_bytes), has_weights(), weights, chunk * chunk_depth, 0);
+        tma_load(address_of(chunk * chunk_bytes), has_weights(), weights, chunk * chunk_depth, 0);
     }
     work(warpgroup_id());
   }
@@ -57,7 +57,7 @@ class HopperStem {
   static constexpr int shelves_offset = weight_bytes + Config::warpgroups * patch_bytes;
 
   static INGOT_DEVICE u32 address_of(int offset) { return shared_address(shared_memory()) + offset; }
-  static INGOT_DEVICE Barrier has_weights() {
+  static INGOT_DEVICE Mbarrier has_weights() {
     return {address_of(shelves_offset + 4 * Config::warpgroups * Finisher::shared_bytes_per_warp)};
   }
 
@@ -110,21 +110,21 @@ class HopperStem {
       }
       cell[plane * warpgroup_threads] = held;
     }
-    publish_to_products();
+    fence_async_proxy();
     sync_warpgroup(warpgroup);
   }
 
   static INGOT_DEVICE void start_products(typename Finisher::Sums& sums, int offset) {
-    const u64 cells = matrix_at<16, 16 * width>(address_of(offset), 0);
-    const u64 columns = matrix_at<128>(address_of(0));
-    begin_products();
+    const u64 cells = wgmma_descriptor<16, 16 * width>(address_of(offset), 0);
+    const u64 columns = wgmma_descriptor<128>(address_of(0));
+    wgmma_fence();
     INGOT_UNROLL
     for (int half = 0; half < Config::halves; half += 2) {
       const int start = Config::start_of(half);
-      Product::run(sums[0], cells + start / 16 + panel_field(Config::start_of(half + 1) - start),
-                   columns + half / 8 * chunk_bytes / 16 + half % 8, half > 0);
+      Wgmma::run(sums[0], cells + start / 16 + panel_field(Config::start_of(half + 1) - start),
+                 columns + half / 8 * chunk_bytes / 16 + half % 8, half > 0);
     }
-    commit_products();
+    wgmma_commit();
   }
 
   INGOT_DEVICE void work(int warpgroup) const {
@@ -147,7 +147,7 @@ class HopperStem {
       typename Finisher::Sums sums;
       start_products(sums, offset);
       const PatchGrid::Place next = grid.place_of(patch, first_column);
-      wait_for_products<0>();
+      wgmma_wait<0>();
       pin(sums[0]);
       // Now no warp still reads the patch that the next one replaces.
       sync_warpgroup(warpgroup);

@@ -8,35 +8,35 @@
 #include "kernels/hopper.cuh"
 #include "kernels/triangles/blocked_results.cuh"
 
-/// Config gives: stages, width, loader_registers, worker_registers.
-template <class Config, class Product>
+/// Config gives: stages, width, producer_registers, consumer_registers.
+template <class Config, class Wgmma>
 class HopperUpdate {
  public:
   static INGOT_DEVICE void run(const UpdateProblem<float>& problem, const Descriptor& packed) {
-    allow_later_kernels();
+    pdl_launch_dependents();
     const UpdateTile tile = problem.tile<side>();
-    if (tile.stages == 0) return wait_for_earlier_kernels();
+    if (tile.stages == 0) return pdl_wait();
     const int warpgroup = warpgroup_id();
-    if (thread_id() == workers * warpgroup_threads) prefetch_descriptor(packed);
+    if (thread_id() == consumers * warpgroup_threads) prefetch_descriptor(packed);
     if (thread_id() < stages) {
       full()[thread_id()].initialize(1);
-      empty()[thread_id()].initialize(4 * workers);
+      empty()[thread_id()].initialize(4 * consumers);
     }
     publish_barriers<false>();
-    wait_for_earlier_kernels();
+    pdl_wait();
 
-    if (warpgroup == workers) {
-      give_up_registers<Config::loader_registers>();
+    if (warpgroup == consumers) {
+      give_up_registers<Config::producer_registers>();
       if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(tile, packed);
     } else {
-      take_registers<Config::worker_registers>();
+      take_registers<Config::consumer_registers>();
       work(problem, tile, warpgroup);
     }
   }
 
  private:
   static constexpr int side = 128;
-  static constexpr int workers = 2;
+  static constexpr int consumers = 2;
   static constexpr int stages = Config::stages;
   static constexpr int row_bytes = 128;
   static constexpr int operand_bytes = side * row_bytes;
@@ -55,19 +55,20 @@ class HopperUpdate {
   static INGOT_DEVICE u32 stage_at(int stage) {
     return shared_address(shared_memory()) + stage * 2 * operand_bytes;
   }
-  static INGOT_DEVICE Barrier full() { return {stage_at(stages)}; }
-  static INGOT_DEVICE Barrier empty() { return full()[stages]; }
+  static INGOT_DEVICE Mbarrier full() { return {stage_at(stages)}; }
+  static INGOT_DEVICE Mbarrier empty() { return full()[stages]; }
 
   static INGOT_DEVICE void load(const UpdateTile& tile, const Descriptor& packed) {
-    Ring<stages> ring;
+    PipelineState<stages> pipeline;
     INGOT_NO_UNROLL
-    for (int i = 0; i < tile.stages; ++i, ring.advance()) {
+    for (int i = 0; i < tile.stages; ++i, pipeline.advance()) {
       const int k = i * (row_bytes / 2);
-      const Barrier arrived = full()[ring.stage];
-      empty()[ring.stage].wait(ring.parity ^ 1);
+      const Mbarrier arrived = full()[pipeline.stage];
+      empty()[pipeline.stage].wait(pipeline.parity ^ 1);
       arrived.arrive_expecting(2 * operand_bytes);
-      copy_box(stage_at(ring.stage), arrived, packed, k, static_cast<int>(tile.left_row));
-      copy_box(stage_at(ring.stage) + operand_bytes, arrived, packed, k, static_cast<int>(tile.right_row));
+      tma_load(stage_at(pipeline.stage), arrived, packed, k, static_cast<int>(tile.left_row));
+      tma_load(stage_at(pipeline.stage) + operand_bytes, arrived, packed, k,
+               static_cast<int>(tile.right_row));
     }
   }
 
@@ -91,32 +92,33 @@ class HopperUpdate {
     float totals[sum_count] = {};
     float large[sum_count];
     float small[sum_count];
-    Ring<stages> ring;
+    PipelineState<stages> pipeline;
     int previous = 0;
     INGOT_NO_UNROLL
-    for (int i = 0; i < tile.stages; ++i, ring.advance()) {
-      const u64 a = matrix_at<row_bytes>(stage_at(ring.stage) + warpgroup * (operand_bytes / workers));
-      const u64 b = matrix_at<row_bytes>(stage_at(ring.stage) + operand_bytes);
-      full()[ring.stage].wait(ring.parity);
+    for (int i = 0; i < tile.stages; ++i, pipeline.advance()) {
+      const u64 a =
+          wgmma_descriptor<row_bytes>(stage_at(pipeline.stage) + warpgroup * (operand_bytes / consumers));
+      const u64 b = wgmma_descriptor<row_bytes>(stage_at(pipeline.stage) + operand_bytes);
+      full()[pipeline.stage].wait(pipeline.parity);
       pin(large);
-      begin_products();
-      Product::run(large, a, b, false);
-      Product::run(large, a + half, b + half, true);
-      commit_products();
-      Product::run(small, a + low, b, i > 0);
-      Product::run(small, a + low + half, b + half, true);
-      Product::run(small, a, b + low, true);
-      Product::run(small, a + half, b + low + half, true);
-      commit_products();
-      wait_for_products<1>();
+      wgmma_fence();
+      Wgmma::run(large, a, b, false);
+      Wgmma::run(large, a + half, b + half, true);
+      wgmma_commit();
+      Wgmma::run(small, a + low, b, i > 0);
+      Wgmma::run(small, a + low + half, b + half, true);
+      Wgmma::run(small, a, b + low, true);
+      Wgmma::run(small, a + half, b + low + half, true);
+      wgmma_commit();
+      wgmma_wait<1>();
       pin(large);
       if (i > 0 && lane_id() == 0) empty()[previous].arrive();
-      previous = ring.stage;
+      previous = pipeline.stage;
       INGOT_UNROLL
       for (int j = 0; j < sum_count; ++j) totals[j] += large[j];
       pin(totals);
     }
-    wait_for_products<0>();
+    wgmma_wait<0>();
     pin(small);
 
     float sums[Places::rows][Places::columns];

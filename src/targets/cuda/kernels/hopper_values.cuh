@@ -21,7 +21,7 @@ struct Values {
 };
 
 INGOT_DEVICE void transpose_values(const Values& values, int warps) {
-  allow_later_kernels();
+  pdl_launch_dependents();
   const int tile = block_id() * warps + wave_id();
   const int line = values.column_tiles.divide(tile);
   const int head = values.key_tiles.divide(line);
@@ -30,7 +30,7 @@ INGOT_DEVICE void transpose_values(const Values& values, int warps) {
   const int column = first_row + lane_id() % 8 * 4;
   const u8* from = values.from + values.heads.divide(head) * values.strides[0] +
                    values.heads.remainder(head) * values.strides[1] + column;
-  wait_for_earlier_kernels();
+  pdl_wait();
   if (tile >= values.tiles) return;
 
   Vector<u8, 4> keys[16];

@@ -6,7 +6,7 @@
 #include "kernels/hopper.cuh"
 
 /// For 16-bit floats. The values lie as they do in memory, in panels of 64 columns.
-template <class Config, class Product>
+template <class Config, class Wgmma>
 class HalfSums {
   using Element = typename Config::Element;
   static constexpr int panels = Config::value_columns / 64;
@@ -27,11 +27,11 @@ class HalfSums {
 
   static INGOT_DEVICE void prepare(int /*offset*/) {}
 
-  static INGOT_DEVICE void load(u32 to, Barrier done, const Descriptor& map, int key, int head, int batch) {
+  static INGOT_DEVICE void load(u32 to, Mbarrier done, const Descriptor& map, int key, int head, int batch) {
     done.arrive_expecting(stage_bytes);
     INGOT_UNROLL
     for (int panel = 0; panel < panels; ++panel)
-      copy_box(to + panel * panel_bytes, done, map, 64 * panel, key, head, batch);
+      tma_load(to + panel * panel_bytes, done, map, 64 * panel, key, head, batch);
   }
 
   INGOT_DEVICE void take_weights(const float (&weights)[Config::keys / 2]) {
@@ -45,13 +45,13 @@ class HalfSums {
   }
 
   INGOT_DEVICE void start(u32 stage) {
-    const u64 values = matrix_at<128>(stage, panel_bytes);
+    const u64 values = wgmma_descriptor<128>(stage, panel_bytes);
     pin(sums_);
     pin(weights_);
-    begin_products();
+    wgmma_fence();
     INGOT_UNROLL
-    for (int i = 0; i < Config::keys / 16; ++i) Product::run(sums_, weights_ + 4 * i, values + i * 128, true);
-    commit_products();
+    for (int i = 0; i < Config::keys / 16; ++i) Wgmma::run(sums_, weights_ + 4 * i, values + i * 128, true);
+    wgmma_commit();
   }
 
   INGOT_DEVICE void finish() { pin(sums_); }
@@ -106,7 +106,7 @@ class HalfSums {
 /// The tensor cores keep 13 bits of an fp8 sum, which would lose a twentieth of a long row of equal weights.
 /// So they sum one step, and the steps are added in float32. Eight further columns of ones total the weights
 /// as they were rounded.
-template <class Config, class Product, class Epilogue>
+template <class Config, class Wgmma, class Epilogue>
 class ByteSums {
   static constexpr int loaded_bytes = Config::value_columns * 128;
   static constexpr int ones_bytes = 8 * 128;
@@ -130,12 +130,12 @@ class ByteSums {
         store_vector(rows + 4 * thread_id(), Vector<u32, 4>{{ones, ones, ones, ones}});
       }
     }
-    publish_to_products();
+    fence_async_proxy();
   }
 
-  static INGOT_DEVICE void load(u32 to, Barrier done, const Descriptor& map, int key, int head, int batch) {
+  static INGOT_DEVICE void load(u32 to, Mbarrier done, const Descriptor& map, int key, int head, int batch) {
     done.arrive_expecting(loaded_bytes);
-    copy_box(to, done, map, key, 0, head, batch);
+    tma_load(to, done, map, key, 0, head, batch);
   }
 
   INGOT_DEVICE void take_weights(const float (&weights)[64]) {
@@ -152,13 +152,13 @@ class ByteSums {
   }
 
   INGOT_DEVICE void start(u32 stage) {
-    const u64 values = matrix_at<128>(stage);
+    const u64 values = wgmma_descriptor<128>(stage);
     pin(step_);
     pin(weights_);
-    begin_products();
+    wgmma_fence();
     INGOT_UNROLL
-    for (int i = 0; i < 4; ++i) Product::run(step_, weights_ + 4 * i, values + 2 * i, i > 0);
-    commit_products();
+    for (int i = 0; i < 4; ++i) Wgmma::run(step_, weights_ + 4 * i, values + 2 * i, i > 0);
+    wgmma_commit();
   }
 
   INGOT_DEVICE void finish() {

@@ -16,7 +16,7 @@ constexpr std::size_t most_quarantined_blocks = 64;
 constexpr std::int64_t most_quarantined_bytes = 256 << 20;
 
 template <class Shelves>
-void* pop(Shelves& shelves, const BlockCache::Bin& bin) {
+void* pop(Shelves& shelves, const CachingAllocator::Bin& bin) {
   const auto found = shelves.find(bin);
   if (found == shelves.end() || found->second.empty()) return nullptr;
   void* block = found->second.back();
@@ -24,15 +24,17 @@ void* pop(Shelves& shelves, const BlockCache::Bin& bin) {
   return block;
 }
 
-BlockCache::Bin for_any_stream(const BlockCache::Bin& bin) { return {bin.bytes, bin.memory, no_stream}; }
+CachingAllocator::Bin for_any_stream(const CachingAllocator::Bin& bin) {
+  return {bin.bytes, bin.memory, no_stream};
+}
 
 }  // namespace
 
-std::size_t BlockCache::BinHash::operator()(const Bin& bin) const {
+std::size_t CachingAllocator::BinHash::operator()(const Bin& bin) const {
   return hash_combine(bin.bytes + static_cast<int>(bin.memory), bin.stream.stream);
 }
 
-void* BlockCache::take(const Bin& bin, Stream stream) {
+void* CachingAllocator::take(const Bin& bin, Stream stream) {
   std::unique_lock lock(mutex_);
   const bool is_capturing = bin.stream.is_capturing();
   if (void* block = is_capturing ? pop(graph_of(stream, bin.stream).blocks, bin) : take_idle(bin))
@@ -52,13 +54,13 @@ void* BlockCache::take(const Bin& bin, Stream stream) {
   return allocate(bin.bytes, bin.memory);
 }
 
-void* BlockCache::take_idle(const Bin& bin) {
+void* CachingAllocator::take_idle(const Bin& bin) {
   void* block = pop(idle_, bin);
   if (block != nullptr) idle_bytes_ -= bin.bytes;
   return block;
 }
 
-void BlockCache::put(const Bin& bin, void* block, bool is_shared) noexcept {
+void CachingAllocator::put(const Bin& bin, void* block, bool is_shared) noexcept {
   const std::lock_guard lock(mutex_);
   if (const auto graph = graphs_.find(bin.stream.capture); graph != graphs_.end()) {
     graph->second.blocks[is_shared ? for_any_stream(bin) : bin].push_back(block);
@@ -70,13 +72,13 @@ void BlockCache::put(const Bin& bin, void* block, bool is_shared) noexcept {
   }
 }
 
-void BlockCache::quarantine(const Bin& bin, void* block) {
+void CachingAllocator::quarantine(const Bin& bin, void* block) {
   quarantined_.emplace_back(for_any_stream(bin), block);
   quarantined_bytes_ += bin.bytes;
   idle_bytes_ += bin.bytes;
 }
 
-void BlockCache::end_quarantine() {
+void CachingAllocator::end_quarantine() {
   // Taken first, since the wait does not cover what other threads queue during it.
   std::unique_lock lock(mutex_);
   const auto blocks = std::exchange(quarantined_, {});
@@ -86,7 +88,7 @@ void BlockCache::end_quarantine() {
   for (const auto& [bin, block] : blocks) put(bin, block, !has_waited);
 }
 
-void* BlockCache::allocate(std::int64_t bytes, Memory memory) {
+void* CachingAllocator::allocate(std::int64_t bytes, Memory memory) {
   if (void* data = driver_.allocate(bytes, memory)) return data;
   release_idle();
   if (void* data = driver_.allocate(bytes, memory)) return data;
@@ -95,20 +97,20 @@ void* BlockCache::allocate(std::int64_t bytes, Memory memory) {
                          driver_.ordinal(), driver_.device_name());
 }
 
-BlockCache::Graph& BlockCache::graph_of(Stream stream, const StreamIdentity& identity) {
+CachingAllocator::Graph& CachingAllocator::graph_of(Stream stream, const StreamIdentity& identity) {
   if (const auto found = graphs_.find(identity.capture); found != graphs_.end()) return found->second;
   const std::shared_ptr<void> life(this, [flag = has_dead_graph_](void*) { *flag = true; });
   driver_.give_to_graph(stream, life);
   return graphs_[identity.capture] = {.life = life};
 }
 
-void BlockCache::keep_for_graph(Stream stream, const StreamIdentity& identity,
-                                std::shared_ptr<void> resource) {
+void CachingAllocator::keep_for_graph(Stream stream, const StreamIdentity& identity,
+                                      std::shared_ptr<void> resource) {
   const std::lock_guard lock(mutex_);
   graph_of(stream, identity).resources.push_back(std::move(resource));
 }
 
-void BlockCache::release_dead_graphs() noexcept {
+void CachingAllocator::release_dead_graphs() noexcept {
   if (!has_dead_graph_->load(std::memory_order_relaxed) || !has_dead_graph_->exchange(false)) return;
   // Dropped after the lock, since they may hold blocks.
   std::vector<Graph> dead;
@@ -125,12 +127,12 @@ void BlockCache::release_dead_graphs() noexcept {
   }
 }
 
-std::int64_t BlockCache::idle_bytes() const {
+std::int64_t CachingAllocator::idle_bytes() const {
   const std::lock_guard lock(mutex_);
   return idle_bytes_;
 }
 
-void BlockCache::release_idle() noexcept {
+void CachingAllocator::release_idle() noexcept {
   release_dead_graphs();
   std::unique_lock lock(mutex_);
   Shelves idle = std::exchange(idle_, {});

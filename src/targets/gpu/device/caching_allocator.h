@@ -11,7 +11,7 @@ namespace ingot::gpu {
 
 /// Keeps the memory of freed tensors for later ones, and hands it out only where no queued work, and no graph
 /// that a caller has captured, can still reach it. Safe from many threads.
-class BlockCache {
+class CachingAllocator {
  public:
   /// The freed blocks that can stand in for one another.
   struct Bin {
@@ -21,10 +21,10 @@ class BlockCache {
     bool operator==(const Bin&) const = default;
   };
 
-  explicit BlockCache(Driver& driver) : driver_(driver) {}
-  BlockCache(const BlockCache&) = delete;
-  BlockCache& operator=(const BlockCache&) = delete;
-  ~BlockCache() { release_idle(); }
+  explicit CachingAllocator(Driver& driver) : driver_(driver) {}
+  CachingAllocator(const CachingAllocator&) = delete;
+  CachingAllocator& operator=(const CachingAllocator&) = delete;
+  ~CachingAllocator() { release_idle(); }
 
   /// `stream` is the handle of the bin's. Throws an OutOfMemoryError.
   void* take(const Bin& bin, Stream stream);

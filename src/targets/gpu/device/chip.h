@@ -6,7 +6,7 @@
 namespace ingot::gpu {
 
 /// A family of matrix instructions.
-enum class MatrixUnit : std::uint8_t { none, mma_sync, mfma, wmma };
+enum class TensorCores : std::uint8_t { none, mma_sync, mfma, wmma };
 
 /// What a GPU can do. Code asks for these features, never for a vendor.
 struct Chip {
@@ -14,11 +14,11 @@ struct Chip {
   std::string architecture;
   int wave_size = 32;
   /// Multiprocessors, or compute units.
-  int processors = 1;
+  int sms = 1;
   /// The most shared memory for one block, and for all the blocks on a processor.
   int shared_bytes_per_block = 48 * 1024;
-  int shared_bytes_per_processor = 48 * 1024;
-  MatrixUnit matrix_unit = MatrixUnit::none;
+  int shared_bytes_per_sm = 48 * 1024;
+  TensorCores tensor_cores = TensorCores::none;
   /// Whether the matrix unit takes f8e4m3fn and f8e5m2.
   bool matrix_fp8 = false;
   /// Whether it takes f8e4m3fnuz and f8e5m2fnuz in their place.
@@ -28,7 +28,7 @@ struct Chip {
   /// Whether it has a native kernel for attention in fp8.
   bool fp8_attention = false;
   /// Whether a kernel may start while the one before it finishes.
-  bool dependent_launch = false;
+  bool pdl = false;
   /// For cost models: dense 16-bit matrix arithmetic, and memory bandwidth.
   double flops_per_second = 1;
   double bytes_per_second = 1;

@@ -56,9 +56,9 @@ struct KernelStart {
 };
 
 /// A dependency graph of launches that starts as one. Building it runs nothing and touches no data.
-class Recording {
+class GraphCapture {
  public:
-  virtual ~Recording() = default;
+  virtual ~GraphCapture() = default;
 
   /// Nodes are numbered from 0 as they are added, and each waits for those in `after`. A kernel's arguments
   /// are copied. A `dependent` kernel may start while the kernels that it waits for finish.
@@ -149,7 +149,7 @@ class Driver {
   virtual std::unique_ptr<Function> load(const std::string& code, const std::string& symbol) = 0;
   /// A `dependent` kernel may start while the kernel before it finishes.
   virtual void launch(const KernelStart& kernel, Stream stream, bool dependent) = 0;
-  virtual std::unique_ptr<Recording> begin_recording() = 0;
+  virtual std::unique_ptr<GraphCapture> begin_graph_capture() = 0;
 
   /// Names what this thread queues until `end_range`, for the platform's profiler. Ranges nest.
   virtual void begin_range(const char* /*name*/) {}

@@ -44,8 +44,8 @@ Tensor GpuDevice::allocate(DType dtype, const Extents& shape, Memory memory, Str
   Allocation owner;
   if (recycles_) {
     // Idle pinned memory has no work queued on it, so any stream may have it.
-    const BlockCache::Bin bin = {block_size(bytes), memory,
-                                 memory == Memory::device ? driver_->identify(stream) : no_stream};
+    const CachingAllocator::Bin bin = {block_size(bytes), memory,
+                                       memory == Memory::device ? driver_->identify(stream) : no_stream};
     owner = Allocation(blocks_.take(bin, stream), TrackedMemory{{self, &blocks_}, bin});
   } else {
     owner = reserve(bytes, memory);

@@ -27,7 +27,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
 
   Driver& driver() const { return *driver_; }
   StreamPool& streams() { return streams_; }
-  BlockCache& blocks() { return blocks_; }
+  CachingAllocator& blocks() { return blocks_; }
   StreamOrder& order() { return order_; }
 
   std::string platform() const override { return driver_->platform(); }
@@ -53,7 +53,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
 
   std::shared_ptr<Driver> driver_;
   StreamPool streams_{*driver_};
-  BlockCache blocks_{*driver_};
+  CachingAllocator blocks_{*driver_};
   StreamOrder order_{*driver_, blocks_, streams_};
   /// False where freed memory should become invalid at once, so that stale pointers show.
   bool recycles_;

@@ -26,8 +26,8 @@ struct TrackedMemory {
   }
 
   /// Where a block goes back to.
-  std::shared_ptr<BlockCache> cache;
-  BlockCache::Bin bin;
+  std::shared_ptr<CachingAllocator> cache;
+  CachingAllocator::Bin bin;
   /// The owner of any other memory.
   std::shared_ptr<void> foreign;
   /// Whether that owner may reuse it as soon as it is dropped, for work on a stream that is not known.
@@ -45,7 +45,7 @@ Tensor as_unordered(const Tensor& borrowed);
 /// queued. Safe from many threads. It must outlive its fences.
 class StreamOrder {
  public:
-  StreamOrder(Driver& driver, BlockCache& blocks, StreamPool& pool)
+  StreamOrder(Driver& driver, CachingAllocator& blocks, StreamPool& pool)
       : driver_(driver), blocks_(blocks), pool_(pool) {}
 
   /// Makes the stream's later work wait for any request that was left writing the tensor. If that one was
@@ -84,7 +84,7 @@ class StreamOrder {
   std::shared_ptr<Event> record_event(Stream stream);
 
   Driver& driver_;
-  BlockCache& blocks_;
+  CachingAllocator& blocks_;
   StreamPool& pool_;
 
   std::mutex events_mutex_;

@@ -33,16 +33,16 @@ std::array<unsigned, 3> checked_grid(const Kernel& kernel, Bindings bindings) {
   return checked;
 }
 
-std::unique_ptr<Recording> record_in_order(Driver& driver, std::span<const BoundLaunch> launches,
-                                           bool dependent_launch) {
-  std::unique_ptr<Recording> recording = driver.begin_recording();
-  launches.front().record(*recording, {}, false);
+std::unique_ptr<GraphCapture> capture_in_order(Driver& driver, std::span<const BoundLaunch> launches,
+                                               bool pdl) {
+  std::unique_ptr<GraphCapture> graph = driver.begin_graph_capture();
+  launches.front().capture(*graph, {}, false);
   for (int previous = 0; previous + 1 < std::ssize(launches); ++previous) {
     const BoundLaunch& launch = launches[previous + 1];
-    launch.record(*recording, {&previous, 1}, dependent_launch && may_overlap(launches[previous], launch));
+    launch.capture(*graph, {&previous, 1}, pdl && may_overlap(launches[previous], launch));
   }
-  recording->finish();
-  return recording;
+  graph->finish();
+  return graph;
 }
 
 }  // namespace
@@ -127,21 +127,21 @@ void BoundLaunch::launch(Driver& driver, Stream stream, bool dependent) const {
   std::get<LibraryCall>(ready_->launch).run(placement_->addresses, placement_->bindings, stream);
 }
 
-void BoundLaunch::record(Recording& recording, std::span<const int> after, bool dependent) const {
-  if (is_kernel()) return recording.add_kernel(start_, after, dependent);
+void BoundLaunch::capture(GraphCapture& graph, std::span<const int> after, bool dependent) const {
+  if (is_kernel()) return graph.add_kernel(start_, after, dependent);
   const auto& call = std::get<LibraryCall>(ready_->launch);
-  recording.add_call([&](Stream stream) { call.run(placement_->addresses, placement_->bindings, stream); },
-                     after);
+  graph.add_call([&](Stream stream) { call.run(placement_->addresses, placement_->bindings, stream); },
+                 after);
 }
 
-double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream,
-                     bool dependent_launch, const std::function<void()>& prepare) {
+double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream, bool pdl,
+                     const std::function<void()>& prepare) {
   // The first try also uploads the recording and the kernels' code.
   constexpr int tries = 4;
-  const std::unique_ptr<Recording> recording =
-      driver.times_by_replay() ? record_in_order(driver, launches, dependent_launch) : nullptr;
+  const std::unique_ptr<GraphCapture> graph =
+      driver.times_by_replay() ? capture_in_order(driver, launches, pdl) : nullptr;
   const auto queue = [&] {
-    if (recording) return recording->launch(stream);
+    if (graph) return graph->launch(stream);
     for (const BoundLaunch& launch : launches) launch.launch(driver, stream, false);
   };
   double least = std::numeric_limits<double>::infinity();

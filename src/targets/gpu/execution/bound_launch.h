@@ -50,7 +50,7 @@ class BoundLaunch {
   /// Takes up the placement's new sizes and addresses. Returns whether the launch has changed.
   bool resize();
   void launch(Driver& driver, Stream stream, bool dependent) const;
-  void record(Recording& recording, std::span<const int> after, bool dependent) const;
+  void capture(GraphCapture& graph, std::span<const int> after, bool dependent) const;
 
  private:
   void set_word(std::size_t position, std::uint64_t value);
@@ -69,7 +69,7 @@ inline bool may_overlap(const BoundLaunch& previous, const BoundLaunch& launch) 
 
 /// The microseconds that the device takes over the launches when they are replayed one after another: the
 /// least of a few tries. `prepare` is queued before each try, and not timed.
-double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream,
-                     bool dependent_launch, const std::function<void()>& prepare);
+double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream, bool pdl,
+                     const std::function<void()>& prepare);
 
 }  // namespace ingot::gpu

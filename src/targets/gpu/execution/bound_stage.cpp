@@ -17,7 +17,7 @@ constexpr std::uint8_t poison = 0xff;
 constexpr std::int64_t placement_alignment = 256;
 /// A layout that has had room for this many sizes in a row is likely to last long enough to repay a
 /// recording.
-constexpr int resizes_before_recording = 4;
+constexpr int resizes_before_capture = 4;
 
 std::uintptr_t address_in(const Call& call, const CompiledStage::Port& port) {
   return reinterpret_cast<std::uintptr_t>((port.is_output ? call.outputs : call.inputs)[port.number].data());
@@ -30,7 +30,7 @@ void raise_to(std::atomic<std::int64_t>& counter, std::int64_t value) {
 
 }  // namespace
 
-Layout::Layout(const CompiledStage& stage, Bindings bindings)
+MemoryPlan::MemoryPlan(const CompiledStage& stage, Bindings bindings)
     : bindings(bindings.begin(), bindings.end()), scratch(pack_scratch(*stage.schedule, bindings)) {
   for (const int buffer : stage.counters) {
     counters_offsets.push_back(counters_bytes);
@@ -46,15 +46,15 @@ Layout::Layout(const CompiledStage& stage, Bindings bindings)
   raise_to(stage.session->counters.live_bytes, scratch.live_bytes);
 }
 
-bool Layout::has_room_for(const Schedule& schedule, Bindings bindings) const {
+bool MemoryPlan::has_room_for(const Schedule& schedule, Bindings bindings) const {
   return std::all_of(rooms.begin(), rooms.end(), [&](const auto& room) {
     return schedule.buffers[room.first].bytes.evaluate(bindings) <= room.second;
   });
 }
 
-BoundStage::BoundStage(const CompiledStage& stage, std::shared_ptr<const Layout> layout,
+BoundStage::BoundStage(const CompiledStage& stage, std::shared_ptr<const MemoryPlan> memory_plan,
                        const Workspace& workspace, const Call& call)
-    : stage_(stage), layout_(std::move(layout)) {
+    : stage_(stage), memory_plan_(std::move(memory_plan)) {
   placement_.bindings.assign(call.bindings.begin(), call.bindings.end());
   placement_.state = address_of(workspace.state);
   place_buffers(workspace, call);
@@ -62,7 +62,7 @@ BoundStage::BoundStage(const CompiledStage& stage, std::shared_ptr<const Layout>
   const Replay replay = stage.session->settings.replay;
   const bool replays = replay == Replay::all || (replay == Replay::straight && !call.is_in_loop);
   // Recording costs more than it saves on sizes that never come again.
-  runs_until_recording_ = !replays ? -1 : stage.is_static ? 0 : 1;
+  runs_until_capture_ = !replays ? -1 : stage.is_static ? 0 : 1;
 }
 
 void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
@@ -72,7 +72,7 @@ void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
   std::vector<std::uintptr_t>& addresses = placement_.addresses;
   addresses.resize(buffers.size());
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    const std::int64_t offset = layout_->scratch.offsets[i];
+    const std::int64_t offset = memory_plan_->scratch.offsets[i];
     if (offset < 0) {
       addresses[i] = address_of(stage_.constants[i]);
     } else if (isolate) {
@@ -89,7 +89,7 @@ void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
       addresses[buffer] = address_of(isolated_counters_.emplace_back(device.reserve(bytes)));
       device.driver().fill(at_address(addresses[buffer]), 0, bytes, call.stream);
     } else {
-      addresses[buffer] = address_of(workspace.counters) + layout_->counters_offsets[i];
+      addresses[buffer] = address_of(workspace.counters) + memory_plan_->counters_offsets[i];
     }
   }
   for (const CompiledStage::Port& port : stage_.ports) addresses[port.buffer] = address_in(call, port);
@@ -112,14 +112,14 @@ void BoundStage::follow_ports(const Call& call) {
 }
 
 void BoundStage::note_change(int launch) {
-  if (recording_ && std::find(changed_.begin(), changed_.end(), launch) == changed_.end())
+  if (graph_ && std::find(changed_.begin(), changed_.end(), launch) == changed_.end())
     changed_.push_back(launch);
 }
 
-bool BoundStage::can_resize_within(const Layout& layout) const {
+bool BoundStage::can_resize_within(const MemoryPlan& memory_plan) const {
   // Isolated buffers have no room to spare.
-  return stage_.patches_sizes && layout_.get() == &layout &&
-         (layout.rooms.empty() || !stage_.session->settings.isolate_buffers);
+  return stage_.patches_sizes && memory_plan_.get() == &memory_plan &&
+         (memory_plan.rooms.empty() || !stage_.session->settings.isolate_buffers);
 }
 
 void BoundStage::resize(const Call& call) {
@@ -129,13 +129,13 @@ void BoundStage::resize(const Call& call) {
   for (int i = 0; i < std::ssize(launches_); ++i) {
     if (launches_[i].resize()) note_change(i);
   }
-  if (runs_until_recording_ == 0 && ++resizes_ < resizes_before_recording) runs_until_recording_ = 1;
+  if (runs_until_capture_ == 0 && ++resizes_ < resizes_before_capture) runs_until_capture_ = 1;
 }
 
 void BoundStage::poison_scratch(Stream stream) {
   const std::vector<Buffer>& buffers = stage_.schedule->buffers;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    if (layout_->scratch.offsets[i] < 0) continue;
+    if (memory_plan_->scratch.offsets[i] < 0) continue;
     stage_.driver().fill(at_address(placement_.addresses[i]), poison,
                          buffers[i].bytes.evaluate(placement_.bindings), stream);
   }
@@ -143,56 +143,56 @@ void BoundStage::poison_scratch(Stream stream) {
 
 void BoundStage::run(const Call& call) {
   follow_ports(call);
-  if (runs_until_recording_ >= 0 && runs_until_recording_-- == 0) try_recording(call);
+  if (runs_until_capture_ >= 0 && runs_until_capture_-- == 0) try_capture(call);
   if (!isolated_scratch_.empty()) poison_scratch(call.stream);
-  if (recording_) patch_recording();
-  if (recording_) {
+  if (graph_) update_graph();
+  if (graph_) {
     replay(call.stream);
   } else {
     run_eagerly(call.stream);
   }
 }
 
-void BoundStage::run_captured(const Call& call) {
+void BoundStage::run_in_callers_capture(const Call& call) {
   follow_ports(call);
   run_eagerly(call.stream);
 }
 
 void BoundStage::run_eagerly(Stream stream) {
-  const bool dependent_launch = stage_.session->uses_dependent_launch();
+  const bool pdl = stage_.session->uses_pdl();
   // At new sizes, each step is bound while the device runs those before it.
   for (std::size_t step = 1; step < stage_.first_launch.size(); ++step) {
     const NamedRange range(stage_.driver(), stage_.schedule->steps[step - 1].name.c_str());
     bind_launches(stage_.first_launch[step]);
     for (int i = stage_.first_launch[step - 1]; i < stage_.first_launch[step]; ++i) {
       launches_[i].launch(stage_.driver(), stream,
-                          dependent_launch && i > 0 && may_overlap(launches_[i - 1], launches_[i]));
+                          pdl && i > 0 && may_overlap(launches_[i - 1], launches_[i]));
     }
   }
   stage_.session->counters.launches += std::ssize(launches_);
 }
 
-void BoundStage::patch_recording() {
+void BoundStage::update_graph() {
   try {
-    for (const int launch : changed_) recording_->update(launch, launches_[launch].kernel_start());
+    for (const int launch : changed_) graph_->update(launch, launches_[launch].kernel_start());
   } catch (const DeviceError& error) {
-    drop_recording(error.what());
+    drop_graph(error.what());
   }
   changed_.clear();
 }
 
-void BoundStage::drop_recording(const std::string& cause) {
-  recording_.reset();
+void BoundStage::drop_graph(const std::string& cause) {
+  graph_.reset();
   log_at(LogLevel::warning, "a plan's replay has failed, so its kernels are launched one by one: {}", cause);
 }
 
 void BoundStage::replay(Stream stream) {
   const NamedRange range(stage_.driver(), "ingot replay");
-  recording_->launch(stream);
+  graph_->launch(stream);
   ++stage_.session->counters.replays;
 }
 
-void BoundStage::try_recording(const Call& call) {
+void BoundStage::try_capture(const Call& call) {
   const Session& session = *stage_.session;
   // What the eager run left in scratch must not stand in for what the replay fails to write.
   const auto replay_afresh = [&] {
@@ -201,7 +201,7 @@ void BoundStage::try_recording(const Call& call) {
   };
   std::string failure;
   try {
-    record();
+    capture();
     if (const std::optional<double> tolerance = session.settings.verify_replay) {
       failure =
           compare_replay(*session.device, call, *tolerance, [&] { run_eagerly(call.stream); }, replay_afresh);
@@ -209,19 +209,19 @@ void BoundStage::try_recording(const Call& call) {
   } catch (const DeviceError& error) {
     failure = error.what();
   }
-  if (!failure.empty()) drop_recording(failure);
+  if (!failure.empty()) drop_graph(failure);
 }
 
-void BoundStage::record() {
+void BoundStage::capture() {
   bind_launches(stage_.launches.size());
   const Session& session = *stage_.session;
   const std::vector<int>& first_launch = stage_.first_launch;
   std::vector<std::vector<int>> waits;
   // At the layout's own sizes, so that the order holds for all that fit in it.
   if (session.settings.side_by_side)
-    waits = step_dependencies(*stage_.schedule, layout_->scratch, layout_->bindings);
+    waits = step_dependencies(*stage_.schedule, memory_plan_->scratch, memory_plan_->bindings);
 
-  std::unique_ptr<Recording> recording = stage_.driver().begin_recording();
+  std::unique_ptr<GraphCapture> graph = stage_.driver().begin_graph_capture();
   for (std::size_t step = 0; step + 1 < first_launch.size(); ++step) {
     for (int i = first_launch[step]; i < first_launch[step + 1]; ++i) {
       std::vector<int> after;
@@ -231,13 +231,13 @@ void BoundStage::record() {
         after.push_back(i - 1);
       }
       const auto overlaps = [&](int earlier) { return may_overlap(launches_[earlier], launches_[i]); };
-      const bool dependent = session.uses_dependent_launch() && !after.empty() &&
-                             std::all_of(after.begin(), after.end(), overlaps);
-      launches_[i].record(*recording, after, dependent);
+      const bool dependent =
+          session.uses_pdl() && !after.empty() && std::all_of(after.begin(), after.end(), overlaps);
+      launches_[i].capture(*graph, after, dependent);
     }
   }
-  recording->finish();
-  recording_ = std::move(recording);
+  graph->finish();
+  graph_ = std::move(graph);
 }
 
 std::vector<StepProfile> BoundStage::profile(const Call& call) {
@@ -262,12 +262,12 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
       for (const BoundLaunch& launch : repeated) launch.launch(stage_.driver(), call.stream, false);
     };
     const double microseconds =
-        time_in_order(stage_.driver(), repeated, call.stream, session.uses_dependent_launch(), keep_busy);
+        time_in_order(stage_.driver(), repeated, call.stream, session.uses_pdl(), keep_busy);
     const Step& step = stage_.schedule->steps[i];
     const Work work = work_of(step, call.bindings);
     profiles.push_back({step.name, text("{}: {}", describe(step), stage_.candidate_names[i]),
                         microseconds / repeats / 1000, work.flops, work.bytes,
-                        floor_milliseconds(step, work, session), sources[i], packing.live_by_step[i]});
+                        roofline_milliseconds(step, work, session), sources[i], packing.live_by_step[i]});
   }
   return profiles;
 }

@@ -17,8 +17,8 @@ struct Workspace {
 };
 
 /// Where a stage's scratch and counters lie in a Workspace, at one request's sizes.
-struct Layout {
-  Layout(const CompiledStage& stage, Bindings bindings);
+struct MemoryPlan {
+  MemoryPlan(const CompiledStage& stage, Bindings bindings);
 
   /// Whether every buffer still fits its place at other sizes, which is quicker to find out than to pack
   /// again.
@@ -38,8 +38,8 @@ struct Layout {
 /// callers' buffers may be elsewhere on each run. For one thread at a time.
 class BoundStage {
  public:
-  BoundStage(const CompiledStage& stage, std::shared_ptr<const Layout> layout, const Workspace& workspace,
-             const Call& call);
+  BoundStage(const CompiledStage& stage, std::shared_ptr<const MemoryPlan> memory_plan,
+             const Workspace& workspace, const Call& call);
   BoundStage(const BoundStage&) = delete;
   BoundStage& operator=(const BoundStage&) = delete;
 
@@ -49,14 +49,14 @@ class BoundStage {
   }
 
   /// Whether `resize` can take it to sizes that fit this layout.
-  bool can_resize_within(const Layout& layout) const;
+  bool can_resize_within(const MemoryPlan& memory_plan) const;
   /// Keeps the recording, and patches what the call's sizes change. If it throws, the stage is of no more
   /// use.
   void resize(const Call& call);
 
   void run(const Call& call);
   /// For a stream that the caller is capturing: launches the kernels one by one, and records nothing itself.
-  void run_captured(const Call& call);
+  void run_in_callers_capture(const Call& call);
   std::vector<StepProfile> profile(const Call& call);
 
  private:
@@ -66,16 +66,16 @@ class BoundStage {
   void bind_launches(std::size_t end);
   void follow_ports(const Call& call);
   void note_change(int launch);
-  void record();
-  void try_recording(const Call& call);
-  void patch_recording();
-  void drop_recording(const std::string& cause);
+  void capture();
+  void try_capture(const Call& call);
+  void update_graph();
+  void drop_graph(const std::string& cause);
   void run_eagerly(Stream stream);
   void replay(Stream stream);
   void poison_scratch(Stream stream);
 
   const CompiledStage& stage_;
-  std::shared_ptr<const Layout> layout_;
+  std::shared_ptr<const MemoryPlan> memory_plan_;
   Placement placement_;
   /// When buffers are isolated.
   std::vector<Allocation> isolated_scratch_;
@@ -83,9 +83,9 @@ class BoundStage {
   std::vector<BoundLaunch> launches_;
   /// The launches whose arguments have changed since the recording last saw them.
   std::vector<int> changed_;
-  std::unique_ptr<Recording> recording_;
+  std::unique_ptr<GraphCapture> graph_;
   /// How many more eager runs come before the recording is made. Negative once none is to be made.
-  int runs_until_recording_;
+  int runs_until_capture_;
   int resizes_ = 0;
 };
 

@@ -56,7 +56,7 @@ class Context {
       driver.call_on_host(call.stream, advance, count);
       driver.copy(count, workspace_.state.get(), sizeof run, CopyDirection::to_device, call.stream);
     }
-    bound_.front().run_captured(call);
+    bound_.front().run_in_callers_capture(call);
   }
 
   bool has_captured(Bindings bindings) const { return is_captured && bound_.front().serves(bindings); }
@@ -106,19 +106,20 @@ class Context {
     if (const auto found = std::find_if(bound_.begin(), bound_.end(), serves); found != bound_.end()) {
       return bound_.splice(bound_.begin(), bound_, found);
     }
-    const bool has_room = layout_ && layout_->has_room_for(*stage_.schedule, call.bindings);
-    if (has_room && !bound_.empty() && bound_.front().can_resize_within(*layout_)) return resize_front(call);
+    const bool has_room = memory_plan_ && memory_plan_->has_room_for(*stage_.schedule, call.bindings);
+    if (has_room && !bound_.empty() && bound_.front().can_resize_within(*memory_plan_))
+      return resize_front(call);
     // Put back only once its memory exists, or running out of memory once would fail every later request.
-    std::shared_ptr<const Layout> layout = std::move(layout_);
-    if (!has_room) layout = std::make_shared<Layout>(stage_, call.bindings);
+    std::shared_ptr<const MemoryPlan> memory_plan = std::move(memory_plan_);
+    if (!has_room) memory_plan = std::make_shared<MemoryPlan>(stage_, call.bindings);
     if (!stage_.session->settings.isolate_buffers) {
-      grow(workspace_.scratch, workspace_.scratch_bytes, layout->scratch.bytes);
-      if (grow(workspace_.counters, workspace_.counters_bytes, layout->counters_bytes)) {
+      grow(workspace_.scratch, workspace_.scratch_bytes, memory_plan->scratch.bytes);
+      if (grow(workspace_.counters, workspace_.counters_bytes, memory_plan->counters_bytes)) {
         device_.driver().fill(workspace_.counters.get(), 0, workspace_.counters_bytes, call.stream);
       }
     }
-    layout_ = std::move(layout);
-    bound_.emplace_front(stage_, layout_, workspace_, call);
+    memory_plan_ = std::move(memory_plan);
+    bound_.emplace_front(stage_, memory_plan_, workspace_, call);
     if (bound_.size() > most_bound_stages) bound_.pop_back();
   }
 
@@ -147,7 +148,7 @@ class Context {
   /// The pinned word that each captured run takes its number from.
   std::vector<Allocation> captured_runs_;
   /// The latest that was packed. It soon is that of the largest sizes.
-  std::shared_ptr<const Layout> layout_;
+  std::shared_ptr<const MemoryPlan> memory_plan_;
   /// The most recently used first.
   std::list<BoundStage> bound_;
 };
@@ -156,7 +157,7 @@ class GpuExecutable final : public Executable {
  public:
   explicit GpuExecutable(CompiledStage stage) : stage_(std::move(stage)) {
     // Counts the scratch that the samples need, which is all there is to report without a device.
-    Layout(stage_, stage_.schedule->symbols->samples());
+    MemoryPlan(stage_, stage_.schedule->symbols->samples());
   }
 
   ~GpuExecutable() override {

@@ -15,7 +15,7 @@ double relative_rate(DType type, const Session& session) {
 
 }  // namespace
 
-double floor_milliseconds(const Step& step, const Work& work, const Session& session) {
+double roofline_milliseconds(const Step& step, const Work& work, const Session& session) {
   const Chip& chip = session.chip();
   const double rate = chip.flops_per_second * (step.op ? relative_rate(step.inputs[0].dtype, session) : 1);
   return 1e3 * std::max(static_cast<double>(work.flops) / rate,

@@ -79,14 +79,14 @@ INGOT_DEVICE void wait_for_copies() {
 
 /// A kernel may start before the one ahead of it has finished. Every thread that touches global memory other
 /// than constants must call this first, and every kernel must call it.
-INGOT_DEVICE void wait_for_earlier_kernels() {
+INGOT_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 /// Lets the next kernel start, up to its own wait. Call it as the kernel begins.
-INGOT_DEVICE void allow_later_kernels() {
+INGOT_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -144,7 +144,7 @@ class Tuner::Trial {
     for (const Placement& placement : placements) {
       for (const ReadyLaunch& launch : contender.launches) launches.emplace_back(launch, placement);
     }
-    return time_in_order(driver_, launches, tuner_.stream_, tuner_.session_.uses_dependent_launch(),
+    return time_in_order(driver_, launches, tuner_.stream_, tuner_.session_.uses_pdl(),
                          [&] { tuner_.evict_cache(); }) /
            repeats;
   }

@@ -85,8 +85,8 @@ template <int pending>
 INGOT_DEVICE void wait_for_copies() {}
 
 // A kernel starts only once the one before it has finished.
-INGOT_DEVICE void wait_for_earlier_kernels() {}
-INGOT_DEVICE void allow_later_kernels() {}
+INGOT_DEVICE void pdl_wait() {}
+INGOT_DEVICE void pdl_launch_dependents() {}
 
 INGOT_DEVICE float half_bits_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 

@@ -16,7 +16,7 @@ struct SimulatedMachine {
   void (*copy_async)(void* to, const void* from, int bytes, bool valid);
   void (*commit_copies)();
   void (*wait_for_copies)(int pending);
-  void (*wait_for_earlier_kernels)();
+  void (*pdl_wait)();
 };
 
 /// What the simulator checks a launch against.

@@ -62,8 +62,8 @@ inline void wait_for_copies() {
   ingot_machine->wait_for_copies(pending);
 }
 
-inline void wait_for_earlier_kernels() { ingot_machine->wait_for_earlier_kernels(); }
-inline void allow_later_kernels() {}
+inline void pdl_wait() { ingot_machine->pdl_wait(); }
+inline void pdl_launch_dependents() {}
 
 // The process that loads the kernel has the C library.
 // clang-format off

@@ -77,8 +77,8 @@ struct BoxBatch {
 template <class Nms>
 INGOT_DEVICE void run_nms(const Arguments& args) {
   static_assert(sizeof(BoxBatch<Nms::threads>) <= Nms::shared_bytes);
-  allow_later_kernels();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
   auto& batch = *reinterpret_cast<BoxBatch<Nms::threads>*>(shared_memory());
   const int own = thread_id();
   const i64 length = Nms::length(args);

@@ -10,7 +10,7 @@ namespace loops {
 template <class Loop>
 INGOT_DEVICE void run_pointwise(const Arguments& args) {
   using Index = typename Loop::Index;
-  allow_later_kernels();
+  pdl_launch_dependents();
   const Index count = Loop::row_count(args);
   const Index first = static_cast<Index>(block_id()) * (Loop::threads * Loop::repeats) + thread_id();
   typename Loop::Row rows[Loop::repeats];
@@ -20,7 +20,7 @@ INGOT_DEVICE void run_pointwise(const Arguments& args) {
     rows[i] = Loop::row(args, smaller<Index>(first + i * Loop::threads, count - 1));
     Loop::load_constants(args, rows[i], 0, inputs[i]);
   }
-  wait_for_earlier_kernels();
+  pdl_wait();
   INGOT_UNROLL
   for (int i = 0; i < Loop::repeats; ++i) Loop::load(args, rows[i], 0, inputs[i]);
   INGOT_UNROLL

@@ -53,10 +53,10 @@ INGOT_DEVICE void run_pool(const Arguments& args) {
   using T = typename Pool::Type;
   constexpr int width = Epilogue::width;
   constexpr bool packed = is_same<T, f16> && is_same<typename Pool::Combine, fn::Max> && width > 1;
-  allow_later_kernels();
+  pdl_launch_dependents();
   const Index number = static_cast<Index>(block_id()) * Pool::threads + thread_id();
   const typename Pool::Place place = Pool::place(args, number);
-  wait_for_earlier_kernels();
+  pdl_wait();
   if (number >= Pool::count(args)) return;
 
   const auto row = Epilogue::row(args, 0, place.row);

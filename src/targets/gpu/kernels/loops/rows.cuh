@@ -43,7 +43,7 @@ class RowTeam {
 
   INGOT_DEVICE void run() {
     if constexpr (Loop::held) load_constants(member_);
-    wait_for_earlier_kernels();
+    pdl_wait();
     if constexpr (Loop::held) load(member_);
     run_from<0>();
   }
@@ -196,7 +196,7 @@ class RowTeam {
 
 template <class Loop>
 INGOT_DEVICE void run_rows(const Arguments& args) {
-  allow_later_kernels();
+  pdl_launch_dependents();
   RowTeam<Loop>(args).run();
 }
 

@@ -70,8 +70,8 @@ INGOT_DEVICE void run_scan(const Arguments& args) {
   constexpr int team = Scan::team;
   constexpr int depth = Scan::depth;
   const T identity = Combine::template identity<T>();
-  allow_later_kernels();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
   const int member = thread_id() % team;
   const i64 row = static_cast<i64>(block_id()) * (Scan::threads / team) + thread_id() / team;
   const bool has_row = row < Scan::rows(args);

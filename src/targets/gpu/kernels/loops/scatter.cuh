@@ -15,8 +15,8 @@ template <class Scatter>
 class Scatterer {
  public:
   static INGOT_DEVICE void run(const Arguments& args) {
-    allow_later_kernels();
-    wait_for_earlier_kernels();
+    pdl_launch_dependents();
+    pdl_wait();
     const i64 number = static_cast<i64>(block_id()) * Scatter::threads + thread_id();
     const i64 vectors = Scatter::columns(args) / width;
     const i64 place = number / vectors;

@@ -51,8 +51,8 @@ class Sorter {
   /// A block sorts `capacity` entries with a bitonic network: one piece of a long row, or several short rows,
   /// each padded to `span`.
   static INGOT_DEVICE void sort_pieces(const Arguments& args) {
-    allow_later_kernels();
-    wait_for_earlier_kernels();
+    pdl_launch_dependents();
+    pdl_wait();
     auto* entries = reinterpret_cast<Entry*>(shared_memory());
     const int span_bits = static_cast<int>(Sort::span_bits(args));
     const int span = 1 << span_bits;
@@ -83,8 +83,8 @@ class Sorter {
   /// For a small `keep`: a wave picks a piece's first entries one by one. Each lane knows the least of its
   /// own share, and the whole wave searches the winner's share for its next.
   static INGOT_DEVICE void select_from_pieces(const Arguments& args) {
-    allow_later_kernels();
-    wait_for_earlier_kernels();
+    pdl_launch_dependents();
+    pdl_wait();
     const i64 number = static_cast<i64>(block_id()) * (Sort::threads / wave_size) + wave_id();
     const i64 row = number / piece_count(args);
     const i64 piece = number % piece_count(args);
@@ -121,8 +121,8 @@ class Sorter {
   /// Merges each `ways` neighbouring runs, which stand for `covered` elements each. A thread finds one
   /// entry's rank by searching the other runs.
   static INGOT_DEVICE void merge_runs(const Arguments& args) {
-    allow_later_kernels();
-    wait_for_earlier_kernels();
+    pdl_launch_dependents();
+    pdl_wait();
     const i64 length = Sort::length(args);
     const i64 keep = Sort::keep(args);
     const i64 covered = Sort::covered(args);

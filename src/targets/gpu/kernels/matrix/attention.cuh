@@ -23,8 +23,8 @@ class AttentionKernel {
   }
 
   INGOT_DEVICE void run() {
-    allow_later_kernels();
-    wait_for_earlier_kernels();
+    pdl_launch_dependents();
+    pdl_wait();
     if (block_.key_begin < block_.key_end) {
       copy_queries(0);
       copy_keys(block_.key_begin, 0);

@@ -51,14 +51,14 @@ INGOT_DEVICE void depthwise(const Arguments& args, const Depthwise<Config>& conv
   constexpr int span = (run - 1) * Config::stride + (Config::taps - 1) * Config::dilation + 1;
   const ConvAxis<Index>& last = conv.window.axes[Config::rank - 1];
 
-  allow_later_kernels();
+  pdl_launch_dependents();
   const Index number = static_cast<Index>(block_id()) * Config::threads + thread_id();
   const Index run_number = conv.channel_vectors.divide(number);
   const Index channel = (number - run_number * conv.channel_vectors.value) * width;
   const Index line = conv.runs.divide(run_number);
   const Index first_output = (run_number - line * conv.runs.value) * run;
   const Index first_pixel = line * last.outputs.value + first_output;
-  wait_for_earlier_kernels();
+  pdl_wait();
   if (number >= conv.count) return;
   const auto pixel = conv.window.pixel(first_pixel);
 

@@ -65,8 +65,8 @@ INGOT_DEVICE void sum_over_team(Sum (&sums)[count]) {
 }
 
 template <class Config, class Epilogue, class Rows, class Weights>
-INGOT_DEVICE void matrix_vector(const Arguments& args, const VectorShape<typename Config::Index>& shape,
-                                const Rows& a, const Weights& b) {
+INGOT_DEVICE void gemv(const Arguments& args, const VectorShape<typename Config::Index>& shape, const Rows& a,
+                       const Weights& b) {
   using Index = typename Config::Index;
   using Sum = SumOf<typename Rows::T>;
   constexpr int rows = Config::rows;
@@ -91,10 +91,10 @@ INGOT_DEVICE void matrix_vector(const Arguments& args, const VectorShape<typenam
     }
   };
 
-  allow_later_kernels();
-  if constexpr (!Config::constant_b) wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  if constexpr (!Config::constant_b) pdl_wait();
   load_weights(member * width);
-  if constexpr (Config::constant_b) wait_for_earlier_kernels();
+  if constexpr (Config::constant_b) pdl_wait();
 
   Sum sums[rows * columns] = {};
   INGOT_NO_UNROLL

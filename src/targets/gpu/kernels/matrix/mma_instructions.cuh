@@ -1,4 +1,4 @@
-// The instructions of MatrixUnit::mma_sync, and the simulator's model of them, lane by lane.
+// The instructions of TensorCores::mma_sync, and the simulator's model of them, lane by lane.
 //
 // Whatever the type, one instruction multiplies 16 rows by 8 columns over 32 bytes of depth. An operand is
 // made of blocks of 8 positions by 16 bytes, of which lane l holds word l % 4 of position l / 4. The left

@@ -19,7 +19,7 @@
 /// The grid is (batches * row tiles * band, bands, splits). A band is a few columns of tiles that run
 /// together, so that both operands stay in the cache.
 template <class Index>
-struct ProductShape {
+struct GemmShape {
   Index rows;
   Index columns;
   Index depth;
@@ -39,18 +39,18 @@ struct ProductShape {
 };
 
 template <class Config, class Epilogue, class SourceA, class SourceB>
-class TiledProduct {
+class TiledGemm {
  public:
   using Index = typename Config::Index;
 
-  static INGOT_DEVICE void run(const Arguments& args, const ProductShape<Index>& shape, const SourceA& a,
+  static INGOT_DEVICE void run(const Arguments& args, const GemmShape<Index>& shape, const SourceA& a,
                                const SourceB& b) {
-    allow_later_kernels();
+    pdl_launch_dependents();
     const Index row = static_cast<Index>(shape.row_tile()) * Config::rows;
     const Index column =
         (static_cast<Index>(block_id(1)) * shape.band.value + shape.band.remainder(block_id())) *
         Config::columns;
-    if (column >= shape.columns) return wait_for_earlier_kernels();
+    if (column >= shape.columns) return pdl_wait();
     const int rows = static_cast<int>(smaller<Index>(shape.rows - row, Config::rows));
     const int columns = static_cast<int>(smaller<Index>(shape.columns - column, Config::columns));
     const Index begin = Config::may_split ? block_id(2) * shape.split_depth : 0;
@@ -60,7 +60,7 @@ class TiledProduct {
 
     Results results(args, {Config::grouped ? 0 : shape.batch(), row,
                            Config::grouped ? shape.batch() * shape.columns + column : column, rows, columns});
-    if constexpr (!Config::constant_b) wait_for_earlier_kernels();
+    if constexpr (!Config::constant_b) pdl_wait();
     LoaderA loader_a(a, {row, rows, begin, end});
     LoaderB loader_b(b, {column, columns, begin, end});
     fill_stages(loader_a, loader_b, tiles, shape.row_turn() == 0);
@@ -135,7 +135,7 @@ class TiledProduct {
       constexpr int most_bytes = 128 * 1024;
       if (is_first_row) b.prefetch_tiles(smaller(tiles - (stages - 1), most_bytes / TileB::bytes));
     }
-    if constexpr (Config::constant_b) wait_for_earlier_kernels();
+    if constexpr (Config::constant_b) pdl_wait();
     INGOT_NO_UNROLL
     for (int stage = 0; stage < stages - 1; ++stage) {
       if (stage < tiles) {
@@ -215,7 +215,7 @@ class TiledProduct {
 };
 
 template <class Config, class Epilogue, class SourceA, class SourceB>
-INGOT_DEVICE void tiled_product(const Arguments& args, const ProductShape<typename Config::Index>& shape,
-                                const SourceA& a, const SourceB& b) {
-  TiledProduct<Config, Epilogue, SourceA, SourceB>::run(args, shape, a, b);
+INGOT_DEVICE void tiled_gemm(const Arguments& args, const GemmShape<typename Config::Index>& shape,
+                             const SourceA& a, const SourceB& b) {
+  TiledGemm<Config, Epilogue, SourceA, SourceB>::run(args, shape, a, b);
 }

@@ -67,7 +67,7 @@ struct FmaFragment {
 };
 
 template <class TileA, class TileB, int rows, int columns>
-struct FmaProduct {
+struct FmaUnit {
   using Sum = SumOf<typename TileA::Type>;
   static constexpr int step = sizeof(Sum) == 8 ? 2 : 4;
   using Left = FmaFragment<TileA, rows, step, true>;

@@ -1,4 +1,5 @@
-// One wave's part of a product, on MatrixUnit::mma_sync. kernels/matrix/unit_fma.cuh describes the interface.
+// One wave's part of a product, on TensorCores::mma_sync. kernels/matrix/unit_fma.cuh describes the
+// interface.
 #pragma once
 
 #include "kernels/matrix/mma_instructions.cuh"
@@ -64,7 +65,7 @@ struct MmaFragment {
 };
 
 template <class TileA, class TileB, int rows, int columns>
-struct MmaProduct {
+struct MmaUnit {
   using A = typename TileA::Type;
   using B = typename TileB::Type;
   using Sum = Choose<is_same<Value<A>, float>, float, int>;

@@ -12,12 +12,12 @@ constexpr int move_pitch = move_side + 1;
 template <class T>
 INGOT_DEVICE void spread_triangle(const MatrixPart<T>& from, const MatrixPart<T>& to, bool to_lower,
                                   bool to_upper) {
-  allow_later_kernels();
+  pdl_launch_dependents();
   const int tiles = static_cast<int>((to.rows + move_side - 1) / move_side);
   const int batch = block_id() / tiles;
   const i64 row = static_cast<i64>(block_id(1)) * move_side;
   const i64 column = static_cast<i64>(block_id() % tiles) * move_side;
-  wait_for_earlier_kernels();
+  pdl_wait();
   if (column > row) return;
 
   T* const tile = reinterpret_cast<T*>(shared_memory());
@@ -53,7 +53,7 @@ struct UpdateOperands {
 /// The grid is (batches * tiles of rows, tiles of depth).
 template <class T>
 INGOT_DEVICE void pack_plainly(const UpdateOperands<T>& operands, T* packed) {
-  allow_later_kernels();
+  pdl_launch_dependents();
   const int left_tiles = static_cast<int>((operands.left.rows + move_side - 1) / move_side);
   const int tiles = left_tiles + static_cast<int>((operands.right.rows + move_side - 1) / move_side);
   const int batch = block_id() / tiles;
@@ -62,7 +62,7 @@ INGOT_DEVICE void pack_plainly(const UpdateOperands<T>& operands, T* packed) {
   const int column = block_id(1) * move_side;
   const MatrixPart<T> source = (is_left ? operands.left : operands.right).from(batch, row, column);
   const i64 reach = is_left ? source.columns + operands.triangle_row - row : 2 * move_side;
-  wait_for_earlier_kernels();
+  pdl_wait();
 
   T* const tile = reinterpret_cast<T*>(shared_memory());
   source.template fetch<move_side, move_side, move_threads, move_pitch>(
@@ -84,7 +84,7 @@ INGOT_DEVICE void pack_plainly(const UpdateOperands<T>& operands, T* packed) {
 /// A wave takes a row, whose elements must be adjacent, in one order in both operands.
 INGOT_DEVICE void pack_split(const UpdateOperands<float>& operands, f16* packed, float* measures) {
   constexpr int run = 4;
-  allow_later_kernels();
+  pdl_launch_dependents();
   const i64 rows = operands.left.rows + operands.right.rows;
   const i64 number = static_cast<i64>(block_id()) * (move_threads / wave_size) + wave_id();
   const i64 batch = number / rows;
@@ -97,7 +97,7 @@ INGOT_DEVICE void pack_split(const UpdateOperands<float>& operands, f16* packed,
   const int stride = static_cast<int>(operands.left.column_stride);
   const int depth = static_cast<int>(operands.depth);
   const auto element = [&](int k) { return k < end ? source[k * stride] : 0.0F; };
-  wait_for_earlier_kernels();
+  pdl_wait();
   if (batch >= operands.batches) return;
 
   float largest = 0;

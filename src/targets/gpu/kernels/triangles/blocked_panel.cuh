@@ -22,7 +22,7 @@ template <class T, int side, PanelJob job>
 class PanelSubstitution {
  public:
   static INGOT_DEVICE void run(const PanelProblem<T>& problem) {
-    allow_later_kernels();
+    pdl_launch_dependents();
     const int blocks = larger(static_cast<int>((problem.rows.rows + own_rows - 1) / own_rows), 1);
     const int batch = block_id() / blocks;
     const MatrixPart<T> triangle = problem.triangle.from(batch, 0, 0);
@@ -33,7 +33,7 @@ class PanelSubstitution {
       for (int k = 0; k < side; k += width) store_vector(line(thread_id()) + k, Vector<T, width>{});
       line(thread_id())[place] = 1;
     }
-    wait_for_earlier_kernels();
+    pdl_wait();
     triangle.template fetch<side, side, threads, pitch>(
         line(triangle_line), [](int i, int j) { return job == PanelJob::solve_unit ? j < i : j <= i; });
     rows.template fetch<own_rows, side, threads, pitch>(line(0), [](int, int) { return true; });

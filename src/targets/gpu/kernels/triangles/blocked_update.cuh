@@ -14,9 +14,9 @@ class PackedUpdate {
   using T = typename Config::T;
 
   static INGOT_DEVICE void run(const UpdateProblem<T>& problem) {
-    allow_later_kernels();
+    pdl_launch_dependents();
     const UpdateTile tile = problem.template tile<side>();
-    wait_for_earlier_kernels();
+    pdl_wait();
     if (tile.stages == 0) return;
 
     const i64 depth = problem.stages_of(problem.depth) * Tile::depth;

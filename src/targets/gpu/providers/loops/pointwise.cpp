@@ -106,11 +106,11 @@ std::vector<Candidate> pointwise_candidates(const Fused& loop, Schedule& schedul
   const Tiling tiling = choose_tiling(loop);
   const LoopCost cost = cost_of(loop);
   const std::int64_t tiles = tiling.rows().sample();
-  const int threads = tiles >= std::int64_t{512} * chip.processors ? 256 : 128;
+  const int threads = tiles >= std::int64_t{512} * chip.sms ? 256 : 128;
 
   // A thread takes more tiles only once the chip is full of threads, and until it moves this many bytes.
   constexpr double ample_bytes = 40;
-  const std::int64_t resident_threads = std::int64_t{1024} * chip.processors;
+  const std::int64_t resident_threads = std::int64_t{1024} * chip.sms;
   int repeats = 1;
   while (repeats < 8 && tiles >= 2 * repeats * resident_threads &&
          cost.bytes / static_cast<double>(tiles) * repeats < ample_bytes &&

@@ -83,7 +83,7 @@ class RowPlanner {
   /// The registers that a thread may fill with a row.
   static constexpr int row_registers = 112;
   static constexpr int other_registers = 24;
-  static constexpr int processor_registers = 65536;
+  static constexpr int sm_registers = 65536;
 
   Tiling tiling(int axis, int width) const {
     Tile tile{std::vector<int>(loop_.shape.size(), 1)};
@@ -98,7 +98,7 @@ class RowPlanner {
       const auto team = static_cast<int>(least <= chip_.wave_size ? std::bit_ceil<std::uint64_t>(least)
                                                                   : round_up(least, chip_.wave_size));
       // Small blocks spread a few rows over the whole chip.
-      const bool is_small = tiling.rows().sample() * team < std::int64_t{128} * chip_.processors;
+      const bool is_small = tiling.rows().sample() * team < std::int64_t{128} * chip_.sms;
       const int teams = std::max((is_small ? chip_.wave_size : 128) / team, 1);
       add({.tiling = tiling, .team = team, .teams = teams});
     }
@@ -128,14 +128,13 @@ class RowPlanner {
     const Dim chunks = plan.tiling.chunks();
     const std::int64_t each = divide_up(planned_chunks(plan.tiling), plan.team);
     plan.held = chunks.is_constant() && each <= 16;
-    const int registers = std::min(row_registers, processor_registers / plan.threads() - other_registers);
+    const int registers = std::min(row_registers, sm_registers / plan.threads() - other_registers);
     if (plan.held && each * registers_per_chunk(plan) > registers) plan.held = false;
     const int streamed_depth = std::clamp(32 / registers_per_chunk(plan), 1, 8);
     plan.depth = static_cast<int>(plan.held ? each : std::min<std::int64_t>(each, streamed_depth));
     add_estimated(plan);
 
-    const std::int64_t filling =
-        std::int64_t{1024} * chip_.processors / plan.threads() / plan.blocks().sample();
+    const std::int64_t filling = std::int64_t{1024} * chip_.sms / plan.threads() / plan.blocks().sample();
     plan.parts = static_cast<int>(std::min(filling, each / plan.depth));
     if (plan.parts > 1 && !plan.held) add_estimated(plan);
   }
@@ -159,20 +158,20 @@ class RowPlanner {
                                 2 * levels * rows_in_tile(loop_, plan.tiling.tile);
 
     const int registers = other_registers + plan.depth * registers_per_chunk(plan);
-    const int resident = std::clamp(processor_registers / std::max(registers, 32) / plan.threads(), 1, 32);
+    const int resident = std::clamp(sm_registers / std::max(registers, 32) / plan.threads(), 1, 32);
     const auto loads = static_cast<double>(plan.held ? 1 : divide_up(each, plan.depth) * walks_);
     const double latency =
-        std::max(blocks / (resident * chip_.processors), 1.0) *
+        std::max(blocks / (resident * chip_.sms), 1.0) *
         (loads * load_microseconds + (2 * instructions + 30 * levels) * cycle_microseconds);
 
     const double run_bytes = static_cast<double>(size_of(leading_.dtype)) * points *
                              (plan.team_is_adjacent ? plan.team : plan.teams);
-    const double busy = std::min(blocks / chip_.processors, 1.0);
+    const double busy = std::min(blocks / chip_.sms, 1.0);
     const double efficiency = std::sqrt(std::min(run_bytes / 128, 1.0)) * std::min(2 * busy, 1.0);
     const double memory =
         cost_.bytes * (plan.held ? 1 : 0.75 + 0.25 * walks_) / (chip_.bytes_per_second * efficiency) * 1e6;
     const double issue =
-        blocks * plan.threads() * instructions / (128 * busy * chip_.processors) * cycle_microseconds;
+        blocks * plan.threads() * instructions / (128 * busy * chip_.sms) * cycle_microseconds;
 
     const double slowest = std::max({latency, memory, issue});
     // Between launches, each member reads its share of the parts' totals one after another.

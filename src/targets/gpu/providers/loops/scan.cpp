@@ -24,10 +24,9 @@ std::vector<Launch> launches(const StepRequest& request, Combine combine, std::s
   const auto team = static_cast<int>(std::bit_ceil<std::uint64_t>(
       std::min<std::int64_t>(divide_up(planned_length(length, 128), depth), threads)));
   const Dim blocks = ceil_div(rows, threads / team);
-  const std::int64_t segments =
-      std::max<std::int64_t>(std::min(length.sample() / (threads * depth * least_rounds),
-                                      8 * request.chip.processors / blocks.sample()),
-                             1);
+  const std::int64_t segments = std::max<std::int64_t>(
+      std::min(length.sample() / (threads * depth * least_rounds), 8 * request.chip.sms / blocks.sample()),
+      1);
 
   guard_growth(length, harmless_rounds * team * depth * segments);
   if (segments > 1) guard_growth(rows * segments, harmless_totals);

@@ -97,7 +97,7 @@ struct AttentionGrid {
 int line_length(int elements) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(elements))); }
 
 bool passes_weights_in_registers(const Problem& problem, const Unit& unit) {
-  return unit.kind != MatrixUnit::none && problem.element_bytes() == 2;
+  return unit.kind != TensorCores::none && problem.element_bytes() == 2;
 }
 
 int shared_bytes(const AttentionTile& tile, const Problem& problem, const Unit& unit) {
@@ -118,7 +118,7 @@ int registers(const AttentionTile& tile, const Problem& problem, const Unit& uni
                                            : tile.keys * std::max(tile.depth, tile.values) / threads *
                                                  problem.element_bytes() / 4;
   // A wmma operand takes up to eight registers.
-  const int operands = unit.kind == MatrixUnit::none ? 120 : unit.kind == MatrixUnit::wmma ? 130 : 60;
+  const int operands = unit.kind == TensorCores::none ? 120 : unit.kind == TensorCores::wmma ? 130 : 60;
   return sums + mask + in_transit + operands;
 }
 
@@ -130,7 +130,7 @@ std::optional<AttentionTile> fitted(AttentionTile tile, const Problem& problem, 
   const int shortest = std::max(shortest_chunk, unit.step_bytes() / problem.element_bytes());
   const auto chunk = [&](const Dim& size, int limit) {
     const auto whole = static_cast<int>(round_up(std::min<std::int64_t>(size.sample(), limit), shortest));
-    return unit.kind == MatrixUnit::none ? line_length(whole) : whole;
+    return unit.kind == TensorCores::none ? line_length(whole) : whole;
   };
   for (int limit = longest; limit >= (last_resort ? shortest : longest); limit /= 2) {
     tile.depth = chunk(problem.depth(), limit);
@@ -142,8 +142,7 @@ std::optional<AttentionTile> fitted(AttentionTile tile, const Problem& problem, 
   return std::nullopt;
 }
 
-int blocks_per_processor(const AttentionTile& tile, const Problem& problem, const Unit& unit,
-                         const Chip& chip) {
+int blocks_per_sm(const AttentionTile& tile, const Problem& problem, const Unit& unit, const Chip& chip) {
   const int by_registers = 64 * 1024 / (tile.waves * chip.wave_size * registers(tile, problem, unit, chip));
   return resident_blocks(chip, shared_bytes(tile, problem, unit), std::clamp(by_registers, 1, 4));
 }
@@ -220,7 +219,7 @@ INGOT_KERNEL({}, {}) {{
 }}
 )",
       unit.include(), config_text(problem, unit, tile, split_blocks > 0, sizes), threads,
-      blocks_per_processor(tile, problem, unit, request.chip), heads_text(problem.q, sizes),
+      blocks_per_sm(tile, problem, unit, request.chip), heads_text(problem.q, sizes),
       heads_text(problem.k, sizes), heads_text(problem.v, sizes), heads_text(problem.out, sizes),
       problem.mask ? heads_text(*problem.mask, sizes) : "{}",
       sizes.index(problem.mask ? problem.mask->strides[3] : 0), sizes.index(problem.rows()),
@@ -243,14 +242,14 @@ double attention_microseconds(const StepRequest& request, const Problem& problem
   const Bindings samples = request.schedule.symbols->samples();
   const AttentionGrid grid(problem, tile, split_blocks);
   const Grid blocks = grid(samples);
-  const double queued = std::ceil(static_cast<double>(blocks[0] * blocks[1] * blocks[2]) / chip.processors);
-  const double resident = std::min<double>(queued, blocks_per_processor(tile, problem, unit, chip));
+  const double queued = std::ceil(static_cast<double>(blocks[0] * blocks[1] * blocks[2]) / chip.sms);
+  const double resident = std::min<double>(queued, blocks_per_sm(tile, problem, unit, chip));
   const bool triangular = problem.op.causal_offset && problem.q.shape[2].sample() > tile.rows;
   const double turns = static_cast<double>(grid.split_keys(samples)) / tile.keys * (triangular ? 0.6 : 1);
 
   // The softmax costs about what 48 more elements of depth would. Waves with few rows wait for shared memory.
   const auto depth = static_cast<double>(round_up(problem.depth().sample(), tile.depth) + tile.values);
-  const double softmax = unit.kind == MatrixUnit::none ? 12 : 48;
+  const double softmax = unit.kind == TensorCores::none ? 12 : 48;
   const double wave_rows = static_cast<double>(tile.rows) / tile.waves;
   const double turn = 2.0 * tile.rows * tile.keys * (depth + softmax) / unit.flops_per_microsecond *
                       (1.2 + 10 / wave_rows + 12.0 / tile.keys) * std::max(1.0, 6 / (tile.waves * resident));
@@ -276,15 +275,15 @@ void add_attention_candidates(const StepRequest& request, std::vector<Candidate>
                             return std::vector<Launch>{attention_kernel(request, unit, tile, split_blocks)};
                           }});
   };
-  const auto shapes = unit.kind == MatrixUnit::none ? std::span<const AttentionTile>(fma_tiles)
-                                                    : std::span<const AttentionTile>(mma_tiles);
+  const auto shapes = unit.kind == TensorCores::none ? std::span<const AttentionTile>(fma_tiles)
+                                                     : std::span<const AttentionTile>(mma_tiles);
   for (const bool last_resort : {false, true}) {
     if (!candidates.empty()) break;
     for (const AttentionTile& shape : shapes) {
       const std::optional<AttentionTile> tile = fitted(shape, problem, unit, chip, last_resort);
       if (!tile) continue;
       const std::int64_t split_blocks =
-          std::int64_t{chip.processors} * std::min(2, blocks_per_processor(*tile, problem, unit, chip));
+          std::int64_t{chip.sms} * std::min(2, blocks_per_sm(*tile, problem, unit, chip));
       const AttentionGrid grid(problem, *tile, split_blocks);
       const bool has_room = tile->rows <= 64 && 2 * (grid.tiles * grid.value_chunks).sample() <= split_blocks;
       // With keys that can grow, a kernel that splits when it pays replaces the one that never does.

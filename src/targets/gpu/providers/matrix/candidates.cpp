@@ -15,7 +15,7 @@ void add_phase_candidates(const StepRequest& request, std::vector<Candidate>& ca
   std::vector<std::vector<Candidate>> by_phase;
   for (const Step& phase : *phases) {
     const StepRequest part{request.schedule, phase, request.chip, request.allow_tf32};
-    add_tiled_candidates(part, as_product(part), by_phase.emplace_back());
+    add_tiled_candidates(part, as_gemm(part), by_phase.emplace_back());
   }
   if (by_phase.empty()) return;
   for (const Candidate& first : by_phase.front()) {
@@ -79,8 +79,8 @@ std::vector<Candidate> matrix_candidates(const StepRequest& request) {
   }
   if (std::holds_alternative<op::Conv>(op)) add_depthwise_candidates(request, candidates);
   if (candidates.empty()) {
-    const Product product = as_product(request);
-    add_matrix_vector_candidates(request, product, candidates);
+    const Gemm product = as_gemm(request);
+    add_gemv_candidates(request, product, candidates);
     add_tiled_candidates(request, product, candidates);
     add_phase_candidates(request, candidates);
   }

@@ -39,7 +39,7 @@ double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::po
 
 }  // namespace
 
-CostModel::CostModel(const Product& product, const Unit& unit, const Chip& chip, double epilogue_bytes)
+CostModel::CostModel(const Gemm& product, const Unit& unit, const Chip& chip, double epilogue_bytes)
     : product_(product), unit_(unit), chip_(chip), epilogue_bytes_(epilogue_bytes) {
   const double results = count(product.batches) * count(product.rows) * count(product.columns);
   const double bytes = bytes_of(product.a.view) + bytes_of(product.b.view) + results * epilogue_bytes;
@@ -80,10 +80,10 @@ double CostModel::queued_blocks(const Tiling& tiling) const {
   const Tile& tile = tiling.tile;
   const double blocks = count(product_.batches) * count(product_.rows, tile.rows) *
                         count(product_.columns, tile.columns) * tiling.splits;
-  const double average = blocks / chip_.processors;
+  const double average = blocks / chip_.sms;
   const double even = std::ceil(average);
   const double room = resident(tiling);
-  if (!chip_.dependent_launch || even >= room) return even;
+  if (!chip_.pdl || even >= room) return even;
   return even + crowding * std::min(room - even, average);
 }
 

@@ -8,7 +8,7 @@ namespace ingot::gpu {
 class CostModel {
  public:
   /// `epilogue_bytes` is the memory that the epilogue moves for each result.
-  CostModel(const Product& product, const Unit& unit, const Chip& chip, double epilogue_bytes);
+  CostModel(const Gemm& product, const Unit& unit, const Chip& chip, double epilogue_bytes);
 
   double microseconds(const Tiling& tiling) const;
   /// How many blocks a processor has room for.
@@ -21,7 +21,7 @@ class CostModel {
   /// How many blocks the busiest processor runs.
   double queued_blocks(const Tiling& tiling) const;
 
-  const Product& product_;
+  const Gemm& product_;
   Unit unit_;
   const Chip& chip_;
   double epilogue_bytes_;

@@ -101,7 +101,7 @@ double depthwise_microseconds(const StepRequest& request, int width, int run) {
   const double instructions =
       0.5 * static_cast<double>(work.flops) * (1.3 + (2.0 + 6.0 / width) / run) * overhang;
   const double thread_count = static_cast<double>(product(step.fused.shape).sample()) / (width * run);
-  const double busy_share = std::min(1.0, thread_count / (chip.processors * 256.0));
+  const double busy_share = std::min(1.0, thread_count / (chip.sms * 256.0));
   const double computing = instructions / (busy_share * chip.flops_per_second * 1e-6 / 35);
   return 2 * launch_microseconds + computing +
          static_cast<double>(work.bytes) / (chip.bytes_per_second * 1e-6);

@@ -33,14 +33,14 @@ Operand strided_operand(View view, const Schedule& schedule) {
 
 /// Sets the rows, depth and left operand of a MatMul or a MatMul4Bit. If every batch meets the same right
 /// operand, the batches become rows where the strides allow.
-Product with_left_matrix(const StepRequest& request, bool shared_right) {
+Gemm with_left_matrix(const StepRequest& request, bool shared_right) {
   const View& a = request.step.inputs[0];
   const int rank = a.rank();
   const Dim batches = product(std::span(a.shape).first(rank - 2));
   const std::optional<View> flat =
       shared_right ? reshaped(a, {batches * a.shape[rank - 2], a.shape.back()}) : std::nullopt;
   const int batch_rank = flat ? 0 : rank - 2;
-  Product result;
+  Gemm result;
   result.a = strided_operand(flat.value_or(a), request.schedule);
   result.batches = flat ? 1 : batches;
   result.rows = result.a.view.shape[batch_rank];
@@ -50,7 +50,7 @@ Product with_left_matrix(const StepRequest& request, bool shared_right) {
   return result;
 }
 
-Product matmul_product(const StepRequest& request) {
+Gemm matmul_gemm(const StepRequest& request) {
   View b = request.step.inputs[1];
   const int batch_rank = b.rank() - 2;
   const bool shared = std::ranges::all_of(
@@ -61,14 +61,14 @@ Product matmul_product(const StepRequest& request) {
   }
   std::swap(b.shape.back(), b.shape[b.rank() - 2]);
   std::swap(b.strides.back(), b.strides[b.rank() - 2]);
-  Product result = with_left_matrix(request, shared);
+  Gemm result = with_left_matrix(request, shared);
   result.b = strided_operand(b, request.schedule);
   return result;
 }
 
-Product four_bit_product(const StepRequest& request, const op::MatMul4Bit& op) {
+Gemm four_bit_gemm(const StepRequest& request, const op::MatMul4Bit& op) {
   const std::vector<View>& inputs = request.step.inputs;
-  Product result = with_left_matrix(request, true);
+  Gemm result = with_left_matrix(request, true);
   result.b = {.kind = Operand::Kind::four_bit, .view = inputs[1], .dtype = inputs[0].dtype};
   result.b.width = 2 * vector_width(inputs[1], 1, power_of_two_factor(op.group_size / 2, 16));
   result.b.constant = std::ranges::all_of(
@@ -90,10 +90,10 @@ std::optional<View> as_pointwise(const op::Conv& conv, const View& x, const Dim&
   return View{x.buffer, x.dtype, {conv.groups, pixels, channels}, {channels, flat->strides[0], 1}, x.offset};
 }
 
-Product conv_product(const StepRequest& request, const op::Conv& conv) {
+Gemm conv_gemm(const StepRequest& request, const op::Conv& conv) {
   const View& x = request.step.inputs[0];
   const View& w = request.step.inputs[1];
-  Product result;
+  Gemm result;
   result.batches = conv.groups;
   result.grouped = conv.groups > 1;
   result.rows = x.shape[0];
@@ -147,13 +147,13 @@ std::string batch_offset_text(const View& view, KernelWriter& writer) {
 
 }  // namespace
 
-Product as_product(const StepRequest& request) {
+Gemm as_gemm(const StepRequest& request) {
   const Op& op = request.step.op.value();
   const auto* conv = std::get_if<op::Conv>(&op);
   const auto* four_bit = std::get_if<op::MatMul4Bit>(&op);
-  Product result = conv       ? conv_product(request, *conv)
-                   : four_bit ? four_bit_product(request, *four_bit)
-                              : matmul_product(request);
+  Gemm result = conv       ? conv_gemm(request, *conv)
+                : four_bit ? four_bit_gemm(request, *four_bit)
+                           : matmul_gemm(request);
   result.wide = result.wide || !fits_32_bits(result.a.view) || !fits_32_bits(result.b.view) ||
                 !fits_32_bits(result.rows) || !fits_32_bits(result.columns * result.batches);
   return result;

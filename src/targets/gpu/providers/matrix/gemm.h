@@ -30,7 +30,7 @@ struct Operand {
 };
 
 /// A MatMul, MatMul4Bit or Conv as a batch of matrix products.
-struct Product {
+struct Gemm {
   Dim batches = 1;
   Dim rows;
   Dim columns;
@@ -44,7 +44,7 @@ struct Product {
   bool wide = false;
 };
 
-Product as_product(const StepRequest& request);
+Gemm as_gemm(const StepRequest& request);
 
 /// The type that a product of `operand`s adds up in.
 DType sum_type(DType operand);

@@ -22,7 +22,7 @@ struct Teams {
   int block_columns() const { return threads / size * columns; }
 };
 
-Kernel matrix_vector_kernel(const StepRequest& request, const Product& product, const Teams& teams) {
+Kernel gemv_kernel(const StepRequest& request, const Gemm& product, const Teams& teams) {
   const Step& step = request.step;
   KernelWriter writer(request.schedule);
   const IndexWriter sizes(writer, product.wide);
@@ -42,7 +42,7 @@ Kernel matrix_vector_kernel(const StepRequest& request, const Product& product, 
                                                     {"unroll", teams.unroll},
                                                     {"constant_b", product.b.constant}});
   Kernel kernel = writer.finish(
-      "matrix_vector",
+      "gemv",
       text(R"({}#include "kernels/matrix/four_bit_weights.cuh"
 #include "kernels/matrix/gemv.cuh"
 
@@ -54,7 +54,7 @@ INGOT_KERNEL({}, 2) {{
   [[maybe_unused]] const int batch = shape.batch();
   const WeightColumns<AccessA, Index> a{};
   const {}<AccessB, Index> b{};
-  matrix_vector<Config, Epilogue>(args, shape, a, b);
+  gemv<Config, Epilogue>(args, shape, a, b);
 }}
 )",
            includes_for(product.a.dtype), epilogue.source, config, access_text("AccessA", product.a, step),
@@ -69,15 +69,14 @@ INGOT_KERNEL({}, 2) {{
   return kernel;
 }
 
-double matrix_vector_microseconds(const Product& product, const Teams& teams, const Chip& chip) {
+double gemv_microseconds(const Gemm& product, const Teams& teams, const Chip& chip) {
   constexpr double load_latency = 0.6;
   constexpr double resident_blocks = 3;
   const auto blocks = static_cast<double>(product.batches.sample() *
                                           divide_up(product.columns.sample(), teams.block_columns()));
   const std::int64_t turn_depth = std::int64_t{teams.size} * teams.unroll * product.b.width;
   const auto turns = static_cast<double>(divide_up(product.depth.sample(), turn_depth));
-  const double waiting =
-      std::max(1.0, blocks / (chip.processors * resident_blocks)) * (turns + 0.5) * load_latency;
+  const double waiting = std::max(1.0, blocks / (chip.sms * resident_blocks)) * (turns + 0.5) * load_latency;
   const double weights = static_cast<double>((product.batches * product.columns * product.depth).sample());
   const bool four_bit = product.b.kind == Operand::Kind::four_bit;
   const double reading = weights * (four_bit ? 0.6 : static_cast<double>(size_of(product.b.dtype))) /
@@ -90,16 +89,15 @@ double matrix_vector_microseconds(const Product& product, const Teams& teams, co
 
 }  // namespace
 
-void add_matrix_vector_candidates(const StepRequest& request, const Product& whole,
-                                  std::vector<Candidate>& candidates) {
+void add_gemv_candidates(const StepRequest& request, const Gemm& whole, std::vector<Candidate>& candidates) {
   // A symbolic number of rows may grow, and then needs tiles.
   if (!whole.rows.is_constant() || whole.rows.sample() > most_rows || whole.grouped ||
       whole.a.kind != Operand::Kind::strided || !whole.b.depth_fastest) {
     return;
   }
-  Product narrowed = whole;
+  Gemm narrowed = whole;
   narrowed.a.width = whole.a.depth_fastest ? std::min(whole.a.width, whole.b.width) : 1;
-  const auto product = std::make_shared<const Product>(std::move(narrowed));
+  const auto product = std::make_shared<const Gemm>(std::move(narrowed));
   const int rows = static_cast<int>(whole.rows.sample());
   const std::int64_t vectors = divide_up(whole.depth.sample(), whole.b.width);
   const int unroll = whole.b.kind == Operand::Kind::four_bit ? 1 : 2;
@@ -107,9 +105,9 @@ void add_matrix_vector_candidates(const StepRequest& request, const Product& who
     if (size > 16 && size / 2 >= vectors) break;
     const Teams teams{.rows = rows, .columns = 4, .size = size, .unroll = unroll};
     candidates.push_back({.name = text("portable matrix-vector, teams of {}", size),
-                          .microseconds = matrix_vector_microseconds(*product, teams, request.chip),
+                          .microseconds = gemv_microseconds(*product, teams, request.chip),
                           .build = [request, product, teams] {
-                            return std::vector<Launch>{matrix_vector_kernel(request, *product, teams)};
+                            return std::vector<Launch>{gemv_kernel(request, *product, teams)};
                           }});
   }
 }

@@ -28,7 +28,7 @@ struct TileGrid {
   int tile_depth = 0;
   int most_splits = 1;
 
-  TileGrid(const Product& product, const Tile& tile, int splits)
+  TileGrid(const Gemm& product, const Tile& tile, int splits)
       : row_tiles(ceil_div(product.rows, tile.rows)),
         depth(product.depth),
         tile_depth(tile.depth),
@@ -71,12 +71,13 @@ const char* source_type(const Operand& operand) {
   return by_kind[static_cast<int>(operand.kind)];
 }
 
-std::string config_text(const StepRequest& request, const Product& product, const Unit& unit,
-                        const Tile& tile, const IndexWriter& sizes) {
+std::string config_text(const StepRequest& request, const Gemm& product, const Unit& unit, const Tile& tile,
+                        const IndexWriter& sizes) {
   // The epilogue's first loads wait in registers, which the largest waves' sums leave none of.
   const int threads = tile.waves() * request.chip.wave_size;
   const int lane_sums = tile.rows * tile.columns * tile.waves_k / threads;
-  const bool early_epilogue = unit.kind != MatrixUnit::none && lane_sums * threads * tile.blocks <= 24 * 1024;
+  const bool early_epilogue =
+      unit.kind != TensorCores::none && lane_sums * threads * tile.blocks <= 24 * 1024;
   return struct_text(
       "Config",
       {Setting(sizes.definition()),
@@ -96,8 +97,7 @@ std::string config_text(const StepRequest& request, const Product& product, cons
        {"packed_sums", tile.packed_sums}});
 }
 
-Kernel tiled_kernel(const StepRequest& request, const Product& product, const Unit& unit,
-                    const Tiling& tiling) {
+Kernel tiled_kernel(const StepRequest& request, const Gemm& product, const Unit& unit, const Tiling& tiling) {
   const Step& step = request.step;
   const Tile& tile = tiling.tile;
   const int splits = tiling.splits;
@@ -133,11 +133,11 @@ Kernel tiled_kernel(const StepRequest& request, const Product& product, const Un
 {}{}{}
 INGOT_KERNEL({}, {}) {{
   using Index = Config::Index;
-  const ProductShape<Index> shape{};
+  const GemmShape<Index> shape{};
   [[maybe_unused]] const int batch = shape.batch();
   const {}<AccessA, Index> a{};
   const {}<AccessB, Index> b{};
-  tiled_product<Config, Epilogue>(args, shape, a, b);
+  tiled_gemm<Config, Epilogue>(args, shape, a, b);
 }}
 )",
                          includes_for(product.a.dtype), unit.include(),
@@ -154,13 +154,13 @@ INGOT_KERNEL({}, {}) {{
   kernel.shared_bytes =
       shared_bytes(tile, product, product.depth.is_constant() ? divide_up(depth, tile.depth) : tile.stages);
   if (tiling.most_resident > 0) {
-    kernel.shared_bytes = request.chip.shared_bytes_per_processor / (tiling.most_resident + 1);
+    kernel.shared_bytes = request.chip.shared_bytes_per_sm / (tiling.most_resident + 1);
   }
   return kernel;
 }
 
 /// The ways of running a tile that are worth timing, with their costs.
-std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Product& product,
+std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Gemm& product,
                                                       const CostModel& model, const Chip& chip) {
   const Dim tiles =
       product.batches * ceil_div(product.rows, tile.rows) * ceil_div(product.columns, tile.columns);
@@ -169,8 +169,8 @@ std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Pr
   const auto add = [&](int splits) {
     Tiling tiling{tile, splits};
     choices.emplace_back(model.microseconds(tiling), tiling);
-    const std::int64_t even_share = divide_up(tiles.sample() * splits, chip.processors);
-    if (chip.dependent_launch && tiles.is_constant() && product.depth.is_constant() &&
+    const std::int64_t even_share = divide_up(tiles.sample() * splits, chip.sms);
+    if (chip.pdl && tiles.is_constant() && product.depth.is_constant() &&
         even_share < model.resident(tiling)) {
       tiling.most_resident = static_cast<int>(even_share);
       choices.emplace_back(model.microseconds(tiling), tiling);
@@ -178,7 +178,7 @@ std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Pr
   };
   for (const int splits : split_choices) {
     const bool all_have_work = divide_up(depth_tiles, divide_up(depth_tiles, splits)) == splits;
-    if (tile.may_split() && all_have_work && tiles.sample() <= 4 * chip.processors / splits) add(splits);
+    if (tile.may_split() && all_have_work && tiles.sample() <= 4 * chip.sms / splits) add(splits);
   }
   std::ranges::stable_sort(choices, {}, &std::pair<double, Tiling>::first);
   choices.resize(std::min(choices.size(), splits_offered));
@@ -188,13 +188,12 @@ std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Pr
 
 }  // namespace
 
-void add_tiled_candidates(const StepRequest& request, const Product& whole,
-                          std::vector<Candidate>& candidates) {
-  Product narrowed = whole;
+void add_tiled_candidates(const StepRequest& request, const Gemm& whole, std::vector<Candidate>& candidates) {
+  Gemm narrowed = whole;
 
   // Expanded 4-bit weights are stored a vector at a time.
   narrowed.b.width = std::min(whole.b.width, full_width(whole.b.dtype));
-  const auto product = std::make_shared<const Product>(std::move(narrowed));
+  const auto product = std::make_shared<const Gemm>(std::move(narrowed));
   const Unit unit = unit_for(request, product->a.dtype);
   const CostModel model(*product, unit, request.chip, epilogue_bytes(request.step.fused));
   for (const Tile& tile : tiles_for(*product, unit, request.chip)) {

@@ -67,10 +67,10 @@ constexpr Tile fma_tiles[] = {
 };
 // clang-format on
 
-std::span<const Tile> tiles_of(MatrixUnit unit) {
-  if (unit == MatrixUnit::mma_sync) return mma_tiles;
-  if (unit == MatrixUnit::mfma) return mfma_tiles;
-  if (unit == MatrixUnit::wmma) return wmma_tiles;
+std::span<const Tile> tiles_of(TensorCores unit) {
+  if (unit == TensorCores::mma_sync) return mma_tiles;
+  if (unit == TensorCores::mfma) return mfma_tiles;
+  if (unit == TensorCores::wmma) return wmma_tiles;
   return fma_tiles;
 }
 
@@ -89,7 +89,7 @@ bool can_load(const Operand& operand, int extent, const Tile& tile, int threads)
          copies_per_thread(operand, extent, tile, threads) <= most_copies;
 }
 
-int stage_bytes(const Tile& tile, const Product& product) {
+int stage_bytes(const Tile& tile, const Gemm& product) {
   return (tile.rows + tile.columns) * tile.depth * static_cast<int>(size_of(product.a.dtype));
 }
 
@@ -102,15 +102,15 @@ std::string to_string(const Tiling& tiling) {
               tiling.most_resident > 0 ? ", spread" : "");
 }
 
-int shared_bytes(const Tile& tile, const Product& product, std::int64_t depth_tiles) {
+int shared_bytes(const Tile& tile, const Gemm& product, std::int64_t depth_tiles) {
   const int ring =
       static_cast<int>(std::min<std::int64_t>(tile.stages, depth_tiles)) * stage_bytes(tile, product);
   const int sums = tile.waves_k * tile.rows * (tile.columns + (tile.packed_sums ? 0 : 8));
   return std::max(ring, sums * static_cast<int>(size_of(sum_type(product.a.dtype))));
 }
 
-std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip& chip) {
-  const bool mma = unit.kind != MatrixUnit::none;
+std::vector<Tile> tiles_for(const Gemm& product, const Unit& unit, const Chip& chip) {
+  const bool mma = unit.kind != TensorCores::none;
   const int element_bytes = static_cast<int>(size_of(product.a.dtype));
   std::vector<Tile> tiles;
   const auto offer = [&](Tile tile) {

@@ -39,9 +39,9 @@ struct Tiling {
 std::string to_string(const Tiling& tiling);
 
 /// The tiles that can run this product on this chip; at least one.
-std::vector<Tile> tiles_for(const Product& product, const Unit& unit, const Chip& chip);
+std::vector<Tile> tiles_for(const Gemm& product, const Unit& unit, const Chip& chip);
 
 /// For a block that walks `depth_tiles` stages.
-int shared_bytes(const Tile& tile, const Product& product, std::int64_t depth_tiles);
+int shared_bytes(const Tile& tile, const Gemm& product, std::int64_t depth_tiles);
 
 }  // namespace ingot::gpu

@@ -13,8 +13,8 @@ bool is_on_unit(const StepRequest& request, DType operand) {
     case DType::i8:
     case DType::u8: return true;
     case DType::f32:
-      return chip.matrix_unit == MatrixUnit::mfma ||
-             (chip.matrix_unit == MatrixUnit::mma_sync && request.allow_tf32);
+      return chip.tensor_cores == TensorCores::mfma ||
+             (chip.tensor_cores == TensorCores::mma_sync && request.allow_tf32);
     case DType::f8e4m3fn:
     case DType::f8e5m2: return chip.matrix_fp8 && !chip.fp8_is_fnuz;
     case DType::f8e4m3fnuz:
@@ -32,28 +32,28 @@ std::string Unit::include() const {
 
 Setting Unit::setting() const {
   constexpr const char* by_kind[] = {"Fma", "Mma", "Amd", "Amd"};
-  return Setting(text("template <class A, class B, int m, int n> using Unit = {}Product<A, B, m, n>;",
+  return Setting(text("template <class A, class B, int m, int n> using Unit = {}Unit<A, B, m, n>;",
                       by_kind[static_cast<int>(kind)]));
 }
 
 Unit unit_for(const StepRequest& request, DType operand) {
   const Chip& chip = request.chip;
-  const double peak = chip.flops_per_second * 1e-6 / chip.processors;
-  if (chip.matrix_unit != MatrixUnit::none && is_on_unit(request, operand)) {
+  const double peak = chip.flops_per_second * 1e-6 / chip.sms;
+  if (chip.tensor_cores != TensorCores::none && is_on_unit(request, operand)) {
     // One instruction covers the same bytes whatever the type, but mfma's float32 takes four times as long.
-    const double slowness = chip.matrix_unit == MatrixUnit::mfma && operand == DType::f32 ? 4 : 1;
-    return {chip.matrix_unit, 0.78 * peak * 2 / static_cast<double>(size_of(operand)) / slowness};
+    const double slowness = chip.tensor_cores == TensorCores::mfma && operand == DType::f32 ? 4 : 1;
+    return {chip.tensor_cores, 0.78 * peak * 2 / static_cast<double>(size_of(operand)) / slowness};
   }
   // A wmma unit is only a few times as fast as plain arithmetic.
-  return {MatrixUnit::none, peak / (size_of(operand) == 8                  ? 40
-                                    : chip.matrix_unit == MatrixUnit::wmma ? 5
-                                                                           : 20)};
+  return {TensorCores::none, peak / (size_of(operand) == 8                    ? 40
+                                     : chip.tensor_cores == TensorCores::wmma ? 5
+                                                                              : 20)};
 }
 
 int resident_blocks(const Chip& chip, int shared_bytes, int by_registers) {
   // The system keeps a kilobyte for each block, unless one block may have it all.
-  const int kept = std::min(1024, chip.shared_bytes_per_processor - chip.shared_bytes_per_block);
-  return std::clamp(chip.shared_bytes_per_processor / std::max(shared_bytes + kept, 1), 1, by_registers);
+  const int kept = std::min(1024, chip.shared_bytes_per_sm - chip.shared_bytes_per_block);
+  return std::clamp(chip.shared_bytes_per_sm / std::max(shared_bytes + kept, 1), 1, by_registers);
 }
 
 }  // namespace ingot::gpu

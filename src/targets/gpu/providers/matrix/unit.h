@@ -10,12 +10,12 @@ namespace ingot::gpu {
 /// How a chip multiplies operands of one type.
 struct Unit {
   /// `none` is plain multiplication and addition.
-  MatrixUnit kind = MatrixUnit::none;
+  TensorCores kind = TensorCores::none;
   /// For one processor, with the operands already in registers.
   double flops_per_microsecond = 1;
 
   /// The depth that a matrix unit takes at once.
-  int step_bytes() const { return kind == MatrixUnit::mfma ? 64 : 32; }
+  int step_bytes() const { return kind == TensorCores::mfma ? 64 : 32; }
   /// The #include line, and the `Unit` of a kernel's configuration.
   std::string include() const;
   Setting setting() const;

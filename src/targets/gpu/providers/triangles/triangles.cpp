@@ -158,11 +158,11 @@ class LaunchWriter final : private blocked::Worker {
   /// for more shared memory keeps each processor to its share.
   void spread_out(Kernel& kernel) const {
     const Chip& chip = request_.chip;
-    if (!chip.dependent_launch || !batch_.is_constant()) return;
+    if (!chip.pdl || !batch_.is_constant()) return;
     const Grid grid = kernel.grid(request_.schedule.symbols->samples());
-    const std::int64_t share = divide_up(grid[0] * grid[1], chip.processors);
+    const std::int64_t share = divide_up(grid[0] * grid[1], chip.sms);
     kernel.shared_bytes =
-        std::max(kernel.shared_bytes, static_cast<int>(chip.shared_bytes_per_processor / (share + 1)));
+        std::max(kernel.shared_bytes, static_cast<int>(chip.shared_bytes_per_sm / (share + 1)));
   }
 
   struct Extent {
@@ -238,7 +238,7 @@ std::vector<Candidate> split_candidates(const StepRequest& request, const SplitK
 
 std::vector<Candidate> triangle_candidates(const StepRequest& request) {
   std::vector<Candidate> candidates;
-  if (unit_for(request, DType::f16).kind != MatrixUnit::none) {
+  if (unit_for(request, DType::f16).kind != TensorCores::none) {
     const auto write = [request](const PackedUpdate& update) {
       return write_update(request, DType::f32, update);
     };

@@ -1,4 +1,4 @@
-// The instructions of MatrixUnit::mfma and MatrixUnit::wmma. The simulator runs this same text, over its
+// The instructions of TensorCores::mfma and TensorCores::wmma. The simulator runs this same text, over its
 // models of the builtins.
 //
 // Each makes 16 by 16 sums. A wave is groups of 16 lanes, and lane l of a group brings row l of the first

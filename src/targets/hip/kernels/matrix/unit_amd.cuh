@@ -1,4 +1,4 @@
-// One wave's part of a product, on MatrixUnit::mfma or wmma. kernels/matrix/unit_fma.cuh describes the
+// One wave's part of a product, on TensorCores::mfma or wmma. kernels/matrix/unit_fma.cuh describes the
 // interface.
 //
 // The instructions compute the transposed product, which gives a lane adjacent columns of one row: those are
@@ -100,7 +100,7 @@ struct Fragment {
 }  // namespace amd
 
 template <class TileA, class TileB, int rows, int columns>
-struct AmdProduct {
+struct AmdUnit {
   using A = typename TileA::Type;
   using B = typename TileB::Type;
   using Sum = Choose<is_same<Value<A>, float>, float, int>;

@@ -116,9 +116,9 @@ TEST(MatMul, WideIndices) {
   gpu::force_wide_indices = false;
 }
 
-TEST(MatrixVector, EveryTeam) { check_candidates("matrix-vector", linear(all_types[0], 3, 45, 2568)); }
+TEST(Gemv, EveryTeam) { check_candidates("matrix-vector", linear(all_types[0], 3, 45, 2568)); }
 
-TEST(MatrixVector, RandomSizesStridesAndTypes) {
+TEST(Gemv, RandomSizesStridesAndTypes) {
   check_random_cases(2, 20, [](Case& c) {
     const Types types = random_types(c);
     const std::int64_t k = c.pick({1, 16}) * c.between(1, 90);

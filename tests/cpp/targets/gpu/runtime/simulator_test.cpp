@@ -20,7 +20,7 @@ class Simulator : public ::testing::TestWithParam<const char*> {
                            .source = R"(#include "kernels/platform.cuh"
                               struct Arguments { RunState* state; char* pointers[1]; };
                               INGOT_KERNEL(128, 1) {
-                                wait_for_earlier_kernels();
+                                pdl_wait();
                                 int* data = reinterpret_cast<int*>(args.pointers[0]);
                                 int* shared = reinterpret_cast<int*>(shared_memory());
                                 const int thread = thread_id();)" +
@@ -110,17 +110,17 @@ TEST_P(Simulator, ARecordingKeepsAStalePointerUntilItIsUpdated) {
   Tensor data = counting(threads);
   Placement placement = placed_at(data);
   BoundLaunch launch(ready, placement);
-  const std::unique_ptr<Recording> recording = driver().begin_recording();
-  launch.record(*recording, {}, false);
-  recording->finish();
-  EXPECT_EQ(data.to_integers()[7], 7) << "recording runs nothing";
+  const std::unique_ptr<GraphCapture> graph = driver().begin_graph_capture();
+  launch.capture(*graph, {}, false);
+  graph->finish();
+  EXPECT_EQ(data.to_integers()[7], 7) << "graph runs nothing";
 
   data = counting(threads);
   placement = placed_at(data);
   launch.follow(0);
-  expect_failure([&] { recording->launch(0); }, "released buffer");
-  recording->update(0, launch.kernel_start());
-  recording->launch(0);
+  expect_failure([&] { graph->launch(0); }, "released buffer");
+  graph->update(0, launch.kernel_start());
+  graph->launch(0);
   EXPECT_EQ(data.to_integers(), std::vector<std::int64_t>(threads, 1));
 }
 
