@@ -4,7 +4,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "model/graph_order.h"
+#include "ingot/model_node.h"
 #include "output.h"
 
 namespace ingot::cli {

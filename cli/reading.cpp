@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "commands.h"
+#include "ingot/model_node.h"
 #include "lower/lower.h"
 #include "lower/operators.h"
-#include "model/graph_order.h"
 #include "output.h"
 #include "runtime/interface.h"
 #include "session.h"

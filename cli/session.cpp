@@ -8,9 +8,9 @@
 #include "base/check.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "ingot/quantize.h"
 #include "inputs.h"
 #include "output.h"
-#include "quant/layers.h"
 #include "runtime/interface.h"
 #include "samples.h"
 
@@ -71,7 +71,7 @@ std::function<std::optional<Inputs>()> samples_for(const Source& source, const A
   options.io_types.clear();
   const std::vector<ValueInfo> inputs = runtime::declared_inputs(source.model, options);
   if (!arguments.calibration.empty()) return read_samples(arguments.calibration, inputs);
-  if (!has_eight_bits(options) || quant::has_quantized_operators(source.model.graph)) return {};
+  if (!has_eight_bits(options) || has_quantized_operators(source.model.graph)) return {};
   if (arguments.precision || is_for_real_use(arguments, purpose)) {
     require_no_need_of_samples(source);
     return {};

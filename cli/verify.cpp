@@ -2,8 +2,8 @@
 
 #include "bisect.h"
 #include "commands.h"
+#include "ingot/quantize.h"
 #include "output.h"
-#include "quant/layers.h"
 #include "session.h"
 
 namespace ingot::cli {
@@ -106,7 +106,7 @@ Result verify_command(const Arguments& arguments) {
   fields.emplace_back("agrees", agrees);
   print("{} {} ref, at a tolerance of {}", session.program.target(), agrees ? "agrees with" : "differs from",
         tolerance);
-  if (quant::has_quantized_operators(original.graph))
+  if (has_quantized_operators(original.graph))
     print("the model arrived quantized, so this says nothing of how far it is from its float original");
   if (agrees || arguments.skips_bisecting) return {fields, agrees};
 

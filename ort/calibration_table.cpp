@@ -7,11 +7,6 @@
 
 #include "base/check.h"
 #include "base/files.h"
-#include "base/log.h"
-#include "model/graph_order.h"
-#include "quant/encoding.h"
-#include "quant/layers.h"
-#include "quant/scheme.h"
 
 namespace ingot::ort {
 namespace {
@@ -71,42 +66,6 @@ Ranges read_tensorrt_table(std::string contents) {
   return ranges;
 }
 
-class Quantizer {
- public:
-  Quantizer(ModelGraph& graph, bool is_fp8) : editor_(graph, opset), is_fp8_(is_fp8) {}
-
-  std::string activation(const std::string& name, double range, DType real) {
-    if (!rounded_.contains(name)) {
-      const double step = quant::storable_scale(range / (is_fp8_ ? quant::largest_fp8 : largest_int8), real);
-      const std::string scale = editor_.constant(name + "_scale", Tensor::from_doubles(real, {}, {&step, 1}));
-      const std::string zero =
-          editor_.constant(name + "_zero", Tensor::zeros(is_fp8_ ? DType::f8e4m3fn : DType::i8, {}));
-      const std::string codes = editor_.add(name, "QuantizeLinear", {name, scale, zero});
-      rounded_[name] = editor_.add(name, "DequantizeLinear", {codes, scale, zero});
-    }
-    return rounded_[name];
-  }
-
-  std::string weights(const std::string& name, const quant::Weights& source) {
-    quant::Statistics unknown;
-    unknown.channels.resize(source.channels());
-    const quant::QuantizedWeights rounded = quant::quantize_weights(source, unknown, {}, {.is_fp8 = is_fp8_});
-    const std::vector<double> steps(rounded.scales.begin(), rounded.scales.end());
-    const Tensor scales = Tensor::from_doubles(source.values.dtype(), {source.outputs()}, steps);
-    return editor_.add(name, "DequantizeLinear",
-                       {editor_.constant(name, rounded.codes), editor_.constant(name + "_scale", scales)},
-                       {{"axis", std::int64_t{source.axis}}});
-  }
-
- private:
-  /// The first with fp8.
-  static constexpr int opset = 19;
-
-  quant::Editor editor_;
-  bool is_fp8_;
-  std::map<std::string, std::string> rounded_;
-};
-
 }  // namespace
 
 Ranges read_calibration_table(const std::filesystem::path& file) {
@@ -116,40 +75,6 @@ Ranges read_calibration_table(const std::filesystem::path& file) {
   } catch (const std::logic_error&) {
     fail<OptionError>(
         "'{}' is damaged, or is neither ONNX Runtime's calibration.flatbuffers nor TensorRT's table", file);
-  }
-}
-
-void quantize_from_ranges(Model& model, Options& options, const Ranges& ranges) {
-  const ModelGraph source = model.graph;
-  const Quantization defaults;
-  const quant::Job job = {options, defaults};
-  Quantizer quantizer(model.graph, options.precision == Precision::fp8);
-  std::vector<std::string> unranged;
-  for (const quant::Layer& layer : quant::find_layers(source, quant::Links(source, {}), job)) {
-    if (!layer.exemption.empty()) continue;
-    const quant::Names& inputs = layer.node->inputs;
-    const auto range = ranges.find(inputs[0]);
-    if (layer.kind == quant::Layer::Kind::product || range == ranges.end() || !std::isnormal(range->second) ||
-        range->second < 0) {
-      unranged.push_back(label_of(*layer.node));
-      options.keep_float.push_back(quant::literal_pattern(unranged.back()));
-      continue;
-    }
-    const std::string activation =
-        quantizer.activation(inputs[0], range->second, layer.weights.values.dtype());
-    const std::string weights = quantizer.weights(inputs[1], layer.weights);
-    ModelNode& node = model.graph.nodes[layer.node - source.nodes.data()];
-    node.inputs[0] = activation;
-    node.inputs[1] = weights;
-  }
-  sort_nodes(model.graph);
-  quant::Names outputs;
-  for (const ValueInfo& output : model.graph.outputs) outputs.push_back(output.name);
-  quant::prune(model.graph, outputs);
-  if (!unranged.empty()) {
-    log_at(LogLevel::warning,
-           "{} layers, such as '{}', stay in float: they lack weights, or a range for their input",
-           unranged.size(), unranged[0]);
   }
 }
 

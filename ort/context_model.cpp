@@ -5,7 +5,7 @@
 #include "base/files.h"
 #include "base/hash.h"
 #include "graph.h"
-#include "quant/editing.h"
+#include "ingot/model_node.h"
 #include "runtime/saved_program.h"
 
 namespace ingot::ort {
@@ -79,8 +79,8 @@ void require_same_overrides(const std::string& notes, const Overrides& overrides
 
 Program load_program(const OrtGraph* graph, const ModelNode& node, const ContextSettings& settings,
                      const Options& options) {
-  const auto contents = quant::attribute_or<std::string>(node, "ep_cache_context", "");
-  if (quant::attribute_or<std::int64_t>(node, "embed_mode", 1) != 0)
+  const auto contents = attribute_or<std::string>(node, "ep_cache_context", "");
+  if (attribute_or<std::int64_t>(node, "embed_mode", 1) != 0)
     return deserialize(contents, options.target, options.device);
   const fs::path relative = fs::path(contents).lexically_normal();
   if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
@@ -143,7 +143,7 @@ Program load_context(const OrtGraph* graph, const OrtNode* source, const Context
                      const Options& options, const Overrides& overrides) {
   const ModelNode node = read_node(source);
   const Program program = load_program(graph, node, settings, options);
-  const auto notes = quant::attribute_or<std::string>(node, "notes", "");
+  const auto notes = attribute_or<std::string>(node, "notes", "");
   require_same_overrides(notes.empty() ? notes_on(program) : notes, overrides);
   return program;
 }

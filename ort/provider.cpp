@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "graph.h"
+#include "ingot/quantize.h"
 #include "partition.h"
 #include "runtime/saved_program.h"
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -65,6 +66,14 @@ struct Quantized {
 /// Calibrates for `options.precision`, which is int4, int8, fp8 or fp16, running the samples on
 /// `options.target`. `compile` does this itself when `options.quantization` has samples.
 Quantized quantize(Model model, const Options& options);
+
+/// Quantizes without samples, from another calibrator's table of each value's largest magnitude. The operands
+/// of each layer whose input has a range are rounded symmetrically to `options.precision`, which is int8 or
+/// fp8. The other layers are added to `options.keep_float`.
+void quantize_from_ranges(Model& model, Options& options, const std::map<std::string, double>& ranges);
+
+/// Whether the graph, or one nested in it, has an operator that works on quantized values.
+bool has_quantized_operators(const ModelGraph& graph);
 
 /// Weights past protobuf's limit of 2 GB go to a second file, named as `file` with ".data" added.
 void write_onnx(const Model& model, const std::filesystem::path& file);

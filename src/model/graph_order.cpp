@@ -1,3 +1,6 @@
+// ONNX asks for nodes in topological order, but not every exporter keeps to it. A depth-first search restores
+// it and leaves a sorted graph as it is; its stack is explicit, as a chain may be a million nodes long. A
+// subgraph captures outer values by name alone, so its free names count as inputs of the node that holds it.
 #include "model/graph_order.h"
 
 #include <unordered_map>

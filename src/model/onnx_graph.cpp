@@ -1,3 +1,7 @@
+// Decodes ONNX's graphs straight from protobuf's wire format, with no generated classes and no copy of the
+// message. Local functions are inlined as they are met: the body is decoded again for each call, with its
+// names prefixed and its attribute references bound. Inlining can grow a small file exponentially, so the
+// nodes are counted, with each function's count memoised, before any is made.
 #include "model/onnx_graph.h"
 
 #include <algorithm>

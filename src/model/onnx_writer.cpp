@@ -1,3 +1,5 @@
+// Encodes a Model as ONNX, in protobuf's wire format, after giving each domain one opset. A message cannot
+// pass 2 GiB, so a larger model's tensors go to an external data file.
 #include "model/onnx_writer.h"
 
 #include <protozero/pbf_writer.hpp>

@@ -1,3 +1,7 @@
+// Version conversion for writing. A Model's nodes may each have an opset of their own, from inlined functions
+// or from quantization, but a file has one for each domain. Older nodes are restated in the newest: mostly an
+// attribute becomes a constant input, and a default that has changed is spelt out. A change of meaning that
+// has no such restatement is an error.
 #include "model/opset_upgrade.h"
 
 #include <algorithm>

@@ -1,3 +1,7 @@
+// Finds where to round Q, K and V for the fused fp8 attention kernel. Each operand is traced back through
+// reshapes, splits and constant scalings that nothing else reads, usually to the QKV projection, so that the
+// GEMM's epilogue stores fp8 and no separate pass converts it. An absolute error in a score is a relative
+// error in its softmax weight, so the expected score error decides whether it can bear fp8.
 #include "quant/attention.h"
 
 #include <algorithm>

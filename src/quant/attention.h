@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "quant/editing.h"
+#include "quant/links.h"
 #include "quant/statistics.h"
 
 namespace ingot::quant {

@@ -1,4 +1,8 @@
-// Returns the most harmful layers to float until an error budget holds.
+// Mixed precision under an error budget, by sensitivity analysis. If quantizing every layer misses
+// `max_error`, each layer is quantized alone and ranked by the error that this causes at the model's outputs.
+// A binary search then finds how many of the least harmful layers fit the budget. That takes n + log n trials
+// rather than a greedy search's n^2, and assumes that the error grows with the count; the result is always
+// one that was measured to pass.
 #include <algorithm>
 #include <cmath>
 

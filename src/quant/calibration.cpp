@@ -1,9 +1,15 @@
+// Calibration: runs the samples through the float model and gathers statistics of its activations. Reductions
+// are appended to the model itself, so activations stay on the device and only per-channel ranges and moments
+// reach the host. A few thousand evenly scattered elements of each sample stand in for a histogram: they need
+// no range fixed in advance, so one pass serves, and each keeps its channel, so that any smoothing can be
+// judged on them afterwards.
 #include "quant/calibration.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/check.h"
+#include "ingot/model_builder.h"
 
 namespace ingot::quant {
 namespace {
@@ -24,19 +30,19 @@ constexpr std::size_t most_kept = 8;
 /// The model, with outputs that reduce each probed value where it lives.
 class ProbeModel {
  public:
-  explicit ProbeModel(Model source) : model_(std::move(source)), editor_(model_.graph, 18) {
-    model_.graph.outputs.clear();
+  explicit ProbeModel(Model source)
+      : original_nodes_(source.graph.nodes.size()), builder_(without_outputs(std::move(source)), 18) {
     std::vector<std::int64_t> positions(picked_from_sample);
     for (std::int64_t i = 0; i < picked_from_sample; ++i) positions[i] = i * scatter;
-    positions_ = editor_.integers(positions);
+    positions_ = builder_.integers(positions);
   }
 
   /// Adds the outputs that `Readings` describes.
   void watch(const Probe& probe) {
-    const std::string flat = add("Reshape", {probe.value, editor_.integers({-1})});
-    const std::string zero = editor_.integers({0});
+    const std::string flat = add("Reshape", {probe.value, builder_.integers({-1})});
+    const std::string zero = builder_.integers({0});
     output(add("Slice", {flat, zero, zero}));
-    std::string wide = add("Cast", {probe.value}, {{"to", static_cast<std::int64_t>(DType::f32)}});
+    std::string wide = add("Cast", {probe.value}, {{"to", DType::f32}});
     if (probe.detail == Detail::magnitude) {
       // An Abs would be fused with what makes the value, and be stored beside it.
       output(add("ReduceMin", {wide}));
@@ -48,14 +54,14 @@ class ProbeModel {
     if (probe.channels > 1) {
       std::vector<std::int64_t> axes = {0};
       for (int axis = 0; axis < probe.spatial_axes; ++axis) axes.push_back(2 + axis);
-      if (probe.spatial_axes == 0) wide = add("Reshape", {wide, editor_.integers({-1, probe.channels})});
-      operands = {wide, editor_.integers(axes)};
+      if (probe.spatial_axes == 0) wide = add("Reshape", {wide, builder_.integers({-1, probe.channels})});
+      operands = {wide, builder_.integers(axes)};
     }
     for (const char* reduction : {"ReduceMin", "ReduceMax", "ReduceSum", "ReduceSumSquare"})
       output(add(reduction, operands));
     if (probe.detail != Detail::full) return;
     const std::string size = add("Shape", {flat});
-    const std::string modulus = add("Max", {size, editor_.integers({1})});
+    const std::string modulus = add("Max", {size, builder_.integers({1})});
     output(add("Gather", {flat, add("Mod", {add("Slice", {positions_, zero, size}), modulus})}));
   }
 
@@ -64,14 +70,14 @@ class ProbeModel {
     for (const ValueInfo& info : original_outputs) {
       if (info.dtype && !info.is_sequence && !info.is_optional) output(add("Shape", {info.name}));
     }
-    reduce_promptly();
-    return std::move(model_);
+    Model model = builder_.build();
+    reduce_promptly(model.graph.nodes);
+    return model;
   }
 
  private:
   /// Moves each added node up to just after what it reads, so that no value is held only to be watched.
-  void reduce_promptly() {
-    std::vector<ModelNode>& nodes = model_.graph.nodes;
+  void reduce_promptly(std::vector<ModelNode>& nodes) const {
     std::vector<std::vector<ModelNode>> runs(original_nodes_ + 1);
     std::unordered_map<std::string, std::size_t> run_of;
     for (std::size_t i = 0; i < nodes.size(); ++i) {
@@ -84,14 +90,13 @@ class ProbeModel {
     for (std::vector<ModelNode>& run : runs) std::ranges::move(run, std::back_inserter(nodes));
   }
 
-  std::string add(const char* op_type, Names inputs, Attributes attributes = {}) {
-    return editor_.add("calibration", op_type, std::move(inputs), std::move(attributes));
+  std::string add(const char* op_type, Names inputs, ModelBuilder::Attributes attributes = {}) {
+    return builder_.node(op_type, std::move(inputs), std::move(attributes), "calibration");
   }
-  void output(std::string name) { model_.graph.outputs.push_back({.name = std::move(name)}); }
+  void output(const std::string& value) { builder_.output(value); }
 
-  Model model_;
-  std::size_t original_nodes_ = model_.graph.nodes.size();
-  Editor editor_;
+  std::size_t original_nodes_;
+  ModelBuilder builder_;
   std::string positions_;
 };
 
@@ -243,6 +248,11 @@ Inputs copy_to_host(Inputs sample) {
       std::for_each(sequence->begin(), sequence->end(), detach);
   }
   return sample;
+}
+
+Model without_outputs(Model model) {
+  model.graph.outputs.clear();
+  return model;
 }
 
 Options probing_options(const Model& model, const Job& job) {

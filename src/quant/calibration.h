@@ -38,6 +38,9 @@ struct Calibration {
 Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job,
                       const std::function<void(const Inputs&)>& observe = {});
 
+/// The start of a model that probes its own values.
+Model without_outputs(Model model);
+
 /// The options for running samples, in float32, through a copy of the model with other outputs.
 Options probing_options(const Model& model, const Job& job);
 

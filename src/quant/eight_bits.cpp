@@ -1,7 +1,10 @@
-// Chooses the encodings, smoothing and rounded weights for int8 and fp8.
+// Static post-training quantization to int8 or fp8 (W8A8), with a scale for each activation tensor and for
+// each output channel of the weights. After calibration, the GEMMs that read one value choose its smoothing
+// and range together, and each layer's weights are rounded and its bias corrected. All of that is done once.
+// Only the ranges that convolutions share depend on which layers are chosen, so the error budget can try many
+// subsets without running the samples again.
 #include <numeric>
 
-#include "model/graph_order.h"
 #include "quant/overflows.h"
 #include "quant/qdq.h"
 #include "quant/scheme.h"

@@ -1,3 +1,8 @@
+// Chooses an activation's scale and zero point. For int8 it is MSE calibration: the range shrinks
+// geometrically, trading clipping against rounding, and each channel's error is weighted by the weights that
+// read it. Few samples understate the tails, so the distribution is extended with values that unseen data is
+// likely to hold. An asymmetric range must win clearly, as its zero point has a cost at run time. fp8's
+// relative error does not depend on the scale, so it takes the maximum with headroom.
 #include "quant/encoding.h"
 
 #include "base/elements.h"

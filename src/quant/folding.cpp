@@ -1,10 +1,14 @@
+// Constant folding and batch norm folding, ahead of quantization. The optimiser does both too, but only after
+// lowering, and weights must be rounded as they will finally be multiplied: a batch norm's gain changes each
+// output channel's range. After quantization, smoothing's shift and scale fold into the layer norm before
+// them, where they cost nothing.
 #include "quant/folding.h"
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 
-#include "model/graph_order.h"
+#include "ingot/model_builder.h"
 #include "quant/weights.h"
 
 namespace ingot::quant {
@@ -39,12 +43,13 @@ void evaluate_weights(Model& model, const Job& job) {
   for (auto& [name, datum] : job.compile(std::move(constants), {.target = "ref", .outputs = names}).run({})) {
     model.graph.initializers[name] = std::get<Tensor>(datum);
   }
-  Editor editor(model.graph, 0);
-  for (ModelNode& node : model.graph.nodes) {
+  ModelBuilder builder(std::move(model));
+  for (ModelNode& node : builder.graph().nodes) {
     for (std::string& name : node.outputs) {
-      if (model.graph.initializers.contains(name)) name = editor.fresh(name);
+      if (builder.graph().initializers.contains(name)) name = builder.fresh(name);
     }
   }
+  model = builder.build();
 }
 
 /// A constant's elements, if it has exactly this shape. One that is left out is `absent` throughout.
@@ -67,7 +72,8 @@ ModelNode& editable(ModelGraph& graph, const ModelNode* node) {
   return graph.nodes[node - graph.nodes.data()];
 }
 
-void fold_batch_norm(ModelGraph& graph, Editor& editor, ModelNode& conv, ModelNode& norm) {
+void fold_batch_norm(ModelBuilder& builder, ModelNode& conv, ModelNode& norm) {
+  const ModelGraph& graph = builder.graph();
   const Tensor* weights = float_constant(graph, input_of(conv, 1));
   if (weights == nullptr || weights->rank() < 3 || weights->elements() == 0) return;
   if (norm.outputs.size() != 1 || attribute_or<std::int64_t>(norm, "training_mode", 0) != 0) return;
@@ -84,12 +90,13 @@ void fold_batch_norm(ModelGraph& graph, Editor& editor, ModelNode& conv, ModelNo
   }
   conv.name = label_of(conv);
   conv.inputs = {
-      conv.inputs[0], editor.constant(conv.inputs[1] + "_folded", scaled_rows(*weights, *gain)),
-      editor.constant(conv.name + "_bias", Tensor::from_doubles(weights->dtype(), {channels}, *bias))};
+      conv.inputs[0], builder.constant(scaled_rows(*weights, *gain), conv.inputs[1] + "_folded"),
+      builder.constant(Tensor::from_doubles(weights->dtype(), {channels}, *bias), conv.name + "_bias")};
   absorb(conv, norm);
 }
 
-bool fold_into_layer_norm(ModelGraph& graph, Editor& editor, ModelNode& norm, ModelNode& step) {
+bool fold_into_layer_norm(ModelBuilder& builder, ModelNode& norm, ModelNode& step) {
+  const ModelGraph& graph = builder.graph();
   const Tensor* first = float_constant(graph, input_of(norm, 1));
   if (first == nullptr || first->rank() != 1) return false;
   const std::int64_t width = first->elements();
@@ -107,8 +114,8 @@ bool fold_into_layer_norm(ModelGraph& graph, Editor& editor, ModelNode& norm, Mo
   }
   norm.name = label_of(norm);
   norm.inputs = {norm.inputs[0],
-                 editor.constant(norm.name + "_gain", Tensor::from_doubles(first->dtype(), {width}, gain)),
-                 editor.constant(norm.name + "_bias", Tensor::from_doubles(first->dtype(), {width}, *bias))};
+                 builder.constant(Tensor::from_doubles(first->dtype(), {width}, gain), norm.name + "_gain"),
+                 builder.constant(Tensor::from_doubles(first->dtype(), {width}, *bias), norm.name + "_bias")};
   absorb(norm, step);
   return true;
 }
@@ -117,28 +124,31 @@ bool fold_into_layer_norm(ModelGraph& graph, Editor& editor, ModelNode& norm, Mo
 
 void fold_weights(Model& model, const Job& job) {
   evaluate_weights(model, job);
-  ModelGraph& graph = model.graph;
-  Editor editor(graph, 0);
+  ModelBuilder builder(std::move(model));
+  ModelGraph& graph = builder.graph();
   const Links links(graph, job.exposed);
   for (ModelNode& node : graph.nodes) {
     const ModelNode* reader = is_any(node, {"Conv"}) ? links.only_reader(node.outputs[0]) : nullptr;
     if (reader != nullptr && is_any(*reader, {"BatchNormalization"}))
-      fold_batch_norm(graph, editor, node, editable(graph, reader));
+      fold_batch_norm(builder, node, editable(graph, reader));
   }
   prune(graph, job.exposed);
+  model = builder.build();
 }
 
-void fold_into_layer_norms(ModelGraph& graph, const Names& exposed) {
-  Editor editor(graph, 0);
+void fold_into_layer_norms(Model& model, const Names& exposed) {
+  ModelBuilder builder(std::move(model));
+  ModelGraph& graph = builder.graph();
   const Links links(graph, exposed);
   for (ModelNode& node : graph.nodes) {
     while (is_any(node, {"LayerNormalization"})) {
       const ModelNode* reader = links.only_reader(node.outputs[0]);
       if (reader == nullptr || !is_any(*reader, {"Mul", "Add"})) break;
-      if (!fold_into_layer_norm(graph, editor, node, editable(graph, reader))) break;
+      if (!fold_into_layer_norm(builder, node, editable(graph, reader))) break;
     }
   }
   prune(graph, exposed);
+  model = builder.build();
 }
 
 }  // namespace ingot::quant

@@ -9,6 +9,6 @@ namespace ingot::quant {
 void fold_weights(Model& model, const Job& job);
 
 /// Folds a constant Mul or Add over the last axis into the layer norm that only it reads.
-void fold_into_layer_norms(ModelGraph& graph, const Names& exposed);
+void fold_into_layer_norms(Model& model, const Names& exposed);
 
 }  // namespace ingot::quant

@@ -1,5 +1,6 @@
-// Chooses the nodes that stay in float32 when the rest take float16.
-#include "model/graph_order.h"
+// Calibration for fp16 mixed precision. Nothing is rewritten: the samples show which values would overflow,
+// and the nodes that make or read those, with any layers that the error budget spares, are named in
+// `keep_float` for the optimiser to leave in float32.
 #include "opt/rewrite.h"
 #include "quant/overflows.h"
 #include "quant/scheme.h"

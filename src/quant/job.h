@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "ingot/quantize.h"
-#include "quant/editing.h"
+#include "quant/links.h"
 
 namespace ingot::quant {
 

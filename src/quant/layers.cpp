@@ -1,8 +1,10 @@
+// Finds the convolutions, GEMMs and attentions of a Model, and exempts those where fewer bits gain no speed
+// or cannot be applied. Exporters spell attention out in many ways, so it is recognised loosely: a MatMul of
+// two activations that reaches a Softmax, and then another MatMul, through a few elementwise steps.
 #include "quant/layers.h"
 
 #include <algorithm>
 
-#include "model/graph_order.h"
 #include "opt/rewrite.h"
 
 namespace ingot::quant {
@@ -118,6 +120,10 @@ std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, cons
   return layers;
 }
 
+}  // namespace ingot::quant
+
+namespace ingot {
+
 bool has_quantized_operators(const ModelGraph& graph) {
   for (const ModelNode& node : graph.nodes) {
     for (const char* part : {"uantize", "QLinear", "Integer", "QGemm", "NBits"}) {
@@ -130,4 +136,4 @@ bool has_quantized_operators(const ModelGraph& graph) {
   return false;
 }
 
-}  // namespace ingot::quant
+}  // namespace ingot

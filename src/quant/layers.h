@@ -36,7 +36,4 @@ std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, cons
 /// The nodes of each spelt-out attention, from the product of queries and keys to the product with values.
 std::set<const ModelNode*> attention_nodes(const ModelGraph& graph, const Links& links);
 
-/// Whether the graph, or one nested in it, has an operator that works on quantized values.
-bool has_quantized_operators(const ModelGraph& graph);
-
 }  // namespace ingot::quant

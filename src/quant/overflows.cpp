@@ -1,10 +1,13 @@
+// Range analysis for float16, whose largest value is 65504. Calibration records the largest magnitude of each
+// value that might be stored, and the producer and readers of one that comes near the limit stay in float32.
+// Values that are bounded, only moved, or held in the fused attention kernel's float32 registers get no
+// probe, as a probe forces a value into memory.
 #include "quant/overflows.h"
 
 #include <algorithm>
 
 #include "base/elements.h"
 #include "base/format.h"
-#include "model/graph_order.h"
 #include "opt/rewrite.h"
 #include "quant/scheme.h"
 #include "quant/sharing.h"

@@ -1,8 +1,13 @@
+// Writes a plan in ONNX's QDQ form: a QuantizeLinear and a DequantizeLinear on each rounded activation, and a
+// DequantizeLinear on each rounded weight, around operators that stay float. Any ONNX runtime can run that,
+// and the optimiser turns it into 8-bit GEMMs and convolutions. Placement decides the speed: pairs go on both
+// sides of data movement, so that it moves 8 bits, and all readers of a value share one pair where they can,
+// so that its float form is never stored.
 #include "quant/qdq.h"
 
 #include <algorithm>
 
-#include "model/graph_order.h"
+#include "ingot/model_builder.h"
 #include "quant/folding.h"
 
 namespace ingot::quant {
@@ -31,14 +36,10 @@ const Tensor* bias_of(const ModelGraph& graph, const std::string& name, const La
 class Writer {
  public:
   Writer(const Model& source, const Links& links, const QdqPlan& plan)
-      : source_(source.graph),
-        links_(links),
-        plan_(plan),
-        model_(source),
-        editor_(model_.graph, opset_for(plan)) {}
+      : source_(source.graph), links_(links), plan_(plan), builder_(source, opset_for(plan)) {}
 
   Model run(const Names& exposed) {
-    model_.graph.nodes.clear();
+    builder_.take_nodes();
     for (const auto& [node, layer] : plan_.layers) {
       for (int i = 0; layer.layer->attention && i < 3; ++i)
         rounded_edges_[layer.layer->attention->sources[i]] = {layer.inputs[i], layer.real};
@@ -48,21 +49,22 @@ class Writer {
           layer != plan_.layers.end() && !layer->second.layer->attention) {
         write_or_postpone(node, layer->second);
       } else if (plan_.families.movers.contains(&node)) {
-        model_.graph.nodes.push_back(node);
+        builder_.append(node);
         write_rounded_mover(node);
       } else {
         write_other(node);
       }
     }
-    prune(model_.graph, exposed);
-    fold_into_layer_norms(model_.graph, exposed);
-    return std::move(model_);
+    Model model = builder_.build();
+    prune(model.graph, exposed);
+    fold_into_layer_norms(model, exposed);
+    return model;
   }
 
  private:
   std::string constant(const std::string& hint, DType type, Extents shape,
                        const std::vector<double>& values) {
-    return editor_.constant(hint, Tensor::from_doubles(type, std::move(shape), values));
+    return builder_.constant(Tensor::from_doubles(type, std::move(shape), values), hint);
   }
 
   std::string round_trip(const std::string& value, const std::string& hint, const Encoding& encoding,
@@ -70,8 +72,8 @@ class Writer {
     const std::string scale = constant(hint + "_scale", real, {}, {encoding.scale});
     const std::string zero =
         constant(hint + "_zero", encoding.stored, {}, {static_cast<double>(encoding.zero)});
-    const std::string codes = editor_.add(hint + "_quantized", "QuantizeLinear", {value, scale, zero});
-    return editor_.add(hint + "_dequantized", "DequantizeLinear", {codes, scale, zero});
+    const std::string codes = builder_.node("QuantizeLinear", {value, scale, zero}, {}, hint + "_quantized");
+    return builder_.node("DequantizeLinear", {codes, scale, zero}, {}, hint + "_dequantized");
   }
 
   /// A member of a family, rounded as the family is. `unrounded` is what to round, if it is the first use.
@@ -93,10 +95,10 @@ class Writer {
 
   void write_rounded_mover(const ModelNode& node) {
     ModelNode twin = node;
-    twin.name = editor_.fresh(label_of(node) + "_rounded");
+    twin.name = builder_.fresh(label_of(node) + "_rounded");
     for (int i = 0; i < moved_inputs(node); ++i) twin.inputs[i] = member(node.inputs[i]);
-    for (std::string& output : twin.outputs) output = editor_.fresh(output + "_moved");
-    model_.graph.nodes.push_back(twin);
+    for (std::string& output : twin.outputs) output = builder_.fresh(output + "_moved");
+    builder_.append(twin);
     for (std::size_t i = 0; i < node.outputs.size(); ++i) {
       if (plan_.families.family_of.contains(node.outputs[i])) member(node.outputs[i], twin.outputs[i]);
     }
@@ -130,7 +132,7 @@ class Writer {
       write_layer(*term->second, plan_.layers.at(term->second));
     if (const auto bias = new_biases_.find(&original); bias != new_biases_.end())
       node.inputs[bias->second.first] = bias->second.second;
-    model_.graph.nodes.push_back(std::move(node));
+    builder_.append(std::move(node));
   }
 
   std::string projection_input(const std::string& value, const QuantizedLayer& layer) {
@@ -142,13 +144,14 @@ class Writer {
     if (!smoothing.shifts.empty()) {
       std::vector<double> offsets;
       for (const float shift : smoothing.shifts) offsets.push_back(-shift);
-      x = editor_.add(value + "_centered", "Add",
-                      {x, constant(value + "_offsets", layer.real, shape, offsets)});
+      x = builder_.node("Add", {x, constant(value + "_offsets", layer.real, shape, offsets)}, {},
+                        value + "_centered");
     }
     if (!smoothing.factors.empty()) {
       std::vector<double> gains;
       for (const float factor : smoothing.factors) gains.push_back(1 / factor);
-      x = editor_.add(value + "_smoothed", "Mul", {x, constant(value + "_gains", layer.real, shape, gains)});
+      x = builder_.node("Mul", {x, constant(value + "_gains", layer.real, shape, gains)}, {},
+                        value + "_smoothed");
     }
     return name = round_trip(x, value, layer.inputs[0], layer.real);
   }
@@ -156,12 +159,12 @@ class Writer {
   std::string dequantized_weights(const std::string& hint, const QuantizedLayer& layer) {
     const QuantizedWeights& weights = *layer.weights;
     const Extents shape = {std::ssize(weights.scales)};
-    return editor_.add(
-        hint + "_dequantized", "DequantizeLinear",
-        {editor_.constant(hint + "_quantized", weights.codes),
+    return builder_.node(
+        "DequantizeLinear",
+        {builder_.constant(weights.codes, hint + "_quantized"),
          constant(hint + "_scales", layer.real, shape, {weights.scales.begin(), weights.scales.end()}),
-         editor_.constant(hint + "_zeros", Tensor::zeros(weights.codes.dtype(), shape))},
-        {{"axis", std::int64_t{layer.layer->weights.axis}}});
+         builder_.constant(Tensor::zeros(weights.codes.dtype(), shape), hint + "_zeros")},
+        {{"axis", layer.layer->weights.axis}}, hint + "_dequantized");
   }
 
   /// `gain` times the layer's corrections, added to `bias` if there is one.
@@ -182,22 +185,22 @@ class Writer {
       const int side = reader->inputs[0] == result ? 1 : 0;
       if (const Tensor* bias = bias_of(source_, reader->inputs[side], *layer.layer)) {
         new_biases_[reader] = {side, corrected(bias, layer)};
-        model_.graph.nodes.push_back(std::move(node));
+        builder_.append(std::move(node));
         return;
       }
     }
-    node.outputs[0] = editor_.fresh(result + "_uncorrected");
-    model_.graph.nodes.push_back(node);
-    editor_.add(node.name + "_correction", "Add", {node.outputs[0], corrected(nullptr, layer)});
-    model_.graph.nodes.back().outputs = {result};
+    node.outputs[0] = builder_.fresh(result + "_uncorrected");
+    builder_.append(node);
+    builder_.node_into({result}, "Add", {node.outputs[0], corrected(nullptr, layer)}, {},
+                       builder_.fresh(node.name + "_correction"));
   }
 
   void write_layer(ModelNode node, const QuantizedLayer& layer) {
-    node.name = node.name.empty() ? editor_.fresh(label_of(node)) : node.name;
+    node.name = node.name.empty() ? builder_.fresh(label_of(node)) : node.name;
     if (layer.layer->kind == Layer::Kind::product) {
       for (int i = 0; i < 2; ++i)
         node.inputs[i] = round_trip(node.inputs[i], node.inputs[i], layer.inputs[i], layer.real);
-      return model_.graph.nodes.push_back(std::move(node));
+      return builder_.append(std::move(node));
     }
     const bool is_convolution = layer.layer->kind == Layer::Kind::convolution;
     node.inputs[0] = is_convolution ? member(node.inputs[0]) : projection_input(node.inputs[0], layer);
@@ -208,14 +211,13 @@ class Writer {
       node.inputs[2] = corrected(bias_of(source_, node.inputs[2], *layer.layer), layer,
                                  attribute_or(node, "alpha", 1.0F) / attribute_or(node, "beta", 1.0F));
     }
-    model_.graph.nodes.push_back(std::move(node));
+    builder_.append(std::move(node));
   }
 
   const ModelGraph& source_;
   const Links& links_;
   const QdqPlan& plan_;
-  Model model_;
-  Editor editor_;
+  ModelBuilder builder_;
   /// The rounded form of each value, for convolutions, for projections and for attention.
   std::map<std::string, std::string> members_;
   std::map<std::string, std::string> projected_;

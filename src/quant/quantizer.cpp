@@ -1,3 +1,7 @@
+// The steps of post-training quantization: fold constants into the weights, find the layers, calibrate the
+// precision's Scheme, and apply it to every layer or to as many as the error budget allows. It goes from
+// Model to Model, ahead of lowering, so the result can be written as ONNX and compiles like a model that
+// arrived quantized.
 #include "quant/quantizer.h"
 
 #include <bit>

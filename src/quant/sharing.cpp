@@ -1,3 +1,6 @@
+// Scale propagation. A concat, a split or a max pool can work on 8-bit codes only if its inputs and outputs
+// have one scale and zero point. Walking back from each quantized convolution's input, union-find joins the
+// values on both sides of every such node into a family, which gets one encoding and needs no requantization.
 #include "quant/sharing.h"
 
 #include <algorithm>

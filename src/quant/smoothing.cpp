@@ -1,3 +1,8 @@
+// Activation smoothing, in the manner of SmoothQuant, with a shift for each channel as well. A few outlier
+// channels would set the one scale that a whole activation shares. As x W = ((x - z) / s) (s W) + z W,
+// dividing channel c by s[c] moves its range into the weights, and its offset z[c] into the bias. No one
+// migration strength suits every layer, so several are tried, and judged by the estimated error of the
+// activation and the weights together.
 #include "quant/smoothing.h"
 
 #include "base/elements.h"

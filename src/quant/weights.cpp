@@ -1,3 +1,6 @@
+// Rounds weights to int8 or fp8: symmetric round-to-nearest, with a scale for each output channel. Where an
+// input's mean is not zero, the rounding errors shift the output by a constant, which bias correction takes
+// out. What is left is noise, estimated from the input's variances.
 #include "quant/weights.h"
 
 #include "base/parallel.h"

@@ -1,4 +1,8 @@
-#include "quant/four_bit_grid.h"
+// Group-wise asymmetric 4-bit rounding. Each group's scale and zero point come from a short search over
+// clipped ranges, weighted by the Hessian's diagonal. They are fixed before any weight is rounded (GPTQ's
+// static groups), so rows can be rounded in order of importance and still be stored in their own, with no
+// permutation at run time.
+#include "quant/int4/four_bit_grid.h"
 
 #include <algorithm>
 #include <array>

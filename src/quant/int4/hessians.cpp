@@ -1,10 +1,16 @@
-#include "quant/hessians.h"
+// The linear algebra of GPTQ. Input channels are rounded one at a time, those with the largest Hessian
+// diagonal first (act-order), and each one's error is made up for by the channels still to come. The updates
+// are read from the Cholesky factor of the damped Hessian itself, walked backwards, which needs no inverse.
+// They are batched: a block of rows is rounded on the host, and one GEMM on the target carries all earlier
+// errors into the next block.
+#include "quant/int4/hessians.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "base/check.h"
+#include "ingot/model_builder.h"
 #include "quant/calibration.h"
 #include "tensor/device.h"
 
@@ -25,51 +31,47 @@ Tensor part_of(const Tensor& matrix, std::int64_t row, std::int64_t rows, std::i
 
 Tensor result(const Outputs& outputs, std::size_t number) { return std::get<Tensor>(outputs[number].second); }
 
-/// With no declared shapes, so that it is compiled for the sizes that come.
-Program compile_helper(const Job& job, std::vector<ValueInfo> inputs,
-                       const std::function<Names(Editor&)>& build) {
-  Model model = {.graph = {.inputs = std::move(inputs)}, .opsets = {{"", opset}, {"ingot", 1}}};
-  Editor editor(model.graph, opset);
-  for (const std::string& output : build(editor)) model.graph.outputs.push_back({.name = output});
+/// A helper declares no shapes, so that it is compiled for the sizes that come.
+Program compile_helper(const Job& job, Model model) {
   return job.compile(std::move(model), {.target = job.options.target,
                                         .device = job.options.device,
                                         .tune = Tune::none,
                                         .replay = Replay::off});
 }
 
-Names build_factoring(Editor& editor) {
-  const std::string rows = editor.add("rows", "Gather", {"hessian", "order"});
-  const std::string sorted = editor.add("sorted", "Gather", {rows, "order"}, {{"axis", std::int64_t{1}}});
-  const std::string damping =
-      editor.add("damping", "Mul", {editor.add("ones", "EyeLike", {sorted}), "damping"});
-  const Names results = {editor.fresh("factor"), editor.fresh("info")};
-  editor.append({"cholesky", "ingot", "Cholesky", {editor.add("damped", "Add", {sorted, damping})}, results});
-  return results;
+Model factoring_model() {
+  ModelBuilder b(opset);
+  const std::string hessian = b.input({"hessian", DType::f32});
+  const std::string order = b.input({"order", DType::i64});
+  const std::string damping = b.input({"damping", DType::f32});
+  const std::string sorted = b.node("Gather", {b.node("Gather", {hessian, order}), order}, {{"axis", 1}});
+  const std::string damped = b.node("Add", {sorted, b.node("Mul", {b.node("EyeLike", {sorted}), damping})});
+  for (const std::string& value : b.node<2>("ingot.Cholesky", {damped})) b.output(value);
+  return b.build();
 }
 
-Names build_carrying(Editor& editor) {
-  return {editor.add("carried", "Gemm", {"factor", "errors"}, {{"transA", std::int64_t{1}}})};
+Model carrying_model() {
+  ModelBuilder b(opset);
+  const Names operands = {b.input({"factor", DType::f32}), b.input({"errors", DType::f32})};
+  b.output(b.node("Gemm", operands, {{"transA", 1}}));
+  return b.build();
 }
 
 }  // namespace
 
 HessianSums::HessianSums(const Model& model, const std::map<std::string, std::int64_t>& widths,
                          const Job& job) {
-  Model probed = model;
-  ModelGraph& graph = probed.graph;
-  graph.outputs.clear();
-  Editor editor(graph, opset);
+  ModelBuilder b(without_outputs(model), opset);
   for (const auto& [value, width] : widths) {
-    const Sum& sum = sums_[value] = {editor.fresh("hessian"), allocate(job, {width, width})};
+    const Sum& sum = sums_[value] = {b.input(b.fresh("hessian"), DType::f32, {width, width}),
+                                     allocate(job, {width, width})};
     copy(Tensor::zeros(DType::f32, {}).strided({width, width}, {0, 0}), sum.total);
-    graph.inputs.push_back({sum.input, DType::f32, {{{width}, {width}}}});
-    const std::string wide =
-        editor.add("wide", "Cast", {value}, {{"to", static_cast<std::int64_t>(DType::f32)}});
-    const std::string x = editor.add("rows", "Reshape", {wide, editor.integers({-1, width})});
-    graph.outputs.push_back({editor.add("sum", "Gemm", {x, x, sum.input}, {{"transA", std::int64_t{1}}})});
-    graph.outputs.push_back({editor.add("squares", "ReduceSumSquare", {x})});
+    const std::string wide = b.node("Cast", {value}, {{"to", DType::f32}});
+    const std::string x = b.node("Reshape", {wide, b.integers({-1, width})});
+    b.output(b.node("Gemm", {x, x, sum.input}, {{"transA", 1}}));
+    b.output(b.node("ReduceSumSquare", {x}));
   }
-  program_ = job.compile(std::move(probed), probing_options(model, job));
+  program_ = job.compile(b.build(), probing_options(model, job));
 }
 
 void HessianSums::add(const Inputs& sample) {
@@ -88,9 +90,8 @@ Tensor HessianSums::take(const std::string& value) { return std::move(sums_.extr
 
 ErrorFeedback::ErrorFeedback(const Job& job)
     : job_(job),
-      factoring_(compile_helper(
-          job, {{"hessian", DType::f32}, {"order", DType::i64}, {"damping", DType::f32}}, build_factoring)),
-      carrying_(compile_helper(job, {{"factor", DType::f32}, {"errors", DType::f32}}, build_carrying)) {}
+      factoring_(compile_helper(job, factoring_model())),
+      carrying_(compile_helper(job, carrying_model())) {}
 
 std::optional<Curvature> ErrorFeedback::factor(const Tensor& hessian) const {
   const std::int64_t width = hessian.shape()[0];

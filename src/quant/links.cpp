@@ -1,9 +1,6 @@
-#include "quant/editing.h"
+#include "quant/links.h"
 
 #include <algorithm>
-
-#include "base/format.h"
-#include "model/graph_order.h"
 
 namespace ingot::quant {
 
@@ -46,41 +43,6 @@ const std::vector<const ModelNode*>& Links::readers(const std::string& value) co
 
 const ModelNode* Links::only_reader(const std::string& value) const {
   return readers(value).size() == 1 && !is_exposed(value) ? readers(value)[0] : nullptr;
-}
-
-Editor::Editor(ModelGraph& graph, int opset) : graph_(graph), opset_(opset) { take_names(graph); }
-
-void Editor::take_names(const ModelGraph& graph) {
-  for (const ValueInfo& input : graph.inputs) taken_.insert(input.name);
-  for (const auto& initializer : graph.initializers) taken_.insert(initializer.first);
-  for (const ModelNode& node : graph.nodes) {
-    taken_.insert(node.name);
-    taken_.insert(node.outputs.begin(), node.outputs.end());
-    for (const ModelGraph* nested : nested_graphs(node)) take_names(*nested);
-  }
-}
-
-std::string Editor::fresh(const std::string& hint) {
-  std::string name = hint;
-  while (!taken_.insert(name).second) name = text("{}_{}", hint, ++repeats_[hint]);
-  return name;
-}
-
-std::string Editor::constant(const std::string& hint, Tensor value) {
-  std::string name = fresh(hint);
-  graph_.initializers[name] = std::move(value);
-  return name;
-}
-
-std::string Editor::integers(const std::vector<std::int64_t>& values) {
-  return constant("integers", Tensor::from_integers(DType::i64, {std::ssize(values)}, values));
-}
-
-std::string Editor::add(const std::string& hint, std::string op_type, Names inputs, Attributes attributes) {
-  std::string name = fresh(hint);
-  graph_.nodes.push_back(
-      {name, "", std::move(op_type), std::move(inputs), {name}, std::move(attributes), opset_});
-  return name;
 }
 
 void prune(ModelGraph& graph, const Names& wanted) {

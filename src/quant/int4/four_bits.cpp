@@ -1,9 +1,12 @@
-// Holds the weights of matrix products in 4 bits.
+// Weight-only quantization to 4 bits (W4A16), for GEMMs that are bound by reading their weights. Each becomes
+// a MatMulNBits. Weights are rounded by GPTQ if there are samples, and otherwise to nearest. A Hessian is
+// quadratic in its layer's width, so the samples run in as many passes as it takes to fit the Hessians in
+// memory. Every layer sees the float model's activations, so the error budget may spare any of them.
 #include <algorithm>
 
 #include "base/check.h"
-#include "model/graph_order.h"
-#include "quant/hessians.h"
+#include "ingot/model_builder.h"
+#include "quant/int4/hessians.h"
 #include "quant/overflows.h"
 #include "quant/scheme.h"
 
@@ -40,7 +43,7 @@ class FourBits final : public Scheme {
   }
 
   Quantized apply(const std::set<int>& chosen) const override {
-    Quantized result = {.model = model_, .keep_float = job_.options.keep_float};
+    Quantized result = {.keep_float = job_.options.keep_float};
     std::map<const ModelNode*, const FourBitWeights*> replaced;
     for (int i = 0; i < std::ssize(layers_); ++i) {
       const Layer& layer = layers_[i];
@@ -58,27 +61,24 @@ class FourBits final : public Scheme {
           result.keep_float.push_back(literal_pattern(report.name));
       }
     }
-    if (!replaced.empty()) replace_products(result.model, replaced);
+    result.model = replaced.empty() ? model_ : with_products(replaced);
     keep_wide(overflows_, result);
     return result;
   }
 
  private:
-  void replace_products(Model& model,
-                        const std::map<const ModelNode*, const FourBitWeights*>& replaced) const {
-    ModelGraph& graph = model.graph;
-    Editor editor(graph, model_.opsets.at(""));
-    graph.nodes.clear();
+  Model with_products(const std::map<const ModelNode*, const FourBitWeights*>& replaced) const {
+    ModelBuilder builder(model_);
+    builder.take_nodes();
     for (const ModelNode& node : model_.graph.nodes) {
       if (const auto found = replaced.find(&node); found != replaced.end()) {
-        write_product(editor, node, *found->second);
-        graph.nodes.back().outputs = node.outputs;
+        write_product(builder, node, *found->second);
       } else {
-        graph.nodes.push_back(node);
+        builder.append(node);
       }
     }
-    model.opsets.try_emplace("com.microsoft", 1);
-    prune(graph, job_.exposed);
+    prune(builder.graph(), job_.exposed);
+    return builder.build();
   }
 
   void run_samples(const std::function<void(const Inputs&)>& observe = {}) {
@@ -152,32 +152,35 @@ class FourBits final : public Scheme {
     }
   }
 
-  /// Appends nodes, of which the last gives the MatMul's or the Gemm's result.
-  void write_product(Editor& editor, const ModelNode& node, const FourBitWeights& weights) const {
+  /// Defines the MatMul's or the Gemm's result: a MatMulNBits, times alpha, plus beta times the bias.
+  void write_product(ModelBuilder& b, const ModelNode& node, const FourBitWeights& weights) const {
     const std::string name = label_of(node);
     const bool is_transposed = attribute_or<std::int64_t>(node, "transB", 0) != 0;
     const Extents& shape = model_.graph.initializers.at(node.inputs[1]).shape();
-    std::string y = editor.fresh(name + "_int4");
-    editor.append(
-        {name,
-         "com.microsoft",
-         "MatMulNBits",
-         {node.inputs[0], editor.constant(name + "_codes", weights.codes),
-          editor.constant(name + "_scales", weights.scales), editor.constant(name + "_zeros", weights.zeros)},
-         {y},
-         {{"K", shape[is_transposed ? 1 : 0]},
-          {"N", shape[is_transposed ? 0 : 1]},
-          {"bits", std::int64_t{4}},
-          {"block_size", job_.settings.group_size}}});
-    const auto scaled = [&](const std::string& value, const char* attribute) {
-      const double factor = attribute_or<float>(node, attribute, 1);
+    const float alpha = attribute_or<float>(node, "alpha", 1);
+    const float beta = attribute_or<float>(node, "beta", 1);
+    const bool is_biased = !input_of(node, 2).empty() && beta != 0;
+    const std::string& result = node.outputs[0];
+
+    const std::string product = alpha != 1 || is_biased ? b.fresh(name + "_int4") : result;
+    b.node_into({product}, "com.microsoft.MatMulNBits",
+                {node.inputs[0], b.constant(weights.codes, name + "_codes"),
+                 b.constant(weights.scales, name + "_scales"), b.constant(weights.zeros, name + "_zeros")},
+                {{"K", shape[is_transposed ? 1 : 0]},
+                 {"N", shape[is_transposed ? 0 : 1]},
+                 {"bits", 4},
+                 {"block_size", job_.settings.group_size}},
+                name);
+    const auto scaled = [&](const std::string& value, float factor, bool is_result) {
       if (factor == 1) return value;
-      const Tensor scalar = Tensor::from_doubles(weights.scales.dtype(), {}, {&factor, 1});
-      return editor.add(name + "_scaled", "Mul", {value, editor.constant(attribute, scalar)});
+      const std::string label = b.fresh(name + "_scaled");
+      const std::string output = is_result ? result : label;
+      b.node_into({output}, "Mul", {value, b.scalar(factor, weights.scales.dtype())}, {}, label);
+      return output;
     };
-    y = scaled(y, "alpha");
-    if (!input_of(node, 2).empty() && attribute_or<float>(node, "beta", 1) != 0)
-      editor.add(name + "_biased", "Add", {y, scaled(node.inputs[2], "beta")});
+    const std::string y = scaled(product, alpha, !is_biased);
+    if (is_biased)
+      b.node_into({result}, "Add", {y, scaled(node.inputs[2], beta, false)}, {}, b.fresh(name + "_biased"));
   }
 
   const Model& model_;

@@ -2,7 +2,7 @@
 // weights add e' H e to its squared error. Hessians stay in the target's memory.
 #pragma once
 
-#include "quant/four_bit_grid.h"
+#include "quant/int4/four_bit_grid.h"
 #include "quant/job.h"
 
 namespace ingot::quant {
