@@ -20,11 +20,20 @@ target_link_options(ingot_python PRIVATE LINKER:--wrap=__gxx_personality_v0)
 # The extension is built beside links to the Python sources, which makes this build folder importable.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/ingot)
 set_target_properties(ingot_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package}/bin ${package}/migraphx ${package}/torch)
+file(MAKE_DIRECTORY ${package}/bin)
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/cli/ingot ${package}/bin/ingot SYMBOLIC)
-file(GLOB scripts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ingot CONFIGURE_DEPENDS
-  ingot/*.py ingot/*.pyi ingot/py.typed ingot/migraphx/*.py ingot/torch/*.py)
+file(GLOB_RECURSE scripts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ingot CONFIGURE_DEPENDS
+  ingot/*.py ingot/*.pyi ingot/py.typed)
+# Drops the links to sources that have moved.
+file(GLOB_RECURSE links ${package}/*.py)
+foreach(link ${links})
+  if(NOT EXISTS ${link})
+    file(REMOVE ${link})
+  endif()
+endforeach()
 foreach(script ${scripts})
+  get_filename_component(folder ${package}/${script} DIRECTORY)
+  file(MAKE_DIRECTORY ${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ingot/${script} ${package}/${script} SYMBOLIC)
 endforeach()
 

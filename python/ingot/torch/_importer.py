@@ -10,21 +10,11 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from ingot.torch import (  # noqa: F401  Each fills the table.
-    _control_flow,
-    _images,
-    _indexing,
-    _layers,
-    _pointwise,
-    _quantized,
-    _reductions,
-    _triangles,
-)
-from ingot.torch._assertions import is_assertion
 from ingot.torch._graph import SYMBOLIC, TYPE_CODES, Graph, Value, dtype_of, static
-from ingot.torch._movement import inverse, memory_order
-from ingot.torch._scalars import refusal
-from ingot.torch._table import CONVERTERS, Call, Unsupported, name_of, require
+from ingot.torch._operators.assertions import is_assertion
+from ingot.torch._operators.movement import inverse, memory_order
+from ingot.torch._operators.scalars import refusal
+from ingot.torch._operators.table import CONVERTERS, Call, Unsupported, name_of, require
 
 # PyTorch applies these to weights itself, so that a layer's operand stays an initializer.
 _FOLDED = {

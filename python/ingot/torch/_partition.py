@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ingot.torch._assertions import is_assertion
 from ingot.torch._importer import NO_EFFECT, example_of, results_of, what_is_lacking
-from ingot.torch._table import name_of
+from ingot.torch._operators.assertions import is_assertion
+from ingot.torch._operators.table import name_of
 
 _READS_STRIDES = {
     "aten.as_strided", "aten.as_strided_copy", "prims.as_strided_scatter", "aten.sym_stride.int",

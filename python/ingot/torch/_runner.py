@@ -12,7 +12,7 @@ import ingot
 from ingot.torch import _archive
 from ingot.torch._graph import SYMBOLIC, Graph, Value, dtype_of, static
 from ingot.torch._importer import declare, example_of, has_fixed_shape, inline, permutation_of, results_of
-from ingot.torch._movement import inverse, memory_order
+from ingot.torch._operators.movement import inverse, memory_order
 from ingot.torch._options import Settings
 
 _MOST_REMEMBERED_SHAPES = 4096

@@ -9,11 +9,10 @@ import torch
 from torch import _decomp
 from torch.export.exported_program import _override_composite_implicit_decomp
 
-from ingot.torch import _importer  # noqa: F401  It fills the table.
-from ingot.torch._decompositions import OWN
-from ingot.torch._fast_paths import FAST_PATHS
-from ingot.torch._scalars import refusal
-from ingot.torch._table import CONVERTERS, name_of
+from ingot.torch._operators.decompositions import OWN
+from ingot.torch._operators.fast_paths import FAST_PATHS
+from ingot.torch._operators.scalars import refusal
+from ingot.torch._operators.table import CONVERTERS, name_of
 
 aten = torch.ops.aten
 

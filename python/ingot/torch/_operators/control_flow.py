@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from ingot.torch._graph import Operand, Value, dtype_of
-from ingot.torch._table import Call, converts
+from ingot.torch._operators.table import Call, converts
 
 
 def _tensors(c: Call, operands: Sequence[Operand]) -> list[Value]:

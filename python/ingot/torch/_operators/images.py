@@ -9,10 +9,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ingot.torch._graph import Operand, Size, Value
-from ingot.torch._layers import for_each_axis
-from ingot.torch._movement import memory_order
-from ingot.torch._pointwise import widened
-from ingot.torch._table import Call, converts, require, require_static
+from ingot.torch._operators.layers import for_each_axis
+from ingot.torch._operators.movement import memory_order
+from ingot.torch._operators.pointwise import widened
+from ingot.torch._operators.table import Call, converts, require, require_static
 
 
 def _window(count: int, sizes: list[int], strides: list[int], pads: list[int], ceil: bool) -> dict[str, Any]:

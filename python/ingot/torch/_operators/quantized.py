@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ingot.torch._graph import Operand, Value
-from ingot.torch._table import Call, converts
+from ingot.torch._operators.table import Call, converts
 
 _LIBRARY = "quantized_decomposed"
 

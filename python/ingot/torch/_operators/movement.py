@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ingot.torch._graph import Operand, Size, Value, static
-from ingot.torch._table import Call, converts, require, require_static
+from ingot.torch._operators.table import Call, converts, require, require_static
 
 END = 2**63 - 1
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ingot.torch._graph import Size, Value
-from ingot.torch._pointwise import widened
-from ingot.torch._table import Call, converts, require, require_static
+from ingot.torch._operators.pointwise import widened
+from ingot.torch._operators.table import Call, converts, require, require_static
 
 Axes = int | Sequence[int] | None
 

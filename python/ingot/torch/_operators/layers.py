@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ingot.torch._graph import Operand, Size, Value
-from ingot.torch._movement import all_sizes
-from ingot.torch._pointwise import scalar_type, scaled
-from ingot.torch._table import Call, converts, require, require_static
+from ingot.torch._operators.movement import all_sizes
+from ingot.torch._operators.pointwise import scalar_type, scaled
+from ingot.torch._operators.table import Call, converts, require, require_static
 
 
 def for_each_axis(setting: Sequence[int], count: int) -> list[int]:

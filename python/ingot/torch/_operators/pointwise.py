@@ -10,7 +10,7 @@ import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from ingot.torch._graph import TYPE_CODES, Operand, Value
-from ingot.torch._table import Call, converts, require, require_static
+from ingot.torch._operators.table import Call, converts, require, require_static
 
 _ON_BOOLEANS = {
     "Add": "Or", "Mul": "And", "Max": "Or", "Min": "And",

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ingot.torch._graph import Operand, Size, Value
-from ingot.torch._movement import END, inverse
-from ingot.torch._table import Call, converts, require
+from ingot.torch._operators.movement import END, inverse
+from ingot.torch._operators.table import Call, converts, require
 
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 

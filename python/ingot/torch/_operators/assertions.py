@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ingot.torch._graph import Operand, Value
-from ingot.torch._table import Call, converts, name_of
+from ingot.torch._operators.table import Call, converts, name_of
 
 _ASSERTIONS = {
     "aten._assert_scalar",

@@ -2,11 +2,11 @@
 
 import torch
 
-from ingot.torch._assertions import has_none
 from ingot.torch._graph import Value
-from ingot.torch._layers import swap_last
-from ingot.torch._movement import diagonal
-from ingot.torch._table import Call, converts, require
+from ingot.torch._operators.assertions import has_none
+from ingot.torch._operators.layers import swap_last
+from ingot.torch._operators.movement import diagonal
+from ingot.torch._operators.table import Call, converts, require
 
 
 def _require_wide(x: Value) -> None:
