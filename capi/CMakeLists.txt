@@ -1,5 +1,6 @@
 add_library(ingot_c_objects OBJECT ingot_c.cpp)
 ingot_compile(ingot_c_objects hot)
+set_target_properties(ingot_c_objects PROPERTIES INGOT_FRONT_END ON)
 set_source_files_properties(ingot_c.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_VERSION="${PROJECT_VERSION}")
 
 add_library(ingot_c SHARED $<TARGET_OBJECTS:ingot_c_objects>)

@@ -1,13 +1,14 @@
 #include "ingot/ingot_c.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <deque>
 
-#include "api/named_options.h"
-#include "api/reading.h"
-#include "base/check.h"
+#include "ingot/error.h"
+#include "ingot/files.h"
+#include "ingot/option_table.h"
 #include "ingot/program.h"
-#include "model/onnx_tensor.h"
 
 struct ingot_error {
   ingot_error_kind kind;
@@ -94,7 +95,7 @@ ingot_error* attempt(const auto& work) noexcept {
 
 template <class T>
 T* required(T* pointer, const char* what) {
-  if (pointer == nullptr) fail<InputError>("{} is NULL", what);
+  if (pointer == nullptr) throw InputError(fmt::format("{} is NULL", what));
   return pointer;
 }
 
@@ -106,18 +107,25 @@ std::span<const T> array_of(const T* items, std::size_t count, const char* what)
 Tensor borrowed(const ingot_tensor& view, const ingot_program& program) {
   const std::string name = required(view.name, "a tensor's name");
   const std::optional<DType> dtype = dtype_from_onnx(view.dtype);
-  if (!dtype) fail<InputError>("'{}' has the type {}, which is not a numeric type of ONNX", name, view.dtype);
-  if (view.rank < 0 || view.rank > most_axes) fail<InputError>("'{}' has the rank {}", name, view.rank);
+  if (!dtype)
+    throw InputError(
+        fmt::format("'{}' has the type {}, which is not a numeric type of ONNX", name, view.dtype));
+  if (view.rank < 0 || view.rank > most_axes)
+    throw InputError(fmt::format("'{}' has the rank {}", name, view.rank));
   const auto sizes = array_of(view.shape, view.rank, "a tensor's shape");
   const Extents shape(sizes.begin(), sizes.end());
-  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; }))
-    fail<InputError>("'{}' has the shape {}, with a negative size", name, shape);
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] < 0)
+      throw InputError(fmt::format("'{}' has the negative size {} in axis {}", name, shape[axis], axis));
+  }
   if (view.on_device != 0 && !program.device)
-    fail<InputError>("'{}' is on a device, but the program runs on {}", name, program.program.target());
+    throw InputError(
+        fmt::format("'{}' is on a device, but the program runs on {}", name, program.program.target()));
   const Tensor tensor = view.on_device != 0
                             ? Tensor(*dtype, shape, {}, view.data, nullptr, Memory::device, program.device)
                             : Tensor(*dtype, shape, {}, view.data, nullptr);
-  if (view.data == nullptr && tensor.elements() > 0) fail<InputError>("the data of '{}' is NULL", name);
+  if (view.data == nullptr && tensor.elements() > 0)
+    throw InputError(fmt::format("the data of '{}' is NULL", name));
   return tensor;
 }
 
@@ -136,7 +144,8 @@ Inputs request_of(const ingot_program& program, std::span<const ingot_tensor> vi
     const auto input = std::ranges::find(declared, view.name, &ValueInfo::name);
     Datum& datum = request[view.name];
     if (input == declared.end() || !input->is_sequence) {
-      if (std::holds_alternative<Tensor>(datum)) fail<InputError>("'{}' is given twice", view.name);
+      if (std::holds_alternative<Tensor>(datum))
+        throw InputError(fmt::format("'{}' is given twice", view.name));
       datum = tensor;
     } else if (auto* items = std::get_if<std::vector<Tensor>>(&datum)) {
       items->push_back(tensor);
@@ -162,12 +171,11 @@ ingot_error* ingot_compile(const char* onnx_file, const ingot_option* options, s
   return attempt([&] {
     *required(program, "program") = nullptr;
     Options chosen;
-    NamedShapes shapes;
     for (const ingot_option& option : array_of(options, option_count, "options"))
-      set_option(chosen, shapes,
+      set_option(chosen,
                  {required(option.name, "an option's name"), required(option.value, "an option's value")});
     Model model = read_onnx_for(required(onnx_file, "onnx_file"), chosen.target);
-    fix_shapes(chosen, shapes, model.graph.inputs);
+    resolve_shapes(chosen, model.graph.inputs);
     *program = new ingot_program(compile(std::move(model), chosen), chosen.target, chosen.device);
   });
 }
@@ -223,7 +231,7 @@ ingot_error* ingot_run_into(const ingot_program* program, const ingot_tensor* in
     for (const ingot_tensor& buffer : array_of(buffers, buffer_count, "buffers")) {
       const Tensor tensor = borrowed(buffer, *program);
       if (!options.out.emplace(buffer.name, tensor).second)
-        fail<InputError>("'{}' is given twice", buffer.name);
+        throw InputError(fmt::format("'{}' is given twice", buffer.name));
     }
     if (stream != nullptr) options.stream = *stream;
     program->program.run(request, options);

@@ -10,7 +10,7 @@ cmake_path(GET INGOT_minizip_INCLUDE PARENT_PATH prefix)
 find_library(INGOT_MINIZIP NAMES libminizip.a minizip HINTS ${prefix}/lib/${CMAKE_LIBRARY_ARCHITECTURE} ${prefix}/lib
   NAMES_PER_DIR REQUIRED)
 target_link_libraries(ingot_cli PRIVATE ingot ${INGOT_MINIZIP} -l:libz.so.1)
-set_target_properties(ingot_cli PROPERTIES OUTPUT_NAME ingot)
+set_target_properties(ingot_cli PROPERTIES OUTPUT_NAME ingot INGOT_FRONT_END ON)
 set_source_files_properties(main.cpp json.cpp PROPERTIES
   COMPILE_DEFINITIONS INGOT_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,17 +32,10 @@ struct DriverFlags {
 /// The command line, as it was typed.
 struct Arguments {
   std::string model;
-  /// The options that are taken as typed; `options_for` adds the rest.
+  /// From Ingot's own flags; `options_for` adds the driver's, and tells inputs from symbols.
   Options options;
-  std::optional<std::string> target;
-  std::optional<int> device;
-  std::optional<std::string> precision;
-  std::string tune = "quick";
-  std::optional<std::string> replay;
-  std::vector<std::string> kernels;
-  std::vector<std::string> io_types;
-  std::vector<std::string> shapes;
-  std::string dump_folder;
+  /// The names of the options that those flags set.
+  std::set<std::string> given;
   std::vector<std::string> calibration;
   std::optional<double> max_error;
   /// Those of the given flags that a saved program has already settled.

@@ -1,14 +1,15 @@
 #include "arrays.h"
 
+#include <fmt/core.h>
 #include <minizip/unzip.h>
 
 #include <algorithm>
+#include <fstream>
 
-#include "base/check.h"
-#include "base/files.h"
-#include "model/onnx_tensor.h"
+#include "ingot/error.h"
+#include "ingot/files.h"
 #include "npy.h"
-#include "runtime/interface.h"
+#include "output.h"
 
 namespace ingot::cli {
 namespace {
@@ -24,7 +25,8 @@ struct Entry {
 
 std::vector<Entry> npz_entries(const fs::path& file) {
   const auto require = [file](bool holds) {
-    if (!holds) fail<FileError>("cannot read '{}' as .npz: it is truncated or damaged", file);
+    if (!holds)
+      throw FileError(fmt::format("cannot read '{}' as .npz: it is truncated or damaged", file.string()));
   };
   const std::shared_ptr<void> archive(unzOpen64(file.c_str()), unzClose);
   require(archive != nullptr);
@@ -40,7 +42,8 @@ std::vector<Entry> npz_entries(const fs::path& file) {
                                     0) == UNZ_OK);
     member.resize(about.size_filename);
     if (!member.ends_with(".npy"))
-      fail<FileError>("'{}' is a zip archive, but not .npz: it holds '{}'", file, member);
+      throw FileError(
+          fmt::format("'{}' is a zip archive, but not .npz: it holds '{}'", file.string(), member));
     const auto decode = [=](std::optional<DType> expected) {
       require(unzGoToFilePos64(archive.get(), &place) == UNZ_OK &&
               unzOpenCurrentFile(archive.get()) == UNZ_OK);
@@ -51,34 +54,36 @@ std::vector<Entry> npz_entries(const fs::path& file) {
         contents.append(buffer, 0, count);
       }
       require(unzCloseCurrentFile(archive.get()) == UNZ_OK);
-      return parse_npy(contents, text("{} in {}", member, file), expected);
+      return parse_npy(contents, fmt::format("{} in {}", member, file.string()), expected);
     };
     entries.push_back({member.substr(0, member.size() - 4), decode});
   }
   return entries;
 }
 
+/// The first bytes, or none from what is not a regular file.
+std::string start_of(const fs::path& file) {
+  std::string start(npy_magic.size(), '\0');
+  if (std::error_code absent; fs::is_regular_file(file, absent))
+    std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
+  return start;
+}
+
 /// NumPy's files are known by their contents. A protobuf message has no mark but its file's name.
 std::vector<Entry> entries_of(const fs::path& path, std::vector<fs::path>* data_files = nullptr) {
-  const auto file = std::make_shared<InputFile>(path);
-  const std::string_view contents(reinterpret_cast<const char*>(file->map().data()), file->size());
-  if (contents.starts_with("PK\x03\x04")) return npz_entries(path);
-  if (path.extension() != ".pb" || contents.starts_with(npy_magic))
-    return {
-        {path.stem(), [file, contents, path](auto expected) { return parse_npy(contents, path, expected); }}};
+  const std::string start = start_of(path);
+  if (start.starts_with("PK\x03\x04")) return npz_entries(path);
+  if (path.extension() != ".pb" || start == npy_magic) {
+    const auto contents = std::make_shared<const std::string>(read_file(path));
+    return {{path.stem(), [contents, path](auto expected) { return parse_npy(*contents, path, expected); }}};
+  }
   const NamedTensor named = read_tensor_file(path, data_files);
   return {{named.name, [named](auto) { return named.tensor; }}};
 }
 
-std::string quoted_names(const std::vector<Entry>& entries) {
-  std::vector<std::string> names;
-  for (const Entry& entry : entries) names.push_back(entry.name);
-  return text("'{}'", join(names, "', '"));
-}
-
 /// The file in which a folder holds an input, if it does.
 std::optional<fs::path> file_of(const fs::path& folder, const std::vector<ValueInfo>& inputs, std::size_t i) {
-  for (const fs::path& file : {folder / npy_name(inputs[i].name), folder / text("input_{}.pb", i)}) {
+  for (const fs::path& file : {folder / npy_name(inputs[i].name), folder / fmt::format("input_{}.pb", i)}) {
     if (std::error_code absent; fs::exists(file, absent)) return file;
   }
   return std::nullopt;
@@ -98,7 +103,8 @@ Tensor read_array(const fs::path& file, const ValueInfo& input) {
   const auto entry =
       entries.size() == 1 ? entries.begin() : std::ranges::find(entries, input.name, &Entry::name);
   if (entry == entries.end())
-    fail<InputError>("'{}' holds {}, but not '{}'", file, quoted_names(entries), input.name);
+    throw InputError(
+        fmt::format("'{}' holds {}, but not '{}'", file.string(), quoted_names(entries), input.name));
   return entry->decode(input.dtype);
 }
 
@@ -109,8 +115,8 @@ Inputs read_arrays(const fs::path& path, const std::vector<ValueInfo>& inputs) {
       if (const auto file = file_of(path, inputs, i)) found[inputs[i].name] = read_array(*file, inputs[i]);
     }
     if (found.empty()) {
-      fail<InputError>("'{}' holds no NAME.npy or input_N.pb for the model's inputs: {}", path,
-                       runtime::quoted_names(inputs));
+      throw InputError(fmt::format("'{}' holds no NAME.npy or input_N.pb for the model's inputs: {}",
+                                   path.string(), quoted_names(inputs)));
     }
     return found;
   }
@@ -121,8 +127,8 @@ Inputs read_arrays(const fs::path& path, const std::vector<ValueInfo>& inputs) {
     if (entry != entries.end()) found[input.name] = entry->decode(input.dtype);
   }
   if (found.empty()) {
-    fail<InputError>("'{}' holds {}, but the model's inputs are {}", path, quoted_names(entries),
-                     runtime::quoted_names(inputs));
+    throw InputError(fmt::format("'{}' holds {}, but the model's inputs are {}", path.string(),
+                                 quoted_names(entries), quoted_names(inputs)));
   }
   return found;
 }
@@ -151,7 +157,9 @@ std::vector<fs::path> parts_of_set(const fs::path& path, const std::vector<Value
     if (!name.starts_with('.') && (fs::is_directory(entry) ? holds_one_sample(entry, inputs) : is_array))
       parts.push_back(entry);
   }
-  if (parts.empty()) fail<FileError>("'{}' holds no .npy, .npz or .pb file, and no folder of inputs", path);
+  if (parts.empty())
+    throw FileError(
+        fmt::format("'{}' holds no .npy, .npz or .pb file, and no folder of inputs", path.string()));
   std::ranges::sort(parts);
   return parts;
 }
@@ -160,7 +168,7 @@ std::string npy_name(const std::string& name) {
   std::string escaped;
   for (const char letter : name) {
     const bool is_plain = letter != '/' && letter != '%' && (letter < 0 || letter >= ' ');
-    escaped += is_plain ? std::string(1, letter) : text("%{:02X}", int{letter});
+    escaped += is_plain ? std::string(1, letter) : fmt::format("%{:02X}", int{letter});
   }
   return escaped + ".npy";
 }

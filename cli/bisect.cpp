@@ -1,5 +1,7 @@
 #include "bisect.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <set>
 #include <unordered_map>
@@ -31,7 +33,7 @@ class Bisection {
     int culprit = producers_.at(output);
     wrong_values = {output};
     for (NodeSet suspects = ancestors(culprit, nullptr); suspects.size() > 1;) {
-      progress_.set(text("bisecting {} nodes", suspects.size()));
+      progress_.set(fmt::format("bisecting {} nodes", suspects.size()));
       const int middle = middle_of(suspects);
       const NodeSet upstream = ancestors(middle, &suspects);
       if (const Names values = values_read(middle, suspects); is_wrong(values)) {
@@ -63,7 +65,7 @@ class Bisection {
     std::size_t right = 0;
     std::size_t wrong = rewrites.size();
     while (wrong - right > 1) {
-      progress_.set(text("bisecting {} rewrites", wrong - right));
+      progress_.set(fmt::format("bisecting {} rewrites", wrong - right));
       const std::size_t middle = (right + wrong) / 2;
       (is_wrong_after(middle) ? wrong : right) = middle;
     }

@@ -1,11 +1,13 @@
 #include "compare.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
 
-#include "base/format.h"
+#include "output.h"
 #include "session.h"
 
 namespace ingot::cli {
@@ -23,7 +25,8 @@ Comparison compare_floats(const std::vector<double>& got, const std::vector<doub
     const double b = expected[i];
     if (!std::isfinite(a) || !std::isfinite(b)) {
       if (a == b || (std::isnan(a) && std::isnan(b))) continue;
-      return {false, text("element {} is {:g}, not {:g}", i, a, b), std::numeric_limits<double>::infinity()};
+      return {false, fmt::format("element {} is {:g}, not {:g}", i, a, b),
+              std::numeric_limits<double>::infinity()};
     }
     difference += std::pow(static_cast<long double>(a) - b, 2);
     size += std::pow(static_cast<long double>(b), 2);
@@ -34,9 +37,9 @@ Comparison compare_floats(const std::vector<double>& got, const std::vector<doub
   const double rms = difference == 0 ? 0 : static_cast<double>(std::sqrt(difference / got.size()) / largest);
   Comparison result = {error <= tolerance.relative.value_or(error) && rms <= tolerance.rms.value_or(rms) &&
                            (outliers == 0 || !tolerance.elementwise),
-                       text("error {:.2e}", error), error};
-  if (tolerance.rms) result.finding += text(", rms {:.2e}", rms);
-  if (tolerance.elementwise) result.finding += text(", {} elements out of bounds", outliers);
+                       fmt::format("error {:.2e}", error), error};
+  if (tolerance.rms) result.finding += fmt::format(", rms {:.2e}", rms);
+  if (tolerance.elementwise) result.finding += fmt::format(", {} elements out of bounds", outliers);
   return result;
 }
 
@@ -44,22 +47,22 @@ Comparison compare_floats(const std::vector<double>& got, const std::vector<doub
 
 std::string to_string(const Tolerance& tolerance) {
   std::vector<std::string> bounds;
-  if (tolerance.relative) bounds.push_back(text("{:g}", *tolerance.relative));
-  if (tolerance.rms) bounds.push_back(text("rms {:g}", *tolerance.rms));
+  if (tolerance.relative) bounds.push_back(fmt::format("{:g}", *tolerance.relative));
+  if (tolerance.rms) bounds.push_back(fmt::format("rms {:g}", *tolerance.rms));
   if (const auto& each = tolerance.elementwise)
-    bounds.push_back(text("atol {:g} and rtol {:g}", each->first, each->second));
-  return join(bounds);
+    bounds.push_back(fmt::format("atol {:g} and rtol {:g}", each->first, each->second));
+  return joined(bounds);
 }
 
 Comparison compare(const Tensor& got, const Tensor& expected, const Tolerance& tolerance) {
   if (got.dtype() != expected.dtype() || got.shape() != expected.shape())
-    return {false, text("ref gives {}", expected)};
+    return {false, fmt::format("ref gives {}", to_string(expected))};
   if (is_float(got.dtype())) return compare_floats(got.to_doubles(), expected.to_doubles(), tolerance);
   const std::vector<std::int64_t> a = got.to_integers();
   const std::vector<std::int64_t> b = expected.to_integers();
   const std::int64_t unequal = std::inner_product(a.begin(), a.end(), b.begin(), std::int64_t{0},
                                                   std::plus<>(), std::not_equal_to<>());
-  return {unequal == 0, text("{} elements differ", unequal)};
+  return {unequal == 0, fmt::format("{} elements differ", unequal)};
 }
 
 bool agree(const Outputs& got, const Outputs& expected, const Tolerance& tolerance) {

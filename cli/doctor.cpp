@@ -1,17 +1,20 @@
 #include "doctor.h"
 
+#include <fmt/core.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <cstdio>
+#include <cstring>
 #include <sstream>
 
-#include "api/doctor.h"
-#include "base/check.h"
-#include "base/process.h"
+#include "ingot/device.h"
+#include "ingot/doctor.h"
+#include "ingot/error.h"
 #include "ingot/program.h"
 #include "output.h"
-#include "tensor/device.h"
 
 namespace ingot::cli {
 namespace {
@@ -61,7 +64,7 @@ void try_replay(Options options, bool in_loop) {
   const std::shared_ptr<Device> device = open_device(options.target, options.device);
   std::vector<Tensor> kept;
   for (int request = 0; request < requests; ++request) {
-    kept.push_back(device->allocate(DType::f32, trial_shape, Memory::device, 0));
+    kept.push_back(allocate_tensor(*device, DType::f32, trial_shape));
     std::vector<double> values(kept.back().elements());
     for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i * (request + 2) % 7);
     copy(Tensor::from_doubles(DType::f32, trial_shape, values), kept.back());
@@ -70,14 +73,42 @@ void try_replay(Options options, bool in_loop) {
     const auto result = [&](const Program& program) {
       return std::get<Tensor>(program.run(inputs).front().second).to_host().to_doubles();
     };
-    if (result(replayed) != result(eager)) fail<DeviceError>("a replay's results differ from an eager run's");
+    if (result(replayed) != result(eager)) throw DeviceError("a replay's results differ from an eager run's");
   }
-  if (replayed.stats().at("replays") == 0) fail<DeviceError>("nothing was replayed");
+  if (replayed.stats().at("replays") == 0) throw DeviceError("nothing was replayed");
 }
 
-ProgramResult run_part(const Options& options, const char* part) {
-  return run_program({"/proc/self/exe", "doctor", "--target", options.target, "--device",
-                      to_string(options.device), "--part", part});
+struct PartResult {
+  /// Empty after a success, and otherwise how its process ended.
+  std::string failure;
+  std::string output;
+};
+
+PartResult run_part(const Options& options, const char* part) {
+  const std::string device = std::to_string(options.device);
+  // A file, where a pipe would stay open for as long as anything that the child starts.
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(std::tmpfile(), std::fclose);
+  const pid_t child = log ? fork() : -1;
+  if (child == 0) {
+    dup2(fileno(log.get()), STDOUT_FILENO);
+    dup2(STDOUT_FILENO, STDERR_FILENO);
+    execl("/proc/self/exe", "ingot", "doctor", "--target", options.target.c_str(), "--device", device.c_str(),
+          "--part", part, nullptr);
+    std::perror("/proc/self/exe");
+    _exit(EXIT_FAILURE);
+  }
+  int status = 0;
+  if (child < 0 || TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) < 0)
+    return {fmt::format("could not be run ({})", std::strerror(errno))};
+  PartResult result;
+  std::rewind(log.get());
+  for (int letter = 0; (letter = std::fgetc(log.get())) != EOF;) result.output += static_cast<char>(letter);
+  if (WIFSIGNALED(status)) {
+    result.failure = fmt::format("was killed ({})", strsignal(WTERMSIG(status)));
+  } else if (status != 0) {
+    result.failure = fmt::format("ended with status {}", WEXITSTATUS(status));
+  }
+  return result;
 }
 
 void print_indented(const std::string& lines, const char* indent) {
@@ -88,7 +119,7 @@ void print_indented(const std::string& lines, const char* indent) {
 /// Nothing if the target has no GPU to test, and otherwise whether it passed.
 std::optional<bool> examine(const Options& options, Json::List& parts) {
   const auto run_and_record = [&](const char* part) {
-    const ProgramResult result = run_part(options, part);
+    const PartResult result = run_part(options, part);
     parts.emplace_back(Json::Fields{{"target", options.target},
                                     {"part", part},
                                     {"passed", result.failure.empty()},
@@ -96,16 +127,16 @@ std::optional<bool> examine(const Options& options, Json::List& parts) {
                                     {"output", result.output}});
     return result;
   };
-  const ProgramResult device = run_and_record("device");
+  const PartResult device = run_and_record("device");
   print("\n{}{}", options.target,
-        device.failure.empty() ? "" : text(": not usable, its examination {}", device.failure));
+        device.failure.empty() ? "" : fmt::format(": not usable, its examination {}", device.failure));
   print_indented(device.output, "  ");
   if (!device.failure.empty()) return std::nullopt;
   bool passed = true;
   for (const char* part : {"kernels", "replay", "replay of a loop"}) {
-    const ProgramResult result = run_and_record(part);
+    const PartResult result = run_and_record(part);
     print("  {}: {}", part,
-          result.failure.empty() ? "passed" : text("FAILED, its process {}", result.failure));
+          result.failure.empty() ? "passed" : fmt::format("FAILED, its process {}", result.failure));
     print_indented(result.output, "    ");
     passed = passed && result.failure.empty();
   }
@@ -135,9 +166,9 @@ bool doctor_part(const Options& options, const std::string& part) {
   alarm(most_seconds);
   bool passed = true;
   if (part == "device") {
-    for (const std::string& line : describe_gpu(options)) print("{}", line);
+    for (const std::string& line : describe_gpu(options.target, options.device)) print("{}", line);
   } else if (part == "kernels") {
-    for (const gpu::Check& check : check_gpu(options)) {
+    for (const GpuCheck& check : check_gpu(options.target, options.device)) {
       print("{}: {}", check.name, check.failure.empty() ? "passed" : "FAILED, " + check.failure);
       passed = passed && check.failure.empty();
     }

@@ -1,4 +1,6 @@
+#include <fmt/core.h>
 #include "commands.h"
+
 #include "ingot/error.h"
 #include "ingot/program.h"
 #include "output.h"
@@ -13,7 +15,7 @@ Json show_target(const Options& options) {
   try {
     device = describe_target(options.target, options.device);
   } catch (const Error& error) {
-    device = text("not available: {}", error.what());
+    device = fmt::format("not available: {}", error.what());
     is_available = false;
   }
   print("{}: {}", options.target, device);

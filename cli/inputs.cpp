@@ -1,12 +1,13 @@
 #include "inputs.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <random>
 
 #include "arrays.h"
-#include "base/check.h"
+#include "ingot/error.h"
 #include "output.h"
-#include "runtime/interface.h"
 
 namespace ingot::cli {
 namespace {
@@ -20,8 +21,8 @@ std::pair<Inputs, std::string> read_setting(const std::string& setting,
     return {{{input->name, read_array(file, *input)}}, file};
   if (setting.find('=') == setting.npos || std::filesystem::exists(setting))
     return {read_arrays(setting, declared), setting};
-  fail<InputError>("--input is '{}', but must be NAME=FILE for one of the model's inputs: {}", setting,
-                   runtime::quoted_names(declared));
+  throw InputError(fmt::format("--input is '{}', but must be NAME=FILE for one of the model's inputs: {}",
+                               setting, quoted_names(declared)));
 }
 
 void learn_sizes(const ValueInfo& input, const Extents& shape, SymbolSizes& sizes) {
@@ -39,13 +40,13 @@ Inputs read_files(const std::vector<ValueInfo>& declared, const Arguments& argum
     for (const auto& [name, datum] : arrays) {
       const ValueInfo& input = *std::ranges::find(declared, name, &ValueInfo::name);
       const auto& tensor = std::get<Tensor>(datum);
-      print("input {}: {} from {}", name, tensor, file);
+      print("input {}: {} from {}", name, to_string(tensor), file);
       learn_sizes(input, tensor.shape(), sizes);
       if (input.is_sequence) {
         Datum& sequence = inputs.try_emplace(name, std::vector<Tensor>()).first->second;
         std::get<std::vector<Tensor>>(sequence).push_back(tensor);
       } else if (!inputs.emplace(name, tensor).second) {
-        fail<InputError>("--input gives '{}' two files, but it is not a sequence", name);
+        throw InputError(fmt::format("--input gives '{}' two files, but it is not a sequence", name));
       }
     }
   }
@@ -55,7 +56,8 @@ Inputs read_files(const std::vector<ValueInfo>& declared, const Arguments& argum
 Extents choose_shape(const ValueInfo& input, const Options& options, SymbolSizes& sizes) {
   if (const auto fixed = options.input_shapes.find(input.name); fixed != options.input_shapes.end())
     return fixed->second;
-  if (!input.shape) fail<InputError>("input '{}' declares no shape: give it --shape or --input", input.name);
+  if (!input.shape)
+    throw InputError(fmt::format("input '{}' declares no shape: give it --shape or --input", input.name));
   Extents shape;
   for (const DeclaredDim& dim : *input.shape) {
     if (dim.size || sizes.contains(dim.name)) {
@@ -96,8 +98,8 @@ std::map<std::string, double> fillings(const std::vector<ValueInfo>& declared, c
   for (const int value : {0, 1}) {
     for (const std::string& name : value == 0 ? arguments.zeros : arguments.ones) {
       if (std::ranges::count(declared, name, &ValueInfo::name) == 0) {
-        fail<InputError>("--fill{} names '{}', but the model's inputs are {}", value, name,
-                         runtime::quoted_names(declared));
+        throw InputError(fmt::format("--fill{} names '{}', but the model's inputs are {}", value, name,
+                                     quoted_names(declared)));
       }
       values[name] = value;
     }
@@ -137,12 +139,13 @@ Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& argu
       inputs[input.name] = std::monostate();
       continue;
     }
-    if (!input.dtype) fail<InputError>("input '{}' declares no type: give it --input", input.name);
+    if (!input.dtype)
+      throw InputError(fmt::format("input '{}' declares no type: give it --input", input.name));
     const Extents shape = choose_shape(input, options, sizes);
     const bool is_filled = values.contains(input.name);
     const Tensor tensor = is_filled ? filled(*input.dtype, shape, values.at(input.name))
                                     : generate(*input.dtype, shape, random);
-    print("input {}: {}{}, {}", input.name, input.is_sequence ? "a sequence of one " : "", tensor,
+    print("input {}: {}{}, {}", input.name, input.is_sequence ? "a sequence of one " : "", to_string(tensor),
           is_filled ? "filled" : "generated");
     inputs[input.name] = input.is_sequence ? Datum(std::vector{tensor}) : Datum(tensor);
   }

@@ -2,27 +2,26 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/check.h"
-
 namespace ingot::cli {
 namespace {
 
 using Document = nlohmann::ordered_json;
 
 Document document_of(const Json& json) {
-  return std::visit(Overloaded{[](std::monostate) { return Document(); },
-                               [](const Json::List& items) {
-                                 Document list = Document::array();
-                                 for (const Json& item : items) list.push_back(document_of(item));
-                                 return list;
-                               },
-                               [](const Json::Fields& fields) {
-                                 Document object = Document::object();
-                                 for (const auto& [name, field] : fields) object[name] = document_of(field);
-                                 return object;
-                               },
-                               [](const auto& plain) { return Document(plain); }},
-                    json.value);
+  const auto convert = []<class Value>(const Value& value) {
+    Document document;
+    if constexpr (std::is_same_v<Value, Json::List>) {
+      document = Document::array();
+      for (const Json& item : value) document.push_back(document_of(item));
+    } else if constexpr (std::is_same_v<Value, Json::Fields>) {
+      document = Document::object();
+      for (const auto& [name, field] : value) document[name] = document_of(field);
+    } else if constexpr (!std::is_same_v<Value, std::monostate>) {
+      document = value;
+    }
+    return document;
+  };
+  return std::visit(convert, json.value);
 }
 
 }  // namespace

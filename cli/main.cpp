@@ -1,19 +1,22 @@
+#include <fmt/core.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
 #include <cstdio>
 
-#include "api/named_options.h"
-#include "base/check.h"
 #include "commands.h"
 #include "doctor.h"
+#include "ingot/error.h"
 #include "ingot/log.h"
+#include "ingot/option_table.h"
 #include "output.h"
 
 namespace {
 
 using namespace ingot::cli;
-using ingot::GivenValue;
+using ingot::OptionInfo;
+using ingot::OptionText;
 using Words = std::vector<std::string>;
 
 constexpr int exit_mismatch = 1;
@@ -21,6 +24,25 @@ constexpr int exit_error = 2;
 
 constexpr const char* compiling_group = "Compiling";
 constexpr const char* driver_group = "As in migraphx-driver";
+
+/// How --help shows an option's value, and whether its flag may be repeated.
+struct Form {
+  const char* text;
+  bool repeats = false;
+};
+
+template <class Value>
+Form form_of(Value ingot::Options::* /*member*/) {
+  if constexpr (std::is_same_v<Value, bool>) return {"BOOL"};
+  if constexpr (std::is_same_v<Value, std::optional<double>>) return {"TOLERANCE"};
+  if constexpr (std::is_same_v<Value, std::filesystem::path>) return {"FOLDER"};
+  if constexpr (std::is_same_v<Value, ingot::Extents>) return {"N", true};
+  if constexpr (requires(Value list) { list.emplace_back(); }) return {"NAME", true};
+  if constexpr (requires { typename Value::mapped_type; }) return {"NAME=TYPE", true};
+  return {std::is_constructible_v<Value, int> ? "N" : "NAME"};
+}
+
+Form form_of(OptionInfo::Shapes /*member*/) { return {"NAME=SIZES", true}; }
 
 /// Adds a command's flags, under headings.
 class Flags {
@@ -31,12 +53,12 @@ class Flags {
   CLI::Option* single(const char* flag, T& value, const char* form, const char* help) {
     return command_.add_option(flag, value, help)->type_name(form)->group(group_);
   }
-  /// `read` gives the value of a GivenValue. CLI11's own reading takes 010 for eight, and nothing for zero.
+  /// `read` gives the value of an OptionText. CLI11's own reading takes 010 for eight, and nothing for zero.
   template <class T, class Read>
   void number(const char* flag, T& value, Read read, const char* form, const char* help) {
     CLI::Option* option = command_.add_option(flag)->description(help)->type_name(form)->group(group_);
     option->each([&value, read, name = option->get_name()](const std::string& word) {
-      value = static_cast<T>(std::invoke(read, GivenValue{name, word}));
+      value = static_cast<T>(std::invoke(read, OptionText{name, word}));
     });
   }
   CLI::Option* repeated(const char* flag, Words& values, const char* form, const char* help) {
@@ -47,22 +69,38 @@ class Flags {
   }
   void ignore(const char* flag) { command_.add_flag(flag)->group(""); }
 
+  /// The flag for a row of the table of options. By default it is the row's name, with dashes.
+  CLI::Option* option(const std::string& name, std::string flag = "") {
+    const OptionInfo& info = ingot::find_option(name);
+    if (flag.empty()) {
+      flag = "--" + name;
+      std::ranges::replace(flag, '_', '-');
+    }
+    const auto apply = [&arguments = arguments_, &info, flag](const std::string& word) {
+      ingot::apply_flag(arguments.options, info, {flag.substr(flag.find("--")), word});
+      arguments.given.insert(info.name);
+    };
+    const auto apply_all = [apply](const Words& words) { std::ranges::for_each(words, apply); };
+    const Form form = std::visit([](auto member) { return form_of(member); }, info.member);
+    added_.insert(name);
+    CLI::Option* added = form.repeats ? command_.add_option_function<Words>(flag, apply_all)
+                                      : command_.add_option_function<std::string>(flag, apply);
+    return added->description(info.help)->type_name(form.text)->allow_extra_args(false)->group(group_);
+  }
+
   /// The file, and what changes its inputs and outputs.
   Flags& model() {
     DriverFlags& driver = arguments_.driver;
     single("model", arguments_.model, "FILE", "An ONNX file or a saved program")->required();
-    repeated("--shape", arguments_.shapes, "NAME=SIZES",
-             "Fixes an input or a symbol: x=1x3x224x224, batch=8");
+    option("shapes", "--shape");
     group_ = compiling_group;
-    repeated("--io-type", arguments_.io_types, "NAME=TYPE",
-             "A new type for an input or an output: x=float16");
-    repeated("--output", arguments_.options.outputs, "NAME",
-             "A value to return instead of the model's outputs");
-    single("--output-names", arguments_.options.outputs, "NAME", "The same, for several");
+    option("io_types", "--io-type");
+    option("outputs", "--output");
+    option("outputs", "--output-names")->allow_extra_args()->description("The same, for several");
     group_ = driver_group;
     single("--input-dim", driver.input_dims, "@NAME SIZE", "Fixes inputs: @x 1 3 224 224");
     single("--dim-param", driver.dim_params, "@NAME SIZE", "Fixes symbols: @batch 8");
-    const auto size = [](const GivenValue& given) { return given.count(1); };
+    const auto size = [](const OptionText& given) { return given.integer(1); };
     number("--batch", driver.batch, size, "N", "The size of every axis that is still free");
     toggle("--tf", driver.is_tensorflow, "")->group("");
     ignore("--onnx");
@@ -71,8 +109,8 @@ class Flags {
   }
 
   Flags& target() {
-    single("-t,--target", arguments_.target, "NAME", "auto (the default), ref, cpu, cuda or hip");
-    number("--device", arguments_.device, &GivenValue::small_count, "N", "Which GPU");
+    option("target", "-t,--target");
+    option("device");
     return *this;
   }
 
@@ -80,29 +118,22 @@ class Flags {
   Flags& settings() {
     target();
     group_ = compiling_group;
-    single("--tune", arguments_.tune, "NAME", "none, quick (the default) or exhaustive");
-    single("--replay", arguments_.replay, "NAME", "off, straight or all; by default, the platform's choice");
-    number("--verify-replay", arguments_.options.verify_replay, &GivenValue::real, "TOLERANCE",
-           "Checks each recording against an eager run");
+    for (const char* name : {"tune", "replay", "verify_replay"}) option(name);
     return done();
   }
 
   Flags& compiling() {
     model().settings().requests();
-    ingot::Options& options = arguments_.options;
     DriverFlags& driver = arguments_.driver;
     group_ = compiling_group;
-    number("--threads", options.threads, &GivenValue::small_count, "N",
-           "For CPU work; by default, one for each processor");
-    single("-p,--precision", arguments_.precision, "NAME",
-           "fp32 (the default), tf32, fp16, bf16, int8, fp8 or int4");
+    option("precision", "-p,--precision");
+    for (const OptionInfo& info : ingot::option_table()) {
+      if (!added_.contains(info.name)) option(info.name);
+    }
     repeated("--calibration", arguments_.calibration, "PATH",
              "Samples: a .npy, .npz or .pb file, or a folder");
-    number("--max-error", arguments_.max_error, &GivenValue::real, "ERROR",
+    number("--max-error", arguments_.max_error, &OptionText::real, "ERROR",
            "Layers return to float until the samples are within it");
-    repeated("--keep-float", options.keep_float, "PATTERN", "Nodes that keep their precision: '/head/*'");
-    repeated("--kernels", arguments_.kernels, "NAMES", "Any of portable, native and vendor")->delimiter(',');
-    single("--dump", arguments_.dump_folder, "FOLDER", "Keeps the IR after each pass, and the kernels");
     for (const char* name : {"fp16", "bf16", "int8", "fp8"})
       choice(name, name, driver.precisions, "--precision");
     choice("int4-weights", "int4", driver.precisions, "--precision");
@@ -121,7 +152,7 @@ class Flags {
 
   Flags& timing() {
     compiling();
-    const auto runs = [](const GivenValue& given) { return given.count(1, 10'000'000); };
+    const auto runs = [](const OptionText& given) { return given.integer(1, 10'000'000); };
     number("-n,--runs,--iterations", arguments_.runs, runs, "N", "How many runs to time; by default, 100");
     ignore("-d,--detailed");
     return *this;
@@ -130,7 +161,7 @@ class Flags {
   void tolerances() {
     DriverFlags& driver = arguments_.driver;
     const auto bound = [&](const char* flag, std::optional<double>& value, const char* help) {
-      number(flag, value, &GivenValue::real, "ERROR", help);
+      number(flag, value, &OptionText::real, "ERROR", help);
     };
     bound("--tolerance", arguments_.tolerance, "The relative error allowed; by default, the precision's");
     toggle("--no-bisect", arguments_.skips_bisecting, "Does not look for a mismatch's cause");
@@ -147,8 +178,7 @@ class Flags {
     group_ = "Inputs";
     repeated("-i,--input", arguments_.inputs, "NAME=FILE",
              "A .npy, .npz or .pb file; other inputs are generated");
-    number("--seed", arguments_.options.seed, &GivenValue::seed, "N",
-           "For generated inputs and random operators");
+    option("seed");
     single("--fill0", arguments_.zeros, "NAME", "Inputs to fill with zeros");
     single("--fill1", arguments_.ones, "NAME", "Inputs to fill with ones");
     group_ = driver_group;
@@ -171,6 +201,7 @@ class Flags {
   CLI::App& command_;
   Arguments& arguments_;
   const char* group_ = "Options";
+  std::set<std::string> added_;
 };
 
 class CommandLine {
@@ -224,7 +255,7 @@ class CommandLine {
     const Result result = commands_.at(command)(arguments_);
     if (prints_json_) std::puts(to_string(result.fields).c_str());
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-      ingot::fail<ingot::FileError>("cannot write to standard output");
+      throw ingot::FileError("cannot write to standard output");
     return result.passed ? 0 : exit_mismatch;
   }
 
@@ -235,7 +266,7 @@ class CommandLine {
     Words names;
     for (const CLI::App* command : app_.get_subcommands({})) names.push_back(command->get_name());
     if (std::ranges::count(names, word) == 0)
-      ingot::fail<ingot::OptionError>("'{}' is no command: choose from {}", word, ingot::join(names));
+      throw ingot::OptionError(fmt::format("'{}' is no command: choose from {}", word, joined(names)));
   }
 
   Flags add(const char* name, const char* description, const Command& action) {
@@ -258,7 +289,7 @@ class CommandLine {
 int main(int argc, char** argv) try {
   ingot::set_log_sink([](ingot::LogLevel level, const std::string& message) {
     constexpr std::array names = {"debug", "info", "warning", "error"};
-    write_error_line(ingot::text("ingot {}: {}", names[static_cast<int>(level)], message));
+    write_error_line(fmt::format("ingot {}: {}", names[static_cast<int>(level)], message));
   });
   return CommandLine().run(argc, argv);
 } catch (const std::bad_alloc&) {

@@ -1,13 +1,15 @@
 #include "npy.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cstring>
 #include <numeric>
 
-#include "base/check.h"
-#include "base/files.h"
-#include "model/onnx_tensor.h"
+#include "ingot/error.h"
+#include "ingot/files.h"
+#include "output.h"
 
 namespace ingot::cli {
 namespace {
@@ -28,15 +30,15 @@ std::string_view code_of(DType type) {
 /// The Python dict that describes the array.
 class Header {
  public:
-  Header(std::filesystem::path path, std::string_view file) : path_(std::move(path)) {
+  Header(std::string path, std::string_view file) : path_(std::move(path)) {
     if (!file.starts_with(npy_magic) || file.size() < npy_magic.size() + 6)
-      fail<FileError>("{} is not a .npy file, as numpy.save writes, nor .npz or .pb", path_);
+      throw FileError(fmt::format("{} is not a .npy file, as numpy.save writes, nor .npz or .pb", path_));
     const std::size_t length_bytes = file[npy_magic.size()] == 1 ? 2 : 4;
     std::uint32_t length = 0;
     std::memcpy(&length, &file[npy_magic.size() + 2], length_bytes);
     const std::size_t start = npy_magic.size() + 2 + length_bytes;
     end_ = start + length;
-    if (end_ > file.size()) fail<FileError>("{} is truncated: it ends inside its header", path_);
+    if (end_ > file.size()) throw FileError(fmt::format("{} is truncated: it ends inside its header", path_));
     fields_ = file.substr(start, length);
   }
 
@@ -51,10 +53,10 @@ class Header {
       if (known == code) return type;
     }
     if (expected && code_of(*expected).empty() &&
-        (code == text("V{}", size_of(*expected)) || (code == "f1" && *expected == DType::f8e5m2)))
+        (code == fmt::format("V{}", size_of(*expected)) || (code == "f1" && *expected == DType::f8e5m2)))
       return *expected;
-    fail<FileError>("{} has elements of type '{}', but must hold real numbers or booleans", path_,
-                    description);
+    throw FileError(fmt::format("{} has elements of type '{}', but must hold real numbers or booleans", path_,
+                                description));
   }
 
   Extents shape() const {
@@ -71,11 +73,11 @@ class Header {
 
  private:
   [[noreturn]] void damaged(std::string_view key) const {
-    fail<FileError>("{} is not a plain array: its header has no valid '{}'", path_, key);
+    throw FileError(fmt::format("{} is not a plain array: its header has no valid '{}'", path_, key));
   }
 
   std::string_view after(std::string_view key) const {
-    const std::string label = text("'{}':", key);
+    const std::string label = fmt::format("'{}':", key);
     const std::size_t at = fields_.find(label);
     if (at == fields_.npos) damaged(key);
     return fields_.substr(std::min(fields_.find_first_not_of(' ', at + label.size()), fields_.size()));
@@ -88,7 +90,7 @@ class Header {
     return value.substr(1, close - 1);
   }
 
-  std::filesystem::path path_;
+  std::string path_;
   std::string_view fields_;
   std::size_t end_ = 0;
 };
@@ -105,7 +107,8 @@ Tensor parse_npy(std::string_view contents, const std::filesystem::path& path,
   const double needed =  // A double cannot overflow, and is exact for the size of any file.
       std::accumulate(shape.begin(), shape.end(), static_cast<double>(size_of(dtype)), std::multiplies<>());
   if (needed != static_cast<double>(data.size()))
-    fail<FileError>("{} has {} bytes of data, but {}{} needs {}", path, data.size(), dtype, shape, needed);
+    throw FileError(fmt::format("{} has {} bytes of data, but {}[{}] needs {}", path.string(), data.size(),
+                                to_string(dtype), joined(shape), needed));
 
   if (header.is_column_major()) std::ranges::reverse(shape);
   const Tensor tensor = Tensor::empty(dtype, shape);
@@ -124,11 +127,12 @@ Tensor parse_npy(std::string_view contents, const std::filesystem::path& path,
 void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
   const DType wide = is_float(tensor.dtype()) ? DType::f32 : DType::i8;
   const Tensor stored = tensor.cast(code_of(tensor.dtype()).empty() ? wide : tensor.dtype());
-  std::string fields = text("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}{})}}",
-                            code_of(stored.dtype()), join(stored.shape()), stored.rank() == 1 ? "," : "");
+  std::string fields =
+      fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}{})}}", code_of(stored.dtype()),
+                  joined(stored.shape()), stored.rank() == 1 ? "," : "");
   constexpr std::int64_t preamble = npy_magic.size() + 4;
   constexpr std::int64_t data_alignment = 64;
-  fields.resize(round_up(preamble + std::ssize(fields) + 1, data_alignment) - preamble, ' ');
+  fields.resize(((preamble + std::ssize(fields)) / data_alignment + 1) * data_alignment - preamble, ' ');
   fields.back() = '\n';
 
   std::string file(npy_magic);

@@ -1,5 +1,6 @@
 #include "output.h"
 
+#include <fmt/core.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -61,7 +62,7 @@ void Progress::tick() {
   std::unique_lock lock(terminal);
   while (!ending_.wait_for(lock, 500ms, [this] { return is_over_; })) {
     const std::string line =
-        text("ingot: {} ({} s)", stage_, (std::chrono::steady_clock::now() - start) / 1s);
+        fmt::format("ingot: {} ({} s)", stage_, (std::chrono::steady_clock::now() - start) / 1s);
     std::fprintf(stderr, "\r%s\x1b[K", without_controls(line).c_str());
     shows_progress = true;
   }

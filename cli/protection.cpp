@@ -1,12 +1,13 @@
 #include "protection.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "arrays.h"
-#include "base/check.h"
-#include "base/draft.h"
+#include "ingot/error.h"
+#include "ingot/files.h"
 #include "inputs.h"
-#include "model/onnx_writer.h"
 
 namespace ingot::cli {
 namespace {
@@ -34,15 +35,16 @@ UsedFiles::UsedFiles(const Arguments& arguments, const Model& model) : read_(mod
   }
   if (!arguments.program_file.empty()) claim("-o", arguments.program_file);
   if (!arguments.report_file.empty()) claim("--report", arguments.report_file);
-  if (!arguments.dump_folder.empty()) claim_dumps(arguments.dump_folder);
+  if (!arguments.options.dump.empty()) claim_dumps(arguments.options.dump);
 }
 
 void UsedFiles::claim(std::string_view flag, const fs::path& file) {
   std::error_code absent;
-  const fs::path real = fs::weakly_canonical(fs::absolute(link_chain(file).back(), absent), absent);
+  const fs::path real = fs::weakly_canonical(fs::absolute(destination_of(file), absent), absent);
   const auto is_same = [&](const fs::path& other) { return fs::equivalent(file, other, absent); };
   if (std::ranges::any_of(read_, is_same) || (!real.empty() && std::ranges::count(claimed_, real) > 0))
-    fail<OptionError>("{} would replace '{}', which this command also uses: give another name", flag, file);
+    throw OptionError(fmt::format("{} would replace '{}', which this command also uses: give another name",
+                                  flag, file.string()));
   claimed_.push_back(real);
 }
 

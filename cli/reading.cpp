@@ -1,11 +1,9 @@
 #include <algorithm>
 
 #include "commands.h"
+#include "ingot/inspect.h"
 #include "ingot/model_node.h"
-#include "lower/lower.h"
-#include "lower/operators.h"
 #include "output.h"
-#include "runtime/interface.h"
 #include "session.h"
 
 namespace ingot::cli {
@@ -22,7 +20,7 @@ Json shape_of(const ValueInfo& value) {
 Json show_values(const char* role, const std::vector<ValueInfo>& values) {
   Json::List listed;
   for (const ValueInfo& value : values) {
-    print("{} {}: {}", role, value.name, runtime::describe_type(value));
+    print("{} {}: {}", role, value.name, type_text(value));
     listed.emplace_back(Json::Fields{{"name", value.name},
                                      {"dtype", value.dtype ? Json(to_string(*value.dtype)) : Json()},
                                      {"shape", shape_of(value)},
@@ -33,8 +31,8 @@ Json show_values(const char* role, const std::vector<ValueInfo>& values) {
 }
 
 Json::Fields show_interface(const Source& source) {
-  return {{"inputs", show_values("input", runtime::declared_inputs(source.model, source.options))},
-          {"outputs", show_values("output", runtime::declared_outputs(source.model, source.options))}};
+  return {{"inputs", show_values("input", inputs_of(source.model, source.options))},
+          {"outputs", show_values("output", outputs_of(source.model, source.options))}};
 }
 
 struct Census {
@@ -44,7 +42,7 @@ struct Census {
   void add(const ModelGraph& graph) {
     for (const auto& [name, tensor] : graph.initializers) weight_bytes += tensor.bytes();
     for (const ModelNode& node : graph.nodes) {
-      ++operators[lowering::qualified_name(node)];
+      ++operators[operator_name(node)];
       for (const ModelGraph* nested : nested_graphs(node)) add(*nested);
     }
   }
@@ -53,8 +51,8 @@ struct Census {
 Json show_nodes(const ModelGraph& graph, const std::string& indent) {
   Json::List listed;
   for (const ModelNode& node : graph.nodes) {
-    const std::string name = lowering::qualified_name(node);
-    print("{}{} = {}({}){}", indent, join(node.outputs), name, join(node.inputs),
+    const std::string name = operator_name(node);
+    print("{}{} = {}({}){}", indent, joined(node.outputs), name, joined(node.inputs),
           node.name.empty() ? "" : "  # " + node.name);
     Json::List graphs;
     for (const ModelGraph* nested : nested_graphs(node)) {
@@ -104,7 +102,7 @@ Result params_command(const Arguments& arguments) { return {show_interface(read_
 
 Result onnx_command(const Arguments& /*arguments*/) {
   const std::vector<std::string> names = supported_operators();
-  write_line(join(names, "\n"));
+  write_line(joined(names, "\n"));
   return {{{"operators", names}}};
 }
 

@@ -1,5 +1,7 @@
 #include "report.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -51,7 +53,7 @@ std::string escaped(const std::string& words) {
   std::string safe;
   for (const char letter : without_controls(words)) {
     const bool is_markup = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
-    safe += is_markup ? text("&#{};", int{letter}) : std::string(1, letter);
+    safe += is_markup ? fmt::format("&#{};", int{letter}) : std::string(1, letter);
   }
   return safe;
 }
@@ -65,30 +67,31 @@ std::string shortened(const std::string& words, std::size_t most_bytes) {
 
 std::string in_units(std::int64_t bytes) {
   const auto count = static_cast<double>(bytes);
-  return bytes < (1 << 20) ? text("{:.1f} KiB", count / (1 << 10)) : text("{:.1f} MiB", count / (1 << 20));
+  return bytes < (1 << 20) ? fmt::format("{:.1f} KiB", count / (1 << 10))
+                           : fmt::format("{:.1f} MiB", count / (1 << 20));
 }
 
 std::string bar(double value, double longest) {
-  return text(R"(<div style="width:{:.1f}%"></div>)", 100 * std::min(1.0, ratio(value, longest)));
+  return fmt::format(R"(<div style="width:{:.1f}%"></div>)", 100 * std::min(1.0, ratio(value, longest)));
 }
 
 std::string summary(const Session& session, const Inputs& request, const Latency& latency,
                     const Steps& steps) {
   std::vector<std::string> inputs;
   for (const auto& [name, tensor] : flatten({request.begin(), request.end()}))
-    inputs.push_back(text("{}: {}", name, tensor));
+    inputs.push_back(fmt::format("{}: {}", name, to_string(tensor)));
   const StepProfile total = sum_of(steps);
   const std::pair<const char*, std::string> facts[] = {
-      {"Latency", text("{:.4f} ms, the median of {} runs from {:.4f} to {:.4f}", latency.median, latency.runs,
-                       latency.fastest, latency.slowest)},
-      {"Steps", text("{}, which take {:.4f} ms when timed alone, against a floor of {:.4f}", steps.size(),
-                     total.milliseconds, total.floor_milliseconds)},
-      {"Target",
-       text("{} in {}, on {}", session.program.target(), session.options.precision, session.device)},
-      {"Inputs", join(inputs, "; ")},
-      {"Compiling", text("{:.2f} s", session.compile_seconds)}};
+      {"Latency", fmt::format("{:.4f} ms, the median of {} runs from {:.4f} to {:.4f}", latency.median,
+                              latency.runs, latency.fastest, latency.slowest)},
+      {"Steps", fmt::format("{}, which take {:.4f} ms when timed alone, against a floor of {:.4f}",
+                            steps.size(), total.milliseconds, total.floor_milliseconds)},
+      {"Target", fmt::format("{} in {}, on {}", session.program.target(),
+                             to_string(session.options.precision), session.device)},
+      {"Inputs", joined(inputs, "; ")},
+      {"Compiling", fmt::format("{:.2f} s", session.compile_seconds)}};
   std::string html = "<dl>\n";
-  for (const auto& [term, fact] : facts) html += text("<dt>{}</dt><dd>{}</dd>\n", term, escaped(fact));
+  for (const auto& [term, fact] : facts) html += fmt::format("<dt>{}</dt><dd>{}</dd>\n", term, escaped(fact));
   return html + "</dl>\n";
 }
 
@@ -108,14 +111,15 @@ the step needs, at the device's peak rate. A step whose data stays in the cache 
 )";
   for (const std::size_t i : order) {
     const StepProfile& step = steps[i];
-    html += text(R"(<tr id="step-{0}"><td>{0}<td class="words">{1}<br><small>{2}</small>)", i,
-                 escaped(step.name), escaped(step.kernel));
-    html +=
-        text("<td>{:.4f}<td>{:.4f}<td>{}<td>{:.1f}%<td class=\"bar\">{}{}\n", step.milliseconds,
-             step.floor_milliseconds,
-             step.floor_milliseconds > 0 ? text("{:.1f}", step.milliseconds / step.floor_milliseconds) : "-",
-             100 * ratio(step.milliseconds, total), bar(step.milliseconds, longest),
-             bar(step.floor_milliseconds, longest));
+    html += fmt::format(R"(<tr id="step-{0}"><td>{0}<td class="words">{1}<br><small>{2}</small>)", i,
+                        escaped(step.name), escaped(step.kernel));
+    html += fmt::format("<td>{:.4f}<td>{:.4f}<td>{}<td>{:.1f}%<td class=\"bar\">{}{}\n", step.milliseconds,
+                        step.floor_milliseconds,
+                        step.floor_milliseconds > 0
+                            ? fmt::format("{:.1f}", step.milliseconds / step.floor_milliseconds)
+                            : "-",
+                        100 * ratio(step.milliseconds, total), bar(step.milliseconds, longest),
+                        bar(step.floor_milliseconds, longest));
   }
   return html + "</table></div>\n";
 }
@@ -129,29 +133,30 @@ std::string graph_drawing(const Steps& steps) {
   constexpr std::size_t most_letters = 120;
   double slowest = 0;
   for (const StepProfile& step : steps) slowest = std::max(slowest, step.milliseconds);
-  std::string html = text(R"(<h2 id="graph">Fused graph</h2>
+  std::string html = fmt::format(R"(<h2 id="graph">Fused graph</h2>
 <p>Each box is one step, in the order in which they run, and is darker the longer it takes. A line joins it to
 each earlier step whose result it reads.</p>
 <div class="pane"><svg width="{}" height="{}" role="img" aria-label="The steps and their dataflow">
 )",
-                          left + box_width + 10, row * steps.size() + 14);
+                                 left + box_width + 10, row * steps.size() + 14);
   for (int i = 0; i < std::ssize(steps); ++i) {
     const StepProfile& step = steps[i];
     const int top = 14 + i * row;
     for (const int source : step.sources) {
       const int span = i - source;
       const double reach = std::min(left * 1.25, 30 * std::log2(std::max(span, 2)));
-      html += span == 1 ? text(R"(<path d="M{} {}v{}"/>)", left + 30, top, box_height - row)
-                        : text(R"(<path d="M{0} {1}c-{2:.0f} 0 -{2:.0f} {3} 0 {3}"/>)", left,
-                               top + box_height / 2 - 4, reach, 8 - span * row);
+      html += span == 1 ? fmt::format(R"(<path d="M{} {}v{}"/>)", left + 30, top, box_height - row)
+                        : fmt::format(R"(<path d="M{0} {1}c-{2:.0f} 0 -{2:.0f} {3} 0 {3}"/>)", left,
+                                      top + box_height / 2 - 4, reach, 8 - span * row);
     }
-    html += text(R"(<a href="#step-{0}"><rect class="box" x="{1}" y="{2}" width="{3}" height="{4}" rx="5" )"
-                 R"(fill-opacity="{5:.2f}"/><text x="{6}" y="{7}" font-weight="600">{0}. {8}</text>)"
-                 R"(<text x="{6}" y="{9}">{10:.4f} ms, {11}</text></a>)"
-                 "\n",
-                 i, left, top, box_width, box_height, 0.04 + 0.5 * ratio(step.milliseconds, slowest),
-                 left + 10, top + 16, escaped(shortened(step.name, most_letters)), top + 31,
-                 step.milliseconds, escaped(shortened(step.kernel, most_letters)));
+    html += fmt::format(
+        R"(<a href="#step-{0}"><rect class="box" x="{1}" y="{2}" width="{3}" height="{4}" rx="5" )"
+        R"(fill-opacity="{5:.2f}"/><text x="{6}" y="{7}" font-weight="600">{0}. {8}</text>)"
+        R"(<text x="{6}" y="{9}">{10:.4f} ms, {11}</text></a>)"
+        "\n",
+        i, left, top, box_width, box_height, 0.04 + 0.5 * ratio(step.milliseconds, slowest), left + 10,
+        top + 16, escaped(shortened(step.name, most_letters)), top + 31, step.milliseconds,
+        escaped(shortened(step.kernel, most_letters)));
   }
   return html + "</svg></div>\n";
 }
@@ -162,22 +167,22 @@ std::string memory_chart(const Session& session, const Steps& steps) {
   std::int64_t most = 0;
   for (const StepProfile& step : steps) most = std::max(most, step.live_bytes);
   std::string html =
-      text(R"(<h2 id="memory">Memory</h2>
+      fmt::format(R"(<h2 id="memory">Memory</h2>
 <p>A request takes {} of scratch memory, besides weights, inputs and outputs. The bars show how much of it holds
 live values during each step, from the first to the last. The tallest is {}.</p>
 <svg id="memory-chart" viewBox="0 0 {} {}" role="img" aria-label="Live memory by step">
 )",
-           in_units(session.program.stats().at("scratch_bytes")), in_units(most), width, height + 1);
+                  in_units(session.program.stats().at("scratch_bytes")), in_units(most), width, height + 1);
   const double pitch = ratio(width, static_cast<double>(steps.size()));
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const double tall = height * ratio(static_cast<double>(steps[i].live_bytes), static_cast<double>(most));
-    html +=
-        text(R"(<rect x="{:.2f}" y="{:.1f}" width="{:.2f}" height="{:.1f}"><title>{}. {}: {}</title></rect>)"
-             "\n",
-             pitch * static_cast<double>(i), height - tall, 0.85 * pitch, tall, i, escaped(steps[i].name),
-             in_units(steps[i].live_bytes));
+    html += fmt::format(
+        R"(<rect x="{:.2f}" y="{:.1f}" width="{:.2f}" height="{:.1f}"><title>{}. {}: {}</title></rect>)"
+        "\n",
+        pitch * static_cast<double>(i), height - tall, 0.85 * pitch, tall, i, escaped(steps[i].name),
+        in_units(steps[i].live_bytes));
   }
-  return html + text("<path d=\"M0 {}h{}\"/></svg>\n", height, width);
+  return html + fmt::format("<path d=\"M0 {}h{}\"/></svg>\n", height, width);
 }
 
 std::string layer_table(const std::vector<LayerReport>& layers) {
@@ -191,10 +196,11 @@ std::string layer_table(const std::vector<LayerReport>& layers) {
 )";
   const double worst = std::ranges::max(layers, {}, &LayerReport::error).error;
   for (const LayerReport& layer : layers) {
-    html += text(R"(<tr><td class="words">{}<td class="words">{}<td class="words">{} <small>{}</small>)"
-                 "<td>{:.2e}<td class=\"bar\">{}\n",
-                 escaped(layer.name), escaped(layer.op_type), layer.precision, escaped(layer.reason),
-                 layer.error, bar(layer.error, worst));
+    html +=
+        fmt::format(R"(<tr><td class="words">{}<td class="words">{}<td class="words">{} <small>{}</small>)"
+                    "<td>{:.2e}<td class=\"bar\">{}\n",
+                    escaped(layer.name), escaped(layer.op_type), layer.precision, escaped(layer.reason),
+                    layer.error, bar(layer.error, worst));
   }
   return html + "</table></div>\n";
 }
@@ -212,14 +218,14 @@ StepProfile sum_of(const Steps& steps) {
 
 std::string report_page(const std::string& model, const Session& session, const Inputs& request,
                         const Latency& latency, const Steps& steps) {
-  return text(R"({0}<title>{1}: Ingot's report</title>
+  return fmt::format(R"({0}<title>{1}: Ingot's report</title>
 <h1>{1}</h1>
 <nav><a href="#steps">Steps</a><a href="#graph">Fused graph</a><a href="#memory">Memory</a><a href="#quantization">Quantization</a></nav>
 {2}{3}{4}{5}{6}</html>
 )",
-              head, escaped(std::filesystem::path(model).filename()),
-              summary(session, request, latency, steps), step_table(steps), graph_drawing(steps),
-              memory_chart(session, steps), layer_table(session.layers));
+                     head, escaped(std::filesystem::path(model).filename()),
+                     summary(session, request, latency, steps), step_table(steps), graph_drawing(steps),
+                     memory_chart(session, steps), layer_table(session.layers));
 }
 
 }  // namespace ingot::cli

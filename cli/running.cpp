@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -16,10 +18,10 @@ Json show_output(const std::string& name, const Tensor& tensor) {
   Json::Fields fields = describe(name, tensor);
   std::vector<std::string> words;
   if (is_float(tensor.dtype()) || tensor.dtype() == DType::u64) {
-    for (const double value : first.to_doubles()) words.push_back(text("{:.6g}", value));
+    for (const double value : first.to_doubles()) words.push_back(fmt::format("{:.6g}", value));
     fields.emplace_back("first", first.to_doubles());
   } else {
-    for (const std::int64_t value : first.to_integers()) words.push_back(to_string(value));
+    for (const std::int64_t value : first.to_integers()) words.push_back(std::to_string(value));
     fields.emplace_back("first", first.to_integers());
   }
   std::string range;
@@ -28,10 +30,10 @@ Json show_output(const std::string& name, const Tensor& tensor) {
     const auto [least, most] = std::ranges::minmax(values);
     const double mean =
         std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
-    range = text("min {:.6g}, mean {:.6g}, max {:.6g}", least, mean, most);
+    range = fmt::format("min {:.6g}, mean {:.6g}, max {:.6g}", least, mean, most);
     fields.insert(fields.end(), {{"min", least}, {"mean", mean}, {"max", most}});
   }
-  print("output {}: {} [{}{}", name, tensor, join(words),
+  print("output {}: {} [{}{}", name, to_string(tensor), joined(words),
         tensor.elements() > shown ? ", ...] " + range : "]");
   return fields;
 }
@@ -71,7 +73,7 @@ Result run_command(const Arguments& arguments) {
     outputs.push_back(show_output(name, tensor));
     if (!saves) continue;
     write_npy(file_for(name), tensor);
-    print("  saved as {}", file_for(name));
+    print("  saved as {}", file_for(name).string());
   }
   Json::Fields fields = describe(session, arguments);
   fields.emplace_back("outputs", outputs);

@@ -1,10 +1,12 @@
 #include "samples.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <deque>
 
 #include "arrays.h"
-#include "base/check.h"
+#include "ingot/error.h"
 
 namespace ingot::cli {
 namespace {
@@ -19,8 +21,8 @@ std::vector<Tensor> unstacked(const Tensor& array, const ValueInfo& input,
     if (sizes.size() != input.shape->size() || input.shape->front().size.value_or(0) == 0) return {array};
     const std::int64_t batch = *input.shape->front().size;
     if (count % batch != 0) {
-      fail<InputError>("'{}' has {} rows for '{}', which is not a whole number of batches of {}", file, count,
-                       input.name, batch);
+      throw InputError(fmt::format("'{}' has {} rows for '{}', which is not a whole number of batches of {}",
+                                   file.string(), count, input.name, batch));
     }
     shape.insert(shape.begin(), batch);
     count /= batch;
@@ -38,12 +40,13 @@ std::deque<Inputs> samples_in(const std::filesystem::path& part, const std::vect
   for (const ValueInfo& input : inputs) {
     const auto array = arrays.find(input.name);
     if (array == arrays.end() && input.is_optional) continue;
-    if (array == arrays.end()) fail<InputError>("the sample '{}' lacks the input '{}'", part, input.name);
+    if (array == arrays.end())
+      throw InputError(fmt::format("the sample '{}' lacks the input '{}'", part.string(), input.name));
     const std::vector<Tensor> items = unstacked(std::get<Tensor>(array->second), input, part);
     if (samples.empty()) samples.resize(items.size());
     if (items.size() != samples.size()) {
-      fail<InputError>("'{}' holds {} samples of '{}', but {} of '{}'", part, items.size(), input.name,
-                       samples.size(), samples[0].begin()->first);
+      throw InputError(fmt::format("'{}' holds {} samples of '{}', but {} of '{}'", part.string(),
+                                   items.size(), input.name, samples.size(), samples[0].begin()->first));
     }
     for (std::size_t i = 0; i < items.size(); ++i) samples[i][input.name] = items[i];
   }

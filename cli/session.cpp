@@ -1,17 +1,18 @@
 #include "session.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <chrono>
 #include <utility>
 
-#include "api/reading.h"
-#include "base/check.h"
-#include "base/files.h"
-#include "base/log.h"
+#include "ingot/error.h"
+#include "ingot/files.h"
+#include "ingot/inspect.h"
+#include "ingot/log.h"
 #include "ingot/quantize.h"
 #include "inputs.h"
 #include "output.h"
-#include "runtime/interface.h"
 #include "samples.h"
 
 namespace ingot::cli {
@@ -22,28 +23,27 @@ void check_symbols(const Options& requested, const Session& session) {
   for (const auto& [name, size] : requested.symbol_sizes) {
     const auto& settled = session.options.symbol_sizes;
     if (settled.contains(name) && settled.at(name) != size)
-      fail<OptionError>("{} is given as {}, but the program was compiled for {}", name, size,
-                        settled.at(name));
+      throw OptionError(fmt::format("{} is given as {}, but the program was compiled for {}", name, size,
+                                    settled.at(name)));
     const auto has_symbol = [symbol = name](const ValueInfo& input) {
       return input.shape && std::ranges::count(*input.shape, symbol, &DeclaredDim::name) > 0;
     };
     if (!settled.contains(name) && std::ranges::none_of(session.program.inputs(), has_symbol))
-      fail<OptionError>("'{}' is neither an input of the program nor a free size of one", name);
+      throw OptionError(fmt::format("'{}' is neither an input of the program nor a free size of one", name));
   }
 }
 
-Source read_saved(std::string_view contents, const Arguments& arguments) {
+Source read_saved(const Arguments& arguments) {
   if (!arguments.compile_flags.empty()) {
-    fail<OptionError>("'{}' is a saved program, which keeps its own options: leave out {}", arguments.model,
-                      join(arguments.compile_flags));
+    throw OptionError(fmt::format("'{}' is a saved program, which keeps its own options: leave out {}",
+                                  arguments.model, joined(arguments.compile_flags)));
   }
-  runtime::SavedProgram saved = runtime::decode(contents, text("'{}'", arguments.model));
+  SavedProgram saved = read_saved_program(arguments.model);
   saved.options.target = chosen_target(arguments).value_or(saved.options.target);
   saved.options.device = chosen_device(arguments, saved.options.device);
   if (arguments.options.seed) saved.options.seed = arguments.options.seed;
   UsedFiles files(arguments, saved.model);
-  return {std::move(saved.model), saved.options,         std::move(files), true,
-          std::move(saved.plans), std::move(saved.cache)};
+  return {std::move(saved.model), saved.options, std::move(files), saved.compiled};
 }
 
 /// Whether the result would reach anything but a clock, or a comparison on generated inputs.
@@ -60,8 +60,9 @@ bool has_eight_bits(const Options& options) {
 void require_no_need_of_samples(const Source& source) try {
   quantize(source.model, source.options);
 } catch (const InputError& error) {
-  fail<InputError>("{}: give --calibration. Without it, --{} can only be timed, or run on generated inputs",
-                   error.what(), source.options.precision);
+  throw InputError(
+      fmt::format("{}: give --calibration. Without it, --{} can only be timed, or run on generated inputs",
+                  error.what(), to_string(source.options.precision)));
 }
 
 std::function<std::optional<Inputs>()> samples_for(const Source& source, const Arguments& arguments,
@@ -69,16 +70,20 @@ std::function<std::optional<Inputs>()> samples_for(const Source& source, const A
   // Samples have the model's own types: --io-type is for the compiled program.
   Options options = source.options;
   options.io_types.clear();
-  const std::vector<ValueInfo> inputs = runtime::declared_inputs(source.model, options);
+  const std::vector<ValueInfo> inputs = inputs_of(source.model, options);
   if (!arguments.calibration.empty()) return read_samples(arguments.calibration, inputs);
   if (!has_eight_bits(options) || has_quantized_operators(source.model.graph)) return {};
-  if (arguments.precision || is_for_real_use(arguments, purpose)) {
+  if (arguments.given.contains("precision") || is_for_real_use(arguments, purpose)) {
     require_no_need_of_samples(source);
     return {};
   }
-  log_at(LogLevel::warning,
-         "--{} calibrates on one request, which serves for timing but not for accuracy: see --calibration",
-         options.precision);
+  if (is_logged(LogLevel::warning)) {
+    write_log(
+        LogLevel::warning,
+        fmt::format(
+            "--{} calibrates on one request, which serves for timing but not for accuracy: see --calibration",
+            to_string(options.precision)));
+  }
   return [sample = std::optional(make_inputs(inputs, arguments, options))]() mutable {
     return std::exchange(sample, std::nullopt);
   };
@@ -96,11 +101,10 @@ Json describe(const LayerReport& layer) {
 
 Source read_source(const Arguments& arguments) {
   if (arguments.driver.is_tensorflow)
-    fail<UnsupportedError>("TensorFlow models are not supported: convert '{}' with tf2onnx", arguments.model);
+    throw UnsupportedError(
+        fmt::format("TensorFlow models are not supported: convert '{}' with tf2onnx", arguments.model));
   const Progress progress("reading");
-  InputFile file(arguments.model);
-  const std::string_view contents(reinterpret_cast<const char*>(file.map().data()), file.size());
-  if (runtime::is_saved_program(contents)) return read_saved(contents, arguments);
+  if (is_saved_program(arguments.model)) return read_saved(arguments);
   Model model = read_onnx_for(arguments.model, chosen_target(arguments).value_or("auto"));
   UsedFiles files(arguments, model);
   const Options options = options_for(arguments, model.graph.inputs);
@@ -108,13 +112,13 @@ Source read_source(const Arguments& arguments) {
 }
 
 void calibrate(Source& source, const Arguments& arguments, Purpose purpose) {
-  if (source.is_saved) return;
+  if (source.compiled) return;
   Quantization settings = {.next_sample = samples_for(source, arguments, purpose),
                            .max_error = arguments.max_error};
   if (!settings.next_sample && !settings.max_error && source.options.precision != Precision::int4) return;
   Progress progress("calibrating");
   settings.progress = [&](std::string_view stage, std::int64_t done) {
-    progress.set(text("{}: {}", stage, done));
+    progress.set(fmt::format("{}: {}", stage, done));
   };
   Options options = source.options;
   options.io_types.clear();
@@ -123,10 +127,11 @@ void calibrate(Source& source, const Arguments& arguments, Purpose purpose) {
   source.model = std::move(result.model);
   source.options.keep_float = std::move(result.keep_float);
   source.layers = std::move(result.report);
-  print("{} of {} layers are in {}{}",
-        std::ranges::count(source.layers, to_string(options.precision), &LayerReport::precision),
-        source.layers.size(), options.precision,
-        result.error ? text(", with an error of {:.2e} on the samples kept aside", *result.error) : "");
+  print(
+      "{} of {} layers are in {}{}",
+      std::ranges::count(source.layers, to_string(options.precision), &LayerReport::precision),
+      source.layers.size(), to_string(options.precision),
+      result.error ? fmt::format(", with an error of {:.2e} on the samples kept aside", *result.error) : "");
 }
 
 Session compile_source(Source source, const Arguments& arguments) {
@@ -134,13 +139,12 @@ Session compile_source(Source source, const Arguments& arguments) {
   const std::string device = describe_target(options.target, options.device);
   const auto start = std::chrono::steady_clock::now();
   const Progress progress("compiling");
-  const Program program =
-      source.is_saved
-          ? restore({std::move(source.model), options, std::move(source.plans), std::move(source.cache)})
-          : compile(std::move(source.model), options);
+  const Program program = source.compiled
+                              ? load(SavedProgram{std::move(source.model), options, source.compiled})
+                              : compile(std::move(source.model), options);
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  print("{} {} for {} ({}) in {}: {:.2f} s", source.is_saved ? "loaded" : "compiled", arguments.model,
-        program.target(), device, options.precision, seconds);
+  print("{} {} for {} ({}) in {}: {:.2f} s", source.compiled ? "loaded" : "compiled", arguments.model,
+        program.target(), device, to_string(options.precision), seconds);
   return {program, options, std::move(source.files), std::move(source.layers), device, seconds};
 }
 
@@ -178,7 +182,7 @@ NamedTensors flatten(const Outputs& outputs) {
     if (const auto* tensor = std::get_if<Tensor>(&datum)) tensors.emplace_back(name, *tensor);
     if (const auto* items = std::get_if<std::vector<Tensor>>(&datum)) {
       for (std::size_t i = 0; i < items->size(); ++i)
-        tensors.emplace_back(text("{}[{}]", name, i), (*items)[i]);
+        tensors.emplace_back(fmt::format("{}[{}]", name, i), (*items)[i]);
     }
   }
   return tensors;

@@ -5,9 +5,9 @@
 
 #include "arguments.h"
 #include "ingot/quantize.h"
+#include "ingot/saved_program.h"
 #include "json.h"
 #include "protection.h"
-#include "runtime/saved_program.h"
 
 namespace ingot::cli {
 
@@ -16,10 +16,8 @@ struct Source {
   Model model;
   Options options;
   UsedFiles files;
-  bool is_saved = false;
-  /// The rest of a saved program.
-  std::vector<runtime::SavedPlan> plans;
-  CacheEntries cache;
+  /// The rest of a saved program, and null for an ONNX file.
+  std::shared_ptr<const SavedProgram::Compiled> compiled;
   /// Empty unless `calibrate` has changed the model.
   std::vector<LayerReport> layers;
 };

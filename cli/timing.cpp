@@ -1,12 +1,14 @@
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <chrono>
 
-#include "base/files.h"
 #include "commands.h"
+#include "ingot/device.h"
+#include "ingot/files.h"
 #include "output.h"
 #include "report.h"
 #include "session.h"
-#include "tensor/device.h"
 
 namespace ingot::cli {
 namespace {
@@ -18,7 +20,7 @@ Inputs timed_request(const Session& session, const Arguments& arguments) {
   if (!device || arguments.driver.offload_copy) return request;
   for (auto& [name, datum] : request) {
     if (auto* tensor = std::get_if<Tensor>(&datum)) {
-      const Tensor moved = device->allocate(tensor->dtype(), tensor->shape(), Memory::device, 0);
+      const Tensor moved = allocate_tensor(*device, tensor->dtype(), tensor->shape());
       copy(*tensor, moved);
       *tensor = moved;
     }
@@ -33,7 +35,7 @@ Latency measure(const Program& program, const Inputs& request, int runs) {
   Progress progress("warming up");
   std::vector<double> times;
   for (int i = -warmups; i < runs; ++i) {
-    if (i >= 0) progress.set(text("run {} of {}", i + 1, runs));
+    if (i >= 0) progress.set(fmt::format("run {} of {}", i + 1, runs));
     const Clock::time_point start = Clock::now();
     program.run(request);
     if (i >= 0) times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
@@ -54,7 +56,7 @@ Json show_latency(const Latency& latency) {
 Json show_steps(const std::vector<StepProfile>& steps) {
   const StepProfile total = sum_of(steps);
   const auto floor = [&](const StepProfile& step) {
-    return total.floor_milliseconds > 0 ? text("{:.4f}", step.floor_milliseconds) : "-";
+    return total.floor_milliseconds > 0 ? fmt::format("{:.4f}", step.floor_milliseconds) : "-";
   };
   print("\n{:>10} {:>8} {:>6} {:>8} {:>8}  {:<32}  {}", "ms", "floor", "share", "TFLOP/s", "GB/s", "kernel",
         "nodes");

@@ -38,7 +38,8 @@ Json show_comparisons(const NamedTensors& got, const NamedTensors& expected, con
   for (std::size_t i = 0; i < std::min(got.size(), expected.size()); ++i) {
     const auto& [name, tensor] = got[i];
     const Comparison result = compare(tensor, expected[i].second, tolerance);
-    print("output {}: {}, {}: {}", name, tensor, result.finding, result.agrees ? "ok" : "MISMATCH");
+    print("output {}: {}, {}: {}", name, to_string(tensor), result.finding,
+          result.agrees ? "ok" : "MISMATCH");
     Json::Fields fields = describe(name, tensor);
     fields.insert(fields.end(), {{"agrees", result.agrees},
                                  {"error", result.error ? Json(*result.error) : Json()},
@@ -105,7 +106,7 @@ Result verify_command(const Arguments& arguments) {
   fields.emplace_back("outputs", show_comparisons(flatten(got), flatten(expected), tolerance));
   fields.emplace_back("agrees", agrees);
   print("{} {} ref, at a tolerance of {}", session.program.target(), agrees ? "agrees with" : "differs from",
-        tolerance);
+        to_string(tolerance));
   if (has_quantized_operators(original.graph))
     print("the model arrived quantized, so this says nothing of how far it is from its float original");
   if (agrees || arguments.skips_bisecting) return {fields, agrees};

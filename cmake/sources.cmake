@@ -7,7 +7,9 @@ set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_IN
 # What all of the project's C++ is compiled with. One set of flags lets every target share a precompiled header.
 add_library(ingot_flags INTERFACE)
 target_compile_options(ingot_flags INTERFACE -fPIC -Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers)
-target_include_directories(ingot_flags INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+# A target with the property INGOT_FRONT_END sees the public headers alone.
+target_include_directories(ingot_flags INTERFACE ${PROJECT_SOURCE_DIR}/include
+  $<$<NOT:$<BOOL:$<TARGET_PROPERTY:INGOT_FRONT_END>>>:${PROJECT_SOURCE_DIR}/src>)
 target_include_directories(ingot_flags SYSTEM INTERFACE ${INGOT_fmt_INCLUDE})
 target_link_libraries(ingot_flags INTERFACE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 

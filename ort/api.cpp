@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "api.h"
 
 namespace ingot::ort {
@@ -10,7 +12,7 @@ void check(OrtStatus* status) {
 
 OrtStatus* current_failure() noexcept {
   const auto status = [](OrtErrorCode code, const std::exception& error) {
-    return api->CreateStatus(code, text("Ingot: {}", error.what()).c_str());
+    return api->CreateStatus(code, fmt::format("Ingot: {}", error.what()).c_str());
   };
   try {
     throw;

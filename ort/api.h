@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "base/check.h"
+#include "ingot/error.h"
 
 namespace ingot::ort {
 

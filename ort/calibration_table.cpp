@@ -1,12 +1,14 @@
 #include "calibration_table.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
 #include <sstream>
 
-#include "base/check.h"
-#include "base/files.h"
+#include "ingot/error.h"
+#include "ingot/files.h"
 
 namespace ingot::ort {
 namespace {
@@ -73,8 +75,9 @@ Ranges read_calibration_table(const std::filesystem::path& file) {
   try {
     return contents.starts_with("TRT-") ? read_tensorrt_table(contents) : FlatTable(contents).read();
   } catch (const std::logic_error&) {
-    fail<OptionError>(
-        "'{}' is damaged, or is neither ONNX Runtime's calibration.flatbuffers nor TensorRT's table", file);
+    throw OptionError(fmt::format(
+        "'{}' is damaged, or is neither ONNX Runtime's calibration.flatbuffers nor TensorRT's table",
+        file.string()));
   }
 }
 

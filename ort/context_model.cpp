@@ -1,12 +1,14 @@
 #include "context_model.h"
 
+#include <fmt/core.h>
+
 #include <sstream>
 
-#include "base/files.h"
-#include "base/hash.h"
+#include "fingerprint.h"
 #include "graph.h"
+#include "ingot/files.h"
 #include "ingot/model_node.h"
-#include "runtime/saved_program.h"
+#include "ingot/saved_program.h"
 
 namespace ingot::ort {
 namespace {
@@ -30,8 +32,8 @@ std::string write_beside_model(const std::string& bytes, const OrtGraph* graph,
                                const ContextSettings& settings) {
   const fs::path model = settings.file.empty() ? model_file(graph) : settings.file;
   if (model.empty())
-    fail<OptionError>("a model given as bytes needs ep.context_file_path, or ep.context_embed_mode 1");
-  std::string name = text("{}_{}.ingot", model.stem(), digest(bytes).substr(0, 16));
+    throw OptionError("a model given as bytes needs ep.context_file_path, or ep.context_embed_mode 1");
+  std::string name = fmt::format("{}_{}.ingot", model.stem().string(), fingerprint(bytes).substr(0, 16));
   write_file(fs::absolute(model).parent_path() / name, bytes);
   return name;
 }
@@ -45,17 +47,17 @@ std::string notes_on(const OrtGraph* graph, const Overrides& overrides) {
   std::string notes;
   for (const auto& [name, value] : constants_read(graph)) {
     names.erase(name);
-    notes += text("{}{}\n", overrides.contains(name) ? taken : held, name);
+    notes += fmt::format("{}{}\n", overrides.contains(name) ? taken : held, name);
   }
-  for (const std::string& name : names) notes += text("{}{}\n", held, name);
+  for (const std::string& name : names) notes += fmt::format("{}{}\n", held, name);
   return notes;
 }
 
 /// For a node that has none.
 std::string notes_on(const Program& program) {
-  const runtime::SavedProgram saved = runtime::decode(program.serialize(), "a subgraph");
+  const SavedProgram saved = contents_of(program);
   std::string notes;
-  for (const auto& [name, value] : saved.model.graph.initializers) notes += text("{}{}\n", held, name);
+  for (const auto& [name, value] : saved.model.graph.initializers) notes += fmt::format("{}{}\n", held, name);
   return notes;
 }
 
@@ -63,16 +65,16 @@ void require_same_overrides(const std::string& notes, const Overrides& overrides
   std::istringstream lines(notes);
   for (std::string line; std::getline(lines, line);) {
     if (line.starts_with(held) && overrides.contains(line.substr(held.size()))) {
-      fail<OptionError>(
+      throw OptionError(fmt::format(
           "add_initializer cannot replace '{}', which is compiled into the EPContext model: write that model "
           "from a session that replaces it too",
-          line.substr(held.size()));
+          line.substr(held.size())));
     }
     if (line.starts_with(taken) && !overrides.contains(line.substr(taken.size()))) {
-      fail<OptionError>(
+      throw OptionError(fmt::format(
           "the EPContext model was written by a session that replaced '{}', and cannot hold that value: give "
           "it with add_initializer again",
-          line.substr(taken.size()));
+          line.substr(taken.size())));
     }
   }
 }
@@ -84,11 +86,12 @@ Program load_program(const OrtGraph* graph, const ModelNode& node, const Context
     return deserialize(contents, options.target, options.device);
   const fs::path relative = fs::path(contents).lexically_normal();
   if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
-    fail<ModelError>("node '{}' names the file '{}', which is not in the model's folder", node.name,
-                     contents);
+    throw ModelError(fmt::format("node '{}' names the file '{}', which is not in the model's folder",
+                                 node.name, contents));
   const fs::path model = model_file(graph).empty() ? settings.file : model_file(graph);
   if (model.empty())
-    fail<OptionError>("a model given as bytes needs ep.context_file_path, to find '{}'", contents);
+    throw OptionError(
+        fmt::format("a model given as bytes needs ep.context_file_path, to find '{}'", contents));
   return load(model.parent_path() / relative, options.target, options.device);
 }
 
@@ -116,7 +119,7 @@ OrtNode* make_context_node(const Program& program, const OrtGraph* graph, const 
                            const ContextSettings& settings, const Overrides& overrides) {
   std::string contents = program.serialize();
   if (!settings.embeds) contents = write_beside_model(contents, graph, settings);
-  if (contents.size() > INT32_MAX) fail<OptionError>("a program of over 2 GB needs ep.context_embed_mode 0");
+  if (contents.size() > INT32_MAX) throw OptionError("a program of over 2 GB needs ep.context_embed_mode 0");
 
   const auto string = [](const char* name, std::string_view value) {
     return get<OrtOpAttr*>(api->CreateOpAttr, name, value.data(), static_cast<int>(value.size()),

@@ -1,9 +1,9 @@
 #include "devices.h"
 
-#include "base/log.h"
-#include "base/shared_library.h"
+#include <fmt/core.h>
+
 #include "ingot/program.h"
-#include "targets/gpu/device/gpu_device.h"
+#include "messages.h"
 
 namespace ingot::ort {
 namespace {
@@ -12,18 +12,9 @@ struct Platform {
   const char* name;
   /// The number that PCI, and so ONNX Runtime, knows its maker by.
   std::uint32_t vendor;
-  std::vector<std::string> libraries;
-  const char* start;
-  const char* count;
 };
 
-/// Without opening any, which would take memory on each.
-int count_gpus(const Platform& platform) {
-  const std::optional<SharedLibrary> library = SharedLibrary::find(platform.libraries);
-  if (!library || reinterpret_cast<int (*)(unsigned)>(library->symbol(platform.start))(0) != 0) return 0;
-  int count = 0;
-  return reinterpret_cast<int (*)(int*)>(library->symbol(platform.count))(&count) == 0 ? count : 0;
-}
+constexpr Platform platforms[] = {{"cuda", 0x10de}, {"hip", 0x1002}};
 
 bool is_host(const OrtMemoryDevice* memory) {
   return ep_api->MemoryDevice_GetDeviceType(memory) == OrtMemoryInfoDeviceType_CPU ||
@@ -66,15 +57,15 @@ bool Gpu::has(const OrtMemoryDevice* memory) const {
 
 void* Gpu::allocate(std::size_t bytes) noexcept {
   try {
-    auto& gpu = static_cast<gpu::GpuDevice&>(*device());
+    Device& gpu = *device();
     const auto size = static_cast<std::int64_t>(bytes);
     const std::shared_ptr<void> block = recycling_ == Recycling::on
-                                            ? gpu.allocate(DType::u8, {size}, Memory::device, 0).owner()
-                                            : gpu.reserve(size);
+                                            ? allocate_tensor(gpu, DType::u8, {size}).owner()
+                                            : allocate_bytes(gpu, size);
     const std::lock_guard lock(mutex_);
     return blocks_.emplace(block.get(), block).first->first;
   } catch (const std::exception& error) {
-    log_at(LogLevel::error, "{}", error.what());
+    report(LogLevel::error, "{}", error.what());
     return nullptr;
   }
 }
@@ -85,14 +76,8 @@ void Gpu::release(void* address) noexcept {
 }
 
 Gpus::Gpus(Recycling recycling) : OrtDataTransferImpl{.ort_version_supported = api_version} {
-  const Platform platforms[] = {{"cuda", 0x10de, {"libcuda.so.1"}, "cuInit", "cuDeviceGetCount"},
-                                {"hip",
-                                 0x1002,
-                                 {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"},
-                                 "hipInit",
-                                 "hipGetDeviceCount"}};
   for (const Platform& platform : platforms) {
-    for (int ordinal = 0, count = count_gpus(platform); ordinal < count; ++ordinal)
+    for (int ordinal = 0, count = count_devices(platform.name); ordinal < count; ++ordinal)
       list.emplace_back(platform.name, platform.vendor, ordinal, recycling);
   }
 #ifdef INGOT_SIMULATOR
@@ -116,7 +101,7 @@ Gpus::Gpus(Recycling recycling) : OrtDataTransferImpl{.ort_version_supported = a
       for (std::size_t i = 0; i < count; ++i) {
         const Tensor destination = self.bytes_of(to[i]);
         copy(self.bytes_of(from[i]), destination);
-        log_at(LogLevel::debug, "ONNX Runtime had {} bytes copied to the {}", destination.bytes(),
+        report(LogLevel::debug, "ONNX Runtime had {} bytes copied to the {}", destination.bytes(),
                destination.device() ? "GPU" : "host");
       }
     });
@@ -135,8 +120,9 @@ std::shared_ptr<Device> Gpus::holder_of(const OrtValue* value) {
   if (is_host(memory)) return nullptr;
   Gpu* gpu = find(memory);
   if (gpu == nullptr) {
-    fail<InputError>("a tensor is on device {} of the vendor {:#x}, which is none of Ingot's GPUs",
-                     ep_api->MemoryDevice_GetDeviceId(memory), ep_api->MemoryDevice_GetVendorId(memory));
+    throw InputError(
+        fmt::format("a tensor is on device {} of the vendor {:#x}, which is none of Ingot's GPUs",
+                    ep_api->MemoryDevice_GetDeviceId(memory), ep_api->MemoryDevice_GetVendorId(memory)));
   }
   return gpu->device();
 }

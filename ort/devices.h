@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "api.h"
-#include "tensor/device.h"
+#include "ingot/device.h"
 
 namespace ingot::ort {
 

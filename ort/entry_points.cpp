@@ -1,5 +1,6 @@
-#include "base/log.h"
-#include "base/shared_library.h"
+#include <fmt/core.h>
+#include "ingot/log.h"
+
 #include "factory.h"
 #include "provider.h"
 
@@ -30,7 +31,8 @@ OrtStatus* CreateEpFactories(const char*, const OrtApiBase* base, const OrtLogge
   return guarded([&] {
     is_logged(LogLevel::info);  // Rejects a bad INGOT_LOG here, where that can be reported.
     std::array made = {make_compute_factory(), make_transfer_factory()};
-    INGOT_CHECK(room >= made.size());
+    if (room < made.size())
+      throw UnsupportedError(fmt::format("ONNX Runtime takes {} factories, not {}", room, made.size()));
     *count = 0;
     for (std::unique_ptr<Factory>& factory : made) factories[(*count)++] = factory.release();
     log_through(logger);
@@ -59,7 +61,7 @@ const char* ingot_ort_check_options(const char* const* keys, const char* const* 
     const Settings settings = read_settings(entries);
     const std::shared_ptr<Device> device = open_device(settings.options.target, settings.options.device);
     ranges_for(settings);
-    answer = device ? text("{}:{}", device->platform(), device->ordinal()) : "";
+    answer = device ? fmt::format("{}:{}", id_of(*device).target, id_of(*device).ordinal) : "";
     *gpu = answer.c_str();
     *device_io = settings.device_io && device != nullptr;
     return nullptr;

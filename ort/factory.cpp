@@ -1,5 +1,7 @@
 #include "factory.h"
 
+#include <fmt/core.h>
+
 #include "provider.h"
 
 namespace ingot::ort {
@@ -44,8 +46,8 @@ class ComputeFactory : public Factory {
     for (const Gpu& gpu : gpus_.list) {
       if (gpu.hardware.get() != hardware) continue;
       if (settings.options.target != "auto" && settings.options.target != gpu.platform)
-        fail<OptionError>("target is '{}', but the device is {}:{}", settings.options.target, gpu.platform,
-                          gpu.ordinal);
+        throw OptionError(fmt::format("target is '{}', but the device is {}:{}", settings.options.target,
+                                      gpu.platform, gpu.ordinal));
       settings.options.target = gpu.platform;
       settings.options.device = gpu.ordinal;
       settings.device_io = true;
@@ -91,7 +93,7 @@ Factory::Factory(const char* name, Recycling recycling)
                 std::size_t count, const OrtSessionOptions* options, const OrtLogger*,
                 OrtEp** result) noexcept {
     return guarded([&] {
-      if (count != 1) fail<OptionError>("a session takes one of Ingot's devices, not {}", count);
+      if (count != 1) throw OptionError(fmt::format("a session takes one of Ingot's devices, not {}", count));
       *result = static_cast<Factory*>(self)->create(hardware[0], options);
     });
   };
@@ -122,7 +124,7 @@ std::size_t Factory::offer(Hardware, std::span<OrtEpDevice*> devices) {
   std::size_t count = 0;
   for (const Gpu& gpu : gpus_.list) {
     if (count == devices.size()) break;
-    devices[count] = make_device(gpu.hardware.get(), text("{}:{}", gpu.platform, gpu.ordinal));
+    devices[count] = make_device(gpu.hardware.get(), fmt::format("{}:{}", gpu.platform, gpu.ordinal));
     check(ep_api->EpDevice_AddAllocatorInfo(devices[count++], gpu.memory_info.get()));
   }
   return count;

@@ -1,5 +1,7 @@
 #include "graph.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <set>
 
@@ -34,7 +36,7 @@ void describe_type(const OrtTypeInfo* type, ValueInfo& info) {
     const auto* tensor = get<const OrtTensorTypeAndShapeInfo*>(api->CastTypeInfoToTensorInfo, type);
     const auto code = get<ONNXTensorElementDataType>(api->GetTensorElementType, tensor);
     info.dtype = dtype_of(code);
-    if (!info.dtype) info.unsupported_type = text("number {}", static_cast<int>(code));
+    if (!info.dtype) info.unsupported_type = fmt::format("number {}", static_cast<int>(code));
     if (!api->TensorTypeAndShape_HasShape(tensor)) return;
     const auto sizes = get_list(api->GetDimensionsCount, api->GetDimensions, tensor);
     const auto symbols = get_list(api->GetDimensionsCount, api->GetSymbolicDimensions, tensor);
@@ -75,7 +77,7 @@ std::optional<Attribute> read_attribute(const OrtOpAttr* attribute) {
   OrtOpAttrType type = ORT_OP_ATTR_UNDEFINED;
   if (OrtStatus* status = api->OpAttr_GetType(attribute, &type)) {
     api->ReleaseStatus(status);
-    fail<UnsupportedError>("ONNX Runtime does not show an attribute of this kind");
+    throw UnsupportedError("ONNX Runtime does not show an attribute of this kind");
   }
   switch (type) {
     case ORT_OP_ATTR_INT: return read_items<std::int64_t>(attribute, type).at(0);
@@ -199,7 +201,7 @@ Tensor view_of(const OrtValue* value, const std::shared_ptr<Device>& device) {
   std::size_t rank = 0;
   check(api->GetTensorElementTypeAndShapeDataReference(value, &code, &sizes, &rank));
   const std::optional<DType> dtype = dtype_of(code);
-  if (!dtype) fail<UnsupportedError>("a tensor holds strings or complex numbers");
+  if (!dtype) throw UnsupportedError("a tensor holds strings or complex numbers");
   void* data = const_cast<void*>(get<const void*>(api->GetTensorData, value));
   return {*dtype,   Extents(sizes, sizes + rank),           {},    data,
           no_owner, device ? Memory::device : Memory::host, device};
@@ -216,7 +218,9 @@ Tensor copy_of(const OrtValue* value, const void* data) {
     return result;
   }
   // ONNX Runtime packs elements narrower than a byte, and Ingot does not.
-  if (8 % bits != 0) fail<UnsupportedError>("ONNX Runtime's weights of type {} cannot be read", form.dtype());
+  if (8 % bits != 0)
+    throw UnsupportedError(
+        fmt::format("ONNX Runtime's weights of type {} cannot be read", to_string(form.dtype())));
   for (std::int64_t i = 0, count = result.elements(); i < count; ++i)
     bytes[i] = packed[i * bits / 8] >> (i * bits % 8) & ((1 << bits) - 1);
   return result;

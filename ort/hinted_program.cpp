@@ -3,16 +3,18 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/log.h"
-#include "runtime/interface.h"
-#include "runtime/saved_program.h"
+#include "ingot/saved_program.h"
+#include "messages.h"
 
 namespace ingot::ort {
 
 const Program& HintedProgram::for_inputs(const Inputs& inputs) const {
   const auto is_contradicted = [&](const ValueInfo& declared) {
-    return inner_.contains(declared.name) &&
-           !runtime::shape_problem(declared, std::get<Tensor>(inputs.at(declared.name)).shape()).empty();
+    if (!declared.shape || !inner_.contains(declared.name)) return false;
+    const auto fits = [](const DeclaredDim& dim, std::int64_t size) {
+      return dim.size.value_or(size) == size;
+    };
+    return !std::ranges::equal(*declared.shape, std::get<Tensor>(inputs.at(declared.name)).shape(), fits);
   };
   if (std::ranges::none_of(hinted_.inputs(), is_contradicted)) return hinted_;
   const std::lock_guard lock(mutex_);
@@ -21,9 +23,9 @@ const Program& HintedProgram::for_inputs(const Inputs& inputs) const {
 }
 
 Program HintedProgram::compile_without_hints() const {
-  log_at(LogLevel::warning,
+  report(LogLevel::warning,
          "a request contradicts the model's value_info, so a subgraph is compiled without it");
-  runtime::SavedProgram saved = runtime::decode(hinted_.serialize(), "a subgraph");
+  SavedProgram saved = contents_of(hinted_);
   Options& options = saved.options;
   auto sizes = std::exchange(options.symbol_sizes, {});
   for (ValueInfo& input : saved.model.graph.inputs) {

@@ -1,14 +1,16 @@
 #include "partition.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <set>
 #include <unordered_map>
 
-#include "base/log.h"
 #include "context_model.h"
 #include "graph.h"
+#include "ingot/inspect.h"
 #include "ingot/program.h"
-#include "lower/operators.h"
+#include "messages.h"
 
 namespace ingot::ort {
 namespace {
@@ -29,7 +31,7 @@ void try_lowering(const OrtGraph* graph, const OrtNode* node, const Overrides& o
   } catch (const UnsupportedError&) {
     throw;
   } catch (const ModelError& error) {
-    log_at(LogLevel::debug, "a node does not lower alone: {}", error.what());
+    report(LogLevel::debug, "a node does not lower alone: {}", error.what());
   }
 }
 
@@ -41,21 +43,22 @@ bool holds_override(const OrtGraph* nested, const Overrides& overrides) {
 
 void require_node(const OrtGraph* graph, const OrtNode* source, const Overrides& overrides) {
   const char* owner = get<const char*>(api->Node_GetEpName, source);
-  if (owner != nullptr && *owner != 0) fail<UnsupportedError>("{} has it", owner);
+  if (owner != nullptr && *owner != 0) throw UnsupportedError(fmt::format("{} has it", owner));
   const ModelNode identity = {.domain = get<const char*>(api->Node_GetDomain, source),
                               .op_type = get<const char*>(api->Node_GetOperatorType, source)};
-  if (!lowering::operator_table().entries().contains(lowering::qualified_name(identity)))
-    fail<UnsupportedError>("Ingot lacks the operator");
+  static const std::vector<std::string> supported = supported_operators();
+  if (!std::ranges::binary_search(supported, operator_name(identity)))
+    throw UnsupportedError("Ingot lacks the operator");
   for (const auto& values : {values_read(source), values_made(source)}) {
     for (const OrtValueInfo* value : values) {
       if (!describe(value).unsupported_type.empty())
-        fail<UnsupportedError>("Ingot lacks the type of '{}'", name_of(value));
+        throw UnsupportedError(fmt::format("Ingot lacks the type of '{}'", name_of(value)));
     }
   }
   const auto nested = graphs_within(source);
   for (const auto& [name, inner] : nested) {
     if (holds_override(inner, overrides))
-      fail<UnsupportedError>("the session replaces a weight in its {}", name);
+      throw UnsupportedError(fmt::format("the session replaces a weight in its {}", name));
     for (const OrtNode* node : nodes_of(inner)) require_node(inner, node, overrides);
   }
   if (nested.empty() && has_refused_forms(read_node(source))) try_lowering(graph, source, overrides);
@@ -66,7 +69,7 @@ bool is_supported(const OrtGraph* graph, const OrtNode* node, const Overrides& o
     require_node(graph, node, overrides);
     return true;
   } catch (const UnsupportedError& error) {
-    log_at(LogLevel::info, "node '{}' ({}) is left to other providers: {}",
+    report(LogLevel::info, "node '{}' ({}) is left to other providers: {}",
            get<const char*>(api->Node_GetName, node), get<const char*>(api->Node_GetOperatorType, node),
            error.what());
     return false;

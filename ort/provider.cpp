@@ -1,13 +1,15 @@
 #include "provider.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
-#include "base/hash.h"
-#include "base/log.h"
+#include "fingerprint.h"
 #include "graph.h"
 #include "ingot/quantize.h"
+#include "ingot/saved_program.h"
+#include "messages.h"
 #include "partition.h"
-#include "runtime/saved_program.h"
 
 namespace ingot::ort {
 namespace {
@@ -36,13 +38,14 @@ void warn_of_unused(const std::map<std::string, Extents>& shapes, const std::vec
   fix_shapes(shapes, inputs, used);
   for (const auto& [name, sizes] : shapes) {
     if (!used.input_shapes.contains(name) && !used.symbol_sizes.contains(name))
-      log_at(LogLevel::warning, "shapes names '{}', which is neither an input nor the symbol of one", name);
+      report(LogLevel::warning, "shapes names '{}', which is neither an input nor the symbol of one", name);
   }
 }
 
 std::size_t place_of(const std::string& name, const Names& names) {
   const auto found = std::ranges::find(names, name);
-  INGOT_CHECK(found != names.end());
+  if (found == names.end())
+    throw InternalError(fmt::format("a bug in Ingot: a fused node lacks the value '{}'", name));
   return found - names.begin();
 }
 
@@ -60,8 +63,8 @@ Names names_of(const std::vector<ValueInfo>& infos) {
 
 void log_counters(const Program& program) {
   Names counts;
-  for (const auto& [name, count] : program.stats()) counts.push_back(text("{}={}", name, count));
-  log_at(LogLevel::info, "a subgraph on {} ends with {}", program.target(), join(counts, " "));
+  for (const auto& [name, count] : program.stats()) counts.push_back(fmt::format("{}={}", name, count));
+  report(LogLevel::info, "a subgraph on {} ends with {}", program.target(), listed(counts, " "));
 }
 
 }  // namespace
@@ -79,10 +82,10 @@ Provider::Provider(Settings settings, ContextSettings context, Overrides overrid
       gpus_(gpus),
       ranges_(ranges_for(settings_)) {
   for (const std::string& key : settings_.ignored)
-    log_at(LogLevel::warning, "{} means nothing to Ingot, and is ignored", key);
+    report(LogLevel::warning, "{} means nothing to Ingot, and is ignored", key);
   if (!settings_.calibration_table.empty() && !ranges_) {
-    log_at(LogLevel::warning, "the calibration table is ignored, as the precision is {}",
-           settings_.options.precision);
+    report(LogLevel::warning, "the calibration table is ignored, as the precision is {}",
+           to_string(settings_.options.precision));
   }
 
   GetName = [](const OrtEp*) noexcept { return provider_name; };
@@ -148,9 +151,9 @@ std::unique_ptr<Subgraph> Provider::make_subgraph(const OrtGraph* graph, const O
   const Names outer_inputs = is_saved ? names_of(values_read(first)) : inputs;
   const Names outer_outputs = is_saved ? names_of(values_made(first)) : outputs;
   if (outer_inputs.size() != inputs.size() || outer_outputs.size() != outputs.size()) {
-    fail<ModelError>(
+    throw ModelError(fmt::format(
         "an EPContext node has other inputs or outputs than its program, which takes {} and gives {}",
-        join(inputs), join(outputs));
+        listed(inputs), listed(outputs)));
   }
   const Names fused_inputs = names_of(values_read(fused));
   std::vector<std::size_t> input_places;
@@ -192,19 +195,19 @@ Program Provider::compile_graph(const OrtGraph* graph, const OrtNode* fused) {
   for (const auto& [name, value] : constants_read(graph)) {
     if (!overrides_.contains(name)) continue;
     if (std::ranges::count(model.graph.inputs, name, &ValueInfo::name) == 0) {
-      fail<UnsupportedError>(
+      throw UnsupportedError(fmt::format(
           "this ONNX Runtime does not pass on the session's '{}', which only a nested graph reads: use 1.30 "
           "or later",
-          name);
+          name));
     }
-    log_at(LogLevel::info, "the session's own '{}' is read in each request", name);
+    report(LogLevel::info, "the session's own '{}' is read in each request", name);
   }
   for (const OrtValueInfo* value : values_made(fused))
     model.graph.outputs.push_back({name_of(value), describe(value).dtype});
 
   Options options = settings_.options;
   fix_shapes(settings_.shapes, model.graph.inputs, options);
-  if (!options.dump.empty()) options.dump /= text("subgraph{}", compiled_++);
+  if (!options.dump.empty()) options.dump /= fmt::format("subgraph{}", compiled_++);
   return compile_model(std::move(model), std::move(options));
 }
 
@@ -215,26 +218,27 @@ Program Provider::compile_model(Model model, Options options) const {
                                        : compile_cached(std::move(model), options);
   } catch (const InputError& error) {
     if (ranges_ || !takes_table(options.precision)) throw;
-    fail<OptionError>("{}: give the option calibration_table, or a model from ingot.quantize", error.what());
+    throw OptionError(
+        fmt::format("{}: give the option calibration_table, or a model from ingot.quantize", error.what()));
   }
 }
 
 Program Provider::compile_cached(Model model, const Options& options) const {
   const std::filesystem::path file =
-      settings_.cache_dir / (digest(runtime::encode({model, options})) + ".ingot");
+      settings_.cache_dir / (fingerprint(serialize({model, options})) + ".ingot");
   if (!settings_.force_recompile && std::filesystem::exists(file)) {
     try {
-      log_at(LogLevel::info, "loading '{}'", file);
+      report(LogLevel::info, "loading '{}'", file.string());
       return load(file);
     } catch (const ModelError& error) {
-      log_at(LogLevel::warning, "compiling again: {}", error.what());
+      report(LogLevel::warning, "compiling again: {}", error.what());
     }
   }
   const Program program = compile(std::move(model), options);
   try {
     program.save(file);
   } catch (const FileError& error) {
-    log_at(LogLevel::warning, "the program is not cached: {}", error.what());
+    report(LogLevel::warning, "the program is not cached: {}", error.what());
   }
   return program;
 }

@@ -1,9 +1,14 @@
 #include "settings.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <set>
+#include <utility>
 
-#include "base/check.h"
+#include "ingot/error.h"
+#include "ingot/option_table.h"
+#include "messages.h"
 
 namespace ingot::ort {
 namespace {
@@ -13,7 +18,8 @@ constexpr std::string_view provider_keys[] = {"cache_dir", "calibration_table", 
 
 /// Ingot's options, less those that would change the interface of a subgraph.
 std::vector<std::string_view> own_keys() {
-  std::vector<std::string_view> keys(option_keys().begin(), option_keys().end());
+  std::vector<std::string_view> keys;
+  for (const OptionInfo& option : option_table()) keys.emplace_back(option.name);
   std::erase(keys, "io_types");
   std::erase(keys, "outputs");
   keys.insert(keys.end(), std::begin(provider_keys), std::end(provider_keys));
@@ -53,12 +59,12 @@ std::string in_capitals(std::string_view key) {
 
 class Keys {
  public:
-  void set(std::string_view key, GivenValue given) { values_[std::string(key)] = std::move(given); }
+  void set(std::string_view key, OptionText given) { values_[std::string(key)] = std::move(given); }
 
   /// The last of these that has a value, or null.
   template <class... Names>
-  const GivenValue* find(Names... keys) const {
-    const GivenValue* result = nullptr;
+  const OptionText* find(Names... keys) const {
+    const OptionText* result = nullptr;
     for (const char* key : {keys...}) {
       const auto found = values_.find(key);
       if (found != values_.end() && !found->second.value.empty()) result = &found->second;
@@ -69,19 +75,19 @@ class Keys {
   bool is_on(const char* key) const { return find(key) != nullptr && find(key)->flag(); }
 
  private:
-  std::map<std::string, GivenValue> values_;
+  std::map<std::string, OptionText> values_;
 };
 
 Extents migraphx_buckets(const Keys& keys) {
-  const GivenValue* most = keys.find("max_dynamic_batch");
-  const std::int64_t largest = most != nullptr ? most->small_count() : 0;
+  const OptionText* most = keys.find("max_dynamic_batch");
+  const std::int64_t largest = most != nullptr ? most->integer(0, INT32_MAX) : 0;
   std::set<std::int64_t> sizes;
   if (largest > 0) sizes.insert(largest);
-  if (const GivenValue* listed = keys.find("compile_batches")) {
-    for (const std::int64_t size : listed->counts()) sizes.insert(size);
-  } else if (const GivenValue* count = keys.find("max_compiled_models"); count != nullptr && largest > 0) {
-    if (count->small_count() >= 2) sizes.insert(1);
-    if (count->small_count() >= 3) sizes.insert(divide_up(largest, 2));
+  if (const OptionText* batches = keys.find("compile_batches")) {
+    for (const std::int64_t size : batches->integers()) sizes.insert(size);
+  } else if (const OptionText* count = keys.find("max_compiled_models"); count != nullptr && largest > 0) {
+    if (count->integer(0, INT32_MAX) >= 2) sizes.insert(1);
+    if (count->integer(0, INT32_MAX) >= 3) sizes.insert((largest + 1) / 2);
   } else {
     for (std::int64_t size = 1; size < largest; size *= 2) sizes.insert(size);
   }
@@ -93,35 +99,37 @@ void apply_migraphx(const Keys& keys, Settings& settings) {
   for (const auto& [one, other] :
        {std::pair("fp16_enable", "bf16_enable"), std::pair("int8_enable", "fp8_enable")}) {
     if (keys.is_on(one) && keys.is_on(other))
-      fail<OptionError>("{} and {} are both on, but there can be only one", keys.find(one)->name,
-                        keys.find(other)->name);
+      throw OptionError(fmt::format("{} and {} are both on, but there can be only one", keys.find(one)->name,
+                                    keys.find(other)->name));
   }
   for (const char* precision : {"fp16", "bf16", "int8", "fp8"}) {
-    if (keys.is_on(text("{}_enable", precision).c_str())) options.precision = parse_precision(precision);
+    if (keys.is_on(fmt::format("{}_enable", precision).c_str()))
+      options.precision = parse_precision(precision);
   }
-  if (const GivenValue* table = keys.find("int8_calibration_table_name")) {
-    const GivenValue* folder = keys.find("cache_path");
+  if (const OptionText* table = keys.find("int8_calibration_table_name")) {
+    const OptionText* folder = keys.find("cache_path");
     settings.calibration_table = std::filesystem::path(folder != nullptr ? folder->value : "") / table->value;
   }
-  if (const GivenValue* device = keys.find("device_id")) options.device = device->small_count();
-  if (const GivenValue* folder = keys.find("model_cache_dir", "model_cache_path", "cache_dir"))
+  if (const OptionText* device = keys.find("device_id"))
+    options.device = static_cast<int>(device->integer(0, INT32_MAX));
+  if (const OptionText* folder = keys.find("model_cache_dir", "model_cache_path", "cache_dir"))
     settings.cache_dir = folder->value;
   if (keys.is_on("exhaustive_tune")) options.tune = Tune::exhaustive;
-  if (const GivenValue* graph = keys.find("hip_graph_enable"))
+  if (const OptionText* graph = keys.find("hip_graph_enable"))
     options.replay = graph->flag() ? Replay::all : Replay::off;
-  if (const GivenValue* coalesce = keys.find("coalesce_io")) options.coalesce_io = coalesce->flag();
+  if (const OptionText* coalesce = keys.find("coalesce_io")) options.coalesce_io = coalesce->flag();
   if (keys.is_on("verify_hip_graph")) options.verify_replay = 0;
   options.batch_buckets = migraphx_buckets(keys);
   settings.force_recompile = keys.is_on("force_recompile");
 }
 
 void apply_own(const Keys& keys, Settings& settings) {
-  for (const std::string_view key : option_keys()) {
-    if (const GivenValue* given = keys.find(key.data()))
-      set_option(settings.options, settings.shapes, *given);
+  for (const OptionInfo& option : option_table()) {
+    if (const OptionText* given = keys.find(option.name)) set_option(settings.options, *given);
   }
-  if (const GivenValue* given = keys.find("calibration_table")) settings.calibration_table = given->value;
-  if (const GivenValue* given = keys.find("cache_dir")) settings.cache_dir = given->value;
+  settings.shapes = std::exchange(settings.options.input_shapes, {});
+  if (const OptionText* given = keys.find("calibration_table")) settings.calibration_table = given->value;
+  if (const OptionText* given = keys.find("cache_dir")) settings.cache_dir = given->value;
   settings.device_io = keys.is_on("device_io");
   settings.drop_initializers = keys.is_on("drop_initializers");
 }
@@ -147,10 +155,10 @@ Settings read_settings(const Entries& entries) {
     } else if (is_among(ignored_keys, without_prefix(key))) {
       settings.ignored.push_back(key);
     } else {
-      fail<OptionError>(
+      throw OptionError(fmt::format(
           "there is no option '{}'. Ingot's are {}. The MIGraphX provider's, with or without 'migraphx_', "
           "are {}",
-          key, join(own_keys()), join(honoured_keys));
+          key, listed(own_keys()), listed(honoured_keys)));
     }
   }
   const auto variable_for = [](std::string_view key) { return "ORT_MIGRAPHX_" + in_capitals(key); };

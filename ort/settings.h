@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "api/named_options.h"
+#include "ingot/options.h"
 
 namespace ingot::ort {
 
@@ -12,7 +12,8 @@ using Entries = std::map<std::string, std::string>;
 struct Settings {
   /// With no shapes, as those differ from one subgraph to the next.
   Options options;
-  NamedShapes shapes;
+  /// By the name of an input or of a symbol.
+  std::map<std::string, Extents> shapes;
   /// Whether ONNX Runtime hands over, and expects, tensors in the GPU's memory.
   bool device_io = false;
   /// Whether ONNX Runtime may free its copy of the weights, which hides any that the session replaces.

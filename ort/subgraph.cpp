@@ -1,8 +1,10 @@
 #include "subgraph.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
-#include "base/hash.h"
+#include "fingerprint.h"
 #include "graph.h"
 
 namespace ingot::ort {
@@ -25,7 +27,7 @@ std::optional<Extents> fixed_shape(const ValueInfo& info) {
 
 std::string digest_of(const Tensor& bytes) {
   const Tensor host = bytes.to_host();
-  return digest({host.data_as<const char>(), static_cast<std::size_t>(host.bytes())});
+  return fingerprint({host.data_as<const char>(), static_cast<std::size_t>(host.bytes())});
 }
 
 Subgraph::Subgraph(std::unique_ptr<HintedProgram> compiled, std::vector<Override> overrides,
@@ -40,7 +42,8 @@ Subgraph::Subgraph(std::unique_ptr<HintedProgram> compiled, std::vector<Override
   const std::vector<ValueInfo>& infos = program().outputs();
   for (const std::string& name : output_names) {
     const auto info = std::ranges::find(infos, name, &ValueInfo::name);
-    INGOT_CHECK(info != infos.end());
+    if (info == infos.end())
+      throw InternalError(fmt::format("a bug in Ingot: a subgraph lacks the output '{}'", name));
     outputs_.push_back({static_cast<std::size_t>(info - infos.begin())});
   }
   choose_direct_outputs();
@@ -66,8 +69,8 @@ void Subgraph::choose_direct_outputs() {
     const ValueInfo& info = program().outputs()[output.number];
     output.direct_shape = fixed_shape(info);
     if (!output.direct_shape || is_where_computed) continue;
-    auto bytes = static_cast<std::int64_t>(size_of(*info.dtype));
-    for (const std::int64_t size : *output.direct_shape) bytes = checked_mul(bytes, size);
+    auto bytes = static_cast<double>(size_of(*info.dtype));
+    for (const std::int64_t size : *output.direct_shape) bytes *= static_cast<double>(size);
     if (bytes <= most_coalesced_bytes) output.direct_shape.reset();
   }
 }
@@ -77,10 +80,10 @@ void Subgraph::require_overrides(const OrtKernelContext* context) {
   for (const Override& weight : overrides_) {
     const auto* value = get<const OrtValue*>(api->KernelContext_GetInput, context, weight.place);
     if (digest_of(gpus_.bytes_of(value)) != weight.models_digest) continue;
-    fail<InputError>(
+    throw InputError(fmt::format(
         "the session replaces '{}', but ONNX Runtime passes the model's value: with device_io, give "
         "add_initializer a value that is on the GPU and differs from the model's",
-        weight.name);
+        weight.name));
   }
   has_seen_overrides_ = true;
 }
@@ -88,10 +91,10 @@ void Subgraph::require_overrides(const OrtKernelContext* context) {
 Tensor Subgraph::wherever_it_lies(const OrtValue* value) const {
   const std::shared_ptr<Device> device = gpus_.holder_of(value);
   if (device && placement_ == Placement::shared_host) {
-    fail<InputError>(
-        "a tensor is bound on a GPU, where the nodes that Ingot left to the CPU cannot reach it: "
-        "set the option device_io, add {} to the session, or bind it on the host",
-        transfer_provider_name);
+    throw InputError(
+        fmt::format("a tensor is bound on a GPU, where the nodes that Ingot left to the CPU cannot reach it: "
+                    "set the option device_io, add {} to the session, or bind it on the host",
+                    transfer_provider_name));
   }
   return view_of(value, device);
 }

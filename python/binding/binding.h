@@ -8,12 +8,16 @@
 #include <string_view>
 
 #include "gil.h"
+#include "ingot/device.h"
+#include "ingot/error.h"
 #include "ingot/program.h"
-#include "tensor/device.h"
 
 namespace ingot::python {
 
 namespace nb = nanobind;
+
+/// A driver's handle.
+using Stream = std::uintptr_t;
 
 /// Python's ingot.Tensor.
 struct Array {
@@ -59,6 +63,7 @@ Options read_options(const nb::dict& keywords);
 std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords);
 
 void bind_tensor(nb::module_& module);
+void bind_options(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_quantize(nb::module_& module);

@@ -1,9 +1,10 @@
+#include <fmt/core.h>
+
 #include <atomic>
 #include <map>
 #include <mutex>
 #include <vector>
 
-#include "base/check.h"
 #include "binding.h"
 #include "dlpack.h"
 #include "ingot/program.h"
@@ -60,7 +61,7 @@ std::optional<Tensor> borrow_buffer(nb::handle object, const Use& use, std::opti
     PyBuffer_Release(ended.get());
   });
   if (use.writes && view.readonly != 0)
-    fail<InputError>("{} '{}' is read-only, but must be writable", use.role, use.name);
+    throw InputError(fmt::format("{} '{}' is read-only, but must be writable", use.role, use.name));
   if (!dtype) dtype = dtype_of_format(view.format != nullptr ? view.format : "B", view.itemsize);
   if (!dtype || reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize != 0) return std::nullopt;
 
@@ -80,10 +81,11 @@ Tensor borrow_through_numpy(nb::handle object, const Use& use) {
   const nb::str name(nb::module_::import_("ingot._arrays").attr("dtype_name")(array.attr("dtype")));
   const std::optional<DType> dtype = dtype_from_name(name.c_str());
   if (!dtype)
-    fail<InputError>("{} '{}' has elements of type {}, which Ingot lacks", use.role, use.name, name.c_str());
+    throw InputError(
+        fmt::format("{} '{}' has elements of type {}, which Ingot lacks", use.role, use.name, name.c_str()));
   if (use.writes && !array.is(object))
-    fail<InputError>("{} '{}' must be an array with aligned elements in the machine's byte order", use.role,
-                     use.name);
+    throw InputError(fmt::format("{} '{}' must be an array with aligned elements in the machine's byte order",
+                                 use.role, use.name));
   return borrow_buffer(array, use, dtype).value();
 }
 
@@ -93,7 +95,8 @@ Tensor borrow_foreign(nb::handle object, const Use& use) {
   if (const nb::object is_neg = nb::getattr(object, "is_neg", nb::none());
       !is_neg.is_none() && is_neg().is(nb::handle(Py_True))) {
     if (use.writes)
-      fail<InputError>("{} '{}' is a lazily negated view, which cannot be written", use.role, use.name);
+      throw InputError(
+          fmt::format("{} '{}' is a lazily negated view, which cannot be written", use.role, use.name));
     return borrow_foreign(object.attr("resolve_neg")(), use);
   }
   if (auto tensor = dlpack::borrow_directly(object, use)) return *std::move(tensor);
@@ -101,8 +104,9 @@ Tensor borrow_foreign(nb::handle object, const Use& use) {
   if (nb::hasattr(object, "__dlpack__")) return dlpack::borrow_capsule(object, use);
   if (PyObject_CheckBuffer(object.ptr()) != 0 || nb::hasattr(object, "__array__"))
     return borrow_through_numpy(object, use);
-  fail<InputError>("{} '{}' is of type {}, but must be an array with the buffer protocol or DLPack", use.role,
-                   use.name, nb::inst_name(object).c_str());
+  throw InputError(
+      fmt::format("{} '{}' is of type {}, but must be an array with the buffer protocol or DLPack", use.role,
+                  use.name, nb::inst_name(object).c_str()));
 }
 
 }  // namespace
@@ -140,8 +144,8 @@ Tensor borrow(nb::handle object, const Use& use) {
     return borrow_foreign(object, use);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    fail<InputError>("{} '{}', of type {}, does not share its memory: {}", use.role, use.name,
-                     nb::inst_name(object).c_str(), nb::str(error.value()).c_str());
+    throw InputError(fmt::format("{} '{}', of type {}, does not share its memory: {}", use.role, use.name,
+                                 nb::inst_name(object).c_str(), nb::str(error.value()).c_str()));
   }
 }
 

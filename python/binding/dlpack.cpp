@@ -1,10 +1,10 @@
 #include "dlpack.h"
 
+#include <fmt/core.h>
+
 #include <type_traits>
 
-#include "base/check.h"
 #include "dlpack_abi.h"
-#include "targets/gpu/device/gpu_device.h"
 
 namespace ingot::python::dlpack {
 namespace {
@@ -40,16 +40,9 @@ const Platform* platform_of(std::int32_t kind, const Use& use) {
   for (const Platform& platform : platforms) {
     if (platform.kind == kind) return &platform;
   }
-  fail<InputError>(
+  throw InputError(fmt::format(
       "{} '{}' is on a device of DLPack type {}, but must be on the host or a GPU that Ingot runs on",
-      use.role, use.name, kind);
-}
-
-const Platform& platform_of(const Device& device) {
-  for (const Platform& platform : platforms) {
-    if (device.platform() == platform.name) return platform;
-  }
-  INGOT_UNREACHABLE();
+      use.role, use.name, kind));
 }
 
 DType dtype_of(ElementType type, std::uint64_t flags, const Use& use) {
@@ -58,8 +51,9 @@ DType dtype_of(ElementType type, std::uint64_t flags, const Use& use) {
     if (known.code == type.code && bits_of(known.dtype) == type.bits && type.lanes == 1 && !is_packed)
       return known.dtype;
   }
-  fail<InputError>("{} '{}' has elements that Ingot lacks: DLPack type code {}, {} bits, {} lanes", use.role,
-                   use.name, int{type.code}, int{type.bits}, type.lanes);
+  throw InputError(
+      fmt::format("{} '{}' has elements that Ingot lacks: DLPack type code {}, {} bits, {} lanes", use.role,
+                  use.name, int{type.code}, int{type.bits}, type.lanes));
 }
 
 /// Takes over a loan, which ends with the tensor's last copy.
@@ -72,12 +66,12 @@ Tensor adopt(AnyLoan* loan, const Use& use) {
   std::uint64_t flags = 0;
   if constexpr (std::is_same_v<AnyLoan, Loan>) {
     if (loan->version.major != Version{}.major)
-      fail<InputError>("{} '{}' uses DLPack {}, but Ingot reads version 1", use.role, use.name,
-                       loan->version.major);
+      throw InputError(fmt::format("{} '{}' uses DLPack {}, but Ingot reads version 1", use.role, use.name,
+                                   loan->version.major));
     flags = loan->flags;
   }
   if (use.writes && (flags & (Loan::read_only | Loan::copied)) != 0)
-    fail<InputError>("{} '{}' is read-only, but must be writable", use.role, use.name);
+    throw InputError(fmt::format("{} '{}' is read-only, but must be writable", use.role, use.name));
 
   const View& view = loan->view;
   const Platform* platform = platform_of(view.place.kind, use);
@@ -116,7 +110,11 @@ const ExchangeTable* exchange_table(nb::handle type) {
 
 Place place_of(const Tensor& tensor) {
   if (tensor.on_host()) return {cpu, 0};
-  return {platform_of(*tensor.device()).kind, tensor.device()->ordinal()};
+  const DeviceId id = id_of(*tensor.device());
+  for (const Platform& platform : platforms) {
+    if (id.target == platform.name) return {platform.kind, id.ordinal};
+  }
+  throw InternalError(fmt::format("a bug in Ingot: DLPack has no device type for '{}'", id.target));
 }
 
 View view_of(const Tensor& tensor) {
@@ -149,25 +147,18 @@ nb::object make_capsule(const Tensor& tensor, AnyLoan terms) {
   }));
 }
 
-gpu::GpuDevice& gpu_of(const Tensor& tensor) { return dynamic_cast<gpu::GpuDevice&>(*tensor.device()); }
-
-/// The consumer's work follows the tensor's writer, and its memory is not reused under that work.
 void prepare_for_consumer(const Tensor& tensor, nb::handle stream) {
   if (tensor.on_host()) return;
   constexpr std::int64_t unordered = -1;
   const std::int64_t number = stream.is_none() ? 0 : nb::cast<std::int64_t>(stream);
   const Unlocked unlocked;
-  gpu::GpuDevice& device = gpu_of(tensor);
-  const auto consumer = static_cast<Stream>(number);
-  if (number != unordered) device.order().follow_writer(tensor, consumer);
-  device.order().protect(tensor, consumer,
-                         number != unordered ? device.driver().identify(consumer) : gpu::no_stream);
+  export_tensor(tensor, number != unordered ? std::optional(static_cast<Stream>(number)) : std::nullopt);
 }
 
 Tensor copy_of(const Tensor& tensor, bool to_host) {
   const Unlocked unlocked;
   Tensor result = to_host ? Tensor::empty(tensor.dtype(), tensor.shape())
-                          : tensor.device()->allocate(tensor.dtype(), tensor.shape(), Memory::device, 0);
+                          : allocate_tensor(*tensor.device(), tensor.dtype(), tensor.shape());
   copy(tensor, result);
   return result;
 }
@@ -184,17 +175,14 @@ std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
   void* stream = nullptr;
   if (table->current_stream(loan->view.place.kind, loan->view.place.ordinal, &stream) != 0)
     throw nb::python_error();
-  const auto producer = reinterpret_cast<Stream>(stream);
-  if (producer == use.stream) return tensor;
-  gpu::Driver& driver = gpu_of(tensor).driver();
-  const gpu::StreamIdentity theirs = driver.identify(producer);
-  const gpu::StreamIdentity ours = driver.identify(use.stream);
-  if (theirs.is_capturing() && !ours.is_capturing()) {
-    fail<InputError>("{} '{}' comes from a stream that is being captured, so the call needs that as `stream`",
-                     use.role, use.name);
+  const StreamRelation relation =
+      relate_streams(*tensor.device(), reinterpret_cast<Stream>(stream), use.stream);
+  if (relation == StreamRelation::captured) {
+    throw InputError(
+        fmt::format("{} '{}' comes from a stream that is being captured, so the call needs that as `stream`",
+                    use.role, use.name));
   }
-  // A capture runs nothing, and cannot depend on work outside it.
-  if (theirs == ours || (ours.is_capturing() && !theirs.is_capturing())) return tensor;
+  if (relation == StreamRelation::ordered) return tensor;
   return std::nullopt;
 }
 
@@ -224,7 +212,7 @@ Tensor borrow_capsule(nb::handle object, const Use& use) {
   const Tensor tensor = PyCapsule_IsValid(capsule.ptr(), Loan::capsule_name) != 0
                             ? consume<Loan>(capsule, use)
                             : consume<LegacyLoan>(capsule, use);
-  return tensor.on_host() ? tensor : gpu::as_unordered(tensor);
+  return import_tensor(tensor);
 }
 
 nb::tuple place_of(const Array& array) {

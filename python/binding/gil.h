@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "base/interrupt.h"
+#include "ingot/interrupt.h"
 
 /// Giving up and taking Python's lock, in ways that survive the interpreter's exit.
 namespace ingot::python {

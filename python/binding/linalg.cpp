@@ -1,9 +1,9 @@
 #include "ingot/linalg.h"
 
+#include <fmt/core.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "base/check.h"
 #include "binding.h"
 
 namespace ingot::python {
@@ -53,7 +53,8 @@ class LinalgCall {
   template <class T>
   void read(const char* name, T& value, std::string_view wanted) const {
     if (keywords_.contains(name) && !nb::try_cast(keywords_[name], value))
-      fail<OptionError>("{} is {}, but must be {}", name, nb::repr(keywords_[name]).c_str(), wanted);
+      throw OptionError(
+          fmt::format("{} is {}, but must be {}", name, nb::repr(keywords_[name]).c_str(), wanted));
   }
 
   const nb::dict& keywords_;

@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "api/addresses.h"
 #include "binding.h"
 
 namespace ingot::python {
@@ -38,7 +37,7 @@ Array allocate(const std::string& dtype, std::int64_t count, const std::string& 
   const std::shared_ptr<Device>& device = device_of(target, 0);
   const Unlocked unlocked;
   if (!device) return {Tensor::empty(dtype_named(dtype), {count})};
-  return {device->allocate(dtype_named(dtype), {count}, pinned ? Memory::pinned : Memory::device, 0)};
+  return {allocate_tensor(*device, dtype_named(dtype), {count}, pinned ? Memory::pinned : Memory::device)};
 }
 
 void copy_tensor(const Array& from, const Array& to) {

@@ -2,11 +2,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/files.h"
-#include "base/shared_library.h"
 #include "binding.h"
 #include "ingot/ingot.h"
-#include "lower/lower.h"
 
 namespace ingot::python {
 namespace {
@@ -74,6 +71,7 @@ NB_MODULE(_core, module) {
   wait_for_threads_at_exit();
   bind_tensor(module);
   bind_program(module);
+  bind_options(module);
   bind_compile(module);
   bind_quantize(module);
   bind_linalg(module);

@@ -1,10 +1,10 @@
 #include "ingot/program.h"
 
+#include <fmt/core.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/check.h"
 #include "binding.h"
 
 namespace ingot::python {
@@ -18,14 +18,15 @@ void for_each_named(nb::handle mapping, std::string_view argument, Visit visit) 
   nb::dict items = nb::isinstance<nb::dict>(mapping) ? nb::borrow<nb::dict>(mapping) : nb::dict();
   if (!items.is(mapping)) {
     if (!nb::hasattr(mapping, "keys"))
-      fail<InputError>("{} is of type {}, but must be a dict keyed by name", argument,
-                       nb::inst_name(mapping).c_str());
+      throw InputError(fmt::format("{} is of type {}, but must be a dict keyed by name", argument,
+                                   nb::inst_name(mapping).c_str()));
     items.attr("update")(mapping);
   }
   for (const auto [key, value] : items) {
     std::string name;
     if (!nb::try_cast(key, name))
-      fail<InputError>("{} has the key {}, but its keys must be names", argument, nb::repr(key).c_str());
+      throw InputError(
+          fmt::format("{} has the key {}, but its keys must be names", argument, nb::repr(key).c_str()));
     visit(name, value);
   }
 }
@@ -42,8 +43,9 @@ Datum read_datum(nb::handle value, const Use& use) {
 RunOptions read_run_options(nb::handle out, nb::handle stream) {
   RunOptions options;
   if (!stream.is_none() && !nb::try_cast(stream, options.stream.emplace())) {
-    fail<InputError>("stream is {}, but must be a driver's handle, such as a torch stream's cuda_stream",
-                     nb::repr(stream).c_str());
+    throw InputError(
+        fmt::format("stream is {}, but must be a driver's handle, such as a torch stream's cuda_stream",
+                    nb::repr(stream).c_str()));
   }
   if (!out.is_none()) {
     for_each_named(out, "out", [&](const std::string& name, nb::handle value) {
@@ -80,8 +82,8 @@ void warmup(const Program& program, nb::handle mapping) {
   if (!mapping.is_none()) {
     for_each_named(mapping, "shapes", [&](const std::string& name, nb::handle sizes) {
       if (!nb::try_cast(sizes, shapes[name]))
-        fail<InputError>("the shape of '{}' is {}, but must be a list of sizes", name,
-                         nb::repr(sizes).c_str());
+        throw InputError(fmt::format("the shape of '{}' is {}, but must be a list of sizes", name,
+                                     nb::repr(sizes).c_str()));
     });
   }
   const Unlocked unlocked;

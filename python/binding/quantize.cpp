@@ -1,13 +1,13 @@
 #include "ingot/quantize.h"
 
+#include <fmt/core.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/check.h"
 #include "binding.h"
-#include "model/onnx_writer.h"
+#include "ingot/files.h"
 
 namespace ingot::python {
 namespace {
@@ -60,7 +60,8 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
   if (is_set("calibration"))
     settings->next_sample = [iterator = given("calibration")] { return next_sample(iterator); };
   if (is_set("max_error") && !nb::try_cast(given("max_error"), settings->max_error))
-    fail<OptionError>("max_error is {}, but must be a number", nb::repr(given("max_error")).c_str());
+    throw OptionError(
+        fmt::format("max_error is {}, but must be a number", nb::repr(given("max_error")).c_str()));
   if (is_set("metric")) {
     settings->metric = [metric = given("metric")](const Outputs& reference, const Outputs& actual) {
       const Locked locked;
@@ -70,7 +71,8 @@ std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords) 
   settings->attention = is_set("attention") && nb::bool_(given("attention"));
   settings->plain = is_set("plain") && nb::bool_(given("plain"));
   if (is_set("group_size") && !nb::try_cast(given("group_size"), settings->group_size))
-    fail<OptionError>("group_size is {}, but must be an integer", nb::repr(given("group_size")).c_str());
+    throw OptionError(
+        fmt::format("group_size is {}, but must be an integer", nb::repr(given("group_size")).c_str()));
   if (is_set("progress")) {
     settings->progress = [progress = given("progress")](std::string_view stage, std::int64_t done) {
       const Locked locked;

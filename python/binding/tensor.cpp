@@ -1,6 +1,6 @@
+#include <fmt/core.h>
 #include <nanobind/stl/string.h>
 
-#include "base/check.h"
 #include "binding.h"
 #include "dlpack.h"
 
@@ -11,14 +11,17 @@ using namespace nb::literals;
 
 std::string place_name(const Tensor& tensor) {
   if (tensor.on_host()) return "cpu";
-  return text("{}:{}", tensor.device()->platform(), tensor.device()->ordinal());
+  const DeviceId id = id_of(*tensor.device());
+  return fmt::format("{}:{}", id.target, id.ordinal);
 }
 
 void fill_buffer(const Array& array, Py_buffer& view, int flags) {
   const Tensor& tensor = array.tensor;
-  if (!tensor.on_host()) fail<InputError>("the Tensor is on {}: call to_host() first", place_name(tensor));
+  if (!tensor.on_host())
+    throw InputError(fmt::format("the Tensor is on {}: call to_host() first", place_name(tensor)));
   const char* format = buffer_format(tensor.dtype());
-  if (format == nullptr) fail<InputError>("{} has no buffer format: use numpy.asarray", tensor.dtype());
+  if (format == nullptr)
+    throw InputError(fmt::format("{} has no buffer format: use numpy.asarray", to_string(tensor.dtype())));
 
   const auto item_size = static_cast<Py_ssize_t>(size_of(tensor.dtype()));
   auto byte_strides = std::make_unique<Extents>(tensor.strides());
@@ -35,7 +38,7 @@ void fill_buffer(const Array& array, Py_buffer& view, int flags) {
   const char order = asks(PyBUF_F_CONTIGUOUS) ? 'F' : asks(PyBUF_ANY_CONTIGUOUS) ? 'A' : 'C';
   const bool needs_order = order != 'C' || asks(PyBUF_C_CONTIGUOUS) || !asks(PyBUF_STRIDES);
   if (needs_order && PyBuffer_IsContiguous(&view, order) == 0)
-    fail<InputError>("the Tensor is not contiguous in the order that was asked for");
+    throw InputError("the Tensor is not contiguous in the order that was asked for");
   if (!asks(PyBUF_STRIDES)) view.strides = nullptr;
   if (!asks(PyBUF_ND)) {
     view.shape = nullptr;
@@ -61,8 +64,8 @@ void release_buffer(PyObject* /*self*/, Py_buffer* view) { delete static_cast<Ex
 nb::object to_numpy(const Array& array, nb::handle dtype, nb::handle copy) {
   const Tensor& tensor = array.tensor;
   if (!tensor.on_host())
-    fail<InputError>("the Tensor is on {}, but NumPy needs it on the host: call to_host() first",
-                     place_name(tensor));
+    throw InputError(fmt::format("the Tensor is on {}, but NumPy needs it on the host: call to_host() first",
+                                 place_name(tensor)));
   const DType bits = size_of(tensor.dtype()) == 2 ? DType::u16 : DType::u8;
   const Tensor exposed(buffer_format(tensor.dtype()) != nullptr ? tensor.dtype() : bits, tensor.shape(),
                        tensor.strides(), tensor.data(), tensor.owner());
@@ -79,7 +82,7 @@ Array to_device(nb::handle object, const std::string& target, int ordinal) {
   const Tensor source = borrow(object, {.role = "argument", .name = "array"});
   const std::shared_ptr<Device>& device = device_of(target, ordinal);
   const Unlocked unlocked;
-  const Tensor result = device ? device->allocate(source.dtype(), source.shape(), Memory::device, 0)
+  const Tensor result = device ? allocate_tensor(*device, source.dtype(), source.shape())
                                : Tensor::empty(source.dtype(), source.shape());
   copy(source.device() == device ? source : source.to_host(), result);
   return {result};
@@ -121,7 +124,7 @@ void bind_tensor(nb::module_& module) {
       .def("__dlpack_device__", dlpack::place_of)
       .def("__repr__",
            [](const Array& self) {
-             return text("<ingot.Tensor {} on {}>", self.tensor, place_name(self.tensor));
+             return fmt::format("<ingot.Tensor {} on {}>", to_string(self.tensor), place_name(self.tensor));
            })
       .attr("__module__") = "ingot";
   module.def("to_device", to_device, "array"_a.none(), "target"_a = "auto", "device"_a = 0,

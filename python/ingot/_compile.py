@@ -106,25 +106,7 @@ def compile(
         seed: For the random operators that have none of their own; by default, each Program draws one.
         dump: A folder for the IR after each pass, kernel sources and code objects.
     """
-    options = {
-        "target": target,
-        "device": device,
-        "threads": threads,
-        "precision": precision,
-        "keep_float": keep_float,
-        "io_types": io_types,
-        "outputs": outputs,
-        "shapes": shapes,
-        "batch_buckets": batch_buckets,
-        "tune": tune,
-        "kernels": kernels,
-        "replay": replay,
-        "verify_replay": (0 if verify_replay else None) if isinstance(verify_replay, bool) else verify_replay,
-        "coalesce_io": coalesce_io,
-        "memory_limit": memory_limit,
-        "seed": seed,
-        "dump": dump,
-    }
+    options = dict(locals())  # The extension picks those that its table names.
     source = model if isinstance(model, str | os.PathLike) else as_model(model)
     with Progress() as progress:
         return _core.compile(source, options | calibration_options(calibration, max_error, metric, progress))

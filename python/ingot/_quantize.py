@@ -62,18 +62,7 @@ def quantize(
         group_size: For int4, how many of an output channel's weights share a scale and a zero point.
         memory_limit: For int4, the bytes of Hessians that are summed in one pass over the samples.
     """
+    options = dict(locals())  # The extension picks those that it knows.
     with Progress() as progress:
-        options = {
-            "target": target,
-            "device": device,
-            "threads": threads,
-            "precision": precision,
-            "keep_float": keep_float,
-            "shapes": shapes,
-            "attention": attention,
-            "plain": plain,
-            "group_size": group_size,
-            "memory_limit": memory_limit,
-            **calibration_options(calibration, max_error, metric, progress),
-        }
+        options |= calibration_options(calibration, max_error, metric, progress)
         return Quantized(*_core.quantize(as_model(model), options))

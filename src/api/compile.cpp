@@ -1,4 +1,3 @@
-#include "api/reading.h"
 #include "api/targets.h"
 #include "base/files.h"
 #include "base/log.h"
@@ -50,10 +49,11 @@ std::shared_ptr<Program::Impl> make_program(Model model, const Options& options)
   return impl;
 }
 
-runtime::SavedProgram read_saved(const std::filesystem::path& path) {
-  InputFile file(path);
-  const std::span<const std::byte> bytes = file.map();
-  return runtime::decode({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, text("'{}'", path));
+SavedProgram moved_to(SavedProgram saved, const std::optional<std::string>& target,
+                      std::optional<int> device) {
+  saved.options.target = target.value_or(saved.options.target);
+  saved.options.device = device.value_or(saved.options.device);
+  return saved;
 }
 
 }  // namespace
@@ -80,27 +80,42 @@ Program compile(const std::filesystem::path& onnx_file, const Options& options) 
   return compile(read_onnx_for(onnx_file, options.target), options);
 }
 
-Program restore(runtime::SavedProgram saved, const std::optional<std::string>& target,
-                std::optional<int> device) {
-  saved.options.target = target.value_or(saved.options.target);
-  saved.options.device = device.value_or(saved.options.device);
+bool is_saved_program(const std::filesystem::path& file) {
+  const InputFile input(file);
+  std::string start(std::min<std::size_t>(input.size(), runtime::saved_magic.size()), '\0');
+  input.read(0, std::as_writable_bytes(std::span(start)));
+  return start == runtime::saved_magic;
+}
+
+SavedProgram read_saved_program(const std::filesystem::path& file) {
+  InputFile input(file);
+  const std::span<const std::byte> bytes = input.map();
+  return runtime::decode({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, text("'{}'", file));
+}
+
+SavedProgram contents_of(const Program& program) {
+  return runtime::decode(program.serialize(), "the program");
+}
+
+Program load(SavedProgram saved) {
+  const auto compiled = saved.compiled ? saved.compiled : std::make_shared<const SavedProgram::Compiled>();
   auto impl = make_program(std::move(saved.model), saved.options);
-  impl->engine.target->preload(saved.cache);
-  impl->ranges.restore(saved.cache);
+  impl->engine.target->preload(compiled->cache);
+  impl->ranges.restore(compiled->cache);
   impl->prepare_likely_plan();
   const runtime::ThreadCount threads(saved.options.threads);
-  for (const runtime::SavedPlan& plan : saved.plans) impl->plans.prepare(plan.signature, plan.observed);
+  for (const runtime::SavedPlan& plan : compiled->plans) impl->plans.prepare(plan.signature, plan.observed);
   return Program(std::move(impl));
 }
 
 Program load(const std::filesystem::path& file, const std::optional<std::string>& target,
              std::optional<int> device) {
-  return restore(read_saved(file), target, device);
+  return load(moved_to(read_saved_program(file), target, device));
 }
 
 Program deserialize(std::string_view bytes, const std::optional<std::string>& target,
                     std::optional<int> device) {
-  return restore(runtime::decode(bytes, "the data"), target, device);
+  return load(moved_to(runtime::decode(bytes, "the data"), target, device));
 }
 
 }  // namespace ingot

@@ -1,27 +1,28 @@
-#include "api/doctor.h"
+#include "ingot/doctor.h"
 
 #include "base/check.h"
 #include "ingot/program.h"
+#include "targets/gpu/self_test.h"
 #include "targets/hip/hip_driver.h"
 
 namespace ingot {
 namespace {
 
-std::shared_ptr<gpu::GpuDevice> open_untested(const Options& options) {
-  if (options.target == "hip") {
+std::shared_ptr<gpu::GpuDevice> open_untested(const std::string& target, int ordinal) {
+  if (target == "hip") {
     return std::make_shared<gpu::GpuDevice>(
-        std::make_shared<hip::HipDriver>(options.device, hip::MatrixInstructions::used));
+        std::make_shared<hip::HipDriver>(ordinal, hip::MatrixInstructions::used));
   }
-  auto device = std::dynamic_pointer_cast<gpu::GpuDevice>(open_device(options.target, options.device));
-  if (!device) fail<OptionError>("the target '{}' has no GPU to examine", options.target);
+  auto device = std::dynamic_pointer_cast<gpu::GpuDevice>(open_device(target, ordinal));
+  if (!device) fail<OptionError>("the target '{}' has no GPU to examine", target);
   return device;
 }
 
 }  // namespace
 
-std::vector<std::string> describe_gpu(const Options& options) {
-  const std::shared_ptr<gpu::GpuDevice> device = open_untested(options);
-  gpu::Driver& driver = device->driver();
+std::vector<std::string> describe_gpu(const std::string& target, int device) {
+  const std::shared_ptr<gpu::GpuDevice> opened = open_untested(target, device);
+  gpu::Driver& driver = opened->driver();
   const gpu::Chip& chip = driver.chip();
   std::vector<std::string> lines = {
       text("device: {}", driver.device_name()),
@@ -36,8 +37,11 @@ std::vector<std::string> describe_gpu(const Options& options) {
   return lines;
 }
 
-std::vector<gpu::Check> check_gpu(const Options& options) {
-  return gpu::run_self_test(open_untested(options), gpu::Coverage::everything);
+std::vector<GpuCheck> check_gpu(const std::string& target, int device) {
+  std::vector<GpuCheck> checks;
+  for (const gpu::Check& check : gpu::run_self_test(open_untested(target, device), gpu::Coverage::everything))
+    checks.push_back({check.name, check.failure});
+  return checks;
 }
 
 }  // namespace ingot

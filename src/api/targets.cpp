@@ -5,6 +5,7 @@
 
 #include "base/check.h"
 #include "base/log.h"
+#include "ingot/device.h"
 #include "targets/cpu/cpu_target.h"
 #include "targets/cuda/cuda_target.h"
 #include "targets/gpu/settings.h"
@@ -14,11 +15,6 @@
 
 namespace ingot {
 namespace {
-
-struct Place {
-  std::string target;
-  int device = 0;
-};
 
 struct GpuPlatform {
   const char* name;
@@ -31,15 +27,10 @@ constexpr GpuPlatform gpu_platforms[] = {{"cuda", count_cuda_devices, require_cu
 
 /// GPU number `device` of the first platform that can use it. For 0, which is also what names none, any GPU
 /// will do, and so will the CPU. Another number that fits none of the machine's GPUs is a DeviceError.
-Place search_for_place(int device) {
+DeviceId search_for_place(int device) {
   std::vector<std::string> refusals;
   for (const GpuPlatform& platform : gpu_platforms) {
-    int end = 0;
-    try {
-      end = platform.count_devices();
-    } catch (const DeviceError& error) {
-      log_at(LogLevel::debug, "no GPU of '{}' is used: {}", platform.name, error.what());
-    }
+    int end = count_devices(platform.name);
     if (device != 0 && end > 0) end = device + 1;
     for (int ordinal = device; ordinal < end; ++ordinal) {
       try {
@@ -57,9 +48,9 @@ Place search_for_place(int device) {
   return {"cpu"};
 }
 
-Place automatic_place(int device) {
+DeviceId automatic_place(int device) {
   static std::mutex mutex;
-  static std::map<int, Place> found;
+  static std::map<int, DeviceId> found;
   const std::lock_guard lock(mutex);
   if (!found.contains(device)) found.emplace(device, search_for_place(device));
   return found.at(device);
@@ -71,15 +62,28 @@ std::string resolved_target(const std::string& name) {
   return name != "auto" ? name : automatic_place(0).target;
 }
 
-int automatic_device() { return automatic_place(0).device; }
+DeviceId automatic_device() { return automatic_place(0); }
+
+int count_devices(const std::string& target) {
+  for (const GpuPlatform& platform : gpu_platforms) {
+    if (platform.name != target) continue;
+    try {
+      return platform.count_devices();
+    } catch (const DeviceError& error) {
+      log_at(LogLevel::debug, "no GPU of '{}' is used: {}", target, error.what());
+      return 0;
+    }
+  }
+  fail<OptionError>("target is '{}', but only cuda and hip have GPUs to count", target);
+}
 
 std::unique_ptr<Target> open_target(const Options& options, Counters& counters) {
   if (options.target == "auto") {
-    const Place place = automatic_place(options.device);
+    const DeviceId place = automatic_place(options.device);
     if (place.target == "cpu") return make_cpu_target(options, counters);
     Options placed = options;  // A GPU's target keeps a copy.
     placed.target = place.target;
-    placed.device = place.device;
+    placed.device = place.ordinal;
     return open_target(placed, counters);
   }
   const std::string& name = options.target;

@@ -6,8 +6,6 @@ namespace ingot {
 
 /// The name itself, or for "auto" that of the best target with a device. It starts nothing on a GPU.
 std::string resolved_target(const std::string& name);
-/// The number of that device.
-int automatic_device();
 
 /// The target that `options.target` names. The options and the counters must outlive it. Throws an
 /// OptionError for an unknown name, and a DeviceError for a device that is absent.

@@ -71,6 +71,8 @@ void write_file(const std::filesystem::path& path, std::string_view contents) {
   if (stream.fail()) fail<FileError>("cannot write '{}': {}", path, std::strerror(errno));
 }
 
+std::filesystem::path destination_of(const std::filesystem::path& path) { return link_chain(path).back(); }
+
 std::filesystem::path cache_folder() {
   const auto variable = [](const char* name) {
     const char* value = std::getenv(name);

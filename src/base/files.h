@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "ingot/files.h"
+
 namespace ingot {
 
 /// A regular file open for reading. Failures throw a FileError that names it.
@@ -29,12 +31,6 @@ class InputFile {
   std::int64_t size_ = 0;
   void* mapping_ = nullptr;
 };
-
-std::string read_file(const std::filesystem::path& path);
-
-/// Publishes a Draft, so that a reader sees the old file or the new one, whole. A pipe or a device is written
-/// straight to.
-void write_file(const std::filesystem::path& path, std::string_view contents);
 
 /// INGOT_CACHE_DIR, or else "ingot" in the user's cache folder.
 std::filesystem::path cache_folder();

@@ -5,9 +5,6 @@
 
 namespace ingot {
 
-bool is_logged(LogLevel level);
-void write_log(LogLevel level, const std::string& message);
-
 template <class... Args>
 void log_at(LogLevel level, Pattern<Args...> pattern, const Args&... arguments) {
   if (is_logged(level)) write_log(level, text<Args...>(pattern, arguments...));

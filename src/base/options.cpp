@@ -3,6 +3,7 @@
 #include <span>
 
 #include "base/check.h"
+#include "ingot/option_table.h"
 
 namespace ingot {
 namespace {
@@ -33,5 +34,22 @@ KernelFamily parse_kernel_family(std::string_view name) {
   return parse<KernelFamily>("kernels", families, name);
 }
 Replay parse_replay(std::string_view name) { return parse<Replay>("replay", replays, name); }
+
+template <>
+Precision parse_choice(std::string_view name) {
+  return parse_precision(name);
+}
+template <>
+Tune parse_choice(std::string_view name) {
+  return parse_tune(name);
+}
+template <>
+KernelFamily parse_choice(std::string_view name) {
+  return parse_kernel_family(name);
+}
+template <>
+Replay parse_choice(std::string_view name) {
+  return parse_replay(name);
+}
 
 }  // namespace ingot

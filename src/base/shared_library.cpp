@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/check.h"
+#include "ingot/device.h"
 
 namespace ingot {
 namespace {

@@ -29,7 +29,4 @@ class SharedLibrary {
   std::string name_;
 };
 
-/// Adds a place to look for libraries, such as a Python environment's.
-void add_library_folder(const std::filesystem::path& folder);
-
 }  // namespace ingot

@@ -13,15 +13,6 @@
 
 namespace ingot {
 
-/// Far beyond any real model's, and small enough that work quadratic in the rank does not matter.
-constexpr int most_axes = 64;
-
-struct NamedTensor {
-  std::string name;
-  /// Undefined for a type that Ingot lacks.
-  Tensor tensor;
-};
-
 /// Decodes the tensors of one ONNX model into memory of their own.
 class TensorReader {
  public:
@@ -60,10 +51,5 @@ class TensorReader {
   /// Bytes that sparse tensors may still expand to, beyond a multiple of what they store.
   std::int64_t sparse_allowance_ = 256 << 20;
 };
-
-/// Reads a file that holds one TensorProto, as ONNX's test data does. Throws a FileError. The file of its
-/// external data, if it has one, is added to `data_files`.
-NamedTensor read_tensor_file(const std::filesystem::path& file,
-                             std::vector<std::filesystem::path>* data_files = nullptr);
 
 }  // namespace ingot

@@ -194,8 +194,12 @@ EncodedOnnx encode_onnx(const Model& model, const std::string& data_name, std::i
   return {std::move(bytes), is_split ? std::optional(graphs.take_external_data()) : std::nullopt};
 }
 
+EncodedOnnx encode_onnx(const Model& model, const std::string& data_name) {
+  return encode_onnx(model, data_name, most_inline_bytes);
+}
+
 std::filesystem::path data_file_for(const std::filesystem::path& file) {
-  return link_chain(file).back().string() + ".data";
+  return destination_of(file).string() + ".data";
 }
 
 void write_onnx_within(const Model& model, const std::filesystem::path& file, std::int64_t most_inline) {

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 
-#include "base/check.h"
 #include "base/interrupt.h"
 
 namespace ingot::runtime {
 
-AdmissionControl::AdmissionControl(std::int64_t limit) : limit_(limit) {
-  if (limit < 1) fail<OptionError>("memory_limit is {}, but must be a positive number of bytes", limit);
-}
+AdmissionControl::AdmissionControl(std::int64_t limit) : limit_(limit) {}
 
 AdmissionControl::Pass::Pass(AdmissionControl& gate, std::int64_t bytes)
     : gate_(gate), bytes_(std::clamp<std::int64_t>(bytes, 1, gate.limit_)) {

@@ -66,9 +66,6 @@ Tensor padded(const Tensor& tensor, int axis, std::int64_t length, Queue& queue)
 
 Buckets::Buckets(std::vector<std::int64_t> sizes, const std::vector<ValueInfo>& inputs, PlanCache& plans)
     : sizes_(std::move(sizes)), inputs_(inputs), plans_(plans) {
-  if (std::ranges::any_of(sizes_, [](std::int64_t size) { return size < 1; })) {
-    fail<OptionError>("batch_buckets is {}, but each size must be positive", sizes_);
-  }
   std::ranges::sort(sizes_);
 }
 

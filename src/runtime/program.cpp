@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/option_table.h"
 #include "runtime/interface.h"
 #include "runtime/program_impl.h"
 #include "runtime/results.h"
@@ -28,18 +29,6 @@ ThreadCount::~ThreadCount() {
 }  // namespace runtime
 
 namespace {
-
-const Options& checked(const Options& options) {
-  constexpr int most_threads = 4096;
-  if (options.threads && (*options.threads < 1 || *options.threads > most_threads)) {
-    fail<OptionError>("threads is {}, but must be from 1 to {}", *options.threads, most_threads);
-  }
-  if (options.verify_replay && !(*options.verify_replay >= 0)) {
-    fail<OptionError>("verify_replay is {}, but a tolerance must be at least 0", *options.verify_replay);
-  }
-  if (options.device < 0) fail<OptionError>("device is {}, but cannot be negative", options.device);
-  return options;
-}
 
 /// Adds what a plan shows of the outputs for every request.
 void refine_outputs(std::vector<ValueInfo>& outputs, const runtime::Plan& plan) {
@@ -182,14 +171,15 @@ std::vector<StepProfile> Program::profile(const Inputs& inputs) const {
 void Program::save(const std::filesystem::path& file) const { write_file(file, serialize()); }
 
 std::string Program::serialize() const {
-  runtime::SavedProgram saved = {*impl_->model, impl_->engine.options};
+  SavedProgram::Compiled saved;
   for (const auto& plan : impl_->plans.plans()) saved.plans.push_back({plan->signature, plan->observed});
   {
     const std::lock_guard lock(impl_->engine.compiling);
     saved.cache = impl_->engine.target->cache_entries();
   }
   impl_->ranges.save(saved.cache);
-  return runtime::encode(saved);
+  return ingot::serialize({*impl_->model, impl_->engine.options,
+                           std::make_shared<const SavedProgram::Compiled>(std::move(saved))});
 }
 
 std::map<std::string, std::int64_t> Program::stats() const {

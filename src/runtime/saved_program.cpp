@@ -6,16 +6,16 @@
 
 #include "base/check.h"
 #include "base/hash.h"
+#include "ingot/option_table.h"
 
 namespace ingot::runtime {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr std::string_view magic = "INGOTPRG";
 constexpr std::int64_t format_version = 1;
 constexpr std::size_t digest_size = 32;
-constexpr std::size_t header_size = magic.size() + 2 * sizeof(std::int64_t) + digest_size;
+constexpr std::size_t header_size = saved_magic.size() + 2 * sizeof(std::int64_t) + digest_size;
 
 // The fields of each record, in the file's order. `file` is a Writer, which changes none of them, or a
 // Reader.
@@ -31,24 +31,16 @@ void fields(auto& file, Model& x) { file(x.source, x.opsets, x.graph); }
 void fields(auto& file, SavedPlan& x) { file(x.signature.form, x.signature.sizes, x.observed); }
 
 /// Options go by name, so that one can be added without a new format.
-void for_each_option(Options& x, const auto& visit) {
-  visit("target", x.target);
-  visit("device", x.device);
-  visit("threads", x.threads);
-  visit("precision", x.precision);
-  visit("keep_float", x.keep_float);
-  visit("io_types", x.io_types);
-  visit("outputs", x.outputs);
-  visit("input_shapes", x.input_shapes);
-  visit("symbol_sizes", x.symbol_sizes);
-  visit("batch_buckets", x.batch_buckets);
-  visit("tune", x.tune);
-  visit("kernels", x.kernels);
-  visit("replay", x.replay);
-  visit("verify_replay", x.verify_replay);
-  visit("coalesce_io", x.coalesce_io);
-  visit("memory_limit", x.memory_limit);
-  visit("seed", x.seed);
+void for_each_saved_option(const auto& visit) {
+  for (const OptionInfo& option : option_table()) {
+    if (option.saved == OptionInfo::Saved::never) continue;
+    std::visit(Overloaded{[&](OptionInfo::Shapes) {
+                            visit(option, "input_shapes", &Options::input_shapes);
+                            visit(option, "symbol_sizes", &Options::symbol_sizes);
+                          },
+                          [&](auto member) { visit(option, option.name, member); }},
+               option.member);
+  }
 }
 
 class Writer {
@@ -66,6 +58,8 @@ class Writer {
     put(text.size());
     bytes += text;
   }
+
+  void put(const std::filesystem::path& path) { put(path.native()); }
 
   void put(const Tensor& tensor) {
     put(tensor.defined());
@@ -129,10 +123,7 @@ class Reader {
   void get(double& number) { number = std::bit_cast<double>(next<std::int64_t>()); }
   void get(float& number) { number = std::bit_cast<float>(next<std::uint32_t>()); }
   void get(std::string& text) { text = take(next<std::int64_t>()); }
-  void get(Precision& precision) { precision = parse_precision(next<std::string>()); }
-  void get(Tune& tune) { tune = parse_tune(next<std::string>()); }
-  void get(KernelFamily& family) { family = parse_kernel_family(next<std::string>()); }
-  void get(Replay& replay) { replay = parse_replay(next<std::string>()); }
+  void get(std::filesystem::path& path) { path = next<std::string>(); }
 
   void get(DType& dtype) {
     const auto name = next<std::string>();
@@ -174,6 +165,8 @@ class Reader {
   void get(T& item) {
     if constexpr (std::is_integral_v<T>) {
       item = static_cast<T>(next<std::int64_t>());
+    } else if constexpr (std::is_enum_v<T>) {
+      item = parse_choice<T>(next<std::string>());
     } else if constexpr (requires { item.has_value(); }) {
       if (next<bool>()) item = next<typename T::value_type>();
     } else if constexpr (requires { typename T::mapped_type; }) {
@@ -191,25 +184,26 @@ class Reader {
 
 using EncodedOptions = std::map<std::string, std::string>;
 
-EncodedOptions encode_options(Options options) {
+EncodedOptions encode_options(const Options& options) {
+  const Options defaults;
   EncodedOptions encoded;
-  for_each_option(options, [&](const char* name, const auto& value) {
+  for_each_saved_option([&](const OptionInfo& option, const char* name, auto member) {
+    if (option.saved == OptionInfo::Saved::if_changed && options.*member == defaults.*member) return;
     Writer writer;
-    writer(value);
+    writer(options.*member);
     encoded[name] = std::move(writer.bytes);
   });
-  // The first release of this format has no seed, and refuses a file that names one.
-  if (!options.seed) encoded.erase("seed");
   return encoded;
 }
 
 SavedProgram decode_contents(Reader& reader) {
-  SavedProgram program;
+  const auto compiled = std::make_shared<SavedProgram::Compiled>();
+  SavedProgram program = {.compiled = compiled};
   EncodedOptions options;
-  reader(options, program.plans, program.cache, program.model);
+  reader(options, compiled->plans, compiled->cache, program.model);
   if (!reader.is_done()) fail<ModelError>("bytes follow its model");
-  for_each_option(program.options, [&](const char* name, auto& value) {
-    if (const auto entry = options.extract(name)) Reader(entry.mapped())(value);
+  for_each_saved_option([&](const OptionInfo&, const char* name, auto member) {
+    if (const auto entry = options.extract(name)) Reader(entry.mapped())(program.options.*member);
   });
   if (!options.empty()) fail<OptionError>("it has the option '{}'", options.begin()->first);
   return program;
@@ -217,24 +211,10 @@ SavedProgram decode_contents(Reader& reader) {
 
 }  // namespace
 
-bool is_saved_program(std::string_view bytes) { return bytes.starts_with(magic); }
-
-std::string encode(const SavedProgram& program) {
-  Writer file;
-  file.bytes.resize(header_size);
-  file(encode_options(program.options), program.plans, program.cache, program.model);
-  const std::string_view contents = std::string_view(file.bytes).substr(header_size);
-  Writer header;
-  header.bytes = magic;
-  header(format_version, contents.size());
-  std::ranges::copy(header.bytes + digest(contents), file.bytes.begin());
-  return std::move(file.bytes);
-}
-
 SavedProgram decode(std::string_view bytes, const std::string& subject) {
-  if (!is_saved_program(bytes)) fail<ModelError>("{} is not a saved Ingot program", subject);
+  if (!bytes.starts_with(saved_magic)) fail<ModelError>("{} is not a saved Ingot program", subject);
   if (bytes.size() < header_size) fail<ModelError>("{} is damaged: it ends within its header", subject);
-  Reader reader(bytes.substr(magic.size()));
+  Reader reader(bytes.substr(saved_magic.size()));
   const auto version = reader.next<std::int64_t>();
   if (version > format_version) {
     fail<UnsupportedError>("{} has format {}, but this release of Ingot reads formats up to {}", subject,
@@ -258,3 +238,18 @@ SavedProgram decode(std::string_view bytes, const std::string& subject) {
 }
 
 }  // namespace ingot::runtime
+
+std::string ingot::serialize(const SavedProgram& saved) {
+  using namespace runtime;
+  const SavedProgram::Compiled nothing;
+  const SavedProgram::Compiled& compiled = saved.compiled ? *saved.compiled : nothing;
+  Writer file;
+  file.bytes.resize(header_size);
+  file(encode_options(saved.options), compiled.plans, compiled.cache, saved.model);
+  const std::string_view contents = std::string_view(file.bytes).substr(header_size);
+  Writer header;
+  header.bytes = saved_magic;
+  header(format_version, contents.size());
+  std::ranges::copy(header.bytes + digest(contents), file.bytes.begin());
+  return std::move(file.bytes);
+}

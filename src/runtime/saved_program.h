@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ingot/saved_program.h"
 #include "runtime/plan_cache.h"
 
 namespace ingot::runtime {
@@ -16,19 +17,15 @@ struct SavedPlan {
   std::vector<std::int64_t> observed;
 };
 
-/// What a saved file holds. docs/saved-programs.md gives the format.
-struct SavedProgram {
-  Model model;
-  Options options;
-  std::vector<SavedPlan> plans;
-  CacheEntries cache;
-};
+/// How a file begins. docs/saved-programs.md gives the format.
+constexpr std::string_view saved_magic = "INGOTPRG";
 
-/// Whether the bytes begin as a saved program does.
-bool is_saved_program(std::string_view bytes);
-
-std::string encode(const SavedProgram& program);
 /// Throws a ModelError that begins with `subject`, unless the bytes are a whole file of a known format.
 SavedProgram decode(std::string_view bytes, const std::string& subject);
 
 }  // namespace ingot::runtime
+
+struct ingot::SavedProgram::Compiled {
+  std::vector<runtime::SavedPlan> plans;
+  CacheEntries cache;
+};

@@ -10,11 +10,11 @@ void try_reading(std::string_view file) {
   using namespace ingot::runtime;
   std::string written;
   try {
-    written = encode(decode(file, "fuzzed"));
+    written = serialize(decode(file, "fuzzed"));
   } catch (const ingot::ModelError&) {
     return;
   }
-  if (encode(decode(written, "rewritten")) != written) std::abort();
+  if (serialize(decode(written, "rewritten")) != written) std::abort();
 }
 
 }  // namespace

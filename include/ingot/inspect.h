@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ingot/model.h"
+#include "ingot/options.h"
+
+/// What can be said of a model without compiling it.
+namespace ingot {
+
+/// Every operator that Ingot compiles, as "Op" or "domain.Op", sorted.
+std::vector<std::string> supported_operators();
+/// The node's operator, in that form.
+std::string operator_name(const ModelNode& node);
+
+/// The inputs and outputs that a program would declare, with the types and sizes that the options fix.
+/// Throws an OptionError for a name or a shape that the model does not have.
+std::vector<ValueInfo> inputs_of(const Model& model, const Options& options);
+std::vector<ValueInfo> outputs_of(const Model& model, const Options& options);
+
+/// "float32[batch, 3, ?]"
+std::string type_text(const ValueInfo& value);
+
+}  // namespace ingot

@@ -1,0 +1,72 @@
+#include "ingot/device.h"
+
+#include "base/check.h"
+#include "targets/cuda/addresses.h"
+#include "targets/gpu/device/gpu_device.h"
+#include "targets/hip/hip_driver.h"
+#include "targets/sim/processor.h"
+
+namespace ingot {
+namespace {
+
+gpu::GpuDevice& gpu_of(Device& device) { return dynamic_cast<gpu::GpuDevice&>(device); }
+
+}  // namespace
+
+DeviceId id_of(const Device& device) { return {device.platform(), device.ordinal()}; }
+
+Tensor allocate_tensor(Device& device, DType dtype, const Extents& shape, Memory memory) {
+  return device.allocate(dtype, shape, memory, 0);
+}
+
+std::shared_ptr<void> allocate_bytes(Device& device, std::int64_t bytes) {
+  return gpu_of(device).reserve(bytes);
+}
+
+Memory memory_at(Device& device, const void* address) {
+  const gpu::OnDevice scope(gpu_of(device).driver());
+  if (device.platform() == "cuda") return cuda::memory_at(address, device.ordinal());
+  if (device.platform() == "hip") return hip::memory_at(address, device.ordinal());
+#ifdef INGOT_SIMULATOR
+  if (device.platform() == "sim") {
+    try {
+      sim::device_memory().check_range(address, 1);
+      return Memory::device;
+    } catch (const DeviceError&) {
+      return Memory::host;
+    }
+  }
+#endif
+  fail<UnsupportedError>("raw addresses cannot be looked up on {}", device.platform());
+}
+
+void synchronize_all_streams(Device& device) {
+  gpu_of(device).driver().drain();
+  device.synchronize(0);  // Reports any failure.
+}
+
+StreamRelation relate_streams(Device& device, std::uintptr_t producer, std::uintptr_t consumer) {
+  if (producer == consumer) return StreamRelation::ordered;
+  gpu::Driver& driver = gpu_of(device).driver();
+  const gpu::StreamIdentity theirs = driver.identify(producer);
+  const gpu::StreamIdentity ours = driver.identify(consumer);
+  if (theirs.is_capturing() && !ours.is_capturing()) return StreamRelation::captured;
+  // A capture runs nothing, and cannot depend on work outside it.
+  const bool is_ordered = theirs == ours || (ours.is_capturing() && !theirs.is_capturing());
+  return is_ordered ? StreamRelation::ordered : StreamRelation::unordered;
+}
+
+Tensor import_tensor(const Tensor& foreign) {
+  return foreign.on_host() ? foreign : gpu::as_unordered(foreign);
+}
+
+void export_tensor(const Tensor& tensor, std::optional<std::uintptr_t> stream) {
+  if (tensor.on_host()) return;
+  gpu::GpuDevice& device = gpu_of(*tensor.device());
+  constexpr auto unknown = static_cast<Stream>(-1);
+  if (stream) device.order().follow_writer(tensor, *stream);
+  device.order().protect(tensor, stream.value_or(unknown),
+                         stream ? device.driver().identify(*stream) : gpu::no_stream);
+}
+
+}  // namespace ingot
