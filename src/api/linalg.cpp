@@ -145,7 +145,7 @@ class Computation {
     const int device = options_.device.value_or(home_ ? home_->ordinal() : 0);
     if (device < 0) fail<OptionError>("device is {}, but cannot be negative", device);
     runtime::Engine& engine = engine_for(options_.target.value_or(home_ ? home_->platform() : "cpu"), device);
-    if (engine.is_gpu() && !engine.device)
+    if (engine.is_offline())
       fail<DeviceError>("the target '{}' names a chip with no device, so it cannot run",
                         engine.options.target);
     return engine;

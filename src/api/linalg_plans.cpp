@@ -1,10 +1,10 @@
 #include "api/linalg_plans.h"
 
 #include <algorithm>
-#include <list>
 #include <utility>
 
 #include "api/targets.h"
+#include "base/lru_cache.h"
 #include "ingot/linalg.h"
 #include "lower/idioms.h"
 #include "lower/math/linalg.h"
@@ -20,8 +20,6 @@ constexpr std::size_t most_plans = 64;
 constexpr std::int64_t most_scratch_bytes = std::int64_t{2} << 30;
 
 struct KeptPlan {
-  const runtime::Engine* engine;
-  Problem problem;
   Plan plan;
   std::int64_t scratch_bytes;
 };
@@ -29,7 +27,7 @@ struct KeptPlan {
 struct Shared {
   std::mutex mutex;
   std::map<std::pair<std::string, int>, std::unique_ptr<runtime::Engine>> engines;
-  std::list<KeptPlan> plans;
+  LruCache<std::pair<const runtime::Engine*, Problem>, KeptPlan> plans{most_plans};
 };
 
 Shared& shared() {
@@ -82,8 +80,8 @@ std::shared_ptr<const Graph> make_graph(const Problem& problem) {
   const Value a = operands[0];
   std::vector<Value> results;
   if (problem.function == Function::cholesky) {
-    const bool turns = problem.transposes_result;
-    results = b.emit_all(op::Cholesky{problem.upper != turns}, {turns ? transposed(b, a) : a});
+    const bool transposes = problem.transposes_result;
+    results = b.emit_all(op::Cholesky{problem.upper != transposes}, {transposes ? transposed(b, a) : a});
   } else if (problem.function == Function::cholesky_inverse) {
     results = {b.emit(op::CholeskyInverse{problem.upper}, {a})};
     if (problem.check) results.push_back(diagonal_of(b, results[0]));
@@ -97,26 +95,20 @@ std::shared_ptr<const Graph> make_graph(const Problem& problem) {
 
 std::optional<Plan> find_plan(const runtime::Engine& engine, const Problem& problem) {
   const std::lock_guard lock(shared().mutex);
-  std::list<KeptPlan>& plans = shared().plans;
-  const auto found = std::ranges::find_if(
-      plans, [&](const KeptPlan& kept) { return kept.engine == &engine && kept.problem == problem; });
-  if (found == plans.end()) return std::nullopt;
-  plans.splice(plans.begin(), plans, found);
-  return found->plan;
+  const KeptPlan* found = shared().plans.find({&engine, problem});
+  return found != nullptr ? std::optional(found->plan) : std::nullopt;
 }
 
-void keep(KeptPlan latest) {
+void keep(const runtime::Engine& engine, const Problem& problem, KeptPlan latest) {
   // Freeing a plan waits for the device, so it happens after the lock has gone.
-  std::list<KeptPlan> dropped;
+  std::vector<KeptPlan> dropped;
   const std::lock_guard lock(shared().mutex);
-  std::list<KeptPlan>& plans = shared().plans;
-  plans.push_front(std::move(latest));
-  std::int64_t bytes = 0;
-  for (const KeptPlan& kept : plans) bytes += kept.scratch_bytes;
-  while (plans.size() > most_plans || (plans.size() > 1 && bytes > most_scratch_bytes)) {
-    bytes -= plans.back().scratch_bytes;
-    dropped.splice(dropped.end(), plans, std::prev(plans.end()));
-  }
+  auto& plans = shared().plans;
+  std::int64_t bytes = latest.scratch_bytes;
+  plans.for_each([&](const KeptPlan& kept) { bytes += kept.scratch_bytes; });
+  while (plans.is_full() || (plans.size() > 0 && bytes > most_scratch_bytes))
+    bytes -= dropped.emplace_back(plans.take_oldest()).scratch_bytes;
+  plans.emplace({&engine, problem}, std::move(latest));
 }
 
 }  // namespace
@@ -141,20 +133,21 @@ Plan plan_for(runtime::Engine& engine, const Problem& problem, const runtime::Qu
   engine.counters.scratch_bytes = 0;
   Plan plan = {engine.target->compile(graph)};
   for (const Value& output : graph->outputs()) plan.outputs.push_back(output.type());
-  keep({&engine, problem, plan, engine.counters.scratch_bytes});
+  keep(engine, problem, {plan, engine.counters.scratch_bytes});
   return plan;
 }
 
 void release_plans() {
   std::unique_lock lock(shared().mutex);
-  std::list<KeptPlan> dropped = std::exchange(shared().plans, {});
-  std::vector<std::shared_ptr<Device>> devices;
-  for (const auto& entry : shared().engines) devices.push_back(entry.second->device);
+  std::vector<KeptPlan> dropped;
+  while (shared().plans.size() > 0) dropped.push_back(shared().plans.take_oldest());
+  std::vector<gpu::GpuDevice*> gpus;
+  for (const auto& [place, engine] : shared().engines) {
+    if (engine->gpu != nullptr) gpus.push_back(engine->gpu);
+  }
   lock.unlock();
   dropped.clear();
-  for (const auto& device : devices) {
-    if (auto* gpu = dynamic_cast<gpu::GpuDevice*>(device.get())) gpu->release_idle_blocks();
-  }
+  for (gpu::GpuDevice* gpu : gpus) gpu->release_idle_blocks();
 }
 
 }  // namespace ingot::linalg

@@ -5,7 +5,7 @@
 #include "compiler/inlining.h"
 #include "compiler/stacked_iterations.h"
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 namespace {
 
 // A visit to the host costs about as much as ten small kernels, so this many iterations hide it.
@@ -90,4 +90,4 @@ std::optional<GuardedIterations> guarded_iterations(const Node& loop, bool count
   return block;
 }
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

@@ -5,7 +5,7 @@
 
 #include "ir/graph.h"
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 
 /// Several iterations of a loop as one plain graph, so that a device runs them without the host. It takes the
 /// body's inputs, and gives (go, state..., scanned...) with one row for each iteration. Once `go` is false,
@@ -21,4 +21,4 @@ struct GuardedIterations {
 /// `count_is_read` says whether anything reads the number of iterations that the loop takes.
 std::optional<GuardedIterations> guarded_iterations(const Node& loop, bool count_is_read);
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

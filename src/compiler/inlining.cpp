@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 namespace {
 
 // A visit to the host takes as long as a few small kernels, or as moving this much.
@@ -115,4 +115,4 @@ void merge_small_branches(Graph& graph) {
   graph.tidy();
 }
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

@@ -4,7 +4,7 @@
 
 #include "ir/builder.h"
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 
 /// A copy of a plain graph's nodes within another graph.
 class InlinedGraph {
@@ -30,4 +30,4 @@ std::int64_t estimated_bytes(const Graph& graph);
 /// about.
 void merge_small_branches(Graph& graph);
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

@@ -7,7 +7,7 @@
 #include "ir/builder.h"
 #include "ir/op_dims.h"
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 namespace {
 
 /// Where the rows of the batch lie in a value: position p along `axis` belongs to row p / run % batch.
@@ -259,4 +259,4 @@ std::optional<std::vector<int>> independent_rows(const Graph& graph, const std::
   return RowAnalysis(batch_symbols).of(graph);
 }
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

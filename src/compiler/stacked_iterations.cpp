@@ -4,7 +4,7 @@
 
 #include "compiler/inlining.h"
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 namespace {
 
 // Larger iterations are bound by memory rather than by the number of their kernels.
@@ -183,4 +183,4 @@ std::optional<std::vector<Value>> stacked_iterations(Builder& b, const Node& loo
   return results;
 }
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

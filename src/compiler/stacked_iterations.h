@@ -5,7 +5,7 @@
 
 #include "ir/builder.h"
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 
 /// Several iterations of a loop that run ahead of their conditions. Every iteration's state is kept, the
 /// conditions are then computed for all the iterations at once, and the state is picked from the first
@@ -17,4 +17,4 @@ namespace ingot::runtime {
 std::optional<std::vector<Value>> stacked_iterations(Builder& b, const Node& loop,
                                                      const std::vector<Value>& arguments, int iterations);
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

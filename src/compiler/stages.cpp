@@ -1,3 +1,8 @@
+// Splits a graph where the host has to look at data: at sizes that are read, loops and branches. What lies
+// between becomes stages, which a target compiles and can replay as a whole.
+
+#include "compiler/stages.h"
+
 #include <algorithm>
 #include <limits>
 #include <unordered_map>
@@ -5,9 +10,8 @@
 
 #include "base/check.h"
 #include "compiler/guarded_iterations.h"
-#include "runtime/routine.h"
 
-namespace ingot::runtime {
+namespace ingot::compiler {
 namespace {
 
 /// Whether the runtime, and not the target, carries the node out.
@@ -33,16 +37,19 @@ bool suits_host(const Node& node) {
          std::ranges::none_of(node.inputs, [](Value input) { return is_float(input.dtype()); });
 }
 
+using Graphs = std::vector<std::shared_ptr<const Graph>>;
+
 /// A part of a graph as a graph of its own, and the values that its inputs stand for.
 struct Part {
-  std::shared_ptr<Graph> graph;
+  std::shared_ptr<const Graph> graph;
   std::vector<Value> inputs;
 };
 
 /// Copies the nodes behind `outputs`, as far back as `belongs` holds.
 Part extract(const Graph& whole, const std::vector<Value>& outputs,
              const std::function<bool(const Node&)>& belongs) {
-  Part part{std::make_shared<Graph>(whole.symbols()), {}};
+  const auto graph = std::make_shared<Graph>(whole.symbols());
+  Part part{graph, {}};
   std::unordered_map<Value, Value> copies;
   std::unordered_set<const Node*> seen;
   std::vector<Node*> nodes;
@@ -63,14 +70,13 @@ Part extract(const Graph& whole, const std::vector<Value>& outputs,
     for (Value& value : values) value = copies.at(value);
     return values;
   };
-  for (const Value& input : part.inputs)
-    copies[input] = part.graph->add_input(input.type(), *input.node->origin);
+  for (const Value& input : part.inputs) copies[input] = graph->add_input(input.type(), *input.node->origin);
   for (Node* node : nodes) {
-    Node& copy = part.graph->add(node->op, copies_of(node->inputs), node->origin);
+    Node& copy = graph->add(node->op, copies_of(node->inputs), node->origin);
     for (int i = 0; i < std::ssize(node->types); ++i) copies[node->result(i)] = copy.result(i);
   }
-  part.graph->set_outputs(copies_of(outputs));
-  part.graph->tidy();
+  graph->set_outputs(copies_of(outputs));
+  graph->tidy();
   return part;
 }
 
@@ -79,12 +85,13 @@ Part extract(const Graph& whole, const std::vector<Value>& outputs,
 class Splitter {
  public:
   /// The host reads the first `control_outputs` outputs.
-  Splitter(std::shared_ptr<const Graph> graph, std::size_t control_outputs, Engine& engine,
-           const BodyCache& body_cache)
+  Splitter(std::shared_ptr<const Graph> graph, std::size_t control_outputs, const Target& target, Plan& plan,
+           Graphs& stage_graphs)
       : graph_(std::move(graph)),
         control_outputs_(control_outputs),
-        engine_(engine),
-        body_cache_(body_cache) {}
+        target_(target),
+        plan_(plan),
+        stage_graphs_(stage_graphs) {}
 
   Routine build() {
     for (const Value& input : graph_->inputs()) slot_of(input);
@@ -92,7 +99,7 @@ class Splitter {
       if (ends_stage(*node)) ends_.push_back(node.get());
     }
     if (is_plain()) {
-      add_stage({nullptr, graph_->inputs()}, graph_->outputs(), /*is_last=*/true);
+      add_stage({graph_, graph_->inputs()}, graph_->outputs(), /*is_last=*/true);
       routine_.outputs = routine_.steps[0].outputs;
       routine_.is_one_stage = true;
     } else {
@@ -206,25 +213,22 @@ class Splitter {
     return routine_.slot_count++;
   }
 
-  /// A part without a graph stands for the whole one.
   void add_stage(const Part& part, const std::vector<Value>& outputs, bool is_last) {
-    step::Stage stage;
+    const step::Stage step = {static_cast<int>(plan_.stages.size())};
+    Stage& stage = plan_.stages.emplace_back();
     for (const Value& output : outputs) stage.types.push_back(output.type());
     if (is_last) {
       std::unordered_map<Value, int> numbers;
       for (int i = 0; i < std::ssize(graph_->outputs()); ++i) numbers.emplace(graph_->outputs()[i], i);
       for (const Value& output : outputs) stage.output_numbers.push_back(numbers.at(output));
     }
-    Step added = {{}, slots_of(part.inputs), slots_of(outputs)};
-    // Where nothing else needs the graph, the target is left to free its constants as it packs them.
-    stage.executable = engine_.target->compile(part.graph ? part.graph : std::move(graph_));
-    added.action = std::move(stage);
-    routine_.steps.push_back(std::move(added));
+    stage_graphs_.push_back(part.graph);
+    routine_.steps.push_back({step, slots_of(part.inputs), slots_of(outputs)});
   }
 
   std::shared_ptr<const Routine> nested(const std::shared_ptr<Graph>& graph,
                                         std::size_t control_outputs) const {
-    return std::make_shared<Routine>(Splitter(graph, control_outputs, engine_, body_cache_).build());
+    return std::make_shared<Routine>(Splitter(graph, control_outputs, target_, plan_, stage_graphs_).build());
   }
 
   bool is_read(Value value) const {
@@ -240,7 +244,7 @@ class Splitter {
     step::Loop step = {nested(loop.body, 1),
                        loop.state_count,
                        {node.types.begin() + loop.state_count, node.types.end() - 1}};
-    if (!engine_.is_gpu()) return step;
+    if (!target_.features().is_remote) return step;
     if (const auto block =
             guarded_iterations(node, is_read(node.result(static_cast<int>(node.types.size()) - 1)))) {
       step.block = nested(block->graph, 0);
@@ -261,7 +265,9 @@ class Splitter {
       added.action = step::Branch{nested(branch->if_true, 0), nested(branch->if_false, 0)};
     } else {
       const op::HostCall& call = *node.as<op::HostCall>();
-      added.action = step::HostLoop{call.task, body_cache_(call.task), call.first_symbol, call.symbol_count};
+      added.action =
+          step::HostLoop{static_cast<int>(plan_.host_tasks.size()), call.first_symbol, call.symbol_count};
+      plan_.host_tasks.push_back(call.task);
     }
     routine_.steps.push_back(std::move(added));
   }
@@ -271,8 +277,8 @@ class Splitter {
     if (!is_new) return entry->second;
     if (const auto* constant = value.as<op::Constant>()) {
       Tensor tensor = constant->value;
-      if (tensor.elements() > most_control_elements && engine_.device) {
-        tensor = engine_.device->allocate(tensor.dtype(), tensor.shape(), Memory::device, 0);
+      if (tensor.elements() > most_control_elements && target_.device()) {
+        tensor = target_.device()->allocate(tensor.dtype(), tensor.shape(), Memory::device, 0);
         copy(constant->value, tensor);
       }
       routine_.constants.emplace_back(entry->second, tensor.dense());
@@ -310,8 +316,9 @@ class Splitter {
 
   std::shared_ptr<const Graph> graph_;
   const std::size_t control_outputs_;
-  Engine& engine_;
-  const BodyCache& body_cache_;
+  const Target& target_;
+  Plan& plan_;
+  Graphs& stage_graphs_;
   Routine routine_;
   std::vector<Node*> ends_;
   /// By node: whether the host can compute it from given values alone, and the first stage that needs it.
@@ -323,8 +330,10 @@ class Splitter {
 
 }  // namespace
 
-Routine build_routine(std::shared_ptr<const Graph> graph, Engine& engine, const BodyCache& body_cache) {
-  return Splitter(std::move(graph), 0, engine, body_cache).build();
+Graphs split_into_stages(std::shared_ptr<const Graph> graph, const Target& target, Plan& plan) {
+  Graphs stage_graphs;
+  plan.routine = Splitter(std::move(graph), 0, target, plan, stage_graphs).build();
+  return stage_graphs;
 }
 
-}  // namespace ingot::runtime
+}  // namespace ingot::compiler

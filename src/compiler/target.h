@@ -13,13 +13,16 @@
 namespace ingot {
 
 class Alarms;
+namespace gpu {
+class GpuDevice;
+}
 
 /// What `Program::stats` reports.
 struct Counters {
   std::atomic<std::int64_t> lowerings = 0;
   /// Kernels that the cache did not have.
   std::atomic<std::int64_t> kernels_compiled = 0;
-  /// Kernels and library calls started one by one, and whole recorded graphs started.
+  /// Kernels and library calls started one by one, and whole captured graphs started.
   std::atomic<std::int64_t> launches = 0;
   std::atomic<std::int64_t> replays = 0;
   /// Transfers of inputs to the device, and of results to the host.
@@ -31,7 +34,7 @@ struct Counters {
 };
 
 /// One run of an Executable. The tensors are dense, in the graph's order, in the target's own memory, and
-/// aligned to `Target::alignment`. No output overlaps another tensor.
+/// aligned to `TargetFeatures::alignment`. No output overlaps another tensor.
 struct Call {
   std::span<const Tensor> inputs;
   std::span<const Tensor> outputs;
@@ -64,6 +67,17 @@ class Executable {
 /// Compiled kernels and tuning choices, each under a key that names all that it depends on.
 using CacheEntries = std::map<std::string, std::string>;
 
+/// What the compiler and the runtime ask of a target, in place of its name.
+struct TargetFeatures {
+  /// Whether it computes apart from the host, so that each look at a result costs a round trip. Small
+  /// branches then compute both sides, and loops run several iterations between looks.
+  bool is_remote = false;
+  /// Whether its kernels suit only sizes near those that they were chosen for.
+  bool specialises_by_size = false;
+  /// In bytes, for the tensors of a Call; never less than their elements' size.
+  std::int64_t alignment = 1;
+};
+
 /// A place to run, opened for one Program with its Options and Counters, which outlive it. The executables of
 /// one Target share kernels and weights.
 class Target {
@@ -76,8 +90,9 @@ class Target {
   virtual std::string description() const = 0;
   /// Null if the target computes in host memory, or compiles for a device that is absent.
   virtual std::shared_ptr<Device> device() const { return nullptr; }
-  /// In bytes, for the tensors of a Call; never less than their elements' size.
-  virtual std::int64_t alignment() const { return 1; }
+  /// The same device, if it has a driver's streams and events.
+  virtual gpu::GpuDevice* gpu_device() const { return nullptr; }
+  virtual TargetFeatures features() const { return {}; }
   /// Nothing means that graphs run as they were lowered.
   virtual std::optional<OptimizeGoals> goals() const = 0;
 

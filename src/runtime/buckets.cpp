@@ -8,13 +8,7 @@
 namespace ingot::runtime {
 namespace {
 
-constexpr std::size_t most_remembered = 64;
-
-template <class T>
-void remember(std::vector<T>& list, T item) {
-  if (list.size() == most_remembered) list.pop_back();
-  list.insert(list.begin(), std::move(item));
-}
+constexpr std::size_t most_proofs = 128;
 
 /// The axes of a request that hold its batch.
 struct Batch {
@@ -65,7 +59,7 @@ Tensor padded(const Tensor& tensor, int axis, std::int64_t length, Queue& queue)
 }  // namespace
 
 Buckets::Buckets(std::vector<std::int64_t> sizes, const std::vector<ValueInfo>& inputs, PlanCache& plans)
-    : sizes_(std::move(sizes)), inputs_(inputs), plans_(plans) {
+    : sizes_(std::move(sizes)), inputs_(inputs), plans_(plans), proofs_(most_proofs) {
   std::ranges::sort(sizes_);
 }
 
@@ -78,21 +72,20 @@ bool Buckets::Proof::covers(Bindings sizes) const {
 std::shared_ptr<const Buckets::Proof> Buckets::proof_for(const Signature& padded,
                                                          const std::vector<int>& batch_symbols) {
   const std::lock_guard lock(mutex_);
-  for (const auto& proof : proofs_) {
-    if (proof->form == padded.form && proof->batch_symbols == batch_symbols && proof->covers(padded.sizes))
-      return proof;
-  }
-  if (std::ranges::find(unsuitable_, padded) != unsuitable_.end()) return nullptr;
+  if (const auto* known = proofs_.find({padded, batch_symbols})) return *known;
+  const auto* wider = proofs_.find_if([&](const auto& key, const auto& proof) {
+    return proof && key.first.form == padded.form && key.second == batch_symbols &&
+           proof->covers(padded.sizes);
+  });
+  if (wider != nullptr) return *wider;
   try {
     const Lowered lowered = plans_.lower_for(padded);
     const Proof proof = {
-        padded.form, batch_symbols, lowered.graph->symbols(),
-        lowered.is_complete ? independent_rows(*lowered.graph, batch_symbols) : std::nullopt};
-    remember(proofs_, std::make_shared<const Proof>(proof));
-    return proofs_.front();
+        lowered.graph->symbols(),
+        lowered.is_complete ? compiler::independent_rows(*lowered.graph, batch_symbols) : std::nullopt};
+    return proofs_.emplace({padded, batch_symbols}, std::make_shared<const Proof>(proof));
   } catch (const ModelError&) {
-    remember(unsuitable_, padded);
-    return nullptr;
+    return proofs_.emplace({padded, batch_symbols}, nullptr);
   }
 }
 

@@ -24,8 +24,6 @@ class Buckets {
  private:
   /// One lowering's verdict on the requests that pass its guards.
   struct Proof {
-    std::vector<std::int64_t> form;
-    std::vector<int> batch_symbols;
     std::shared_ptr<Symbols> symbols;
     /// Of each output tensor. Nothing if rows may mix.
     std::optional<std::vector<int>> row_axes;
@@ -52,9 +50,8 @@ class Buckets {
   std::atomic<std::int64_t> padded_requests_ = 0;
 
   std::mutex mutex_;
-  /// Both are newest first.
-  std::vector<std::shared_ptr<const Proof>> proofs_;
-  std::vector<Signature> unsuitable_;
+  /// By the arguments of `proof_for`.
+  LruCache<std::pair<Signature, std::vector<int>>, std::shared_ptr<const Proof>> proofs_;
 };
 
 }  // namespace ingot::runtime

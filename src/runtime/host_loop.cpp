@@ -58,7 +58,7 @@ Values run_host_loop(const op::HostTask& task, PlanCache& body, std::span<const 
   Values state = {{state_ports.begin(), state_ports.end()}, {operands.begin() + 2, first_captured}};
   std::vector<Tensor> captured(first_captured, operands.end());
   for (Tensor& tensor : captured) {
-    if (tensor.elements() > most_control_elements) queue.make_usable({&tensor, 1});
+    if (tensor.elements() > compiler::most_control_elements) queue.make_usable({&tensor, 1});
   }
 
   const auto scan_outputs = std::span(task.body.graph.outputs).subspan(1 + task.state_count);

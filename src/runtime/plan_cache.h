@@ -1,28 +1,14 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 #include <vector>
 
+#include "base/lru_cache.h"
 #include "opt/range/ranges.h"
 #include "runtime/routine.h"
 
 namespace ingot::runtime {
-
-/// All that lowering knows of a request before it reads any data.
-struct Signature {
-  /// (kind, count) for each input, each followed by (dtype, rank) for its tensors.
-  std::vector<std::int64_t> form;
-  /// The size of each free axis, which is the value of the symbol of that number.
-  std::vector<std::int64_t> sizes;
-
-  void add_port(const Port& port);
-  /// The axes that `declared` does not fix are free.
-  void add_tensor(const ValueInfo& declared, DType dtype, const Extents& shape);
-  bool operator==(const Signature&) const = default;
-};
 
 /// An axis of a request that the model's inputs do not fix.
 struct FreeAxis {
@@ -34,24 +20,6 @@ struct FreeAxis {
 
 /// In the order of their symbols.
 std::vector<FreeAxis> free_axes(const std::vector<ValueInfo>& inputs, const Values& arguments);
-
-/// One lowering of a model, compiled.
-struct Plan {
-  /// The request that it was lowered for.
-  Signature signature;
-  std::vector<std::int64_t> observed;
-
-  std::shared_ptr<Symbols> symbols;
-  std::vector<std::pair<int, Guard>> guards;
-  Routine routine;
-  /// False if it only reads data, for the next lowering to go on with.
-  bool is_complete = true;
-  /// Whether the routine has one more output, for `watch_input_scale`.
-  bool watches_inputs = false;
-  std::vector<Port> output_ports;
-  std::vector<TensorType> output_types;
-  mutable std::atomic<std::int64_t> last_used = 0;
-};
 
 /// Runs a model on inputs of any shapes, lowering it whenever no plan so far has guards that they pass. Safe
 /// from many threads.
@@ -71,9 +39,9 @@ class PlanCache {
 
   Signature signature_of(const Values& arguments) const;
   /// Whether a request with this signature has run lately.
-  bool has_served(const Signature& signature) const { return last_plan_for(signature) != nullptr; }
+  bool has_served(const Signature& signature) { return last_plan_for(signature) != nullptr; }
   /// Lowers without compiling. The graph's first symbols are the signature's sizes.
-  Lowered lower_for(const Signature& signature, std::span<const std::int64_t> observed = {}) const;
+  Lowered lower_for(const Signature& signature) const;
   std::vector<std::shared_ptr<const Plan>> plans() const;
 
   /// Forgets every plan, and narrows later ones by these facts.
@@ -84,18 +52,14 @@ class PlanCache {
 
  private:
   using Plans = std::vector<std::shared_ptr<const Plan>>;
-  struct SignatureHash {
-    std::size_t operator()(const Signature& signature) const;
-  };
 
   /// `known` holds the signature's sizes and then what has been read.
-  std::shared_ptr<const Plan> find(const Signature& signature, Bindings known, const Plans& excluded) const;
+  std::shared_ptr<const Plan> find(const Signature& signature, Bindings known, const Plans& excluded);
   std::shared_ptr<const Plan> find_or_build(const Signature& signature, Bindings known,
                                             const Plans& excluded);
-  std::shared_ptr<const Plan> build(const Signature& signature, Lowered lowered,
-                                    std::span<const std::int64_t> observed);
-  std::shared_ptr<const Plan> last_plan_for(const Signature& signature) const;
-  void remember(const Signature& signature, const std::shared_ptr<const Plan>& plan);
+  std::shared_ptr<const Plan> build(const Signature& signature, Bindings observed, bool may_be_partial);
+  std::shared_ptr<const Plan> last_plan_for(const Signature& signature);
+  void remember(const Signature& signature, const Plan& plan);
   std::shared_ptr<PlanCache> body_cache(const std::shared_ptr<const op::HostTask>& task);
 
   Engine& engine_;
@@ -104,10 +68,12 @@ class PlanCache {
   const Options options_;
 
   mutable std::mutex mutex_;
-  /// Complete plans only.
-  Plans plans_;
-  std::unordered_map<Signature, std::shared_ptr<const Plan>, SignatureHash> last_plans_;
-  std::atomic<std::int64_t> clock_ = 0;
+  /// Complete plans only, by number. The oldest that suits a request serves it, so that its bits stay the
+  /// same.
+  LruCache<std::int64_t, std::shared_ptr<const Plan>> plans_;
+  /// The number of the plan that last served each.
+  LruCache<Signature, std::int64_t> served_;
+
   /// Under the engine's `compiling`.
   opt::Ranges ranges_;
   /// Likewise. Plans of one model share the bodies of its host loops.

@@ -49,18 +49,16 @@ Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTar
       inputs(runtime::declared_inputs(*model, options)),
       outputs(runtime::declared_outputs(*model, options)),
       engine(checked(options), open),
-      is_offline(engine.is_gpu() && !engine.device),
       plans(engine, model, inputs, runtime::with_seed(options)),
       buckets(options.batch_buckets, inputs, plans),
       forks(options) {
-  if (auto* gpu = dynamic_cast<gpu::GpuDevice*>(engine.device.get())) streams = &gpu->streams();
   if (options.memory_limit) gate.emplace(*options.memory_limit);
   require_supported(*model, options);
 }
 
 void Program::Impl::prepare_likely_plan() {
   const runtime::ThreadCount threads(engine.options.threads);
-  for (const runtime::Signature& guess : runtime::guessed_signatures(inputs)) {
+  for (const Signature& guess : runtime::guessed_signatures(inputs)) {
     try {
       if (const auto plan = plans.prepare(guess)) refine_outputs(outputs, *plan);
       return;
@@ -107,7 +105,7 @@ Outputs Program::Impl::attempt(const runtime::Values& arguments, const runtime::
 
 Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
                            std::vector<runtime::StageProfile>* profile) {
-  if (is_offline) {
+  if (engine.is_offline()) {
     fail<DeviceError>("the program was compiled for '{}' with no device, so it cannot run",
                       engine.options.target);
   }
@@ -117,7 +115,7 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
   const runtime::Values arguments = runtime::checked_arguments(inputs, request);
   const runtime::Delivery delivery(outputs, options.out, arguments.tensors);
   std::optional<gpu::StreamPool::Loan> loan;
-  if (streams != nullptr && !options.stream) loan.emplace(*streams);
+  if (engine.gpu != nullptr && !options.stream) loan.emplace(engine.gpu->streams());
   runtime::Queue queue(engine, loan ? loan->stream() : options.stream.value_or(0),
                        delivery.is_all_on_host() && options.out.empty());
   if (profile != nullptr) queue.start_profile(*profile);

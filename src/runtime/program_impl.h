@@ -12,10 +12,6 @@
 #include "runtime/seeds.h"
 
 namespace ingot {
-namespace gpu {
-class StreamPool;
-}
-
 struct Program::Impl {
   /// Checks the options against the model, and opens the target. Prepares no plan.
   Impl(Model source, const Options& options, const runtime::OpenTarget& open);
@@ -35,14 +31,11 @@ struct Program::Impl {
   const std::vector<ValueInfo> inputs;
   std::vector<ValueInfo> outputs;
   runtime::Engine engine;
-  const bool is_offline;
   runtime::PlanCache plans;
   runtime::Buckets buckets;
   runtime::ForkWatch forks;
   runtime::RangeGuard ranges{engine, plans};
   std::optional<runtime::AdmissionControl> gate;
-  /// The device's, if there is one.
-  gpu::StreamPool* streams = nullptr;
 };
 
 namespace runtime {

@@ -35,10 +35,8 @@ Engine::Engine(Options chosen, const OpenTarget& open)
     : options(std::move(chosen)),
       target(open(options, counters)),
       device(target->device()),
-      gpu(dynamic_cast<gpu::GpuDevice*>(device.get())),
-      alignment(target->alignment()) {}
-
-bool Engine::is_gpu() const { return target->name() != "ref" && target->name() != "cpu"; }
+      gpu(target->gpu_device()),
+      features(target->features()) {}
 
 Queue::Queue(Engine& engine, Stream stream, bool results_go_to_host)
     : engine_(engine),
@@ -98,14 +96,14 @@ bool Queue::is_own(const Tensor& tensor) const {
 }
 
 bool Queue::is_usable(const Tensor& tensor) const {
-  const auto alignment = std::max<std::uintptr_t>(engine_.alignment, size_of(tensor.dtype()));
+  const auto alignment = std::max<std::uintptr_t>(engine_.features.alignment, size_of(tensor.dtype()));
   return is_own(tensor) && tensor.is_dense() &&
          reinterpret_cast<std::uintptr_t>(tensor.data()) % alignment == 0;
 }
 
 std::int64_t Queue::padded(std::int64_t bytes) const {
   constexpr std::int64_t widest_load = 16;
-  return round_up(bytes, std::max(engine_.alignment, widest_load));
+  return round_up(bytes, std::max(engine_.features.alignment, widest_load));
 }
 
 Tensor Queue::allocate(DType dtype, Extents shape) const {

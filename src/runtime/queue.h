@@ -14,7 +14,6 @@
 #include "targets/gpu/device/stream_identity.h"
 
 namespace ingot::gpu {
-class GpuDevice;
 struct Fence;
 }  // namespace ingot::gpu
 
@@ -27,8 +26,8 @@ using Executables = std::vector<std::shared_ptr<Executable>>;
 struct Engine {
   Engine(Options chosen, const OpenTarget& open);
 
-  /// With no `device`, the target compiles for a GPU that is absent.
-  bool is_gpu() const;
+  /// Whether the target compiles for a device that is absent.
+  bool is_offline() const { return features.is_remote && !device; }
 
   const Options options;
   Counters counters;
@@ -36,7 +35,7 @@ struct Engine {
   const std::shared_ptr<Device> device;
   /// The same, if it has a driver.
   gpu::GpuDevice* const gpu;
-  const std::int64_t alignment;
+  const TargetFeatures features;
   /// For a target without a device.
   const CachingHostAllocator host_memory;
   std::atomic<std::uint64_t> requests = 0;

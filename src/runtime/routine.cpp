@@ -9,6 +9,9 @@
 namespace ingot::runtime {
 namespace {
 
+namespace step = compiler::step;
+using compiler::most_control_elements;
+using compiler::Routine;
 using Tensors = std::vector<Tensor>;
 /// Nothing when a guard fails.
 using Results = std::optional<Tensors>;
@@ -27,9 +30,10 @@ bool fits(const Tensor& tensor, const TensorType& type, Bindings bindings) {
 }
 
 /// The inputs must be usable.
-Tensors run_stage(const step::Stage& stage, std::span<const Tensor> inputs, const Destinations& destinations,
+Tensors run_stage(const step::Stage& step, std::span<const Tensor> inputs, const Destinations& destinations,
                   Attempt& attempt) {
   Queue& queue = attempt.queue;
+  const compiler::Stage& stage = attempt.plan.stages[step.number];
   Tensors outputs(stage.types.size());
   for (std::size_t i = 0; i < stage.output_numbers.size() && !destinations.tensors.empty(); ++i) {
     const Tensor& wanted = destinations.tensors[stage.output_numbers[i]];
@@ -54,7 +58,7 @@ bool bind_symbols(int first_symbol, const std::vector<std::int64_t>& values, Att
   attempt.bound += static_cast<int>(values.size());
   if (std::ssize(attempt.bindings) < attempt.bound) attempt.bindings.resize(attempt.bound);
   std::ranges::copy(values, attempt.bindings.begin() + first_symbol);
-  return guards_hold(attempt.guards, first_symbol, Bindings(attempt.bindings).first(attempt.bound));
+  return guards_hold(attempt.plan.guards, first_symbol, Bindings(attempt.bindings).first(attempt.bound));
 }
 
 /// Rows `first` to `first + count` of a dense tensor.
@@ -122,13 +126,15 @@ Tensors run_loop(const step::Loop& loop, Tensors operands, Attempt& attempt) {
 }
 
 Results run_host_call(const step::HostLoop& loop, const Tensors& operands, Attempt& attempt) {
+  PlanCache& body = *attempt.plan.bodies[loop.number];
   const std::vector before(attempt.bindings.begin(), attempt.bindings.begin() + attempt.bound);
   auto finished = std::ranges::find_if(attempt.finished_loops, [&](const FinishedLoop& earlier) {
-    return earlier.body == loop.body.get() && earlier.bindings_before == before;
+    return earlier.body == &body && earlier.bindings_before == before;
   });
   if (finished == attempt.finished_loops.end()) {
     finished = attempt.finished_loops.insert(
-        finished, {loop.body.get(), before, run_host_loop(*loop.task, *loop.body, operands, attempt.queue)});
+        finished,
+        {&body, before, run_host_loop(*attempt.plan.host_tasks[loop.number], body, operands, attempt.queue)});
   }
   const std::vector<std::int64_t> record = encode_results(finished->results.ports, finished->results.tensors);
   const bool agrees =
@@ -136,7 +142,8 @@ Results run_host_call(const step::HostLoop& loop, const Tensors& operands, Attem
   return agrees ? Results(finished->results.tensors) : std::nullopt;
 }
 
-Results run_step(const Step& step, Tensors& slots, const Destinations& destinations, Attempt& attempt) {
+Results run_step(const compiler::Step& step, Tensors& slots, const Destinations& destinations,
+                 Attempt& attempt) {
   Queue& queue = attempt.queue;
   Tensors operands;
   operands.reserve(step.inputs.size());
@@ -191,7 +198,7 @@ std::optional<std::vector<Tensor>> run(const Routine& routine, std::span<const T
   Tensors slots(routine.slot_count);
   std::ranges::copy(inputs, slots.begin());
   for (const auto& [slot, tensor] : routine.constants) slots[slot] = tensor;
-  for (const Step& step : routine.steps) {
+  for (const compiler::Step& step : routine.steps) {
     Results results = run_step(step, slots, destinations, attempt);
     if (!results) return std::nullopt;
     for (std::size_t i = 0; i < step.outputs.size(); ++i) slots[step.outputs[i]] = std::move((*results)[i]);

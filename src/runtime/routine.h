@@ -1,92 +1,15 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
-#include <variant>
 #include <vector>
 
-#include "lower/control/host_task.h"
+#include "compiler/plan.h"
 #include "runtime/queue.h"
 
 namespace ingot::runtime {
 
 class PlanCache;
-struct Routine;
-
-/// The most elements that a tensor steering the control flow may have, for the host to work on it itself.
-constexpr std::int64_t most_control_elements = 256;
-
-namespace step {
-
-/// A plain graph, compiled by the target.
-struct Stage {
-  std::shared_ptr<Executable> executable;
-  std::vector<TensorType> types;
-  /// For the last stage, which of the routine's outputs each result is. Otherwise empty.
-  std::vector<int> output_numbers;
-};
-
-/// A little integer arithmetic that leads to a size or a condition, and so is wanted on the host.
-struct HostMath {
-  std::shared_ptr<Graph> graph;
-};
-
-struct Read {
-  int first_symbol = 0;
-};
-
-struct Loop {
-  std::shared_ptr<const Routine> body;
-  int state_count = 0;
-  std::vector<TensorType> scanned;
-  /// Null, or GuardedIterations.
-  std::shared_ptr<const Routine> block;
-  int block_iterations = 0;
-  bool block_counts_iterations = false;
-};
-
-struct Branch {
-  std::shared_ptr<const Routine> if_true;
-  std::shared_ptr<const Routine> if_false;
-};
-
-struct HostLoop {
-  std::shared_ptr<const op::HostTask> task;
-  std::shared_ptr<PlanCache> body;
-  int first_symbol = 0;
-  int symbol_count = 0;
-};
-
-}  // namespace step
-
-struct Step {
-  std::variant<step::Stage, step::HostMath, step::Read, step::Loop, step::Branch, step::HostLoop> action;
-  /// Slot numbers.
-  std::vector<int> inputs;
-  std::vector<int> outputs;
-  /// The slots that no later step reads.
-  std::vector<int> released;
-};
-
-/// A graph as the runtime runs it: steps that pass tensors through numbered slots. The first slots hold the
-/// inputs.
-struct Routine {
-  int slot_count = 0;
-  std::vector<std::pair<int, Tensor>> constants;
-  std::vector<Step> steps;
-  std::vector<int> outputs;
-  /// For each input, whether the target reads it.
-  std::vector<bool> target_reads;
-  /// True if the only step is a stage whose inputs and outputs are the routine's own.
-  bool is_one_stage = false;
-};
-
-using BodyCache = std::function<std::shared_ptr<PlanCache>(const std::shared_ptr<const op::HostTask>&)>;
-
-/// Splits a tidy graph at its reads, loops and branches, and has the target compile the stages between them.
-/// That may record guards.
-Routine build_routine(std::shared_ptr<const Graph> graph, Engine& engine, const BodyCache& body_cache);
 
 /// A model's inputs or outputs.
 struct Values {
@@ -101,14 +24,21 @@ struct FinishedLoop {
   Values results;
 };
 
+/// A compiled plan, with the plans of its host loops' bodies.
+struct Plan : compiler::Plan {
+  /// Counts the lowerings of its Program.
+  std::int64_t number = 0;
+  /// One for each host task.
+  std::vector<std::shared_ptr<PlanCache>> bodies;
+};
+
 /// One attempt to run a plan.
 struct Attempt {
+  const Plan& plan;
   Queue& queue;
   /// A value for every symbol. Those from `bound` on are only samples so far.
   std::vector<std::int64_t> bindings;
   int bound = 0;
-  /// Sorted by the last symbol that each reads, which is given beside it.
-  std::span<const std::pair<int, Guard>> guards;
   std::vector<FinishedLoop>& finished_loops;
 };
 
@@ -126,7 +56,7 @@ struct Destinations {
 /// Runs the routine on tensors of any strides and memory. Its outputs may be anywhere too, and may share
 /// memory with inputs, constants or each other. Gives nothing if data that it read fails a guard;
 /// `attempt.bound` then covers that data.
-std::optional<std::vector<Tensor>> run(const Routine& routine, std::span<const Tensor> inputs,
+std::optional<std::vector<Tensor>> run(const compiler::Routine& routine, std::span<const Tensor> inputs,
                                        const Destinations& destinations, Attempt& attempt);
 
 /// Runs a HostTask on its HostCall's operands.

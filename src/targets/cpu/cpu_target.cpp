@@ -9,6 +9,7 @@
 #include "base/check.h"
 #include "base/files.h"
 #include "base/interrupt.h"
+#include "base/lru_cache.h"
 #include "schedule/blocked.h"
 #include "schedule/packing.h"
 #include "targets/cpu/kernel.h"
@@ -151,16 +152,13 @@ class CpuExecutable final : public Executable {
   }
 
   std::shared_ptr<const Packing> packing_for(Bindings bindings) {
-    constexpr std::size_t most_remembered = 1024;
+    Extents sizes(bindings.begin(), bindings.end());
     const std::lock_guard lock(mutex_);
-    if (packings_.size() > most_remembered) packings_.clear();
-    auto& packing = packings_[Extents(bindings.begin(), bindings.end())];
-    if (!packing) {
-      packing = std::make_shared<const Packing>(pack_scratch(schedule_, bindings));
-      raise_to(resources_->counters.scratch_bytes, packing->bytes);
-      raise_to(resources_->counters.live_bytes, packing->live_bytes);
-    }
-    return packing;
+    if (const auto* known = packings_.find(sizes)) return *known;
+    const auto packing = std::make_shared<const Packing>(pack_scratch(schedule_, bindings));
+    raise_to(resources_->counters.scratch_bytes, packing->bytes);
+    raise_to(resources_->counters.live_bytes, packing->live_bytes);
+    return packings_.emplace(std::move(sizes), packing);
   }
 
   Frame start(const Call& call, std::shared_ptr<Tensor>& arena) {
@@ -187,7 +185,7 @@ class CpuExecutable final : public Executable {
   std::vector<std::unique_ptr<Kernel>> kernels_;
   std::atomic<std::uint64_t> runs_ = 0;
   std::mutex mutex_;
-  std::map<Extents, std::shared_ptr<const Packing>> packings_;
+  LruCache<Extents, std::shared_ptr<const Packing>> packings_{1024};
 };
 
 class CpuTarget final : public Target {

@@ -60,7 +60,10 @@ class GpuTarget final : public Target {
   std::string name() const override { return session_->platform; }
   std::string description() const override;
   std::shared_ptr<Device> device() const override { return session_->device; }
-  std::int64_t alignment() const override { return 16; }
+  GpuDevice* gpu_device() const override { return session_->device.get(); }
+  TargetFeatures features() const override {
+    return {.is_remote = true, .specialises_by_size = true, .alignment = 16};
+  }
   std::optional<OptimizeGoals> goals() const override;
   std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) override;
   CacheEntries cache_entries() const override;

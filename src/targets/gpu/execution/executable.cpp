@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "base/hash.h"
+#include "base/lru_cache.h"
 #include "compiler/alarms.h"
 #include "targets/gpu/execution/bound_stage.h"
 
@@ -28,8 +29,8 @@ class Context {
     if (stage_.uses_run_count) {
       device_.driver().copy(&run, workspace_.state.get(), sizeof run, CopyDirection::to_device, call.stream);
     }
-    if (bound_.empty() || !bound_.front().serves(call.bindings)) bring_to_front(call);
-    return bound_.front();
+    BoundStage* last = bound_.newest();
+    return last != nullptr && last->serves(call.bindings) ? *last : bind(call);
   }
 
   /// Queues a run on a stream that is being captured. The graph may be launched at any time, so the context
@@ -41,7 +42,7 @@ class Context {
       Call setup = call;
       setup.stream = aside;
       make_state(aside);
-      bring_to_front(setup);
+      bind(setup);
       driver.synchronize(aside);
       is_captured = true;
     }
@@ -56,10 +57,10 @@ class Context {
       driver.call_on_host(call.stream, advance, count);
       driver.copy(count, workspace_.state.get(), sizeof run, CopyDirection::to_device, call.stream);
     }
-    bound_.front().run_in_callers_capture(call);
+    bound_.newest()->run_in_callers_capture(call);
   }
 
-  bool has_captured(Bindings bindings) const { return is_captured && bound_.front().serves(bindings); }
+  bool has_captured(Bindings bindings) { return is_captured && bound_.newest()->serves(bindings); }
 
   /// Whether finished work has reported a fault or raised an alarm.
   bool has_fault() const {
@@ -101,14 +102,12 @@ class Context {
     workspace_.state = std::move(memory);
   }
 
-  void bring_to_front(const Call& call) {
-    const auto serves = [&](const BoundStage& bound) { return bound.serves(call.bindings); };
-    if (const auto found = std::find_if(bound_.begin(), bound_.end(), serves); found != bound_.end()) {
-      return bound_.splice(bound_.begin(), bound_, found);
-    }
+  BoundStage& bind(const Call& call) {
+    Extents sizes(call.bindings.begin(), call.bindings.end());
+    if (BoundStage* known = bound_.find(sizes)) return *known;
     const bool has_room = memory_plan_ && memory_plan_->has_room_for(*stage_.schedule, call.bindings);
-    if (has_room && !bound_.empty() && bound_.front().can_resize_within(*memory_plan_))
-      return resize_front(call);
+    if (has_room && bound_.newest() != nullptr && bound_.newest()->can_resize_within(*memory_plan_))
+      return resize_newest(sizes, call);
     // Put back only once its memory exists, or running out of memory once would fail every later request.
     std::shared_ptr<const MemoryPlan> memory_plan = std::move(memory_plan_);
     if (!has_room) memory_plan = std::make_shared<MemoryPlan>(stage_, call.bindings);
@@ -119,13 +118,18 @@ class Context {
       }
     }
     memory_plan_ = std::move(memory_plan);
-    bound_.emplace_front(stage_, memory_plan_, workspace_, call);
-    if (bound_.size() > most_bound_stages) bound_.pop_back();
+    return bound_.emplace(std::move(sizes), stage_, memory_plan_, workspace_, call);
   }
 
-  void resize_front(const Call& call) try { bound_.front().resize(call); } catch (...) {
-    bound_.pop_front();
-    throw;
+  BoundStage& resize_newest(const Extents& sizes, const Call& call) {
+    bound_.rekey_newest(sizes);
+    try {
+      bound_.newest()->resize(call);
+    } catch (...) {
+      bound_.erase(sizes);
+      throw;
+    }
+    return *bound_.newest();
   }
 
   /// Returns whether the memory is new. All that was bound to the old goes with it, so there is room to spare
@@ -149,8 +153,7 @@ class Context {
   std::vector<Allocation> captured_runs_;
   /// The latest that was packed. It soon is that of the largest sizes.
   std::shared_ptr<const MemoryPlan> memory_plan_;
-  /// The most recently used first.
-  std::list<BoundStage> bound_;
+  LruCache<Extents, BoundStage> bound_{most_bound_stages};
 };
 
 class GpuExecutable final : public Executable {
