@@ -35,7 +35,8 @@ Value as_row(Builder& b, Value value) {
   return b.reshape(value, std::move(shape));
 }
 
-/// Turns that each see whether the one before said stop. Gives (go, state..., scanned..., iterations taken).
+/// Iterations that each see whether the one before said stop. Gives (go, state..., scanned..., iterations
+/// taken).
 std::vector<Value> chained_iterations(Builder& b, const Node& loop, std::vector<Value> arguments,
                                       int iterations, bool is_counted) {
   const Graph& body = *loop.as<op::Loop>()->body;

@@ -23,7 +23,7 @@ class InlinedGraph {
 bool is_plain(const Graph& graph);
 bool may_fault(const Graph& graph);
 
-/// An estimate of the memory traffic at the samples, in which a product's arithmetic counts as bytes too.
+/// An estimate of the memory traffic at the samples, in which a GEMM's arithmetic counts as bytes too.
 std::int64_t estimated_bytes(const Graph& graph);
 
 /// Replaces each Branch, at any depth, that costs a device less to compute both sides of than to ask the host

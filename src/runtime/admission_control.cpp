@@ -8,33 +8,35 @@ namespace ingot::runtime {
 
 AdmissionControl::AdmissionControl(std::int64_t limit) : limit_(limit) {}
 
-AdmissionControl::Pass::Pass(AdmissionControl& gate, std::int64_t bytes)
-    : gate_(gate), bytes_(std::clamp<std::int64_t>(bytes, 1, gate.limit_)) {
-  std::unique_lock lock(gate.mutex_);
-  const auto place = gate.line_.insert(gate.line_.end(), this);
-  const auto is_its_turn = [&] { return gate.line_.front() == this && bytes_ <= gate.limit_ - gate.held_; };
-  if (!is_its_turn()) ++gate.waits_;
-  while (!gate.changed_.wait_for(lock, InterruptScope::period / 2, is_its_turn)) {
+AdmissionControl::Pass::Pass(AdmissionControl& control, std::int64_t bytes)
+    : control_(control), bytes_(std::clamp<std::int64_t>(bytes, 1, control.limit_)) {
+  std::unique_lock lock(control.mutex_);
+  const auto place = control.line_.insert(control.line_.end(), this);
+  const auto is_its_turn = [&] {
+    return control.line_.front() == this && bytes_ <= control.limit_ - control.held_;
+  };
+  if (!is_its_turn()) ++control.waits_;
+  while (!control.changed_.wait_for(lock, InterruptScope::period / 2, is_its_turn)) {
     lock.unlock();
     try {
       poll_interrupt();
     } catch (...) {
       lock.lock();
-      gate.line_.erase(place);
-      gate.changed_.notify_all();
+      control.line_.erase(place);
+      control.changed_.notify_all();
       throw;
     }
     lock.lock();
   }
-  gate.line_.erase(place);
-  gate.held_ += bytes_;
-  gate.changed_.notify_all();
+  control.line_.erase(place);
+  control.held_ += bytes_;
+  control.changed_.notify_all();
 }
 
 AdmissionControl::Pass::~Pass() {
-  const std::lock_guard lock(gate_.mutex_);
-  gate_.held_ -= bytes_;
-  gate_.changed_.notify_all();
+  const std::lock_guard lock(control_.mutex_);
+  control_.held_ -= bytes_;
+  control_.changed_.notify_all();
 }
 
 }  // namespace ingot::runtime

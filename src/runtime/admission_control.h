@@ -18,13 +18,13 @@ class AdmissionControl {
   class Pass {
    public:
     /// Waits its turn, unless it is interrupted. A request that needs the whole limit, or more, runs alone.
-    Pass(AdmissionControl& gate, std::int64_t bytes);
+    Pass(AdmissionControl& control, std::int64_t bytes);
     Pass(const Pass&) = delete;
     Pass& operator=(const Pass&) = delete;
     ~Pass();
 
    private:
-    AdmissionControl& gate_;
+    AdmissionControl& control_;
     const std::int64_t bytes_;
   };
 

@@ -12,7 +12,7 @@ class CachingHostAllocator {
  public:
   CachingHostAllocator();
 
-  /// As `Tensor::empty`. Any thread may call it, and the tensor may outlive the Recycler.
+  /// As `Tensor::empty`. Any thread may call it, and the tensor may outlive the allocator.
   Tensor allocate(DType dtype, Extents shape) const;
 
  private:

@@ -52,7 +52,7 @@ Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTar
       plans(engine, model, inputs, runtime::with_seed(options)),
       buckets(options.batch_buckets, inputs, plans),
       forks(options) {
-  if (options.memory_limit) gate.emplace(*options.memory_limit);
+  if (options.memory_limit) admission.emplace(*options.memory_limit);
   require_supported(*model, options);
 }
 
@@ -120,10 +120,10 @@ Outputs Program::Impl::run(const Inputs& request, const RunOptions& options,
                        delivery.is_all_on_host() && options.out.empty());
   if (profile != nullptr) queue.start_profile(*profile);
   std::optional<runtime::AdmissionControl::Pass> pass;
-  if (gate) pass.emplace(*gate, working_bytes(arguments, queue));
+  if (admission) pass.emplace(*admission, working_bytes(arguments, queue));
   // Under a memory limit, a request's share is free again only once its work is done.
-  const bool waits = !queue.is_capturing() &&
-                     (!options.stream || gate || delivery.is_all_on_host() || delivery.has_host_buffer());
+  const bool waits = !queue.is_capturing() && (!options.stream || admission || delivery.is_all_on_host() ||
+                                               delivery.has_host_buffer());
   if (waits) queue.promise_wait();
   delivery.admit(arguments.tensors, queue);
   Outputs results;
@@ -186,7 +186,7 @@ std::map<std::string, std::int64_t> Program::stats() const {
           {"plans", std::ssize(impl_->plans.plans())},
           {"padded", impl_->buckets.padded_requests()},
           {"repeats", impl_->ranges.repeats()},
-          {"waits", impl_->gate ? impl_->gate->waits() : 0},
+          {"waits", impl_->admission ? impl_->admission->waits() : 0},
           {"kernels_compiled", counters.kernels_compiled.load()},
           {"launches", counters.launches.load()},
           {"replays", counters.replays.load()},

@@ -35,7 +35,7 @@ struct Program::Impl {
   runtime::Buckets buckets;
   runtime::ForkWatch forks;
   runtime::RangeGuard ranges{engine, plans};
-  std::optional<runtime::AdmissionControl> gate;
+  std::optional<runtime::AdmissionControl> admission;
 };
 
 namespace runtime {

@@ -1,16 +1,13 @@
 #pragma once
 
-#include <functional>
-
-#include "schedule/schedule.h"
+#include "schedule/region.h"
 
 namespace ingot {
 
-/// Where a loop computes a convolution's whole input and nothing else reads it, makes the loop the
-/// convolution's `Step::prologue`, if `is_wanted` accepts the joined step.
-void attach_prologues(Schedule& schedule, const std::function<bool(const Step&)>& is_wanted);
+/// Each convolution with its prologue: a loop that computes its whole input, pixel by pixel, for it alone.
+std::vector<Region> prologue_regions(const Dataflow& flow);
 
-/// How many of the leading axes of a step's prologue run over pixels. The others run over channels.
-int pixel_rank(const Step& step);
+/// How many of the leading axes of a prologue run over the pixels of `image`. The others run over channels.
+int pixel_rank(const Fused& prologue, const View& image);
 
 }  // namespace ingot

@@ -39,21 +39,35 @@ Dim depth_of(const Step& step) {
   return std::holds_alternative<op::Conv>(*step.op) ? product(std::span(step.inputs[1].shape).subspan(1)) : 0;
 }
 
-/// The operands that are in memory before the step starts.
-std::span<const View> stored_inputs(const Step& step) {
-  return std::span(step.inputs).subspan(step.prologue ? 1 : 0);
+bool is_private(const Step& step, const View& view) {
+  return std::ranges::find(step.private_buffers, view.buffer) != step.private_buffers.end();
 }
 
-std::vector<const Instruction*> loads_of(const Step& step) {
-  std::vector<const Instruction*> loads;
-  const auto add = [&](const Fused& fused) {
-    for (const Instruction& instruction : fused.instructions) {
-      if (instruction.kind == Instruction::Kind::load) loads.push_back(&instruction);
+/// The views that `list` gives for the parts of a region, and that other steps can see.
+std::vector<const View*> shared_views(const Step& region, std::vector<const View*> (&list)(const Step&)) {
+  std::vector<const View*> views;
+  for (const Step& part : region.parts) {
+    for (const View* view : list(part)) {
+      if (!is_private(region, *view)) views.push_back(view);
     }
+  }
+  return views;
+}
+
+/// For a step that is `whole`, or a part of it.
+std::int64_t bytes_moved(const Step& step, const Step& whole, Bindings bindings) {
+  std::int64_t bytes = 0;
+  const auto count = [&](const View& view, bool repeats) {
+    if (is_private(whole, view)) return;
+    bytes +=
+        (repeats ? product(view.shape) : distinct_elements(view)).evaluate(bindings) * size_of(view.dtype);
   };
-  if (step.prologue) add(*step.prologue);
-  add(step.fused);
-  return loads;
+  for (const View& input : step.inputs) count(input, false);
+  for (const Instruction& instruction : step.fused.instructions) {
+    if (instruction.kind == Instruction::Kind::load) count(instruction.view, instruction.index >= 0);
+  }
+  for (const View* view : writes_of(step)) count(*view, false);
+  return bytes;
 }
 
 }  // namespace
@@ -79,29 +93,34 @@ Tensor Schedule::constant(const View& view) const {
   return value.dense().strided(samples(view.shape), samples(view.strides), view.offset.sample());
 }
 
+const Step& main_part(const Step& step) {
+  const auto found = std::find_if(step.parts.rbegin(), step.parts.rend(),
+                                  [](const Step& part) { return part.op.has_value(); });
+  return found != step.parts.rend() ? *found : step.parts.empty() ? step : step.parts.back();
+}
+
 std::vector<const View*> reads_of(const Step& step) {
-  std::vector<const View*> views;
-  for (const View& input : stored_inputs(step)) views.push_back(&input);
-  for (const Instruction* load : loads_of(step)) views.push_back(&load->view);
+  std::vector<const View*> views = shared_views(step, reads_of);
+  for (const View& input : step.inputs) views.push_back(&input);
+  for (const Instruction& instruction : step.fused.instructions) {
+    if (instruction.kind == Instruction::Kind::load) views.push_back(&instruction.view);
+  }
   return views;
 }
 
 std::vector<const View*> writes_of(const Step& step) {
-  std::vector<const View*> views;
+  std::vector<const View*> views = shared_views(step, writes_of);
   for (const View& output : step.outputs) views.push_back(&output);
   for (const Store& store : step.fused.stores) views.push_back(&store.view);
   return views;
 }
 
 Work work_of(const Step& step, Bindings bindings) {
-  Work work;
-  const auto count = [&](const View& view, bool repeats) {
-    work.bytes +=
-        (repeats ? product(view.shape) : distinct_elements(view)).evaluate(bindings) * size_of(view.dtype);
-  };
-  for (const View& input : stored_inputs(step)) count(input, false);
-  for (const Instruction* load : loads_of(step)) count(load->view, load->index >= 0);
-  for (const View* view : writes_of(step)) count(*view, false);
+  Work work = {.bytes = step.parts.empty() ? bytes_moved(step, step, bindings) : 0};
+  for (const Step& part : step.parts) {
+    work.flops += work_of(part, bindings).flops;
+    work.bytes += bytes_moved(part, step, bindings);
+  }
   if (!step.op) return work;
 
   if (const auto* attention = std::get_if<op::Attention>(&*step.op)) {
@@ -118,6 +137,7 @@ Work work_of(const Step& step, Bindings bindings) {
 }
 
 std::string describe(const Step& step) {
+  if (!step.parts.empty()) return text("{} in a region of {}", describe(main_part(step)), step.parts.size());
   if (!step.op) {
     return text("{} {}{}", step.fused.reduced_rank > 0 ? "rows" : "loop", step.fused.stores[0].view.dtype,
                 step.fused.shape);
@@ -130,8 +150,12 @@ std::string describe(const Step& step) {
 std::string to_string(const Step& step) {
   std::string name = step.name;
   std::ranges::replace(name, '\n', ' ');
-  std::string out = text("{}  # {}\n", step.op ? to_string(*step.op) : "loop", name);
-  if (step.prologue) out += to_string(*step.prologue);
+  std::string out = text("{}  # {}\n",
+                         step.op              ? to_string(*step.op)
+                         : step.parts.empty() ? "loop"
+                                              : "region",
+                         name);
+  for (const Step& part : step.parts) out += "part: " + to_string(part);
   for (const View& input : step.inputs) out += text("  from {}\n", input);
   for (const View& output : step.outputs) out += text("  to {}\n", output);
   return step.fused.stores.empty() ? out : out + to_string(step.fused);

@@ -31,6 +31,7 @@ struct Buffer {
 
 /// One fused piece of work. No step has an empty operand or result, and none writes memory that it reads.
 ///
+/// - With `parts`: a region, which has no operator or views of its own. See region.h.
 /// - No `op`: `fused` is a canonical loop.
 /// - MatMul: any strides, but a constant b has k fastest. `fused` is an epilogue.
 /// - MatMul4Bit: dense inputs, and an epilogue.
@@ -47,9 +48,9 @@ struct Step {
   std::vector<View> inputs;
   std::vector<View> outputs;
   Fused fused;
-  /// For a Conv, on a target that asks for it: a canonical loop that computes `inputs[0]`, whose memory is
-  /// then only the step's own to use. See prologues.h.
-  std::optional<Fused> prologue;
+  /// A region's steps, in order, and the scratch that only they touch. Its kernels need not store that.
+  std::vector<Step> parts;
+  std::vector<int> private_buffers;
   /// Further buffers that the target's way of running this step uses.
   std::vector<int> temporaries;
 };
@@ -71,7 +72,10 @@ struct Schedule {
 /// Fuses a tidy graph without control flow into steps, and lays out its values.
 Schedule make_schedule(const Graph& graph);
 
-/// The views that a step reads and writes, its temporaries aside.
+/// The last part of a region that has an operator, or else its last. Any other step is its own.
+const Step& main_part(const Step& step);
+
+/// The views that a step reads and writes, its temporaries and private buffers aside.
 std::vector<const View*> reads_of(const Step& step);
 std::vector<const View*> writes_of(const Step& step);
 

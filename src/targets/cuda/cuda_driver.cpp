@@ -157,11 +157,8 @@ CudaDriver::CudaDriver(int ordinal) : api_(api()), ordinal_(ordinal), chip_(chip
 
 std::shared_ptr<const gpu::Toolchain> CudaDriver::toolchain() { return make_nvrtc_toolchain(chip_); }
 
-std::vector<gpu::Candidate> CudaDriver::vendor_candidates(const gpu::StepRequest& request) {
-  for (const auto source : {cublas_candidates, cudnn_conv_candidates, cudnn_attention_candidates}) {
-    if (std::vector<gpu::Candidate> found = source(request, ordinal_); !found.empty()) return found;
-  }
-  return {};
+std::shared_ptr<const gpu::KernelProvider> CudaDriver::vendor_provider() const {
+  return cuda::vendor_provider(ordinal_);
 }
 
 bool CudaDriver::enter() noexcept {

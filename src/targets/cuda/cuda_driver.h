@@ -24,7 +24,7 @@ class CudaDriver final : public gpu::Driver {
   const gpu::Chip& chip() const override { return chip_; }
   std::int64_t cache_bytes() const override { return cache_bytes_; }
   std::shared_ptr<const gpu::Toolchain> toolchain() override;
-  std::vector<gpu::Candidate> vendor_candidates(const gpu::StepRequest& request) override;
+  std::shared_ptr<const gpu::KernelProvider> vendor_provider() const override;
 
   bool enter() noexcept override;
   void leave() noexcept override;

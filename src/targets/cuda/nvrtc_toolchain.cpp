@@ -96,8 +96,8 @@ class NvrtcToolchain final : public gpu::Toolchain {
     return fetch(program, nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN);
   }
 
-  std::vector<gpu::Candidate> native_candidates(const gpu::StepRequest& request) const override {
-    return hopper_candidates(request);
+  std::shared_ptr<const gpu::KernelProvider> native_provider() const override {
+    return chip_.architecture == "sm_90a" ? hopper_provider() : nullptr;
   }
 
  private:

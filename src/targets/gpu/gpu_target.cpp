@@ -7,8 +7,9 @@
 
 #include "base/files.h"
 #include "base/log.h"
-#include "schedule/prologues.h"
+#include "targets/gpu/execution/executable.h"
 #include "targets/gpu/tuning/directions.h"
+#include "targets/gpu/tuning/select_kernels.h"
 
 namespace ingot::gpu {
 namespace {
@@ -31,16 +32,6 @@ std::string list_choices(const Schedule& schedule, const std::vector<StepPlan>& 
 }
 
 }  // namespace
-
-Session::Session(std::string platform, std::shared_ptr<const Toolchain> toolchain,
-                 std::shared_ptr<GpuDevice> device, const Options& options, Counters& counters)
-    : platform(std::move(platform)),
-      options(options),
-      counters(counters),
-      settings(resolve_settings(this->platform, options)),
-      device(std::move(device)),
-      kernels(std::move(toolchain), this->device ? &this->device->driver() : nullptr,
-              counters.kernels_compiled, options.dump) {}
 
 GpuTarget::GpuTarget(const std::shared_ptr<GpuDevice>& device, const Options& options, Counters& counters)
     : session_(std::make_shared<Session>(device->platform(), device->driver().toolchain(), device, options,
@@ -74,16 +65,12 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
   };
   auto schedule = std::make_unique<Schedule>(make_schedule(*graph));
   graph.reset();
-  attach_prologues(*schedule, [&](const Step& step) {
-    return allows_native_kernels(session_->options) &&
-           !session_->kernels.toolchain().native_candidates({*schedule, step, session_->chip()}).empty();
-  });
   const double scheduling = lap();
 
   const std::filesystem::path& dump = session_->options.dump;
   const int number = schedules_dumped_++;
   if (!dump.empty()) write_file(dump / text("schedule-{}.txt", number), to_string(*schedule));
-  std::vector<StepPlan> plans = choose_candidates(*schedule, *session_);
+  std::vector<StepPlan> plans = select_kernels(*schedule, *session_);
   alternate_directions(*schedule, plans);
   if (!dump.empty()) write_file(dump / text("choices-{}.txt", number), list_choices(*schedule, plans));
   const double choosing = lap();

@@ -20,8 +20,8 @@ class SelfTest {
       types.push_back(chip.fp8_is_fnuz ? DType::f8e4m3fnuz : DType::f8e4m3fn);
       types.push_back(chip.fp8_is_fnuz ? DType::f8e5m2fnuz : DType::f8e5m2);
     }
-    for (const DType type : types) add_product(text("{} product", type), type, type, 160, "64x64x");
-    add_product("uint8 by int8 product", DType::u8, DType::i8, 160, "64x64x");
+    for (const DType type : types) add_gemm(text("{} GEMM", type), type, type, 160, "64x64x");
+    add_gemm("uint8 by int8 GEMM", DType::u8, DType::i8, 160, "64x64x");
     add("float16 attention", 2e-3, "64x32", [&] {
       const Shape heads = {1, 1, 40, 32};
       return b_.emit(op::Attention{.scale = 0.125},
@@ -30,9 +30,9 @@ class SelfTest {
   }
 
   void add_other_checks() {
-    add_product("product in large tiles", DType::f16, DType::f16, 160, "128x128x");
-    add_product("product split along its depth", DType::f16, DType::f16, 2048, "split");
-    add("product of transposed operands", 0, "64x64x", [&] {
+    add_gemm("GEMM in large tiles", DType::f16, DType::f16, 160, "128x128x");
+    add_gemm("GEMM with split-K", DType::f16, DType::f16, 2048, "split");
+    add("GEMM of transposed operands", 0, "64x64x", [&] {
       return b_.matmul(b_.transpose(input(DType::f16, {96, 40}), {1, 0}), input(DType::f16, {96, 48}),
                        DType::f32);
     });
@@ -105,7 +105,7 @@ class SelfTest {
     cases_.push_back({name, tolerance, candidate});
   }
 
-  void add_product(const std::string& name, DType a, DType b, std::int64_t depth, const char* candidate) {
+  void add_gemm(const std::string& name, DType a, DType b, std::int64_t depth, const char* candidate) {
     add(name, 0, candidate, [&] {
       return b_.matmul(input(a, {37, depth}), b_.constant(values(b, {depth, 40})),
                        is_integer(a) ? DType::i32 : DType::f32);

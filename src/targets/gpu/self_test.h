@@ -14,7 +14,7 @@ struct Check {
 constexpr const char* building_check = "building the kernels";
 
 enum class Coverage : std::uint8_t {
-  /// A small product for each type of matrix instruction, and attention.
+  /// A small GEMM for each type of matrix instruction, and attention.
   instructions,
   /// Also other tiles and layouts, and each family of general kernels.
   everything,

@@ -14,8 +14,8 @@ namespace ingot::gpu {
 /// How a GPU target works, where the user's Options do not say.
 struct Settings {
   Replay replay = Replay::off;
-  /// If set, each new recording is checked against an eager run of the same request, within this absolute
-  /// tolerance.
+  /// If set, each newly captured graph is checked against an eager run of the same request, within this
+  /// absolute tolerance.
   std::optional<double> verify_replay;
   /// Whether the tuner times candidates. Otherwise the cost model decides.
   bool time_candidates = true;
@@ -24,7 +24,7 @@ struct Settings {
   bool isolate_buffers = false;
   /// Whether to use dependent launch on a chip that has it.
   bool pdl = true;
-  /// Whether a recording lets independent steps run at the same time.
+  /// Whether a captured graph lets independent steps run at the same time.
   bool side_by_side = true;
   /// For tests. If set, it picks the position of the candidate that runs each step, from all of them in the
   /// cost model's order, and a kernel that does not compile is an error rather than dropped.

@@ -90,20 +90,32 @@ TEST_F(Planning, ArithmeticRunsInTheLoopThatPadsItUnlessItCouldFault) {
   EXPECT_EQ(schedule.buffers[writes_of(schedule.steps[1])[0]->buffer].kind, Buffer::Kind::output);
 }
 
-TEST_F(Planning, OnlyALoopThatFeedsOneConvolutionBecomesItsPrologue) {
+TEST_F(Planning, OnlyALoopThatFeedsOneConvolutionIsItsPrologue) {
   const Value shared = b.map(Fn::abs, input({2, 8, 6, 6}));
-  const Value unwanted = conv(input({2, 8, 6, 6}), 4);
-  plan({conv(input({2, 8, 6, 6}), 8), conv(shared, 8), conv(shared, 8), unwanted});
-  const std::size_t steps = schedule.steps.size();
-  attach_prologues(schedule, [](const Step& step) { return step.fused.shape[1] == 8; });
-  EXPECT_EQ(schedule.steps.size(), steps - 1);
-  const auto joined =
-      std::ranges::find_if(schedule.steps, [](const Step& step) { return step.prologue.has_value(); });
-  ASSERT_NE(joined, schedule.steps.end());
-  EXPECT_EQ(pixel_rank(*joined), 2);
+  plan({conv(input({2, 8, 6, 6}), 8), conv(shared, 8), conv(shared, 8)});
+  const Dataflow flow(schedule);
+  const std::vector<Region> regions = prologue_regions(flow);
+  ASSERT_EQ(regions.size(), 1U);
+  const Step joined = flow.join(regions[0]).value();
+  const Step& conv = main_part(joined);
+  EXPECT_EQ(pixel_rank(joined.parts[0].fused, conv.inputs[0]), 2);
   std::set<Buffer::Kind> read;
-  for (const View* view : reads_of(*joined)) read.insert(schedule.buffers[view->buffer].kind);
+  for (const View* view : reads_of(joined)) read.insert(schedule.buffers[view->buffer].kind);
   EXPECT_EQ(read, (std::set{Buffer::Kind::input, Buffer::Kind::constant}));
+  EXPECT_EQ(writes_of(joined).size(), 1U);
+  EXPECT_EQ(work_of(joined, {}).flops, work_of(conv, {}).flops);
+  EXPECT_EQ(work_of(joined, {}).bytes, work_of(conv, {}).bytes) << "the image is read once, in either layout";
+}
+
+TEST_F(Planning, ARegionKeepsWhatOthersReadAndCannotPutItOff) {
+  const Value first = b.matmul(input({5, 8}), weights({8, 8}));
+  const Value second = b.matmul(first, weights({8, 8}));
+  const Value third = b.matmul(second, weights({8, 8}));
+  ASSERT_EQ(plan({b.add(b.matmul(third, weights({8, 8})), first)}), Kinds(4, "matmul"));
+  const Dataflow flow(schedule);
+  EXPECT_FALSE(flow.join({{0, 2}}));
+  EXPECT_EQ(writes_of(flow.join({{0, 1, 2}}).value()).size(), 2U) << "the first result and the third";
+  EXPECT_EQ(writes_of(flow.join({{0, 1, 2, 3}}).value()).size(), 1U);
 }
 
 TEST_F(Planning, AResidualIsWidenedWhereItIsAdded) {

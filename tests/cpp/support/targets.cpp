@@ -63,9 +63,23 @@ struct Rounds {
     for (int i = 0; i < std::ssize(candidates); ++i) {
       if (!settings.filter || settings.filter(candidates[i])) accepted.push_back(i);
     }
-    if (settings.every_candidate) count = std::max(count, static_cast<int>(accepted.size()));
-    const int chosen = round < std::ssize(accepted) ? accepted[round] : 0;
-    if (round < std::ssize(accepted)) tried.push_back(candidates[chosen].name);
+    // Steps are asked first. A region stays apart until each of their candidates has had its round.
+    int first_round = 0;
+    int chosen = 0;
+    if (settings.every_candidate && !step.parts.empty()) {
+      const auto apart =
+          std::ranges::find(candidates, gpu::steps_apart, &gpu::Candidate::name) - candidates.begin();
+      std::erase(accepted, apart);
+      first_round = rounds_for_steps;
+      if (round < first_round && apart < std::ssize(candidates)) chosen = static_cast<int>(apart);
+    } else if (settings.every_candidate) {
+      rounds_for_steps = std::max(rounds_for_steps, static_cast<int>(accepted.size()));
+    }
+    if (settings.every_candidate) count = std::max(count, first_round + static_cast<int>(accepted.size()));
+    if (const int place = round - first_round; place >= 0 && place < std::ssize(accepted)) {
+      chosen = accepted[place];
+      tried.push_back(candidates[chosen].name);
+    }
     choices += text("\n  {} as {}", describe(step), candidates[chosen].name);
     return chosen;
   }
@@ -73,6 +87,7 @@ struct Rounds {
   const CheckSettings& settings;
   int round = 0;
   int count = 1;
+  int rounds_for_steps = 0;
   /// Of this round.
   std::vector<std::string> tried;
   std::string choices;

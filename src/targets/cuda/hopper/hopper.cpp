@@ -4,20 +4,31 @@
 
 #include "base/check.h"
 #include "schedule/blocked.h"
+#include "schedule/prologues.h"
 
 namespace ingot::cuda {
+namespace {
 
-std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request) {
-  const std::optional<Op>& op = request.step.op;
-  if (request.chip.architecture != "sm_90a" || !op) return {};
-  if (request.step.prologue) return hopper_stem_candidates(request);
-  if (blocked::takes(*op)) return hopper_triangle_candidates(request);
-  if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
-  if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {
-    return hopper_matrix_candidates(request);
+class HopperProvider final : public gpu::KernelProvider {
+ public:
+  std::vector<gpu::Candidate> candidates(const gpu::StepRequest& request) const override {
+    if (!request.step.parts.empty()) return hopper_stem_candidates(request);
+    const std::optional<Op>& op = request.step.op;
+    if (!op) return {};
+    if (blocked::takes(*op)) return hopper_triangle_candidates(request);
+    if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
+    if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {
+      return hopper_matrix_candidates(request);
+    }
+    return {};
   }
-  return {};
-}
+
+  std::vector<Region> regions(const Dataflow& flow) const override { return prologue_regions(flow); }
+};
+
+}  // namespace
+
+std::shared_ptr<const gpu::KernelProvider> hopper_provider() { return std::make_shared<HopperProvider>(); }
 
 RegisterPlan plan_registers(int consumers, int blocks, int wanted) {
   // A quarter of a processor has 512 registers for each lane, which its warps take in eights.

@@ -2,14 +2,15 @@
 
 #include <vector>
 
-#include "targets/gpu/providers/candidate.h"
+#include "targets/gpu/providers/provider.h"
 
 namespace ingot::cuda {
 
-/// The kernels for sm_90a that suit the step, if any do.
-std::vector<gpu::Candidate> hopper_candidates(const gpu::StepRequest& request);
+/// The kernels for sm_90a, which use TMA and wgmma.
+std::shared_ptr<const gpu::KernelProvider> hopper_provider();
 
 std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request);
+/// For one of `prologue_regions`.
 std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_triangle_candidates(const gpu::StepRequest& request);

@@ -1,3 +1,7 @@
+// A convolution of a few channels, fused with the loop that prepares its image. Such pixels are too short for
+// TMA, and storing the converted image would cost more than the convolution itself, so threads compute the
+// pixels straight into shared memory, where wgmma reads them.
+
 #include <algorithm>
 #include <cmath>
 
@@ -21,7 +25,7 @@ constexpr std::int64_t most_loads = 32;
 /// See kernels/hopper_stem.cuh.
 struct StemTiling {
   int warpgroups = 0;
-  /// On one processor.
+  /// On one SM.
   int blocks = 0;
 
   int registers() const { return 512 / (warpgroups * blocks) / 8 * 8; }
@@ -30,27 +34,28 @@ struct StemTiling {
 constexpr StemTiling tilings[] = {{4, 2}, {3, 2}, {5, 1}, {3, 1}};
 
 /// The elements that the prologue loads for a cell, leaving out views that are the same for every pixel.
-std::int64_t loads_per_cell(const Step& step, const StemLayout& layout) {
-  const Dim& channels = step.inputs[0].shape[1];
+std::int64_t loads_per_cell(const Fused& prologue, const View& image, const StemLayout& layout) {
+  const Dim& channels = image.shape[1];
   const auto is_image = [&](const Instruction& instruction) {
     return instruction.kind == Instruction::Kind::load &&
            distinct_elements(instruction.view).sample() > channels.sample();
   };
-  return std::ranges::count_if(step.prologue->instructions, is_image) * channels.sample() *
-         layout.cell_pixels();
+  return std::ranges::count_if(prologue.instructions, is_image) * channels.sample() * layout.cell_pixels();
 }
 
 class StemKernel {
  public:
-  StemKernel(const gpu::StepRequest& request, const GemmProblem& problem, const StemLayout& layout,
-             const StemTiling& tiling)
+  /// `request` is for the convolution alone.
+  StemKernel(const gpu::StepRequest& request, const Fused& prologue, const GemmProblem& problem,
+             const StemLayout& layout, const StemTiling& tiling)
       : request_(request),
+        prologue_(prologue),
         problem_(problem),
         layout_(layout),
         tiling_(tiling),
         image_(request.step.inputs[0]),
         columns_(static_cast<int>(round_up(problem.columns, 32))),
-        loads_(static_cast<int>(loads_per_cell(request.step, layout))) {}
+        loads_(static_cast<int>(loads_per_cell(prologue, image_, layout))) {}
 
   bool fits() const {
     return spare_registers() >= -16 &&
@@ -61,13 +66,15 @@ class StemKernel {
 
   double microseconds() const {
     constexpr double latency_clocks = 1500;
-    const double turns = std::ceil(static_cast<double>(layout_.grid().count().sample()) / request_.chip.sms);
-    // Products, loads and stores share the path to shared memory.
+    const double iterations =
+        std::ceil(static_cast<double>(layout_.grid().count().sample()) / request_.chip.sms);
+    // wgmma, loads and stores share the path to shared memory.
     const double moving = layout_.halves() / 2.0 * product_clocks(columns_) + 8.0 * loads_ + columns_;
     const double computing = epilogue_clocks(request_.step.fused, 64 * columns_, 2) + 150;
     const double waiting = (latency_clocks + moving + computing) / (tiling_.warpgroups * tiling_.blocks);
     const double spilling = 4.0 * std::max(0, -spare_registers() - 8);
-    const double clocks = turns * (std::max(moving, computing) + waiting / 4 + spilling) + latency_clocks;
+    const double clocks =
+        iterations * (std::max(moving, computing) + waiting / 4 + spilling) + latency_clocks;
     return launch_and_run_microseconds(clocks, tiling_.blocks, request_);
   }
 
@@ -75,7 +82,7 @@ class StemKernel {
     gpu::KernelWriter writer(request_.schedule);
     const View weights = packed.in_runs_of(usual_run);
     std::string source =
-        "#include \"kernels/hopper_stem.cuh\"\n" + gpu::write_prologue(writer, request_.step);
+        "#include \"kernels/hopper_stem.cuh\"\n" + gpu::write_prologue(writer, prologue_, image_);
     source += define_results(writer, request_.step, problem_, usual_run, /*spare_registers=*/0);
     source += text(R"(struct Config {{
   static constexpr int columns = {}, chunks = {}, warpgroups = {};
@@ -118,6 +125,7 @@ INGOT_KERNEL({}, {}) {{
   }
 
   gpu::StepRequest request_;
+  const Fused& prologue_;
   GemmProblem problem_;
   StemLayout layout_;
   StemTiling tiling_;
@@ -126,7 +134,7 @@ INGOT_KERNEL({}, {}) {{
   int loads_;
 };
 
-/// The step as a product of rows that hold each window's halves. No such rows are ever stored.
+/// The step as a GEMM of rows that hold each window's halves. No such rows are ever stored.
 std::optional<GemmProblem> as_gemm(const gpu::StepRequest& request, const StemLayout& layout) {
   Step step = request.step;
   const View filters =
@@ -141,32 +149,34 @@ std::optional<GemmProblem> as_gemm(const gpu::StepRequest& request, const StemLa
   return problem;
 }
 
-bool is_supported(const gpu::StepRequest& request, const StemLayout& layout) {
+bool is_supported(const gpu::StepRequest& request, const Fused& prologue, const StemLayout& layout) {
   const Step& step = request.step;
   const auto& conv = std::get<op::Conv>(*step.op);
   const View& image = step.inputs[0];
   const View& filters = step.inputs[1];
   const bool is_known = request.schedule.is_constant(filters) && is_static(filters.shape) &&
                         is_static(filters.strides) && filters.offset.is_constant();
-  // Only the copy engine rounds to tf32.
+  // Only TMA rounds to tf32.
   return !conv.transposed && conv.groups == 1 && size_of(image.dtype) <= 2 && is_known &&
-         filters.shape[0].sample() <= most_columns && loads_per_cell(step, layout) <= most_loads &&
+         filters.shape[0].sample() <= most_columns && loads_per_cell(prologue, image, layout) <= most_loads &&
          gpu::fits_32_bits(image.shape[0] * image.shape[2] * image.shape[3]);
 }
 
 }  // namespace
 
-std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& request) {
+std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& region) {
+  const Fused& prologue = region.step.parts.at(0).fused;
+  const gpu::StepRequest request = {region.schedule, region.step.parts.at(1), region.chip, region.allow_tf32};
   const std::optional<StemLayout> layout =
       StemLayout::of(request.step.inputs[0], std::get<op::Conv>(*request.step.op).window);
-  if (!layout || !is_supported(request, *layout)) return {};
+  if (!layout || !is_supported(request, prologue, *layout)) return {};
   const std::optional<GemmProblem> problem = as_gemm(request, *layout);
   if (!problem) return {};
 
   const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
   for (const StemTiling& tiling : tilings) {
-    const StemKernel kernel(request, *problem, *layout, tiling);
+    const StemKernel kernel(request, prologue, *problem, *layout, tiling);
     if (!kernel.fits()) continue;
     candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
                           [kernel, weights] { return std::vector<gpu::Launch>{kernel.write(weights)}; }});

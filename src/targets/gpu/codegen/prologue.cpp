@@ -8,9 +8,8 @@
 
 namespace ingot::gpu {
 
-std::string write_prologue(KernelWriter& writer, const Step& step) {
-  const Fused& loop = step.prologue.value();
-  const int outer_rank = pixel_rank(step);
+std::string write_prologue(KernelWriter& writer, const Fused& loop, const View& image) {
+  const int outer_rank = pixel_rank(loop, image);
   Tile tile;
   std::vector<Indexing::Digit> digits;
   for (int axis = 0; axis < std::ssize(loop.shape); ++axis) {
@@ -20,8 +19,8 @@ std::string write_prologue(KernelWriter& writer, const Step& step) {
   Indexing indexing(writer, Indexing::Sizes::literal, fits_32_bits(loop));
   TileCode code(loop, tile, outer_rank, indexing);
   const std::vector<int> loads = instructions_of(loop, Instruction::Kind::load);
-  const DType type = step.inputs[0].dtype;
-  const auto part_elements = std::min<std::int64_t>(16 / size_of(type), step.inputs[0].shape[1].sample());
+  const DType type = image.dtype;
+  const auto part_elements = std::min<std::int64_t>(16 / size_of(type), image.shape[1].sample());
 
   std::string source =
       text(R"({}

@@ -6,7 +6,7 @@
 
 namespace ingot::gpu {
 
-/// Defines, for a step with a prologue whose pixels have 4 or 8 bytes, or a multiple of 16,
+/// Defines, for a loop that computes `image`, whose pixels have 4 or 8 bytes, or a multiple of 16,
 ///
 ///     struct Prologue {
 ///       using Part = ...;  // 16 bytes of a pixel, or all of a shorter one
@@ -17,6 +17,6 @@ namespace ingot::gpu {
 ///
 /// Pixels are numbered row-major over the batch, and nothing checks bounds. Loading is apart from computing
 /// so that a kernel can do other work meanwhile.
-std::string write_prologue(KernelWriter& writer, const Step& step);
+std::string write_prologue(KernelWriter& writer, const Fused& loop, const View& image);
 
 }  // namespace ingot::gpu

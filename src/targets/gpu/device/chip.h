@@ -5,7 +5,7 @@
 
 namespace ingot::gpu {
 
-/// A family of matrix instructions.
+/// A family of tensor core instructions.
 enum class TensorCores : std::uint8_t { none, mma_sync, mfma, wmma };
 
 /// What a GPU can do. Code asks for these features, never for a vendor.
@@ -13,21 +13,21 @@ struct Chip {
   /// What the compiler builds for, such as "sm_90a".
   std::string architecture;
   int wave_size = 32;
-  /// Multiprocessors, or compute units.
+  /// Streaming multiprocessors, or AMD's compute units.
   int sms = 1;
-  /// The most shared memory for one block, and for all the blocks on a processor.
+  /// The most shared memory for one block, and for all the blocks on an SM.
   int shared_bytes_per_block = 48 * 1024;
   int shared_bytes_per_sm = 48 * 1024;
   TensorCores tensor_cores = TensorCores::none;
-  /// Whether the matrix unit takes f8e4m3fn and f8e5m2.
+  /// Whether the tensor cores take f8e4m3fn and f8e5m2.
   bool matrix_fp8 = false;
-  /// Whether it takes f8e4m3fnuz and f8e5m2fnuz in their place.
+  /// Whether they take f8e4m3fnuz and f8e5m2fnuz in their place.
   bool fp8_is_fnuz = false;
   /// Whether shared memory can be filled without passing through registers.
   bool async_copies = true;
   /// Whether it has a native kernel for attention in fp8.
   bool fp8_attention = false;
-  /// Whether a kernel may start while the one before it finishes.
+  /// Programmatic dependent launch: whether a kernel may start while the one before it finishes.
   bool pdl = false;
   /// For cost models: dense 16-bit matrix arithmetic, and memory bandwidth.
   double flops_per_second = 1;

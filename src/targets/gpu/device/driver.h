@@ -9,7 +9,7 @@
 
 #include "targets/gpu/codegen/embedded_headers.h"
 #include "targets/gpu/device/stream_identity.h"
-#include "targets/gpu/providers/candidate.h"
+#include "targets/gpu/providers/provider.h"
 
 namespace ingot::gpu {
 
@@ -27,8 +27,8 @@ class Toolchain {
   virtual bool can_compile() const { return true; }
   /// The code object. Throws an InternalError that holds the compiler's messages.
   virtual std::string compile(const std::string& source, std::span<const EmbeddedHeader> headers) const = 0;
-  /// Ingot's kernels for this architecture alone. For a step with a prologue, those that compute it too.
-  virtual std::vector<Candidate> native_candidates(const StepRequest& /*request*/) const { return {}; }
+  /// Ingot's kernels for this architecture alone. Null if there are none.
+  virtual std::shared_ptr<const KernelProvider> native_provider() const { return nullptr; }
 };
 
 /// A kernel that a driver has loaded.
@@ -55,19 +55,20 @@ struct KernelStart {
   bool operator==(const KernelStart&) const = default;
 };
 
-/// A dependency graph of launches that starts as one. Building it runs nothing and touches no data.
+/// A CUDA graph or a HIP graph: launches that are replayed as one. Capturing it runs nothing and touches no
+/// data.
 class GraphCapture {
  public:
   virtual ~GraphCapture() = default;
 
   /// Nodes are numbered from 0 as they are added, and each waits for those in `after`. A kernel's arguments
-  /// are copied. A `dependent` kernel may start while the kernels that it waits for finish.
+  /// are copied. A `dependent` kernel uses PDL: it may start while those that it waits for finish.
   virtual void add_kernel(const KernelStart& kernel, std::span<const int> after, bool dependent) = 0;
   /// Adds whatever `call` queues on the stream that it is given.
   virtual void add_call(const std::function<void(Stream)>& call, std::span<const int> after) = 0;
   virtual void finish() = 0;
 
-  /// Gives a finished recording's kernel a new grid and arguments. Queued launches keep the old ones.
+  /// Gives a finished graph's kernel a new grid and arguments. Queued launches keep the old ones.
   virtual void update(int node, const KernelStart& kernel) = 0;
   virtual void launch(Stream stream) = 0;
 };
@@ -102,8 +103,8 @@ class Driver {
   virtual std::int64_t cache_bytes() const = 0;
   /// Throws if the platform's compiler is absent.
   virtual std::shared_ptr<const Toolchain> toolchain() = 0;
-  /// Calls into the vendor's libraries, for a step of static shape. Listing them loads nothing.
-  virtual std::vector<Candidate> vendor_candidates(const StepRequest& /*request*/) { return {}; }
+  /// Calls into the vendor's libraries. Null if there are none.
+  virtual std::shared_ptr<const KernelProvider> vendor_provider() const { return nullptr; }
 
   /// Makes this the thread's GPU. Returns whether `leave` must undo that. The functions below do it
   /// themselves; descriptors and library calls need it done.
@@ -143,11 +144,12 @@ class Driver {
 
   /// Waits for the work that `queue` puts on the stream, and returns the microseconds that the device took.
   virtual double time(Stream stream, const std::function<void()>& queue) = 0;
-  /// Whether recordings are dependable enough to time kernels with, even where the user asked for no replay.
+  /// Whether captured graphs are dependable enough to time kernels with, even where the user asked for no
+  /// replay.
   virtual bool times_by_replay() const { return true; }
 
   virtual std::unique_ptr<Function> load(const std::string& code, const std::string& symbol) = 0;
-  /// A `dependent` kernel may start while the kernel before it finishes.
+  /// A `dependent` kernel uses PDL: it may start while the kernel before it finishes.
   virtual void launch(const KernelStart& kernel, Stream stream, bool dependent) = 0;
   virtual std::unique_ptr<GraphCapture> begin_graph_capture() = 0;
 

@@ -20,7 +20,9 @@ class Windows {
   explicit Windows(GpuDevice& device)
       : memory_(device.allocate(DType::u8, {2, window_bytes}, Memory::pinned, 0)) {}
 
-  char* operator[](std::int64_t turn) const { return memory_.data_as<char>() + turn % 2 * window_bytes; }
+  char* operator[](std::int64_t iteration) const {
+    return memory_.data_as<char>() + iteration % 2 * window_bytes;
+  }
   const std::shared_ptr<void>& owner() const { return memory_.owner(); }
 
  private:
@@ -66,16 +68,16 @@ void send_staged(GpuDevice& device, const std::vector<Upload>& uploads, Stream s
   Driver& driver = device.driver();
   const Windows windows(device);
   std::span<const Upload> pieces = all_pieces;
-  for (int turn = 0; !pieces.empty(); ++turn) {
+  for (int iteration = 0; !pieces.empty(); ++iteration) {
     const std::vector<std::int64_t> offsets = fill_window(pieces);
     parallel_for(std::ssize(offsets), 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t i = begin; i < end; ++i) {
         const Tensor& source = pieces[i].source;
-        copy_on_host(source,
-                     Tensor(source.dtype(), source.shape(), {}, windows[turn] + offsets[i], windows.owner()));
+        copy_on_host(source, Tensor(source.dtype(), source.shape(), {}, windows[iteration] + offsets[i],
+                                    windows.owner()));
       }
     });
-    // Frees the other window for the next turn.
+    // Frees the other window for the next iteration.
     driver.synchronize(stream);
     // Pieces that are neighbours on both sides go as one.
     for (std::size_t first = 0, last = 0; first < offsets.size(); first = last) {
@@ -84,8 +86,8 @@ void send_staged(GpuDevice& device, const std::vector<Upload>& uploads, Stream s
              pieces[last].destination == pieces[first].destination + bytes) {
         bytes += pieces[last++].source.bytes();
       }
-      driver.copy(windows[turn] + offsets[first], pieces[first].destination, bytes, CopyDirection::to_device,
-                  stream);
+      driver.copy(windows[iteration] + offsets[first], pieces[first].destination, bytes,
+                  CopyDirection::to_device, stream);
     }
     pieces = pieces.subspan(offsets.size());
   }
@@ -95,17 +97,20 @@ void send_staged(GpuDevice& device, const std::vector<Upload>& uploads, Stream s
 void fetch_staged(GpuDevice& device, const char* from, char* to, std::int64_t bytes, Stream stream) {
   Driver& driver = device.driver();
   const Windows windows(device);
-  const auto length = [&](std::int64_t turn) { return std::min(window_bytes, bytes - turn * window_bytes); };
-  const auto request = [&](std::int64_t turn) {
-    if (length(turn) > 0)
-      driver.copy(from + turn * window_bytes, windows[turn], length(turn), CopyDirection::to_host, stream);
+  const auto length = [&](std::int64_t iteration) {
+    return std::min(window_bytes, bytes - iteration * window_bytes);
+  };
+  const auto request = [&](std::int64_t iteration) {
+    if (length(iteration) > 0)
+      driver.copy(from + iteration * window_bytes, windows[iteration], length(iteration),
+                  CopyDirection::to_host, stream);
   };
   request(0);
-  for (std::int64_t turn = 0; length(turn) > 0; ++turn) {
+  for (std::int64_t iteration = 0; length(iteration) > 0; ++iteration) {
     driver.synchronize(stream);
-    request(turn + 1);
-    parallel_for(length(turn), piece_bytes, [&](std::int64_t begin, std::int64_t end) {
-      std::memcpy(to + turn * window_bytes + begin, windows[turn] + begin, end - begin);
+    request(iteration + 1);
+    parallel_for(length(iteration), piece_bytes, [&](std::int64_t begin, std::int64_t end) {
+      std::memcpy(to + iteration * window_bytes + begin, windows[iteration] + begin, end - begin);
     });
   }
 }

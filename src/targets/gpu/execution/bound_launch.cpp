@@ -136,7 +136,7 @@ void BoundLaunch::capture(GraphCapture& graph, std::span<const int> after, bool 
 
 double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream, bool pdl,
                      const std::function<void()>& prepare) {
-  // The first try also uploads the recording and the kernels' code.
+  // The first try also uploads the captured graph and the kernels' code.
   constexpr int tries = 4;
   const std::unique_ptr<GraphCapture> graph =
       driver.times_by_replay() ? capture_in_order(driver, launches, pdl) : nullptr;

@@ -15,8 +15,8 @@ namespace {
 constexpr std::uint8_t poison = 0xff;
 /// Of a Packing's offsets too.
 constexpr std::int64_t placement_alignment = 256;
-/// A layout that has had room for this many sizes in a row is likely to last long enough to repay a
-/// recording.
+/// A memory plan that has had room for this many sizes in a row is likely to last long enough to repay a
+/// graph capture.
 constexpr int resizes_before_capture = 4;
 
 std::uintptr_t address_in(const Call& call, const CompiledStage::Port& port) {
@@ -61,7 +61,7 @@ BoundStage::BoundStage(const CompiledStage& stage, std::shared_ptr<const MemoryP
   launches_.reserve(stage.launches.size());
   const Replay replay = stage.session->settings.replay;
   const bool replays = replay == Replay::all || (replay == Replay::straight && !call.is_in_loop);
-  // Recording costs more than it saves on sizes that never come again.
+  // Graph capture costs more than it saves on sizes that never come again.
   runs_until_capture_ = !replays ? -1 : stage.is_static ? 0 : 1;
 }
 
@@ -217,7 +217,7 @@ void BoundStage::capture() {
   const Session& session = *stage_.session;
   const std::vector<int>& first_launch = stage_.first_launch;
   std::vector<std::vector<int>> waits;
-  // At the layout's own sizes, so that the order holds for all that fit in it.
+  // At the memory plan's own sizes, so that the order holds for all that fit in it.
   if (session.settings.side_by_side)
     waits = step_dependencies(*stage_.schedule, memory_plan_->scratch, memory_plan_->bindings);
 
@@ -254,7 +254,7 @@ std::vector<StepProfile> BoundStage::profile(const Call& call) {
     const auto its_launches =
         std::span(launches_).first(stage_.first_launch[i + 1]).subspan(stage_.first_launch[i]);
     std::vector<BoundLaunch> repeated;
-    for (int turn = 0; turn < repeats; ++turn)
+    for (int repeat = 0; repeat < repeats; ++repeat)
       repeated.insert(repeated.end(), its_launches.begin(), its_launches.end());
     // The device must be busy while the timed replay is queued, or the host's delay would count.
     const auto keep_busy = [&] {

@@ -34,7 +34,7 @@ struct MemoryPlan {
   std::vector<std::pair<int, std::int64_t>> rooms;
 };
 
-/// A stage with every argument worked out for one set of sizes in one workspace, and perhaps recorded. The
+/// A stage with every argument worked out for one set of sizes in one workspace, and perhaps captured. The
 /// callers' buffers may be elsewhere on each run. For one thread at a time.
 class BoundStage {
  public:
@@ -48,14 +48,14 @@ class BoundStage {
                       placement_.bindings.end());
   }
 
-  /// Whether `resize` can take it to sizes that fit this layout.
+  /// Whether `resize` can take it to sizes that fit this memory plan.
   bool can_resize_within(const MemoryPlan& memory_plan) const;
-  /// Keeps the recording, and patches what the call's sizes change. If it throws, the stage is of no more
-  /// use.
+  /// Keeps the captured graph, and patches what the call's sizes change. If it throws, the stage is of no
+  /// more use.
   void resize(const Call& call);
 
   void run(const Call& call);
-  /// For a stream that the caller is capturing: launches the kernels one by one, and records nothing itself.
+  /// For a stream that the caller is capturing: launches the kernels one by one, and makes no graph itself.
   void run_in_callers_capture(const Call& call);
   std::vector<StepProfile> profile(const Call& call);
 
@@ -81,10 +81,10 @@ class BoundStage {
   std::vector<Allocation> isolated_scratch_;
   std::vector<Allocation> isolated_counters_;
   std::vector<BoundLaunch> launches_;
-  /// The launches whose arguments have changed since the recording last saw them.
+  /// The launches whose arguments have changed since the captured graph last saw them.
   std::vector<int> changed_;
   std::unique_ptr<GraphCapture> graph_;
-  /// How many more eager runs come before the recording is made. Negative once none is to be made.
+  /// How many more eager runs come before the captured graph is made. Negative once none is to be made.
   int runs_until_capture_;
   int resizes_ = 0;
 };

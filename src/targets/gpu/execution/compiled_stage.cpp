@@ -44,7 +44,7 @@ std::map<int, std::vector<int>> users_of_buffers(const std::vector<ReadyLaunch>&
   return users;
 }
 
-/// A recorded library call cannot be patched, and a kernel's patch costs about half of its launch.
+/// A captured library call cannot be patched, and a kernel's patch costs about half of its launch.
 bool suits_patching(const CompiledStage& stage) {
   std::size_t symbolic = 0;
   for (const ReadyLaunch& launch : stage.launches) {

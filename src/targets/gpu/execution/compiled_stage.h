@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets/gpu/gpu_target.h"
+#include "targets/gpu/session.h"
 
 namespace ingot::gpu {
 
@@ -39,7 +39,7 @@ struct CompiledStage {
   /// Whether no buffer's size depends on a symbol.
   bool is_static = true;
   /// Whether so few launches depend on the sizes, as in a decoder whose cache grows, that patching them in
-  /// one recording is quicker than starting them all.
+  /// one captured graph is quicker than starting them all.
   bool patches_sizes = false;
 };
 

@@ -1,3 +1,5 @@
+#include "targets/gpu/execution/executable.h"
+
 #include <algorithm>
 #include <atomic>
 #include <list>
@@ -14,7 +16,7 @@
 namespace ingot::gpu {
 namespace {
 
-/// How many sets of sizes each context remembers the arguments and the recording of.
+/// How many sets of sizes each context remembers the arguments and the captured graph of.
 constexpr std::size_t most_bound_stages = 256;
 /// Past this many, contexts are taken back from streams that nobody has been seen to wait for.
 constexpr std::size_t most_contexts = 32;

@@ -17,7 +17,8 @@ double relative_rate(DType type, const Session& session) {
 
 double roofline_milliseconds(const Step& step, const Work& work, const Session& session) {
   const Chip& chip = session.chip();
-  const double rate = chip.flops_per_second * (step.op ? relative_rate(step.inputs[0].dtype, session) : 1);
+  const Step& main = main_part(step);
+  const double rate = chip.flops_per_second * (main.op ? relative_rate(main.inputs[0].dtype, session) : 1);
   return 1e3 * std::max(static_cast<double>(work.flops) / rate,
                         static_cast<double>(work.bytes) / chip.bytes_per_second);
 }

@@ -31,10 +31,13 @@ struct Candidate {
   /// The cost model's time at the sample sizes, launch included. The tuner times the best few of each family,
   /// and without timing takes the best of Ingot's own.
   double microseconds = 0;
-  /// The launches, in order. Called from one thread, and only for candidates in contention. It may record
-  /// guards. An Error drops the candidate.
+  /// The launches, in order, which refer to nothing of the request. Called from one thread, and only for
+  /// candidates in contention. It may record guards. An Error drops the candidate.
   std::function<std::vector<Launch>()> build;
 };
+
+/// The name of a region's candidate that leaves its steps as they are.
+constexpr std::string_view steps_apart = "steps apart";
 
 /// Candidates for any step but a MatMul, MatMul4Bit, Conv or Attention; at least one. In loops/.
 std::vector<Candidate> general_candidates(const StepRequest& request);

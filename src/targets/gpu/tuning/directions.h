@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "targets/gpu/gpu_target.h"
+#include "targets/gpu/session.h"
 
 namespace ingot::gpu {
 

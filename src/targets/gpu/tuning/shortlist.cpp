@@ -15,8 +15,6 @@ using Entry = StepChoice::Entry;
 constexpr int exhaustive_per_family = 32;
 constexpr int quick_per_family = 12;
 constexpr int quick_library_calls = 2;
-/// The cost model is seldom wrong by more than this factor.
-constexpr double widest_misjudgement = 2;
 
 /// A matrix kernel takes about a second to compile, so this many keep quick tuning to about four.
 std::size_t quick_kernel_budget() { return std::clamp(4 * omp_get_max_threads(), 16, 96); }

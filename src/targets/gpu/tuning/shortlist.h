@@ -4,6 +4,9 @@
 
 namespace ingot::gpu {
 
+/// The cost model is seldom wrong by more than this factor.
+constexpr double widest_misjudgement = 2;
+
 /// Equal steps, of which the first is tuned for all, by tuning key.
 using StepGroups = std::map<std::string, std::vector<StepChoice*>>;
 

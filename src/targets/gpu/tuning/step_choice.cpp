@@ -5,48 +5,45 @@
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"
-#include "schedule/blocked.h"
 
 namespace ingot::gpu {
-namespace {
-
-bool is_matrix_step(const Step& step) {
-  return step.op &&
-         (std::holds_alternative<op::MatMul>(*step.op) || std::holds_alternative<op::MatMul4Bit>(*step.op) ||
-          std::holds_alternative<op::Conv>(*step.op) || std::holds_alternative<op::Attention>(*step.op) ||
-          blocked::takes(*step.op));
-}
-
-bool is_static(const Step& step) {
-  const auto is_fixed = [](const View* view) {
-    return ingot::is_static(view->shape) && ingot::is_static(view->strides) && view->offset.is_constant();
-  };
-  const std::vector<const View*> reads = reads_of(step);
-  const std::vector<const View*> writes = writes_of(step);
-  return std::all_of(reads.begin(), reads.end(), is_fixed) &&
-         std::all_of(writes.begin(), writes.end(), is_fixed);
-}
-
-}  // namespace
 
 StepChoice::StepChoice(Session& session, Schedule& schedule, const Step& step)
     : session_(session),
-      request_{schedule, step, session.chip(), session.options.precision == Precision::tf32},
-      plain_request_{schedule, step.prologue ? plain_step_ : step, request_.chip, request_.allow_tf32} {
-  const Toolchain& toolchain = session.kernels.toolchain();
-  if (step.prologue) {
-    plain_step_ = step;
-    plain_step_.prologue.reset();
-    add(toolchain.native_candidates(request_));
+      request_{schedule, step, session.chip(), session.options.precision == Precision::tf32} {
+  for (const auto& provider : session.providers) add(provider->candidates(request_));
+  rank();
+}
+
+StepChoice::StepChoice(Session& session, Schedule& schedule, const Step& region,
+                       const KernelProvider& provider, std::vector<StepChoice*> parts)
+    : session_(session),
+      request_{schedule, region, session.chip(), session.options.precision == Precision::tf32},
+      parts_(std::move(parts)) {
+  add(provider.candidates(request_));
+  Entry& apart = entries_.emplace_back(Entry{{.name = std::string(steps_apart)}});
+  for (StepChoice* part : parts_) {
+    apart.candidate.microseconds += part->favourite().candidate.microseconds;
+    apart.is_allowed &= part->favourite().is_allowed;
   }
-  const bool is_matrix = is_matrix_step(step);
-  add_plain(is_matrix ? matrix_candidates(plain_request_) : general_candidates(plain_request_));
-  add_plain(toolchain.native_candidates(plain_request_));
-  entries_.sort(
-      [](const Entry& a, const Entry& b) { return a.candidate.microseconds < b.candidate.microseconds; });
-  if (is_matrix && session.device && is_static(step))
-    add_plain(session.device->driver().vendor_candidates(plain_request_));
-  entries_.sort([](const Entry& a, const Entry& b) { return a.is_allowed && !b.is_allowed; });
+  apart.candidate.build = [this] {
+    std::vector<Launch> launches;
+    for (StepChoice* part : parts_) {
+      while (!part->write(part->favourite())) continue;
+      std::ranges::copy(part->favourite().launches, std::back_inserter(launches));
+    }
+    return launches;
+  };
+  rank();
+}
+
+void StepChoice::rank() {
+  // There is no cost model for libraries, so they come after Ingot's own kernels, in their own order.
+  const auto key = [](const Entry& entry) {
+    const bool is_vendors = entry.candidate.family == KernelFamily::vendor;
+    return std::tuple(!entry.is_allowed, is_vendors, is_vendors ? 0 : entry.candidate.microseconds);
+  };
+  entries_.sort([&](const Entry& a, const Entry& b) { return key(a) < key(b); });
 }
 
 void StepChoice::add(std::vector<Candidate> candidates) {
@@ -57,23 +54,6 @@ void StepChoice::add(std::vector<Candidate> candidates) {
     if (is_allowed || candidate.family == KernelFamily::portable)
       entries_.push_back({std::move(candidate), is_allowed});
   }
-}
-
-void StepChoice::add_plain(std::vector<Candidate> candidates) {
-  if (!step().prologue) return add(std::move(candidates));
-  const Step loop = {.fused = *step().prologue};
-  const double loop_microseconds =
-      general_candidates({request_.schedule, loop, request_.chip}).front().microseconds;
-  for (Candidate& candidate : candidates) {
-    candidate.name += ", from a copy";
-    candidate.microseconds += loop_microseconds;
-    candidate.build = [this, convolve = candidate.build] {
-      std::vector<Launch> launches = loop_launches(*step().prologue, request_.schedule, request_.chip);
-      std::ranges::move(convolve(), std::back_inserter(launches));
-      return launches;
-    };
-  }
-  add(std::move(candidates));
 }
 
 std::string StepChoice::tuning_key() const {
@@ -101,6 +81,13 @@ void StepChoice::prefer_as_told() {
     if (entry.is_allowed) allowed.push_back(entry.candidate);
   }
   if (!allowed.empty()) prefer(allowed.at(session_.settings.choose(step(), allowed)).name);
+}
+
+void StepChoice::prefer_portable() {
+  const auto is_portable = [](const Entry& entry) {
+    return entry.candidate.family == KernelFamily::portable;
+  };
+  entries_.splice(entries_.begin(), entries_, std::ranges::find_if(entries_, is_portable));
 }
 
 StepChoice::Entry& StepChoice::favourite() {
@@ -146,6 +133,8 @@ std::string StepChoice::tune(Tuner& tuner) {
   std::size_t allowed = 0;
   for (Entry& entry : entries_) {
     const Candidate& candidate = entry.candidate;
+    // The parts may have been tuned since it was written.
+    if (candidate.name == steps_apart) entry.launches.clear();
     if (auto launches = entry.is_listed ? build(entry) : std::nullopt) {
       contenders.push_back({candidate.name, candidate.family, candidate.microseconds, std::move(*launches)});
       allowed += entry.is_allowed ? 1 : 0;
@@ -166,6 +155,14 @@ StepPlan StepChoice::finish() {
     Entry& entry = favourite();
     if (auto launches = build(entry)) return {entry.candidate.name, std::move(*launches)};
   }
+}
+
+std::optional<StepPlan> StepChoice::finish_region() {
+  for (Entry& entry : entries_) {
+    if (entry.candidate.name == steps_apart) break;
+    if (auto launches = build(entry)) return StepPlan{entry.candidate.name, std::move(*launches)};
+  }
+  return std::nullopt;
 }
 
 }  // namespace ingot::gpu

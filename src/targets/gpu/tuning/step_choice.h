@@ -22,10 +22,14 @@ class StepChoice {
   };
 
   StepChoice(Session& session, Schedule& schedule, const Step& step);
+  /// For a region that `provider` has offered. `parts` choose for its steps.
+  StepChoice(Session& session, Schedule& schedule, const Step& region, const KernelProvider& provider,
+             std::vector<StepChoice*> parts);
   StepChoice(const StepChoice&) = delete;
   StepChoice& operator=(const StepChoice&) = delete;
 
   const Step& step() const { return request_.step; }
+  const std::vector<StepChoice*>& parts() const { return parts_; }
 
   /// The same for steps that would be tuned alike. Empty if there is nothing to tune.
   std::string tuning_key() const;
@@ -34,6 +38,7 @@ class StepChoice {
   /// Puts first what the settings' `choose` picks.
   void prefer_as_told();
 
+  void prefer_portable();
   /// The first candidate that has not been dropped.
   Entry& favourite();
   std::list<Entry>& entries() { return entries_; }
@@ -44,20 +49,18 @@ class StepChoice {
   std::string tune(Tuner& tuner);
   /// The favourite, or the first after it that builds.
   StepPlan finish();
+  /// The same for a region. Nothing if its steps stay apart.
+  std::optional<StepPlan> finish_region();
 
  private:
   void add(std::vector<Candidate> candidates);
-  /// Adds candidates for `plain_request_`, each behind a loop that stores the step's prologue, if it has one.
-  void add_plain(std::vector<Candidate> candidates);
+  void rank();
   std::optional<std::vector<ReadyLaunch>> build(Entry& entry);
   void drop(Entry& entry, const Error& error);
 
   Session& session_;
   StepRequest request_;
-  /// For a step with a prologue, the same without it.
-  Step plain_step_;
-  /// What kernels that compute no prologue are asked.
-  StepRequest plain_request_;
+  std::vector<StepChoice*> parts_;
   std::list<Entry> entries_;
   std::string last_failure_;
 };

@@ -1,3 +1,7 @@
+// Times candidates as a plan would run them: replayed back to back, after the cache has been flushed, on
+// noise of the step's own shapes. A candidate must also agree with a portable one, so a wrong kernel cannot
+// win.
+
 #include "targets/gpu/tuning/tuner.h"
 
 #include <algorithm>
@@ -43,6 +47,7 @@ double tolerance_for(const Step& step, bool allow_tf32) {
   // One way rounds attention's weights to 8 bits too.
   if (step.op && std::holds_alternative<op::Attention>(*step.op) && size_of(step.inputs[0].dtype) == 1)
     tolerance += 5e-2;
+  for (const Step& part : step.parts) tolerance = std::max(tolerance, tolerance_for(part, allow_tf32));
   return tolerance;
 }
 
@@ -60,6 +65,7 @@ double distance(const std::vector<double>& actual, const std::vector<double>& ex
 }  // namespace
 
 bool can_be_timed(const Step& step) {
+  if (!step.parts.empty()) return std::ranges::all_of(step.parts, can_be_timed);
   const auto is_indexed = [](const Instruction& instruction) { return instruction.index >= 0; };
   const std::vector<Instruction>& instructions = step.fused.instructions;
   if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
@@ -68,23 +74,23 @@ bool can_be_timed(const Step& step) {
 }
 
 std::string tuning_form(const Step& step, const Schedule& schedule) {
+  if (!step.parts.empty()) {
+    std::string forms;
+    for (const Step& part : step.parts) forms += tuning_form(part, schedule);
+    return forms;
+  }
   // An offset matters only through the alignment that it leaves.
   constexpr std::int64_t offset_period = 16;
   static const Origin nameless = std::make_shared<const std::string>();
   Step form = step;
   form.name.clear();
-  std::vector<View*> views;
-  const auto generalise = [&](Fused& fused) {
-    for (Instruction& instruction : fused.instructions) {
-      instruction.origin = nameless;
-      instruction.seed = 0;
-      if (is_scaling(fused, instruction))
-        fused.instructions[instruction.operands[1]].value = Tensor::zeros(DType::f32, {});
-    }
-    std::ranges::copy(fused.views(), std::back_inserter(views));
-  };
-  generalise(form.fused);
-  if (form.prologue) generalise(*form.prologue);
+  for (Instruction& instruction : form.fused.instructions) {
+    instruction.origin = nameless;
+    instruction.seed = 0;
+    if (is_scaling(form.fused, instruction))
+      form.fused.instructions[instruction.operands[1]].value = Tensor::zeros(DType::f32, {});
+  }
+  std::vector<View*> views = form.fused.views();
   for (View& view : form.inputs) views.push_back(&view);
   for (View& view : form.outputs) views.push_back(&view);
   std::string kinds;
@@ -134,8 +140,8 @@ class Tuner::Trial {
   }
 
   double microseconds(const Contender& contender, int repeats) {
-    // A library may set itself up on its first call, which it cannot do while it is being recorded.
-    if (contender.family == KernelFamily::vendor) run_once(contender);
+    // A library may set itself up on its first call, which it cannot do during graph capture.
+    if (!std::ranges::all_of(contender.launches, &ReadyLaunch::kernel)) run_once(contender);
     place_all(contender);
     std::vector<Placement> placements(repeats, placement_);
     const std::vector<Tensor> copies =
@@ -289,7 +295,7 @@ const Contender* Tuner::fastest(const Step& step, std::span<const Contender> con
   const std::vector<double> expected = trial.results(reference);
   const double tolerance = tolerance_for(step, session_.options.precision == Precision::tf32);
   // A library's activation may drop a NaN, and with it the sign of an overflow. Its engines differ in that.
-  const bool tries_nan = step.op && !std::holds_alternative<op::Attention>(*step.op) && !step.prologue &&
+  const bool tries_nan = step.op && !std::holds_alternative<op::Attention>(*step.op) &&
                          is_float(step.inputs[0].dtype) && !schedule_.is_constant(step.inputs[0]);
   const auto is_right = [&](const Contender& contender) {
     if (tries_nan && contender.family == KernelFamily::vendor &&

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets/gpu/gpu_target.h"
+#include "targets/gpu/session.h"
 
 namespace ingot::gpu {
 

@@ -1,0 +1,28 @@
+#include "targets/gpu/providers/provider.h"
+
+#include <algorithm>
+
+#include "schedule/blocked.h"
+
+namespace ingot::gpu {
+namespace {
+
+class PortableProvider final : public KernelProvider {
+ public:
+  std::vector<Candidate> candidates(const StepRequest& request) const override {
+    return is_matrix_step(request.step) ? matrix_candidates(request) : general_candidates(request);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<const KernelProvider> portable_provider() { return std::make_shared<PortableProvider>(); }
+
+bool is_matrix_step(const Step& step) {
+  if (!step.op) return std::ranges::any_of(step.parts, is_matrix_step);
+  return std::holds_alternative<op::MatMul>(*step.op) || std::holds_alternative<op::MatMul4Bit>(*step.op) ||
+         std::holds_alternative<op::Conv>(*step.op) || std::holds_alternative<op::Attention>(*step.op) ||
+         blocked::takes(*step.op);
+}
+
+}  // namespace ingot::gpu
