@@ -1,3 +1,6 @@
+// Unrolls a loop with predication, so that a device runs a block of iterations for each look that the host
+// takes at the condition.
+
 #include "compiler/guarded_iterations.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// If-conversion. Asking the host which way a branch goes drains the device, so a small branch computes both
+// sides and selects. On the side that is not taken, operands that could fault are replaced by harmless ones.
+
 #include "compiler/inlining.h"
 
 #include <algorithm>

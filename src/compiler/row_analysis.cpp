@@ -1,3 +1,6 @@
+// A forward dataflow analysis that follows where each value holds the rows of the batch. Any node that could
+// let one row reach another ends the proof. Padding a batch is safe only with such a proof.
+
 #include "compiler/row_analysis.h"
 
 #include <algorithm>

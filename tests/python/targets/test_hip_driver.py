@@ -102,7 +102,7 @@ def test_a_program_saved_without_a_device_runs_without_a_compiler(tmp_path):
 
 def test_a_failed_self_test_falls_back_and_is_remembered(tmp_path):
     broken = {"FAKE_HIP_CHIPS": "gfx1102", "FAKE_HIP_WRONG_LAYOUT": "1", "INGOT_CACHE_DIR": str(tmp_path)}
-    warning = "(gfx1102) fail Ingot's self-test (float16 product: element"
+    warning = "(gfx1102) fail Ingot's self-test (float16 GEMM: element"
     assert warning in scenario("multiplies_halves", **broken)
     assert warning in command("info", "-t", "hip", FAKE_HIP_FAIL="hipModuleLoadData=crash", **broken)[1]
 
