@@ -51,7 +51,7 @@ Job make_job(const Model& model, const Options& options, const runtime::OpenTarg
   const Program::Impl program(model, job.options, open);
   job.has_fp8_attention = program.engine.target->goals().value_or(OptimizeGoals()).fp8_attention;
   job.device = program.engine.device;
-  if (program.is_offline) {
+  if (program.engine.is_offline()) {
     job.options.target = "cpu";
     job.options.device = 0;
     job.options.kernels.clear();

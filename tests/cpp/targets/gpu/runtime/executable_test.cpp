@@ -3,6 +3,7 @@
 
 #include "fixtures.h"
 #include "ref/evaluate.h"
+#include "targets/gpu/execution/executable.h"
 #include "targets/gpu/gpu_target.h"
 
 namespace ingot::testing {

@@ -2,6 +2,7 @@
 
 #include "fixtures.h"
 #include "ref/evaluate.h"
+#include "targets/gpu/gpu_target.h"
 
 namespace ingot::testing {
 namespace {
