@@ -70,7 +70,9 @@ class CountingTarget : public Target {
   std::string name() const override { return device_->platform(); }
   std::string description() const override { return name(); }
   std::shared_ptr<Device> device() const override { return device_; }
-  TargetFeatures features() const override { return {.is_remote = true, .alignment = tensor_alignment}; }
+  TargetFeatures features() const override {
+    return {.is_remote = true, .specialises_by_size = true, .alignment = tensor_alignment};
+  }
   std::optional<OptimizeGoals> goals() const override { return std::nullopt; }
 
   std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) override {
