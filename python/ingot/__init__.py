@@ -5,7 +5,7 @@ from typing import Any
 
 from ingot import _setup, linalg
 from ingot._compile import compile, load, read_onnx
-from ingot._core import Model, Program, Tensor, describe_target, supported_operators, to_device
+from ingot._core import Model, ModelBuilder, Program, Tensor, describe_target, supported_operators, to_device
 from ingot._errors import (
     DeviceError,
     Error,
@@ -30,6 +30,7 @@ __all__ = [
     "InternalError",
     "LayerReport",
     "Model",
+    "ModelBuilder",
     "ModelError",
     "OptionError",
     "OutOfMemoryError",

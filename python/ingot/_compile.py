@@ -51,7 +51,7 @@ def read_onnx(source: Source, data_folder: Path = "") -> Model:
 
 def as_model(source: Source | ExportedProgram | Model) -> Model:
     if isinstance(source, ExportedProgram):
-        from ingot.torch import to_model
+        from ingot.torch._export import to_model  # PyTorch is optional.
 
         return to_model(source)
     return source if isinstance(source, Model) else read_onnx(source)

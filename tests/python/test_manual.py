@@ -65,7 +65,9 @@ def test_the_readme():
 
 
 def test_python():
-    assert run_python("docs/python.md")["logits"].shape == (8, 10)
+    names = run_python("docs/python.md")
+    assert names["logits"].shape == (8, 10)
+    assert np.asarray(names["chosen"]).tolist() == [[0], [1]]
 
 
 def test_quantization():

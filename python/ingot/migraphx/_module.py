@@ -1,83 +1,21 @@
 """Building a graph from MIGraphX's operators."""
 
-import enum
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
 import ingot
 from ingot.migraphx import _shape
 from ingot.migraphx._argument import argument
-from ingot.migraphx._operators import RECURRENT, require_operator
+from ingot.migraphx._emit import infer_shapes
+from ingot.migraphx._instructions import Block, instruction_ref, macro, op
 
 
-class op:
-    """One of MIGraphX's operators, by its name there, with its attributes."""
-
-    pooling_mode = enum.IntEnum("pooling_mode", ["average", "max", "lpnorm"], start=0)
-    rnn_direction = enum.IntEnum("rnn_direction", ["forward", "reverse", "bidirectional"], start=0)
-
-    def __init__(self, name: str, /, **attributes: Any) -> None:
-        if not name.startswith("@"):
-            require_operator(name, attributes)
-        self._name = name
-        self._attributes = {key: np.asarray(value).tolist() for key, value in attributes.items()}
-
-    def name(self) -> str:
-        return self._name
-
-    def values(self) -> dict[str, Any]:
-        return dict(self._attributes)
-
-    def __repr__(self) -> str:
-        attributes = ",".join(f"{key}={value}" for key, value in self._attributes.items())
-        return f"{self._name}[{attributes}]" if attributes else self._name
-
-
-def macro(name: str, /, **options: Any) -> NoReturn:
-    raise ingot.UnsupportedError(f"Ingot has no macros: build '{name}' with op and add_instruction")
-
-
-class instruction_ref:
-    def __init__(
-        self, operation: op, inputs: Sequence["instruction_ref"], shapes: list[_shape.shape]
-    ) -> None:
-        self._op, self._inputs, self._shapes = operation, list(inputs), shapes
-        self._users: list[instruction_ref] = []
-        self._branches: list[module] = []
-        self._literal: argument | None = None
-
-    def shape(self) -> _shape.shape:
-        if len(self._shapes) != 1 and self.name() not in RECURRENT:
-            raise ingot.ModelError(
-                f"{self.name()} gives {len(self._shapes)} values: take one with get_tuple_elem"
-            )
-        return self._shapes[0]
-
-    def name(self) -> str:
-        return self._op.name()
-
-    def inputs(self) -> list["instruction_ref"]:
-        return list(self._inputs)
-
-    def outputs(self) -> list["instruction_ref"]:
-        return list(self._users)
-
-    def get_literal(self) -> argument:
-        if self._literal is None:
-            raise ingot.ModelError(f"the instruction is {self.name()}, not a literal")
-        return self._literal
-
-    def op(self) -> op:
-        return self._op
-
-
-class module:
+class module(Block):
     def __init__(self, name: str, *, self_contained: bool) -> None:
+        super().__init__()
         self._name, self._is_main = name, self_contained
-        self._instructions: list[instruction_ref] = []
-        self._return: instruction_ref | None = None
         self._is_sealed = False
 
     def add_parameter(self, name: str, shape: _shape.shape) -> instruction_ref:
@@ -96,8 +34,6 @@ class module:
         self, op: op, args: Sequence[instruction_ref], mod_args: Sequence["module"] = ()
     ) -> instruction_ref:
         """Checks the operands and infers the shape at once."""
-        from ingot.migraphx._emit import infer_shapes  # Only building needs the onnx package.
-
         instruction = instruction_ref(op, args, [])
         instruction._branches = list(mod_args)
         instruction._shapes = infer_shapes(instruction)
@@ -154,15 +90,6 @@ class module:
         parameters = (each for each in self._instructions if each.name() == "@param")
         return {each._op.values()["parameter"]: each.shape() for each in parameters}
 
-    def _results(self) -> list[instruction_ref]:
-        """Without a return, the last instruction."""
-        return self._return.inputs() if self._return else self._instructions[-1:]
-
-    def _model(self) -> ingot.Model:
-        from ingot.migraphx._emit import to_model
-
-        return to_model(self)
-
     def _source(self) -> str:
         lines = ["from math import inf, nan", "p = migraphx.program()", "m = p.get_main_module()"]
         self._write_source("m", {}, lines)
@@ -171,7 +98,7 @@ class module:
     def _write_source(self, variable: str, names: dict[instruction_ref, str], lines: list[str]) -> None:
         for each in self:
             branches = [f"m{len(lines)}_{number}" for number in range(len(each._branches))]
-            for branch, name in zip(each._branches, branches, strict=True):
+            for branch, name in zip(cast(list[module], each._branches), branches, strict=True):
                 lines.append(f"{name} = p.create_module({branch._name!r})")
                 branch._write_source(name, names, lines)
             operands = f"[{', '.join(names[operand] for operand in each._inputs)}]"

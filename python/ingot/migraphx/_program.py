@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import ingot
 from ingot import _core
 from ingot.migraphx._argument import argument
+from ingot.migraphx._emit import to_model
 from ingot.migraphx._executable import Executable
 from ingot.migraphx._memory import uncompiled_programs
 from ingot.migraphx._module import module
@@ -137,7 +138,7 @@ class program:
     def _uncompiled(self, action: str) -> Recipe:
         if self._executable is not None:
             raise ingot.OptionError(f"{action} needs a program that is not yet compiled")
-        return self._recipe or Recipe(self._main._model(), self._main._parameters())
+        return self._recipe or Recipe(to_model(self._main), self._main._parameters())
 
     def _compiled(self) -> Executable:
         if self._executable is None:

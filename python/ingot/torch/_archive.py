@@ -5,6 +5,7 @@ import io
 import itertools
 import tempfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,37 +14,31 @@ import torch
 
 import ingot
 from ingot import _core
-from ingot.torch._graph import Graph
+from ingot.torch._graph import Graph, Transcript
 from ingot.torch._options import Settings, logger
 
 _file_numbers = itertools.count()
 
 
-def _absorb(digest: Any, graph: Graph) -> None:
-    digest.update(repr((graph.inputs, graph.outputs)).encode())
-    for _label, *fields, attributes in graph.nodes:
-        digest.update(repr(fields).encode())
-        for name, value in attributes.items():
-            _absorb(digest, value) if isinstance(value, Graph) else digest.update(
-                repr((name, value)).encode()
-            )
-    for name, tensor in graph.initializers.items():
-        digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-        # `numpy()` would leave the weight looking as if NumPy could write to it.
-        digest.update(np.from_dlpack(tensor.cpu().contiguous().view(-1).view(torch.uint8)))
-
-
-def _entry_name(graph: Graph) -> str:
-    """Covers the weights, so that a program is never used for another model."""
-    digest = hashlib.sha256()
-    _absorb(digest, graph)
+def entry_name(convert: Callable[[Graph], None]) -> str:
+    """Covers the graph that `convert` makes and its weights, so that a program never serves another model."""
+    transcript, digest = Transcript(), hashlib.sha256()
+    convert(Graph(transcript))
+    for *facts, last in transcript.calls:
+        if isinstance(last, torch.Tensor):
+            digest.update(repr((facts, last.dtype, last.shape)).encode())
+            # `numpy()` would leave the weight looking as if NumPy could write to it.
+            digest.update(np.from_dlpack(last.cpu().contiguous().view(-1).view(torch.uint8)))
+        else:
+            digest.update(repr((facts, last)).encode())
+    # A graph refers to itself, so its aliases of the weights would last until the next collection.
+    transcript.calls.clear()
     return f"{digest.hexdigest()}.ingot"
 
 
-def load(graph: Graph, settings: Settings, keywords: dict[str, Any]) -> ingot.Program | None:
+def load(name: str, settings: Settings, keywords: dict[str, Any]) -> ingot.Program | None:
     if not settings.load_compiled:
         return None
-    name = _entry_name(graph)
     try:
         with zipfile.ZipFile(settings.load_compiled) as archive, tempfile.TemporaryDirectory() as folder:
             if name in archive.namelist():
@@ -60,12 +55,12 @@ def load(graph: Graph, settings: Settings, keywords: dict[str, Any]) -> ingot.Pr
     return None
 
 
-def save(graph: Graph, program: ingot.Program, settings: Settings) -> None:
+def save(name: str, program: ingot.Program, settings: Settings) -> None:
     if settings.file_prefix:
         program.save(f"{settings.file_prefix}_{next(_file_numbers)}.mxr")
     if not settings.save_compiled:
         return
-    name, path = _entry_name(graph), Path(settings.save_compiled)
+    path = Path(settings.save_compiled)
     contents = io.BytesIO()
     try:
         with zipfile.ZipFile(contents, "w") as new:

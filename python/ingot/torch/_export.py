@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-import ingot
-from ingot.torch._graph import SYMBOLIC, Graph, dtype_of
+from ingot._core import Model, ModelBuilder
+from ingot._errors import UnsupportedError
+from ingot.torch._graph import OPSET, SYMBOLIC, Graph, dtype_of
 from ingot.torch._guards import add_guards
 from ingot.torch._importer import declare, example_of, inline, results_of
 from ingot.torch._partition import find_lacking
 from ingot.torch._tracing import export_decompositions, keeping_checks
 
 
-def to_model(exported: torch.export.ExportedProgram) -> ingot.Model:
+def to_model(exported: torch.export.ExportedProgram) -> Model:
     """The inputs keep their names, and the outputs are flattened to "output_0", "output_1" and so on."""
     with keeping_checks():
         program = exported.run_decompositions(export_decompositions())
@@ -26,9 +27,10 @@ def to_model(exported: torch.export.ExportedProgram) -> ingot.Model:
     }
     if lacking:
         listed = "".join(f"\n  {name}" for name in sorted(lacking))
-        raise ingot.UnsupportedError(f"the exported program needs what Ingot lacks:{listed}")
+        raise UnsupportedError(f"the exported program needs what Ingot lacks:{listed}")
 
-    graph, stored = Graph(), {**program.state_dict, **program.constants}
+    builder = ModelBuilder(opset=OPSET)
+    graph, stored = Graph(builder), {**program.state_dict, **program.constants}
     arguments: list[Any] = []
     for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         example = example_of(node)
@@ -47,4 +49,4 @@ def to_model(exported: torch.export.ExportedProgram) -> ingot.Model:
     for result, node, spec in results:
         if isinstance(node, torch.fx.Node) and spec.kind == OutputKind.USER_OUTPUT:
             graph.output(f"output_{len(graph.outputs)}", graph.tensor(result, dtype_of(example_of(node))))
-    return graph.build()
+    return builder.build()

@@ -1,15 +1,15 @@
-"""A graph of ONNX operators under construction, and the values in it."""
+"""Adds ONNX operators to a ModelBuilder, on values that have PyTorch's types and traced shapes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 
-from ingot import _core
+from ingot._core import ModelBuilder
 
-OPSETS = {"": 23, "ingot": 1}
+OPSET = 23
 
 # ONNX's number for each element type.
 TYPE_CODES = {
@@ -122,65 +122,87 @@ Size: TypeAlias = int | Value
 Operand: TypeAlias = float | Value
 
 
-class Graph:
-    """Holds its parts in the form that `_core.build_model` reads."""
+class Transcript:
+    """Stands in for a ModelBuilder where no Model is wanted, and so copies no weight."""
 
-    def __init__(self, parent: "Graph | None" = None) -> None:
-        # Each has a name, a type's number or None, and a list of sizes and symbols or None.
-        self.inputs: list[tuple[str, int | None, list[int | str] | None]] = []
+    def __init__(self) -> None:
+        self.calls: list[tuple[Any, ...]] = []
+
+    def input(self, *declaration: Any) -> None:
+        self.calls.append(("input", *declaration))
+
+    def output(self, name: str, value: str | None = None) -> None:
+        self.calls.append(("output", name, value))
+
+    def weight(self, name: str, tensor: torch.Tensor) -> None:
+        self.calls.append(("weight", name, tensor))
+
+    def node(self, op_type: str, *inputs: str | None, name: str, **keywords: Any) -> None:
+        """Leaves the name out, as it does not change what is computed."""
+        self.calls.append(("node", op_type, inputs, keywords))
+
+    def subgraph(self, body: Callable[[], None]) -> tuple[int, int]:
+        first = len(self.calls)
+        body()
+        return first, len(self.calls)
+
+
+class Graph:
+    def __init__(self, builder: ModelBuilder | Transcript) -> None:
+        self._builder = builder
         self.outputs: list[str] = []
-        self.nodes: list[tuple[str, str, str, list[str], list[str], dict[str, Any]]] = []
-        self.initializers: dict[str, torch.Tensor] = {}
-        self._root: Graph = parent._root if parent else self
-        self._numbers: Iterator[int] = parent._numbers if parent else itertools.count()
+        self._numbers = itertools.count()
         self._constants: dict[tuple[str, torch.dtype], Value] = {}
-        self._open: list[Graph] = [self]
+        # A weight is copied when a node first reads it, as many are only folded into others.
+        self._copied: set[str] = set()
         # The name of the nodes that are added next.
         self.label = ""
-        # True, once this graph's checks so far have passed. Its outputs depend on it, so none is dead code.
+        # True, once the innermost graph's checks have passed. Its outputs depend on it, so none is dead code.
         self._passed: Value | None = None
         self.has_checks = False
 
     def _fresh(self, dtype: torch.dtype) -> Value:
-        return Value(self._root, f"%{next(self._numbers)}", dtype)
+        return Value(self, f"%{next(self._numbers)}", dtype)
 
-    def open(self) -> "Graph":
-        """Starts a nested graph, which takes all new nodes until `close`."""
-        self._open.append(Graph(self))
-        return self._open[-1]
-
-    def close(self, results: Sequence[Value]) -> "Graph":
-        self._open[-1].outputs = [self._after_checks(result).op("Identity").name for result in results]
-        return self._open.pop()
-
-    def nested_input(self, dtype: torch.dtype) -> Value:
-        value = self._fresh(dtype)
-        self._open[-1].inputs.append((value.name, TYPE_CODES[dtype], None))
-        return value
+    def input(self, name: str, dtype: torch.dtype, shape: Sequence[int | str], *, is_checked: bool) -> Value:
+        self._builder.input(name, dtype if is_checked else None, shape)
+        return Value(self, name, dtype)
 
     def output(self, name: str, value: Value) -> None:
-        self.nodes.append((name, "", "Identity", [self._read(self._after_checks(value))], [name], {}))
+        self._builder.output(name, self._read(self._after_checks(value)))
         self.outputs.append(name)
+
+    def nested(self, body: Callable[..., Sequence[Value]], input_types: Sequence[torch.dtype] = ()) -> object:
+        """An attribute for If or Loop: the graph that `body` makes from inputs of these types."""
+
+        def add_body() -> None:
+            inputs = [self._fresh(dtype) for dtype in input_types]
+            for value in inputs:
+                self._builder.input(value.name, value.dtype)
+            for result in body(*inputs):
+                self._builder.output(self._after_checks(result).op("Identity").name)
+
+        outer, self._passed = self._passed, None
+        graph = self._builder.subgraph(add_body)
+        self._passed = outer
+        return graph
 
     def check(self, condition: Value, message: str) -> None:
         """Makes a request raise an InputError unless the one boolean is true."""
-        graph, self.has_checks = self._open[-1], True
-        earlier = graph._passed or self.constant(True, torch.bool)
-        graph._passed = earlier.op("ingot.Check", condition, message=message)
+        self.has_checks = True
+        earlier = self._passed or self.constant(True, torch.bool)
+        self._passed = earlier.op("ingot.Check", condition, message=message)
 
     def _after_checks(self, value: Value) -> Value:
-        passed = self._open[-1]._passed
-        return value.op("ingot.Check", passed) if passed else value
+        return value.op("ingot.Check", self._passed) if self._passed else value
 
     def ops(
         self, op_type: str, inputs: Sequence[Value | None], dtypes: Sequence[torch.dtype], **attributes: Any
     ) -> list[Value]:
-        domain, _, op_type = op_type.rpartition(".")
         results = [self._fresh(dtype) for dtype in dtypes]
-        names = ["" if value is None else self._read(value) for value in inputs]
-        self._open[-1].nodes.append(
-            (self.label, domain, op_type, names, [result.name for result in results], attributes)
-        )
+        names = [None if value is None else self._read(value) for value in inputs]
+        outputs = [result.name for result in results]
+        self._builder.node(op_type, *names, outputs=outputs, name=self.label, **attributes)
         return results
 
     def op(
@@ -228,9 +250,7 @@ class Graph:
         return self.tensor(fill, dtype).op("Expand", self.sizes(sizes))
 
     def _read(self, value: Value) -> str:
-        if value.weight is not None:
-            self.initializers[value.name] = value.weight
+        if value.weight is not None and value.name not in self._copied:
+            self._builder.weight(value.name, value.weight)
+            self._copied.add(value.name)
         return value.name
-
-    def build(self) -> _core.Model:
-        return _core.build_model(self, OPSETS)

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
-import ingot
+from ingot._errors import UnsupportedError
 from ingot.torch._graph import Graph, Value
 
 # PyTorch traces a free size as 2 or more, but takes 0 and 1 for it too.
@@ -147,6 +147,6 @@ def add_guards(g: Graph, exported: torch.export.ExportedProgram, inputs: Sequenc
         try:
             g.check(_evaluate(g, expression, sizes), f"the program was exported for {text}")
         except KeyError:
-            raise ingot.UnsupportedError(
+            raise UnsupportedError(
                 f"the exported program has a guard that Ingot cannot check: {text}"
             ) from None

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from ingot.torch._graph import SYMBOLIC, TYPE_CODES, Graph, Value, dtype_of, static
+from ingot.torch._graph import SYMBOLIC, TYPE_CODES, Graph, Transcript, Value, dtype_of, static
 from ingot.torch._operators.assertions import is_assertion
 from ingot.torch._operators.movement import inverse, memory_order
 from ingot.torch._operators.scalars import refusal
@@ -118,7 +118,7 @@ def inline(g: Graph, module: fx.GraphModule, arguments: Sequence[Any]) -> list[A
 
 def what_is_lacking(node: fx.Node) -> str | None:
     """Describes the node if Ingot cannot compute it."""
-    g = Graph()
+    g = Graph(Transcript())
 
     def stand_in(source: fx.Node) -> Any:
         example = example_of(source)
@@ -144,8 +144,7 @@ def declare(g: Graph, name: str, example: Any, order: Sequence[int], *, is_check
     """
     sizes = [example.shape[axis] for axis in order]
     shape = [str(size) if (known := static(size)) is None else known for size in sizes]
-    g.inputs.append((name, TYPE_CODES[dtype_of(example)] if is_checked else None, shape))
-    value = Value(g, name, dtype_of(example)).transpose(inverse(order))
+    value = g.input(name, dtype_of(example), shape, is_checked=is_checked).transpose(inverse(order))
     return dataclasses.replace(value, example=example)
 
 

@@ -10,7 +10,7 @@ from torch import fx
 
 import ingot
 from ingot.torch import _archive
-from ingot.torch._graph import SYMBOLIC, Graph, Value, dtype_of, static
+from ingot.torch._graph import OPSET, SYMBOLIC, Graph, Value, dtype_of, static
 from ingot.torch._importer import declare, example_of, has_fixed_shape, inline, permutation_of, results_of
 from ingot.torch._operators.movement import inverse, memory_order
 from ingot.torch._options import Settings
@@ -36,17 +36,6 @@ class Runner:
         self._gpu = device.index if device.type == "cuda" else None
         self.is_on_gpu = self._gpu is not None
 
-        # For each of the program's inputs: its name, the argument's number, and how the axes are ordered.
-        self._tensors: list[tuple[str, int, list[int] | None]] = []
-        self._numbers: list[tuple[str, int]] = []
-        graph = Graph()
-        results = inline(graph, module, self._declare(graph, placeholders, arguments, frozen))
-        for number, (result, example) in enumerate(zip(results, self._results, strict=True)):
-            value = graph.tensor(result, dtype_of(example))
-            graph.output(f"output {number}", value.transpose(memory_order(example)))
-        self.has_checks = graph.has_checks
-        self._outputs = list(zip(graph.outputs, map(permutation_of, self._results), strict=True))
-
         self._is_static = all(map(has_fixed_shape, examples))
         # Whether the results' shapes follow from those of the inputs.
         self._is_predictable = all(
@@ -58,19 +47,34 @@ class Runner:
         if self._is_static:
             self._allocators[None] = [_allocator(x, [static(n) for n in x.shape]) for x in self._results]
 
+        def convert(graph: Graph) -> None:
+            results = inline(graph, module, self._declare(graph, placeholders, arguments, frozen))
+            for number, (result, example) in enumerate(zip(results, self._results, strict=True)):
+                value = graph.tensor(result, dtype_of(example))
+                graph.output(f"output {number}", value.transpose(memory_order(example)))
+            self.has_checks = graph.has_checks
+            self._outputs = list(zip(graph.outputs, map(permutation_of, self._results), strict=True))
+
+        def build() -> ingot.Model:
+            builder = ingot.ModelBuilder(opset=OPSET)
+            convert(Graph(builder))
+            return builder.build()
+
         keywords = settings.keywords_for(device)
         if samples is not None:
             keywords["calibration"] = map(self._inputs, samples)
-        self.program = _archive.load(graph, settings, keywords) or ingot.compile(graph.build(), **keywords)
+        entry = _archive.entry_name(convert) if settings.load_compiled or settings.save_compiled else ""
+        self.program = _archive.load(entry, settings, keywords) or ingot.compile(build(), **keywords)
         if settings.file_prefix or settings.save_compiled:
             self(arguments)  # So that the file has the plan for these sizes.
-            _archive.save(graph, self.program, settings)
-        # A graph refers to itself, so its aliases of the weights would last until the next collection.
-        graph.initializers.clear()
+            _archive.save(entry, self.program, settings)
 
     def _declare(
         self, graph: Graph, placeholders: list[fx.Node], arguments: Sequence[Any], frozen: Collection[int]
     ) -> list[Any]:
+        # For each of the program's inputs: its name, the argument's number, and how the axes are ordered.
+        self._tensors: list[tuple[str, int, list[int] | None]] = []
+        self._numbers: list[tuple[str, int]] = []
         values: dict[int, Any] = {}
         axes: dict[str, tuple[Value, int]] = {}
         for number, node in enumerate(placeholders):

@@ -10,10 +10,13 @@ from ingot.torch._graph import Operand, Value, dtype_of
 from ingot.torch._operators.table import Call, converts
 
 
+def _types(c: Call) -> list[torch.dtype]:
+    return [torch.int64 if isinstance(result, int) else dtype_of(result) for result in c.result]
+
+
 def _tensors(c: Call, operands: Sequence[Operand]) -> list[Value]:
     """The operands in the types of the node's results."""
-    types = [torch.int64 if isinstance(result, int) else dtype_of(result) for result in c.result]
-    return [c.g.tensor(operand, dtype) for operand, dtype in zip(operands, types, strict=True)]
+    return [c.g.tensor(operand, dtype) for operand, dtype in zip(operands, _types(c), strict=True)]
 
 
 def _truth(c: Call, condition: Operand) -> Value:
@@ -24,12 +27,11 @@ def _truth(c: Call, condition: Operand) -> Value:
 def _cond(
     c: Call, condition: Operand, then: GraphModule, otherwise: GraphModule, operands: Any
 ) -> list[Value]:
-    branches = {}
-    for name, module in (("then_branch", then), ("else_branch", otherwise)):
-        c.g.open()
-        results = _tensors(c, c.inline(module, list(operands)))
-        branches[name] = c.g.close(results)
-    return c.g.ops("If", [_truth(c, condition)], [result.dtype for result in results], **branches)
+    def branch(module: GraphModule) -> object:
+        return c.g.nested(lambda: _tensors(c, c.inline(module, list(operands))))
+
+    branches = {"then_branch": branch(then), "else_branch": branch(otherwise)}
+    return c.g.ops("If", [_truth(c, condition)], _types(c), **branches)
 
 
 @converts("while_loop", library="higher_order")
@@ -38,11 +40,11 @@ def _while_loop(c: Call, test: GraphModule, body: GraphModule, carried: Any, sha
         (condition,) = c.inline(test, [*state, *shared])
         return _truth(c, condition)
 
+    def iterate(_iteration: Value, _condition: Value, *state: Value) -> list[Value]:
+        results = _tensors(c, c.inline(body, [*state, *shared]))
+        return [goes_on(results), *results]
+
     initial = _tensors(c, carried)
-    types = [value.dtype for value in initial]
     starts = goes_on(initial)
-    c.g.open()
-    _turn, _condition, *state = map(c.g.nested_input, [torch.int64, torch.bool, *types])
-    state = _tensors(c, c.inline(body, [*state, *shared]))
-    turn = c.g.close([goes_on(state), *state])
-    return c.g.ops("Loop", [None, starts, *initial], types, body=turn)
+    iteration = c.g.nested(iterate, [torch.int64, torch.bool, *_types(c)])
+    return c.g.ops("Loop", [None, starts, *initial], _types(c), body=iteration)
