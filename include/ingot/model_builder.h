@@ -69,8 +69,8 @@ class ModelBuilder {
   void output(std::string name, const std::string& value, DType dtype, const std::vector<Axis>& shape);
   void output(ValueInfo info, const std::string& value);
 
-  /// The model shares a host tensor's elements, which must not change from then on. Weights and constants
-  /// belong to the outermost graph, wherever they are added.
+  /// The model shares a dense host tensor's elements, which must not change from then on, and copies any
+  /// other. Weights and constants belong to the outermost graph, wherever they are added.
   std::string weight(std::string name, const Tensor& tensor);
   /// A weight with a fresh name.
   std::string constant(const Tensor& tensor, const std::string& hint = "constant");

@@ -218,7 +218,7 @@ std::string ModelBuilder::weight(std::string name, const Tensor& tensor) {
   if (name.empty()) fail<ModelError>("a weight needs a name");
   if (!tensor.defined()) fail<ModelError>("weight '{}' holds nothing", name);
   s.require_new("weight", name);
-  graph().initializers.emplace(name, tensor.to_host());
+  graph().initializers.emplace(name, tensor.to_host().dense());
   s.define(name, 0);
   return name;
 }

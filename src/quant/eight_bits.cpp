@@ -82,13 +82,7 @@ class EightBits final : public Scheme {
     }
   }
 
-  std::vector<int> candidates() const override {
-    std::vector<int> found;
-    for (int i = 0; i < std::ssize(layers_); ++i) {
-      if (layers_[i].exemption.empty()) found.push_back(i);
-    }
-    return found;
-  }
+  std::vector<int> candidates() const override { return unexempted(layers_); }
 
   Quantized apply(const std::set<int>& chosen) const override {
     QdqPlan plan = {.families = families_of({chosen.begin(), chosen.end()})};

@@ -120,6 +120,14 @@ std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, cons
   return layers;
 }
 
+std::vector<int> unexempted(const std::vector<Layer>& layers) {
+  std::vector<int> found;
+  for (int i = 0; i < std::ssize(layers); ++i) {
+    if (layers[i].exemption.empty()) found.push_back(i);
+  }
+  return found;
+}
+
 }  // namespace ingot::quant
 
 namespace ingot {

@@ -33,6 +33,9 @@ struct Layer {
 
 std::vector<Layer> find_layers(const ModelGraph& graph, const Links& links, const Job& job);
 
+/// The positions of the layers that have no exemption.
+std::vector<int> unexempted(const std::vector<Layer>& layers);
+
 /// The nodes of each spelt-out attention, from the product of queries and keys to the product with values.
 std::set<const ModelNode*> attention_nodes(const ModelGraph& graph, const Links& links);
 

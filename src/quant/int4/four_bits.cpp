@@ -34,13 +34,7 @@ class FourBits final : public Scheme {
     for (const int layer : candidates()) round(layer, {}, [](FourBitGrid& grid) { grid.round_to_nearest(); });
   }
 
-  std::vector<int> candidates() const override {
-    std::vector<int> found;
-    for (int i = 0; i < std::ssize(layers_); ++i) {
-      if (layers_[i].exemption.empty()) found.push_back(i);
-    }
-    return found;
-  }
+  std::vector<int> candidates() const override { return unexempted(layers_); }
 
   Quantized apply(const std::set<int>& chosen) const override {
     Quantized result = {.keep_float = job_.options.keep_float};

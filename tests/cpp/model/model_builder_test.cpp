@@ -44,6 +44,15 @@ TEST(ModelBuilder, BuildsAModelThatSharesItsWeights) {
   EXPECT_EQ(results(model, {{"x", floats({1, 2, 3})}}), (std::vector<Numbers>{{5, 1}, {2, 0}}));
 }
 
+TEST(ModelBuilder, AWeightMayHaveAnyStrides) {
+  ModelBuilder b;
+  const Tensor transposed = floats({1, 2, 3, 4}).strided({2, 2}, {1, 2});
+  b.output(b.node("MatMul", {b.input("x", DType::f32, {2}), b.constant(transposed)}));
+  const Program program = compile(b.build(), {.target = "cpu"});
+  EXPECT_EQ(std::get<Tensor>(program.run({{"x", floats({1, 10})}})[0].second).to_doubles(),
+            (Numbers{21, 43}));
+}
+
 TEST(ModelBuilder, AttributesTakeTheTypesThatTheyAreWrittenIn) {
   const std::int64_t heads = 4;
   ModelBuilder b;
