@@ -14,25 +14,34 @@ import torch
 
 import ingot
 from ingot import _core
-from ingot.torch._graph import Graph, Transcript
+from ingot.torch._graph import Graph, Outline, Transcript
 from ingot.torch._options import Settings, logger
 
 _file_numbers = itertools.count()
+
+
+def _absorb(digest: Any, graph: Outline) -> None:
+    digest.update(repr((graph.inputs, graph.outputs)).encode())
+    for fields, attributes in graph.nodes:
+        digest.update(repr(fields).encode())
+        for name, value in attributes.items():
+            if isinstance(value, Outline):
+                _absorb(digest, value)
+            else:
+                digest.update(repr((name, value)).encode())
 
 
 def entry_name(convert: Callable[[Graph], None]) -> str:
     """Covers the graph that `convert` makes and its weights, so that a program never serves another model."""
     transcript, digest = Transcript(), hashlib.sha256()
     convert(Graph(transcript))
-    for *facts, last in transcript.calls:
-        if isinstance(last, torch.Tensor):
-            digest.update(repr((facts, last.dtype, last.shape)).encode())
-            # `numpy()` would leave the weight looking as if NumPy could write to it.
-            digest.update(np.from_dlpack(last.cpu().contiguous().view(-1).view(torch.uint8)))
-        else:
-            digest.update(repr((facts, last)).encode())
+    _absorb(digest, transcript.graph)
+    for name, tensor in transcript.weights.items():
+        digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        # `numpy()` would leave the weight looking as if NumPy could write to it.
+        digest.update(np.from_dlpack(tensor.cpu().contiguous().view(-1).view(torch.uint8)))
     # A graph refers to itself, so its aliases of the weights would last until the next collection.
-    transcript.calls.clear()
+    transcript.weights.clear()
     return f"{digest.hexdigest()}.ingot"
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -122,29 +122,46 @@ Size: TypeAlias = int | Value
 Operand: TypeAlias = float | Value
 
 
+@dataclass
+class Outline:
+    """One graph of a Transcript. Files of `save_compiled` name their programs by a digest of just this form."""
+
+    inputs: list[tuple[str, int | None, Sequence[int | str] | None]] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    # The domain, operator, inputs and outputs of each, and then its attributes.
+    nodes: list[tuple[list[Any], dict[str, Any]]] = field(default_factory=list)
+
+
 class Transcript:
     """Stands in for a ModelBuilder where no Model is wanted, and so copies no weight."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Any, ...]] = []
+        self.graph = Outline()
+        self.weights: dict[str, torch.Tensor] = {}
 
-    def input(self, *declaration: Any) -> None:
-        self.calls.append(("input", *declaration))
+    def input(self, name: str, dtype: torch.dtype | None, shape: Sequence[int | str] | None = None) -> None:
+        self.graph.inputs.append((name, dtype and TYPE_CODES[dtype], shape))
 
     def output(self, name: str, value: str | None = None) -> None:
-        self.calls.append(("output", name, value))
+        if value is not None:
+            self.node("Identity", value, outputs=[name], name=name)
+        self.graph.outputs.append(name)
 
     def weight(self, name: str, tensor: torch.Tensor) -> None:
-        self.calls.append(("weight", name, tensor))
+        self.weights[name] = tensor
 
-    def node(self, op_type: str, *inputs: str | None, name: str, **keywords: Any) -> None:
+    def node(
+        self, op_type: str, *inputs: str | None, outputs: list[str], name: str, **attributes: Any
+    ) -> None:
         """Leaves the name out, as it does not change what is computed."""
-        self.calls.append(("node", op_type, inputs, keywords))
+        domain, _, op_type = op_type.rpartition(".")
+        self.graph.nodes.append(([domain, op_type, [value or "" for value in inputs], outputs], attributes))
 
-    def subgraph(self, body: Callable[[], None]) -> tuple[int, int]:
-        first = len(self.calls)
+    def subgraph(self, body: Callable[[], None]) -> Outline:
+        outer, self.graph = self.graph, Outline()
         body()
-        return first, len(self.calls)
+        inner, self.graph = self.graph, outer
+        return inner
 
 
 class Graph:

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -390,6 +391,17 @@ def test_the_options_of_torch_migraphx(tmp_path, caplog, capsys, compilations):
     model.head.bias.add_(1)
     assert_close(loaded(x), model(x))
     assert "has no program for this graph" in caplog.text
+
+
+@torch.no_grad()
+def test_save_compiled_names_a_program_as_the_first_release_did(tmp_path):
+    """Under any other name, the files that users have saved would no longer serve."""
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 2)).eval()
+    for weight in model.parameters():
+        weight.copy_(torch.arange(weight.numel()).reshape(weight.shape) / 64)
+    compiled(model, save_compiled=tmp_path / "saved")(torch.ones(1, 2, 4, 4))
+    name = "f2d6a56cbfbdb54cae9985e88d5f9048f684cf11023f6b8bf530d44eee0b9512.ingot"
+    assert zipfile.ZipFile(tmp_path / "saved").namelist() == [name]
 
 
 @pytest.mark.parametrize("target", ["cuda"], indirect=True)
