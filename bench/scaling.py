@@ -1,17 +1,16 @@
-"""Shows how reading and compiling scale: in time with the nodes of a graph, and in memory with its weights.
+"""Shows how the memory for reading and compiling a model scales with its weights.
 
-python bench/scaling.py [--target cpu] [--nodes 10000] [--gigabytes 8] [--folder FOR_THE_WEIGHTS]
+python bench/scaling.py [--target cpu] [--gigabytes 8] [--folder FOR_THE_WEIGHTS]
 """
 
 import argparse
 import resource
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 import ingot
 
@@ -24,44 +23,6 @@ def model_of(
     )
     graph = helper.make_graph(nodes, "scaling", [x], [y], weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
-
-
-def deep_network(node_count: int) -> bytes:
-    """Residual layers of ten nodes, with shape arithmetic and an activation as exporters write them."""
-    rng = np.random.default_rng(0)
-    nodes, weights = [], []
-    for layer in range(node_count // 10):
-        for name, shape in (("w", (8, 8)), ("b", (8,))):
-            weights.append(
-                numpy_helper.from_array(rng.normal(size=shape).astype(np.float32), f"{name}{layer}")
-            )
-        for operator, inputs, output in (
-            ("Shape", "x", "size"),
-            ("LayerNormalization", "x b", "normal"),
-            ("Flatten", "normal", "rows"),
-            ("MatMul", "rows w", "product"),
-            ("Add", "product b", "biased"),
-            ("Sigmoid", "biased", "gate"),
-            ("Mul", "biased gate", "active"),
-            ("Reshape", "active size", "shaped"),
-            ("Add", "x shaped", "sum"),
-        ):
-            nodes.append(
-                helper.make_node(
-                    operator, [f"{name}{layer}" for name in inputs.split()], [f"{output}{layer}"]
-                )
-            )
-        nodes.append(helper.make_node("Tanh", [f"sum{layer}"], [f"x{layer + 1}"]))
-    return bytes(model_of(nodes, weights, [4, 8]).SerializeToString())
-
-
-def seconds_to_compile(node_count: int, target: str) -> float:
-    """Processor time, which other work on the machine disturbs less than it does the clock."""
-    contents = deep_network(node_count)
-    start = time.process_time()
-    program = ingot.compile(contents, target, tune="none", threads=1)
-    program.warmup()
-    return time.process_time() - start
 
 
 def write_heavy_network(folder: Path, gigabytes: float) -> int:
@@ -104,23 +65,11 @@ def report_memory(folder: Path, gigabytes: float, target: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="cpu")
-    parser.add_argument(
-        "--nodes", type=int, default=10_000, help="compared with ten times as many; 0 skips it"
-    )
-    parser.add_argument("--gigabytes", type=float, default=8, help="0 skips it")
+    parser.add_argument("--gigabytes", type=float, default=8)
     parser.add_argument("--folder", type=Path, help="where the weights are written for a while")
     arguments = parser.parse_args()
-    # Memory comes first, as a process's peak never falls.
-    if arguments.gigabytes:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            report_memory(Path(folder), arguments.gigabytes, arguments.target)
-    if arguments.nodes:
-        seconds_to_compile(100, arguments.target)
-        small, large = (seconds_to_compile(arguments.nodes * times, arguments.target) for times in (1, 10))
-        print(
-            f"{arguments.nodes} nodes: {small:.2f} s; ten times as many: {large:.2f} s, "
-            f"or {large / small:.1f} times as long"
-        )
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        report_memory(Path(folder), arguments.gigabytes, arguments.target)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,6 @@
+// Hash-consing. A new node is first tried as an identity, as work on an empty tensor and against the folder,
+// and is then looked up by its operator and operands. So CSE happens as a graph is built, and equal values
+// compare equal by address.
 #include "ir/builder.h"
 
 #include <algorithm>
@@ -55,6 +58,9 @@ bool is_identity(const Node& node) {
 
 Node& Builder::share(Node& node) {
   if (binds_symbols(node.op)) return node;
+  // A sweep shares every node. In a large graph, each entry that a rehash or a collision visits is a cache
+  // miss.
+  if (known_.empty()) known_.reserve(4 * graph_.nodes().size());
   const std::uint64_t hash = hash_of(node);
   for (auto [entry, end] = known_.equal_range(hash); entry != end;) {
     Node& known = *entry->second;

@@ -1,3 +1,6 @@
+// The rewrite driver: greedy peephole rules, CSE and dead-code elimination in one topological sweep. Nodes
+// keep no lists of users. A replaced node forwards to its replacement, which each user picks up when the
+// sweep reaches it, so a rewrite costs the same however many users it has.
 #include "opt/rewrite.h"
 
 #include <fnmatch.h>
@@ -126,8 +129,10 @@ void rewrite(Graph& graph, const Rules& rules, std::span<const std::string> last
   // linear when that happens one link of a chain at a time.
   constexpr int most_sweeps = 8;
   for (int sweep = 0; sweep < most_sweeps; ++sweep) {
+    const std::size_t size = graph.nodes().size();
     const bool changed = Sweep(graph, rules, lasting_names, permits).run();
-    graph.tidy();
+    // A rule that gives up may have added nodes.
+    if (changed || graph.nodes().size() != size) graph.tidy();
     if (!changed) break;
   }
 }

@@ -1,3 +1,7 @@
+// Operator fusion, in two greedy passes. The forward one is epilogue fusion: a pointwise node joins the
+// latest group that it depends on, which can never close a cycle, and layouts propagate along with it. The
+// backward one is producer fusion: a pointwise node that is left is inlined into the loop that reads it, if
+// that computes no element twice or the node is cheap.
 #include "schedule/fusion.h"
 
 #include <algorithm>
@@ -98,6 +102,7 @@ class Grouping {
     const std::optional<View> view =
         is_empty ? dense_view(-1, node.types[0]) : apply_view(layout_of(node.inputs[0]), node.op);
     role.kind = view ? Kind::alias : Kind::root;
+    if (view) role.source = fusion_.source(node.inputs[0]);
     role.layout = view ? *view : dense_view(-1, node.types[0]);
     if (view || !feeds_window_[node.id]) return;
     const View wished = dense_view(-1, node.types[0], channels_last_order(node.types[0].rank()));
@@ -374,11 +379,6 @@ class Inlining {
 };
 
 }  // namespace
-
-Value Fusion::source(Value value) const {
-  while (role(value).kind == Kind::alias) value = value.input(0);
-  return value;
-}
 
 Fusion plan_fusion(const Graph& graph) {
   Fusion fusion{.roles = std::vector<Role>(graph.nodes().size())};

@@ -39,6 +39,8 @@ struct Role {
   bool per_row = false;
   /// For a member: whether anything outside its group reads it.
   bool escapes = false;
+  /// For an alias: the value at the start of its chain of aliases.
+  Value source;
   /// The layout expected for the node's first result, on no buffer.
   View layout;
 };
@@ -51,7 +53,7 @@ struct Fusion {
 
   const Role& role(Value value) const { return roles[value.node->id]; }
   /// The value that `value` is a view of, or itself.
-  Value source(Value value) const;
+  Value source(Value value) const { return role(value).source ? role(value).source : value; }
 };
 
 /// Decides which nodes share a step, and how their results would best be laid out.

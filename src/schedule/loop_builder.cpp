@@ -1,3 +1,6 @@
+// Emits a fused loop by walking back from each result. The views met on the way form a Frame, which is
+// applied to the strides of each load, so no index arithmetic is left in the body. Values are memoised by
+// frame. Where strides cannot express a reshape, its operand is copied by an earlier step.
 #include "schedule/loop_builder.h"
 
 #include <algorithm>
@@ -63,10 +66,10 @@ void LoopBuilder::name_after(const Node& node) {
 }
 
 const LoopBuilder::Frame* LoopBuilder::frame_for(Op op, const Frame* next) {
-  for (const Frame& frame : frames_) {
-    if (frame.next == next && frame.op == op) return &frame;
+  for (auto [entry, end] = frames_.equal_range(next); entry != end; ++entry) {
+    if (entry->second.op == op) return &entry->second;
   }
-  return &frames_.emplace_back(Frame{std::move(op), next});
+  return &frames_.emplace(next, Frame{std::move(op), next})->second;
 }
 
 const LoopBuilder::Frame* LoopBuilder::member_frame(const Node& member) {

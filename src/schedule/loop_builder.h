@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <string>
 
@@ -71,7 +70,8 @@ class LoopBuilder {
   Storage& storage_;
   Fused fused_;
   InstructionBuilder code_{fused_};
-  std::deque<Frame> frames_;
+  /// By their `next`.
+  std::multimap<const Frame*, Frame> frames_;
   std::map<std::tuple<int, int, const Frame*>, int> known_;
   std::map<int, int> members_;
   const Frame* failed_ = nullptr;

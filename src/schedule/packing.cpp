@@ -1,8 +1,14 @@
+// Memory planning. Liveness gives each scratch buffer a range of steps, and buffers whose ranges are disjoint
+// may share bytes of one arena. The best packing is NP-hard, so this is greedy by size, with first fit.
+// Shared bytes add write-after-read dependencies, which a target must respect if it runs steps concurrently.
 #include "schedule/packing.h"
 
 #include <algorithm>
+#include <bit>
 #include <bitset>
+#include <numeric>
 #include <set>
+#include <utility>
 
 #include "base/check.h"
 
@@ -36,6 +42,93 @@ std::int64_t packed_size(const Buffer& buffer, Bindings bindings) {
   return checked_add(buffer.bytes.evaluate(bindings), alignment - 1) / alignment * alignment;
 }
 
+/// A set of bytes, as sorted ranges that do not touch.
+class ByteRanges {
+ public:
+  bool empty() const { return ranges_.empty(); }
+
+  /// The lowest offset, from this one on, at which `size` bytes are all outside the set.
+  std::int64_t next_gap(std::int64_t offset, std::int64_t size) const {
+    auto range = std::ranges::upper_bound(ranges_, offset, {}, &Range::end);
+    for (; range != ranges_.end() && range->begin - offset < size; ++range) offset = range->end;
+    return offset;
+  }
+
+  /// Returns false if the set held them all already.
+  bool add(std::int64_t begin, std::int64_t end) {
+    const auto first = std::ranges::lower_bound(ranges_, begin, {}, &Range::end);
+    if (first != ranges_.end() && first->begin <= begin && end <= first->end) return false;
+    auto last = first;
+    for (; last != ranges_.end() && last->begin <= end; ++last) {
+      begin = std::min(begin, last->begin);
+      end = std::max(end, last->end);
+    }
+    ranges_.insert(ranges_.erase(first, last), {begin, end});
+    return true;
+  }
+
+ private:
+  struct Range {
+    std::int64_t begin;
+    std::int64_t end;
+  };
+
+  std::vector<Range> ranges_;
+};
+
+/// The bytes in use at each step, as a segment tree over the steps. A live range is a few of its spans, and
+/// buffers that lie side by side merge there, so a search does not visit every buffer that is live.
+class Occupancy {
+ public:
+  explicit Occupancy(std::size_t step_count) : leaves_(std::bit_ceil(step_count)), spans_(2 * leaves_) {}
+
+  /// Takes the lowest `size` bytes that are free from step `first` to step `last`, and returns their offset.
+  std::int64_t take_lowest(int first, int last, std::int64_t size) {
+    if (size == 0) return 0;
+    parts_.clear();
+    for (std::size_t low = leaves_ + first, high = leaves_ + last + 1; low < high; low /= 2, high /= 2) {
+      if (low % 2 != 0) parts_.push_back(low++);
+      if (high % 2 != 0) parts_.push_back(--high);
+    }
+    obstacles_.clear();
+    const auto avoid = [&](const ByteRanges& bytes) {
+      if (!bytes.empty()) obstacles_.push_back(&bytes);
+    };
+    for (const std::size_t part : parts_) avoid(spans_[part].within);
+    // A span above one of the parts holds the first step or the last.
+    for (std::size_t low = leaves_ + first, high = leaves_ + last; low > 0; low /= 2, high /= 2) {
+      avoid(spans_[low].throughout);
+      if (high != low) avoid(spans_[high].throughout);
+    }
+
+    std::int64_t offset = 0;
+    for (std::int64_t tried = -1; std::exchange(tried, offset) != offset;) {
+      for (const ByteRanges* obstacle : obstacles_) offset = obstacle->next_gap(offset, size);
+    }
+    const std::int64_t end = checked_add(offset, size);
+    for (std::size_t span : parts_) {
+      spans_[span].throughout.add(offset, end);
+      while (span > 0 && spans_[span].within.add(offset, end)) span /= 2;
+    }
+    return offset;
+  }
+
+ private:
+  struct Span {
+    /// Of the live ranges that have this span as a part.
+    ByteRanges throughout;
+    /// The same, for this span and all those below it.
+    ByteRanges within;
+  };
+
+  std::size_t leaves_;
+  /// The root is at 1, and the halves of span i are at 2 i and 2 i + 1.
+  std::vector<Span> spans_;
+  /// For one call of `take_lowest`; kept to spare it the allocations.
+  std::vector<std::size_t> parts_;
+  std::vector<const ByteRanges*> obstacles_;
+};
+
 struct Block {
   int buffer;
   int first_step;
@@ -44,30 +137,14 @@ struct Block {
   std::int64_t offset = 0;
 };
 
-/// Puts each block, in turn, in the lowest gap among those already placed that are alive with it. Returns the
+/// Puts each block, in order, in the lowest gap among those already placed that are live with it. Returns the
 /// total.
 std::int64_t place(std::vector<Block>& blocks, std::size_t step_count) {
-  std::vector<std::vector<int>> alive(step_count);
-  std::vector<std::vector<int>> starting(step_count);
-  std::vector<std::pair<std::int64_t, std::int64_t>> taken;
+  Occupancy occupancy(step_count);
   std::int64_t total = 0;
-  for (int i = 0; i < std::ssize(blocks); ++i) {
-    Block& block = blocks[i];
-    taken.clear();
-    for (int step = block.first_step; step <= block.last_step; ++step) {
-      for (const int other : step == block.first_step ? alive[step] : starting[step]) {
-        taken.emplace_back(blocks[other].offset, blocks[other].offset + blocks[other].size);
-      }
-      alive[step].push_back(i);
-    }
-    starting[block.first_step].push_back(i);
-    std::ranges::sort(taken);
-    block.offset = 0;
-    for (const auto& [begin, end] : taken) {
-      if (begin - block.offset >= block.size) break;
-      block.offset = std::max(block.offset, end);
-    }
-    total = std::max(total, checked_add(block.offset, block.size));
+  for (Block& block : blocks) {
+    block.offset = occupancy.take_lowest(block.first_step, block.last_step, block.size);
+    total = std::max(total, block.offset + block.size);
   }
   return total;
 }
@@ -77,17 +154,20 @@ std::int64_t place(std::vector<Block>& blocks, std::size_t step_count) {
 Packing pack_scratch(const Schedule& schedule, Bindings bindings) {
   const std::vector<Usage> usage = usage_of(schedule);
   std::vector<Block> blocks;
+  // At first, each step's change from the one before.
   std::vector<std::int64_t> live(schedule.steps.size());
   Packing packing{.offsets = std::vector<std::int64_t>(schedule.buffers.size(), -1)};
   for (int buffer = 0; buffer < std::ssize(usage); ++buffer) {
     const std::vector<int>& steps = usage[buffer].steps;
     if (steps.empty() || schedule.buffers[buffer].kind != Buffer::Kind::scratch) continue;
     blocks.push_back({buffer, steps.front(), steps.back(), packed_size(schedule.buffers[buffer], bindings)});
-    for (int step = steps.front(); step <= steps.back(); ++step) {
-      live[step] = checked_add(live[step], blocks.back().size);
-      packing.live_bytes = std::max(packing.live_bytes, live[step]);
-    }
+    const Block& block = blocks.back();
+    live[block.first_step] = checked_add(live[block.first_step], block.size);
+    if (const int after = block.last_step + 1; after < std::ssize(live))
+      live[after] = checked_add(live[after], -block.size);
   }
+  std::partial_sum(live.begin(), live.end(), live.begin(), checked_add);
+  if (!live.empty()) packing.live_bytes = std::ranges::max(live);
 
   std::ranges::stable_sort(blocks, std::greater(), &Block::size);
   packing.bytes = place(blocks, live.size());

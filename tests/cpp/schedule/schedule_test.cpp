@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <random>
+#include <ranges>
 #include <set>
 
 #include "ir/builder.h"
@@ -156,6 +157,41 @@ TEST_F(Planning, ALongChainSplitsIntoBoundedLoops) {
   for (int i = 0; i < 2000; ++i) x = b.map(Fn::sin, x);
   EXPECT_LT(plan({x}).size(), 50U);
   for (const Step& step : schedule.steps) EXPECT_LT(step.fused.instructions.size(), 60U);
+}
+
+TEST(Packing, PutsEachBufferInTheLowestGap) {
+  std::mt19937 random(11);
+  const int steps = 77;
+  for (const int longest_life : {3, 20, steps}) {
+    struct Life {
+      int first, last;
+      std::int64_t bytes;
+    };
+    // Sorted both by size and by length of life, so that either greedy order is this one.
+    std::vector<Life> lives;
+    Schedule schedule{.steps = std::vector<Step>(steps)};
+    for (int i = 200; i > 0; --i) {
+      const int length = (longest_life - 1) * i / 200;
+      const int first = static_cast<int>(random() % (steps - length));
+      lives.push_back({first, first + length, std::int64_t{256} * (1 + i / 30)});
+      const int buffer = schedule.add_scratch({DType::u8, {lives.back().bytes}}, {0}).buffer;
+      for (const int step : {first, first + length}) schedule.steps[step].temporaries.push_back(buffer);
+    }
+    const Packing packing = pack_scratch(schedule, {});
+    std::vector<std::int64_t> live(steps);
+    for (std::size_t i = 0; i < lives.size(); ++i) {
+      std::int64_t offset = 0;
+      const auto collides = [&](std::size_t j) {
+        return lives[j].first <= lives[i].last && lives[i].first <= lives[j].last &&
+               packing.offsets[j] < offset + lives[i].bytes && offset < packing.offsets[j] + lives[j].bytes;
+      };
+      while (std::ranges::any_of(std::views::iota(std::size_t{0}, i), collides)) offset += 256;
+      ASSERT_EQ(packing.offsets[i], offset) << "buffer " << i;
+      for (int step = lives[i].first; step <= lives[i].last; ++step) live[step] += lives[i].bytes;
+    }
+    EXPECT_EQ(packing.live_by_step, live);
+    EXPECT_EQ(packing.live_bytes, std::ranges::max(live));
+  }
 }
 
 TEST_F(Planning, PackedBuffersOverlapOnlyAlongDependencies) {
