@@ -1,3 +1,6 @@
+// Symbolic sizes as polynomials in a canonical form, so that equality is a comparison of terms. A division
+// that is not exact becomes a new atom, floor(a / b). Each Dim carries its value at the samples, which
+// answers whatever the algebra cannot: see symbols.cpp.
 #include "ir/dim.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Guards. A question about sizes is answered from the samples, and the answer is recorded as a condition for
+// reusing the plan. A guard of equality also eliminates its latest atom where it can, so that sizes which a
+// model ties together are seen to be equal from then on.
 #include <algorithm>
 
 #include "base/check.h"

@@ -1,3 +1,5 @@
+// Evaluates float arithmetic on sizes exactly, as fractions with symbolic numerators. Otherwise a size that
+// passes through a float would be data, which the host has to read back in the middle of each run.
 #include "lower/float_sizes.h"
 
 #include <cmath>

@@ -1,3 +1,6 @@
+// Lowers a model node by node for sample sizes, folding shape arithmetic into symbolic Dims as it goes. Where
+// a size comes from data and has no sample, it returns the graph so far, for the caller to run before
+// lowering again.
 #include "lower/lower.h"
 
 #include <set>

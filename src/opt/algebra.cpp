@@ -1,3 +1,6 @@
+// Algebraic simplification and strength reduction. An identity is used only if it holds for NaN, infinities
+// and signed zeros too, so x * 0 stays, and so does most x + 0. Division by a constant has a backward pass of
+// its own, since a rounded reciprocal is allowed only where every reader rounds far more.
 #include <algorithm>
 #include <cmath>
 #include <limits>

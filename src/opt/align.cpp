@@ -1,3 +1,6 @@
+// Pads the input channels of convolutions, since an implicit GEMM loads K in aligned vectors. An RGB stem
+// would then be mostly zeros, so a strided one is first tried as space-to-depth, and then with a shorter
+// padding that a stem kernel can read.
 #include <algorithm>
 #include <bit>
 #include <utility>

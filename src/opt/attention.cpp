@@ -1,3 +1,6 @@
+// Attention fusion. From a MatMul, it walks back through a softmax to the MatMul of the scores, collecting
+// the scales and masks on the way, and emits one Attention. Its kernels use an online softmax and never store
+// the scores, so no step between the two may have another reader.
 #include <algorithm>
 #include <cmath>
 
@@ -7,7 +10,7 @@
 namespace ingot::opt {
 namespace {
 
-/// A fused kernel keeps a row of q and of the result in registers. Past this, two products are faster.
+/// A fused kernel keeps a row of q and of the result in registers. Past this, two GEMMs are faster.
 constexpr std::int64_t widest_head = 256;
 /// Steps looked through between two of attention's landmarks.
 constexpr int most_steps = 8;
@@ -181,7 +184,7 @@ Replacement recognise_attention(Builder& b, Value value) {
   const Value q = scores->product.input(0);
   const Value keys = scores->product.input(1);
   const Value v = value.input(1);
-  // Two layers with a softmax between them are faster as products with packed weights.
+  // Two layers with a softmax between them are faster as GEMMs with packed weights.
   const bool are_layers = keys.node->is_constant && v.node->is_constant;
   if (are_layers || !suits_fused_kernel(q, keys, v, value.dtype())) return std::nullopt;
 

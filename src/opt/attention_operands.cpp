@@ -1,3 +1,6 @@
+// Canonical operands for Attention. A mask is proven causal by reading it as a half-space, offset + query -
+// key >= 0, from a stored triangle or a comparison of positions. Kernels then skip the hidden keys and load
+// no mask. Repeated KV heads become grouped-query attention, which spares a copy of the KV cache.
 #include <algorithm>
 #include <cmath>
 #include <limits>

@@ -1,3 +1,6 @@
+// Constant folding, by the reference evaluator. Views of weights only change strides, and casts and concats
+// of them take the fast paths of weights.h. A fold is refused if its result is much larger than what it
+// replaces, or if it would take long.
 #include <algorithm>
 
 #include "ingot/error.h"

@@ -1,3 +1,7 @@
+// Recognises the activations, softmaxes and norms that exporters decompose. Each rule matches back from the
+// last node. GELU's argument is compared as a polynomial and constants to within their rounding, so one rule
+// covers many spellings. Once whole, a softmax or a norm computes its statistics in float32 under mixed
+// precision, and a softmax can become part of attention.
 #include <algorithm>
 #include <cmath>
 #include <numbers>

@@ -1,3 +1,7 @@
+// Horizontal fusion. GEMMs or convolutions of one input, such as the Q, K and V projections, become one with
+// their weights concatenated along N: one launch, and one read of the input. Epilogue fusion stops at the
+// slices that split the result, so biases and activations move in front of those, and only siblings with the
+// same activation are joined.
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
@@ -52,9 +56,9 @@ bool are_alike(const Sibling& a, const Sibling& b) {
          std::ranges::equal(a.activation, b.activation, same_step);
 }
 
-class Joiner {
+class HorizontalFusion {
  public:
-  explicit Joiner(Graph& graph) : graph_(graph), b_(graph), sole_user_(graph.nodes().size()) {
+  explicit HorizontalFusion(Graph& graph) : graph_(graph), b_(graph), sole_user_(graph.nodes().size()) {
     for (const auto& node : graph.nodes()) {
       for (const Value& input : node->inputs) {
         if (has_one_use(input) && node->types.size() == 1) sole_user_[input.node->id] = node->result();
@@ -177,7 +181,7 @@ class Joiner {
 }  // namespace
 
 bool fuse_horizontally(Graph& graph) {
-  const bool changed = Joiner(graph).run();
+  const bool changed = HorizontalFusion(graph).run();
   if (changed) graph.tidy();
   return changed;
 }

@@ -1,3 +1,6 @@
+// Removes data movement. Indices that are affine in their position, which match.h calls ramps, turn a gather
+// into a slice, and intervals on indices prove bounds checks idle. Slices look through concats, and padding
+// moves into the convolution or pool that reads it.
 #include <algorithm>
 #include <cmath>
 

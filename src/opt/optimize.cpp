@@ -1,3 +1,7 @@
+// The pipeline. Its order matters: QDQ patterns are matched before constant folding dequantizes their
+// weights, scales fold into weights before mixed precision rounds them, and convolutions are aligned last,
+// once their types and channels are settled. The verifier runs after each pass that may have changed the
+// graph.
 #include "opt/optimize.h"
 
 #include <algorithm>
@@ -49,7 +53,7 @@ opt::Permission permission_for(std::string_view pass, const Options& options) {
 }
 
 std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
-                           opt::MixedPrecisionJob& narrowing) {
+                           opt::MixedPrecisionJob& mixed_precision) {
   using namespace opt;
   const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(),
                               product_rules(), quantized_input_rules()});
@@ -97,8 +101,9 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
       applying("fold_scales", affine_rules()),
       at_once("reciprocals",
               [&options](Graph& graph) { return multiply_by_reciprocals(graph, options.precision); }),
-      then_simplifying("mixed_precision",
-                       [&narrowing](Graph& graph) { return apply_mixed_precision(graph, narrowing); }),
+      then_simplifying(
+          "mixed_precision",
+          [&mixed_precision](Graph& graph) { return apply_mixed_precision(graph, mixed_precision); }),
       applying("join_summands", summand_rules()),
       then_simplifying("horizontal_fusion", fuse_horizontally),
       then_simplifying("align",
@@ -127,9 +132,10 @@ void for_each_graph(Graph& root, const std::function<void(Graph&)>& visit) {
 
 void optimize(Graph& graph, const Options& options, const OptimizeGoals& goals, opt::Ranges* ranges) {
   graph.tidy();
-  opt::MixedPrecisionJob narrowing = {narrow_type_for(options.precision, goals), options.keep_float, ranges};
+  opt::MixedPrecisionJob mixed_precision = {narrow_type_for(options.precision, goals), options.keep_float,
+                                            ranges};
   int step = 0;
-  for (const Pass& pass : pipeline(options, goals, narrowing)) {
+  for (const Pass& pass : pipeline(options, goals, mixed_precision)) {
     poll_interrupt();
     bool changed = false;
     for_each_graph(graph, [&](Graph& part) { changed |= pass.run(part); });

@@ -16,7 +16,7 @@ bool multiply_by_reciprocals(Graph& graph, Precision precision);
 struct Ranges;
 struct RangeAnalysis;
 
-/// What the narrowing of a graph and of its subgraphs shares.
+/// What mixed precision shares between a graph and its subgraphs.
 struct MixedPrecisionJob {
   DType type = DType::f32;
   std::span<const std::string> keep_float;
@@ -28,11 +28,11 @@ struct MixedPrecisionJob {
   std::set<const Graph*> spared;
 };
 
-/// Turns float32 work into work in the job's type, but for the nodes whose names match `keep_float` and those
-/// that do not fit it.
+/// Mixed precision: turns float32 work into work in the job's type, but for the nodes whose names match
+/// `keep_float` and those that do not fit it.
 bool apply_mixed_precision(Graph& graph, MixedPrecisionJob& job);
 
-/// Joins products of one input with constant weights into one product that is then sliced.
+/// Joins GEMMs or convolutions of one input with constant weights into one that is then sliced.
 bool fuse_horizontally(Graph& graph);
 
 /// Makes each ungrouped convolution's input channels fill a multiple of `alignment` bytes, or, in a stem

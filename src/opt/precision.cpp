@@ -1,3 +1,7 @@
+// Chooses the nodes for mixed precision. Backward passes mark what is sensitive to rounding. One forward pass
+// then starts 16 bits at GEMMs, convolutions, attention and embedding tables, and spreads them to their
+// readers until it meets a sensitive node or a value that may be out of range. Casts so fall at the ends of
+// chains, where they fuse.
 #include "opt/precision.h"
 
 #include <algorithm>
@@ -64,8 +68,8 @@ bool is_power(const Node& node) {
          (applies_any(node, {Fn::mul}) && node.inputs[0] == node.inputs[1]);
 }
 
-/// Whether the node turns the sums of an 8-bit product into real values.
-bool scales_sums(const Node& node) {
+/// Whether the node turns the accumulators of an 8-bit product into real values.
+bool scales_accumulators(const Node& node) {
   if (!applies_any(node, {Fn::mul})) return false;
   const Value sums = node.inputs[0];
   return sums.as<op::Cast>() ? sums.input(0).dtype() == DType::i32 && is_product_of_bytes(sums.input(0))
@@ -166,7 +170,7 @@ class Analysis {
       const bool stays = node.inputs[0].dtype() != DType::f32 || (exact_[node.id] && !absorbs_error(node));
       return stays ? Width::wide : Width::narrow;
     }
-    if (scales_sums(node)) return Width::pending;
+    if (scales_accumulators(node)) return Width::pending;
     if (is_long_reduction(node) || (summed_[node.id] && is_power(node)) || reads_extreme_constant(node)) {
       return Width::extreme;
     }

@@ -20,7 +20,7 @@ std::vector<bool> sets_a_phase(const Graph& graph);
 /// Which of a node's float32 values take 16 bits.
 enum class Narrowing : std::uint8_t {
   none,
-  /// For a product that gives its float32 sums as they are.
+  /// For a product that gives its float32 accumulators as they are.
   operands,
   whole,
 };

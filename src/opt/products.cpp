@@ -1,3 +1,6 @@
+// Rules around GEMMs and convolutions. A per-channel scale and shift, which is all that a batch norm is at
+// inference, folds into the weights and one bias. Casts and reshapes are taken from between a GEMM and its
+// epilogue, and the sum of two 1x1 convolutions becomes one, concatenated along K.
 #include <algorithm>
 #include <cmath>
 

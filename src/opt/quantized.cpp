@@ -1,4 +1,6 @@
-// Keeps quantized values in 8 bits: through movement, and into the products that read them.
+// QDQ propagation and fusion. Dequantize sinks and Quantize rises through views, concats and max pools, until
+// they cancel or reach a GEMM or a convolution. That then multiplies the 8-bit codes, and its scales and
+// zero-point corrections become ordinary elementwise nodes, which epilogue fusion picks up.
 #include <algorithm>
 #include <cmath>
 
@@ -143,15 +145,15 @@ std::vector<double> center(Builder& b, Weights& weights) {
   for (int axis = 2; axis < source.rank(); ++axis) order.push_back(axis);
   const Tensor by_channel = source.transposed(order).dense();
   const Tensor centered = Tensor::empty(DType::i8, by_channel.shape());
-  const std::int64_t depth = by_channel.elements() / by_channel.shape()[0];
+  const std::int64_t k = by_channel.elements() / by_channel.shape()[0];
   std::vector<double> sums(weights.zeros.size());
   parallel_for(std::ssize(sums), 16, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t channel = begin; channel < end; ++channel) {
-      const std::vector<std::int64_t> codes = by_channel.strided({depth}, {1}, channel * depth).to_integers();
+      const std::vector<std::int64_t> codes = by_channel.strided({k}, {1}, channel * k).to_integers();
       const auto [low, high] = std::ranges::minmax(codes);
       const auto zero = static_cast<std::int64_t>(weights.zeros[channel]);
       const std::int64_t shift = std::clamp(zero, high - 127, low + 128);
-      std::int8_t* row = centered.data_as<std::int8_t>() + channel * depth;
+      std::int8_t* row = centered.data_as<std::int8_t>() + channel * k;
       for (const std::int64_t code : codes) {
         *row++ = static_cast<std::int8_t>(code - shift);
         sums[channel] += static_cast<double>(code - zero);

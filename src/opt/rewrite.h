@@ -23,7 +23,7 @@ bool matches_any(std::span<const std::string> patterns, const Origin& origin);
 /// Decides whether a node gives way to values that would replace it.
 using Permission = std::function<bool(const Node& node, Value first_replacement)>;
 
-/// Applies the rules to a tidy graph until none fires, sharing equal nodes, and leaves it tidy. Subgraphs are
+/// Applies the rules to a tidy graph until none fires, with CSE, and leaves it tidy. Subgraphs are
 /// not entered. What replaces a node whose name matches `lasting_names` takes that name.
 void rewrite(Graph& graph, const Rules& rules, std::span<const std::string> lasting_names = {},
              const Permission& permits = {});

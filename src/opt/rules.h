@@ -7,7 +7,7 @@ namespace ingot::opt {
 
 /// Merges views, and moves broadcasts after other work.
 Rules view_rules();
-/// Computes what follows from constants.
+/// Constant folding.
 Rules folding_rules();
 /// The same, but leaves 8-bit weights for `quantized_rules` to find.
 Rules folding_rules_sparing_weights();
@@ -26,7 +26,7 @@ Rules algebra_rules();
 Rules movement_rules();
 /// Recognises activations, softmax and norms that are spelt out.
 Rules function_rules();
-/// A matmul of at most this depth is taken to transform coordinates.
+/// A matmul of at most this K is taken to transform coordinates.
 constexpr std::int64_t longest_transform = 4;
 /// Adding a score to this or less leaves it as it is, even in double.
 constexpr double absorbing_score = -1e30;

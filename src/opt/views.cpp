@@ -1,3 +1,6 @@
+// Canonicalises chains of views. Views of one kind merge, and a transpose crosses a reshape only if that lets
+// two merge, which keeps the rules from undoing each other. Broadcasts sink below other work, so that it runs
+// on fewer elements and other rules find a broadcast directly above its reader.
 #include <algorithm>
 
 #include "opt/match.h"

@@ -1,3 +1,5 @@
+// Constant folding while lowering, where it decides shapes. Small integer tensors are computed as symbolic
+// Dims. An operator that only moves elements is evaluated on their positions, so it needs no symbolic form.
 #include "ref/fold.h"
 
 #include <algorithm>

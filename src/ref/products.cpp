@@ -176,20 +176,21 @@ Tensor compute(const op::Attention& op, const Evaluation& e) {
   const std::vector<double> v = read_all<double>(e.in[2]);
   const std::int64_t queries = e.shape[2];
   const std::int64_t keys = e.in[1].shape()[2];
-  const std::int64_t depth = e.in[0].shape()[3];
+  const std::int64_t head_dim = e.in[0].shape()[3];
   const std::int64_t width = e.shape[3];
   const std::int64_t heads_per_key_head = e.shape[1] / e.in[1].shape()[1];
   const std::int64_t reach = op.causal_offset ? op.causal_offset->evaluate(e.bindings) : keys;
   const bool has_mask = e.in.size() == 4;
   const bool mask_is_boolean = has_mask && e.in[3].dtype() == DType::boolean;
   Tensor result = e.blank();
-  for_each_index(result.elements() / width, keys * depth, [&](std::int64_t row) {
+  for_each_index(result.elements() / width, keys * head_dim, [&](std::int64_t row) {
     const std::int64_t first_key = row / queries / heads_per_key_head * keys;
     std::vector<double> scores = has_mask ? read<double>(e.in[3], row * keys, keys) : std::vector(keys, 0.0);
     for (std::int64_t j = 0; j < keys; ++j) {
       if (mask_is_boolean) scores[j] = scores[j] != 0 ? 0 : minus_infinity;
       if (!has_mask || !op.replacing_limit || !(scores[j] <= *op.replacing_limit))
-        scores[j] += op.scale * dot(q.data() + row * depth, k.data() + (first_key + j) * depth, depth);
+        scores[j] +=
+            op.scale * dot(q.data() + row * head_dim, k.data() + (first_key + j) * head_dim, head_dim);
       if (j > row % queries + reach) scores[j] = minus_infinity;
     }
     std::vector<double> y(width);

@@ -21,8 +21,8 @@ Matrix lower_triangle(const Tensor& x, std::int64_t index, bool upper) {
 /// Replaces b [n, columns] with the solution of l x = b, or of l' x = b.
 void solve(const Matrix& l, std::int64_t n, bool transposed, Matrix& b) {
   const std::int64_t columns = std::ssize(b) / n;
-  for (std::int64_t turn = 0; turn < n; ++turn) {
-    const std::int64_t i = transposed ? n - 1 - turn : turn;
+  for (std::int64_t step = 0; step < n; ++step) {
+    const std::int64_t i = transposed ? n - 1 - step : step;
     for (std::int64_t k = transposed ? i + 1 : 0; k < (transposed ? n : i); ++k) {
       const double factor = transposed ? l[k * n + i] : l[i * n + k];
       for (std::int64_t j = 0; j < columns; ++j) b[i * columns + j] -= factor * b[k * columns + j];

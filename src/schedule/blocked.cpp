@@ -1,3 +1,6 @@
+// Recursive blocked factorisation and substitution. A narrow panel is solved directly, and all the other work
+// is GEMM updates of the columns after it. Upper triangles and transposes are only other strides, so one
+// sweep serves all three operators on every target.
 #include "schedule/blocked.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// Expands softmax, norms and quantization into maps and row reductions, so that a target implements only
+// those. A variance is taken from the deviations, in a second reduction, since E[x^2] - E[x]^2 cancels.
 #include "schedule/instruction_builder.h"
 
 #include <algorithm>

@@ -1,4 +1,6 @@
-// Turns the decisions of fusion.h into steps, and gives each stored value its memory.
+// Turns the decisions of fusion.h into steps, and assigns buffers. Graph outputs and concats first offer
+// their memory to their producers, which store straight into it if their kernels accept its strides; only the
+// rest are copied. An operand in the wrong layout is repacked now if it is constant, and otherwise by a step.
 #include <algorithm>
 #include <functional>
 #include <unordered_map>

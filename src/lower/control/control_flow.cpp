@@ -1,3 +1,6 @@
+// If and SequenceMap. A condition that is known picks its branch now. Otherwise both branches become
+// subgraphs of a Branch, if their results have the same types. Failing that, the host reads the condition,
+// and a guard specialises the plan to the branch taken.
 #include "lower/control/control_flow.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Loop and Scan. The body is lowered once, as a subgraph, if its loop-carried state keeps its shapes and its
+// scan outputs can be preallocated. Any other loop becomes a HostCall, whose body is a model that the runtime
+// compiles for the shapes of each iteration.
 #include <algorithm>
 #include <limits>
 

@@ -1,3 +1,5 @@
+// Every gather and scatter becomes one along a single axis: the indexed axes are merged, and each coordinate
+// is bounds-checked and then linearised. That arithmetic is elementwise, and is fused like any other.
 #include "lower/idioms.h"
 #include "ref/fold.h"
 

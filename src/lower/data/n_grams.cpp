@@ -1,3 +1,5 @@
+// TfIdfVectorizer without a hash table: every window of tokens is compared with every n-gram of the pool, and
+// the matches are summed. That costs tokens times n-grams, and needs no kernel of its own.
 #include <algorithm>
 
 #include "lower/idioms.h"

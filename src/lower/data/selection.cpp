@@ -1,3 +1,6 @@
+// Selection by sorting and stream compaction. Compact fills a buffer of the worst-case size, and its count
+// becomes a symbol that slices it, so one plan serves many counts. Unique is a stable sort by each column
+// from the last, followed by a compaction of the starts of equal runs.
 #include "lower/idioms.h"
 
 namespace ingot::lowering {

@@ -1,3 +1,5 @@
+// Sequences and optionals exist only while lowering, as lists of values. A position that comes from data is
+// therefore fixed by a guard.
 #include "lower/data/slicing.h"
 #include "lower/idioms.h"
 

@@ -1,3 +1,7 @@
+// ONNX's attention operators and RoPE. Biases, padding and sliding windows merge into one mask for the fused
+// Attention, and the KV cache is concatenated in front of the new keys and values. Softcap, sinks and a
+// request for the scores take the unfused form, which stores the scores. Linear attention is a loop over
+// tokens.
 #include "lower/layers/attention.h"
 
 #include <cmath>
@@ -22,11 +26,11 @@ Value rotated(Builder& b, Value x, Value cosines, Value sines, bool interleaved)
   const Value second = widened(b, b.slice(x, 3, interleaved ? 1 : pairs, pairs, interleaved ? 2 : 1));
   const Value cosine = b.broadcast(insert_axis(b, widened(b, cosines), 1), first.shape());
   const Value sine = b.broadcast(insert_axis(b, widened(b, sines), 1), first.shape());
-  const std::vector<Value> turned = {b.cast(b.sub(b.mul(first, cosine), b.mul(second, sine)), x.dtype()),
-                                     b.cast(b.add(b.mul(first, sine), b.mul(second, cosine)), x.dtype())};
+  const std::vector<Value> parts = {b.cast(b.sub(b.mul(first, cosine), b.mul(second, sine)), x.dtype()),
+                                    b.cast(b.add(b.mul(first, sine), b.mul(second, cosine)), x.dtype())};
   const Value rest = b.slice(x, 3, 2 * pairs, x.dim(3) - 2 * pairs);
-  return interleaved ? b.concat({merge_axes(b, stacked(b, turned, 4), 3, 5), rest}, 3)
-                     : b.concat({turned[0], turned[1], rest}, 3);
+  return interleaved ? b.concat({merge_axes(b, stacked(b, parts, 4), 3, 5), rest}, 3)
+                     : b.concat({parts[0], parts[1], rest}, 3);
 }
 
 void AttentionSpec::add_bias(Builder& b, Value more) {
@@ -45,7 +49,7 @@ double scale_of(const AttentionSpec& spec) {
 }
 
 /// Multiplies [batch, heads, rows, k] by [batch, fewer heads, k, columns]; neighbouring heads share a matrix.
-Value grouped_product(Builder& b, Value left, Value right, DType result) {
+Value grouped_matmul(Builder& b, Value left, Value right, DType result) {
   const Dim group = divided(left.dim(1), right.dim(1), "the number of query heads");
   const Value product =
       b.matmul(replace_axes(b, left, 1, 3, {right.dim(1), group * left.dim(2)}), right, result);
@@ -53,13 +57,13 @@ Value grouped_product(Builder& b, Value left, Value right, DType result) {
 }
 
 Value scaled_products(Builder& b, const AttentionSpec& spec) {
-  return scaled(b, grouped_product(b, spec.query, transposed(b, spec.key), wide_type(spec.query.dtype())),
+  return scaled(b, grouped_matmul(b, spec.query, transposed(b, spec.key), wide_type(spec.query.dtype())),
                 scale_of(spec));
 }
 
 Value weighted_values(Builder& b, const AttentionSpec& spec, Value probabilities) {
   const DType type = spec.query.dtype();
-  return grouped_product(b, b.cast(probabilities, type), b.cast(spec.value, type), type);
+  return grouped_matmul(b, b.cast(probabilities, type), b.cast(spec.value, type), type);
 }
 
 AttentionSteps attend_in_steps(Builder& b, AttentionSpec spec) {

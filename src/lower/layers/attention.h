@@ -10,9 +10,9 @@ namespace ingot::lowering {
 Value split_heads(Builder& b, Value x, const Dim& heads);
 Value join_heads(Builder& b, Value x);
 
-/// Rotates pairs among the first channels of x [batch, heads, length, size] by the angles whose cosines and
-/// sines are [batch or 1, length, pairs]. A pair is two neighbours if `interleaved`, and otherwise `pairs`
-/// apart.
+/// RoPE: rotates pairs among the first channels of x [batch, heads, length, size] by the angles whose cosines
+/// and sines are [batch or 1, length, pairs]. A pair is two neighbours if `interleaved`, and otherwise
+/// `pairs` apart.
 Value rotated(Builder& b, Value x, Value cosines, Value sines, bool interleaved);
 
 /// Scaled dot-product attention in all its variants, on [batch, heads, length, size]. Null values are left

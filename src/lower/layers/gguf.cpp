@@ -1,3 +1,5 @@
+// GGUF's block formats, decoded by ordinary slices, shifts and multiplications over all blocks at once. So a
+// format is one row of a table, and needs no kernel on any target.
 #include <algorithm>
 
 #include "lower/idioms.h"

@@ -1,3 +1,5 @@
+// ONNX Runtime's attention operators, each unpacked into an AttentionSpec. GroupQueryAttention's KV cache has
+// a length for each batch entry, so it is updated by a gather and a select over its whole capacity.
 #include "lower/data/slicing.h"
 #include "lower/idioms.h"
 #include "lower/layers/attention.h"
@@ -161,9 +163,9 @@ AttentionSpec grouped_heads(Context& c) {
   return {normalized(parts[0], 14, "q_norm_epsilon"), normalized(parts[1], 15, "k_norm_epsilon"), parts[2]};
 }
 
-/// The cache, lengthened to `capacity`, with each batch entry's new rows written from its own `past` [batch,
-/// 1, 1] on. Zeros follow them: a NaN that was left there would reach the result even with no weight.
-Value updated_cache(Builder& b, Value cache, Value fresh, Value past, const Dim& capacity) {
+/// The KV cache, lengthened to `capacity`, with each batch entry's new rows written from its own `past`
+/// [batch, 1, 1] on. Zeros follow them: a NaN that was left there would reach the result even with no weight.
+Value updated_kv_cache(Builder& b, Value cache, Value fresh, Value past, const Dim& capacity) {
   const Value place = b.sub(positions(b, capacity, 2, 3), past);
   const Value source =
       b.broadcast(clamped(b, place, 0, b.size(fresh.dim(2) - 1)), {fresh.dim(0), fresh.dim(1), capacity});
@@ -195,12 +197,13 @@ void group_query_attention(Context& c) {
   const Value places = b.add(past, positions(b, length, 2, 3));
 
   if (c.flag("do_rotary")) {
-    const Value turns = c.has_input(9) ? c.input(9, 2) : drop_axes(b, places, {1});
+    const Value position_ids = c.has_input(9) ? c.input(9, 2) : drop_axes(b, places, {1});
     for (Value* x : {&spec.query, &spec.key})
-      *x = rotated_at(c, *x, turns, 7, c.input(7, 2).dim(1), c.flag("rotary_interleaved"));
+      *x = rotated_at(c, *x, position_ids, 7, c.input(7, 2).dim(1), c.flag("rotary_interleaved"));
   }
-  const Value keys = updated_cache(b, c.has_input(3) ? c.input(3, 4) : Value(), spec.key, past, capacity);
-  const Value values = updated_cache(b, c.has_input(4) ? c.input(4, 4) : Value(), spec.value, past, capacity);
+  const Value keys = updated_kv_cache(b, c.has_input(3) ? c.input(3, 4) : Value(), spec.key, past, capacity);
+  const Value values =
+      updated_kv_cache(b, c.has_input(4) ? c.input(4, 4) : Value(), spec.value, past, capacity);
   c.set_output(1, keys);
   c.set_output(2, values);
   spec.key = b.slice(keys, 2, 0, total);

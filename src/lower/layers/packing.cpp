@@ -1,3 +1,6 @@
+// Codes of less than a byte. A width that divides the word is unpacked by shifts and masks, and any other
+// goes through a tensor of single bits. Only 4-bit MatMulNBits without group indices keeps its weights
+// packed: the others dequantize them in front of a plain MatMul.
 #include "lower/layers/packing.h"
 
 #include <bit>
@@ -108,7 +111,7 @@ Value unpack(Context& c) {
   return b.move_axis(b.cast(b.slice(digits, last, 0, count), DType::u8), -1, axis);
 }
 
-/// The zero points of MatMulNBits, which may be packed like the weights, as [columns, groups] of `type`.
+/// The zero points of MatMulNBits, which may be packed like the weights, as [N, groups] of `type`.
 Value unpacked_zero_points(Context& c, const Shape& shape, int bits, DType type) {
   Builder& b = c.b;
   if (!c.has_input(3)) return b.full(type, shape, 1 << (bits - 1));
@@ -123,15 +126,15 @@ Value matmul_n_bits(Context& c) {
     fail<UnsupportedError>("Ingot does not read weights prepacked for another runtime");
   const Value x = c.input(0);
   require_rank_from(x, 1);
-  const std::int64_t depth = c.positive("K");
-  const std::int64_t columns = c.positive("N");
+  const std::int64_t k = c.positive("K");
+  const std::int64_t n = c.positive("N");
   const std::int64_t block = c.positive("block_size");
   const auto bits = static_cast<int>(std::min<std::int64_t>(c.positive("bits", 4), 9));
   INGOT_REQUIRE(8 % bits == 0 && block % 8 == 0, "it takes 2, 4 or 8 bits, in blocks of a multiple of 8");
-  INGOT_REQUIRE(decide_equal(x.dim(-1), depth) && c.input(1).dtype() == DType::u8,
-                "{} and the weights {} do not suit K = {}", x.type(), c.input(1).type(), depth);
-  const Shape groups = {columns, divide_up(depth, block)};
-  const Value packed = b.reshape(c.input(1), {columns, groups[1] * (block / 8) * bits});
+  INGOT_REQUIRE(decide_equal(x.dim(-1), k) && c.input(1).dtype() == DType::u8,
+                "{} and the weights {} do not suit K = {}", x.type(), c.input(1).type(), k);
+  const Shape groups = {n, divide_up(k, block)};
+  const Value packed = b.reshape(c.input(1), {n, groups[1] * (block / 8) * bits});
   const Value scales = b.cast(b.reshape(c.input(2), groups), x.dtype());
   const Value zeros = unpacked_zero_points(c, groups, bits, x.dtype());
 
@@ -140,9 +143,9 @@ Value matmul_n_bits(Context& c) {
     y = b.emit(op::MatMul4Bit{block}, {x.rank() == 1 ? insert_axis(b, x, 0) : x, packed, scales, zeros});
     if (x.rank() == 1) y = flattened(b, y);
   } else {
-    const Value group = c.has_input(4) ? checked_position(b, b.slice(c.input(4, 1), 0, 0, depth), groups[1])
-                                       : b.div(positions(b, depth), b.size(block));
-    const Value codes = b.cast(b.slice(bit_fields(b, packed, bits), 1, 0, depth), x.dtype());
+    const Value group = c.has_input(4) ? checked_position(b, b.slice(c.input(4, 1), 0, 0, k), groups[1])
+                                       : b.div(positions(b, k), b.size(block));
+    const Value codes = b.cast(b.slice(bit_fields(b, packed, bits), 1, 0, k), x.dtype());
     y = b.matmul(x,
                  transposed(b, b.mul(b.sub(codes, b.gather(zeros, group, 1)), b.gather(scales, group, 1))));
   }

@@ -1,3 +1,6 @@
+// The quantized operators. Integer GEMMs and convolutions multiply the raw codes into int32, and correct for
+// zero points afterwards with sums over K. The other QLinear operators become QDQ: dequantize, compute in
+// floats, quantize.
 #include "lower/idioms.h"
 #include "lower/layers/window.h"
 #include "lower/math/activations.h"

@@ -1,3 +1,6 @@
+// RNN, GRU and LSTM. The input projection of all time steps is hoisted out of the loop as one GEMM, which
+// leaves the recurrent GEMM and the gates in each iteration. Sequences that have ended keep their state by a
+// select.
 #include <cctype>
 
 #include "lower/control/recurrence.h"

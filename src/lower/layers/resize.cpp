@@ -1,3 +1,6 @@
+// Resize is separable, so each axis in turn is a weighted sum of gathers. Indices and weights are vectors
+// along that axis, which constant folding computes if the sizes are static. Nearest-neighbour upsampling by a
+// whole factor is only a broadcast.
 #include "lower/layers/resize.h"
 
 #include <cmath>

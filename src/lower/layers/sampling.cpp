@@ -1,3 +1,6 @@
+// Interpolation at coordinates that come from data: a weighted sum over the corners of each sample, each a
+// gather of a whole pixel's channels. Indices are clamped and the terms outside are masked, so no gather can
+// fault. DeformConv is an im2col of such samples, followed by a GEMM.
 #include "lower/idioms.h"
 #include "lower/layers/resize.h"
 #include "lower/layers/window.h"
@@ -266,11 +269,11 @@ Value deformable_convolution(Context& c) {
   for (const WindowAxis& axis : window.axes) kernel.push_back(axis.size);
   require_shape(w, joined({w.dim(0), divided(x.dim(1), conv.groups, "the number of channels")}, kernel),
                 "the weights");
-  const Dim depth = w.dim(1) * product(kernel);
+  const Dim k = w.dim(1) * product(kernel);
   const Value columns = b.reshape(b.move_axis(deformed_patches(c, x, window, kernel), -1, 1),
-                                  {x.dim(0), conv.groups, depth, product(window.outputs())});
+                                  {x.dim(0), conv.groups, k, product(window.outputs())});
   const Value y = b.matmul(
-      b.reshape(w, {conv.groups, divided(w.dim(0), conv.groups, "the number of filters"), depth}), columns);
+      b.reshape(w, {conv.groups, divided(w.dim(0), conv.groups, "the number of filters"), k}), columns);
   return with_bias(b, b.reshape(y, joined({x.dim(0), w.dim(0)}, window.outputs())), c.optional_input(3), 1);
 }
 

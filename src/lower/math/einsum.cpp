@@ -1,3 +1,6 @@
+// Einsum as pairwise contractions, from left to right with no search for a cheaper order. Diagonals are
+// strided slices, and a label that nothing later needs is summed at once. Each pair is then transposed and
+// reshaped to a batched GEMM, [batch, M, K] by [batch, K, N].
 #include <algorithm>
 
 #include "lower/idioms.h"

@@ -1,3 +1,6 @@
+// A DFT is a GEMM with a matrix of twiddle factors, so it needs no kernel of its own. A long one is split
+// into two near its square root, with twiddles between them: the four-step FFT. STFT gathers its frames
+// first.
 #include <cmath>
 #include <limits>
 #include <numbers>

@@ -1,3 +1,7 @@
+// Range analysis: one forward pass of abstract interpretation. Each value gets a proven interval, which shows
+// what cannot overflow float16, and an estimate of its scale as a power of the inputs' scale, which
+// underflow.cpp uses to guess what may vanish. Loops are not iterated to a fixed point: what crosses into a
+// body is unbounded.
 #include "opt/range/bounds.h"
 
 #include <cmath>

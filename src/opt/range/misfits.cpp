@@ -1,3 +1,6 @@
+// Gathers the reasons to keep a node in float32. A forward pass marks the underflows, the readers of
+// constants past float16's range, and the values that requests have overflowed. A backward pass then widens
+// the whole residual stream behind a large sum.
 #include "opt/range/misfits.h"
 
 #include "opt/match.h"

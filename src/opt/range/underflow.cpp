@@ -1,3 +1,6 @@
+// A backward dataflow analysis. Each reader passes its operands a Need, the smallest magnitude whose digits
+// it depends on, and a value is too small for float16 if its Bounds let it fall that low. This cannot be left
+// to a run-time check as overflow is: an element that has underflowed looks like any other zero.
 #include "opt/range/underflow.h"
 
 #include <cmath>

@@ -1,3 +1,6 @@
+// Places the run-time checks for overflow. A forward pass tracks how an overflow upstream would show in each
+// value: in every wrong element, or somewhere in every wrong line along an axis. A check goes in only before
+// a node that would erase that evidence, so a few cover a whole network.
 #include "opt/range/watches.h"
 
 #include "opt/match.h"

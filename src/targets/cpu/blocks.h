@@ -55,7 +55,7 @@ void copy_matrix(const Matrix& from, const Matrix& to, std::int64_t rows, std::i
 void fill(DType type, void* destination, std::int64_t count, const void* value);
 
 /// What a thread's working memory is for. Pieces with different purposes can be in use at once.
-enum class Purpose : std::uint8_t { registers, rows, panel, sums, scores, library, count };
+enum class Purpose : std::uint8_t { registers, rows, panel, accumulators, scores, library, count };
 
 /// Memory of the calling thread's own, aligned to a cache line, valid until it next asks for that purpose.
 std::byte* working_memory(Purpose purpose, std::int64_t bytes);

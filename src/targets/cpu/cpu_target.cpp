@@ -126,7 +126,7 @@ class CpuExecutable final : public Executable {
       profiles.push_back({schedule_.steps[i].name,
                           text("{}: {}", kernels_[i]->name(), describe(schedule_.steps[i])),
                           std::numeric_limits<double>::infinity(), work.flops, work.bytes,
-                          floor_milliseconds(schedule_.steps[i], work, resources_->routines), sources[i],
+                          roofline_milliseconds(schedule_.steps[i], work, resources_->routines), sources[i],
                           packing->live_by_step[i]});
     }
     // The steps run in order, so that each finds the caches as it would in a real run.

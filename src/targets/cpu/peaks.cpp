@@ -1,3 +1,4 @@
+// The roofline of a profile, from the measured peaks of the GEMM microkernel and of memcpy.
 #include "targets/cpu/peaks.h"
 
 #include <omp.h>
@@ -31,19 +32,19 @@ double least_seconds(const std::function<void()>& work) {
 
 double arithmetic_rate(const Routines& routines, int threads) {
   constexpr std::int64_t repeats = 2000;
-  const std::int64_t rows = 2 * routines.panel_rows;
-  const std::int64_t columns = routines.panel_width;
-  const std::int64_t depth = 4096 / columns;
+  const std::int64_t m = 2 * routines.panel_rows;
+  const std::int64_t n = routines.panel_width;
+  const std::int64_t k = 4096 / n;
   const double seconds = least_seconds([&] {
     parallel_for(threads, 1, [&](std::int64_t begin, std::int64_t end) {
-      const Tensor a = Tensor::zeros(DType::f32, {rows, depth});
-      const Tensor b = Tensor::zeros(DType::f32, {depth, columns});
-      const Tensor out = Tensor::empty(DType::f32, {rows, columns});
+      const Tensor a = Tensor::zeros(DType::f32, {m, k});
+      const Tensor b = Tensor::zeros(DType::f32, {k, n});
+      const Tensor out = Tensor::empty(DType::f32, {m, n});
       for (std::int64_t i = begin * repeats; i < end * repeats; ++i)
-        routines.multiply_floats({a.data(), depth, b.data(), out.data(), columns, rows, columns, depth});
+        routines.multiply_floats({a.data(), k, b.data(), out.data(), n, m, n, k});
     });
   });
-  return static_cast<double>(2 * rows * columns * depth * repeats * threads) / seconds;
+  return static_cast<double>(2 * m * n * k * repeats * threads) / seconds;
 }
 
 double memory_rate() {
@@ -70,7 +71,7 @@ Peaks peaks_of(const Routines& routines) {
 
 }  // namespace
 
-double floor_milliseconds(const Step& step, const Work& work, const Routines& routines) {
+double roofline_milliseconds(const Step& step, const Work& work, const Routines& routines) {
   const Peaks peaks = peaks_of(routines);
   const DType operand = step.op ? step.inputs[0].dtype : DType::f32;
   // A vector holds half as many doubles as floats. Bytes are multiplied four to a lane at best.

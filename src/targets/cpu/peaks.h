@@ -5,9 +5,9 @@
 
 namespace ingot::cpu {
 
-/// The time of a step's arithmetic at the rate of a product that stays in the first-level cache, or of its
+/// The time of a step's arithmetic at the rate of a GEMM that stays in the first-level cache, or of its
 /// traffic at the rate of a copy from memory, whichever is longer. Both rates are measured once for each
 /// number of threads.
-double floor_milliseconds(const Step& step, const Work& work, const Routines& routines);
+double roofline_milliseconds(const Step& step, const Work& work, const Routines& routines);
 
 }  // namespace ingot::cpu

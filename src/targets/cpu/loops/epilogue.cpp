@@ -1,3 +1,6 @@
+// Epilogue fusion on the CPU. An epilogue runs on each block of accumulators while that is in cache, through
+// the tile interpreter. Two common forms are matched and bypass it: bias, residual and clamp, which the GEMM
+// microkernel applies in registers, and int8 requantization, which is one routine.
 #include "targets/cpu/loops/epilogue.h"
 
 #include <algorithm>

@@ -12,7 +12,7 @@ class Epilogue {
  public:
   Epilogue(const Fused& fused, int column_axis, const Routines& routines);
 
-  /// A float32 epilogue that is only clamp(result + bias + residual), which a product can apply in registers.
+  /// A float32 epilogue that is only clamp(result + bias + residual), which a GEMM can apply in registers.
   /// The views have two axes and adjacent columns.
   struct Plain {
     View out;

@@ -1,3 +1,6 @@
+// Chooses tiles for a fused loop, and shares them among threads. A tile spans two axes, picked so that its
+// views are contiguous, or else so that a transpose stays in cache. A reduction whose rows fit a tile takes
+// one pass. Longer rows take one for each level of dependent reductions, and a last one to store.
 #include <algorithm>
 #include <cstdlib>
 

@@ -1,3 +1,5 @@
+// Picks the routine for each function and type: a SIMD one where the instruction set has it, and otherwise a
+// scalar loop from here.
 #include "targets/cpu/loops/maps.h"
 
 #include <algorithm>

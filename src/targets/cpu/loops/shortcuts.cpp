@@ -1,3 +1,6 @@
+// Superinstructions for the tile interpreter. Quantizing and dequantizing are chains of cheap instructions,
+// each of which would be a pass over a tile of 32-bit values, so each chain is matched and run as one routine
+// on bytes.
 #include "targets/cpu/loops/shortcuts.h"
 
 #include <cmath>

@@ -20,7 +20,7 @@ struct Shortcuts {
   std::vector<int> in_bytes;
 };
 
-/// Finds the chains that dequantize bytes, scale a product's integer sums, or round to bytes.
+/// Finds the chains that dequantize bytes, scale a GEMM's integer accumulators, or round to bytes.
 Shortcuts take_shortcuts(Fused& fused, const Routines& routines);
 
 }  // namespace ingot::cpu

@@ -1,3 +1,5 @@
+// Sort and top-k. Elements map to unsigned keys in the wanted order, so one comparison serves every type. For
+// a small k, a SIMD reduction first finds the best of each chunk, and only the k best chunks are searched.
 #include "targets/cpu/loops/sorting.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Prepares a fused loop for the tile interpreter: binds each instruction to its routine, sorts reductions
+// into levels, and allocates registers by a linear scan over liveness. A register is a whole tile, so reusing
+// them keeps the loop in cache.
 #include "targets/cpu/loops/tile_program.h"
 
 #include <algorithm>

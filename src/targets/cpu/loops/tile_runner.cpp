@@ -1,3 +1,6 @@
+// A vectorised interpreter. Each instruction is one call of a precompiled routine over a whole tile, which
+// amortises the dispatch, and so the CPU needs no compiler at run time. Contiguous loads are read in place,
+// and a result is computed straight into its store where it can be.
 #include "targets/cpu/loops/tile_runner.h"
 
 #include <algorithm>

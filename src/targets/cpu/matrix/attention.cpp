@@ -1,3 +1,6 @@
+// Flash attention. A task takes one block of a head's queries through the keys, a block at a time: a GEMM for
+// the scores, an online softmax, and a GEMM into the output accumulators. The scores never leave the cache,
+// and blocks of keys past a causal offset are skipped.
 #include <omp.h>
 
 #include <algorithm>
@@ -27,13 +30,13 @@ struct Head {
 
 struct Sizes {
   std::int64_t keys;
-  std::int64_t depth;
-  std::int64_t value_depth;
+  std::int64_t head_dim;
+  std::int64_t value_dim;
   std::optional<std::int64_t> causal_offset;
 };
 
-/// Attends from one block of queries to one block of keys after another, keeping each query's largest score
-/// so far, and its sums relative to that. `T` is float or double.
+/// The online softmax: keeps each query's largest score so far, and its row sum and accumulators relative to
+/// that, rescaling them when it rises. `T` is float or double.
 template <class T>
 class Attender {
  public:
@@ -49,44 +52,44 @@ class Attender {
       const std::int64_t stride = round_up(columns, arithmetic.panel_width) + 16;
       return Matrix{type(), working_memory(purpose, rows * stride * sizeof(T)), stride};
     };
-    queries_ = room(Purpose::rows, most_queries, sizes.depth);
+    queries_ = room(Purpose::rows, most_queries, sizes.head_dim);
     scores_ = room(Purpose::scores, most_queries, most_keys);
-    sums_ = room(Purpose::sums, most_queries, sizes.value_depth);
-    panel_ = room(Purpose::panel, std::max(sizes.depth, most_keys), 1).data;
+    accumulators_ = room(Purpose::accumulators, most_queries, sizes.value_dim);
+    panel_ = room(Purpose::panel, std::max(sizes.head_dim, most_keys), 1).data;
   }
 
   void run(const Head& head, std::int64_t first, std::int64_t count) {
-    copy_matrix(head.q.from(first, 0), queries_, count, sizes_.depth);
+    copy_matrix(head.q.from(first, 0), queries_, count, sizes_.head_dim);
     for (std::int64_t i = 0; i < count; ++i) {
-      scale(queries_, i, sizes_.depth, static_cast<T>(op_.scale));
-      std::fill_n(row(sums_, i), sums_.row_stride, T{0});
-      largest_[i] = -infinity;
-      total_[i] = 0;
+      scale(queries_, i, sizes_.head_dim, static_cast<T>(op_.scale));
+      std::fill_n(row(accumulators_, i), accumulators_.row_stride, T{0});
+      row_max_[i] = -infinity;
+      row_sum_[i] = 0;
     }
     const std::int64_t seen = visible(first + count - 1);
     for (std::int64_t key = 0; key < seen; key += most_keys) {
-      const Region block{first, count, key, std::min(most_keys, seen - key)};
-      multiply(queries_, count, head.k.from(key, 0).transposed(), sizes_.depth, block.columns, scores_,
+      const Submatrix block{first, count, key, std::min(most_keys, seen - key)};
+      multiply(queries_, count, head.k.from(key, 0).transposed(), sizes_.head_dim, block.columns, scores_,
                false);
       if (head.mask) apply_mask(*head.mask, block);
       for (std::int64_t i = 0; i < count; ++i)
         weigh(i, std::clamp<std::int64_t>(visible(first + i) - key, 0, block.columns), block.columns);
-      multiply(scores_, count, head.v.from(key, 0), block.columns, sizes_.value_depth, sums_, true);
+      multiply(scores_, count, head.v.from(key, 0), block.columns, sizes_.value_dim, accumulators_, true);
     }
     for (std::int64_t i = 0; i < count; ++i) {
-      if (op_.zero_nan_rows ? !(total_[i] > 0) : op_.zero_masked_rows && total_[i] == 0) {
-        std::fill_n(row(sums_, i), sizes_.value_depth, T{0});
+      if (op_.zero_nan_rows ? !(row_sum_[i] > 0) : op_.zero_masked_rows && row_sum_[i] == 0) {
+        std::fill_n(row(accumulators_, i), sizes_.value_dim, T{0});
       } else {
-        scale(sums_, i, sizes_.value_depth, 1 / total_[i]);
+        scale(accumulators_, i, sizes_.value_dim, 1 / row_sum_[i]);
       }
     }
-    copy_matrix(sums_, head.out.from(first, 0), count, sizes_.value_depth);
+    copy_matrix(accumulators_, head.out.from(first, 0), count, sizes_.value_dim);
   }
 
  private:
   static constexpr T infinity = std::numeric_limits<T>::infinity();
 
-  DType type() const { return arithmetic_.sum; }
+  DType type() const { return arithmetic_.accumulator; }
   static T* row(const Matrix& matrix, std::int64_t i) {
     return static_cast<T*>(matrix.data) + i * matrix.row_stride;
   }
@@ -101,27 +104,27 @@ class Attender {
     scale_({.in = {values, {&factor, 0, true}}, .out = values, .columns = count});
   }
 
-  void multiply(const Matrix& a, std::int64_t rows, const Matrix& b, std::int64_t depth, std::int64_t columns,
+  void multiply(const Matrix& a, std::int64_t m, const Matrix& b, std::int64_t k, std::int64_t n,
                 const Matrix& out, bool accumulates) const {
     const std::int64_t width = arithmetic_.panel_width;
-    for (std::int64_t column = 0; column < columns; column += width) {
-      const std::int64_t count = std::min(width, columns - column);
-      pack_panel(arithmetic_, b.from(0, column), depth, count, panel_);
-      T* sums = row(out, 0) + column;
+    for (std::int64_t column = 0; column < n; column += width) {
+      const std::int64_t count = std::min(width, n - column);
+      pack_panel(arithmetic_, b.from(0, column), k, count, panel_);
+      T* accumulators = row(out, 0) + column;
       arithmetic_.multiply({.a = a.data,
                             .a_stride = a.row_stride,
                             .b = panel_,
-                            .out = sums,
+                            .out = accumulators,
                             .out_stride = out.row_stride,
-                            .rows = rows,
-                            .columns = round_up(count, arithmetic_.lanes),
-                            .depth = depth,
-                            .initial = accumulates ? sums : nullptr,
+                            .m = m,
+                            .n = round_up(count, arithmetic_.lanes),
+                            .k = k,
+                            .initial = accumulates ? accumulators : nullptr,
                             .initial_stride = out.row_stride});
     }
   }
 
-  void apply_mask(const Matrix& mask, const Region& block) const {
+  void apply_mask(const Matrix& mask, const Submatrix& block) const {
     T terms[most_keys];
     for (std::int64_t i = 0; i < block.rows; ++i) {
       if (i == 0 || mask.row_stride != 0) {
@@ -158,15 +161,15 @@ class Attender {
     const std::int64_t padded = round_up(count, arithmetic_.lanes);
     std::fill(scores + seen, scores + padded, -infinity);
     // A NaN score may be passed over here, since it spoils the total anyway.
-    const T largest = std::max(largest_[i], largest_of(scores, padded));
+    const T largest = std::max(row_max_[i], largest_of(scores, padded));
     const T shift = largest == -infinity ? 0 : largest;
-    if (largest > largest_[i] && largest_[i] > -infinity) {
-      const T factor = std::exp(largest_[i] - largest);
-      scale(sums_, i, sizes_.value_depth, factor);
-      total_[i] *= factor;
+    if (largest > row_max_[i] && row_max_[i] > -infinity) {
+      const T factor = std::exp(row_max_[i] - largest);
+      scale(accumulators_, i, sizes_.value_dim, factor);
+      row_sum_[i] *= factor;
     }
-    total_[i] += exponentiate(scores, padded, shift);
-    largest_[i] = largest;
+    row_sum_[i] += exponentiate(scores, padded, shift);
+    row_max_[i] = largest;
   }
 
   float largest_of(const float* x, std::int64_t count) const {
@@ -191,10 +194,10 @@ class Attender {
   Map scale_;
   Matrix queries_;
   Matrix scores_;
-  Matrix sums_;
+  Matrix accumulators_;
   void* panel_;
-  T largest_[most_queries];
-  T total_[most_queries];
+  T row_max_[most_queries];
+  T row_sum_[most_queries];
 };
 
 class Attention final : public Kernel {
@@ -212,7 +215,7 @@ class Attention final : public Kernel {
     const View& q = inputs_[0];
     Sizes sizes{frame(inputs_[1].shape[2]), frame(q.shape[3]), frame(out_.shape[3])};
     if (op_.causal_offset) sizes.causal_offset = frame(*op_.causal_offset);
-    if (arithmetic_.sum == DType::f64) {
+    if (arithmetic_.accumulator == DType::f64) {
       run_as<double>(frame, sizes);
     } else {
       run_as<float>(frame, sizes);
@@ -235,7 +238,7 @@ class Attention final : public Kernel {
         round_up(divide_up(queries, divide_up(queries, wanted)), arithmetic_.panel_rows);
     const std::int64_t blocks = divide_up(queries, height);
 
-    const std::int64_t grain = divide_up(1 << 18, height * sizes.keys * (sizes.depth + sizes.value_depth));
+    const std::int64_t grain = divide_up(1 << 18, height * sizes.keys * (sizes.head_dim + sizes.value_dim));
     parallel_for(heads * blocks, grain, [&](std::int64_t begin, std::int64_t end) {
       Attender<T> attender(op_, sizes, arithmetic_, routines_);
       for (std::int64_t task = begin; task < end; ++task) {

@@ -1,3 +1,6 @@
+// Pools, depthwise convolutions and those of narrow groups. They have too little K for a GEMM, so they run
+// directly, vectorised over the channels of NHWC. A line of output pixels is cut into runs that the same taps
+// reach, which keeps tests for padding out of the inner loop.
 #include "targets/cpu/matrix/channelwise.h"
 
 #include <algorithm>
@@ -96,7 +99,7 @@ class Folder {
         held_(held_type(fold.dtype)),
         width_(std::min(fold.channels, widest_tile)),
         runner_(fold.epilogue, placement, width_),
-        sums_{held_, working_memory(Purpose::sums, largest_tile * size_of(held_)), width_},
+        sums_{held_, working_memory(Purpose::accumulators, largest_tile * size_of(held_)), width_},
         room_{held_, working_memory(Purpose::rows, largest_tile * size_of(held_)), width_},
         add_tap_(fold.weights != nullptr ? find_multiply_add(fold.routines, held_)
                                          : find_map(fold.routines, function_of(fold.combine), held_)),

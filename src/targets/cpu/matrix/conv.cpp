@@ -1,3 +1,7 @@
+// Convolution as an implicit GEMM: M is output pixels, N a group's output channels, and K its taps times
+// input channels. im2col writes one cache block at a time, and an unpadded 1x1 window over evenly spaced
+// pixels needs none. Narrow groups are joined with block-diagonal weights to fill the vectors. A transposed
+// convolution is a GEMM followed by col2im, as a gather so that threads share no output.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -11,20 +15,21 @@
 namespace ingot::cpu {
 namespace {
 
-/// Writes a region of the matrix that has a row for each output pixel, and a column for each tap and channel.
-class Patches {
+/// Writes a block of the GEMM's A, which has a row for each output pixel, and a column for each tap and
+/// channel.
+class Im2col {
  public:
-  Patches(const Window& window, std::int64_t channels)
+  Im2col(const Window& window, std::int64_t channels)
       : window_(window),
         channels_(channels),
         joined_taps_(window.has_adjacent_taps(channels) ? window.last_axis().size : 1),
         whole_(window.as_matrix()) {}
 
-  Matrix operator()(std::int64_t group, const Region& region, const Matrix& room) const {
-    if (whole_) return rows_of(whole_->from(0, group * channels_), region, room);
-    for (std::int64_t done = 0; done < region.rows;) {
-      const Window::Line line = window_.line(region.row + done, region.row + region.rows);
-      write(line, group, region.column, region.column + region.columns, joined_taps_, room.from(done, 0));
+  Matrix operator()(std::int64_t group, const Submatrix& block, const Matrix& room) const {
+    if (whole_) return rows_of(whole_->from(0, group * channels_), block, room);
+    for (std::int64_t done = 0; done < block.rows;) {
+      const Window::Line line = window_.line(block.row + done, block.row + block.rows);
+      write(line, group, block.column, block.column + block.columns, joined_taps_, room.from(done, 0));
       done += line.count;
     }
     return room;
@@ -118,7 +123,7 @@ bool is_finite(const Frame& frame, const View& x, const Routines& routines) {
   constexpr std::int64_t blocks_per_task = 64;
   const Window window(frame, x, each_pixel_of(x));
   const std::int64_t channels = frame(x.shape[1]);
-  const Patches pixels(window, channels);
+  const Im2col pixels(window, channels);
   const std::int64_t height = divide_up(elements_at_once, channels);
   std::atomic<bool> is_spoilt = false;
   parallel_for(
@@ -138,7 +143,6 @@ bool is_finite(const Frame& frame, const View& x, const Routines& routines) {
   return !is_spoilt;
 }
 
-/// A product of patches, gathered a block at a time, with the weights.
 class Conv final : public Kernel {
  public:
   enum class Weights : std::uint8_t { unpacked, packed, joined };
@@ -151,12 +155,9 @@ class Conv final : public Kernel {
         arithmetic_(x_.dtype, step.inputs[1].dtype, shop.routines),
         epilogue_(step.fused, 1, shop.routines) {
     const View& w = step.inputs[1];
-    const Dim depth = groups_.taps * groups_.inputs;
-    const View matrices{w.buffer,
-                        w.dtype,
-                        {groups_.count, depth, groups_.outputs},
-                        {groups_.outputs * depth, 1, depth},
-                        w.offset};
+    const Dim k = groups_.taps * groups_.inputs;
+    const View matrices{
+        w.buffer, w.dtype, {groups_.count, k, groups_.outputs}, {groups_.outputs * k, 1, k}, w.offset};
     const bool may_join = form == Weights::joined && shop.is_known(w) && x_.dtype != DType::f64;
     const std::int64_t joined = may_join ? groups_to_join(groups_, arithmetic_) : 1;
     if (joined == 1) {
@@ -177,15 +178,15 @@ class Conv final : public Kernel {
   void run(const Frame& frame) const override {
     if (apart_ && !is_finite(frame, x_, routines_)) return apart_->run(frame);
     const Window window(frame, x_, axes_);
-    const Patches patches(window, frame(groups_.inputs));
+    const Im2col im2col(window, frame(groups_.inputs));
     Gemm{.arithmetic = arithmetic_,
-         .left = std::cref(patches),
-         .right = *weights_,
+         .a = std::cref(im2col),
+         .b = *weights_,
          .epilogue = epilogue_,
          .batches = groups_.count,
-         .rows = window.pixels(),
-         .depth = window.taps() * frame(groups_.inputs),
-         .columns = frame(groups_.outputs),
+         .m = window.pixels(),
+         .k = window.taps() * frame(groups_.inputs),
+         .n = frame(groups_.outputs),
          .side_by_side = true}
         .run(frame);
   }
@@ -231,16 +232,16 @@ class TransposedConv final : public Kernel {
 
   void run(const Frame& frame) const override {
     const Window pixels(frame, x_, each_pixel_of(x_));
-    const Patches patches(pixels, frame(groups_.inputs));
+    const Im2col im2col(pixels, frame(groups_.inputs));
     Gemm{.arithmetic = arithmetic_,
-         .left = [&](std::int64_t batch, const Region& region,
-                     const Matrix& room) { return patches(batch % groups_.count, region, room); },
-         .right = *weights_,
+         .a = [&](std::int64_t batch, const Submatrix& block,
+                  const Matrix& room) { return im2col(batch % groups_.count, block, room); },
+         .b = *weights_,
          .epilogue = store_terms_,
          .batches = frame(groups_.taps) * groups_.count,
-         .rows = pixels.pixels(),
-         .depth = frame(groups_.inputs),
-         .columns = frame(groups_.outputs),
+         .m = pixels.pixels(),
+         .k = frame(groups_.inputs),
+         .n = frame(groups_.outputs),
          .side_by_side = true}
         .run(frame);
     const Window window(frame, terms_, conv_.window, /*transposed=*/true);
@@ -251,7 +252,7 @@ class TransposedConv final : public Kernel {
 
  private:
   View add_terms(Workshop& shop, Step& step) const {
-    TensorType type{arithmetic_.sum, x_.shape};
+    TensorType type{arithmetic_.accumulator, x_.shape};
     type.shape[1] = groups_.taps * step.inputs[1].shape[0];
     return dense_view(shop.add_temporary(step, type).buffer, type, channels_last_order(type.rank()));
   }

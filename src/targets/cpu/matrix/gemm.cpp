@@ -1,3 +1,6 @@
+// A cache-blocked GEMM. A task owns one M x N block of the result, and walks K in slices, calling the
+// microkernel for each packed panel of B. A is read in place where its type and strides allow. There is no
+// split-K, so the order of a sum never depends on the threads.
 #include "targets/cpu/matrix/gemm.h"
 
 #include <omp.h>
@@ -11,13 +14,13 @@
 namespace ingot::cpu {
 namespace {
 
-// A panel this deep takes half of a 32 KiB first-level cache, and a block's rows and sums half of a 512 KiB
-// second.
-constexpr std::int64_t deepest_block = 256;
-constexpr std::int64_t tallest_block = 132;
-constexpr std::int64_t widest_block = 256;
+// A panel of this K takes half of a 32 KiB first-level cache, and a block's rows and accumulators half of a
+// 512 KiB second.
+constexpr std::int64_t most_k = 256;
+constexpr std::int64_t most_m = 132;
+constexpr std::int64_t most_n = 256;
 /// Fewer multiplications than this are not worth waking another thread for.
-constexpr std::int64_t products_per_task = 1 << 18;
+constexpr std::int64_t multiplies_per_task = 1 << 18;
 
 /// The size of `total` cut into equal pieces of at most `most`, rounded up to a multiple.
 std::int64_t piece_size(std::int64_t total, std::int64_t most, std::int64_t multiple) {
@@ -25,105 +28,102 @@ std::int64_t piece_size(std::int64_t total, std::int64_t most, std::int64_t mult
 }
 
 struct Blocking {
-  explicit Blocking(const Gemm& product)
-      : rows(piece_size(product.rows, tallest_block, product.arithmetic.panel_rows)),
-        columns(piece_size(product.columns, widest_block, product.arithmetic.panel_width)),
-        depth(piece_size(product.depth, deepest_block * product.arithmetic.depth_multiple, 16)) {
+  explicit Blocking(const Gemm& gemm)
+      : m(piece_size(gemm.m, most_m, gemm.arithmetic.panel_rows)),
+        n(piece_size(gemm.n, most_n, gemm.arithmetic.panel_width)),
+        k(piece_size(gemm.k, most_k * gemm.arithmetic.k_multiple, 16)) {
     // Shrinks the blocks until the threads' shares are nearly equal.
     const std::int64_t threads = omp_get_max_threads();
     const auto is_balanced = [&] {
-      const std::int64_t tasks =
-          product.batches * divide_up(product.rows, rows) * divide_up(product.columns, columns);
+      const std::int64_t tasks = gemm.batches * divide_up(gemm.m, m) * divide_up(gemm.n, n);
       return round_up(tasks, threads) * 8 <= tasks * 9;
     };
-    const std::int64_t fewest_rows = 4 * product.arithmetic.panel_rows;
-    while (!is_balanced() && rows * columns * product.depth >= 2 * products_per_task) {
-      if (rows > fewest_rows && (rows > columns || columns == product.arithmetic.panel_width)) {
-        rows = round_up(rows / 2, product.arithmetic.panel_rows);
-      } else if (columns > product.arithmetic.panel_width) {
-        columns = round_up(columns / 2, product.arithmetic.panel_width);
+    const std::int64_t least_m = 4 * gemm.arithmetic.panel_rows;
+    while (!is_balanced() && m * n * gemm.k >= 2 * multiplies_per_task) {
+      if (m > least_m && (m > n || n == gemm.arithmetic.panel_width)) {
+        m = round_up(m / 2, gemm.arithmetic.panel_rows);
+      } else if (n > gemm.arithmetic.panel_width) {
+        n = round_up(n / 2, gemm.arithmetic.panel_width);
       } else {
         break;
       }
     }
   }
 
-  std::int64_t rows;
-  std::int64_t columns;
-  std::int64_t depth;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
 };
 
-/// One thread's part in a product.
+/// One thread's part in a GEMM.
 class Worker {
  public:
-  Worker(const Gemm& product, const Blocking& blocking, const Frame& frame, const Placement* placement)
-      : product_(product), arithmetic_(product.arithmetic), blocking_(blocking), frame_(frame) {
+  Worker(const Gemm& gemm, const Blocking& blocking, const Frame& frame, const Placement* placement)
+      : gemm_(gemm), arithmetic_(gemm.arithmetic), blocking_(blocking), frame_(frame) {
     const auto room = [](Purpose purpose, DType type, std::int64_t rows, std::int64_t stride) {
       return Matrix{type, working_memory(purpose, rows * stride * size_of(type)), stride};
     };
     // The padding keeps rows out of each other's cache sets.
-    left_room_ = room(Purpose::rows, arithmetic_.operand, blocking.rows, blocking.depth + 16);
-    sums_ = room(Purpose::sums, arithmetic_.sum, blocking.rows, blocking.columns + 16);
-    panel_room_ = room(Purpose::panel, arithmetic_.operand, blocking.depth, arithmetic_.panel_width).data;
-    if (placement != nullptr) epilogue_.emplace(product.epilogue, *placement, blocking.columns);
+    a_room_ = room(Purpose::rows, arithmetic_.operand, blocking.m, blocking.k + 16);
+    accumulators_ = room(Purpose::accumulators, arithmetic_.accumulator, blocking.m, blocking.n + 16);
+    panel_room_ = room(Purpose::panel, arithmetic_.operand, blocking.k, arithmetic_.panel_width).data;
+    if (placement != nullptr) epilogue_.emplace(gemm.epilogue, *placement, blocking.n);
   }
 
-  void compute(std::int64_t batch, const Region& block) {
-    const std::int64_t out_row = block.row + (product_.side_by_side ? 0 : batch * product_.rows);
-    const std::int64_t out_column = block.column + (product_.side_by_side ? batch * product_.columns : 0);
-    for (std::int64_t first = 0; first < product_.depth; first += blocking_.depth) {
-      const std::int64_t depth = std::min(blocking_.depth, product_.depth - first);
-      const Matrix left = read_left(batch, {block.row, block.rows, first, depth});
+  void compute(std::int64_t batch, const Submatrix& block) {
+    const std::int64_t out_row = block.row + (gemm_.side_by_side ? 0 : batch * gemm_.m);
+    const std::int64_t out_column = block.column + (gemm_.side_by_side ? batch * gemm_.n : 0);
+    for (std::int64_t first = 0; first < gemm_.k; first += blocking_.k) {
+      const std::int64_t k = std::min(blocking_.k, gemm_.k - first);
+      const Matrix a = read_a(batch, {block.row, block.rows, first, k});
       for (std::int64_t done = 0; done < block.columns; done += arithmetic_.panel_width) {
-        const Panels::Panel panel =
-            product_.right.read(frame_, batch, block.column + done, first, depth, panel_room_);
-        void* sums = sums_.from(0, done).data;
-        MultiplyCall call{.a = left.data,
-                          .a_stride = left.row_stride,
+        const Panels::Panel panel = gemm_.b.read(frame_, batch, block.column + done, first, k, panel_room_);
+        void* accumulators = accumulators_.from(0, done).data;
+        MultiplyCall call{.a = a.data,
+                          .a_stride = a.row_stride,
                           .b = panel.data,
-                          .out = sums,
-                          .out_stride = sums_.row_stride,
-                          .rows = block.rows,
-                          .columns = std::min<std::int64_t>(
-                              arithmetic_.panel_width, round_up(block.columns - done, arithmetic_.lanes)),
-                          // A panel's padding is zero, so a depth may take in any integers after it.
-                          .depth = round_up(depth, arithmetic_.depth_multiple),
-                          .initial = first > 0 ? sums : nullptr,
-                          .initial_stride = sums_.row_stride,
+                          .out = accumulators,
+                          .out_stride = accumulators_.row_stride,
+                          .m = block.rows,
+                          .n = std::min<std::int64_t>(arithmetic_.panel_width,
+                                                      round_up(block.columns - done, arithmetic_.lanes)),
+                          // A panel's padding is zero, so K may take in any integers after it.
+                          .k = round_up(k, arithmetic_.k_multiple),
+                          .initial = first > 0 ? accumulators : nullptr,
+                          .initial_stride = accumulators_.row_stride,
                           .upcoming = panel.lasts ? next_panel(batch, block, done, first) : nullptr};
         if (!epilogue_)
-          add_plain_epilogue(call, out_row, out_column + done, first == 0, first + depth == product_.depth);
+          add_plain_epilogue(call, out_row, out_column + done, first == 0, first + k == gemm_.k);
         arithmetic_.multiply(call);
       }
     }
-    if (epilogue_) epilogue_->run(sums_, out_row, block.rows, out_column, block.columns);
+    if (epilogue_) epilogue_->run(accumulators_, out_row, block.rows, out_column, block.columns);
   }
 
  private:
   /// Rows that are not whole words are copied, since the last word would pass their end.
-  Matrix read_left(std::int64_t batch, const Region& region) const {
-    const Matrix left = product_.left(batch, region, left_room_);
-    const int word = arithmetic_.depth_multiple;
-    if (left.data == left_room_.data || (region.columns % word == 0 && left.row_stride % word == 0))
-      return left;
-    copy_matrix(left, left_room_, region.rows, region.columns);
-    return left_room_;
+  Matrix read_a(std::int64_t batch, const Submatrix& block) const {
+    const Matrix a = gemm_.a(batch, block, a_room_);
+    const int word = arithmetic_.k_multiple;
+    if (a.data == a_room_.data || (block.columns % word == 0 && a.row_stride % word == 0)) return a;
+    copy_matrix(a, a_room_, block.rows, block.columns);
+    return a_room_;
   }
 
-  const void* next_panel(std::int64_t batch, const Region& block, std::int64_t done,
+  const void* next_panel(std::int64_t batch, const Submatrix& block, std::int64_t done,
                          std::int64_t first) const {
     std::int64_t column = block.column + done + arithmetic_.panel_width;
     if (column >= block.column + block.columns) {
-      first += blocking_.depth;
-      if (first < product_.depth) column = block.column;
-      if (first >= product_.depth) first = 0;
+      first += blocking_.k;
+      if (first < gemm_.k) column = block.column;
+      if (first >= gemm_.k) first = 0;
     }
-    return product_.right.read(frame_, batch, column < product_.columns ? column : 0, first, 0, nullptr).data;
+    return gemm_.b.read(frame_, batch, column < gemm_.n ? column : 0, first, 0, nullptr).data;
   }
 
   void add_plain_epilogue(MultiplyCall& call, std::int64_t row, std::int64_t column, bool starts,
                           bool ends) const {
-    const Epilogue::Plain& plain = *product_.epilogue.plain();
+    const Epilogue::Plain& plain = *gemm_.epilogue.plain();
     if (starts && plain.bias) {
       call.initial = frame_.data<float>(*plain.bias) + column;
       call.initial_stride = 0;
@@ -138,12 +138,12 @@ class Worker {
     if (plain.bounds) call.bounds = plain.bounds->data();
   }
 
-  const Gemm& product_;
+  const Gemm& gemm_;
   const Arithmetic& arithmetic_;
   const Blocking& blocking_;
   const Frame& frame_;
-  Matrix left_room_;
-  Matrix sums_;
+  Matrix a_room_;
+  Matrix accumulators_;
   void* panel_room_;
   /// Empty if the epilogue is applied in registers.
   std::optional<Epilogue::Runner> epilogue_;
@@ -151,30 +151,29 @@ class Worker {
 
 }  // namespace
 
-Matrix rows_of(const Matrix& source, const Region& region, const Matrix& room) {
-  const Matrix part = source.from(region.row, region.column);
+Matrix rows_of(const Matrix& source, const Submatrix& block, const Matrix& room) {
+  const Matrix part = source.from(block.row, block.column);
   if (part.dtype == room.dtype && part.column_stride == 1) return part;
-  copy_matrix(part, room, region.rows, region.columns);
+  copy_matrix(part, room, block.rows, block.columns);
   return room;
 }
 
 void Gemm::run(const Frame& frame) const {
   const Blocking blocking(*this);
   std::optional<Placement> placement;
-  if (!epilogue.plain() || columns % arithmetic.lanes != 0) placement.emplace(epilogue.place(frame));
-  const std::int64_t row_blocks = divide_up(rows, blocking.rows);
-  const std::int64_t column_blocks = divide_up(columns, blocking.columns);
-  const std::int64_t grain = divide_up(products_per_task, blocking.rows * blocking.columns * depth);
+  if (!epilogue.plain() || n % arithmetic.lanes != 0) placement.emplace(epilogue.place(frame));
+  const std::int64_t row_blocks = divide_up(m, blocking.m);
+  const std::int64_t column_blocks = divide_up(n, blocking.n);
+  const std::int64_t grain = divide_up(multiplies_per_task, blocking.m * blocking.n * k);
   parallel_for(batches * row_blocks * column_blocks, grain, [&](std::int64_t begin, std::int64_t end) {
     Worker worker(*this, blocking, frame, placement ? &*placement : nullptr);
     for (std::int64_t task = begin; task < end; ++task) {
       // Neighbouring tasks share their part of the larger operand.
       const std::int64_t block = task % (row_blocks * column_blocks);
-      const std::int64_t row = (rows >= columns ? block / column_blocks : block % row_blocks) * blocking.rows;
-      const std::int64_t column =
-          (rows >= columns ? block % column_blocks : block / row_blocks) * blocking.columns;
-      worker.compute(task / (row_blocks * column_blocks), {row, std::min(blocking.rows, rows - row), column,
-                                                           std::min(blocking.columns, columns - column)});
+      const std::int64_t row = (m >= n ? block / column_blocks : block % row_blocks) * blocking.m;
+      const std::int64_t column = (m >= n ? block % column_blocks : block / row_blocks) * blocking.n;
+      worker.compute(task / (row_blocks * column_blocks),
+                     {row, std::min(blocking.m, m - row), column, std::min(blocking.n, n - column)});
     }
   });
 }

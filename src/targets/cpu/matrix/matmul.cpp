@@ -1,3 +1,6 @@
+// MatMul over gemm.h. If all batches share B, they fold into M where strides allow. 4-bit weights are
+// dequantized a panel at a time into the first-level cache, so memory delivers only the codes and the
+// microkernel is the float one.
 #include <algorithm>
 #include <cstring>
 
@@ -51,15 +54,15 @@ class NibblePanels final : public Panels {
     }
   }
 
-  Panel read(const Frame& frame, std::int64_t, std::int64_t column, std::int64_t first, std::int64_t depth,
+  Panel read(const Frame& frame, std::int64_t, std::int64_t column, std::int64_t first, std::int64_t length,
              void* room) const override {
     const std::int64_t groups = frame(sources_[1].shape[1]);
     const auto* codes =
         static_cast<const std::uint8_t*>(packed_[0].data(frame)) + column * frame(sources_[0].shape[1]);
     const DType held = held_type(sources_[1].dtype);
-    for (std::int64_t k = first; k < first + depth;) {
+    for (std::int64_t k = first; k < first + length;) {
       const std::int64_t group = k / group_size_;
-      const std::int64_t end = std::min(first + depth, (group + 1) * group_size_);
+      const std::int64_t end = std::min(first + length, (group + 1) * group_size_);
       const auto expand = [&]<class T>(T* out, auto routine) {
         const auto of_group = [&](const Packed& packed) {
           return static_cast<const T*>(packed.data(frame)) + column * groups + group * width_;
@@ -119,7 +122,7 @@ class MatMul : public Kernel {
   MatMul(const Workshop& shop, const Step& step, View a, const Arithmetic& arithmetic,
          std::unique_ptr<Panels> b)
       : a_(std::move(a)),
-        columns_(step.fused.shape.back()),
+        n_(step.fused.shape.back()),
         arithmetic_(arithmetic),
         b_(std::move(b)),
         epilogue_(step.fused, static_cast<int>(step.fused.shape.size()) - 1, shop.routines) {}
@@ -128,17 +131,16 @@ class MatMul : public Kernel {
 
   void run(const Frame& frame) const override {
     const int rank = a_.rank();
-    Gemm product{
-        .arithmetic = arithmetic_,
-        .left = [&](std::int64_t batch, const Region& region,
-                    const Matrix& room) { return rows_of(matrix_at(frame, a_, batch), region, room); },
-        .right = *b_,
-        .epilogue = epilogue_,
-        .rows = frame(a_.shape[rank - 2]),
-        .depth = frame(a_.shape[rank - 1]),
-        .columns = frame(columns_)};
-    for (int axis = 0; axis < rank - 2; ++axis) product.batches *= frame(a_.shape[axis]);
-    product.run(frame);
+    Gemm gemm{.arithmetic = arithmetic_,
+              .a = [&](std::int64_t batch, const Submatrix& block,
+                       const Matrix& room) { return rows_of(matrix_at(frame, a_, batch), block, room); },
+              .b = *b_,
+              .epilogue = epilogue_,
+              .m = frame(a_.shape[rank - 2]),
+              .k = frame(a_.shape[rank - 1]),
+              .n = frame(n_)};
+    for (int axis = 0; axis < rank - 2; ++axis) gemm.batches *= frame(a_.shape[axis]);
+    gemm.run(frame);
   }
 
  protected:
@@ -146,7 +148,7 @@ class MatMul : public Kernel {
 
  private:
   View a_;
-  Dim columns_;
+  Dim n_;
   Arithmetic arithmetic_;
   std::unique_ptr<Panels> b_;
   Epilogue epilogue_;

@@ -1,3 +1,6 @@
+// Packs a GEMM's B into panels, [K, panel width], that the microkernel reads as one stream. Narrow integers
+// interleave two or four values of K in each 32-bit word, as pmaddwd and VNNI take them. Weights are packed
+// once, and other operands as they are read.
 #include "targets/cpu/matrix/panels.h"
 
 #include <algorithm>
@@ -15,27 +18,27 @@ constexpr int plain_width = 16;
 /// For the types that have no vector routine. Integers are unsigned here, so that they wrap.
 template <class T>
 void multiply_plainly(const MultiplyCall& call) {
-  for (std::int64_t row = 0; row < call.rows; ++row) {
-    T sums[plain_width] = {};
+  for (std::int64_t row = 0; row < call.m; ++row) {
+    T accumulators[plain_width] = {};
     const T* a = static_cast<const T*>(call.a) + row * call.a_stride;
-    for (std::int64_t k = 0; k < call.depth; ++k) {
+    for (std::int64_t k = 0; k < call.k; ++k) {
       const T* b = static_cast<const T*>(call.b) + k * plain_width;
 #pragma omp simd
-      for (std::int64_t i = 0; i < call.columns; ++i) sums[i] += a[k] * b[i];
+      for (std::int64_t i = 0; i < call.n; ++i) accumulators[i] += a[k] * b[i];
     }
-    for (std::int64_t i = 0; i < call.columns; ++i) {
+    for (std::int64_t i = 0; i < call.n; ++i) {
       if (call.initial != nullptr)
-        sums[i] += static_cast<const T*>(call.initial)[row * call.initial_stride + i];
-      static_cast<T*>(call.out)[row * call.out_stride + i] = sums[i];
+        accumulators[i] += static_cast<const T*>(call.initial)[row * call.initial_stride + i];
+      static_cast<T*>(call.out)[row * call.out_stride + i] = accumulators[i];
     }
   }
 }
 
 /// Makes each 32-bit word hold one column of neighbouring rows.
 template <class T>
-void interleave_rows(T* panel, std::int64_t depth, std::int64_t width) {
+void interleave_rows(T* panel, std::int64_t k, std::int64_t width) {
   constexpr int count = 4 / sizeof(T);
-  for (std::int64_t row = 0; row < depth; row += count) {
+  for (std::int64_t row = 0; row < k; row += count) {
     T* words = panel + row * width;
     T rows[count * widest_panel];
     std::copy_n(words, count * width, rows);
@@ -53,10 +56,10 @@ class ViewPanels final : public Panels {
   ViewPanels(View view, const Arithmetic& arithmetic) : view_(std::move(view)), arithmetic_(arithmetic) {}
 
   Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
-             std::int64_t depth, void* room) const override {
-    const std::int64_t columns =
+             std::int64_t length, void* room) const override {
+    const std::int64_t n =
         std::min<std::int64_t>(arithmetic_.panel_width, frame(view_.shape.back()) - column);
-    pack_panel(arithmetic_, matrix_at(frame, view_, batch).from(first, column), depth, columns, room);
+    pack_panel(arithmetic_, matrix_at(frame, view_, batch).from(first, column), length, n, room);
     return {room, false};
   }
 
@@ -72,25 +75,24 @@ class PackedPanels final : public Panels {
       : batch_shape_(shape.begin(), shape.end() - 2),
         distinct_(weights.shape().begin(), weights.shape().end() - 2) {
     const int rank = weights.rank();
-    const std::int64_t depth = weights.shape()[rank - 2];
-    const std::int64_t columns = weights.shape()[rank - 1];
+    const std::int64_t k = weights.shape()[rank - 2];
+    const std::int64_t n = weights.shape()[rank - 1];
     const std::int64_t width = arithmetic.panel_width;
-    const std::int64_t panels = divide_up(columns, width);
-    const std::int64_t batches = weights.elements() / (depth * columns);
-    const Tensor packed = Tensor::empty(arithmetic.operand,
-                                        {batches, panels, round_up(depth, arithmetic.depth_multiple), width});
+    const std::int64_t panels = divide_up(n, width);
+    const std::int64_t batches = weights.elements() / (k * n);
+    const Tensor packed =
+        Tensor::empty(arithmetic.operand, {batches, panels, round_up(k, arithmetic.k_multiple), width});
 
     const View whole{0, weights.dtype(), to_shape(weights.shape()), to_shape(weights.strides())};
     const Frame frame{{weights.data()}};
-    parallel_for(batches * panels, divide_up(1 << 16, depth * width),
-                 [&](std::int64_t begin, std::int64_t end) {
-                   for (std::int64_t panel = begin; panel < end; ++panel) {
-                     const std::int64_t column = panel % panels * width;
-                     pack_panel(arithmetic, matrix_at(frame, whole, panel / panels).from(0, column), depth,
-                                std::min(width, columns - column),
-                                advance(packed.data(), packed.dtype(), panel * packed.strides()[1]));
-                   }
-                 });
+    parallel_for(batches * panels, divide_up(1 << 16, k * width), [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t panel = begin; panel < end; ++panel) {
+        const std::int64_t column = panel % panels * width;
+        pack_panel(arithmetic, matrix_at(frame, whole, panel / panels).from(0, column), k,
+                   std::min(width, n - column),
+                   advance(packed.data(), packed.dtype(), panel * packed.strides()[1]));
+      }
+    });
     packed_ = cache.share(packed);
   }
 
@@ -116,31 +118,31 @@ class PackedPanels final : public Panels {
 
 }  // namespace
 
-Arithmetic::Arithmetic(DType left, DType right, const Routines& routines)
-    : operand(held_type(left)),
-      sum(operand),
+Arithmetic::Arithmetic(DType a, DType b, const Routines& routines)
+    : operand(held_type(a)),
+      accumulator(operand),
       multiply(routines.multiply_floats),
       lanes(routines.lanes),
       panel_width(routines.panel_width),
       panel_rows(routines.panel_rows) {
   INGOT_CHECK(panel_width <= widest_panel);
-  if (right == DType::i8 && routines.multiply_quads != nullptr) {
-    operand = left;
-    multiply = left == DType::u8 ? routines.multiply_quads : routines.multiply_signed_quads;
-    depth_multiple = 4;
-  } else if (left == DType::i8 || left == DType::u8) {
+  if (b == DType::i8 && routines.multiply_quads != nullptr) {
+    operand = a;
+    multiply = a == DType::u8 ? routines.multiply_quads : routines.multiply_signed_quads;
+    k_multiple = 4;
+  } else if (a == DType::i8 || a == DType::u8) {
     // Pairs of 16-bit products go straight into 32 bits, so nothing saturates.
     operand = DType::i16;
     multiply = routines.multiply_pairs;
-    depth_multiple = 2;
-  } else if (sum == DType::f64) {
+    k_multiple = 2;
+  } else if (accumulator == DType::f64) {
     multiply = routines.multiply_doubles;
     lanes /= 2;
     panel_width /= 2;
-  } else if (sum != DType::f32) {
+  } else if (accumulator != DType::f32) {
     lanes = 1;
     panel_width = plain_width;
-    multiply = sum == DType::i32 ? multiply_plainly<std::uint32_t> : multiply_plainly<std::uint64_t>;
+    multiply = accumulator == DType::i32 ? multiply_plainly<std::uint32_t> : multiply_plainly<std::uint64_t>;
   }
 }
 
@@ -161,15 +163,14 @@ std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const
   return std::make_unique<PackedPanels>(weights, to_shape(weights.shape()), arithmetic, shop.weights);
 }
 
-void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t depth, std::int64_t columns,
+void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t k, std::int64_t n,
                 void* panel) {
   const std::int64_t width = arithmetic.panel_width;
-  const std::int64_t padded_depth = round_up(depth, arithmetic.depth_multiple);
-  if (columns < width || depth < padded_depth)
-    std::memset(panel, 0, padded_depth * width * size_of(arithmetic.operand));
-  copy_matrix(source, {arithmetic.operand, panel, width}, depth, columns);
-  if (arithmetic.depth_multiple == 2) interleave_rows(static_cast<std::int16_t*>(panel), depth, width);
-  if (arithmetic.depth_multiple == 4) interleave_rows(static_cast<std::int8_t*>(panel), depth, width);
+  const std::int64_t padded_k = round_up(k, arithmetic.k_multiple);
+  if (n < width || k < padded_k) std::memset(panel, 0, padded_k * width * size_of(arithmetic.operand));
+  copy_matrix(source, {arithmetic.operand, panel, width}, k, n);
+  if (arithmetic.k_multiple == 2) interleave_rows(static_cast<std::int16_t*>(panel), k, width);
+  if (arithmetic.k_multiple == 4) interleave_rows(static_cast<std::int8_t*>(panel), k, width);
 }
 
 Matrix matrix_at(const Frame& frame, const View& view, std::int64_t batch) {

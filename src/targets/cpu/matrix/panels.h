@@ -4,23 +4,23 @@
 
 namespace ingot::cpu {
 
-/// How products of these element types are computed.
+/// How GEMMs of these element types are computed.
 struct Arithmetic {
-  Arithmetic(DType left, DType right, const Routines& routines);
+  Arithmetic(DType a, DType b, const Routines& routines);
   Arithmetic(DType elements, const Routines& routines) : Arithmetic(elements, elements, routines) {}
 
-  /// What both operands are converted to, and the type of their sums. Bytes keep their bits.
+  /// What both operands are converted to, and the type of the accumulators. Bytes keep their bits.
   DType operand;
-  DType sum;
+  DType accumulator;
   Multiply multiply;
-  /// Depths are padded to a multiple of this, with zeros.
-  int depth_multiple = 1;
+  /// K is padded to a multiple of this, with zeros.
+  int k_multiple = 1;
   int lanes;
   int panel_width;
   int panel_rows;
 };
 
-/// The right-hand sides [batch..., depth, columns] of products, read in panels of `panel_width` columns.
+/// A GEMM's B, [batch..., K, N], read in panels of `panel_width` columns.
 class Panels {
  public:
   virtual ~Panels() = default;
@@ -31,9 +31,9 @@ class Panels {
     /// True if `data` is in lasting memory rather than in `room`.
     bool lasts;
   };
-  /// Rows `first` to `first + depth` of the panel that starts at `column`. It may be built in `room`.
+  /// Rows `first` to `first + length` of the panel that starts at `column`. It may be built in `room`.
   virtual Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
-                     std::int64_t depth, void* room) const = 0;
+                     std::int64_t length, void* room) const = 0;
 };
 
 /// Panels of a view of a step's input. A constant is packed once, and the original is not needed again.
@@ -42,11 +42,11 @@ std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arit
 /// The same, but packed as they are read even if the view is a constant.
 std::unique_ptr<Panels> make_unpacked_panels(const View& view, const Arithmetic& arithmetic);
 
-/// Panels of weights [batch..., depth, columns].
+/// Panels of weights [batch..., K, N].
 std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic);
 
-/// Writes `depth` rows of up to `panel_width` columns as a panel.
-void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t depth, std::int64_t columns,
+/// Writes K rows of up to `panel_width` columns as a panel.
+void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t k, std::int64_t n,
                 void* panel);
 
 /// Matrix number `batch` of a view [batch..., rows, columns].

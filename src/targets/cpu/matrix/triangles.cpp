@@ -1,4 +1,6 @@
-// The jobs of schedule/blocked.h, on the CPU's matrix routine.
+// Cholesky factors, inverses and triangular solves: the jobs of schedule/blocked.h, on the GEMM microkernel.
+// An update packs both operands once for all threads. Substitution runs down a packed panel, so that it
+// vectorises across the right-hand sides.
 #include <omp.h>
 
 #include <algorithm>
@@ -61,7 +63,7 @@ class TriangleWorker final : public blocked::Worker {
   void spread(const Part& from, const Part& to, blocked::Spread how) override {
     constexpr std::int64_t side = 64;
     parallel_for(divide_up(to.rows, side), 1, [&](std::int64_t begin, std::int64_t end) {
-      const Matrix tile = room(Purpose::sums, side, side);
+      const Matrix tile = room(Purpose::accumulators, side, side);
       for (std::int64_t row = begin * side; row < end * side; row += side) {
         const std::int64_t rows = std::min(side, to.rows - row);
         for (std::int64_t column = 0; column < row; column += side) {
@@ -109,13 +111,13 @@ class TriangleWorker final : public blocked::Worker {
 
   void update(const blocked::Update& update) override {
     poll_interrupt();
-    const std::int64_t depth = update.left.columns;
+    const std::int64_t k = update.left.columns;
     const std::int64_t rows = update.result.rows;
     const std::int64_t columns = update.result.columns;
-    const std::int64_t left_size = rows * (depth + row_padding);
-    const std::int64_t needed = left_size + round_up(columns, width_) * depth;
+    const std::int64_t left_size = rows * (k + row_padding);
+    const std::int64_t needed = left_size + round_up(columns, width_) * k;
     if (packed_.elements() < needed) packed_ = Tensor::empty(arithmetic_.operand, {2 * needed});
-    const Matrix left = {arithmetic_.operand, packed_.data(), depth + row_padding};
+    const Matrix left = {arithmetic_.operand, packed_.data(), k + row_padding};
     T* const panels = packed_.data_as<T>() + left_size;
     pack_left(update, left);
     pack_right(update, update.is_symmetric ? left : at(update.right), panels);
@@ -126,7 +128,7 @@ class TriangleWorker final : public blocked::Worker {
         const std::int64_t row = task / across * task_rows;
         const std::int64_t first = task % across * task_columns;
         for (std::int64_t column = first; column < std::min(first + task_columns, columns); column += width_)
-          multiply(update, Elements<T>(left), panels + column * depth, row, column);
+          multiply(update, Elements<T>(left), panels + column * k, row, column);
       }
     });
   }
@@ -186,9 +188,9 @@ class TriangleWorker final : public blocked::Worker {
         arithmetic_.multiply({.a = &factors(i, 0),
                               .b = unknowns.data,
                               .out = row,
-                              .rows = 1,
-                              .columns = columns,
-                              .depth = i,
+                              .m = 1,
+                              .n = columns,
+                              .k = i,
                               .initial = row});
       }
       const T reciprocal = 1 / factors(i, i);
@@ -225,15 +227,15 @@ class TriangleWorker final : public blocked::Worker {
   }
 
   void pack_right(const blocked::Update& update, const Matrix& right, T* panels) const {
-    const std::int64_t depth = update.right.columns;
+    const std::int64_t k = update.right.columns;
     parallel_for(divide_up(update.right.rows, width_), 2, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t row = begin * width_; row < end * width_; row += width_) {
-        T* const panel = panels + row * depth;
-        pack_panel(arithmetic_, right.from(row, 0).transposed(), depth,
-                   std::min(width_, update.right.rows - row), panel);
+        T* const panel = panels + row * k;
+        pack_panel(arithmetic_, right.from(row, 0).transposed(), k, std::min(width_, update.right.rows - row),
+                   panel);
         if (update.adds) continue;
 #pragma omp simd
-        for (std::int64_t i = 0; i < depth * width_; ++i) panel[i] = -panel[i];
+        for (std::int64_t i = 0; i < k * width_; ++i) panel[i] = -panel[i];
       }
     });
   }
@@ -254,9 +256,9 @@ class TriangleWorker final : public blocked::Worker {
                             .b = panel,
                             .out = to.data,
                             .out_stride = to.row_stride,
-                            .rows = last - first,
-                            .columns = round_up(columns, arithmetic_.lanes),
-                            .depth = update.left.columns - zeros,
+                            .m = last - first,
+                            .n = round_up(columns, arithmetic_.lanes),
+                            .k = update.left.columns - zeros,
                             .initial = adds ? to.data : nullptr,
                             .initial_stride = to.row_stride});
     };
@@ -266,7 +268,7 @@ class TriangleWorker final : public blocked::Worker {
     const std::int64_t whole = columns % arithmetic_.lanes != 0 ? end
                                : update.is_symmetric            ? std::clamp(column + columns, row, end)
                                                                 : row;
-    const Elements<T> tile(room(Purpose::sums, task_rows, width_));
+    const Elements<T> tile(room(Purpose::accumulators, task_rows, width_));
     product(ragged, whole, tile, false);
     for (std::int64_t i = ragged; i < whole; ++i) {
       T* const out = &result(i, column);

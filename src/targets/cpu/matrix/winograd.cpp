@@ -144,13 +144,14 @@ class Winograd final : public Kernel {
 
     parallel_for(divide_up(tiles, height) * column_blocks, 1, [&](std::int64_t begin, std::int64_t end) {
       const Stack factors = stack(Purpose::rows, height, inputs_);
-      const Stack products = stack(Purpose::sums, height, width);
+      const Stack products = stack(Purpose::accumulators, height, width);
       std::vector<Results> blanks(height);
       Epilogue::Runner runner(epilogue_, placement, width);
       for (std::int64_t task = begin; task < end && !is_spoilt; ++task) {
         const std::int64_t tile = task / column_blocks * height;
         const std::int64_t column = task % column_blocks * width;
-        const Region block{tile, std::min(height, tiles - tile), column, std::min(width, outputs_ - column)};
+        const Submatrix block{tile, std::min(height, tiles - tile), column,
+                              std::min(width, outputs_ - column)};
         if ((task == begin || column == 0) && !transform_pixels(layout, block, factors, blanks)) {
           is_spoilt = true;
           break;
@@ -163,7 +164,7 @@ class Winograd final : public Kernel {
   }
 
  private:
-  /// A matrix for each of a tile's products, with a row for each tile.
+  /// A matrix for each of a tile's GEMMs, with a row for each tile.
   struct Stack {
     float* data;
     std::int64_t row_stride;
@@ -221,7 +222,7 @@ class Winograd final : public Kernel {
   }
 
   /// Stops and returns false at a tile whose pixels span too wide a range.
-  bool transform_pixels(const Layout& layout, const Region& block, const Stack& factors,
+  bool transform_pixels(const Layout& layout, const Submatrix& block, const Stack& factors,
                         std::span<Results> blanks) const {
     const bool converts = x_.dtype != DType::f32;
     auto* room = reinterpret_cast<float*>(
@@ -259,7 +260,8 @@ class Winograd final : public Kernel {
     return true;
   }
 
-  void multiply(const Frame& frame, const Region& block, const Stack& factors, const Stack& products) const {
+  void multiply(const Frame& frame, const Submatrix& block, const Stack& factors,
+                const Stack& products) const {
     const std::int64_t width = arithmetic_.panel_width;
     const std::int64_t count = span_ * span_;
     const auto panel = [&](std::int64_t product, std::int64_t done) {
@@ -275,16 +277,16 @@ class Winograd final : public Kernel {
                               .b = present,
                               .out = products.data + product * products.matrix_stride + done,
                               .out_stride = products.row_stride,
-                              .rows = block.rows,
-                              .columns = std::min(width, round_up(block.columns - done, arithmetic_.lanes)),
-                              .depth = inputs_,
+                              .m = block.rows,
+                              .n = std::min(width, round_up(block.columns - done, arithmetic_.lanes)),
+                              .k = inputs_,
                               .upcoming = upcoming});
       }
     }
   }
 
   /// Stops and returns false at a tile that is not finite.
-  bool finish(const Layout& layout, const Region& block, const Stack& products,
+  bool finish(const Layout& layout, const Submatrix& block, const Stack& products,
               std::span<const Results> blanks, Epilogue::Runner& runner) const {
     const std::int64_t channels = round_up(block.columns, arithmetic_.lanes);
     const std::int64_t line_stride = tiles_per_strip * side_ * channels + arithmetic_.lanes;

@@ -1,3 +1,5 @@
+// The GEMM microkernel. For each K it broadcasts one element from each of a few rows of A, and adds their
+// outer product with a row of B's panel to a tile of accumulators, which never leaves the registers.
 #pragma once
 
 #include "targets/cpu/simd/vector.h"
@@ -5,13 +7,13 @@
 namespace ingot::cpu {
 namespace {
 
-// The sums, one row of b and one element of a fill the registers: 16 of them, or 32 with AVX-512.
+// The accumulators, one row of b and one element of a fill the registers: 16 of them, or 32 with AVX-512.
 constexpr int panel_rows = 6;
 constexpr int panel_vectors = lanes == 16 ? 4 : 2;
 constexpr int panel_width = panel_vectors * lanes;
 constexpr int cache_line = 64;
 
-// Each kind of product works on vectors of words.
+// Each type's multiply-add works on vectors of words.
 template <class T, class V>
 struct RealProduct {
   using Word = T;
@@ -63,7 +65,7 @@ struct QuadProduct {
 
 /// Calls `body(row, vector)` in a loop that is unrolled, so that the arrays it indexes stay in registers.
 template <int Rows, int Vectors>
-INGOT_INLINE void for_each_sum(auto body) {
+INGOT_INLINE void for_each_accumulator(auto body) {
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
@@ -71,8 +73,8 @@ INGOT_INLINE void for_each_sum(auto body) {
   }
 }
 
-/// Fetches a panel into the second-level cache, at a quarter of the rate at which the present one is read.
-struct Fetcher {
+/// Prefetches a panel into the second-level cache, at a quarter of the rate at which the present one is read.
+struct Preprefetcher {
   const char* next;
   const char* end;
 };
@@ -80,17 +82,17 @@ struct Fetcher {
 /// Computes the rows from `row` to `end_row`, `Rows` at a time.
 template <class Product, int Rows, int Vectors>
 [[gnu::noinline]] void multiply_rows(const MultiplyCall& call, std::int64_t row, std::int64_t end_row,
-                                     Fetcher& fetcher) {
+                                     Preprefetcher& prefetcher) {
   using Word = typename Product::Word;
   using Vector = typename Product::Vector;
   constexpr int length = sizeof(Vector) / sizeof(Word);
   const std::int64_t a_stride = call.a_stride / Product::elements_per_word;
-  const std::int64_t words = call.depth / Product::elements_per_word;
+  const std::int64_t words = call.k / Product::elements_per_word;
   for (; row < end_row; row += Rows) {
     // Visits this tile's vectors in an array that is laid out as the results are.
     const auto walk = [&](const void* array, std::int64_t stride, auto body) __attribute__((always_inline)) {
       Word* line = static_cast<Word*>(const_cast<void*>(array)) + row * stride;
-      for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
+      for_each_accumulator<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
         body(r, v, line + v * length);
         if (v == Vectors - 1) line += stride;
       });
@@ -101,39 +103,41 @@ template <class Product, int Rows, int Vectors>
     walk(call.out, call.out_stride, fetch);
     if (call.addend != nullptr) walk(call.addend, call.addend_stride, fetch);
 
-    Vector sums[Rows][Vectors];
-    for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) { sums[r][v] = Vector{}; });
+    Vector acc[Rows][Vectors];
+    for_each_accumulator<Rows, Vectors>([&](int r, int v)
+                                            __attribute__((always_inline)) { acc[r][v] = Vector{}; });
     const Word* a = static_cast<const Word*>(call.a) + row * a_stride;
     const auto* b = static_cast<const Word*>(call.b);
-    const char* upcoming = fetcher.next < fetcher.end ? fetcher.next : static_cast<const char*>(call.b);
+    const char* upcoming =
+        prefetcher.next < prefetcher.end ? prefetcher.next : static_cast<const char*>(call.b);
     const Word* const end = a + words;
-    fetcher.next += words * panel_width;
+    prefetcher.next += words * panel_width;
     do {
       __builtin_prefetch(upcoming, 0, 2);
-      for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-        sums[r][v] = Product::add_product(sums[r][v], Product::broadcast(a + r * a_stride),
-                                          load<Vector>(b + v * length));
+      for_each_accumulator<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
+        acc[r][v] = Product::add_product(acc[r][v], Product::broadcast(a + r * a_stride),
+                                         load<Vector>(b + v * length));
       });
       b += panel_vectors * length;
       upcoming += panel_width;
     } while (++a != end);
 
     const auto add = [&](int r, int v, const Word* term)
-                         __attribute__((always_inline)) { sums[r][v] += load<Vector>(term); };
+                         __attribute__((always_inline)) { acc[r][v] += load<Vector>(term); };
     if (call.initial != nullptr) walk(call.initial, call.initial_stride, add);
     if (call.addend != nullptr) walk(call.addend, call.addend_stride, add);
     if constexpr (__is_same(Product, FloatProduct)) {
       if (call.bounds != nullptr) {
         const Floats low = splat(call.bounds[0]);
         const Floats high = splat(call.bounds[1]);
-        for_each_sum<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-          const Floats raised = low > sums[r][v] ? low : sums[r][v];
-          sums[r][v] = high < raised ? high : raised;
+        for_each_accumulator<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
+          const Floats raised = low > acc[r][v] ? low : acc[r][v];
+          acc[r][v] = high < raised ? high : raised;
         });
       }
     }
     walk(call.out, call.out_stride,
-         [&](int r, int v, Word* out) __attribute__((always_inline)) { store(out, sums[r][v]); });
+         [&](int r, int v, Word* out) __attribute__((always_inline)) { store(out, acc[r][v]); });
   }
 }
 
@@ -141,24 +145,25 @@ template <class Product, int Vectors = panel_vectors>
 void multiply(const MultiplyCall& call) {
   if constexpr (Vectors > 1) {
     constexpr int length = sizeof(typename Product::Vector) / sizeof(typename Product::Word);
-    if (call.columns < Vectors * length) return multiply<Product, Vectors - 1>(call);
+    if (call.n < Vectors * length) return multiply<Product, Vectors - 1>(call);
   }
   const auto* upcoming = static_cast<const char*>(call.upcoming);
-  Fetcher fetcher{upcoming, upcoming == nullptr
-                                ? nullptr
-                                : upcoming + call.depth / Product::elements_per_word * panel_width * 4};
-  // A tile of under four rows would wait on its own sums, so tiles of five and four make up the remainder.
-  const std::int64_t missing = (panel_rows - call.rows % panel_rows) % panel_rows;
+  Preprefetcher prefetcher{upcoming, upcoming == nullptr
+                                         ? nullptr
+                                         : upcoming + call.k / Product::elements_per_word * panel_width * 4};
+  // A tile of under four rows would wait on its own accumulators, so tiles of five and four make up the
+  // remainder.
+  const std::int64_t missing = (panel_rows - call.m % panel_rows) % panel_rows;
   const std::int64_t fives = missing % 2 * 5;
   const std::int64_t fours = missing / 2 * 4;
-  const std::int64_t sixes = call.rows - fives - fours;
+  const std::int64_t sixes = call.m - fives - fours;
   if (sixes < 0) {
-    multiply_rows<Product, 2, Vectors>(call, 0, call.rows / 2 * 2, fetcher);
-    return multiply_rows<Product, 1, Vectors>(call, call.rows / 2 * 2, call.rows, fetcher);
+    multiply_rows<Product, 2, Vectors>(call, 0, call.m / 2 * 2, prefetcher);
+    return multiply_rows<Product, 1, Vectors>(call, call.m / 2 * 2, call.m, prefetcher);
   }
-  multiply_rows<Product, panel_rows, Vectors>(call, 0, sixes, fetcher);
-  if (fives > 0) multiply_rows<Product, 5, Vectors>(call, sixes, sixes + fives, fetcher);
-  if (fours > 0) multiply_rows<Product, 4, Vectors>(call, sixes + fives, call.rows, fetcher);
+  multiply_rows<Product, panel_rows, Vectors>(call, 0, sixes, prefetcher);
+  if (fives > 0) multiply_rows<Product, 5, Vectors>(call, sixes, sixes + fives, prefetcher);
+  if (fours > 0) multiply_rows<Product, 4, Vectors>(call, sixes + fives, call.m, prefetcher);
 }
 
 #ifdef __AVX512F__
@@ -167,8 +172,8 @@ void multiply_signed_quads(const MultiplyCall& call) {
   using Product = QuadProduct<0x80808080>;
   Bits excess[panel_vectors] = {};
   const auto* b = static_cast<const std::uint8_t*>(call.b);
-  for (std::int64_t k = 0; k < call.depth; k += 4, b += sizeof excess) {
-    for_each_sum<1, panel_vectors>([&](int, int v) __attribute__((always_inline)) {
+  for (std::int64_t k = 0; k < call.k; k += 4, b += sizeof excess) {
+    for_each_accumulator<1, panel_vectors>([&](int, int v) __attribute__((always_inline)) {
       excess[v] = Product::add_product(excess[v], 0x80808080 + Bits{}, load<Bits>(b + v * sizeof(Bits)));
     });
   }

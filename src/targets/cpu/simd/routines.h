@@ -50,8 +50,8 @@ struct RequantizeCall {
   std::int64_t columns = 0;
 };
 
-/// out[rows, columns] = clamp(a[rows, depth] b[depth, columns] + initial + addend). Strides are between rows.
-/// `columns` is a multiple of the lanes, and at most a panel's width.
+/// The GEMM microkernel: out[M, N] = clamp(a[M, K] b[K, N] + initial + addend). Strides are between rows.
+/// N is a multiple of the lanes, and at most a panel's width.
 struct MultiplyCall {
   const void* a = nullptr;
   std::int64_t a_stride = 0;
@@ -59,9 +59,9 @@ struct MultiplyCall {
   const void* b = nullptr;
   void* out = nullptr;
   std::int64_t out_stride = 0;
-  std::int64_t rows = 0;
-  std::int64_t columns = 0;
-  std::int64_t depth = 0;
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
   /// Optional, and may be `out`.
   const void* initial = nullptr;
   std::int64_t initial_stride = 0;
@@ -69,7 +69,7 @@ struct MultiplyCall {
   const void* addend = nullptr;
   std::int64_t addend_stride = 0;
   const float* bounds = nullptr;
-  /// Memory that the next call will read as its `b`, to fetch meanwhile.
+  /// Memory that the next call will read as its `b`, to prefetch.
   const void* upcoming = nullptr;
 };
 using Multiply = void (*)(const MultiplyCall& call);
@@ -122,7 +122,7 @@ struct Routines {
   const char* name;
   /// float32 elements in a vector.
   int lanes;
-  /// The columns and rows of a product that fit in registers.
+  /// The N and M of the microkernel's tile, whose accumulators fit in registers.
   int panel_width;
   int panel_rows;
 
@@ -156,9 +156,9 @@ struct Routines {
   Multiply multiply_floats;
   /// With half of the lanes, and panels half as wide.
   Multiply multiply_doubles;
-  /// int16 operands and int32 sums. `depth` is even, and b's rows are interleaved in pairs.
+  /// int16 operands and int32 accumulators. K is even, and b's rows are interleaved in pairs.
   Multiply multiply_pairs;
-  /// uint8 or int8 by int8, with int32 sums, or null without VNNI. `depth` and `a_stride` are multiples of
+  /// uint8 or int8 by int8, with int32 accumulators, or null without VNNI. K and `a_stride` are multiples of
   /// four, and b's rows are interleaved in fours.
   Multiply multiply_quads;
   Multiply multiply_signed_quads;
