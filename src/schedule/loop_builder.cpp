@@ -112,10 +112,22 @@ std::optional<int> LoopBuilder::at(Value value, const Frame* frame) {
 }
 
 std::optional<int> LoopBuilder::through_view(Value value, const Frame* frame) {
-  const Frame* inner = frame_for(value.node->op, frame);
-  const std::optional<int> result = at(value.input(0), inner);
-  if (result || failed_ != inner) return result;
-  return load(storage_.copy_of(value, dense_view(-1, value.type())), frame);
+  // A chain of views may be too long to recurse through.
+  std::vector<Value> views;
+  do {
+    views.push_back(value);
+    frame = frame_for(value.node->op, frame);
+    value = value.input(0);
+  } while (fusion_.role(views.back()).kind == Role::Kind::alias && is_view(value.node->op) &&
+           !known_.contains({value.node->id, value.index, frame}) && !storage_.find(value));
+
+  std::optional<int> result = at(value, frame);
+  for (auto view = views.rbegin(); view != views.rend(); ++view, frame = frame->next) {
+    if (!result && failed_ == frame)
+      result = load(storage_.copy_of(*view, dense_view(-1, view->type())), frame->next);
+    if (result) known_[{view->node->id, view->index, frame->next}] = *result;
+  }
+  return result;
 }
 
 std::optional<int> LoopBuilder::computed(const Node& node, const Frame* frame) {

@@ -22,6 +22,13 @@ std::optional<View> as_matrices(const View& view) {
   return reshaped(view, {batch, view.shape.end()[-2], view.shape.back()});
 }
 
+/// `views` has the last to apply first.
+std::optional<View> with_views_applied(std::optional<View> view, const std::vector<const Node*>& views) {
+  for (auto node = views.rbegin(); view && node != views.rend(); ++node)
+    view = apply_view(*view, (*node)->op);
+  return view;
+}
+
 /// Drops the constants that only repacked copies are read from, so that their memory can go.
 void release_unread_constants(Schedule& schedule) {
   std::vector<bool> is_read(schedule.buffers.size());
@@ -139,18 +146,20 @@ class Scheduler final : private Storage {
 
   /// The value's memory, if it is a view of something stored that strides can express.
   std::optional<View> find_through_views(Value value) {
+    std::vector<const Node*> views;
     std::optional<View> view = find(value);
-    if (view || !is_view(value.node->op)) return view;
-    view = find_through_views(value.input(0));
-    return view ? apply_view(*view, value.node->op) : std::nullopt;
+    for (; !view && is_view(value.node->op); view = find(value = value.input(0))) views.push_back(value.node);
+    return with_views_applied(view, views);
   }
 
   View view_of(Value value) override {
     if (const std::optional<View> view = find_through_views(value)) return *view;
-    if (is_view(value.node->op) && !value.as<op::Reshape>())
-      return *apply_view(view_of(value.input(0)), value.node->op);
+    std::vector<const Node*> views;
+    for (; is_view(value.node->op) && !value.as<op::Reshape>(); value = value.input(0))
+      views.push_back(value.node);
     const View copy = copy_of(value, dense_view(-1, value.type()));
-    return stored_[value] = copy;
+    stored_[value] = copy;
+    return with_views_applied(copy, views).value();
   }
 
   View copy_of(Value value, const View& layout) override {

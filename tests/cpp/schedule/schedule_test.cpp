@@ -159,6 +159,16 @@ TEST_F(Planning, ALongChainSplitsIntoBoundedLoops) {
   for (const Step& step : schedule.steps) EXPECT_LT(step.fused.instructions.size(), 60U);
 }
 
+TEST_F(Planning, AVeryLongChainOfViewsIsOneLoad) {
+  Value x = input({4, 4});
+  // Each pair is a quarter turn.
+  for (int i = 0; i < 12'001; ++i) x = b.slice(b.transpose(x, {1, 0}), 0, 3, 4, -1);
+  ASSERT_EQ(plan({x}).size(), 1U);
+  const View& load = *reads_of(schedule.steps[0]).at(0);
+  EXPECT_EQ(load.offset, 3);
+  EXPECT_EQ(load.strides, Shape({-1, 4}));
+}
+
 TEST(Packing, PutsEachBufferInTheLowestGap) {
   std::mt19937 random(11);
   const int steps = 77;
