@@ -4,7 +4,6 @@
 #include <minizip/unzip.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "ingot/error.h"
 #include "ingot/files.h"
@@ -61,22 +60,14 @@ std::vector<Entry> npz_entries(const fs::path& file) {
   return entries;
 }
 
-/// The first bytes, or none from what is not a regular file.
-std::string start_of(const fs::path& file) {
-  std::string start(npy_magic.size(), '\0');
-  if (std::error_code absent; fs::is_regular_file(file, absent))
-    std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
-  return start;
-}
-
 /// NumPy's files are known by their contents. A protobuf message has no mark but its file's name.
 std::vector<Entry> entries_of(const fs::path& path, std::vector<fs::path>* data_files = nullptr) {
-  const std::string start = start_of(path);
-  if (start.starts_with("PK\x03\x04")) return npz_entries(path);
-  if (path.extension() != ".pb" || start == npy_magic) {
-    const auto contents = std::make_shared<const std::string>(read_file(path));
-    return {{path.stem(), [contents, path](auto expected) { return parse_npy(*contents, path, expected); }}};
-  }
+  const Tensor file = map_file(path);
+  const std::string_view contents(file.data_as<char>(), file.bytes());
+  if (contents.starts_with("PK\x03\x04")) return npz_entries(path);
+  if (path.extension() != ".pb" || contents.starts_with(npy_magic))
+    return {
+        {path.stem(), [file, contents, path](auto expected) { return parse_npy(contents, path, expected); }}};
   const NamedTensor named = read_tensor_file(path, data_files);
   return {{named.name, [named](auto) { return named.tensor; }}};
 }

@@ -17,6 +17,9 @@ constexpr int most_axes = 64;
 
 /// Only from a regular file.
 std::string read_file(const std::filesystem::path& path);
+/// The same as a read-only vector of uint8, which takes no memory of its own. The file must not shrink
+/// meanwhile.
+Tensor map_file(const std::filesystem::path& path);
 /// By rename, so that a reader sees the old file or the new one, whole. A pipe or a device is written
 /// straight to.
 void write_file(const std::filesystem::path& path, std::string_view contents);

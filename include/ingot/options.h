@@ -50,7 +50,7 @@ struct Options {
   std::vector<KernelFamily> kernels;
   /// By default, the platform's choice.
   std::optional<Replay> replay;
-  /// If set, each new recording is checked against an eager run, within this absolute tolerance.
+  /// If set, each newly captured graph is checked against an eager run, within this absolute tolerance.
   std::optional<double> verify_replay;
   /// Small host inputs go to the device in one transfer, and small outputs come back in one.
   bool coalesce_io = true;

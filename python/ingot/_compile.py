@@ -100,7 +100,7 @@ def compile(
         tune: "none", "quick" or "exhaustive".
         kernels: Limits the candidates to any of "portable", "native" and "vendor".
         replay: "off", "straight" (all but loops) or "all"; by default, the platform's choice.
-        verify_replay: True, or an absolute tolerance, checks each new recording against an eager run.
+        verify_replay: True, or an absolute tolerance, checks each newly captured graph against an eager run.
         coalesce_io: Small host inputs share one transfer, and so do small outputs.
         memory_limit: Bytes of working memory for all requests in flight. Past it, they wait their turn.
         seed: For the random operators that have none of their own; by default, each Program draws one.

@@ -25,7 +25,7 @@ constexpr OptionInfo table[] = {
     {"tune", &Options::tune, "none, quick (the default) or exhaustive", always},
     {"kernels", &Options::kernels, "Any of portable, native and vendor", always},
     {"replay", &Options::replay, "off, straight or all; by default, the platform's choice", always},
-    {"verify_replay", &Options::verify_replay, "Checks each recording against an eager run", always},
+    {"verify_replay", &Options::verify_replay, "Checks each captured graph against an eager run", always},
     {"coalesce_io", &Options::coalesce_io, "Small host tensors share one transfer; by default, true", always},
     {"memory_limit", &Options::memory_limit, "Bytes of working memory for all requests", always, positive},
     {"seed", &Options::seed, "For random operators, and the inputs that the command generates"},

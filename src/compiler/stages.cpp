@@ -103,6 +103,8 @@ class Splitter {
       routine_.outputs = routine_.steps[0].outputs;
       routine_.is_one_stage = true;
     } else {
+      read_.insert(graph_->outputs().begin(), graph_->outputs().end());
+      for (const auto& node : graph_->nodes()) read_.insert(node->inputs.begin(), node->inputs.end());
       assign_stages();
       for (int stage = 0; stage < std::ssize(ends_); ++stage) {
         Node& end = *ends_[stage];
@@ -231,14 +233,6 @@ class Splitter {
     return std::make_shared<Routine>(Splitter(graph, control_outputs, target_, plan_, stage_graphs_).build());
   }
 
-  bool is_read(Value value) const {
-    const auto reads_it = [&](const std::vector<Value>& values) {
-      return std::ranges::count(values, value) > 0;
-    };
-    return reads_it(graph_->outputs()) ||
-           std::ranges::any_of(graph_->nodes(), [&](const auto& node) { return reads_it(node->inputs); });
-  }
-
   step::Loop loop_step(Node& node) const {
     const op::Loop& loop = *node.as<op::Loop>();
     step::Loop step = {nested(loop.body, 1),
@@ -246,7 +240,7 @@ class Splitter {
                        {node.types.begin() + loop.state_count, node.types.end() - 1}};
     if (!target_.features().is_remote) return step;
     if (const auto block =
-            guarded_iterations(node, is_read(node.result(static_cast<int>(node.types.size()) - 1)))) {
+            guarded_iterations(node, read_.contains(node.result(static_cast<int>(node.types.size()) - 1)))) {
       step.block = nested(block->graph, 0);
       step.block_iterations = block->iterations;
       step.block_counts_iterations = block->counts_iterations;
@@ -321,6 +315,7 @@ class Splitter {
   Graphs& stage_graphs_;
   Routine routine_;
   std::vector<Node*> ends_;
+  std::unordered_set<Value> read_;
   /// By node: whether the host can compute it from given values alone, and the first stage that needs it.
   std::vector<bool> on_host_;
   std::vector<int> stage_of_;

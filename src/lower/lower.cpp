@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "ingot/inspect.h"
 #include "lower/operators.h"
 #include "model/graph_order.h"
 #include "ref/fold.h"

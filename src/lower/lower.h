@@ -48,7 +48,4 @@ void require_supported(const Model& model, const Options& options);
 /// tidy. Errors name the model, the node and its operator.
 Lowered lower(const Model& model, const Options& options, const LoweringRequest& request);
 
-/// Every operator that has a lowering, as "Op" or "domain.Op", sorted.
-std::vector<std::string> supported_operators();
-
 }  // namespace ingot

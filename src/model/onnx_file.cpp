@@ -76,6 +76,11 @@ Model read_onnx(const std::filesystem::path& file, Spool* spool) {
 
 Model read_onnx(const std::filesystem::path& file) { return read_onnx(file, nullptr); }
 
+Tensor map_file(const std::filesystem::path& path) {
+  const auto file = std::make_shared<InputFile>(path);
+  return {DType::u8, {file->size()}, {}, const_cast<std::byte*>(file->map().data()), file};
+}
+
 NamedTensor read_tensor_file(const std::filesystem::path& file,
                              std::vector<std::filesystem::path>* data_files) try {
   InputFile input(file);

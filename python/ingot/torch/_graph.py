@@ -124,7 +124,7 @@ Operand: TypeAlias = float | Value
 
 @dataclass
 class Outline:
-    """One graph of a Transcript. Files of `save_compiled` name their programs by a digest of just this form."""
+    """One graph of a Transcript. `save_compiled` names a program by a digest of just this form."""
 
     inputs: list[tuple[str, int | None, Sequence[int | str] | None]] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
