@@ -4,7 +4,7 @@
 #include "targets/cuda/addresses.h"
 #include "targets/gpu/device/gpu_device.h"
 #include "targets/hip/hip_driver.h"
-#include "targets/sim/processor.h"
+#include "targets/sim/sm.h"
 
 namespace ingot {
 namespace {

@@ -17,7 +17,7 @@
 #include "failures.h"
 #include "lanes.h"
 #include "targets/hip/abi.h"
-#include "targets/sim/processor.h"
+#include "targets/sim/sm.h"
 
 using namespace ingot;
 using namespace ingot::hip;

@@ -134,7 +134,7 @@ class DriverGraph final : public gpu::GraphCapture {
   const Api& api_;
   CUgraph graph_ = nullptr;
   CUgraphExec executable_ = nullptr;
-  /// For each of the recording's nodes, the graph's nodes that end it.
+  /// For each of Ingot's nodes, the CUDA graph's nodes that end it.
   std::vector<std::vector<CUgraphNode>> last_nodes_;
   std::optional<gpu::OwnedStream> captured_;
 };

@@ -36,7 +36,7 @@ class SelfTest {
       return b_.matmul(b_.transpose(input(DType::f16, {96, 40}), {1, 0}), input(DType::f16, {96, 48}),
                        DType::f32);
     });
-    add("matrix by vector", 0, "matrix-vector", [&] {
+    add("matrix by vector", 0, "GEMV", [&] {
       return b_.matmul(input(DType::f16, {1, 512}), b_.constant(values(DType::f16, {512, 24})), DType::f32);
     });
     for (const std::int64_t groups : {1, 16}) {

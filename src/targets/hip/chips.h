@@ -9,8 +9,8 @@ namespace ingot::hip {
 
 enum class Generation : std::uint8_t { cdna2, cdna3, cdna4, rdna3, rdna4 };
 
-/// An architecture, with the figures of its largest product. RDNA's processors are pairs of compute units, as
-/// HIP counts them.
+/// An architecture, with the figures of its largest product. On RDNA, HIP counts a pair of compute units as
+/// one SM.
 struct KnownChip {
   std::string_view architecture;
   Generation generation;

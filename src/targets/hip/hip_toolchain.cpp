@@ -34,9 +34,9 @@ namespace ingot_kernels {{
 constexpr const char* trial_kernel = R"(#include "kernels/matrix/amd_instructions.cuh"
 struct Arguments { amd::Operand* operands; float* results; };
 INGOT_KERNEL(wave_size, 1) {
-  float sums[amd::lane_sums] = {};
-  amd::multiply<f16, f16>(sums, args.operands[thread_id()], args.operands[0]);
-  args.results[thread_id()] = erff(sums[0]);
+  float acc[amd::lane_accumulators] = {};
+  amd::multiply<f16, f16>(acc, args.operands[thread_id()], args.operands[0]);
+  args.results[thread_id()] = erff(acc[0]);
 }
 )";
 

@@ -10,17 +10,17 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "targets/gpu/gpu_target.h"
-#include "targets/sim/processor.h"
+#include "targets/sim/sm.h"
 
 namespace ingot {
 namespace sim {
 namespace {
 
-/// The stream that library calls are recorded on, and what this thread has queued on it.
+/// The stream that library calls are captured on, and what this thread has queued on it.
 constexpr Stream captured_stream = ~Stream{0};
 thread_local std::vector<std::function<void()>> captured;
 
-/// Does the work at once, unless it is being recorded.
+/// Does the work at once, unless it is being captured.
 void queue_on(Stream stream, std::function<void()> work) {
   if (stream == captured_stream) return captured.push_back(std::move(work));
   work();

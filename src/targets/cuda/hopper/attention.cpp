@@ -1,3 +1,6 @@
+// Offers kernels/hopper_attention.cuh, Hopper's flash attention: each tiling whose accumulators fit the
+// registers and whose pipeline fits shared memory. In fp8 a launch before it transposes V. It has no
+// split-KV, so the portable kernel suits decoding better.
 #include <algorithm>
 #include <cmath>
 
@@ -18,7 +21,7 @@ struct AttentionTiling {
   int warpgroups = 2;
   int keys = 128;
   int stages = 2;
-  /// On one processor.
+  /// On one SM.
   int blocks = 1;
 };
 
@@ -26,8 +29,8 @@ constexpr AttentionTiling tilings[] = {{2, 128, 2, 1}, {2, 176, 2, 1}, {2, 144, 
                                        {2, 64, 2, 1},  {1, 128, 1, 2}, {1, 64, 2, 2},  {1, 128, 1, 3}};
 constexpr AttentionTiling fp8_tilings[] = {{2, 128, 4, 1}, {2, 128, 2, 1}, {1, 128, 2, 2}};
 
-/// Rows of `ByteSums`' ones.
-constexpr int totalling_columns = 8;
+/// The columns of ones that `PvGemmFp8` adds to V.
+constexpr int row_sum_columns = 8;
 
 bool is_fp8(const Step& step) { return size_of(step.inputs[0].dtype) == 1; }
 
@@ -71,8 +74,8 @@ class AttentionKernel {
         inputs_(request.step.inputs),
         is_fp8_(is_fp8(request.step)),
         element_bytes_(is_fp8_ ? 1 : 2),
-        depth_steps_(static_cast<int>(divide_up(inputs_[1].shape[3].sample() * element_bytes_, 32))),
-        value_columns_(static_cast<int>(round_up(inputs_[2].shape[3].sample(), 32 * element_bytes_))),
+        qk_steps_(static_cast<int>(divide_up(inputs_[1].shape[3].sample() * element_bytes_, 32))),
+        v_dim_(static_cast<int>(round_up(inputs_[2].shape[3].sample(), 32 * element_bytes_))),
         tiles_(inputs_[0].shape[0] * inputs_[0].shape[1] * ceil_div(inputs_[0].shape[2], queries())) {}
 
   bool fits() const {
@@ -89,20 +92,20 @@ class AttentionKernel {
     constexpr double clocks_per_microsecond = 1700;
     const double steps = std::ceil(static_cast<double>(inputs_[1].shape[2].sample()) / tiling_.keys /
                                    (attention_.causal_offset ? 2 : 1));
-    const double turns = std::ceil(static_cast<double>(tiles_.sample()) / request_.chip.sms);
+    const double rounds = std::ceil(static_cast<double>(tiles_.sample()) / request_.chip.sms);
     const double multiplying = queries() * tiling_.keys * key_and_value_bytes() / 4096.0;
     const double softmax = queries() * tiling_.keys / (inputs_.size() > 3 ? 8.0 : 14.0);
     const double loading = tiling_.keys * key_and_value_bytes() / 36.0;
     const double step =
         std::max({multiplying, softmax, loading}) + 0.3 * std::min(multiplying, softmax) + 150;
-    return 2.5 + turns * (steps * step + 2000.0 / tiling_.blocks) / clocks_per_microsecond;
+    return 2.5 + rounds * (steps * step + 2000.0 / tiling_.blocks) / clocks_per_microsecond;
   }
 
   std::vector<gpu::Launch> launches() const {
     if (!is_fp8_) return {write(inputs_[2])};
     const Shape& v = inputs_[2].shape;
     const View transposed = request_.schedule.add_scratch(
-        {DType::u8, {v[0], v[1], value_columns_, ceil_div(v[2], 64) * 64}}, row_major_order(4));
+        {DType::u8, {v[0], v[1], v_dim_, ceil_div(v[2], 64) * 64}}, row_major_order(4));
     return {transpose_values(request_.schedule, inputs_[2], transposed), write(transposed)};
   }
 
@@ -117,32 +120,32 @@ class AttentionKernel {
 struct Config {{
   using Element = {};
   using Mask = {};
-  static constexpr int warpgroups = {}, keys = {}, stages = {}, depth_steps = {}, value_columns = {};
+  static constexpr int warpgroups = {}, keys = {}, stages = {}, qk_steps = {}, v_dim = {};
   static constexpr bool mask_pairs = {}, causal = {};
   {}
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
              gpu::storage_type(type), mask != nullptr ? gpu::storage_type(mask->dtype) : "void",
-             tiling_.warpgroups, tiling_.keys, tiling_.stages, depth_steps_, value_columns_,
+             tiling_.warpgroups, tiling_.keys, tiling_.stages, qk_steps_, v_dim_,
              mask != nullptr && vector_width(*mask, 3, 2) == 2, attention_.causal_offset.has_value(),
-             gpu::attention_rules_text(attention_), plan.loader, plan.worker);
-    source += define_wgmma("ScoreWgmma", {type, type, tiling_.keys});
-    source += define_wgmma("ValueWgmma", {type, type, product_columns(), /*from_registers=*/true});
+             gpu::attention_rules_text(attention_), plan.producer, plan.consumer);
+    source += define_wgmma("QkWgmma", {type, type, tiling_.keys});
+    source += define_wgmma("PvWgmma", {type, type, pv_n(), /*from_registers=*/true});
     if (is_fp8_) {
       source += gpu::write_epilogue(writer, request_.step.fused, {.rows = {0, 1, 2}, .column = 3}, 8).source;
-      source += "using Sums = ByteSums<Config, ValueWgmma, Epilogue>;\n";
+      source += "using PvGemm = PvGemmFp8<Config, PvWgmma, Epilogue>;\n";
     } else {
-      source += "using Sums = HalfSums<Config, ValueWgmma>;\n";
+      source += "using PvGemm = PvGemm16<Config, PvWgmma>;\n";
     }
     const int panel_columns = panel_bytes / element_bytes_;
     const std::vector<std::string> maps = {
         writer.descriptor(tiled_map(inputs_[0], {1, 1, queries(), panel_columns})),
         writer.descriptor(tiled_map(inputs_[1], {1, 1, tiling_.keys, panel_columns})),
-        writer.descriptor(tiled_map(values, {1, 1, is_fp8_ ? value_columns_ : tiling_.keys, panel_columns}))};
+        writer.descriptor(tiled_map(values, {1, 1, is_fp8_ ? v_dim_ : tiling_.keys, panel_columns}))};
     source += text(R"(
 INGOT_KERNEL({}, {}) {{
-  HopperAttention<Config, ScoreWgmma, Sums>({{
+  HopperAttention<Config, QkWgmma, PvGemm>({{
       {}}}).run({});
 }}
 )",
@@ -159,19 +162,19 @@ INGOT_KERNEL({}, {}) {{
   }
 
   int queries() const { return 64 * tiling_.warpgroups; }
-  int product_columns() const { return value_columns_ + (is_fp8_ ? totalling_columns : 0); }
-  int key_and_value_bytes() const { return 32 * depth_steps_ + value_columns_ * element_bytes_; }
+  int pv_n() const { return v_dim_ + (is_fp8_ ? row_sum_columns : 0); }
+  int key_and_value_bytes() const { return 32 * qk_steps_ + v_dim_ * element_bytes_; }
   int needed_registers() const {
-    if (is_fp8_) return value_columns_ + tiling_.keys * 5 / 8 + 24;
-    return value_columns_ / 2 + tiling_.keys * 3 / 4 + (inputs_.size() > 3 ? 32 : 20);
+    if (is_fp8_) return v_dim_ + tiling_.keys * 5 / 8 + 24;
+    return v_dim_ / 2 + tiling_.keys * 3 / 4 + (inputs_.size() > 3 ? 32 : 20);
   }
   RegisterPlan registers() const {
     return plan_registers(tiling_.warpgroups, tiling_.blocks, needed_registers() + 8);
   }
 
   int shared_bytes() const {
-    const int key_bytes = static_cast<int>(round_up(32 * depth_steps_, panel_bytes));
-    const int stage_bytes = tiling_.keys * (key_bytes + product_columns() * element_bytes_);
+    const int key_bytes = static_cast<int>(round_up(32 * qk_steps_, panel_bytes));
+    const int stage_bytes = tiling_.keys * (key_bytes + pv_n() * element_bytes_);
     return queries() * key_bytes + tiling_.stages * stage_bytes + 16 * (2 * tiling_.stages + 1);
   }
 
@@ -210,8 +213,8 @@ INGOT_KERNEL({}, {}) {{
   const std::vector<View>& inputs_;
   bool is_fp8_;
   int element_bytes_;
-  int depth_steps_;
-  int value_columns_;
+  int qk_steps_;
+  int v_dim_;
   Dim tiles_;
 };
 

@@ -4,7 +4,7 @@
 
 namespace ingot::cuda {
 
-double product_clocks(int columns) { return std::max(columns / 2.0, 16 + columns / 4.0); }
+double wgmma_clocks(int n) { return std::max(n / 2.0, 16 + n / 4.0); }
 
 double epilogue_clocks(const Fused& epilogue, int results, int warpgroups) {
   double instructions = 1;

@@ -5,19 +5,19 @@
 /// What the cost models of Hopper's matrix kernels share. Times are in clocks.
 namespace ingot::cuda {
 
-/// Registers that a worker needs beside its sums and what it fetches ahead.
+/// Registers that a consumer needs beside its accumulators and what it fetches ahead.
 constexpr int working_registers = 44;
-/// A block's barriers, and the kilobyte of shared memory that the system keeps.
+/// A block's mbarriers, and the kilobyte of shared memory that the system keeps.
 constexpr int block_overhead_bytes = 1024 + 512;
-/// Bytes a clock from L2 to one processor.
+/// Bytes a clock from L2 to one SM.
 constexpr double sm_intake = 52;
-/// What the copy engine takes for one pixel of up to 128 bytes.
+/// What TMA takes for one pixel of up to 128 bytes.
 constexpr double pixel_clocks = 2.3;
 
-/// One instruction over 64 rows, which reads both operands from shared memory.
-double product_clocks(int columns);
+/// One m64nN wgmma, which reads both operands from shared memory.
+double wgmma_clocks(int n);
 double epilogue_clocks(const Fused& epilogue, int results, int warpgroups);
-/// For a step whose busiest processor, holding this many blocks, computes for so long.
+/// For a step whose busiest SM, holding this many blocks, computes for so long.
 double launch_and_run_microseconds(double clocks, int blocks, const gpu::StepRequest& request);
 
 }  // namespace ingot::cuda

@@ -1,3 +1,6 @@
+// Offers kernels/hopper_gemm.cuh for each tiling of gemm_tiles.h, and writes its configuration, its TMA
+// tensor maps and its persistent grid. The weights are constant, so they are packed at compile time, once for
+// all the candidates.
 #include <algorithm>
 #include <memory>
 
@@ -29,17 +32,17 @@ std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem) 
 }
 
 /// A thread that stores bytes holds enough for a whole vector, if it has the registers for their scales.
-int run_for(const Step& step, const GemmProblem& problem, const MatrixTiling& tiling, int spare_registers) {
+int run_for(const Step& step, const GemmProblem& problem, const GemmTiling& tiling, int spare_registers) {
   constexpr int long_run = 2 * usual_run;
   constexpr int fewest_spare_registers = 24;
   const auto stores_bytes = [](const Store& store) { return size_of(store.view.dtype) == 1; };
-  const bool fits = problem.columns % long_run == 0 && tiling.columns % (4 * long_run) == 0 &&
+  const bool fits = problem.n % long_run == 0 && tiling.n % (4 * long_run) == 0 &&
                     spare_registers >= fewest_spare_registers;
   return fits && std::ranges::all_of(step.fused.stores, stores_bytes) ? long_run : usual_run;
 }
 
 gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& problem,
-                         const PackedWeights& packed, const MatrixTiling& tiling) {
+                         const PackedWeights& packed, const GemmTiling& tiling) {
   gpu::KernelWriter writer(request.schedule);
   const int stages = tiling.stages(problem, request.chip);
   const RegisterPlan registers = plan_registers(tiling.consumers(), tiling.blocks,
@@ -49,33 +52,34 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
   const std::string results = define_results(writer, request.step, problem, run, spare_registers);
   const View weights = packed.in_runs_of(run);
 
-  const Dim row_tiles = ceil_div(problem.rows, tiling.rows * (tiling.multicast ? 2 : 1));
-  const std::int64_t column_tiles = divide_up(problem.columns, tiling.columns);
-  // The tiles in flight form a near square, so that they share rows and weights in L2.
-  const int band = column_tiles <= 4 ? 1 : 2048 / tiling.rows / (tiling.multicast ? 2 : 1);
+  const Dim m_tiles = ceil_div(problem.m, tiling.m * (tiling.multicast ? 2 : 1));
+  const std::int64_t n_tiles = divide_up(problem.n, tiling.n);
+  // The tiles in flight form a near square, so that they share A and B in L2.
+  const int band = n_tiles <= 4 ? 1 : 2048 / tiling.m / (tiling.multicast ? 2 : 1);
   std::vector<std::string> sizes;
   for (const Dim& size :
-       Shape{problem.rows, problem.columns, problem.steps(), tiling.splits, row_tiles, column_tiles, band}) {
+       Shape{problem.m, problem.n, problem.k_tiles(), tiling.splits, m_tiles, n_tiles, band}) {
     sizes.push_back(writer.narrow_argument(size));
   }
   sizes.push_back(writer.backwards());
   const std::string windows = windows_text(writer, problem);
   const std::string inputs = writer.descriptor(
-      problem.window ? im2col_map(problem.inputs, *problem.window, tiling.rows, problem.depth())
-                     : tiled_map(problem.inputs, {tiling.rows, problem.depth()}));
+      problem.window ? im2col_map(problem.inputs, *problem.window, tiling.m, problem.tile_k())
+                     : tiled_map(problem.inputs, {tiling.m, problem.tile_k()}));
   const std::string weight_map =
-      writer.descriptor(tiled_map(weights, {tiling.columns / (tiling.multicast ? 2 : 1), problem.depth()}));
+      writer.descriptor(tiled_map(weights, {tiling.n / (tiling.multicast ? 2 : 1), problem.tile_k()}));
 
-  const std::string config = text(R"(struct Config {{
-  static constexpr int rows = {}, columns = {}, row_bytes = {}, stages = {}, teams = {}, warpgroups = {}, element_bytes = {};
-  static constexpr bool windowed = {}, multicast = {}, split = {};
+  const std::string config =
+      text(R"(struct Config {{
+  static constexpr int tile_m = {}, tile_n = {}, row_bytes = {}, stages = {}, pingpong_groups = {}, warpgroups = {}, element_bytes = {};
+  static constexpr bool im2col = {}, multicast = {}, split_k = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
-                                  tiling.rows, tiling.columns, problem.row_bytes, stages, tiling.teams,
-                                  tiling.warpgroups, size_of(weights.dtype), problem.window.has_value(),
-                                  tiling.multicast, tiling.splits > 1, registers.loader, registers.worker);
-  const std::string product = define_wgmma("Wgmma", {problem.inputs.dtype, weights.dtype, tiling.columns});
+           tiling.m, tiling.n, problem.row_bytes, stages, tiling.pingpong_groups, tiling.warpgroups,
+           size_of(weights.dtype), problem.window.has_value(), tiling.multicast, tiling.splits > 1,
+           registers.producer, registers.consumer);
+  const std::string wgmma = define_wgmma("Wgmma", {problem.inputs.dtype, weights.dtype, tiling.n});
   gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
                                      text(R"(#include "kernels/hopper_gemm.cuh"
 {}{}{}
@@ -84,33 +88,32 @@ INGOT_KERNEL({}, {}) {{
   HopperGemm<Config, Wgmma, Results>(args, {{{}}}).run({}, {}, windows);
 }}
 )",
-                                          results, config, product, registers.threads, tiling.blocks, windows,
+                                          results, config, wgmma, registers.threads, tiling.blocks, windows,
                                           join(sizes), inputs, weight_map));
 
-  // A split tile has a cluster to itself; otherwise blocks stay and take tile after tile.
+  // With split-K each tile has a cluster to itself; otherwise blocks are persistent.
   const std::int64_t most_clusters =
       tiling.splits > 1 ? INT32_MAX : request.chip.sms * tiling.blocks / tiling.cluster();
   kernel.grid = [=](Bindings bindings) {
-    return gpu::Grid{std::min(row_tiles.evaluate(bindings) * column_tiles, most_clusters) * tiling.cluster(),
-                     1, 1};
+    return gpu::Grid{std::min(m_tiles.evaluate(bindings) * n_tiles, most_clusters) * tiling.cluster(), 1, 1};
   };
   kernel.threads = registers.threads;
   kernel.cluster = tiling.cluster();
   kernel.shared_bytes = stages * (tiling.stage_bytes(problem.row_bytes) + 16) + 32 +
-                        problem.shelf_bytes(tiling.consumers(), tiling.columns) + tiling.incoming_bytes();
+                        problem.column_cache_bytes(tiling.consumers(), tiling.n) + tiling.partials_bytes();
   return kernel;
 }
 
 }  // namespace
 
-std::vector<gpu::Candidate> hopper_matrix_candidates(const gpu::StepRequest& request) {
-  const std::optional<GemmProblem> problem = matrix_problem(request);
+std::vector<gpu::Candidate> hopper_gemm_candidates(const gpu::StepRequest& request) {
+  const std::optional<GemmProblem> problem = gemm_problem(request);
   if (!problem) return {};
   const auto shared = std::make_shared<const GemmProblem>(*problem);
   const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
   add_patch_candidates(request, *problem, weights, candidates);
-  for (const MatrixTiling& tiling : matrix_tilings(*problem, request.chip)) {
+  for (const GemmTiling& tiling : gemm_tilings(*problem, request.chip)) {
     const auto build = [request, shared, weights, tiling] {
       return std::vector<gpu::Launch>{write_kernel(request, *shared, weights, tiling)};
     };

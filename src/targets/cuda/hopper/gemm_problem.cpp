@@ -1,3 +1,5 @@
+// Decides whether Hopper's GEMM can run a step, and describes it. TMA must be able to read the inputs where
+// they are: as a matrix for a matmul or a pointwise convolution, and otherwise in im2col mode.
 #include "targets/cuda/hopper/gemm_problem.h"
 
 #include "base/check.h"
@@ -16,7 +18,7 @@ int row_bytes_for(std::int64_t channel_bytes) {
 }
 
 bool view_as_rows(GemmProblem& problem, const View& inputs) {
-  const std::optional<View> rows = reshaped(inputs, {problem.rows, inputs.shape.back()});
+  const std::optional<View> rows = reshaped(inputs, {problem.m, inputs.shape.back()});
   if (rows) problem.inputs = *rows;
   return rows.has_value();
 }
@@ -46,7 +48,7 @@ bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step)
     inputs.shape.insert(inputs.shape.begin() + 1, 1);
     inputs.strides.insert(inputs.strides.begin() + 1, 0);
   }
-  problem.rows = inputs.shape[0] * window[0].output * window[1].output;
+  problem.m = inputs.shape[0] * window[0].output * window[1].output;
   const bool is_pointwise = window[0] == WindowAxis{.output = inputs.shape[1]} &&
                             window[1] == WindowAxis{.output = inputs.shape[2]};
   if (is_pointwise && view_as_rows(problem, inputs)) return true;
@@ -63,19 +65,19 @@ bool describe_matmul(GemmProblem& problem, const Step& step) {
   if (step.inputs[1].rank() != 2) return false;
   problem.weights = transposed(step.inputs[1], std::array{1, 0});
   problem.axes = {.rows = row_major_order(a.rank() - 1), .column = a.rank() - 1};
-  problem.rows = product(std::span(a.shape).first(a.rank() - 1));
+  problem.m = product(std::span(a.shape).first(a.rank() - 1));
   return view_as_rows(problem, a);
 }
 
 }  // namespace
 
-std::optional<GemmProblem> matrix_problem(const gpu::StepRequest& request) {
+std::optional<GemmProblem> gemm_problem(const gpu::StepRequest& request) {
   const Step& step = request.step;
   const View& weights = step.inputs[1];
   const DType type = step.inputs[0].dtype;
   const auto* conv = std::get_if<op::Conv>(&*step.op);
   const DType result = conv != nullptr ? conv->result : std::get<op::MatMul>(*step.op).result;
-  if (!is_product_type(type) || (type == DType::f32 && !request.allow_tf32) ||
+  if (!is_wgmma_type(type) || (type == DType::f32 && !request.allow_tf32) ||
       (is_integer(type) && result != DType::i32)) {
     return std::nullopt;
   }
@@ -87,18 +89,18 @@ std::optional<GemmProblem> matrix_problem(const gpu::StepRequest& request) {
   GemmProblem problem;
   if (!(conv != nullptr ? describe_conv(problem, *conv, step) : describe_matmul(problem, step)))
     return std::nullopt;
-  problem.columns = problem.weights.shape[0].sample();
+  problem.n = problem.weights.shape[0].sample();
   problem.channels = problem.inputs.shape.back().sample();
   problem.row_bytes = row_bytes_for(problem.channels * static_cast<std::int64_t>(size_of(type)));
   constexpr int most_column_bytes = 12;
   const int column_bytes = gpu::bytes_per_column(step.fused, problem.axes);
   problem.column_bytes = column_bytes <= most_column_bytes ? column_bytes : 0;
-  // Tiles and steps are counted in 32 bits, and a step's number is multiplied by a block's rank.
-  constexpr std::int64_t most_steps = 1 << 22;
-  const bool fits = is_mappable(problem.inputs) && gpu::fits_32_bits(problem.rows) &&
-                    gpu::fits_32_bits(problem.columns) &&
-                    gpu::fits_32_bits(ceil_div(problem.rows, 64) * divide_up(problem.columns, 32)) &&
-                    problem.steps() < most_steps;
+  // Tiles are counted in 32 bits, and the number of K tiles is multiplied by a block's rank.
+  constexpr std::int64_t most_k_tiles = 1 << 22;
+  const bool fits = is_mappable(problem.inputs) && gpu::fits_32_bits(problem.m) &&
+                    gpu::fits_32_bits(problem.n) &&
+                    gpu::fits_32_bits(ceil_div(problem.m, 64) * divide_up(problem.n, 32)) &&
+                    problem.k_tiles() < most_k_tiles;
   return fits ? std::optional(problem) : std::nullopt;
 }
 

@@ -18,7 +18,7 @@ class HopperProvider final : public gpu::KernelProvider {
     if (blocked::takes(*op)) return hopper_triangle_candidates(request);
     if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
     if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {
-      return hopper_matrix_candidates(request);
+      return hopper_gemm_candidates(request);
     }
     return {};
   }
@@ -31,17 +31,17 @@ class HopperProvider final : public gpu::KernelProvider {
 std::shared_ptr<const gpu::KernelProvider> hopper_provider() { return std::make_shared<HopperProvider>(); }
 
 RegisterPlan plan_registers(int consumers, int blocks, int wanted) {
-  // A quarter of a processor has 512 registers for each lane, which its warps take in eights.
+  // A quarter of an SM has 512 registers for each lane, which its warps take in eights.
   const auto share = [](std::int64_t registers, std::int64_t warps) {
     return static_cast<int>(std::min<std::int64_t>(registers / warps / 8 * 8, 248));
   };
-  const int with_one_loader_warp = share(512, divide_up(blocks * (4 * consumers + 1), 4));
-  if (wanted <= with_one_loader_warp) return {128 * consumers + 32, 0, 0, with_one_loader_warp};
+  const int with_one_producer_warp = share(512, divide_up(blocks * (4 * consumers + 1), 4));
+  if (wanted <= with_one_producer_warp) return {128 * consumers + 32, 0, 0, with_one_producer_warp};
 
-  constexpr int loader = 32;
+  constexpr int producer = 32;
   const int pool = share(512, blocks * (consumers + 1)) * (consumers + 1);
-  const int worker = share(pool - loader, consumers);
-  return {128 * (consumers + 1), std::min(pool - worker * consumers, 40), worker, worker};
+  const int consumer = share(pool - producer, consumers);
+  return {128 * (consumers + 1), std::min(pool - consumer * consumers, 40), consumer, consumer};
 }
 
 }  // namespace ingot::cuda

@@ -6,7 +6,7 @@
 
 namespace ingot::cuda {
 
-/// A convolution of stride 1, cut up as kernels/hopper_patch_grid.cuh does.
+/// A convolution of stride 1, cut into patches as kernels/hopper_patch_grid.cuh does.
 struct PatchGrid {
   Dim images;
   WindowAxis down;

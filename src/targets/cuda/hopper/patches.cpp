@@ -1,3 +1,5 @@
+// Offers kernels/hopper_patches.cuh for convolutions of stride 1, with each N tile whose weights leave shared
+// memory for at least two pipeline stages.
 #include "targets/cuda/hopper/patches.h"
 
 #include <algorithm>
@@ -21,9 +23,9 @@ constexpr int longest_box_side = 256;
 
 /// See kernels/hopper_patches.cuh.
 struct PatchTiling {
-  int columns = 0;
+  int n = 0;
   int warpgroups = 0;
-  /// On one processor.
+  /// On one SM.
   int blocks = 1;
 };
 
@@ -38,57 +40,55 @@ class PatchKernel {
         problem_(problem),
         grid_(grid),
         tiling_(tiling),
-        column_tiles_(divide_up(problem.columns, tiling.columns)) {}
+        n_tiles_(divide_up(problem.n, tiling.n)) {}
 
   bool fits() const {
-    return stages() >= 2 && column_tiles_ <= request_.chip.sms / 8 &&
-           (problem_.columns * 2 > tiling_.columns || tiling_.columns == 32) &&
-           gpu::fits_32_bits(grid_.count());
+    return stages() >= 2 && n_tiles_ <= request_.chip.sms / 8 &&
+           (problem_.n * 2 > tiling_.n || tiling_.n == 32) && gpu::fits_32_bits(grid_.count());
   }
 
   std::string name() const {
-    return text("hopper patches by {} w{}b{}", tiling_.columns, tiling_.warpgroups, tiling_.blocks);
+    return text("hopper patches by {} w{}b{}", tiling_.n, tiling_.warpgroups, tiling_.blocks);
   }
 
   double microseconds() const {
-    const double turns =
-        std::ceil(static_cast<double>(grid_.count().sample() * column_tiles_) / request_.chip.sms);
+    const double rounds =
+        std::ceil(static_cast<double>(grid_.count().sample() * n_tiles_) / request_.chip.sms);
     const double multiplying =
-        static_cast<double>(problem_.steps()) * problem_.row_bytes / 32 * product_clocks(tiling_.columns);
+        static_cast<double>(problem_.k_tiles()) * problem_.row_bytes / 32 * wgmma_clocks(tiling_.n);
     const double loading = static_cast<double>(problem_.chunks() * grid_.pixels()) * pixel_clocks;
-    const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.columns, 2);
+    const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.n, 2);
     const double each = std::max({multiplying, loading, epilogue});
     const double idle = (multiplying + epilogue) / (tiling_.warpgroups * tiling_.blocks) / 2;
     const double clocks =
-        static_cast<double>(weight_bytes()) / sm_intake + turns * (each + idle) + epilogue + 400;
+        static_cast<double>(weight_bytes()) / sm_intake + rounds * (each + idle) + epilogue + 400;
     return launch_and_run_microseconds(clocks, tiling_.blocks, request_);
   }
 
   gpu::Kernel write(const PackedWeights& packed) const {
     gpu::KernelWriter writer(request_.schedule);
-    const int sums = tiling_.columns / 2;
+    const int accumulators = tiling_.n / 2;
     const RegisterPlan registers =
-        plan_registers(tiling_.warpgroups, tiling_.blocks, sums * 5 / 4 + working_registers);
+        plan_registers(tiling_.warpgroups, tiling_.blocks, accumulators * 5 / 4 + working_registers);
     const std::string results = define_results(writer, request_.step, problem_, usual_run,
-                                               registers.available - sums - working_registers);
+                                               registers.available - accumulators - working_registers);
     const View weights = packed.in_runs_of(usual_run);
-    const std::string config = text(R"(struct Config {{
-  static constexpr int columns = {}, row_bytes = {}, element_bytes = {}, chunks = {};
+    const std::string config =
+        text(R"(struct Config {{
+  static constexpr int tile_n = {}, row_bytes = {}, element_bytes = {}, chunks = {};
   {}
   static constexpr int warpgroups = {}, stages = {}, stage_bytes = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
-                                    tiling_.columns, problem_.row_bytes, size_of(weights.dtype),
-                                    problem_.chunks(), grid_.window_config(), tiling_.warpgroups, stages(),
-                                    stage_bytes(), registers.loader, registers.worker);
-    const std::vector<std::string> members = {grid_.initializer(writer),
-                                              writer.narrow_argument(problem_.columns),
-                                              writer.narrow_argument(column_tiles_)};
+             tiling_.n, problem_.row_bytes, size_of(weights.dtype), problem_.chunks(), grid_.window_config(),
+             tiling_.warpgroups, stages(), stage_bytes(), registers.producer, registers.consumer);
+    const std::vector<std::string> members = {grid_.initializer(writer), writer.narrow_argument(problem_.n),
+                                              writer.narrow_argument(n_tiles_)};
     const std::string inputs =
         writer.descriptor(tiled_map(problem_.inputs, {1, static_cast<int>(grid_.height()),
-                                                      static_cast<int>(grid_.width()), problem_.depth()}));
-    const std::string weight_map = writer.descriptor(tiled_map(weights, {tiling_.columns, problem_.depth()}));
+                                                      static_cast<int>(grid_.width()), problem_.tile_k()}));
+    const std::string weight_map = writer.descriptor(tiled_map(weights, {tiling_.n, problem_.tile_k()}));
     gpu::Kernel kernel = writer.finish(
         "hopper_patches",
         text(R"(#include "kernels/hopper_patches.cuh"
@@ -97,29 +97,29 @@ INGOT_KERNEL({}, {}) {{
   HopperPatches<Config, Wgmma, Results>(args, {{{}}}).run({}, {});
 }}
 )",
-             results, config, define_wgmma("Wgmma", {problem_.inputs.dtype, weights.dtype, tiling_.columns}),
+             results, config, define_wgmma("Wgmma", {problem_.inputs.dtype, weights.dtype, tiling_.n}),
              registers.threads, tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
-    kernel.grid = [patches = grid_.count(), column_tiles = column_tiles_,
-                   most = request_.chip.sms * tiling_.blocks / column_tiles_](Bindings bindings) {
-      return gpu::Grid{std::min(patches.evaluate(bindings), most) * column_tiles, 1, 1};
+    kernel.grid = [patches = grid_.count(), n_tiles = n_tiles_,
+                   most = request_.chip.sms * tiling_.blocks / n_tiles_](Bindings bindings) {
+      return gpu::Grid{std::min(patches.evaluate(bindings), most) * n_tiles, 1, 1};
     };
     kernel.threads = registers.threads;
     kernel.shared_bytes =
-        static_cast<int>(weight_bytes() + shelf_bytes() +
+        static_cast<int>(weight_bytes() + column_cache_bytes() +
                          stages() * tiling_.warpgroups * (stage_bytes() + 16) + 8 * most_chunks);
     return kernel;
   }
 
  private:
-  std::int64_t weight_bytes() const { return problem_.steps() * tiling_.columns * problem_.row_bytes; }
-  int shelf_bytes() const { return problem_.shelf_bytes(tiling_.warpgroups, tiling_.columns); }
+  std::int64_t weight_bytes() const { return problem_.k_tiles() * tiling_.n * problem_.row_bytes; }
+  int column_cache_bytes() const { return problem_.column_cache_bytes(tiling_.warpgroups, tiling_.n); }
   /// In whole periods of the swizzle.
   std::int64_t stage_bytes() const { return round_up(grid_.pixels(), 8) * problem_.row_bytes; }
 
   /// For each warpgroup.
   std::int64_t stages() const {
     const std::int64_t room = request_.chip.shared_bytes_per_sm / tiling_.blocks - block_overhead_bytes -
-                              weight_bytes() - shelf_bytes();
+                              weight_bytes() - column_cache_bytes();
     return std::min<std::int64_t>(room / (tiling_.warpgroups * stage_bytes()), most_stages);
   }
 
@@ -127,7 +127,7 @@ INGOT_KERNEL({}, {}) {{
   GemmProblem problem_;
   PatchGrid grid_;
   PatchTiling tiling_;
-  std::int64_t column_tiles_;
+  std::int64_t n_tiles_;
 };
 
 }  // namespace

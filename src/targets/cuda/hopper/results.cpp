@@ -1,3 +1,5 @@
+// Packs the weights K-major for TMA, and permutes them along N so that wgmma's accumulator layout leaves each
+// thread adjacent columns. That is done once, at compile time, and spares the epilogue a transposition.
 #include "targets/cuda/hopper/results.h"
 
 #include "base/check.h"
@@ -7,10 +9,10 @@ namespace {
 
 View add_packed_weights(Schedule& schedule, const GemmProblem& problem, int run) {
   Tensor weights = schedule.constant(problem.weights);
-  const std::int64_t columns = round_up(problem.columns, 4 * run);
-  const std::int64_t channels = problem.chunks() * problem.depth();
-  if (columns != problem.columns || channels != problem.channels) {
-    const Extents shape = {problem.columns, problem.taps, problem.channels};
+  const std::int64_t columns = round_up(problem.n, 4 * run);
+  const std::int64_t channels = problem.chunks() * problem.tile_k();
+  if (columns != problem.n || channels != problem.channels) {
+    const Extents shape = {problem.n, problem.taps, problem.channels};
     const Tensor padded = Tensor::zeros(weights.dtype(), {columns, problem.taps, channels});
     copy(weights.reshaped(shape), padded.strided(shape, padded.strides()));
     weights = padded;

@@ -15,7 +15,7 @@ constexpr int usual_run = 8;
 std::string define_results(gpu::KernelWriter& writer, const Step& step, const GemmProblem& problem, int run,
                            int spare_registers);
 
-/// A problem's weights as the kernels read them: [columns, taps * chunks * depth], padded with zeros to whole
+/// A problem's weights as the kernels read them: [n, taps * chunks * tile_k], padded with zeros to whole
 /// chunks. Within each 4 runs of columns, which are padded likewise, column run * q + 2j + e is row 8j + 2q +
 /// e. Copies share what has been packed.
 class PackedWeights {

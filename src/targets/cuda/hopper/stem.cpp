@@ -54,7 +54,7 @@ class StemKernel {
         layout_(layout),
         tiling_(tiling),
         image_(request.step.inputs[0]),
-        columns_(static_cast<int>(round_up(problem.columns, 32))),
+        columns_(static_cast<int>(round_up(problem.n, 32))),
         loads_(static_cast<int>(loads_per_cell(prologue, image_, layout))) {}
 
   bool fits() const {
@@ -69,7 +69,7 @@ class StemKernel {
     const double iterations =
         std::ceil(static_cast<double>(layout_.grid().count().sample()) / request_.chip.sms);
     // wgmma, loads and stores share the path to shared memory.
-    const double moving = layout_.halves() / 2.0 * product_clocks(columns_) + 8.0 * loads_ + columns_;
+    const double moving = layout_.halves() / 2.0 * wgmma_clocks(columns_) + 8.0 * loads_ + columns_;
     const double computing = epilogue_clocks(request_.step.fused, 64 * columns_, 2) + 150;
     const double waiting = (latency_clocks + moving + computing) / (tiling_.warpgroups * tiling_.blocks);
     const double spilling = 4.0 * std::max(0, -spare_registers() - 8);
@@ -85,14 +85,14 @@ class StemKernel {
         "#include \"kernels/hopper_stem.cuh\"\n" + gpu::write_prologue(writer, prologue_, image_);
     source += define_results(writer, request_.step, problem_, usual_run, /*spare_registers=*/0);
     source += text(R"(struct Config {{
-  static constexpr int columns = {}, chunks = {}, warpgroups = {};
+  static constexpr int tile_n = {}, chunks = {}, warpgroups = {};
   {}
 }};
 )",
                    columns_, problem_.chunks(), tiling_.warpgroups, layout_.config());
     source += define_wgmma("Wgmma", {image_.dtype, weights.dtype, columns_});
     std::vector<std::string> members = {layout_.grid().initializer(writer)};
-    for (const Dim& size : Shape{image_.shape[3], image_.shape[2], problem_.columns})
+    for (const Dim& size : Shape{image_.shape[3], image_.shape[2], problem_.n})
       members.push_back(writer.narrow_argument(size));
     const int threads = tiling_.warpgroups * warpgroup_threads;
     source += text(R"(
@@ -101,7 +101,7 @@ INGOT_KERNEL({}, {}) {{
 }}
 )",
                    threads, tiling_.blocks, join(members, ",\n      "),
-                   writer.descriptor(tiled_map(weights, {columns_, problem_.depth()})));
+                   writer.descriptor(tiled_map(weights, {columns_, problem_.tile_k()})));
 
     gpu::Kernel kernel = writer.finish("hopper_stem", source);
     kernel.grid = [needed = ceil_div(layout_.grid().count(), tiling_.warpgroups),
@@ -121,7 +121,8 @@ INGOT_KERNEL({}, {}) {{
     constexpr std::int64_t operand_bytes = 64 * 32;
     return problem_.chunks() * columns_ * problem_.row_bytes +
            std::int64_t{layout_.patch_bytes()} * tiling_.warpgroups +
-           std::max<std::int64_t>(problem_.shelf_bytes(tiling_.warpgroups, columns_) + 8, operand_bytes);
+           std::max<std::int64_t>(problem_.column_cache_bytes(tiling_.warpgroups, columns_) + 8,
+                                  operand_bytes);
   }
 
   gpu::StepRequest request_;
@@ -144,7 +145,7 @@ std::optional<GemmProblem> as_gemm(const gpu::StepRequest& request, const StemLa
   rows.shape[1] = filters.shape[1];
   step.inputs[0] = dense_view(step.inputs[0].buffer, rows, channels_last_order(4));
   for (WindowAxis& axis : std::get<op::Conv>(*step.op).window) axis = {.output = axis.output};
-  std::optional<GemmProblem> problem = matrix_problem({request.schedule, step, request.chip});
+  std::optional<GemmProblem> problem = gemm_problem({request.schedule, step, request.chip});
   if (problem) problem->row_bytes = 128;
   return problem;
 }

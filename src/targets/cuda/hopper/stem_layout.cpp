@@ -41,7 +41,7 @@ StemLayout::StemLayout(PatchGrid grid, WindowAxis down, WindowAxis across, int p
     for (int x = 0; x < grid_.across.size; ++x) add_halves(y, x);
   }
   std::ranges::sort(halves_);
-  // A product takes two halves, so a plane of zeros makes up an odd count.
+  // A wgmma takes two halves, so a plane of zeros makes up an odd count.
   if (halves_.size() % 2 != 0) {
     halves_.push_back({static_cast<int>(planes_.size())});
     planes_.push_back({-1, -1, -1, -1});
@@ -74,16 +74,16 @@ Tensor StemLayout::arranged(const Tensor& filters) const {
   const Extents word = {filters.shape()[0], per_word};
   const Extents& from = filters.strides();
   Tensor result = Tensor::zeros(filters.dtype(), {word[0], per_word * plane_words * halves()});
-  std::int64_t depth = 0;
+  std::int64_t k = 0;
   for (const Half& half : halves_) {
     for (const int source : planes_[half.plane]) {
       if (source >= 0) {
         const auto [row, column] = tap_of(half.down, half.across, source);
         const std::int64_t first =
             source % pixel_words_ * per_word * from[1] + row * from[2] + column * from[3];
-        copy(filters.strided(word, {from[0], from[1]}, first), result.strided(word, result.strides(), depth));
+        copy(filters.strided(word, {from[0], from[1]}, first), result.strided(word, result.strides(), k));
       }
-      depth += per_word;
+      k += per_word;
     }
   }
   return result;

@@ -24,7 +24,7 @@ class StemLayout {
   /// In cells, but for its padding, which is in pixels.
   const PatchGrid& grid() const { return grid_; }
   int cell_pixels() const { return static_cast<int>(down_.stride * across_.stride); }
-  /// How many times a window reads 16 bytes. Each is half of the depth of a product.
+  /// How many times a window reads 16 bytes. Each is half of the K of a wgmma.
   int halves() const { return static_cast<int>(halves_.size()); }
   int patch_bytes() const;
 
@@ -33,7 +33,7 @@ class StemLayout {
   /// For each half, the byte of a patch at which the first output finds it.
   std::vector<std::int64_t> starts() const;
 
-  /// From filters [columns, channels, down, across] to [columns, depth], in the order of the halves.
+  /// From filters [N, channels, down, across] to [N, K], in the order of the halves.
   Tensor arranged(const Tensor& filters) const;
   /// The lines of the kernel's Config that describe all this.
   std::string config() const;

@@ -1,3 +1,5 @@
+// TMA tensor maps, tiled and im2col. A map holds an address and sizes, so it is encoded when a request's are
+// known, and passed among the kernel's arguments.
 #include "targets/cuda/hopper/tma.h"
 
 #include <cstring>

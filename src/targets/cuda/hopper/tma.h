@@ -8,18 +8,18 @@
 
 namespace ingot::cuda {
 
-/// Whether the copy engine can read the view: its last axis has stride 1, it starts on 16 bytes, its other
-/// strides are positive multiples of that, and its sizes fit 32 bits. The answer is guarded.
+/// Whether TMA can read the view: its last axis has stride 1, it starts on 16 bytes, its other strides are
+/// positive multiples of that, and its sizes fit 32 bits. The answer is guarded.
 bool is_mappable(const View& view);
 
-/// Describes boxes of a mappable view. `box` has a size for each axis, and its last is 32, 64 or 128 bytes,
-/// by which the rows are swizzled. float32 is rounded to tf32 on the way.
+/// A TMA tensor map for boxes of a mappable view. `box` has a size for each axis, and its last is 32, 64 or
+/// 128 bytes, by which the rows are swizzled. float32 is rounded to tf32 on the way.
 gpu::Descriptor tiled_map(const View& view, const std::vector<int>& box);
 
 /// Whether an im2col map can express the window over an axis of this size. The answer is guarded.
 bool is_mappable(const WindowAxis& window, const Dim& size);
 
-/// Describes boxes of `channels` from each of `pixels` consecutive windows of a mappable view
+/// A TMA im2col map for boxes of `channels` from each of `pixels` consecutive windows of a mappable view
 /// [images, height, width, channels].
 gpu::Descriptor im2col_map(const View& view, const std::array<WindowAxis, 2>& window, int pixels,
                            int channels);

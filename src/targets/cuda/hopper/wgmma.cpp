@@ -1,3 +1,5 @@
+// Writes wgmma's inline PTX. The instruction lists every accumulator register, so its text depends on N, and
+// a template cannot express it.
 #include "targets/cuda/hopper/wgmma.h"
 
 #include <vector>
@@ -22,21 +24,21 @@ std::string ptx_name(DType type) {
 
 }  // namespace
 
-bool is_product_type(DType type) { return !ptx_name(type).empty(); }
+bool is_wgmma_type(DType type) { return !ptx_name(type).empty(); }
 
-std::string define_wgmma(const std::string& name, const Wgmma& product) {
-  const bool integers = is_integer(product.a);
-  const int count = product.columns / 2;
+std::string define_wgmma(const std::string& name, const Wgmma& instruction) {
+  const bool integers = is_integer(instruction.a);
+  const int count = instruction.n / 2;
   std::vector<std::string> numbers;
-  std::vector<std::string> sums;
+  std::vector<std::string> accumulators;
   for (int i = 0; i < count; ++i) {
     numbers.push_back(text("%{}", i));
-    sums.push_back(text("\"+{}\"(d[{}])", integers ? "r" : "f", i));
+    accumulators.push_back(text("\"+{}\"(d[{}])", integers ? "r" : "f", i));
   }
   // Floats take a sign for each operand, and 16-bit ones say which of those in shared memory are transposed.
   std::string modifiers = integers ? "" : ", 1, 1";
-  if (size_of(product.a) == 2) modifiers += product.from_registers ? ", 1" : ", 0, 0";
-  const std::string a_text = product.from_registers
+  if (size_of(instruction.a) == 2) modifiers += instruction.from_registers ? ", 1" : ", 0, 0";
+  const std::string a_text = instruction.from_registers
                                  ? text("{{%{}, %{}, %{}, %{}}}", count + 2, count + 3, count + 4, count + 5)
                                  : text("%{}", count + 2);
   return text(R"(struct {0} {{
@@ -48,10 +50,10 @@ std::string define_wgmma(const std::string& name, const Wgmma& product) {
   }}
 }};
 )",
-              name, integers ? "int" : "float", count, product.from_registers ? "const u32*" : "u64",
-              product.columns, 32 / size_of(product.a), integers ? "s32" : "f32", ptx_name(product.a),
-              ptx_name(product.b), join(numbers), a_text, count + 1, modifiers, join(sums),
-              product.from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+              name, integers ? "int" : "float", count, instruction.from_registers ? "const u32*" : "u64",
+              instruction.n, 32 / size_of(instruction.a), integers ? "s32" : "f32", ptx_name(instruction.a),
+              ptx_name(instruction.b), join(numbers), a_text, count + 1, modifiers, join(accumulators),
+              instruction.from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
 }
 
 }  // namespace ingot::cuda

@@ -6,22 +6,20 @@
 
 namespace ingot::cuda {
 
-/// One warpgroup instruction: sums [64, columns] += a [64, depth] * b [depth, columns], over 32 bytes of
-/// depth.
+/// One wgmma: accumulators [64, n] += a [64, K] * b [K, n], over 32 bytes of K.
 struct Wgmma {
   DType a = DType::f16;
   DType b = DType::f16;
-  int columns = 0;
-  /// If set, `a` is four registers, and a 16-bit `b` has its columns adjacent in memory. Otherwise operands
-  /// are in shared memory, with their depth adjacent.
+  int n = 0;
+  /// If set, `a` is four registers, and a 16-bit `b` is N-major. Otherwise both operands are K-major, in
+  /// shared memory.
   bool from_registers = false;
 };
 
 /// Whether the instruction takes this type; float32 stands for tf32.
-bool is_product_type(DType type);
+bool is_wgmma_type(DType type);
 
-/// Defines `struct NAME { static void run(sums, a, b, bool accumulate); }`. The instruction lists every
-/// register of the sums, so its text depends on the number of columns.
-std::string define_wgmma(const std::string& name, const Wgmma& product);
+/// Defines `struct NAME { static void run(accumulators, a, b, bool accumulate); }`.
+std::string define_wgmma(const std::string& name, const Wgmma& instruction);
 
 }  // namespace ingot::cuda

@@ -1,5 +1,10 @@
-// Hopper's asynchronous machinery: transaction barriers, the tensor copy engine, clusters and warpgroup
-// products. Shared memory is named by its 32-bit address throughout.
+// Hopper's asynchronous instructions, as thin wrappers of PTX: mbarriers, TMA loads, clusters and their
+// distributed shared memory, setmaxnreg, and wgmma's descriptors and fences. Shared memory is named by its
+// 32-bit address throughout.
+//
+// The warp-specialised kernels give each pipeline stage two mbarriers. The producer waits on `empty` and
+// starts TMA loads, whose bytes complete `full`. Consumers wait on `full`, and arrive on `empty` once their
+// wgmmas have read the stage.
 #pragma once
 
 #include "kernels/prelude.cuh"
@@ -20,15 +25,15 @@ INGOT_DEVICE bool is_elected() {
   return elected != 0;
 }
 
-/// The address in block `rank` of the cluster that corresponds to this block's `address`.
+/// The address in distributed shared memory of block `rank`'s counterpart to this block's `address`.
 INGOT_DEVICE u32 in_block(u32 address, int rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
-/// A barrier in 8 bytes of shared memory. A phase ends once its arrivals, and the bytes that it expects, have
-/// come.
+/// An mbarrier, in 8 bytes of shared memory. A phase ends once its arrivals, and the transaction bytes that
+/// it expects, have come.
 struct Mbarrier {
   u32 address;
 
@@ -62,9 +67,9 @@ struct Mbarrier {
   }
 };
 
-/// Makes newly initialised barriers visible to the block, or the cluster, and to the copy engine.
+/// Makes newly initialised mbarriers visible to the block, or the cluster, and to TMA.
 template <bool across_cluster>
-INGOT_DEVICE void publish_barriers() {
+INGOT_DEVICE void publish_mbarriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   sync_block();
   if constexpr (across_cluster) {
@@ -72,7 +77,7 @@ INGOT_DEVICE void publish_barriers() {
   }
 }
 
-/// A place in a ring of `stages` buffers, with the parity of the lap.
+/// A place in a software pipeline of `stages` buffers, with the parity of the mbarriers' phase.
 template <int stages>
 struct PipelineState {
   int stage = 0;
@@ -92,7 +97,7 @@ struct PipelineState {
   }
 };
 
-// Copies of one box of a tensor map to shared memory. Elements outside the tensor arrive as zeros.
+// TMA loads of one box of a tensor map to shared memory. Elements outside the tensor arrive as zeros.
 // Coordinates start with the fastest axis.
 
 INGOT_DEVICE void prefetch_descriptor(const Descriptor& map) {
@@ -115,7 +120,7 @@ INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, 
       : "memory");
 }
 
-/// To the same place, and the same barrier, in both blocks of a cluster of two.
+/// To the same place, and the same mbarrier, in both blocks of a cluster of two.
 INGOT_DEVICE void tma_load_multicast(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -141,9 +146,9 @@ INGOT_DEVICE void tma_prefetch(const Descriptor& map, int x, int y) {
                : "memory");
 }
 
-/// Stores four words in another block's shared memory, and counts their bytes on its barrier.
+/// Stores four words in another block's shared memory, and counts their bytes on its mbarrier.
 template <class T>
-INGOT_DEVICE void send_words(u32 remote_address, u32 remote_barrier, const T* words) {
+INGOT_DEVICE void st_async(u32 remote_address, u32 remote_barrier, const T* words) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
           remote_address),
@@ -155,21 +160,21 @@ INGOT_DEVICE void send_words(u32 remote_address, u32 remote_barrier, const T* wo
 /// Every warp of a warpgroup calls one of these to trade registers with the others. 0 leaves them as
 /// launched.
 template <int count>
-INGOT_DEVICE void give_up_registers() {
+INGOT_DEVICE void setmaxnreg_dec() {
   if constexpr (count > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
 }
 
 template <int count>
-INGOT_DEVICE void take_registers() {
+INGOT_DEVICE void setmaxnreg_inc() {
   if constexpr (count > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-/// The part of a matrix's description that holds `panel_bytes`.
+/// The field of a wgmma descriptor that holds `panel_bytes`, the leading-dimension byte offset.
 INGOT_DEVICE constexpr u64 panel_field(int panel_bytes) { return static_cast<u64>(panel_bytes / 16) << 16; }
 
-/// Describes to a warpgroup product a matrix in swizzled rows of `row_bytes` (32, 64 or 128), or in plain
-/// ones of 16. `panel_bytes` is the distance to the next such columns, for plain rows and for an operand that
-/// is transposed. Adding bytes / 16 moves it. Each 8 rows start `pitch` bytes after the 8 before.
+/// Describes to wgmma a matrix in swizzled rows of `row_bytes` (32, 64 or 128), or in plain ones of 16.
+/// `panel_bytes` is the distance to the next such columns, for plain rows and for an operand that is
+/// transposed. Adding bytes / 16 moves it. Each 8 rows start `pitch` bytes after the 8 before.
 template <int row_bytes, int pitch = 8 * row_bytes>
 INGOT_DEVICE u64 wgmma_descriptor(u32 address, int panel_bytes = 16) {
   constexpr u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : row_bytes == 32 ? 3 : 0;
@@ -177,7 +182,7 @@ INGOT_DEVICE u64 wgmma_descriptor(u32 address, int panel_bytes = 16) {
   return swizzle << 62 | eight_rows << 32 | panel_field(panel_bytes) | (address & 0x3ffff) / 16;
 }
 
-/// A thread that has stored to shared memory what a product will read calls this, and then meets a barrier.
+/// A thread that has stored to shared memory what a wgmma will read calls this, and then meets a barrier.
 INGOT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INGOT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -188,7 +193,7 @@ INGOT_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
 }
 
-/// Keeps the compiler from moving uses of registers that a product works on across this point.
+/// Keeps the compiler from moving uses of registers that a wgmma works on across this point.
 template <class T, int n>
 INGOT_DEVICE void pin(T (&registers)[n]) {
   INGOT_UNROLL

@@ -1,15 +1,17 @@
-// Fused attention of 16-bit or 8-bit floats on Hopper.
+// Flash attention of 16-bit or 8-bit floats on Hopper: a persistent, warp-specialised kernel with an online
+// softmax.
 //
-// Blocks are persistent. One warp loads queries, keys and values through the copy engine, and each worker
-// warpgroup takes 64 queries. A warpgroup starts the next scores and the last weighted sum together, and
-// finds the largest scores while that sum runs; the warpgroups take turns at the tensor cores.
+// One producer warp loads Q, K and V by TMA, into a software pipeline each for K and V. Each consumer
+// warpgroup takes 64 queries. The softmax would leave the tensor cores idle, so it is overlapped twice. A
+// warpgroup starts the wgmmas of the next Q K' and of the last P V together, and finds the row maxima while P
+// V runs. And the warpgroups ping-pong: one has the tensor cores while another takes exponentials.
 //
 // Config gives: Element; Mask (void for none); mask_pairs (two adjacent keys load as one vector); warpgroups,
-// keys (in a step), stages; depth_steps (of 32 bytes, in a key); value_columns; causal; producer_registers,
+// keys (in a step), stages; qk_steps (wgmmas of 32 bytes, in a key); v_dim; causal; producer_registers,
 // consumer_registers; and what kernels/matrix/attention_rules.cuh reads.
 #pragma once
 
-#include "kernels/hopper_weighted_sums.cuh"
+#include "kernels/hopper_attention_pv.cuh"
 #include "kernels/matrix/attention_rules.cuh"
 
 /// Strides are for batch, head, query and key.
@@ -20,7 +22,7 @@ struct AttentionProblem {
   int heads_per_key_head;
   int queries;
   int keys;
-  int value_size;
+  int value_dim;
   int causal_offset;
   float scale;
   Output output;
@@ -28,18 +30,18 @@ struct AttentionProblem {
   long long mask_strides[4];
 };
 
-template <class Config, class ScoreWgmma, class Sums>
+template <class Config, class QkWgmma, class PvGemm>
 class HopperAttention {
  public:
-  using Problem = AttentionProblem<Config, typename Sums::Output>;
+  using Problem = AttentionProblem<Config, typename PvGemm::Output>;
 
   INGOT_DEVICE explicit HopperAttention(const Problem& problem) : problem_(problem) {
     const int all_heads = problem.batches * problem.heads;
     query_tiles_ = (problem.queries + (may_halve ? 63 : tile_queries - 1)) / tile_queries;
     whole_tiles_ = all_heads * query_tiles_;
     const int stubs = query_tiles_ * tile_queries < problem.queries ? all_heads : 0;
-    const int last_turn = whole_tiles_ % block_count();
-    halved_tiles_ = may_halve && 2 * last_turn + stubs <= block_count() ? last_turn : 0;
+    const int last_round = whole_tiles_ % block_count();
+    halved_tiles_ = may_halve && 2 * last_round + stubs <= block_count() ? last_round : 0;
     tile_count_ = whole_tiles_ + halved_tiles_ + stubs;
     whole_tiles_ -= halved_tiles_;
   }
@@ -56,16 +58,16 @@ class HopperAttention {
       full()[thread_id()].initialize(1);
       empty()[thread_id()].initialize(4 * consumers);
     }
-    Sums::prepare(values_offset);
-    publish_barriers<false>();
+    PvGemm::prepare(values_offset);
+    publish_mbarriers<false>();
     pdl_wait();
 
     if (warpgroup == consumers) {
-      give_up_registers<Config::producer_registers>();
-      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(queries, keys, values);
+      setmaxnreg_dec<Config::producer_registers>();
+      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) produce(queries, keys, values);
     } else {
-      take_registers<Config::consumer_registers>();
-      work(warpgroup);
+      setmaxnreg_inc<Config::consumer_registers>();
+      consume(warpgroup);
     }
   }
 
@@ -75,24 +77,24 @@ class HopperAttention {
   static constexpr int consumers = Config::warpgroups;
   static constexpr int stages = Config::stages;
   static constexpr int tile_queries = 64 * consumers;
-  /// One warpgroup alone is quicker than either of two. So a last turn that would leave half of the blocks
-  /// idle is shared out in halves of tiles, and so are the few queries at the end of each head.
+  /// One warpgroup alone is quicker than either of two. So a last round of tiles that would leave half of the
+  /// blocks idle is shared out in halves of tiles, and so are the few queries at the end of each head.
   static constexpr bool may_halve = consumers == 2 && !Config::causal;
   static constexpr int query_panel_bytes = tile_queries * 128;
   static constexpr int panel_bytes = Config::keys * 128;
   static constexpr int score_count = Config::keys / 2;
-  static constexpr int key_panels = (Config::depth_steps + 3) / 4;
+  static constexpr int key_panels = (Config::qk_steps + 3) / 4;
   static constexpr int values_offset = key_panels * (query_panel_bytes + stages * panel_bytes);
   static constexpr float log2_e = 1.4426950408889634F;
 
-  // Each buffer has a pair of barriers, at its number: the key stages, the value stages, then the queries.
+  // Each buffer has a pair of mbarriers, at its number: the key stages, the value stages, then the queries.
   static constexpr int query_buffer = 2 * stages;
   static INGOT_DEVICE u32 queries_at() { return shared_address(shared_memory()); }
   static INGOT_DEVICE u32 keys_at(int stage) {
     return queries_at() + key_panels * (query_panel_bytes + stage * panel_bytes);
   }
   static INGOT_DEVICE u32 values_at(int stage) {
-    return queries_at() + values_offset + stage * Sums::stage_bytes;
+    return queries_at() + values_offset + stage * PvGemm::stage_bytes;
   }
   static INGOT_DEVICE Mbarrier full() { return {values_at(stages)}; }
   static INGOT_DEVICE Mbarrier empty() { return full()[query_buffer + 1]; }
@@ -106,10 +108,10 @@ class HopperAttention {
     bool is_half;
   };
 
-  /// What the softmax remembers of a thread's two rows. The totals are each thread's own share.
-  struct Rows {
-    float largest[2];
-    float total[2];
+  /// The online softmax's state for a thread's two rows. The sums are each thread's own share.
+  struct SoftmaxState {
+    float max[2];
+    float sum[2];
   };
 
   INGOT_DEVICE Tile tile_at(u32 number) const {
@@ -142,14 +144,15 @@ class HopperAttention {
       tma_load(to + panel * bytes_each, full()[buffer], map, panel * 128 / sizeof(Element), row, head, batch);
   }
 
-  INGOT_DEVICE void load(const Descriptor& queries, const Descriptor& keys, const Descriptor& values) const {
+  INGOT_DEVICE void produce(const Descriptor& queries, const Descriptor& keys,
+                            const Descriptor& values) const {
     PipelineState<stages> key_pipeline;
     PipelineState<stages> value_pipeline;
     int parity = 0;
     for (int number = block_id(); number < tile_count_; number += block_count(), parity ^= 1) {
       const Tile tile = tile_at(number);
       const int key_head = tile.head / problem_.heads_per_key_head;
-      // Keys run one step ahead of values, as the workers use them.
+      // Keys run one step ahead of values, as the consumers use them.
       INGOT_NO_UNROLL
       for (int step = 0; step <= tile.steps; ++step) {
         if (step < tile.steps) {
@@ -162,8 +165,8 @@ class HopperAttention {
                tile.batch);
         } else {
           empty()[stages + value_pipeline.stage].wait(value_pipeline.parity ^ 1);
-          Sums::load(values_at(value_pipeline.stage), full()[stages + value_pipeline.stage], values,
-                     (step - 1) * Config::keys, key_head, tile.batch);
+          PvGemm::load(values_at(value_pipeline.stage), full()[stages + value_pipeline.stage], values,
+                       (step - 1) * Config::keys, key_head, tile.batch);
           value_pipeline.advance();
         }
       }
@@ -174,25 +177,25 @@ class HopperAttention {
     if (lane_id() < (tile.is_half ? 2 : 1)) empty()[buffer].arrive();
   }
 
-  // Named barrier 1 + w opens when warpgroup w and the one before it have both come.
-  static INGOT_DEVICE void await_turn(int warpgroup) {
+  // The ping-pong order: named barrier 1 + w opens when warpgroup w and the one before it have both come.
+  static INGOT_DEVICE void pingpong_wait(int warpgroup) {
     if constexpr (consumers > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
   }
 
-  static INGOT_DEVICE void pass_turn(int warpgroup) {
+  static INGOT_DEVICE void pingpong_arrive(int warpgroup) {
     if constexpr (consumers > 1) {
       asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1 == consumers ? 1 : warpgroup + 2) : "memory");
     }
   }
 
-  static INGOT_DEVICE void start_scores(float (&scores)[score_count], int warpgroup, int stage) {
+  static INGOT_DEVICE void start_qk(float (&scores)[score_count], int warpgroup, int stage) {
     const u64 queries = wgmma_descriptor<128>(queries_at() + warpgroup * 64 * 128);
     const u64 keys = wgmma_descriptor<128>(keys_at(stage));
     wgmma_fence();
     INGOT_UNROLL
-    for (int i = 0; i < Config::depth_steps; ++i) {
-      ScoreWgmma::run(scores, queries + (i / 4 * query_panel_bytes + i % 4 * 32) / 16,
-                      keys + (i / 4 * panel_bytes + i % 4 * 32) / 16, i > 0);
+    for (int i = 0; i < Config::qk_steps; ++i) {
+      QkWgmma::run(scores, queries + (i / 4 * query_panel_bytes + i % 4 * 32) / 16,
+                   keys + (i / 4 * panel_bytes + i % 4 * 32) / 16, i > 0);
     }
     wgmma_commit();
   }
@@ -225,8 +228,8 @@ class HopperAttention {
     }
   }
 
-  /// Masks the scores, and gives the largest that each row has had, theirs included.
-  INGOT_DEVICE void find_largest(float (&scores)[score_count], const Rows& rows, float (&largest)[2],
+  /// Masks the scores, and gives the maximum that each row has had, theirs included.
+  INGOT_DEVICE void find_row_max(float (&scores)[score_count], const SoftmaxState& rows, float (&new_max)[2],
                                  const Tile& tile, int query, int step) const {
     const int key = step * Config::keys + lane_id() % 4 * 2;
     if constexpr (masked) apply_mask(scores, problem_.mask, tile, query, key);
@@ -245,54 +248,53 @@ class HopperAttention {
     INGOT_UNROLL
     for (int i = 4; i < score_count; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
     INGOT_UNROLL
-    for (int r = 0; r < 2; ++r) largest[r] = fmaxf(rows.largest[r], fmaxf(chains[2 * r], chains[2 * r + 1]));
+    for (int r = 0; r < 2; ++r) new_max[r] = fmaxf(rows.max[r], fmaxf(chains[2 * r], chains[2 * r + 1]));
     INGOT_UNROLL
     for (int i = 0; i < 4; ++i)
-      largest[i % 2] = fmaxf(largest[i % 2], shuffle_xor(largest[i % 2], 1 + i / 2));
+      new_max[i % 2] = fmaxf(new_max[i % 2], shuffle_xor(new_max[i % 2], 1 + i / 2));
   }
 
-  /// Turns scores into weights, and gives the factors by which the earlier sums must shrink.
-  INGOT_DEVICE void exponentiate(float (&scores)[score_count], Rows& rows, const float (&largest)[2],
-                                 float (&shrink)[2]) const {
+  /// Turns scores into weights, and gives the factors that rescale the earlier O.
+  INGOT_DEVICE void exponentiate(float (&scores)[score_count], SoftmaxState& rows, const float (&new_max)[2],
+                                 float (&rescale)[2]) const {
     // Without a mask the scale, which is positive, joins the exponent's factor. A mask may hold the lowest
     // float, which must not be multiplied before the subtraction.
     const float factor = masked ? log2_e : problem_.scale * log2_e;
     INGOT_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float base = largest[r] == -infinity ? 0.0F : largest[r];
-      shrink[r] = quick_exp2((rows.largest[r] - base) * factor);
-      rows.largest[r] = largest[r];
-      const float offset = masked ? Sums::weight_exponent : fmaf(-base, factor, Sums::weight_exponent);
-      float total = rows.total[r] * shrink[r];
+      const float base = new_max[r] == -infinity ? 0.0F : new_max[r];
+      rescale[r] = quick_exp2((rows.max[r] - base) * factor);
+      rows.max[r] = new_max[r];
+      const float offset = masked ? PvGemm::weight_exponent : fmaf(-base, factor, PvGemm::weight_exponent);
+      float row_sum = rows.sum[r] * rescale[r];
       INGOT_UNROLL
       for (int i = 0; i < score_count / 2; ++i) {
         float& score = scores[i / 2 * 4 + 2 * r + i % 2];
         score = quick_exp2(fmaf(masked ? score - base : score, factor, offset));
-        total += score;
+        row_sum += score;
       }
-      rows.total[r] = total;
+      rows.sum[r] = row_sum;
     }
   }
 
-  INGOT_DEVICE void store(const Sums& sums, const Rows& rows, const Tile& tile, int query) const {
+  INGOT_DEVICE void store(const PvGemm& pv, const SoftmaxState& rows, const Tile& tile, int query) const {
     INGOT_UNROLL
     for (int r = 0; r < 2; ++r) {
-      float total = rows.total[r];
-      if constexpr (Sums::totals_weights) {
-        total = sums.total(r);
+      float row_sum = rows.sum[r];
+      if constexpr (PvGemm::sums_rows) {
+        row_sum = pv.row_sum(r);
       } else {
-        total += shuffle_xor(total, 1);
-        total += shuffle_xor(total, 2);
+        row_sum += shuffle_xor(row_sum, 1);
+        row_sum += shuffle_xor(row_sum, 2);
       }
-      const auto divided = [is_zero = gives_zeros<Config>(total), factor = quick_reciprocal(total)](
-                               float sum) { return is_zero ? 0.0F : sum * factor; };
-      sums.store(problem_, tile.batch, tile.head, query + 8 * r, r, divided,
-                 query + 8 * r < problem_.queries);
+      const auto divided = [is_zero = gives_zeros<Config>(row_sum), factor = quick_reciprocal(row_sum)](
+                               float value) { return is_zero ? 0.0F : value * factor; };
+      pv.store(problem_, tile.batch, tile.head, query + 8 * r, r, divided, query + 8 * r < problem_.queries);
     }
   }
 
-  INGOT_DEVICE void work(int warpgroup) const {
-    if (warpgroup == consumers - 1) pass_turn(warpgroup);
+  INGOT_DEVICE void consume(int warpgroup) const {
+    if (warpgroup == consumers - 1) pingpong_arrive(warpgroup);
     PipelineState<stages> key_pipeline;
     PipelineState<stages> value_pipeline;
     int parity = 0;
@@ -300,60 +302,60 @@ class HopperAttention {
       const Tile tile = tile_at(number);
       if (tile.is_half && warpgroup > 0) break;
       const int query = tile.first_query + wave_id() * 16 + lane_id() / 4;
-      Rows rows = {{-infinity, -infinity}, {0, 0}};
-      float largest[2];
-      float shrink[2];
+      SoftmaxState rows = {{-infinity, -infinity}, {0, 0}};
+      float new_max[2];
+      float rescale[2];
       float scores[score_count];
-      Sums sums;
+      PvGemm pv;
 
       const auto take_scores = [&](int step) {
         pin(scores);
         release(key_pipeline.stage, tile);
         key_pipeline.advance();
         if (step + 1 == tile.steps) release(query_buffer, tile);
-        find_largest(scores, rows, largest, tile, query, step);
-        // Waiting here also keeps the assembler from lifting the wait for the weighted sum above that search.
-        pin(largest);
+        find_row_max(scores, rows, new_max, tile, query, step);
+        // Waiting here also keeps the assembler from lifting the wait for P V above that search.
+        pin(new_max);
         if (step + 1 < tile.steps) full()[key_pipeline.stage].wait(key_pipeline.parity);
       };
       const auto take_weights = [&] {
-        exponentiate(scores, rows, largest, shrink);
-        sums.take_weights(scores);
+        exponentiate(scores, rows, new_max, rescale);
+        pv.take_weights(scores);
       };
-      const auto start_weighted_sum = [&] {
-        sums.shrink(shrink);
+      const auto start_pv = [&] {
+        pv.rescale(rescale);
         full()[stages + value_pipeline.stage].wait(value_pipeline.parity);
-        sums.start(values_at(value_pipeline.stage));
+        pv.start(values_at(value_pipeline.stage));
       };
-      const auto finish_weighted_sum = [&] {
+      const auto finish_pv = [&] {
         wgmma_wait<0>();
         release(stages + value_pipeline.stage, tile);
-        sums.finish();
+        pv.finish();
         value_pipeline.advance();
       };
 
       full()[query_buffer].wait(parity);
       full()[key_pipeline.stage].wait(key_pipeline.parity);
-      start_scores(scores, warpgroup, key_pipeline.stage);
+      start_qk(scores, warpgroup, key_pipeline.stage);
       wgmma_wait<0>();
       take_scores(0);
       take_weights();
       INGOT_NO_UNROLL
       for (int step = 1; step < tile.steps; ++step) {
-        if (!tile.is_half) await_turn(warpgroup);
-        start_scores(scores, warpgroup, key_pipeline.stage);
-        start_weighted_sum();
-        if (!tile.is_half) pass_turn(warpgroup);
+        if (!tile.is_half) pingpong_wait(warpgroup);
+        start_qk(scores, warpgroup, key_pipeline.stage);
+        start_pv();
+        if (!tile.is_half) pingpong_arrive(warpgroup);
         wgmma_wait<1>();
         take_scores(step);
-        finish_weighted_sum();
+        finish_pv();
         take_weights();
       }
-      start_weighted_sum();
-      finish_weighted_sum();
-      store(sums, rows, tile, query);
+      start_pv();
+      finish_pv();
+      store(pv, rows, tile, query);
     }
-    if (warpgroup == 0) await_turn(warpgroup);
+    if (warpgroup == 0) pingpong_wait(warpgroup);
   }
 
   const Problem problem_;

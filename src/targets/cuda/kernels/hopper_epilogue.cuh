@@ -1,29 +1,31 @@
-// Takes a warpgroup's sums from registers through the generated epilogue, tile after tile.
+// Hopper's fused epilogue: takes a warpgroup's wgmma accumulators from registers through the generated code,
+// tile after tile. They never pass through shared memory, which is left to the pipeline.
 //
-// The weights are ordered so that a thread's sums are runs of adjacent columns, and four threads' runs make a
-// group. A `Place` says where a thread's part of a tile lies: `first_column`, and for each of its rows r,
-// whether it `has(r)` and a `row(r)` that can be read in any case.
+// Instead the weights are packed in an order that makes a thread's accumulators runs of adjacent columns,
+// which it stores as vectors. Four threads' runs make a group. A `Place` says where a thread's part of a tile
+// lies: `first_column`, and for each of its rows r, whether it `has(r)` and a `row(r)` that can be read in
+// any case.
 #pragma once
 
 #include "kernels/hopper.cuh"
 
-/// `slabs` are products of 64 rows. Epilogue also gives: run (8 or 16 columns); spare_registers, which hold
+/// `slabs` are wgmmas of 64 rows. Epilogue also gives: run (8 or 16 columns); spare_registers, which hold
 /// what is read ahead; column_bytes, of shared memory that each warp has for each column.
-template <class Epilogue, int slabs, int tile_columns>
+template <class Epilogue, int slabs, int tile_n>
 class TileEpilogue {
  public:
-  using Sums = typename Epilogue::Result[slabs][tile_columns / 2];
+  using Accumulators = typename Epilogue::Result[slabs][tile_n / 2];
 
-  static constexpr int shared_bytes_per_warp = tile_columns * Epilogue::column_bytes;
+  static constexpr int shared_bytes_per_warp = tile_n * Epilogue::column_bytes;
 
   /// The thread's first column within a tile.
   static INGOT_DEVICE int own_column() { return lane_id() % 4 * run; }
 
-  /// The first warp's shared memory starts at `shelves`, on 16 bytes.
-  INGOT_DEVICE TileEpilogue(const Arguments& args, int columns, int shelves)
-      : args_(args), column_count_(columns), shelves_(shelves) {}
+  /// The first warp's shared memory starts at `column_cache`, on 16 bytes.
+  INGOT_DEVICE TileEpilogue(const Arguments& args, int columns, int column_cache)
+      : args_(args), column_count_(columns), column_cache_(column_cache) {}
 
-  /// Waits for earlier kernels, and starts to read for the first tile.
+  /// Does the PDL wait, and starts to read for the first tile.
   template <class Place>
   INGOT_DEVICE void begin(const Place& place) {
     find_rows(rows_, place);
@@ -34,10 +36,10 @@ class TileEpilogue {
     prefetch_inputs(rows_, place.first_column);
   }
 
-  /// Comes before each tile's products.
+  /// Comes before each tile's mainloop.
   INGOT_DEVICE void prepare(int first_column) {
-    if constexpr (shelves_columns) {
-      if (first_column != shelved_column_ && lane_id() < runs)
+    if constexpr (caches_columns) {
+      if (first_column != cached_column_ && lane_id() < runs)
         fetch(columns_[0], first_column + lane_id() / 4 * group_columns);
     } else {
       INGOT_UNROLL
@@ -46,10 +48,10 @@ class TileEpilogue {
     }
   }
 
-  /// As registers come free they read for the `next` tile, since a shallow product is too quick to hide that.
+  /// As registers come free they read for the `next` tile, since a short mainloop is too quick to hide that.
   template <class Place>
-  INGOT_DEVICE void store(const Sums& sums, const Place& place, bool has_next, const Place& next) {
-    if constexpr (shelves_columns) shelve(place.first_column);
+  INGOT_DEVICE void store(const Accumulators& acc, const Place& place, bool has_next, const Place& next) {
+    if constexpr (caches_columns) fill_cache(place.first_column);
     Rows next_rows;
     find_rows(next_rows, next);
     if (has_next) prefetch_inputs(next_rows, next.first_column);
@@ -57,13 +59,13 @@ class TileEpilogue {
     for (int group = 0; group < groups; ++group) {
       Inputs& inputs = inputs_[group % inputs_ahead];
       Columns& columns = columns_[group % columns_ahead];
-      if constexpr (shelves_columns) take_from_shelf(columns, group);
+      if constexpr (caches_columns) read_cache(columns, group);
       INGOT_UNROLL
       for (int r = 0; r < 2 * slabs; ++r) {
         typename Epilogue::Result results[run];
         INGOT_UNROLL
         for (int i = 0; i < run; ++i)
-          results[i] = sums[r / 2][2 * run * group + i / 2 * 4 + r % 2 * 2 + i % 2];
+          results[i] = acc[r / 2][2 * run * group + i / 2 * 4 + r % 2 * 2 + i % 2];
         INGOT_UNROLL
         for (int piece = 0; piece < pieces; ++piece) {
           const int column = place.first_column + group_columns * group + piece * Epilogue::width;
@@ -72,7 +74,7 @@ class TileEpilogue {
                           results + piece * Epilogue::width);
         }
       }
-      if (!shelves_columns && group + columns_ahead < groups)
+      if (!caches_columns && group + columns_ahead < groups)
         fetch(columns, place.first_column + group_columns * (group + columns_ahead));
       if (group + inputs_ahead < groups) {
         fetch(inputs, rows_, place.first_column + group_columns * (group + inputs_ahead));
@@ -87,7 +89,7 @@ class TileEpilogue {
  private:
   static constexpr int run = Epilogue::run;
   static constexpr int group_columns = 4 * run;
-  static constexpr int groups = tile_columns / group_columns;
+  static constexpr int groups = tile_n / group_columns;
   static constexpr int pieces = run / Epilogue::width;
   static constexpr int spare_registers = Epilogue::spare_registers;
 
@@ -104,37 +106,37 @@ class TileEpilogue {
       (spare_registers - inputs_ahead * input_registers) / column_registers;
 
   // Loads return in order, so one for a column would wait for all the inputs that are being read ahead. If
-  // registers cannot hold a tile's columns, each lane reads a run of them and the warp shelves them in shared
+  // registers cannot hold a tile's columns, each lane reads a run of them and the warp caches them in shared
   // memory.
-  static constexpr bool shelves_columns = columns_that_fit < groups && sizeof(Columns) % 16 == 0 &&
-                                          sizeof(Columns) <= run * Epilogue::column_bytes;
-  static constexpr int columns_ahead = shelves_columns ? 1 : larger(1, smaller(groups, columns_that_fit));
-  static constexpr int runs = tile_columns / run;
+  static constexpr bool caches_columns = columns_that_fit < groups && sizeof(Columns) % 16 == 0 &&
+                                         sizeof(Columns) <= run * Epilogue::column_bytes;
+  static constexpr int columns_ahead = caches_columns ? 1 : larger(1, smaller(groups, columns_that_fit));
+  static constexpr int runs = tile_n / run;
   using Words = Vector<u32, 4>;
 
-  INGOT_DEVICE Words* shelf() const {
-    return reinterpret_cast<Words*>(shared_memory() + shelves_ + wave_id() * shared_bytes_per_warp);
+  INGOT_DEVICE Words* cache() const {
+    return reinterpret_cast<Words*>(shared_memory() + column_cache_ + wave_id() * shared_bytes_per_warp);
   }
 
-  INGOT_DEVICE void shelve(int first_column) {
-    if (first_column == shelved_column_) return;
-    shelved_column_ = first_column;
+  INGOT_DEVICE void fill_cache(int first_column) {
+    if (first_column == cached_column_) return;
+    cached_column_ = first_column;
     sync_wave();
     if (lane_id() < runs) {
       INGOT_UNROLL
       for (int i = 0; i < sizeof(Columns) / 16; ++i) {
         Words words;
         memcpy(&words, reinterpret_cast<const char*>(columns_[0]) + 16 * i, 16);
-        shelf()[i * runs + lane_id()] = words;
+        cache()[i * runs + lane_id()] = words;
       }
     }
     sync_wave();
   }
 
-  INGOT_DEVICE void take_from_shelf(Columns& columns, int group) const {
+  INGOT_DEVICE void read_cache(Columns& columns, int group) const {
     INGOT_UNROLL
     for (int i = 0; i < sizeof(Columns) / 16; ++i) {
-      const Words words = shelf()[i * runs + 4 * group + lane_id() % 4];
+      const Words words = cache()[i * runs + 4 * group + lane_id() % 4];
       memcpy(reinterpret_cast<char*>(columns) + 16 * i, &words, 16);
     }
   }
@@ -171,10 +173,10 @@ class TileEpilogue {
       constexpr int step = prefetched_bytes / Epilogue::widest_input_bytes;
       const int thread = lane_id() % 4;
       INGOT_UNROLL
-      for (int first = 0; first < tile_columns; first += 4 * step) {
+      for (int first = 0; first < tile_n; first += 4 * step) {
         const int within = first + thread * step;
         const int column = first_column - own_column() + within;
-        if (within >= tile_columns || column >= column_count_) continue;
+        if (within >= tile_n || column >= column_count_) continue;
         INGOT_UNROLL
         for (int r = 0; r < 2 * slabs; ++r) Epilogue::prefetch_inputs(args_, rows[r], column);
       }
@@ -183,8 +185,8 @@ class TileEpilogue {
 
   const Arguments& args_;
   const int column_count_;
-  const int shelves_;
-  int shelved_column_ = -1;
+  const int column_cache_;
+  int cached_column_ = -1;
   Rows rows_;
   Inputs inputs_[inputs_ahead];
   Columns columns_[columns_ahead];

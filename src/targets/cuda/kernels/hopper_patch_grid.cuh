@@ -1,4 +1,5 @@
-// A convolution's outputs as patches of 8 by 8, each of which is the 64 rows of one warpgroup's product.
+// The tile scheduler of the patch and stem kernels: a convolution's outputs as patches of 8 by 8, each of
+// which is the M = 64 of one wgmma. Squares share more of their inputs than 64 pixels of a line would.
 #pragma once
 
 #include "kernels/prelude.cuh"

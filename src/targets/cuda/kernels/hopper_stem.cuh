@@ -1,12 +1,12 @@
 // A network's first convolution, which reads the image where and as the caller has it, on Hopper.
 //
-// A block keeps all the weights, and each warpgroup takes patches of 8 by 8 outputs. Each of its threads
-// takes one of the patch's cells, which are the pixels that one stride covers, through the generated
-// prologue, and loads the next patch's while this one is multiplied and stored. In shared memory a patch is
-// unswizzled planes with 16 bytes of each cell, so either half of a product's depth may be any plane of any
-// tap.
+// It is a persistent implicit GEMM with no producer warp, since TMA cannot convert or normalise pixels. A
+// block keeps all the weights, and each warpgroup takes patches of 8 by 8 outputs. Each of its threads takes
+// one of the patch's cells, which are the pixels that one stride covers, through the generated prologue, and
+// loads the next patch's while this one is multiplied and stored. In shared memory a patch is unswizzled
+// planes with 16 bytes of each cell, so either half of a wgmma's K may be any plane of any tap.
 //
-// Config gives: columns; chunks (of 128 bytes, in a column's weights); warpgroups; width, height (of a patch,
+// Config gives: tile_n; chunks (of 128 bytes, in a column's weights); warpgroups; width, height (of a patch,
 // in cells); stride_across, stride_down; pixel_words; planes; halves (an even number); source_of(word), which
 // is the word of a cell that a word of the planes holds, or -1 for zeros; and start_of(half), which is where
 // in a patch the first output finds that half, and grows with it.
@@ -19,7 +19,7 @@
 struct StemProblem {
   PatchGrid grid;
   int inputs[2];
-  int columns;
+  int n;
 };
 
 template <class Config, class Wgmma, class Prologue, class Epilogue>
@@ -31,18 +31,18 @@ class HopperStem {
   INGOT_DEVICE void run(const Descriptor& weights) const {
     pdl_launch_dependents();
     if (thread_id() == 0) has_weights().initialize(1);
-    publish_barriers<false>();
+    publish_mbarriers<false>();
     if (thread_id() == 0) {
       has_weights().arrive_expecting(weight_bytes);
       INGOT_UNROLL
       for (int chunk = 0; chunk < Config::chunks; ++chunk)
-        tma_load(address_of(chunk * chunk_bytes), has_weights(), weights, chunk * chunk_depth, 0);
+        tma_load(address_of(chunk * chunk_bytes), has_weights(), weights, chunk * chunk_k, 0);
     }
-    work(warpgroup_id());
+    consume(warpgroup_id());
   }
 
  private:
-  using Finisher = TileEpilogue<Epilogue, 1, Config::columns>;
+  using WarpgroupEpilogue = TileEpilogue<Epilogue, 1, Config::tile_n>;
   using Part = typename Prologue::Part;
   using Words = Vector<u32, 4>;
 
@@ -50,15 +50,16 @@ class HopperStem {
   static_assert(width * Config::height <= warpgroup_threads);
   static constexpr int cell_pixels = Config::stride_across * Config::stride_down;
   static constexpr int pixel_parts = Config::pixel_words / Part::word_count;
-  static constexpr int chunk_depth = 32 * Part::per_word;
-  static constexpr int chunk_bytes = Config::columns * 128;
+  static constexpr int chunk_k = 32 * Part::per_word;
+  static constexpr int chunk_bytes = Config::tile_n * 128;
   static constexpr int weight_bytes = Config::chunks * chunk_bytes;
   static constexpr int patch_bytes = Config::planes * 16 * warpgroup_threads;
-  static constexpr int shelves_offset = weight_bytes + Config::warpgroups * patch_bytes;
+  static constexpr int column_cache_offset = weight_bytes + Config::warpgroups * patch_bytes;
 
   static INGOT_DEVICE u32 address_of(int offset) { return shared_address(shared_memory()) + offset; }
   static INGOT_DEVICE Mbarrier has_weights() {
-    return {address_of(shelves_offset + 4 * Config::warpgroups * Finisher::shared_bytes_per_warp)};
+    return {
+        address_of(column_cache_offset + 4 * Config::warpgroups * WarpgroupEpilogue::shared_bytes_per_warp)};
   }
 
   struct Fetched {
@@ -114,27 +115,27 @@ class HopperStem {
     sync_warpgroup(warpgroup);
   }
 
-  static INGOT_DEVICE void start_products(typename Finisher::Sums& sums, int offset) {
+  static INGOT_DEVICE void start_wgmmas(typename WarpgroupEpilogue::Accumulators& acc, int offset) {
     const u64 cells = wgmma_descriptor<16, 16 * width>(address_of(offset), 0);
-    const u64 columns = wgmma_descriptor<128>(address_of(0));
+    const u64 b = wgmma_descriptor<128>(address_of(0));
     wgmma_fence();
     INGOT_UNROLL
     for (int half = 0; half < Config::halves; half += 2) {
       const int start = Config::start_of(half);
-      Wgmma::run(sums[0], cells + start / 16 + panel_field(Config::start_of(half + 1) - start),
-                 columns + half / 8 * chunk_bytes / 16 + half % 8, half > 0);
+      Wgmma::run(acc[0], cells + start / 16 + panel_field(Config::start_of(half + 1) - start),
+                 b + half / 8 * chunk_bytes / 16 + half % 8, half > 0);
     }
     wgmma_commit();
   }
 
-  INGOT_DEVICE void work(int warpgroup) const {
+  INGOT_DEVICE void consume(int warpgroup) const {
     const PatchGrid& grid = problem_.grid;
-    const int first_column = Finisher::own_column();
+    const int first_column = WarpgroupEpilogue::own_column();
     int patch = block_id() * Config::warpgroups + warpgroup;
     if (patch >= grid.count) return;
-    Finisher finisher(args_, problem_.columns, shelves_offset);
+    WarpgroupEpilogue epilogue(args_, problem_.n, column_cache_offset);
     PatchGrid::Place place = grid.place_of(patch, first_column);
-    finisher.begin(place);
+    epilogue.begin(place);
     Fetched fetched = fetch(patch);
     has_weights().wait(0);
     const int offset = weight_bytes + warpgroup * patch_bytes;
@@ -143,15 +144,15 @@ class HopperStem {
       deposit(fetched, offset, warpgroup);
       patch += block_count() * Config::warpgroups;
       fetched = fetch(patch);
-      finisher.prepare(first_column);
-      typename Finisher::Sums sums;
-      start_products(sums, offset);
+      epilogue.prepare(first_column);
+      typename WarpgroupEpilogue::Accumulators acc;
+      start_wgmmas(acc, offset);
       const PatchGrid::Place next = grid.place_of(patch, first_column);
       wgmma_wait<0>();
-      pin(sums[0]);
+      pin(acc[0]);
       // Now no warp still reads the patch that the next one replaces.
       sync_warpgroup(warpgroup);
-      finisher.store(sums, place, patch < grid.count, next);
+      epilogue.store(acc, place, patch < grid.count, next);
       place = next;
     }
   }

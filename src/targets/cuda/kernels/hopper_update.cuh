@@ -1,8 +1,9 @@
-// blocked::Update of split operands, on Hopper. A block takes a tile of 128 by 128: one warp feeds a ring of
-// stages, and each of two warpgroups multiplies half of the rows.
+// blocked::Update of operands that are split in two float16, on Hopper: a warp-specialised GEMM. A block
+// takes a tile of 128 by 128. One producer warp fills a software pipeline by TMA, and each of two consumer
+// warpgroups runs wgmma on half of the rows.
 //
 // The products of a stage's high parts are added to float32 totals while those with its low parts run. The
-// latter are too small for their rounding to matter, so they stay in the tensor cores' sums throughout.
+// latter are too small for their rounding to matter, so they stay in the wgmma accumulators throughout.
 #pragma once
 
 #include "kernels/hopper.cuh"
@@ -15,22 +16,22 @@ class HopperUpdate {
   static INGOT_DEVICE void run(const UpdateProblem<float>& problem, const Descriptor& packed) {
     pdl_launch_dependents();
     const UpdateTile tile = problem.tile<side>();
-    if (tile.stages == 0) return pdl_wait();
+    if (tile.k_tiles == 0) return pdl_wait();
     const int warpgroup = warpgroup_id();
     if (thread_id() == consumers * warpgroup_threads) prefetch_descriptor(packed);
     if (thread_id() < stages) {
       full()[thread_id()].initialize(1);
       empty()[thread_id()].initialize(4 * consumers);
     }
-    publish_barriers<false>();
+    publish_mbarriers<false>();
     pdl_wait();
 
     if (warpgroup == consumers) {
-      give_up_registers<Config::producer_registers>();
-      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) load(tile, packed);
+      setmaxnreg_dec<Config::producer_registers>();
+      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) produce(tile, packed);
     } else {
-      take_registers<Config::consumer_registers>();
-      work(problem, tile, warpgroup);
+      setmaxnreg_inc<Config::consumer_registers>();
+      consume(problem, tile, warpgroup);
     }
   }
 
@@ -40,11 +41,11 @@ class HopperUpdate {
   static constexpr int stages = Config::stages;
   static constexpr int row_bytes = 128;
   static constexpr int operand_bytes = side * row_bytes;
-  static constexpr int sum_count = side / 2;
+  static constexpr int accumulator_count = side / 2;
 
   struct Places {
     static constexpr int rows = 2;
-    static constexpr int columns = sum_count / 2;
+    static constexpr int columns = accumulator_count / 2;
     int first_row;
     int first_column;
 
@@ -58,10 +59,10 @@ class HopperUpdate {
   static INGOT_DEVICE Mbarrier full() { return {stage_at(stages)}; }
   static INGOT_DEVICE Mbarrier empty() { return full()[stages]; }
 
-  static INGOT_DEVICE void load(const UpdateTile& tile, const Descriptor& packed) {
+  static INGOT_DEVICE void produce(const UpdateTile& tile, const Descriptor& packed) {
     PipelineState<stages> pipeline;
     INGOT_NO_UNROLL
-    for (int i = 0; i < tile.stages; ++i, pipeline.advance()) {
+    for (int i = 0; i < tile.k_tiles; ++i, pipeline.advance()) {
       const int k = i * (row_bytes / 2);
       const Mbarrier arrived = full()[pipeline.stage];
       empty()[pipeline.stage].wait(pipeline.parity ^ 1);
@@ -84,18 +85,19 @@ class HopperUpdate {
     }
   }
 
-  static INGOT_DEVICE void work(const UpdateProblem<float>& problem, const UpdateTile& tile, int warpgroup) {
-    // Steps of a matrix descriptor, which counts 16 bytes.
+  static INGOT_DEVICE void consume(const UpdateProblem<float>& problem, const UpdateTile& tile,
+                                   int warpgroup) {
+    // Steps of a wgmma descriptor, which counts 16 bytes.
     constexpr int half = 2;
     constexpr int low = 4;
     prefetch_results(problem, tile);
-    float totals[sum_count] = {};
-    float large[sum_count];
-    float small[sum_count];
+    float totals[accumulator_count] = {};
+    float large[accumulator_count];
+    float small[accumulator_count];
     PipelineState<stages> pipeline;
     int previous = 0;
     INGOT_NO_UNROLL
-    for (int i = 0; i < tile.stages; ++i, pipeline.advance()) {
+    for (int i = 0; i < tile.k_tiles; ++i, pipeline.advance()) {
       const u64 a =
           wgmma_descriptor<row_bytes>(stage_at(pipeline.stage) + warpgroup * (operand_bytes / consumers));
       const u64 b = wgmma_descriptor<row_bytes>(stage_at(pipeline.stage) + operand_bytes);
@@ -115,16 +117,16 @@ class HopperUpdate {
       if (i > 0 && lane_id() == 0) empty()[previous].arrive();
       previous = pipeline.stage;
       INGOT_UNROLL
-      for (int j = 0; j < sum_count; ++j) totals[j] += large[j];
+      for (int j = 0; j < accumulator_count; ++j) totals[j] += large[j];
       pin(totals);
     }
     wgmma_wait<0>();
     pin(small);
 
-    float sums[Places::rows][Places::columns];
+    float acc[Places::rows][Places::columns];
     INGOT_UNROLL
-    for (int j = 0; j < sum_count; ++j) sums[j / 2 % 2][j / 4 * 2 + j % 2] = totals[j] + small[j];
+    for (int j = 0; j < accumulator_count; ++j) acc[j / 2 % 2][j / 4 * 2 + j % 2] = totals[j] + small[j];
     const Places places = {warpgroup * 64 + wave_id() % 4 * 16 + lane_id() / 4, lane_id() % 4 * 2};
-    UpdateResults<float, side, smaller(Config::width, 2), true, Places>::write(problem, tile, places, sums);
+    UpdateResults<float, side, smaller(Config::width, 2), true, Places>::write(problem, tile, places, acc);
   }
 };

@@ -1,4 +1,4 @@
-// Lays out fp8 values for Hopper's attention, whose 8-bit products take no transposed operand.
+// Transposes V for Hopper's fp8 flash attention, since an 8-bit wgmma takes only K-major operands.
 //
 // The result is [heads, columns, keys], padded with zeros to 32 columns and 64 keys. Within each 16 keys,
 // place 4t + 2h + e holds key 8h + 2t + e, which is the order that a thread has its weights in. Within each
@@ -7,7 +7,7 @@
 
 #include "kernels/prelude.cuh"
 
-/// A warp turns 64 keys by 32 columns. Strides are for batch, head and key.
+/// A warp transposes 64 keys by 32 columns. Strides are for batch, head and key.
 struct Values {
   const u8* from;
   long long strides[3];

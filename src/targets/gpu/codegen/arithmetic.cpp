@@ -1,3 +1,5 @@
+// Turns the IR's functions, casts and literals into C++ expressions over kernels/functions.cuh, which every
+// platform compiles.
 #include "targets/gpu/codegen/arithmetic.h"
 
 #include <cmath>

@@ -1,3 +1,6 @@
+// Generates the fused epilogue of GEMMs, convolutions and pooling. Its loads are apart from its arithmetic,
+// and those that vary only along N apart from the rest, so that each kernel can start them as early as its
+// registers allow.
 #include "targets/gpu/codegen/epilogue.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Generates index arithmetic. A compiled-in size is left to the compiler to divide by; one that is an
+// argument has a multiply-and-shift divisor where indices have 32 bits, since GPUs have no integer division
+// instruction.
 #include "targets/gpu/codegen/indexing.h"
 
 #include <algorithm>

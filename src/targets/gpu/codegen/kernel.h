@@ -20,7 +20,7 @@ using Addresses = std::span<const std::uintptr_t>;
 using LateSize = std::function<std::int64_t(Bindings)>;
 using Grid = std::array<std::int64_t, 3>;
 
-/// 128 opaque bytes that describe a buffer to the chip, such as a tensor map. They are made again when it
+/// 128 opaque bytes that describe a buffer to the chip, such as a TMA tensor map. They are made again when it
 /// moves.
 struct Descriptor {
   int buffer = 0;
@@ -67,11 +67,12 @@ struct Kernel {
   bool uses_run_count = false;
 };
 
-/// A call into a vendor's library. Once recorded it is opaque, so it never touches an input or output buffer.
+/// A call into a vendor's library. Once captured in a graph it is opaque, so it never touches an input or
+/// output buffer.
 struct LibraryCall {
   std::string name;
   std::vector<int> buffers;
-  /// Queues the work. Safe from many threads, and while the stream is being recorded.
+  /// Queues the work. Safe from many threads, and while the stream is being captured.
   std::function<void(Addresses addresses, Bindings bindings, Stream stream)> run;
 };
 

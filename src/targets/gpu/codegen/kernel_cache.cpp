@@ -1,3 +1,5 @@
+// JIT compilation through a cache that is keyed by content: the source, the headers that it includes and the
+// chip, and on disk the compiler too. So an entry never goes stale.
 #include "targets/gpu/codegen/kernel_cache.h"
 
 #include <algorithm>

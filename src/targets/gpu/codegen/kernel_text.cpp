@@ -1,3 +1,5 @@
+// Text that the GEMM, convolution and attention providers share. Their kernels are templates in real headers,
+// so what is generated is only a Config struct, the operands' initializers and a call.
 #include "targets/gpu/codegen/kernel_text.h"
 
 #include <numeric>
@@ -45,13 +47,13 @@ bool window_fits_32_bits(const op::Conv& conv, const View& x) {
   return fits_32_bits(x) && fits_32_bits(offsets);
 }
 
-SplitBuffers add_split_buffers(Schedule& schedule, KernelWriter& writer, DType sum, std::int64_t sums,
-                               std::int64_t tiles, int unused_buffer) {
+SplitBuffers add_split_buffers(Schedule& schedule, KernelWriter& writer, DType accumulator,
+                               std::int64_t accumulators, std::int64_t tiles, int unused_buffer) {
   if (tiles == 0) {
     // The text must be the same as with a split, so that both share one compiled kernel.
-    return {writer.pointer({unused_buffer, sum}), writer.pointer({unused_buffer, DType::i32})};
+    return {writer.pointer({unused_buffer, accumulator}), writer.pointer({unused_buffer, DType::i32})};
   }
-  const View partials = schedule.add_scratch({sum, {sums}}, {0});
+  const View partials = schedule.add_scratch({accumulator, {accumulators}}, {0});
   const View counters = schedule.add_scratch({DType::i32, {tiles}}, {0});
   schedule.buffers[counters.buffer].kind = Buffer::Kind::counters;
   return {writer.pointer(partials), writer.pointer(counters)};

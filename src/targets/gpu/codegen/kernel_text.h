@@ -47,14 +47,14 @@ class IndexWriter {
 /// Whether 32 bits hold every coordinate and offset that the window reaches, in the padding too.
 bool window_fits_32_bits(const op::Conv& conv, const View& x);
 
-/// What blocks that split a sum meet through, as pointer expressions. With no `tiles` to split, both point
-/// into `unused_buffer`, any that the step has, and the kernel never follows them.
+/// The workspace of split-K or split-KV, as pointer expressions. With no `tiles` to split, both point into
+/// `unused_buffer`, any that the step has, and the kernel never follows them.
 struct SplitBuffers {
   std::string partials;
   std::string counters;
 };
-SplitBuffers add_split_buffers(Schedule& schedule, KernelWriter& writer, DType sum, std::int64_t sums,
-                               std::int64_t tiles, int unused_buffer);
+SplitBuffers add_split_buffers(Schedule& schedule, KernelWriter& writer, DType accumulator,
+                               std::int64_t accumulators, std::int64_t tiles, int unused_buffer);
 
 /// The largest power of two, up to `limit`, that divides every value of `size`.
 int power_of_two_factor(const Dim& size, int limit);

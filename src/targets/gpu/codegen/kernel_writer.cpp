@@ -1,3 +1,5 @@
+// Gathers a kernel's pointers, sizes and descriptors into one struct of arguments. Every kernel has that one
+// parameter, so launching and patching a captured graph need to know nothing about it.
 #include "targets/gpu/codegen/kernel_writer.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// Generates the `Loop` of a fused elementwise or reduction kernel. Reductions are grouped into as few passes
+// as their dependencies allow, since each pass may read the row again.
 #include "targets/gpu/codegen/loop_source.h"
 
 #include <algorithm>

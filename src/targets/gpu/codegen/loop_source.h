@@ -33,8 +33,8 @@ std::vector<std::vector<int>> passes_of(const Fused& loop);
 ///     Inputs  what was loaded for one chunk
 ///     Totals  a `Total` for each reduction
 ///     row_count(args), chunk_count(args), row(args, number)
-///     load_constants(args, row, chunk, inputs), which may precede the wait for earlier kernels; then
-///     load(...) accumulate<pass>(args, row, chunk, inputs, totals); likewise store(...) and store_rows(...)
+///     load_constants(args, row, chunk, inputs), which may precede the PDL wait; then load(...)
+///     accumulate<pass>(args, row, chunk, inputs, totals); likewise store(...) and store_rows(...)
 ///     each_total<pass>(totals, visit), which calls visit(total, slot); the slots count up through all passes
 std::string loop_source(KernelWriter& writer, const Fused& loop, const Tiling& tiling,
                         const std::string& settings);

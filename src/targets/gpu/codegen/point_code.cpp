@@ -1,3 +1,5 @@
+// Generates the scalar code for one point of a fused loop. It first follows each value to its uses, to learn
+// where a fast approximation is safe and where stored bits can be moved unconverted.
 #include "targets/gpu/codegen/point_code.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// Vectorisation: finds the widest aligned accesses for each view by itself, so that one awkward operand does
+// not narrow the others.
 #include "targets/gpu/codegen/tile.h"
 
 #include "targets/gpu/codegen/indexing.h"

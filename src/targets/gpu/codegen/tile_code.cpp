@@ -1,3 +1,5 @@
+// Generates one thread's work on one tile: vector loads, an unrolled loop over the points' scalar code, and
+// vector stores. Loops and epilogues are both put together from these pieces.
 #include "targets/gpu/codegen/tile_code.h"
 
 #include <algorithm>

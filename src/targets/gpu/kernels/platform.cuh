@@ -1,5 +1,6 @@
 // The few operations that differ between GPU platforms. Every other kernel header is written over these,
-// includes nothing of a vendor's, and assumes no wave size.
+// includes nothing of a vendor's, and assumes no wave size. A wave is what NVIDIA calls a warp, and AMD a
+// wavefront.
 #pragma once
 
 #if defined(INGOT_SIMULATED)
@@ -9,7 +10,7 @@
 #else
 
 #define INGOT_DEVICE __device__ __forceinline__
-/// Heads the definition of a kernel of `threads` threads, with registers for `blocks` blocks on a processor.
+/// Heads the definition of a kernel of `threads` threads, with registers for `blocks` blocks on an SM.
 #define INGOT_KERNEL(threads, blocks)                           \
   extern "C" __global__ void __launch_bounds__(threads, blocks) \
       ingot_kernel(const __grid_constant__ Arguments args)
@@ -52,8 +53,8 @@ INGOT_DEVICE int atomic_max(int* address, int value) { return atomicMax(address,
 /// Orders this thread's global accesses before and after it, as other blocks see them.
 INGOT_DEVICE void fence_device() { __threadfence(); }
 
-/// Starts copying `bytes` (4, 8 or 16, and aligned to that) from global to shared memory, or zeros if not
-/// `valid`, in which case `from` is not read.
+/// cp.async: starts copying `bytes` (4, 8 or 16, and aligned to that) from global to shared memory, or zeros
+/// if not `valid`, in which case `from` is not read.
 template <int bytes>
 INGOT_DEVICE void copy_async(void* to, const void* from, bool valid) {
   const auto shared = static_cast<unsigned>(__cvta_generic_to_shared(to));
@@ -77,8 +78,9 @@ INGOT_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 }
 
-/// A kernel may start before the one ahead of it has finished. Every thread that touches global memory other
-/// than constants must call this first, and every kernel must call it.
+/// With programmatic dependent launch (PDL), a kernel may start before the one ahead of it has finished.
+/// Every thread that touches global memory other than constants must call this first, and every kernel must
+/// call it.
 INGOT_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -137,7 +139,7 @@ constexpr bool has_async_copies = false;
 constexpr bool has_async_copies = true;
 #endif
 
-/// 128 bytes that describe a buffer to the chip.
+/// 128 bytes that describe a buffer to the chip: a TMA tensor map.
 struct alignas(64) Descriptor {
   unsigned long long words[16];
 };

@@ -103,7 +103,7 @@ INGOT_DEVICE int same_in_wave(int number) {
 #endif
 }
 
-/// AMD's compiler would put off a whole product until its first use, and hold every operand until then.
+/// AMD's compiler would put off a whole MMA until its first use, and hold every operand until then.
 template <class T>
 INGOT_DEVICE void compute_by_now([[maybe_unused]] T& value) {
 #if defined(__HIP__)
@@ -114,7 +114,7 @@ INGOT_DEVICE void compute_by_now([[maybe_unused]] T& value) {
 /// What one `prefetch` is counted on to bring.
 constexpr int prefetched_bytes = 64;
 
-/// A hint to bring the memory at `address` into the chip's last cache.
+/// A hint to bring the memory at `address` into the last-level cache.
 INGOT_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__CUDA_ARCH__)
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -1,3 +1,6 @@
+// What the vendor providers share. A library fuses only a bias, a residual and ReLU, takes few layouts, and
+// once captured in a graph cannot follow a caller's buffer that moves. Generated loops before and after the
+// call make up the difference.
 #include "targets/gpu/providers/library_step.h"
 
 #include <algorithm>

@@ -84,7 +84,7 @@ INGOT_DEVICE void commit_copies() {}
 template <int pending>
 INGOT_DEVICE void wait_for_copies() {}
 
-// A kernel starts only once the one before it has finished.
+// There is no PDL: a kernel starts only once the one before it has finished.
 INGOT_DEVICE void pdl_wait() {}
 INGOT_DEVICE void pdl_launch_dependents() {}
 

@@ -1,5 +1,5 @@
-// The builtins for AMD's matrix instructions, lane by lane. The layouts are those of AMD's Matrix Instruction
-// Calculator, and nothing here is shared with the kernels that they check.
+// The builtins for AMD's MFMA and WMMA instructions, lane by lane. The layouts are those of AMD's Matrix
+// Instruction Calculator, and nothing here is shared with the kernels that they check.
 #pragma once
 
 #include "kernels/platform_simulated.cuh"
@@ -15,19 +15,19 @@ struct Place {
 };
 
 #if defined(INGOT_CDNA)
-constexpr int lane_depth(int depth) { return depth / 4; }
-constexpr Place operand_place(int depth, int /*bytes*/, int position, int k) {
-  return {position + 16 * (k / (depth / 4)), k % (depth / 4)};
+constexpr int lane_k(int k_extent) { return k_extent / 4; }
+constexpr Place operand_place(int k_extent, int /*bytes*/, int position, int k) {
+  return {position + 16 * (k / (k_extent / 4)), k % (k_extent / 4)};
 }
 constexpr Place sum_place(int row, int column) { return {16 * (row / 4) + column, row % 4}; }
 #elif INGOT_RDNA == 3
 /// Lanes 16 to 31 must repeat the operands of lanes 0 to 15.
-constexpr int lane_depth(int depth) { return depth; }
-constexpr Place operand_place(int /*depth*/, int /*bytes*/, int position, int k) { return {position, k}; }
+constexpr int lane_k(int k_extent) { return k_extent; }
+constexpr Place operand_place(int /*k_extent*/, int /*bytes*/, int position, int k) { return {position, k}; }
 constexpr Place sum_place(int row, int column) { return {16 * (row % 2) + column, row / 2}; }
 #else
-constexpr int lane_depth(int depth) { return depth / 2; }
-constexpr Place operand_place(int /*depth*/, int bytes, int position, int k) {
+constexpr int lane_k(int k_extent) { return k_extent / 2; }
+constexpr Place operand_place(int /*k_extent*/, int bytes, int position, int k) {
   if (bytes == 2) return {position + 16 * (k / 4 % 2), 4 * (k / 8) + k % 4};
   return {position + 16 * (k / 8), k % 8};
 }
@@ -72,58 +72,61 @@ inline float element(Format format, const void* registers, int index) {
   }
 }
 
-/// D = A B + C, for A of 16 by `depth` elements of `bytes` each, and B of `depth` by 16.
-template <int depth, int bytes, class Operand, class Sums>
-__attribute__((noinline)) Sums multiply(Format format_a, Operand a, Format format_b, Operand b, Sums sums) {
-  static_assert(sizeof(Operand) == lane_depth(depth) * bytes && sizeof(Sums) * wave_size == 16 * 16 * 4);
+/// D = A B + C, for A of 16 by `k_extent` elements of `bytes` each, and B of `k_extent` by 16.
+template <int k_extent, int bytes, class Operand, class Accumulators>
+__attribute__((noinline)) Accumulators multiply(Format format_a, Operand a, Format format_b, Operand b,
+                                                Accumulators acc) {
+  static_assert(sizeof(Operand) == lane_k(k_extent) * bytes &&
+                sizeof(Accumulators) * wave_size == 16 * 16 * 4);
   struct Lane {
-    float a[lane_depth(depth)];
-    float b[lane_depth(depth)];
+    float a[lane_k(k_extent)];
+    float b[lane_k(k_extent)];
   } mine;
-  for (int i = 0; i < lane_depth(depth); ++i) {
+  for (int i = 0; i < lane_k(k_extent); ++i) {
     mine.a[i] = element(format_a, &a, i);
     mine.b[i] = element(format_b, &b, i);
   }
   const auto* lanes = reinterpret_cast<const Lane*>(wave_exchange(&mine, sizeof(mine)));
   const int lane = thread_id() % wave_size;
-  if (lane_depth(depth) == depth && __builtin_memcmp(&lanes[lane % 16], &mine, sizeof(mine)) != 0)
+  if (lane_k(k_extent) == k_extent && __builtin_memcmp(&lanes[lane % 16], &mine, sizeof(mine)) != 0)
     __builtin_trap();
   const int column = lane % 16;
   for (int row = 0; row < 16; ++row) {
     const Place result = sum_place(row, column);
     if (result.lane != lane) continue;
-    double sum = sums[result.index];
-    for (int k = 0; k < depth; ++k) {
-      const Place left = operand_place(depth, bytes, row, k);
-      const Place right = operand_place(depth, bytes, column, k);
+    double sum = acc[result.index];
+    for (int k = 0; k < k_extent; ++k) {
+      const Place left = operand_place(k_extent, bytes, row, k);
+      const Place right = operand_place(k_extent, bytes, column, k);
       sum += static_cast<double>(lanes[left.lane].a[left.index]) * lanes[right.lane].b[right.index];
     }
     if (format_a == Format::i8 || format_a == Format::u8) {
-      sums[result.index] = static_cast<int>(static_cast<long long>(sum));
+      acc[result.index] = static_cast<int>(static_cast<long long>(sum));
     } else {
-      sums[result.index] = static_cast<float>(sum);
+      acc[result.index] = static_cast<float>(sum);
     }
   }
-  return sums;
+  return acc;
 }
 
 }  // namespace amd_model
 
-#define INGOT_MODEL(name, format, depth, ...)                                                     \
-  template <class Operand, class Sums>                                                            \
-  Sums __builtin_amdgcn_##name(Operand a, Operand b, Sums sums __VA_OPT__(, ) __VA_ARGS__) {      \
-    using namespace amd_model;                                                                    \
-    return multiply<depth, bytes_of(Format::format)>(Format::format, a, Format::format, b, sums); \
+#define INGOT_MODEL(name, format, k_extent, ...)                                                            \
+  template <class Operand, class Accumulators>                                                              \
+  Accumulators __builtin_amdgcn_##name(Operand a, Operand b, Accumulators acc __VA_OPT__(, ) __VA_ARGS__) { \
+    using namespace amd_model;                                                                              \
+    return multiply<k_extent, bytes_of(Format::format)>(Format::format, a, Format::format, b, acc);         \
   }
 // The last three arguments broadcast among lanes, which no kernel asks for.
-#define INGOT_MFMA_MODEL(name, format, depth) INGOT_MODEL(mfma_##name, format, depth, int, int, int)
-#define INGOT_BYTES_MODEL(name)                                                                             \
-  template <class Operand, class Sums>                                                                      \
-  Sums __builtin_amdgcn_##name(bool signed_a, Operand a, bool signed_b, Operand b, Sums sums, bool clamp) { \
-    using namespace amd_model;                                                                              \
-    if (clamp) __builtin_trap();                                                                            \
-    return multiply<16, 1>(signed_a ? Format::i8 : Format::u8, a, signed_b ? Format::i8 : Format::u8, b,    \
-                           sums);                                                                           \
+#define INGOT_MFMA_MODEL(name, format, k_extent) INGOT_MODEL(mfma_##name, format, k_extent, int, int, int)
+#define INGOT_BYTES_MODEL(name)                                                                              \
+  template <class Operand, class Accumulators>                                                               \
+  Accumulators __builtin_amdgcn_##name(bool signed_a, Operand a, bool signed_b, Operand b, Accumulators acc, \
+                                       bool clamp) {                                                         \
+    using namespace amd_model;                                                                               \
+    if (clamp) __builtin_trap();                                                                             \
+    return multiply<16, 1>(signed_a ? Format::i8 : Format::u8, a, signed_b ? Format::i8 : Format::u8, b,     \
+                           acc);                                                                             \
   }
 
 INGOT_MFMA_MODEL(f32_16x16x4f32, f32, 4)

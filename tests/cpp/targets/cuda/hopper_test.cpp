@@ -35,8 +35,8 @@ struct Case {
     return graph->add_input({dtype, shape}, "x");
   }
 
-  Value weights(DType dtype, const Extents& shape, std::int64_t depth) {
-    const double spread = is_integer(dtype) ? 30 : size_of(dtype) == 1 ? 1 : 1 / std::sqrt(depth);
+  Value weights(DType dtype, const Extents& shape, std::int64_t k) {
+    const double spread = is_integer(dtype) ? 30 : size_of(dtype) == 1 ? 1 : 1 / std::sqrt(k);
     return b.constant(random_tensor(dtype, shape, random(), spread));
   }
 
@@ -84,24 +84,24 @@ DType result_for(DType operands) {
   return is_integer(operands) ? DType::i32 : size_of(operands) == 1 ? DType::f32 : operands;
 }
 
-Value matmul(Case& c, DType type, const Dim& rows, int depth, int columns) {
-  const Value x = c.b.slice(c.input(type, {rows, depth + 48 - depth % 16}), 1, 16, depth);
+Value matmul(Case& c, DType type, const Dim& rows, int k, int columns) {
+  const Value x = c.b.slice(c.input(type, {rows, k + 48 - k % 16}), 1, 16, k);
   const DType weight_type = type == DType::u8 ? DType::i8 : type;
-  return c.epilogue(c.b.matmul(x, c.weights(weight_type, {depth, columns}, depth), result_for(type)));
+  return c.epilogue(c.b.matmul(x, c.weights(weight_type, {k, columns}, k), result_for(type)));
 }
 
 Value convolved(Case& c, Value x, int columns, std::vector<WindowAxis> window) {
-  std::int64_t depth = x.dim(1).sample();
-  Extents weight_shape = {columns, depth};
+  std::int64_t k = x.dim(1).sample();
+  Extents weight_shape = {columns, k};
   for (int i = 0; i < std::ssize(window); ++i) {
     WindowAxis& axis = window[i];
     axis.output =
         floor_div(x.dim(i + 2) + axis.pad + axis.output - (axis.size - 1) * axis.dilation - 1, axis.stride) +
         1;
     weight_shape.push_back(axis.size);
-    depth *= axis.size;
+    k *= axis.size;
   }
-  const Value weights = c.weights(x.dtype() == DType::u8 ? DType::i8 : x.dtype(), weight_shape, depth);
+  const Value weights = c.weights(x.dtype() == DType::u8 ? DType::i8 : x.dtype(), weight_shape, k);
   const Value sums = c.b.emit(op::Conv{window, 1, false, result_for(x.dtype())}, {x, weights});
   return c.epilogue(c.b.move_axis(sums, 1, -1));
 }
@@ -287,14 +287,15 @@ TEST_P(Hopper, AttentionInFp8) {
 
 INSTANTIATE_TEST_SUITE_P(Seeds, Hopper, ::testing::Range(0, 8));
 
-// In these, each block takes several tiles, so that every ring wraps and every team has its turns.
+// In these, each persistent block takes several tiles, so that every pipeline wraps and every ping-pong group
+// runs.
 
 TEST_F(Hopper, EveryTilingOverManyTiles) {
   Case c(1);
   EXPECT_TRUE(c.check(matmul(c, DType::f16, 9001, 200, 712), DType::f16));
 }
 
-TEST_F(Hopper, EverySplitOfADeepConvolution) {
+TEST_F(Hopper, EverySplitKOfAConvolution) {
   Case c(2);
   const WindowAxis three = window_of(3, 1, 1, 1, 1);
   EXPECT_TRUE(c.check(conv(c, DType::f16, {1, 9, 7}, 192, 0, 136, {three, three}), DType::f16));
@@ -326,7 +327,7 @@ TEST_F(Hopper, EveryTilingOfManyPatches) {
   EXPECT_TRUE(c.check(conv(c, DType::i8, {9, 123, 101}, 96, 0, 72, {three, three}), DType::i8));
 }
 
-TEST_F(Hopper, AttentionWhoseLastTurnIsInHalves) {
+TEST_F(Hopper, AttentionWhoseLastRoundIsInHalves) {
   Case c(8);
   c.only = "hopper 128x";
   const Shape shape = {3, 12, 520, 64};
@@ -353,20 +354,23 @@ TEST_F(Hopper, AttentionInFp8KeepsTheMeanOfALongRow) {
   EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.02}, operands), DType::f8e4m3fn, 1, 5e-3));
 }
 
-TEST(HopperWithoutADevice, EachKernelCompiles) {
-  Case c(5);
-  const Value x = c.input(DType::f16, {2, 4, 300, 64});
-  const WindowAxis three = window_of(3, 1, 1, 1, 1);
-  c.graph->set_outputs({matmul(c, DType::i8, 4000, 512, 256),
-                        conv(c, DType::bf16, {1, 7, 7}, 256, 0, 64, {three, three}),
-                        conv(c, DType::f16, {8, 64, 64}, 32, 0, 32, {three, three}),
-                        stem(c, DType::f16, {2, 64, 64}, 16, 64, {three, three}),
-                        c.b.emit(op::Attention{0.125, 0}, {x, x, x}), attention(c, 1, DType::f8e4m3fn, 128)});
+/// Compiles for sm_90, taking for each step the first candidate whose name has `c.only` in it, and expects a
+/// code object for each of `kernels`.
+void expect_compiles(Case& c, const std::vector<Value>& outputs, const std::vector<std::string>& kernels) {
+  c.graph->set_outputs(outputs);
   c.graph->tidy();
   // A chosen candidate that does not compile is an error, where it would otherwise be dropped.
-  const gpu::SettingsOverride first_or_fail(
-      [](gpu::Settings& settings) { settings.choose = [](const Step&, auto) { return 0; }; });
+  const gpu::SettingsOverride choose_or_fail([&](gpu::Settings& settings) {
+    settings.choose = [&](const Step& step, std::span<const gpu::Candidate> candidates) {
+      for (int i = 0; i < std::ssize(candidates); ++i) {
+        if (!step.op || candidates[i].name.find(c.only) != std::string::npos) return i;
+      }
+      ADD_FAILURE() << "no candidate has " << c.only << " in its name";
+      return 0;
+    };
+  });
   Options options = options_for("cuda:sm_90");
+  options.precision = Precision::tf32;
   options.kernels = {KernelFamily::native};
   options.dump = std::filesystem::path(::testing::TempDir()) / text("ingot-hopper-{}", getpid());
   Counters counters;
@@ -376,10 +380,48 @@ TEST(HopperWithoutADevice, EachKernelCompiles) {
     if (entry.path().extension() == ".cubin") files += entry.path().filename().string() + " ";
   }
   std::filesystem::remove_all(options.dump);
-  for (const char* kernel : {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values",
-                             "hopper_patches", "hopper_stem"}) {
-    EXPECT_NE(files.find(kernel), std::string::npos) << files;
+  for (const std::string& kernel : kernels) EXPECT_NE(files.find(kernel), std::string::npos) << files;
+}
+
+TEST(HopperWithoutADevice, EachKernelCompiles) {
+  Case c(5);
+  const Value x = c.input(DType::f16, {2, 4, 300, 64});
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  expect_compiles(
+      c,
+      {matmul(c, DType::i8, 4000, 512, 256), conv(c, DType::bf16, {1, 7, 7}, 256, 0, 64, {three, three}),
+       conv(c, DType::f16, {8, 64, 64}, 32, 0, 32, {three, three}),
+       stem(c, DType::f16, {2, 64, 64}, 16, 64, {three, three}), c.b.emit(op::Attention{0.125, 0}, {x, x, x}),
+       attention(c, 1, DType::f8e4m3fn, 128)},
+      {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values", "hopper_patches", "hopper_stem"});
+}
+
+TEST(HopperWithoutADevice, EachGemmScheduleCompiles) {
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  for (const char* schedule : {"ping-pong 2", "multicast", "split-K"}) {
+    Case c(11);
+    c.only = schedule;
+    const bool splits = c.only == "split-K";
+    expect_compiles(c,
+                    {matmul(c, DType::f32, splits ? 64 : 2000, 512, 256),
+                     conv(c, DType::f16, {splits ? 1 : 40, 7, 7}, 128, 0, 128, {three, three})},
+                    {"hopper_matmul", "hopper_conv"});
   }
+}
+
+TEST(HopperWithoutADevice, MaskedAttentionCompiles) {
+  Case c(12);
+  c.only = "hopper 128x128";
+  expect_compiles(c,
+                  {attention(c, 2, DType::f16, 64), attention(c, 5, DType::bf16, 64),
+                   attention(c, 7, DType::f8e4m3fn, 64)},
+                  {"hopper_attention", "hopper_values"});
+}
+
+TEST(HopperWithoutADevice, TheCholeskyUpdateCompiles) {
+  Case c(13);
+  c.only = "hopper blocked";
+  expect_compiles(c, c.b.emit_all(op::Cholesky{}, {c.input(DType::f32, {1, 512, 512})}), {"hopper_update"});
 }
 
 }  // namespace

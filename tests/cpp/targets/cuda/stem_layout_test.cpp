@@ -9,7 +9,7 @@ namespace ingot::testing {
 namespace {
 
 /// Follows the kernel's addresses for a patch's first output, and gives the number, from 1, of the filter's
-/// element that each element of the depth should meet, or 0 where the patch holds a zero.
+/// element that each element of K should meet, or 0 where the patch holds a zero.
 std::vector<double> taps_read(const cuda::StemLayout& layout, DType type, std::int64_t channels,
                               const WindowAxis& down, const WindowAxis& across) {
   const auto per_word = static_cast<std::int64_t>(4 / size_of(type));

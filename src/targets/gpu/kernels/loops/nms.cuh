@@ -73,7 +73,7 @@ struct BoxBatch {
   }
 };
 
-/// `Nms` is written by loops/nms.cpp.
+/// `Nms` is written by providers/loops/nms.cpp.
 template <class Nms>
 INGOT_DEVICE void run_nms(const Arguments& args) {
   static_assert(sizeof(BoxBatch<Nms::threads>) <= Nms::shared_bytes);

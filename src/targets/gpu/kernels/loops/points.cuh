@@ -1,4 +1,5 @@
-// What generated loops and epilogues are written with.
+// What generated loops and epilogues are written with: a thread's tile of a view as vector loads and stores,
+// and the splitting of an index into coordinates.
 #pragma once
 
 #include "kernels/functions.cuh"

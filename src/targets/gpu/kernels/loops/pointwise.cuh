@@ -1,4 +1,5 @@
-// Loops without reductions.
+// Fused elementwise loops. Memory bandwidth is the bound, so the aim is many vector loads in flight.
+// Constants load before the PDL wait.
 #pragma once
 
 #include "kernels/loops/points.cuh"
@@ -6,7 +7,7 @@
 namespace loops {
 
 /// Each thread takes `Loop::repeats` tiles, and starts the loads of all before it needs the first.
-/// loops/loop_source.h describes `Loop`.
+/// codegen/loop_source.h describes `Loop`.
 template <class Loop>
 INGOT_DEVICE void run_pointwise(const Arguments& args) {
   using Index = typename Loop::Index;

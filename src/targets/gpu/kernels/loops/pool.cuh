@@ -1,4 +1,5 @@
-// Pooling of channels-last tensors. A thread takes one vector of channels of one output position.
+// Pooling of channels-last tensors. A thread takes one vector of channels of one output position, so loads
+// are coalesced, and loads `unroll` taps before it combines them, so they are in flight together.
 #pragma once
 
 #include "kernels/loops/points.cuh"
@@ -46,7 +47,7 @@ struct PackedMaximum {
   INGOT_DEVICE void finish(float* results) const { decode_vector(largest, results); }
 };
 
-/// `Pool` is written by loops/pool.cpp, and `Epilogue` as loops/epilogue.h says.
+/// `Pool` is written by providers/loops/pool.cpp, and `Epilogue` as codegen/epilogue.h says.
 template <class Pool, class Epilogue>
 INGOT_DEVICE void run_pool(const Arguments& args) {
   using Index = typename Pool::Index;
@@ -64,10 +65,10 @@ INGOT_DEVICE void run_pool(const Arguments& args) {
   const auto inputs = Epilogue::inputs(args, row, place.column);
   Choose<packed, PackedMaximum<width>, WindowTotal<T, typename Pool::Combine, width>> total;
   INGOT_NO_UNROLL
-  for (Index first = 0; first < Pool::taps; first += Pool::depth) {
-    Vector<T, width> vectors[Pool::depth];
+  for (Index first = 0; first < Pool::taps; first += Pool::unroll) {
+    Vector<T, width> vectors[Pool::unroll];
     INGOT_UNROLL
-    for (int i = 0; i < Pool::depth; ++i) {
+    for (int i = 0; i < Pool::unroll; ++i) {
       vectors[i] = total.neutral();
       const T* address = nullptr;
       if (first + i < Pool::taps && Pool::find_tap(args, place, first + i, address)) {
@@ -75,7 +76,7 @@ INGOT_DEVICE void run_pool(const Arguments& args) {
       }
     }
     INGOT_UNROLL
-    for (int i = 0; i < Pool::depth; ++i) total.add(vectors[i]);
+    for (int i = 0; i < Pool::unroll; ++i) total.add(vectors[i]);
   }
   Value<T> results[width];
   total.finish(results);

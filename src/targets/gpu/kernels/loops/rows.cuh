@@ -1,10 +1,11 @@
-// Loops with reductions. A team of threads shares a tile of rows, which it walks chunk by chunk: once for
-// each pass of reductions, and once more to store. loops/loop_source.h describes `Loop`, which also has
+// Fused row reductions, such as softmax and layer norm. A team of threads shares a tile of rows, which it
+// walks chunk by chunk: once for each pass of reductions, and once more to store. A team reduces by shuffles,
+// and through shared memory if it spans waves. codegen/loop_source.h describes `Loop`, which also has
 //
 //     threads           in a block
 //     team              threads to a tile of rows
 //     team_is_adjacent  whether neighbouring threads take neighbouring chunks, or else neighbouring rows
-//     depth             chunks that a thread loads at once
+//     unroll            chunks that a thread loads at once
 //     held              whether those are all its chunks, which then stay in registers
 //     parts             blocks that share a tile of rows
 //
@@ -63,19 +64,19 @@ class RowTeam {
 
   INGOT_DEVICE void load_constants(Index first) {
     INGOT_UNROLL
-    for (int i = 0; i < Loop::depth; ++i)
+    for (int i = 0; i < Loop::unroll; ++i)
       Loop::load_constants(args_, row_, clamped(first + i * stride), inputs_[i]);
   }
 
   INGOT_DEVICE void load(Index first) {
     INGOT_UNROLL
-    for (int i = 0; i < Loop::depth; ++i) Loop::load(args_, row_, clamped(first + i * stride), inputs_[i]);
+    for (int i = 0; i < Loop::unroll; ++i) Loop::load(args_, row_, clamped(first + i * stride), inputs_[i]);
   }
 
   template <int pass>
   INGOT_DEVICE void use_loaded(Index first) {
     INGOT_UNROLL
-    for (int i = 0; i < Loop::depth; ++i) {
+    for (int i = 0; i < Loop::unroll; ++i) {
       const Index chunk = first + i * stride;
       if (chunk >= Loop::chunk_count(args_)) continue;
       if constexpr (pass < Loop::passes) {
@@ -93,7 +94,7 @@ class RowTeam {
     } else {
       INGOT_NO_UNROLL
       for (Index first = block_id(1) * Loop::team + member_; first < Loop::chunk_count(args_);
-           first += stride * Loop::depth) {
+           first += stride * Loop::unroll) {
         load_constants(first);
         load(first);
         use_loaded<pass>(first);
@@ -148,7 +149,7 @@ class RowTeam {
       for (int row = 0; row < Total::rows; ++row) total.add(row, shuffle_xor(total.values[row], mask));
     }
     if constexpr (waves > 1) {
-      // Reductions take turns between two areas, so that one barrier each keeps them apart.
+      // Reductions alternate between two areas, so that one barrier each keeps them apart.
       constexpr int area = Total::rows * waves * teams;
       auto* values = reinterpret_cast<typename Total::Type*>(shared_memory() + slot % 2 * area * sizeof(u64));
       INGOT_UNROLL
@@ -190,7 +191,7 @@ class RowTeam {
   const int team_;
   const Index number_;
   const typename Loop::Row row_;
-  typename Loop::Inputs inputs_[Loop::depth];
+  typename Loop::Inputs inputs_[Loop::unroll];
   typename Loop::Totals totals_;
 };
 

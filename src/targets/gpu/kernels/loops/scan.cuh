@@ -1,5 +1,6 @@
-// Running reductions along rows. A team of threads takes one segment of a row, in rounds of `depth` elements
-// to a thread. If a row has several segments, one launch finds their totals and a second one scans.
+// Prefix scans along rows, and stream compaction. A team of threads takes one segment of a row, in rounds of
+// `items_per_thread` elements to a thread. A row of several segments is reduce-then-scan: one launch finds
+// their totals and a second one scans, so no block waits for another and the order of additions is fixed.
 #pragma once
 
 #include "kernels/functions.cuh"
@@ -62,13 +63,13 @@ struct TruePositions {
   }
 };
 
-/// `Scan` is written by loops/scan.cpp.
+/// `Scan` is written by providers/loops/scan.cpp.
 template <class Scan, class Elements>
 INGOT_DEVICE void run_scan(const Arguments& args) {
   using T = typename Elements::Type;
   using Combine = typename Scan::Combine;
   constexpr int team = Scan::team;
-  constexpr int depth = Scan::depth;
+  constexpr int items_per_thread = Scan::items_per_thread;
   const T identity = Combine::template identity<T>();
   pdl_launch_dependents();
   pdl_wait();
@@ -87,21 +88,22 @@ INGOT_DEVICE void run_scan(const Arguments& args) {
     }
     carried = scan_team<Combine, team>(carried).total;
   }
-  for (i64 start = begin; start < end; start += team * depth) {
-    const i64 first = start + member * depth;
+  for (i64 start = begin; start < end; start += team * items_per_thread) {
+    const i64 first = start + member * items_per_thread;
     const i64 at = row * Scan::length(args) + first;
-    const int count = has_row ? static_cast<int>(smaller<i64>(end - first, depth)) : 0;
-    T values[depth];
+    const int count = has_row ? static_cast<int>(smaller<i64>(end - first, items_per_thread)) : 0;
+    T values[items_per_thread];
     T running = identity;
     INGOT_UNROLL
-    for (int i = 0; i < depth; ++i) values[i] = i < count ? Elements::read(args, at + i) : identity;
+    for (int i = 0; i < items_per_thread; ++i)
+      values[i] = i < count ? Elements::read(args, at + i) : identity;
     INGOT_UNROLL
-    for (int i = 0; i < depth; ++i) running = Combine::of(running, values[i]);
+    for (int i = 0; i < items_per_thread; ++i) running = Combine::of(running, values[i]);
     const Prefix<T> prefix = scan_team<Combine, team>(running);
     running = Combine::of(carried, prefix.before);
     carried = Combine::of(carried, prefix.total);
     INGOT_UNROLL
-    for (int i = 0; i < depth; ++i) {
+    for (int i = 0; i < items_per_thread; ++i) {
       running = Combine::of(running, values[i]);
       if (i < count && !only_totals) Elements::write(args, at + i, values[i], running);
     }

@@ -1,5 +1,5 @@
-// Applies updates to rows. Each element of a row has one owner among the threads, which applies all its
-// updates in their order, so nothing is atomic.
+// Scatter, and scatter-reduce, of rows. Each element of a row has one owner among the threads, which applies
+// all its updates in their order, so nothing is atomic and every run gives the same bits.
 #pragma once
 
 #include "kernels/functions.cuh"
@@ -9,8 +9,8 @@ namespace loops {
 /// In place of a way of combining.
 struct Replace {};
 
-/// `Scatter` is written by loops/scatter.cpp. If it is `sorted`, its `targets` have been sorted stably, and
-/// `order` says which update each came from. Otherwise they are few enough to search.
+/// `Scatter` is written by providers/loops/scatter.cpp. If it is `sorted`, its `targets` have been sorted
+/// stably, and `order` says which update each came from. Otherwise they are few enough to search.
 template <class Scatter>
 class Scatterer {
  public:

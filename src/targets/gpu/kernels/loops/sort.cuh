@@ -1,5 +1,6 @@
-// Stable sorting of rows. One launch sorts pieces of them, and further ones merge the pieces. At every level
-// only the first `keep` entries of a run survive.
+// Stable sort and top-k of rows. One launch sorts pieces of them, by a bitonic network in shared memory, and
+// further ones merge the pieces by rank. At every level only the first `keep` entries of a run survive, so a
+// small k costs much less than a whole sort.
 #pragma once
 
 #include "kernels/functions.cuh"
@@ -44,7 +45,7 @@ struct alignas(2 * sizeof(Number)) SortEntry {
   }
 };
 
-/// `Sort` is written by loops/sort.cpp.
+/// `Sort` is written by providers/loops/sort.cpp.
 template <class Sort>
 class Sorter {
  public:
@@ -92,11 +93,11 @@ class Sorter {
     const i64 start = piece * Sort::capacity;
     const int count = static_cast<int>(smaller<i64>(Sort::length(args) - start, Sort::capacity));
 
-    constexpr int depth = 16;
+    constexpr int unroll = 16;
     Entry own = Entry::padding();
-    for (int first = lane_id(); first < count; first += depth * wave_size) {
+    for (int first = lane_id(); first < count; first += unroll * wave_size) {
       INGOT_UNROLL
-      for (int i = 0; i < depth; ++i) {
+      for (int i = 0; i < unroll; ++i) {
         own = smaller(own, entry_at(args, row,
                                     start + (first + i * wave_size < count ? first + i * wave_size : first)));
       }

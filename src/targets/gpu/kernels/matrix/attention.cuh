@@ -1,13 +1,15 @@
-// Fused attention. A block keeps a tile of query rows, and walks the keys with a running softmax, so that the
-// scores never reach memory. Each wave has rows of its own.
+// Portable flash attention. A block keeps a tile of query rows and walks the keys with an online softmax, so
+// the scores never reach global memory. Each iteration is two GEMMs, S = Q K' and O += P V, where P is the
+// softmax's weights. Each wave has rows of its own, so a row's maximum and sum need only shuffles. With few
+// queries, as in decoding over a long KV cache, split-KV divides the keys among blocks.
 //
 // Config gives:
-//   Index, Type, Mask, Unit            the unit is as in kernels/matrix/unit_fma.cuh;
-//   rows, keys, waves                  the tile;
-//   depth, values                      how much of a key and of a value the tile holds: multiples of 16;
-//   long_depth                         whether a key is longer than that, and is taken in chunks;
-//   width, out_width, mask_width       the vectors that the inputs, the output and the mask allow;
-//   masked, mask_per_key               whether there is a mask, and whether it is the same for every row;
+//   Index, Type, Mask, Mma        the MMA is as in kernels/matrix/mma_simt.cuh;
+//   rows, keys, waves             the tile;
+//   qk_dim, v_dim                 how much of a key and of a value the tile holds: multiples of 16;
+//   long_head                     whether a key is longer than that, and is taken in chunks;
+//   width, out_width, mask_width  the vectors that the inputs, the output and the mask allow;
+//   masked, mask_per_key          whether there is a mask, and whether it is the same for every row;
 //   few_keys, group, scale, causal, may_split, and what kernels/matrix/attention_rules.cuh reads.
 #pragma once
 
@@ -19,7 +21,7 @@ class AttentionKernel {
  public:
   INGOT_DEVICE explicit AttentionKernel(const Attention<Config>& problem) : block_(problem) {
     INGOT_UNROLL
-    for (int i = 0; i < lane_rows; ++i) largest_[i] = -infinity;
+    for (int i = 0; i < lane_rows; ++i) row_max_[i] = -infinity;
   }
 
   INGOT_DEVICE void run() {
@@ -33,21 +35,21 @@ class AttentionKernel {
     }
     // A wave without rows only helps to load.
     if (wave_row() < block_.rows) {
-      take_all_keys<true>();
+      mainloop<true>();
     } else {
-      take_all_keys<false>();
+      mainloop<false>();
     }
 
     sync_block();
-    Results::Sums::write_wave(output_, 0, wave_row(), 0);
+    Results::Accumulators::write_wave(output_, 0, wave_row(), 0);
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
-      const Real total = Scores::across_row(total_[i], [](Real a, Real b) { return a + b; });
-      if (Scores::column(0) == 0) Results::set_statistics(wave_row() + Scores::row(i), largest_[i], total);
+      const Real row_sum = Scores::across_row(row_sum_[i], [](Real a, Real b) { return a + b; });
+      if (Scores::column(0) == 0) Results::set_statistics(wave_row() + Scores::row(i), row_max_[i], row_sum);
     }
     sync_block();
     if constexpr (Config::may_split) {
-      if (block_count(2) > 1 && !Results::join_splits(block_)) return;
+      if (block_count(2) > 1 && !Results::combine_split_kv(block_)) return;
     }
     Results::store(block_);
   }
@@ -56,14 +58,14 @@ class AttentionKernel {
   using Index = typename Config::Index;
   using T = typename Config::Type;
   using Real = Value<T>;
-  using Weigh = Softmax<Config>;
+  using Softmax = OnlineSoftmax<Config>;
   /// What scores still have to be multiplied by once they are masked.
-  static constexpr Real late_scale = Weigh::in_base_two ? Weigh::scale : 1;
+  static constexpr Real late_scale = Softmax::in_base_two ? Softmax::scale : 1;
   static constexpr int threads = Config::waves * wave_size;
   static constexpr int wave_rows = Config::rows / Config::waves;
   using Results = AttentionResults<Config, threads>;
   /// Whether keys and values wait in registers on their way to shared memory.
-  static constexpr bool holds_in_registers = !has_async_copies && !Config::long_depth;
+  static constexpr bool holds_in_registers = !has_async_copies && !Config::long_head;
 
   template <int n>
   static constexpr int line_length = n <= 16    ? 16
@@ -71,13 +73,13 @@ class AttentionKernel {
                                      : n <= 64  ? 64
                                      : n <= 128 ? 128
                                                 : 256;
-  using TileQ = SharedTile<T, Config::rows, line_length<Config::depth>, true>;
-  using TileK = SharedTile<T, Config::keys, line_length<Config::depth>, true>;
-  using TileV = SharedTile<T, line_length<Config::values>, Config::keys, false>;
-  /// The weights, for a unit that cannot pass them on in registers.
+  using TileQ = SharedTile<T, Config::rows, line_length<Config::qk_dim>, true>;
+  using TileK = SharedTile<T, Config::keys, line_length<Config::qk_dim>, true>;
+  using TileV = SharedTile<T, line_length<Config::v_dim>, Config::keys, false>;
+  /// P, for an MMA that cannot pass it on in registers.
   using TileP = SharedTile<T, Config::rows, Config::keys, true>;
-  using Scores = typename Config::template Unit<TileQ, TileK, wave_rows, Config::keys>;
-  using Output = typename Config::template Unit<TileP, TileV, wave_rows, Config::values>;
+  using Scores = typename Config::template Mma<TileQ, TileK, wave_rows, Config::keys>;
+  using Output = typename Config::template Mma<TileP, TileV, wave_rows, Config::v_dim>;
   static constexpr int lane_rows = Scores::lane_rows;
   static constexpr int lane_keys = Scores::lane_columns;
 
@@ -105,7 +107,8 @@ class AttentionKernel {
     INGOT_UNROLL
     for (int pass = 0; pass < Share::passes; ++pass) {
       const T* row = block_.row_of(block_.problem.q, Share::line() + pass * Share::lines_per_pass);
-      if (Share::takes(pass, 0, 1)) Share::copy(tile_q, pass, row + element, element < block_.problem.depth);
+      if (Share::takes(pass, 0, 1))
+        Share::copy(tile_q, pass, row + element, element < block_.problem.head_dim);
     }
   }
 
@@ -119,7 +122,7 @@ class AttentionKernel {
   }
 
   INGOT_DEVICE auto key_loader(Index key, Index first) const {
-    const auto count = static_cast<int>(smaller<Index>(block_.problem.depth - first, Config::depth));
+    const auto count = static_cast<int>(smaller<Index>(block_.problem.head_dim - first, Config::qk_dim));
     return loader_of<TileK::line_length>(block_.problem.k, key, first, count);
   }
 
@@ -136,7 +139,7 @@ class AttentionKernel {
   }
 
   template <bool has_rows>
-  INGOT_DEVICE void take_all_keys() {
+  INGOT_DEVICE void mainloop() {
     INGOT_NO_UNROLL
     for (Index key = block_.key_begin; key < block_.key_end; key += Config::keys) {
       if constexpr (holds_in_registers) {
@@ -147,7 +150,7 @@ class AttentionKernel {
     }
   }
 
-  /// Values arrive while the scores are computed, and the next keys while the values are weighed.
+  /// V arrives during Q K', and the next K during the softmax and P V.
   template <bool has_rows>
   INGOT_DEVICE void take_keys(Index key) {
     MaskTile mask;
@@ -156,20 +159,20 @@ class AttentionKernel {
     if (key != block_.key_begin) copy_values(key);
     commit_copies();
     Scores scores;
-    if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
-    if constexpr (Config::long_depth) {
-      for (Index first = Config::depth; first < block_.problem.depth; first += Config::depth) {
+    if constexpr (has_rows) multiply<Config::qk_dim>(scores, tile_q, tile_k);
+    if constexpr (Config::long_head) {
+      for (Index first = Config::qk_dim; first < block_.problem.head_dim; first += Config::qk_dim) {
         sync_block();
         copy_queries(first);
         copy_keys(key, first);
         commit_copies();
         await_tiles();
-        if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
+        if constexpr (has_rows) multiply<Config::qk_dim>(scores, tile_q, tile_k);
       }
     }
     await_tiles();
     if (key + Config::keys < block_.key_end) {
-      if constexpr (Config::long_depth) copy_queries(0);
+      if constexpr (Config::long_head) copy_queries(0);
       copy_keys(key + Config::keys, 0);
     }
     commit_copies();
@@ -183,7 +186,7 @@ class AttentionKernel {
     MaskTile mask;
     if constexpr (Config::masked && has_rows) load_mask(mask, key);
     Scores scores;
-    if constexpr (has_rows) multiply<Config::depth>(scores, tile_q, tile_k);
+    if constexpr (has_rows) multiply<Config::qk_dim>(scores, tile_q, tile_k);
     values.store(tile_v);
     sync_block();
     const auto next_keys = key_loader(key + Config::keys, 0).fetched();
@@ -192,43 +195,43 @@ class AttentionKernel {
   }
 
   INGOT_DEVICE void take_scores(Scores& scores, const MaskTile& mask, Index key) {
-    if constexpr (!Weigh::in_base_two) scale_and_mask(scores, mask);
+    if constexpr (!Softmax::in_base_two) scale_and_mask(scores, mask);
     if (key + Config::keys > block_.key_limit(0)) hide_unseen_keys(scores, key);
-    follow_largest(scores);
-    turn_into_weights(scores);
-    add_values(scores);
+    update_row_max(scores);
+    exponentiate(scores);
+    multiply_pv(scores);
   }
 
-  /// `left` makes the left operand.
-  template <class Unit, class MakeLeft>
-  static INGOT_DEVICE void add_step(Unit& unit, int right_tile, int k, MakeLeft left) {
-    if constexpr (requires { unit.add_from_tile(left(), right_tile, k); }) {
-      unit.add_from_tile(left(), right_tile, k);
+  /// `left` makes fragment A.
+  template <class Mma, class MakeLeft>
+  static INGOT_DEVICE void add_step(Mma& mma, int right_tile, int k, MakeLeft left) {
+    if constexpr (requires { mma.add_from_tile(left(), right_tile, k); }) {
+      mma.add_from_tile(left(), right_tile, k);
     } else {
-      typename Unit::Right right;
-      right.load(right_tile, Unit::Right::start(0, 0), k);
-      unit.add(left(), right);
+      typename Mma::FragmentB right;
+      right.load(right_tile, Mma::FragmentB::start(0, 0), k);
+      mma.add(left(), right);
     }
   }
 
-  template <int depth, class Unit>
-  static INGOT_DEVICE void multiply(Unit& unit, int tile_a, int tile_b) {
+  template <int k_extent, class Mma>
+  static INGOT_DEVICE void multiply(Mma& mma, int tile_a, int tile_b) {
     const auto take_step = [&](int k) {
-      typename Unit::Left left;
-      left.load(tile_a, Unit::Left::start(wave_row(), 0), k);
-      add_step(unit, tile_b, k, [&] { return left; });
+      typename Mma::FragmentA left;
+      left.load(tile_a, Mma::FragmentA::start(wave_row(), 0), k);
+      add_step(mma, tile_b, k, [&] { return left; });
     };
-    // A unit with short steps would unroll into more code than the instruction cache holds.
-    if constexpr (Unit::step >= 8) {
+    // An MMA with short steps would unroll into more code than the instruction cache holds.
+    if constexpr (Mma::step >= 8) {
       INGOT_UNROLL
-      for (int k = 0; k < depth; k += Unit::step) take_step(k);
+      for (int k = 0; k < k_extent; k += Mma::step) take_step(k);
     } else {
       INGOT_NO_UNROLL
-      for (int k = 0; k < depth; k += Unit::step) take_step(k);
+      for (int k = 0; k < k_extent; k += Mma::step) take_step(k);
     }
     INGOT_UNROLL
-    for (int n = 0; n < Unit::lane_rows * Unit::lane_columns; ++n)
-      compute_by_now(unit.at(n / Unit::lane_columns, n % Unit::lane_columns));
+    for (int n = 0; n < Mma::lane_rows * Mma::lane_columns; ++n)
+      compute_by_now(mma.at(n / Mma::lane_columns, n % Mma::lane_columns));
   }
 
   INGOT_DEVICE void load_mask(MaskTile& mask, Index key) const {
@@ -251,10 +254,10 @@ class AttentionKernel {
       const int i = n / lane_keys;
       const int j = n % lane_keys;
       if constexpr (Config::masked) {
-        scores.at(i, j) = masked_score<Config>(scores.at(i, j), Weigh::scale,
+        scores.at(i, j) = masked_score<Config>(scores.at(i, j), Softmax::scale,
                                                mask.vectors[i % mask_rows][j / mask_width][j % mask_width]);
       } else {
-        scores.at(i, j) *= Weigh::scale;
+        scores.at(i, j) *= Softmax::scale;
       }
     }
   }
@@ -270,52 +273,53 @@ class AttentionKernel {
     }
   }
 
-  /// Reweighs what the earlier keys gave, if a row has found a much larger score. Until then its weights may
-  /// exceed 1 a little, which spares most tiles the work.
-  INGOT_DEVICE void follow_largest(Scores& scores) {
+  /// The online softmax's rescaling of O and the row sums, done lazily: only if a row has found a much larger
+  /// score. Until then its weights may exceed 1 a little, which spares most tiles the work.
+  INGOT_DEVICE void update_row_max(Scores& scores) {
     // Weights stay below e^5, far from what a 16-bit float can hold.
     constexpr Real slack = 5;
-    Real largest[lane_rows];
+    Real new_max[lane_rows];
     bool outgrown = false;
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
       Real found = scores.at(i, 0);
       INGOT_UNROLL
-      for (int j = 1; j < lane_keys; ++j) found = Weigh::max(found, scores.at(i, j));
-      found = Scores::across_row(found, [](Real a, Real b) { return Weigh::max(a, b); }) * late_scale;
-      largest[i] = found - largest_[i] > slack ? found : largest_[i];
-      outgrown |= largest[i] != largest_[i];
+      for (int j = 1; j < lane_keys; ++j) found = Softmax::max(found, scores.at(i, j));
+      found = Scores::across_row(found, [](Real a, Real b) { return Softmax::max(a, b); }) * late_scale;
+      new_max[i] = found - row_max_[i] > slack ? found : row_max_[i];
+      outgrown |= new_max[i] != row_max_[i];
     }
     if (!outgrown) return;
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
-      const Real decay = Weigh::weight(largest_[i] - Weigh::pivot(largest[i]));
-      largest_[i] = largest[i];
-      total_[i] *= decay;
+      const Real rescale = Softmax::weight(row_max_[i] - Softmax::pivot(new_max[i]));
+      row_max_[i] = new_max[i];
+      row_sum_[i] *= rescale;
       INGOT_UNROLL
-      for (int j = 0; j < Output::lane_columns; ++j) output_.at(i, j) *= decay;
+      for (int j = 0; j < Output::lane_columns; ++j) output_.at(i, j) *= rescale;
     }
   }
 
-  /// Each lane keeps its own share of a row's total. Weights are rounded to T before they meet the values.
-  /// Over many keys those errors average out; over few, the total must be that of the rounded weights.
-  INGOT_DEVICE void turn_into_weights(Scores& scores) {
+  /// Each lane keeps its own share of a row's sum. Weights are rounded to T before they meet the values. Over
+  /// many keys those errors average out; over few, the sum must be that of the rounded weights.
+  INGOT_DEVICE void exponentiate(Scores& scores) {
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
-      const Real pivot = Weigh::pivot(largest_[i]);
+      const Real pivot = Softmax::pivot(row_max_[i]);
       INGOT_UNROLL
       for (int j = 0; j < lane_keys; ++j) {
-        scores.at(i, j) = Weigh::weight(scores.at(i, j) * late_scale - pivot);
-        total_[i] += Config::few_keys ? decode(encode<T>(scores.at(i, j))) : scores.at(i, j);
+        scores.at(i, j) = Softmax::weight(scores.at(i, j) * late_scale - pivot);
+        row_sum_[i] += Config::few_keys ? decode(encode<T>(scores.at(i, j))) : scores.at(i, j);
       }
     }
   }
 
-  INGOT_DEVICE void add_values(Scores& weights) {
+  INGOT_DEVICE void multiply_pv(Scores& weights) {
     if constexpr (Scores::chains) {
       INGOT_UNROLL
       for (int k = 0; k < Config::keys; k += Output::step) {
-        add_step(output_, tile_v, k, [&] { return weights.template as_left<typename Output::Left>(k); });
+        add_step(output_, tile_v, k,
+                 [&] { return weights.template as_fragment_a<typename Output::FragmentA>(k); });
       }
     } else {
       INGOT_UNROLL
@@ -332,8 +336,8 @@ class AttentionKernel {
 
   const AttentionBlock<Config> block_;
   Output output_;
-  Real largest_[lane_rows];
-  Real total_[lane_rows] = {};
+  Real row_max_[lane_rows];
+  Real row_sum_[lane_rows] = {};
 };
 
 template <class Config>

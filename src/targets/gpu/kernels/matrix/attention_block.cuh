@@ -1,11 +1,13 @@
-// What one block of an attention kernel works on, and how its results leave.
+// What one block of the portable flash attention works on, its online softmax, and how its results leave,
+// with the combining step of split-KV.
 //
-// The query heads that share a key head are interleaved as the rows of one matrix, so that their keys are
-// read once: row r is query r / group of the group's head r % group.
+// In grouped-query attention (GQA) the query heads that share a KV head are interleaved as the rows of one
+// matrix, so that their keys and values are read once: row r is query r / group of the group's head r %
+// group.
 #pragma once
 
+#include "kernels/matrix/accumulators.cuh"
 #include "kernels/matrix/attention_rules.cuh"
-#include "kernels/matrix/tile_sums.cuh"
 
 /// [batch, heads, rows, elements].
 template <class T, class Index>
@@ -20,7 +22,7 @@ struct Heads {
   }
 };
 
-/// The grid is (batch * key heads * row tiles, chunks of the values' depth, splits of the keys).
+/// The grid is (batch * KV heads * row tiles, chunks of `value_dim`, KV splits).
 template <class Config>
 struct Attention {
   using Index = typename Config::Index;
@@ -34,14 +36,14 @@ struct Attention {
   Index mask_key_stride;
   Index rows;
   Index keys;
-  Index depth;
-  Index value_depth;
+  Index head_dim;
+  Index value_dim;
   /// Between minus the number of queries and the number of keys.
   Index causal_offset;
   Divisor row_tiles;
   Divisor key_heads;
   /// A multiple of the tile's keys.
-  Index split_keys;
+  Index keys_per_split;
   Value<T>* partials;
   int* counters;
 };
@@ -68,11 +70,11 @@ struct AttentionBlock {
     // Under a causal mask the last rows take longest, so they start first.
     first_row = static_cast<Index>(p.row_tiles.value - 1 - p.row_tiles.remainder(block_id())) * Config::rows;
     rows = static_cast<int>(smaller<Index>(p.rows - first_row, Config::rows));
-    key_begin = block_id(2) * p.split_keys;
-    key_end = p.keys - key_begin > p.split_keys ? key_begin + p.split_keys : p.keys;
+    key_begin = block_id(2) * p.keys_per_split;
+    key_end = p.keys - key_begin > p.keys_per_split ? key_begin + p.keys_per_split : p.keys;
     key_end = key_limit(rows - 1);
-    first_value = static_cast<Index>(block_id(1)) * Config::values;
-    values = static_cast<int>(smaller<Index>(p.value_depth - first_value, Config::values));
+    first_value = static_cast<Index>(block_id(1)) * Config::v_dim;
+    values = static_cast<int>(smaller<Index>(p.value_dim - first_value, Config::v_dim));
   }
 
   /// One past the last of this block's keys that a row of the tile sees.
@@ -94,9 +96,9 @@ struct AttentionBlock {
   INGOT_DEVICE Index query(int row) const { return static_cast<Index>(number(row) / Config::group); }
 };
 
-/// A softmax taken in pieces keeps its largest score so far, and weighs everything against that.
+/// An online softmax keeps each row's maximum score so far, and takes exponentials relative to that.
 template <class Config>
-struct Softmax {
+struct OnlineSoftmax {
   using Real = Value<typename Config::Type>;
   static constexpr double log2_e = 1.4426950408889634;
   /// Whether scores are scaled straight to powers of two, which saves two operations on each. That would
@@ -105,7 +107,7 @@ struct Softmax {
                                       sizeof(typename Config::Type) == 2;
   static constexpr Real scale = static_cast<Real>(in_base_two ? Config::scale * log2_e : Config::scale);
 
-  /// The weight of a score that lies `difference` from the largest.
+  /// The weight of a score that lies `difference` from the maximum.
   static INGOT_DEVICE Real weight(Real difference) {
     if constexpr (is_same<Real, double>) {
       return exp(difference);
@@ -115,7 +117,7 @@ struct Softmax {
   }
 
   /// What to subtract from scores. While all are minus infinity, that must not give NaN.
-  static INGOT_DEVICE Real pivot(Real largest) { return largest == -infinity ? 0 : largest; }
+  static INGOT_DEVICE Real pivot(Real row_max) { return row_max == -infinity ? 0 : row_max; }
 
   /// A NaN is dropped here, and still spoils the row through its own weight.
   static INGOT_DEVICE Real max(Real a, Real b) {
@@ -127,29 +129,29 @@ struct Softmax {
   }
 };
 
-/// A block's weighted sums of values in shared memory, with each row's largest score and total weight.
+/// A block's unnormalised O in shared memory, with each row's maximum score and sum of weights.
 template <class Config, int threads>
 struct AttentionResults {
   using T = typename Config::Type;
   using Real = Value<T>;
-  using Sums = SharedSums<Real, Config::rows, Config::values, 1>;
-  /// The statistics follow a row's sums, here and in the partials, as a vector of four.
-  static constexpr int partial_pitch = Config::values + 4;
-  static constexpr int largest = 0;
-  static constexpr int total = 1;
+  using Accumulators = SharedAccumulators<Real, Config::rows, Config::v_dim, 1>;
+  /// The statistics follow a row's accumulators, here and in the partials, as a vector of four.
+  static constexpr int partial_pitch = Config::v_dim + 4;
+  static constexpr int max_at = 0;
+  static constexpr int sum_at = 1;
 
   static INGOT_DEVICE Real* statistics(int row) {
-    return reinterpret_cast<Real*>(shared_memory()) + row * Sums::pitch + Config::values;
+    return reinterpret_cast<Real*>(shared_memory()) + row * Accumulators::pitch + Config::v_dim;
   }
 
-  static INGOT_DEVICE void set_statistics(int row, Real row_largest, Real row_total) {
-    const Real numbers[4] = {row_largest, row_total};
+  static INGOT_DEVICE void set_statistics(int row, Real row_max, Real row_sum) {
+    const Real numbers[4] = {row_max, row_sum};
     store_vector(statistics(row), encode_vector<Real, 4>(numbers));
   }
 
-  /// Joins the blocks that share these rows. The last to arrive does it, in a fixed order, and alone gets
-  /// true.
-  static INGOT_DEVICE bool join_splits(const AttentionBlock<Config>& block) {
+  /// Combines the blocks that share these rows, rescaling each to the common maximum. The last to arrive does
+  /// it, in a fixed order, and alone gets true.
+  static INGOT_DEVICE bool combine_split_kv(const AttentionBlock<Config>& block) {
     const int splits = block_count(2);
     const int tile = block_id(1) * block_count(0) + block_id(0);
     Real* partials = block.problem.partials + tile * splits * Config::rows * partial_pitch;
@@ -157,26 +159,27 @@ struct AttentionResults {
     for (int item = thread_id(); item < block.rows * per_row; item += threads) {
       const int row = item / per_row;
       const int column = item % per_row * 4;
-      store_vector(partials + (block_id(2) * Config::rows + row) * partial_pitch + column,
-                   load_vector<4>(column < Config::values ? Sums::at(0, row, column) : statistics(row)));
+      store_vector(
+          partials + (block_id(2) * Config::rows + row) * partial_pitch + column,
+          load_vector<4>(column < Config::v_dim ? Accumulators::at(0, row, column) : statistics(row)));
     }
     if (!arrives_last(block.problem.counters + tile, splits, reinterpret_cast<int*>(statistics(0) + 4))) {
       return false;
     }
     INGOT_NO_UNROLL
     for (int item = thread_id(); item < block.rows * (per_row - 1); item += threads) {
-      join_four(partials, splits, item / (per_row - 1), item % (per_row - 1) * 4);
+      combine_four(partials, splits, item / (per_row - 1), item % (per_row - 1) * 4);
     }
     sync_block();
     return true;
   }
 
-  static INGOT_DEVICE void join_four(const Real* partials, int splits, int row, int column) {
+  static INGOT_DEVICE void combine_four(const Real* partials, int splits, int row, int column) {
     constexpr int group = 8;
-    using Weigh = Softmax<Config>;
-    Real sums[4] = {};
-    Real row_largest = -infinity;
-    Real row_total = 0;
+    using Softmax = OnlineSoftmax<Config>;
+    Real acc[4] = {};
+    Real row_max = -infinity;
+    Real row_sum = 0;
     INGOT_NO_UNROLL
     for (int first = 0; first < splits; first += group) {
       Vector<Real, 4> parts[group];
@@ -185,41 +188,41 @@ struct AttentionResults {
       for (int i = 0; i < group; ++i) {
         const Real* line = partials + (smaller(first + i, splits - 1) * Config::rows + row) * partial_pitch;
         parts[i] = load_vector<4>(line + column);
-        numbers[i] = load_vector<2>(line + Config::values);
+        numbers[i] = load_vector<2>(line + Config::v_dim);
       }
       INGOT_UNROLL
       for (int i = 0; i < group; ++i) {
         if (first + i >= splits) continue;
-        const Real joined = Weigh::max(row_largest, numbers[i][largest]);
-        const Real old_weight = Weigh::weight(row_largest - Weigh::pivot(joined));
-        const Real new_weight = Weigh::weight(numbers[i][largest] - Weigh::pivot(joined));
-        row_largest = joined;
-        row_total = row_total * old_weight + numbers[i][total] * new_weight;
+        const Real new_max = Softmax::max(row_max, numbers[i][max_at]);
+        const Real old_weight = Softmax::weight(row_max - Softmax::pivot(new_max));
+        const Real new_weight = Softmax::weight(numbers[i][max_at] - Softmax::pivot(new_max));
+        row_max = new_max;
+        row_sum = row_sum * old_weight + numbers[i][sum_at] * new_weight;
         INGOT_UNROLL
-        for (int e = 0; e < 4; ++e) sums[e] = sums[e] * old_weight + parts[i][e] * new_weight;
+        for (int e = 0; e < 4; ++e) acc[e] = acc[e] * old_weight + parts[i][e] * new_weight;
       }
     }
-    Sums::replace(row, column, sums);
-    if (column == 0) set_statistics(row, row_largest, row_total);
+    Accumulators::replace(row, column, acc);
+    if (column == 0) set_statistics(row, row_max, row_sum);
   }
 
   static INGOT_DEVICE void store(const AttentionBlock<Config>& block) {
     constexpr int width = Config::out_width;
-    constexpr int per_row = Config::values / width;
+    constexpr int per_row = Config::v_dim / width;
     INGOT_NO_UNROLL
     for (int item = thread_id(); item < block.rows * per_row; item += threads) {
       const int row = static_cast<unsigned>(item) / per_row;
       const int column = static_cast<unsigned>(item) % per_row * width;
       if (column >= block.values) continue;
-      Real sums[width];
-      Sums::template read<width>(row, column, sums);
-      const Real row_total = statistics(row)[total];
+      Real acc[width];
+      Accumulators::template read<width>(row, column, acc);
+      const Real row_sum = statistics(row)[sum_at];
       // With no weight at all this gives zero times infinity.
-      const Real factor = is_same<Real, double> ? 1 / row_total : quick_reciprocal(row_total);
+      const Real factor = is_same<Real, double> ? 1 / row_sum : quick_reciprocal(row_sum);
       INGOT_UNROLL
-      for (int i = 0; i < width; ++i) sums[i] = gives_zeros<Config>(row_total) ? 0 : sums[i] * factor;
+      for (int i = 0; i < width; ++i) acc[i] = gives_zeros<Config>(row_sum) ? 0 : acc[i] * factor;
       store_vector(block.row_of(block.problem.out, row) + block.first_value + column,
-                   encode_vector<T, width>(sums));
+                   encode_vector<T, width>(acc));
     }
   }
 };

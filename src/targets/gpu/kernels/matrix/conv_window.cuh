@@ -1,4 +1,7 @@
-// Where a convolution's window falls on its input, and the input as the left operand of a product.
+// Convolution as an implicit GEMM: M is the output pixels, N the output channels, and K the taps times the
+// input channels. The im2col matrix is never stored: the loader finds each vector's address as it copies a
+// tile, and fills the padding with zeros. An address is a pixel's part plus a tap's part, so only the latter
+// is recomputed along K.
 #pragma once
 
 #include "kernels/matrix/strided_matrix.cuh"
@@ -88,11 +91,11 @@ struct ConvWindow {
   }
 };
 
-/// A channels-last input as a matrix: a row for each output pixel, and along the depth each tap's channels.
-/// `Access` is as for StridedMatrix, with the window's `rank`, whether it is `transposed`, and whether
-/// neighbouring pixels `reread` the same inputs.
+/// The im2col matrix of a channels-last input, as operand A: a row for each output pixel, and along K each
+/// tap's channels. `Access` is as for StridedMatrix, with the window's `rank`, whether it is `transposed`,
+/// and whether neighbouring pixels `reread` the same inputs.
 template <class Access_, class Index>
-struct WindowedInput {
+struct Im2colInput {
   using Access = Access_;
   using T = typename Access::Type;
   using Window = ConvWindow<Index, Access::rank, Access::transposed>;
@@ -104,11 +107,11 @@ struct WindowedInput {
   template <class Tile, int threads>
   class Loader {
    public:
-    INGOT_DEVICE Loader(const WindowedInput& input, const OperandRange<Index>& range)
-        : input_(input), k_(range.depth_begin + Share::element()), depth_end_(range.depth_end) {
+    INGOT_DEVICE Loader(const Im2colInput& input, const OperandRange<Index>& range)
+        : input_(input), k_(range.k_begin + Share::element()), k_end_(range.k_end) {
       INGOT_UNROLL
       for (int pass = 0; pass < Share::passes; ++pass) {
-        // Rows past the end repeat the last one, and their sums are dropped.
+        // Rows past the end repeat the last one, and their results are dropped.
         const int row = smaller(Share::line() + pass * Share::lines_per_pass, range.count - 1);
         pixels_[pass] = input.window.pixel(range.first + row);
       }
@@ -122,7 +125,7 @@ struct WindowedInput {
         if (!Share::takes(pass, part, parts)) continue;
         Index offset;
         const bool inside = input_.window.locate(pixels_[pass], tap_, offset);
-        Share::template copy<Access::reread>(tile, pass, input_.data + offset, inside & (k_ < depth_end_));
+        Share::template copy<Access::reread>(tile, pass, input_.data + offset, inside & (k_ < k_end_));
       }
     }
 
@@ -132,13 +135,13 @@ struct WindowedInput {
       for (int pass = 0; pass < Share::passes; ++pass) {
         Index offset;
         const bool inside = input_.window.locate(pixels_[pass], tap_, offset);
-        elements.load(pass, input_.data + offset, inside & (k_ < depth_end_));
+        elements.load(pass, input_.data + offset, inside & (k_ < k_end_));
       }
       return elements;
     }
 
     INGOT_DEVICE void advance() {
-      k_ += Tile::depth;
+      k_ += Tile::k_extent;
       find_tap();
     }
 
@@ -146,16 +149,16 @@ struct WindowedInput {
     using Share = TileShare<Tile, threads, Access::width>;
 
     INGOT_DEVICE void find_tap() {
-      const Index k = smaller<Index>(k_, depth_end_ - Access::width);
+      const Index k = smaller<Index>(k_, k_end_ - Access::width);
       const Index number = input_.channels.divide(k);
       tap_ = input_.window.tap(number);
       tap_.offset += k - number * input_.channels.value;
     }
 
-    const WindowedInput& input_;
+    const Im2colInput& input_;
     typename Window::Part pixels_[Share::passes];
     typename Window::Part tap_;
     Index k_;
-    Index depth_end_;
+    Index k_end_;
   };
 };

@@ -1,5 +1,6 @@
-// A convolution whose every output channel reads one input channel. A thread takes `width` adjacent channels
-// of `run` outputs that are adjacent on the last axis, and reads each input that they share once.
+// Depthwise convolution: every output channel reads one input channel. As a GEMM its N would be too small for
+// tensor cores, so this is a direct convolution in registers. A thread takes `width` adjacent channels of
+// `run` outputs that are adjacent on the last axis, and reads each input that they share once.
 //
 // Config gives Index, the types X and W, `rank`, `transposed`, `threads`, `width` and `run`; `x_width` and
 // `w_width`, each `width` or 1; and the last axis's `taps`, `stride` and `dilation` if its taps are unrolled,
@@ -7,7 +8,7 @@
 #pragma once
 
 #include "kernels/matrix/conv_window.cuh"
-#include "kernels/matrix/unit_fma.cuh"
+#include "kernels/matrix/mma_simt.cuh"
 
 template <class Config>
 struct Depthwise {
@@ -28,8 +29,8 @@ struct Depthwise {
 };
 
 /// `width` channels, as one vector or one by one from `offset_of(channel)`.
-template <int width, int load_width, class Sum, class T, class Offset>
-INGOT_DEVICE void load_channels(Sum (&sums)[width], const T* data, bool valid, Offset offset_of) {
+template <int width, int load_width, class Accumulator, class T, class Offset>
+INGOT_DEVICE void load_channels(Accumulator (&channels)[width], const T* data, bool valid, Offset offset_of) {
   INGOT_UNROLL
   for (int first = 0; first < width; first += load_width) {
     Vector<T, load_width> vector{};
@@ -37,14 +38,14 @@ INGOT_DEVICE void load_channels(Sum (&sums)[width], const T* data, bool valid, O
     Value<T> values[load_width];
     decode_vector(vector, values);
     INGOT_UNROLL
-    for (int i = 0; i < load_width; ++i) sums[first + i] = static_cast<Sum>(values[i]);
+    for (int i = 0; i < load_width; ++i) channels[first + i] = static_cast<Accumulator>(values[i]);
   }
 }
 
 template <class Config, class Epilogue>
 INGOT_DEVICE void depthwise(const Arguments& args, const Depthwise<Config>& conv) {
   using Index = typename Config::Index;
-  using Sum = SumOf<typename Config::X>;
+  using Accumulator = AccumulatorOf<typename Config::X>;
   constexpr int width = Config::width;
   constexpr int run = Config::run;
   constexpr bool unrolled = run > 1 || Config::taps > 1;
@@ -62,12 +63,12 @@ INGOT_DEVICE void depthwise(const Arguments& args, const Depthwise<Config>& conv
   if (number >= conv.count) return;
   const auto pixel = conv.window.pixel(first_pixel);
 
-  Sum sums[run][width] = {};
+  Accumulator acc[run][width] = {};
   INGOT_NO_UNROLL
   for (Index tap = 0; tap < conv.taps; tap += Config::taps) {
     Index offset;
     if (!conv.window.template locate<Config::rank - unrolled>(pixel, conv.window.tap(tap), offset)) continue;
-    Sum weights[Config::taps][width];
+    Accumulator weights[Config::taps][width];
     INGOT_UNROLL
     for (int k = 0; k < Config::taps; ++k) {
       load_channels<width, Config::w_width>(weights[k], conv.w, true, [&](int i) {
@@ -77,7 +78,7 @@ INGOT_DEVICE void depthwise(const Arguments& args, const Depthwise<Config>& conv
     INGOT_UNROLL
     for (int position = 0; position < span; ++position) {
       const Index input = pixel.coordinates[Config::rank - 1] + position;
-      Sum inputs[width];
+      Accumulator inputs[width];
       load_channels<width, Config::x_width>(
           inputs, conv.x, !unrolled || (input >= 0 && input < last.inputs), [&](int i) {
             return offset + position * last.pitch +
@@ -89,7 +90,7 @@ INGOT_DEVICE void depthwise(const Arguments& args, const Depthwise<Config>& conv
         if (reach < 0 || reach % Config::dilation != 0 || reach / Config::dilation >= Config::taps) continue;
         INGOT_UNROLL
         for (int i = 0; i < width; ++i) {
-          sums[output][i] = multiply_add(inputs[i], weights[reach / Config::dilation][i], sums[output][i]);
+          acc[output][i] = multiply_add(inputs[i], weights[reach / Config::dilation][i], acc[output][i]);
         }
       }
     }
@@ -102,7 +103,7 @@ INGOT_DEVICE void depthwise(const Arguments& args, const Depthwise<Config>& conv
     if (first_output + output >= last.outputs.value) break;
     typename Epilogue::Result results[width];
     INGOT_UNROLL
-    for (int i = 0; i < width; ++i) results[i] = static_cast<typename Epilogue::Result>(sums[output][i]);
+    for (int i = 0; i < width; ++i) results[i] = static_cast<typename Epilogue::Result>(acc[output][i]);
     const auto row = Epilogue::row(args, 0, first_pixel + output);
     Epilogue::store(args, row, channel, columns, Epilogue::inputs(args, row, channel), results);
   }

@@ -1,4 +1,6 @@
-// The weights of op::MatMul4Bit, as the right operand of a tiled product or of a matrix-vector product.
+// The int4 weights of op::MatMul4Bit, with a scale and a zero point for each group along K, as operand B of
+// the tiled GEMM or the GEMV. They are dequantized in registers, so global memory is read at 4 bits a weight.
+// A code becomes a float by a shift and a mask, which is cheaper than a conversion instruction.
 #pragma once
 
 #include "kernels/matrix/conv_window.cuh"
@@ -51,10 +53,10 @@ struct FourBitWeights {
   }
 
   /// The sum of `width` weights times `x`.
-  template <class Sum>
-  static INGOT_DEVICE Sum dot(const Loaded& loaded, const Sum* x, Sum sum) {
-    Sum coded = 0;
-    Sum plain = 0;
+  template <class Accumulator>
+  static INGOT_DEVICE Accumulator dot(const Loaded& loaded, const Accumulator* x, Accumulator sum) {
+    Accumulator coded = 0;
+    Accumulator plain = 0;
     INGOT_UNROLL
     for (int i = 0; i < width; ++i) {
       coded += loaded.raised_code(i) * x[i];
@@ -63,12 +65,12 @@ struct FourBitWeights {
     return sum + (coded - loaded.raised_zero() * plain) * decode(loaded.scale);
   }
 
-  /// Holds the next tile's codes in registers, and expands them on their way into shared memory.
+  /// Holds the next tile's codes in registers, and dequantizes them on their way into shared memory.
   template <class Tile, int threads>
   class Loader {
    public:
     INGOT_DEVICE Loader(const FourBitWeights& weights, const OperandRange<Index>& range)
-        : weights_(weights), range_(range), k_(range.depth_begin + Share::element()) {
+        : weights_(weights), range_(range), k_(range.k_begin + Share::element()) {
       fetch();
     }
 
@@ -88,7 +90,7 @@ struct FourBitWeights {
     }
 
     INGOT_DEVICE void advance() {
-      k_ += Tile::depth;
+      k_ += Tile::k_extent;
       fetch();
     }
 
@@ -100,7 +102,7 @@ struct FourBitWeights {
       for (int pass = 0; pass < Share::passes; ++pass) {
         const int column = Share::line() + pass * Share::lines_per_pass;
         loaded_[pass] = {};
-        if (column < range_.count && k_ < range_.depth_end)
+        if (column < range_.count && k_ < range_.k_end)
           loaded_[pass] = weights_.load(range_.first + column, k_);
       }
     }

@@ -1,92 +1,94 @@
-// A product of a few rows, which is bound by reading the weights once. A team of threads shares a few
-// columns, and each thread takes every team-th vector of their depth.
+// GEMV, and GEMM with an M of a few rows, as in decoding. Reading the weights once is the bound, so it uses
+// no tensor cores and stages no operand in shared memory. A team of threads shares a few columns: each thread
+// takes every team-th vector along K, and the team then reduces its accumulators. Constant weights start to
+// load before the PDL wait.
 //
-// Config gives Index; the most `rows`; a team's `columns` and size, `team`; the block's
-// `threads`; how many vectors of each column a thread loads at once, `unroll`; and `constant_b`.
+// Config gives Index; `tile_m`, which is at least M; a team's columns, `tile_n`, and its size, `team`; the
+// block's `threads`; how many vectors of each column a thread loads at once, `unroll`; and `constant_b`.
 #pragma once
 
-#include "kernels/matrix/unit_fma.cuh"
+#include "kernels/matrix/mma_simt.cuh"
 
-/// Weights whose depth is adjacent in memory, in aligned vectors of `Access::width`.
+/// An operand that is read along K, in aligned vectors of `Access::width`.
 template <class Access, class Index>
-struct WeightColumns {
+struct GemvOperand {
   using T = typename Access::Type;
   static constexpr int width = Access::width;
   using Loaded = Vector<T, width>;
 
   const T* data;
   Index position_stride;
-  Index depth_stride;
+  Index k_stride;
 
   INGOT_DEVICE Loaded load(Index column, Index k) const {
-    return load_vector<width>(data + column * position_stride + (width > 1 ? k : k * depth_stride));
+    return load_vector<width>(data + column * position_stride + (width > 1 ? k : k * k_stride));
   }
 
-  template <class Sum>
-  static INGOT_DEVICE Sum dot(const Loaded& loaded, const Sum* x, Sum sum) {
+  template <class Accumulator>
+  static INGOT_DEVICE Accumulator dot(const Loaded& loaded, const Accumulator* x, Accumulator sum) {
     Value<T> values[width];
     decode_vector(loaded, values);
     INGOT_UNROLL
-    for (int i = 0; i < width; ++i) sum = multiply_add(static_cast<Sum>(values[i]), x[i], sum);
+    for (int i = 0; i < width; ++i) sum = multiply_add(static_cast<Accumulator>(values[i]), x[i], sum);
     return sum;
   }
 };
 
-/// The grid is (batches * column_blocks).
+/// The grid is (batches * n_blocks).
 template <class Index>
-struct VectorShape {
-  int rows;
-  Index columns;
-  Index depth;
-  Divisor column_blocks;
+struct GemvShape {
+  int m;
+  Index n;
+  Index k;
+  Divisor n_blocks;
 
-  INGOT_DEVICE int batch() const { return column_blocks.divide(block_id()); }
+  INGOT_DEVICE int batch() const { return n_blocks.divide(block_id()); }
 };
 
-/// Adds up each sum over a team. The totals reach the first wave of the team.
-template <int team, int count, class Sum>
-INGOT_DEVICE void sum_over_team(Sum (&sums)[count]) {
+/// Sums each accumulator over a team. The totals reach the first wave of the team.
+template <int team, int count, class Accumulator>
+INGOT_DEVICE void reduce_over_team(Accumulator (&acc)[count]) {
   INGOT_UNROLL
   for (int i = 0; i < count; ++i) {
     INGOT_UNROLL
-    for (int mask = smaller(team, wave_size) / 2; mask > 0; mask /= 2) sums[i] += shuffle_xor(sums[i], mask);
+    for (int mask = smaller(team, wave_size) / 2; mask > 0; mask /= 2) acc[i] += shuffle_xor(acc[i], mask);
   }
   if constexpr (team > wave_size) {
-    Sum* shared = reinterpret_cast<Sum*>(shared_memory()) + wave_id() * count;
+    Accumulator* shared = reinterpret_cast<Accumulator*>(shared_memory()) + wave_id() * count;
     INGOT_UNROLL
     for (int i = 0; i < count; ++i) {
-      if (lane_id() == 0) shared[i] = sums[i];
+      if (lane_id() == 0) shared[i] = acc[i];
     }
     sync_block();
     if (thread_id() % team >= wave_size) return;
     INGOT_UNROLL
-    for (int i = count; i < team / wave_size * count; ++i) sums[i % count] += shared[i];
+    for (int i = count; i < team / wave_size * count; ++i) acc[i % count] += shared[i];
   }
 }
 
-template <class Config, class Epilogue, class Rows, class Weights>
-INGOT_DEVICE void gemv(const Arguments& args, const VectorShape<typename Config::Index>& shape, const Rows& a,
-                       const Weights& b) {
+template <class Config, class Epilogue, class Activations, class Weights>
+INGOT_DEVICE void gemv(const Arguments& args, const GemvShape<typename Config::Index>& shape,
+                       const Activations& a, const Weights& b) {
   using Index = typename Config::Index;
-  using Sum = SumOf<typename Rows::T>;
-  constexpr int rows = Config::rows;
-  constexpr int columns = Config::columns;
+  using Accumulator = AccumulatorOf<typename Activations::T>;
+  constexpr int tile_m = Config::tile_m;
+  constexpr int tile_n = Config::tile_n;
   constexpr int width = Weights::width;
   constexpr int stride = Config::team * width;
   const int member = static_cast<unsigned>(thread_id()) % Config::team;
   const Index first_column =
-      (static_cast<Index>(shape.column_blocks.remainder(block_id())) * (Config::threads / Config::team) +
+      (static_cast<Index>(shape.n_blocks.remainder(block_id())) * (Config::threads / Config::team) +
        static_cast<unsigned>(thread_id()) / Config::team) *
-      columns;
+      tile_n;
 
-  typename Weights::Loaded weights[Config::unroll][columns];
+  typename Weights::Loaded weights[Config::unroll][tile_n];
   const auto load_weights = [&](Index k) {
     INGOT_UNROLL
     for (int u = 0; u < Config::unroll; ++u) {
-      if (k + u * stride >= shape.depth) continue;
+      if (k + u * stride >= shape.k) continue;
       INGOT_UNROLL
-      for (int j = 0; j < columns; ++j) {
-        weights[u][j] = b.load(smaller<Index>(first_column + j, shape.columns - 1), k + u * stride);
+      for (int j = 0; j < tile_n; ++j) {
+        weights[u][j] = b.load(smaller<Index>(first_column + j, shape.n - 1), k + u * stride);
       }
     }
   };
@@ -96,44 +98,44 @@ INGOT_DEVICE void gemv(const Arguments& args, const VectorShape<typename Config:
   load_weights(member * width);
   if constexpr (Config::constant_b) pdl_wait();
 
-  Sum sums[rows * columns] = {};
+  Accumulator acc[tile_m * tile_n] = {};
   INGOT_NO_UNROLL
-  for (Index k = member * width; k < shape.depth; k += Config::unroll * stride) {
+  for (Index k = member * width; k < shape.k; k += Config::unroll * stride) {
     INGOT_UNROLL
     for (int u = 0; u < Config::unroll; ++u) {
-      if (k + u * stride >= shape.depth) continue;
+      if (k + u * stride >= shape.k) continue;
       INGOT_UNROLL
-      for (int i = 0; i < rows; ++i) {
-        Sum x[width];
+      for (int i = 0; i < tile_m; ++i) {
+        Accumulator x[width];
         INGOT_UNROLL
-        for (int first = 0; first < width; first += Rows::width) {
-          // The depth may end within a vector of weights only if the rows' vectors are narrower.
+        for (int first = 0; first < width; first += Activations::width) {
+          // K may end within a vector of B only if A's vectors are narrower.
           const Index at = k + u * stride + first;
-          typename Rows::Loaded loaded{};
-          if (first == 0 || at < shape.depth) loaded = a.load(smaller(i, shape.rows - 1), at);
-          Value<typename Rows::T> values[Rows::width];
+          typename Activations::Loaded loaded{};
+          if (first == 0 || at < shape.k) loaded = a.load(smaller(i, shape.m - 1), at);
+          Value<typename Activations::T> values[Activations::width];
           decode_vector(loaded, values);
           INGOT_UNROLL
-          for (int e = 0; e < Rows::width; ++e) x[first + e] = static_cast<Sum>(values[e]);
+          for (int e = 0; e < Activations::width; ++e) x[first + e] = static_cast<Accumulator>(values[e]);
         }
         INGOT_UNROLL
-        for (int j = 0; j < columns; ++j)
-          sums[i * columns + j] = Weights::dot(weights[u][j], x, sums[i * columns + j]);
+        for (int j = 0; j < tile_n; ++j)
+          acc[i * tile_n + j] = Weights::dot(weights[u][j], x, acc[i * tile_n + j]);
       }
     }
     load_weights(k + Config::unroll * stride);
   }
-  sum_over_team<Config::team>(sums);
+  reduce_over_team<Config::team>(acc);
 
-  // The first members each finish one sum.
-  static_assert(Epilogue::width == 1 && rows * columns <= smaller(Config::team, 32));
-  Sum mine = 0;
+  // The first members each finish one accumulator.
+  static_assert(Epilogue::width == 1 && tile_m * tile_n <= smaller(Config::team, 32));
+  Accumulator mine = 0;
   INGOT_UNROLL
-  for (int i = 0; i < rows * columns; ++i) mine = member == i ? sums[i] : mine;
-  const Index column = first_column + member % columns;
-  if (member / columns >= shape.rows || column >= shape.columns) return;
+  for (int i = 0; i < tile_m * tile_n; ++i) mine = member == i ? acc[i] : mine;
+  const Index column = first_column + member % tile_n;
+  if (member / tile_n >= shape.m || column >= shape.n) return;
   const auto result = static_cast<typename Epilogue::Result>(mine);
-  const auto row = Epilogue::row(args, shape.batch(), member / columns);
+  const auto row = Epilogue::row(args, shape.batch(), member / tile_n);
   Epilogue::store(args, row, column, Epilogue::columns(args, column), Epilogue::inputs(args, row, column),
                   &result);
 }

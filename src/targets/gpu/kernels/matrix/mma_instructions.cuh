@@ -1,9 +1,9 @@
-// The instructions of TensorCores::mma_sync, and the simulator's model of them, lane by lane.
+// NVIDIA's tensor core instructions, ldmatrix and mma.sync, and the simulator's model of them, lane by lane.
 //
-// Whatever the type, one instruction multiplies 16 rows by 8 columns over 32 bytes of depth. An operand is
-// made of blocks of 8 positions by 16 bytes, of which lane l holds word l % 4 of position l / 4. The left
-// operand's four blocks are (rows 0-7, rows 8-15) for each half of the depth; the right one has a block for
-// each half. Lane l gets columns 2 * (l % 4) and the next, of rows l / 4 and 8 + l / 4.
+// Whatever the type, one mma.sync has M = 16, N = 8 and 32 bytes of K. A fragment is made of blocks of 8
+// positions by 16 bytes, of which lane l holds word l % 4 of position l / 4. A's four blocks are (rows 0-7,
+// rows 8-15) for each half of K; B has a block for each half. Lane l accumulates columns 2 * (l % 4) and the
+// next, of rows l / 4 and 8 + l / 4.
 #pragma once
 
 #include "kernels/prelude.cuh"
@@ -11,7 +11,7 @@
 #if defined(INGOT_SIMULATED)
 
 template <bool transposed>
-__attribute__((noinline)) void load_blocks(unsigned (&words)[4], const void* line) {
+__attribute__((noinline)) void ldmatrix(unsigned (&words)[4], const void* line) {
   const auto mine = load_vector<8>(static_cast<const u16*>(line));
   u16 lines[4][8][8];
   __builtin_memcpy(lines, wave_exchange(&mine, sizeof(mine)), sizeof(lines));
@@ -30,8 +30,8 @@ INGOT_DEVICE unsigned round_to_tf32(unsigned bits) {
   return finite ? (bits + 0x1000U) & ~0x1fffU : bits;
 }
 
-template <class A, class B, class Sum>
-__attribute__((noinline)) void mma(Sum (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <class A, class B, class Accumulator>
+__attribute__((noinline)) void mma(Accumulator (&acc)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   constexpr int per_word = 4 / sizeof(A);
   constexpr unsigned kept = sizeof(A) == 4 ? ~0x1fffU : ~0U;
   struct Lane {
@@ -44,14 +44,14 @@ __attribute__((noinline)) void mma(Sum (&sums)[4], const unsigned (&a)[4], unsig
   for (int i = 0; i < 4; ++i) {
     const Lane* row = lanes[lane_id() / 4];
     const Lane* column = lanes[lane_id() % 4 * 2 + i % 2];
-    Choose<is_same<Sum, float>, double, unsigned> sum = sums[i];
+    Choose<is_same<Accumulator, float>, double, unsigned> sum = acc[i];
     for (int k = 0; k < 8 * per_word; ++k) {
       const int half = k / (4 * per_word);
       const int word = k / per_word % 4;
       sum += static_cast<decltype(sum)>(decode(row[word].a[2 * half + i / 2][k % per_word])) *
              static_cast<decltype(sum)>(decode(column[word].b[half][k % per_word]));
     }
-    sums[i] = static_cast<Sum>(sum);
+    acc[i] = static_cast<Accumulator>(sum);
   }
 }
 
@@ -60,7 +60,7 @@ __attribute__((noinline)) void mma(Sum (&sums)[4], const unsigned (&a)[4], unsig
 /// Lanes 8i to 8i + 7 name the 16-byte lines of block i. `transposed` takes lines that run along positions,
 /// and needs 16-bit elements.
 template <bool transposed>
-INGOT_DEVICE void load_blocks(unsigned (&words)[4], const void* line) {
+INGOT_DEVICE void ldmatrix(unsigned (&words)[4], const void* line) {
   const auto shared = static_cast<unsigned>(__cvta_generic_to_shared(line));
   if constexpr (transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -83,14 +83,15 @@ INGOT_DEVICE unsigned round_to_tf32(unsigned bits) {
   return bits;
 }
 
-template <class A, class B, class Sum>
-INGOT_DEVICE void mma(Sum (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+template <class A, class B, class Accumulator>
+INGOT_DEVICE void mma(Accumulator (&acc)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
 
-#define INGOT_DEFINE_MMA(A, B, Sum, constraint, form)                                                 \
+#define INGOT_DEFINE_MMA(A, B, Accumulator, constraint, form)                                         \
   template <>                                                                                         \
-  INGOT_DEVICE void mma<A, B, Sum>(Sum(&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { \
+  INGOT_DEVICE void mma<A, B, Accumulator>(Accumulator(&acc)[4], const unsigned (&a)[4], unsigned b0, \
+                                           unsigned b1) {                                             \
     asm volatile("mma.sync.aligned." form " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"    \
-                 : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3]) \
+                 : constraint(acc[0]), constraint(acc[1]), constraint(acc[2]), constraint(acc[3])     \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                     \
   }
 

@@ -1,4 +1,5 @@
-// A matrix operand's tile in shared memory, and how a block's threads share the work of filling it.
+// A GEMM operand's tile in shared memory, and how a block's threads share the copies that fill it. The tile
+// is XOR-swizzled rather than padded, which avoids bank conflicts and wastes no shared memory.
 #pragma once
 
 #include "kernels/prelude.cuh"
@@ -30,17 +31,17 @@ INGOT_DEVICE char* opaque_shared(char* address) {
 #endif
 }
 
-/// `extent` positions (a product's rows or columns) by `depth` terms of its sums. A line is the elements that
-/// are adjacent in memory. Each line's 16-byte pieces are permuted, so that the same piece of eight
-/// consecutive lines falls in different banks.
-template <class T, int extent_, int depth_, bool depth_fastest_>
+/// `extent` positions, along M for operand A or N for operand B, by `k_extent` along K. A line is the
+/// elements that are adjacent in memory, which run along K if `k_major`. The swizzle permutes each line's
+/// 16-byte pieces, so that the same piece of eight consecutive lines falls in different banks.
+template <class T, int extent_, int k_extent_, bool k_major_>
 struct SharedTile {
   using Type = T;
   static constexpr int extent = extent_;
-  static constexpr int depth = depth_;
-  static constexpr bool depth_fastest = depth_fastest_;
-  static constexpr int lines = depth_fastest ? extent : depth;
-  static constexpr int line_length = depth_fastest ? depth : extent;
+  static constexpr int k_extent = k_extent_;
+  static constexpr bool k_major = k_major_;
+  static constexpr int lines = k_major ? extent : k_extent;
+  static constexpr int line_length = k_major ? k_extent : extent;
   static constexpr unsigned line_bytes = line_length * sizeof(T);
   static constexpr int bytes = lines * line_bytes;
   static_assert(line_bytes >= 16 && (line_bytes & (line_bytes - 1)) == 0);
@@ -52,20 +53,20 @@ struct SharedTile {
   }
 
   static INGOT_DEVICE constexpr int offset(int position, int k) {
-    return depth_fastest ? line_offset(position, k) : line_offset(k, position);
+    return k_major ? line_offset(position, k) : line_offset(k, position);
   }
 
   /// The element at the sum of two coordinates, from the offset of each, in the tile that begins `tile` bytes
   /// into shared memory. The sum must carry no bit within a line, nor within eight lines. With a constant
   /// `step`, most of it folds into the instruction's address.
   static INGOT_DEVICE T* at(int tile, int start, int step) {
-    constexpr int permuted_bits = 0x70;
-    char* base = opaque_shared(shared_memory() + (opaque(tile + start) ^ (step & permuted_bits)));
-    return reinterpret_cast<T*>(base + (step & ~permuted_bits));
+    constexpr int swizzled_bits = 0x70;
+    char* base = opaque_shared(shared_memory() + (opaque(tile + start) ^ (step & swizzled_bits)));
+    return reinterpret_cast<T*>(base + (step & ~swizzled_bits));
   }
 };
 
-/// `copy_async` of 16 bytes that the block will read again, so that they stay in the nearest cache.
+/// `copy_async` of 16 bytes that the block will read again, so that they stay in L1.
 INGOT_DEVICE void copy_async_cached(void* to, const void* from, bool valid) {
 #if defined(__CUDA_ARCH__)
   const auto shared = static_cast<unsigned>(__cvta_generic_to_shared(to));

@@ -1,19 +1,20 @@
-// A matrix operand with any strides, loaded a tile at a time.
+// A GEMM operand with any strides, copied to shared memory a K tile at a time. Copies past an edge are
+// predicated and fill with zeros, so the mainloop needs no special case for a partial tile.
 #pragma once
 
 #include "kernels/matrix/shared_tile.cuh"
 
-/// The part of an operand that one block multiplies: `count` positions from `first`, over a range of depth.
+/// The part of an operand that one block multiplies: `count` positions from `first`, over a range of K.
 template <class Index>
 struct OperandRange {
   Index first;
   int count;
-  Index depth_begin;
-  Index depth_end;
+  Index k_begin;
+  Index k_end;
 };
 
-/// `Access` gives the element `Type`, whether memory is `depth_fastest`, and the `width` of the aligned
-/// vectors that lie along that axis.
+/// `Access` gives the element `Type`, whether memory is `k_major`, and the `width` of the aligned vectors
+/// that lie along that axis.
 template <class Access_, class Index>
 struct StridedMatrix {
   using Access = Access_;
@@ -21,26 +22,26 @@ struct StridedMatrix {
 
   const T* data;
   Index position_stride;
-  Index depth_stride;
+  Index k_stride;
 
-  /// Walks along the depth. What lies outside the range is loaded as zero.
+  /// Walks along K. What lies outside the range is loaded as zero.
   template <class Tile, int threads>
   class Loader {
    public:
     INGOT_DEVICE Loader(const StridedMatrix& matrix, const OperandRange<Index>& range) {
-      constexpr bool depth_fastest = Tile::depth_fastest;
+      constexpr bool k_major = Tile::k_major;
       constexpr bool vectors = Access::width > 1;
-      const Index position_stride = vectors && !depth_fastest ? 1 : matrix.position_stride;
-      const Index depth_stride = vectors && depth_fastest ? 1 : matrix.depth_stride;
-      const int position = depth_fastest ? Share::line() : Share::element();
-      const int k = depth_fastest ? Share::element() : Share::line();
+      const Index position_stride = vectors && !k_major ? 1 : matrix.position_stride;
+      const Index k_stride = vectors && k_major ? 1 : matrix.k_stride;
+      const int position = k_major ? Share::line() : Share::element();
+      const int k = k_major ? Share::element() : Share::line();
       data_ = matrix.data;
       offset_ = static_cast<Offset>(range.first + position) * position_stride +
-                static_cast<Offset>(range.depth_begin + k) * depth_stride;
-      line_stride_ = depth_fastest ? position_stride : depth_stride;
-      depth_stride_ = depth_stride;
+                static_cast<Offset>(range.k_begin + k) * k_stride;
+      line_stride_ = k_major ? position_stride : k_stride;
+      k_stride_ = k_stride;
       positions_left_ = range.count - position;
-      depth_left_ = range.depth_end - range.depth_begin - k;
+      k_left_ = range.k_end - range.k_begin - k;
     }
 
     INGOT_DEVICE void copy(int tile, int part = 0, int parts = 1) const {
@@ -65,7 +66,7 @@ struct StridedMatrix {
       return elements;
     }
 
-    /// Asks the cache for the next `tiles`.
+    /// Prefetches the next `tiles` into the last-level cache.
     INGOT_DEVICE void prefetch_tiles(int tiles) const {
       if (Share::element() * sizeof(T) % prefetched_bytes != 0) return;
       INGOT_NO_UNROLL
@@ -78,8 +79,8 @@ struct StridedMatrix {
     }
 
     INGOT_DEVICE void advance() {
-      offset_ += Tile::depth * depth_stride_;
-      depth_left_ -= Tile::depth;
+      offset_ += Tile::k_extent * k_stride_;
+      k_left_ -= Tile::k_extent;
     }
 
    private:
@@ -94,15 +95,14 @@ struct StridedMatrix {
 
     /// From this thread's first line.
     INGOT_DEVICE Index lines_left() const {
-      return Tile::depth_fastest ? (depth_left_ > 0 ? positions_left_ : 0)
-                                 : (positions_left_ > 0 ? depth_left_ : 0);
+      return Tile::k_major ? (k_left_ > 0 ? positions_left_ : 0) : (positions_left_ > 0 ? k_left_ : 0);
     }
 
     const T* data_;
     Offset offset_;
     Offset line_stride_;
-    Offset depth_stride_;
+    Offset k_stride_;
     int positions_left_;
-    Index depth_left_;
+    Index k_left_;
   };
 };

@@ -1,5 +1,6 @@
 // The kernels of the blocked algorithms that only move elements: spreading a triangle, and packing the
-// operands of an update.
+// operands of an update. Packing makes operands of any strides K-major and padded, so the update's GEMM has
+// one layout, and may overwrite the matrix that they came from.
 #pragma once
 
 #include "kernels/triangles/matrix_part.cuh"
@@ -39,18 +40,18 @@ INGOT_DEVICE void spread_triangle(const MatrixPart<T>& from, const MatrixPart<T>
       });
 }
 
-/// An update's operands. They are packed one below the other, in rows of `depth` that end in zeros.
+/// An update's operands. They are packed one below the other, in rows of `padded_k` that end in zeros.
 template <class T>
 struct UpdateOperands {
   MatrixPart<T> left;
   /// It has no rows if the update is symmetric.
   MatrixPart<T> right;
   i64 triangle_row;
-  i64 depth;
+  i64 padded_k;
   i64 batches;
 };
 
-/// The grid is (batches * tiles of rows, tiles of depth).
+/// The grid is (batches * tiles of rows, tiles of K).
 template <class T>
 INGOT_DEVICE void pack_plainly(const UpdateOperands<T>& operands, T* packed) {
   pdl_launch_dependents();
@@ -70,8 +71,12 @@ INGOT_DEVICE void pack_plainly(const UpdateOperands<T>& operands, T* packed) {
   finish_fetches();
   const i64 first =
       batch * (operands.left.rows + operands.right.rows) + (is_left ? 0 : operands.left.rows) + row;
-  const MatrixPart<T> to = {
-      packed + first * operands.depth + column, source.rows, operands.depth - column, operands.depth, 1, 0};
+  const MatrixPart<T> to = {packed + first * operands.padded_k + column,
+                            source.rows,
+                            operands.padded_k - column,
+                            operands.padded_k,
+                            1,
+                            0};
   to.template walk<move_side, move_side, move_threads>([&](int i, int j, T* address, bool exists) {
     if (exists) *address = tile[i * move_pitch + j];
   });
@@ -95,13 +100,13 @@ INGOT_DEVICE void pack_split(const UpdateOperands<float>& operands, f16* packed,
   const int end =
       static_cast<int>(operands.left.columns - (is_left ? larger<i64>(row - operands.triangle_row, 0) : 0));
   const int stride = static_cast<int>(operands.left.column_stride);
-  const int depth = static_cast<int>(operands.depth);
+  const int padded_k = static_cast<int>(operands.padded_k);
   const auto element = [&](int k) { return k < end ? source[k * stride] : 0.0F; };
   pdl_wait();
   if (batch >= operands.batches) return;
 
   float largest = 0;
-  for (int first = lane_id() * run; first < depth; first += wave_size * run) {
+  for (int first = lane_id() * run; first < padded_k; first += wave_size * run) {
     INGOT_UNROLL
     for (int i = 0; i < run; ++i) largest = fmaxf(largest, fabsf(element(first + i)));
   }
@@ -113,7 +118,7 @@ INGOT_DEVICE void pack_split(const UpdateOperands<float>& operands, f16* packed,
   const float scale = bit_cast<float>((bias - exponent) << 23);
 
   float squares = 0;
-  for (int first = lane_id() * run; first < depth; first += wave_size * run) {
+  for (int first = lane_id() * run; first < padded_k; first += wave_size * run) {
     float values[run];
     INGOT_UNROLL
     for (int i = 0; i < run; ++i) values[i] = element(first + i) * scale;
@@ -122,7 +127,7 @@ INGOT_DEVICE void pack_split(const UpdateOperands<float>& operands, f16* packed,
     const Vector<f16, run> high = encode_vector<f16, run>(values);
     INGOT_UNROLL
     for (int i = 0; i < run; ++i) values[i] -= decode(high[i]);
-    f16* const to = packed + 2 * number * depth + first / 32 * 64 + first % 32;
+    f16* const to = packed + 2 * number * padded_k + first / 32 * 64 + first % 32;
     store_vector(to, high);
     store_vector(to + 32, encode_vector<f16, run>(values));
   }

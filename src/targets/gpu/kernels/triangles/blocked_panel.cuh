@@ -1,4 +1,5 @@
-// blocked::Panel: substitution against a small triangle, with a thread to each row.
+// blocked::Panel, the panel factorisation and TRSM of the blocked algorithms: substitution against a small
+// triangle, with a thread to each row.
 //
 // Every block holds the whole triangle, and factors it too if that is the job, so a panel takes one launch.
 // The block that is the last to have read the triangle writes what replaces it.

@@ -1,3 +1,5 @@
+// Sends each step that is no GEMM, convolution or attention to its kernel family. Only row reductions have
+// several candidates to tune; the rest are modelled by their memory traffic.
 #include <algorithm>
 
 #include "base/check.h"

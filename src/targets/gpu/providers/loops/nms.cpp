@@ -1,3 +1,5 @@
+// Launches kernels/loops/nms.cuh, with a block to each class of each image. The boxes' order is an input, so
+// nothing is sorted here.
 #include "base/check.h"
 #include "targets/gpu/codegen/kernel_writer.h"
 #include "targets/gpu/providers/loops/families.h"

@@ -1,4 +1,5 @@
-// Chooses the tiles of loops without reductions.
+// Chooses the tiles of elementwise loops, so that a wave's accesses are coalesced vectors on every view, even
+// in a transposition.
 #include <algorithm>
 #include <numeric>
 

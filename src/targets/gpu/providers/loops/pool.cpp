@@ -1,3 +1,5 @@
+// Writes the window arithmetic of kernels/loops/pool.cuh, with static sizes compiled in, and gives it the
+// same generated epilogue as a GEMM's.
 #include "base/check.h"
 #include "targets/gpu/codegen/arithmetic.h"
 #include "targets/gpu/codegen/epilogue.h"
@@ -88,7 +90,7 @@ std::vector<Launch> pool_launches(const StepRequest& request) {
     taps = checked_mul(taps, window.size);
   }
   // A window's loads are started together, in as few equal batches as registers allow.
-  const std::int64_t depth = divide_up(taps, divide_up(taps, taps <= 27 ? 27 : 8));
+  const std::int64_t unroll = divide_up(taps, divide_up(taps, taps <= 27 ? 27 : 8));
 
   KernelWriter writer(request.schedule);
   const int widest = vector_width(x, channel_axis, std::min(16 / static_cast<int>(size_of(x.dtype)), 8));
@@ -102,12 +104,12 @@ struct Pool {{
   {}
   using Type = {};
   using Combine = {};
-  static constexpr int threads = {}, depth = {};
+  static constexpr int threads = {}, unroll = {};
   static constexpr Index taps = {};
   static INGOT_DEVICE Index count(const Arguments& args) {{ return {}; }}
 )",
                           code.source, indexing.alias(), storage_type(x.dtype), combine_type(pool.combine),
-                          threads, depth, taps, indexing.index(count));
+                          threads, unroll, taps, indexing.index(count));
   body += place_function(indexing, pool, x, code.width);
   body += tap_function(indexing, pool, x);
   body += "};\n" + entry_point(threads, "run_pool<Pool, Epilogue>");

@@ -1,4 +1,6 @@
-// Chooses how the threads share the rows of a loop with reductions.
+// Chooses how the threads share the rows of a loop with reductions. It lists team sizes, holds a row in
+// registers where it fits so that it is read once, splits a few huge rows over blocks to fill the SMs, and
+// offers the three plans that a cost model likes best.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -16,7 +18,7 @@ struct RowPlan {
   bool team_is_adjacent = true;
   int team = 1;
   int teams = 1;
-  int depth = 1;
+  int unroll = 1;
   bool held = false;
   int parts = 1;
   double microseconds = 0;
@@ -24,7 +26,7 @@ struct RowPlan {
   int threads() const { return team * teams; }
   Dim blocks() const { return ceil_div(tiling.rows(), teams); }
   std::string name() const {
-    return text("{} {}x{}x{} by {}{}{}", team_is_adjacent ? "rows" : "columns", team, depth,
+    return text("{} {}x{}x{} by {}{}{}", team_is_adjacent ? "rows" : "columns", team, unroll,
                 tiling.tile.points(), teams, held ? " held" : "",
                 parts > 1 ? text(" in {} parts", parts) : "");
   }
@@ -93,8 +95,8 @@ class RowPlanner {
 
   void add_adjacent_teams(const Tiling& tiling) {
     const std::int64_t chunks = planned_chunks(tiling);
-    for (const int depth : {1, 2, 3, 4, 6, 8, 16}) {
-      const std::int64_t least = std::min<std::int64_t>(divide_up(chunks, depth), depth == 1 ? 1024 : 512);
+    for (const int unroll : {1, 2, 3, 4, 6, 8, 16}) {
+      const std::int64_t least = std::min<std::int64_t>(divide_up(chunks, unroll), unroll == 1 ? 1024 : 512);
       const auto team = static_cast<int>(least <= chip_.wave_size ? std::bit_ceil<std::uint64_t>(least)
                                                                   : round_up(least, chip_.wave_size));
       // Small blocks spread a few rows over the whole chip.
@@ -130,12 +132,12 @@ class RowPlanner {
     plan.held = chunks.is_constant() && each <= 16;
     const int registers = std::min(row_registers, sm_registers / plan.threads() - other_registers);
     if (plan.held && each * registers_per_chunk(plan) > registers) plan.held = false;
-    const int streamed_depth = std::clamp(32 / registers_per_chunk(plan), 1, 8);
-    plan.depth = static_cast<int>(plan.held ? each : std::min<std::int64_t>(each, streamed_depth));
+    const int streamed_unroll = std::clamp(32 / registers_per_chunk(plan), 1, 8);
+    plan.unroll = static_cast<int>(plan.held ? each : std::min<std::int64_t>(each, streamed_unroll));
     add_estimated(plan);
 
     const std::int64_t filling = std::int64_t{1024} * chip_.sms / plan.threads() / plan.blocks().sample();
-    plan.parts = static_cast<int>(std::min(filling, each / plan.depth));
+    plan.parts = static_cast<int>(std::min(filling, each / plan.unroll));
     if (plan.parts > 1 && !plan.held) add_estimated(plan);
   }
 
@@ -157,9 +159,9 @@ class RowPlanner {
     const double instructions = 40 + static_cast<double>(each * points) * cost_.instructions_per_point +
                                 2 * levels * rows_in_tile(loop_, plan.tiling.tile);
 
-    const int registers = other_registers + plan.depth * registers_per_chunk(plan);
+    const int registers = other_registers + plan.unroll * registers_per_chunk(plan);
     const int resident = std::clamp(sm_registers / std::max(registers, 32) / plan.threads(), 1, 32);
-    const auto loads = static_cast<double>(plan.held ? 1 : divide_up(each, plan.depth) * walks_);
+    const auto loads = static_cast<double>(plan.held ? 1 : divide_up(each, plan.unroll) * walks_);
     const double latency =
         std::max(blocks / (resident * chip_.sms), 1.0) *
         (loads * load_microseconds + (2 * instructions + 30 * levels) * cycle_microseconds);
@@ -199,7 +201,7 @@ int shared_bytes_for(const Fused& loop, const RowPlan& plan, const Chip& chip) {
 
 std::vector<Launch> build(const Fused& loop, Schedule& schedule, const Chip& chip, const RowPlan& plan) {
   const std::vector<std::vector<int>> passes = passes_of(loop);
-  guard_growth(plan.tiling.chunks(), harmless_rounds * plan.team * plan.depth * plan.parts);
+  guard_growth(plan.tiling.chunks(), harmless_rounds * plan.team * plan.unroll * plan.parts);
   KernelWriter writer(schedule);
   std::string stage = "0";
   std::string partials = "static_cast<u64*>(nullptr)";
@@ -211,11 +213,12 @@ std::vector<Launch> build(const Fused& loop, Schedule& schedule, const Chip& chi
     stage = writer.argument(Dim(0));
     partials = writer.pointer(schedule.add_scratch({DType::u64, {slots}}, {0}));
   }
-  const std::string settings = text(R"(  static constexpr int threads = {}, team = {}, depth = {}, parts = {};
+  const std::string settings =
+      text(R"(  static constexpr int threads = {}, team = {}, unroll = {}, parts = {};
   static constexpr bool team_is_adjacent = {}, held = {};
 {}{})",
-                                    plan.threads(), plan.team, plan.depth, plan.parts, plan.team_is_adjacent,
-                                    plan.held, accessor("stage", stage), accessor("partials", partials));
+           plan.threads(), plan.team, plan.unroll, plan.parts, plan.team_is_adjacent, plan.held,
+           accessor("stage", stage), accessor("partials", partials));
   const std::string body = "#include \"kernels/loops/rows.cuh\"\n" +
                            loop_source(writer, loop, plan.tiling, settings) +
                            entry_point(plan.threads(), "run_rows<Loop>");

@@ -1,3 +1,5 @@
+// Scatter as a copy of the input and then kernels/loops/scatter.cuh. Many indices are first sorted stably,
+// which makes the updates of one row neighbours.
 #include <algorithm>
 
 #include "base/check.h"

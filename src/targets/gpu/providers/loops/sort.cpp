@@ -1,3 +1,6 @@
+// Plans the launches of kernels/loops/sort.cuh: one that sorts pieces or selects their top k, and then levels
+// of multiway merges. The number of levels is fixed at compile time, so a symbolic length changes only their
+// width.
 #include <algorithm>
 #include <bit>
 

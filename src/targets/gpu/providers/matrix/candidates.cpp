@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "targets/gpu/providers/matrix/families.h"
+#include "targets/gpu/providers/matrix/mma.h"
 #include "targets/gpu/providers/matrix/phases.h"
-#include "targets/gpu/providers/matrix/unit.h"
 #include "targets/gpu/providers/triangles/triangles.h"
 
 namespace ingot::gpu {
@@ -79,9 +79,9 @@ std::vector<Candidate> matrix_candidates(const StepRequest& request) {
   }
   if (std::holds_alternative<op::Conv>(op)) add_depthwise_candidates(request, candidates);
   if (candidates.empty()) {
-    const Gemm product = as_gemm(request);
-    add_gemv_candidates(request, product, candidates);
-    add_tiled_candidates(request, product, candidates);
+    const Gemm gemm = as_gemm(request);
+    add_gemv_candidates(request, gemm, candidates);
+    add_tiled_candidates(request, gemm, candidates);
     add_phase_candidates(request, candidates);
   }
   return candidates;

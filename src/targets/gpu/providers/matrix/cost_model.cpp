@@ -1,3 +1,6 @@
+// An analytic model of the tiled GEMM's time. It follows the busiest SM through its blocks' mainloops,
+// epilogues and split-K reductions, and overlaps that with the memory roofline. It picks the candidates that
+// the tuner times, and decides alone where nothing can be timed.
 #include "targets/gpu/providers/matrix/cost_model.h"
 
 #include <algorithm>
@@ -8,7 +11,7 @@
 namespace ingot::gpu {
 namespace {
 
-// One processor's figures, in bytes and microseconds, fitted to timings on an H100.
+// One SM's figures, in bytes and microseconds, fitted to timings on an H100.
 constexpr double shared_rate = 270e3;
 constexpr double fetch_rate = 76e3;
 /// Finding where a window's taps fall, for the bytes that they load.
@@ -17,13 +20,13 @@ constexpr double store_rate = 30e3;
 constexpr double load_latency = 0.5;
 /// A barrier, and the wait for the first operands after it.
 constexpr double stage_latency = 0.06;
-/// The work before a block's first load, and after its last product.
+/// The work before a block's first load, and after its last MMA.
 constexpr double block_latency = 0.3;
 /// A store, an atomic and a load, one after another.
 constexpr double split_latency = 1.2;
 /// What a block loses by not starting until the one before it has left.
 constexpr double spread_latency = 0.8;
-/// The part of a processor's spare room that the busiest one fills under dependent launch.
+/// The part of an SM's spare room that the busiest one fills under PDL.
 constexpr double crowding = 0.7;
 
 double count(const Dim& size, std::int64_t part = 1) {
@@ -39,47 +42,45 @@ double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::po
 
 }  // namespace
 
-CostModel::CostModel(const Gemm& product, const Unit& unit, const Chip& chip, double epilogue_bytes)
-    : product_(product), unit_(unit), chip_(chip), epilogue_bytes_(epilogue_bytes) {
-  const double results = count(product.batches) * count(product.rows) * count(product.columns);
-  const double bytes = bytes_of(product.a.view) + bytes_of(product.b.view) + results * epilogue_bytes;
+CostModel::CostModel(const Gemm& gemm, const Mma& mma, const Chip& chip, double epilogue_bytes)
+    : gemm_(gemm), mma_(mma), chip_(chip), epilogue_bytes_(epilogue_bytes) {
+  const double results = count(gemm.batches) * count(gemm.m) * count(gemm.n);
+  const double bytes = bytes_of(gemm.a.view) + bytes_of(gemm.b.view) + results * epilogue_bytes;
   memory_microseconds_ = bytes / (chip.bytes_per_second * 1e-6);
 }
 
-std::int64_t CostModel::depth_tiles(const Tiling& tiling) const {
-  return divide_up(divide_up(product_.depth.sample(), tiling.tile.depth), tiling.splits);
+std::int64_t CostModel::k_tiles(const Tiling& tiling) const {
+  return divide_up(divide_up(gemm_.k.sample(), tiling.tile.k), tiling.splits);
 }
 
 int CostModel::resident(const Tiling& tiling) const {
   if (tiling.most_resident > 0) return tiling.most_resident;
-  return resident_blocks(chip_, shared_bytes(tiling.tile, product_, depth_tiles(tiling)), tiling.tile.blocks);
+  return resident_blocks(chip_, shared_bytes(tiling.tile, gemm_, k_tiles(tiling)), tiling.tile.blocks);
 }
 
 double CostModel::stage_microseconds(const Tile& tile) const {
-  const auto element_bytes = static_cast<double>(size_of(product_.a.dtype));
-  const double line_bytes = tile.depth * element_bytes;
+  const auto element_bytes = static_cast<double>(size_of(gemm_.a.dtype));
+  const double line_bytes = tile.k * element_bytes;
   const auto fetched = [&](const Operand& operand, int extent, const Dim& size) {
     const double narrowness =
         operand.kind == Operand::Kind::four_bit ? 1 : 16 / (operand.width * element_bytes);
     return std::min<double>(extent, count(size)) * line_bytes * std::sqrt(narrowness);
   };
   const double fetching =
-      (fetched(product_.a, tile.rows, product_.rows) + fetched(product_.b, tile.columns, product_.columns)) /
-      fetch_rate;
-  // Loading registers takes turns with the matrix unit, as measured, and so does arithmetic on addresses.
-  const double multiplying = 2.0 * tile.rows * tile.columns * tile.depth / unit_.flops_per_microsecond;
-  const double sharing = (tile.rows * tile.waves_n + tile.columns * tile.waves_m) * line_bytes / shared_rate;
-  const double locating =
-      product_.a.kind == Operand::Kind::windowed ? tile.rows * line_bytes / window_rate : 0;
-  const double expanding =
-      product_.b.kind == Operand::Kind::four_bit ? tile.columns * line_bytes / fetch_rate : 0;
-  return overlapped(multiplying + sharing + locating + expanding, fetching);
+      (fetched(gemm_.a, tile.m, gemm_.m) + fetched(gemm_.b, tile.n, gemm_.n)) / fetch_rate;
+  // Loading fragments does not overlap the tensor cores' work, as measured, and nor does arithmetic on
+  // addresses.
+  const double multiplying = 2.0 * tile.m * tile.n * tile.k / mma_.flops_per_microsecond;
+  const double sharing = (tile.m * tile.waves_n + tile.n * tile.waves_m) * line_bytes / shared_rate;
+  const double locating = gemm_.a.kind == Operand::Kind::im2col ? tile.m * line_bytes / window_rate : 0;
+  const double dequantizing = gemm_.b.kind == Operand::Kind::four_bit ? tile.n * line_bytes / fetch_rate : 0;
+  return overlapped(multiplying + sharing + locating + dequantizing, fetching);
 }
 
 double CostModel::queued_blocks(const Tiling& tiling) const {
   const Tile& tile = tiling.tile;
-  const double blocks = count(product_.batches) * count(product_.rows, tile.rows) *
-                        count(product_.columns, tile.columns) * tiling.splits;
+  const double blocks =
+      count(gemm_.batches) * count(gemm_.m, tile.m) * count(gemm_.n, tile.n) * tiling.splits;
   const double average = blocks / chip_.sms;
   const double even = std::ceil(average);
   const double room = resident(tiling);
@@ -91,11 +92,10 @@ double CostModel::microseconds(const Tiling& tiling) const {
   const Tile& tile = tiling.tile;
   const double queued = queued_blocks(tiling);
   const double together = std::min<double>(queued, resident(tiling));
-  const auto stages = static_cast<double>(depth_tiles(tiling));
+  const auto stages = static_cast<double>(k_tiles(tiling));
   const double stage = stage_microseconds(tile);
-  const double results = std::min<double>(tile.rows, count(product_.rows)) *
-                         std::min<double>(tile.columns, count(product_.columns));
-  const double leaving = 8.0 * tile.rows * tile.columns * tile.waves_k / shared_rate +
+  const double results = std::min<double>(tile.m, count(gemm_.m)) * std::min<double>(tile.n, count(gemm_.n));
+  const double leaving = 8.0 * tile.m * tile.n * tile.waves_k / shared_rate +
                          results * (tiling.splits > 1 ? 4 : epilogue_bytes_) / store_rate;
   const double occupied = queued * (stages * stage + leaving);
   // Blocks that run together fill each other's stalls.
@@ -103,11 +103,11 @@ double CostModel::microseconds(const Tiling& tiling) const {
       load_latency + block_latency +
       stages * std::max(stage_latency / together, load_latency / (tile.stages - 1) - stage * together);
   const double stalled = stalls * (1 + (queued / together - 1) / together);
-  const double joining = tiling.splits > 1 ? split_latency + results * 4 * tiling.splits / fetch_rate +
-                                                 results * epilogue_bytes_ / store_rate
-                                           : 0;
+  const double reducing = tiling.splits > 1 ? split_latency + results * 4 * tiling.splits / fetch_rate +
+                                                  results * epilogue_bytes_ / store_rate
+                                            : 0;
   const double spreading = tiling.most_resident > 0 ? spread_latency : 0;
-  return launch_microseconds + spreading + overlapped(occupied + stalled + joining, memory_microseconds_);
+  return launch_microseconds + spreading + overlapped(occupied + stalled + reducing, memory_microseconds_);
 }
 
 }  // namespace ingot::gpu

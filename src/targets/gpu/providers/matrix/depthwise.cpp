@@ -1,14 +1,16 @@
+// Offers kernels/matrix/depthwise.cuh. The candidates differ in a thread's run of outputs: a longer run
+// shares more loads, and leaves fewer threads to fill the SMs.
 #include <algorithm>
 
 #include "base/check.h"
 #include "targets/gpu/providers/matrix/families.h"
-#include "targets/gpu/providers/matrix/unit.h"
+#include "targets/gpu/providers/matrix/mma.h"
 
 namespace ingot::gpu {
 namespace {
 
 constexpr int threads = 128;
-/// Beyond these, a tiled product has columns enough, and a line of weights no longer fits in registers.
+/// Beyond these, an implicit GEMM has a large enough N, and a line of weights no longer fits in registers.
 constexpr std::int64_t largest_multiplier = 4;
 constexpr std::int64_t most_unrolled_taps = 7;
 constexpr std::int64_t most_unrolled_span = 32;

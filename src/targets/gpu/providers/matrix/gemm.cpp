@@ -1,3 +1,6 @@
+// Describes a matmul or a convolution as one batched GEMM, so that the tiled and GEMV providers need not tell
+// them apart. A convolution is an implicit GEMM over its im2col matrix, unless it is pointwise and so a plain
+// one.
 #include "targets/gpu/providers/matrix/gemm.h"
 
 #include <algorithm>
@@ -14,38 +17,38 @@ std::vector<int> axis_range(int begin, int end) {
   return axes;
 }
 
-/// `view` is [batch..., positions, depth].
+/// `view` is [batch..., positions, K].
 Operand strided_operand(View view, const Schedule& schedule) {
   const int positions = view.rank() - 2;
-  const int depth = view.rank() - 1;
-  const int depth_width = vector_width(view, depth, full_width(view.dtype));
+  const int k_axis = view.rank() - 1;
+  const int k_width = vector_width(view, k_axis, full_width(view.dtype));
   const int position_width = vector_width(view, positions, full_width(view.dtype));
   const bool positions_nearer =
       view.shape[positions] != 1 && view.strides[positions] != 0 &&
-      std::abs(view.strides[positions].sample()) < std::abs(view.strides[depth].sample());
+      std::abs(view.strides[positions].sample()) < std::abs(view.strides[k_axis].sample());
   Operand operand{.view = std::move(view)};
   operand.dtype = operand.view.dtype;
-  operand.depth_fastest = depth_width > 1 || (position_width == 1 && !positions_nearer);
-  operand.width = operand.depth_fastest ? depth_width : position_width;
+  operand.k_major = k_width > 1 || (position_width == 1 && !positions_nearer);
+  operand.width = operand.k_major ? k_width : position_width;
   operand.constant = schedule.is_constant(operand.view);
   return operand;
 }
 
-/// Sets the rows, depth and left operand of a MatMul or a MatMul4Bit. If every batch meets the same right
-/// operand, the batches become rows where the strides allow.
-Gemm with_left_matrix(const StepRequest& request, bool shared_right) {
+/// Sets M, N, K and operand A of a MatMul or a MatMul4Bit. If every batch meets the same B, the batches fold
+/// into M where the strides allow.
+Gemm with_operand_a(const StepRequest& request, bool shared_b) {
   const View& a = request.step.inputs[0];
   const int rank = a.rank();
   const Dim batches = product(std::span(a.shape).first(rank - 2));
   const std::optional<View> flat =
-      shared_right ? reshaped(a, {batches * a.shape[rank - 2], a.shape.back()}) : std::nullopt;
+      shared_b ? reshaped(a, {batches * a.shape[rank - 2], a.shape.back()}) : std::nullopt;
   const int batch_rank = flat ? 0 : rank - 2;
   Gemm result;
   result.a = strided_operand(flat.value_or(a), request.schedule);
   result.batches = flat ? 1 : batches;
-  result.rows = result.a.view.shape[batch_rank];
-  result.depth = a.shape.back();
-  result.columns = request.step.fused.shape.back();
+  result.m = result.a.view.shape[batch_rank];
+  result.k = a.shape.back();
+  result.n = request.step.fused.shape.back();
   result.axes = {axis_range(0, batch_rank), axis_range(batch_rank, rank - 1), rank - 1};
   return result;
 }
@@ -61,14 +64,14 @@ Gemm matmul_gemm(const StepRequest& request) {
   }
   std::swap(b.shape.back(), b.shape[b.rank() - 2]);
   std::swap(b.strides.back(), b.strides[b.rank() - 2]);
-  Gemm result = with_left_matrix(request, shared);
+  Gemm result = with_operand_a(request, shared);
   result.b = strided_operand(b, request.schedule);
   return result;
 }
 
 Gemm four_bit_gemm(const StepRequest& request, const op::MatMul4Bit& op) {
   const std::vector<View>& inputs = request.step.inputs;
-  Gemm result = with_left_matrix(request, true);
+  Gemm result = with_operand_a(request, true);
   result.b = {.kind = Operand::Kind::four_bit, .view = inputs[1], .dtype = inputs[0].dtype};
   result.b.width = 2 * vector_width(inputs[1], 1, power_of_two_factor(op.group_size / 2, 16));
   result.b.constant = std::ranges::all_of(
@@ -96,25 +99,25 @@ Gemm conv_gemm(const StepRequest& request, const op::Conv& conv) {
   Gemm result;
   result.batches = conv.groups;
   result.grouped = conv.groups > 1;
-  result.rows = x.shape[0];
-  for (const WindowAxis& axis : conv.window) result.rows *= axis.output;
-  result.columns = floor_div(w.shape[0], conv.groups);
-  result.depth = product(std::span(w.shape).subspan(1));
+  result.m = x.shape[0];
+  for (const WindowAxis& axis : conv.window) result.m *= axis.output;
+  result.n = floor_div(w.shape[0], conv.groups);
+  result.k = product(std::span(w.shape).subspan(1));
   result.axes = {{}, axis_range(1, x.rank()), 1};
   result.axes.rows[0] = 0;
 
-  View weights{w.buffer, w.dtype, {result.columns, result.depth}, {result.depth, 1}, w.offset};
+  View weights{w.buffer, w.dtype, {result.n, result.k}, {result.k, 1}, w.offset};
   if (result.grouped) {
     weights.shape.insert(weights.shape.begin(), conv.groups);
-    weights.strides.insert(weights.strides.begin(), result.columns * result.depth);
+    weights.strides.insert(weights.strides.begin(), result.n * result.k);
   }
   result.b = strided_operand(weights, request.schedule);
-  if (const std::optional<View> pointwise = as_pointwise(conv, x, result.rows)) {
+  if (const std::optional<View> pointwise = as_pointwise(conv, x, result.m)) {
     result.a = strided_operand(*pointwise, request.schedule);
   } else {
-    result.a = {.kind = Operand::Kind::windowed, .view = x, .dtype = x.dtype};
+    result.a = {.kind = Operand::Kind::im2col, .view = x, .dtype = x.dtype};
     result.a.width = vector_width(x, 1, power_of_two_factor(w.shape[1], full_width(x.dtype)));
-    // The nearest cache is small, and pays only where a few neighbouring taps fill a stage.
+    // L1 is small, and pays only where a few neighbouring taps fill a stage.
     const WindowAxis& last = conv.window.back();
     result.a.reread =
         request.chip.async_copies && last.size > last.stride && w.shape[1].sample() * size_of(x.dtype) <= 128;
@@ -123,7 +126,7 @@ Gemm conv_gemm(const StepRequest& request, const op::Conv& conv) {
   return result;
 }
 
-/// The offset of the matrix numbered `batch`, in a view of [batch..., positions, depth].
+/// The offset of the matrix numbered `batch`, in a view of [batch..., positions, K].
 std::string batch_offset_text(const View& view, KernelWriter& writer) {
   View batches = view;
   batches.shape.resize(view.rank() - 2);
@@ -155,24 +158,24 @@ Gemm as_gemm(const StepRequest& request) {
                 : four_bit ? four_bit_gemm(request, *four_bit)
                            : matmul_gemm(request);
   result.wide = result.wide || !fits_32_bits(result.a.view) || !fits_32_bits(result.b.view) ||
-                !fits_32_bits(result.rows) || !fits_32_bits(result.columns * result.batches);
+                !fits_32_bits(result.m) || !fits_32_bits(result.n * result.batches);
   return result;
 }
 
-DType sum_type(DType operand) {
+DType accumulator_type(DType operand) {
   if (size_of(operand) == 8) return is_float(operand) ? DType::f64 : DType::i64;
   return is_float(operand) ? DType::f32 : DType::i32;
 }
 
 std::string access_text(std::string_view name, const Operand& operand, const Step& step) {
-  if (operand.kind != Operand::Kind::windowed) {
-    return struct_text(
-        name, {{"Type", operand.dtype}, {"width", operand.width}, {"depth_fastest", operand.depth_fastest}});
+  if (operand.kind != Operand::Kind::im2col) {
+    return struct_text(name,
+                       {{"Type", operand.dtype}, {"width", operand.width}, {"k_major", operand.k_major}});
   }
   const auto& conv = std::get<op::Conv>(*step.op);
   return struct_text(name, {{"Type", operand.dtype},
                             {"width", operand.width},
-                            {"depth_fastest", true},
+                            {"k_major", true},
                             {"rank", static_cast<int>(conv.window.size())},
                             {"transposed", conv.transposed},
                             {"reread", operand.reread}});
@@ -184,10 +187,10 @@ std::string source_text(const Operand& operand, const Step& step, const IndexWri
   const std::string data = writer.pointer(view);
   switch (operand.kind) {
     case Operand::Kind::strided:
-      return text("{{\n      .data = {}{},\n      .position_stride = {}, .depth_stride = {}}}", data,
+      return text("{{\n      .data = {}{},\n      .position_stride = {}, .k_stride = {}}}", data,
                   batch_offset_text(view, writer), sizes.index(view.strides[view.rank() - 2]),
                   sizes.index(view.strides.back()));
-    case Operand::Kind::windowed: {
+    case Operand::Kind::im2col: {
       const auto& conv = std::get<op::Conv>(*step.op);
       const Dim& channels = step.inputs[1].shape[1];
       return text("{{\n      .data = {}{}, .channels = {},\n      .window = {}}}", data,

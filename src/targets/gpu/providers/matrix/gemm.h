@@ -9,32 +9,32 @@
 
 namespace ingot::gpu {
 
-/// One side of a product: for each batch, positions (the result's rows or columns) by depth.
+/// Operand A or B of a GEMM: for each batch, positions (along M or N) by K.
 struct Operand {
   enum class Kind : std::uint8_t {
-    strided,   ///< `view` is [batch..., positions, depth].
-    windowed,  ///< `view` is a convolution's input.
+    strided,   ///< `view` is [batch..., positions, K].
+    im2col,    ///< `view` is a convolution's input.
     four_bit,  ///< `view` holds the codes of a MatMul4Bit.
   };
 
   Kind kind = Kind::strided;
   View view;
-  /// What the matrix unit multiplies.
+  /// What the MMA multiplies.
   DType dtype = DType::f32;
-  bool depth_fastest = true;
+  bool k_major = true;
   /// Elements in the aligned vectors that lie along the fastest axis.
   int width = 1;
   bool constant = false;
-  /// For a window: whether to keep inputs in the nearest cache, for the taps that read them again.
+  /// For im2col: whether to keep inputs in L1, for the taps that read them again.
   bool reread = false;
 };
 
-/// A MatMul, MatMul4Bit or Conv as a batch of matrix products.
+/// A MatMul, MatMul4Bit or Conv as a batched GEMM: C [m, n] = A [m, k] B [k, n].
 struct Gemm {
   Dim batches = 1;
-  Dim rows;
-  Dim columns;
-  Dim depth;
+  Dim m;
+  Dim n;
+  Dim k;
   Operand a;
   Operand b;
   MatrixAxes axes;
@@ -46,13 +46,13 @@ struct Gemm {
 
 Gemm as_gemm(const StepRequest& request);
 
-/// The type that a product of `operand`s adds up in.
-DType sum_type(DType operand);
+/// The type that a GEMM of `operand`s accumulates in.
+DType accumulator_type(DType operand);
 
 /// For a kernel's text: the struct `name` that describes how an operand is read.
 std::string access_text(std::string_view name, const Operand& operand, const Step& step);
-/// The braced initializer of its source: StridedMatrix, WeightColumns, WindowedInput or FourBitWeights. It
-/// may use the variable `batch`.
+/// The braced initializer of its source: StridedMatrix, GemvOperand, Im2colInput or FourBitWeights. It may
+/// use the variable `batch`.
 std::string source_text(const Operand& operand, const Step& step, const IndexWriter& sizes);
 
 }  // namespace ingot::gpu

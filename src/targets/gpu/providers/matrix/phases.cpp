@@ -1,3 +1,5 @@
+// The sub-pixel decomposition of a strided transposed convolution. As one implicit GEMM, half or more of the
+// taps of each output would fall between inputs and multiply zeros.
 #include "targets/gpu/providers/matrix/phases.h"
 
 #include "base/check.h"

@@ -1,3 +1,6 @@
+// Offers kernels/matrix/tiled_gemm.cuh: every tile that fits the chip, whole and with its best few split-K
+// factors. Split-K fills the SMs when M and N give too few tiles. Sizes, strides and the split are arguments,
+// so layers with the same tile and epilogue share one compiled kernel.
 #include <algorithm>
 
 #include "base/check.h"
@@ -10,47 +13,44 @@ namespace {
 
 /// A thread's share of the epilogue: 16 bytes of a 16-bit result.
 constexpr int epilogue_width = 8;
-/// The columns that run together, so that the blocks on the chip at once cover about a square.
-constexpr int band_columns = 2048;
+/// How much of N runs together, so that the blocks on the chip at once cover about a square.
+constexpr int band_n = 2048;
 constexpr std::int64_t short_grid_limit = 1 << 16;
 constexpr int split_choices[] = {2, 3, 4, 6, 8, 12, 16, 32, 64};
-/// Each tile is offered whole, and with this many of its best splits.
+/// Each tile is offered whole, and with this many of its best split-K factors.
 constexpr std::size_t splits_offered = 3;
 
 /// The grid of kernels/matrix/tiled_gemm.cuh. A request with more tiles than the sample has less need of a
 /// split, so it splits no further than the sample's scratch allows.
 struct TileGrid {
-  Dim row_tiles;
+  Dim m_tiles;
   Dim band;
   Dim bands;
   Dim blocks_per_band;
-  Dim depth;
-  int tile_depth = 0;
+  Dim k;
+  int tile_k = 0;
   int most_splits = 1;
 
-  TileGrid(const Gemm& product, const Tile& tile, int splits)
-      : row_tiles(ceil_div(product.rows, tile.rows)),
-        depth(product.depth),
-        tile_depth(tile.depth),
-        most_splits(splits) {
-    const Dim column_tiles = ceil_div(product.columns, tile.columns);
-    band = divide_up(column_tiles.sample(), divide_up(column_tiles.sample(), band_columns / tile.columns));
-    if (!decide_less(ceil_div(column_tiles, band), short_grid_limit)) band = column_tiles;
-    bands = ceil_div(column_tiles, band);
-    blocks_per_band = product.batches * row_tiles * band;
+  TileGrid(const Gemm& gemm, const Tile& tile, int splits)
+      : m_tiles(ceil_div(gemm.m, tile.m)), k(gemm.k), tile_k(tile.k), most_splits(splits) {
+    const Dim n_tiles = ceil_div(gemm.n, tile.n);
+    band = divide_up(n_tiles.sample(), divide_up(n_tiles.sample(), band_n / tile.n));
+    if (!decide_less(ceil_div(n_tiles, band), short_grid_limit)) band = n_tiles;
+    bands = ceil_div(n_tiles, band);
+    blocks_per_band = gemm.batches * m_tiles * band;
   }
 
   std::int64_t most_blocks() const { return blocks_per_band.sample() * bands.sample() * most_splits; }
 
-  std::int64_t split_depth(Bindings bindings) const {
+  std::int64_t k_per_split(Bindings bindings) const {
     const std::int64_t tiles = blocks_per_band.evaluate(bindings) * bands.evaluate(bindings);
     const std::int64_t splits = std::clamp<std::int64_t>(most_blocks() / tiles, 1, most_splits);
-    return round_up(divide_up(depth.evaluate(bindings), splits), tile_depth);
+    return round_up(divide_up(k.evaluate(bindings), splits), tile_k);
   }
 
   Grid operator()(Bindings bindings) const {
     return {blocks_per_band.evaluate(bindings), bands.evaluate(bindings),
-            divide_up(depth.evaluate(bindings), split_depth(bindings))};
+            divide_up(k.evaluate(bindings), k_per_split(bindings))};
   }
 };
 
@@ -67,65 +67,64 @@ double epilogue_bytes(const Fused& epilogue) {
 }
 
 const char* source_type(const Operand& operand) {
-  constexpr const char* by_kind[] = {"StridedMatrix", "WindowedInput", "FourBitWeights"};
+  constexpr const char* by_kind[] = {"StridedMatrix", "Im2colInput", "FourBitWeights"};
   return by_kind[static_cast<int>(operand.kind)];
 }
 
-std::string config_text(const StepRequest& request, const Gemm& product, const Unit& unit, const Tile& tile,
+std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma& mma, const Tile& tile,
                         const IndexWriter& sizes) {
-  // The epilogue's first loads wait in registers, which the largest waves' sums leave none of.
+  // The epilogue's first loads wait in registers, which the largest waves' accumulators leave none of.
   const int threads = tile.waves() * request.chip.wave_size;
-  const int lane_sums = tile.rows * tile.columns * tile.waves_k / threads;
+  const int lane_accumulators = tile.m * tile.n * tile.waves_k / threads;
   const bool early_epilogue =
-      unit.kind != TensorCores::none && lane_sums * threads * tile.blocks <= 24 * 1024;
+      mma.kind != TensorCores::none && lane_accumulators * threads * tile.blocks <= 24 * 1024;
   return struct_text(
-      "Config",
-      {Setting(sizes.definition()),
-       unit.setting(),
-       {"rows", tile.rows},
-       {"columns", tile.columns},
-       {"depth", tile.depth},
-       {"stages", tile.stages},
-       {"waves_m", tile.waves_m},
-       {"waves_n", tile.waves_n},
-       {"waves_k", tile.waves_k},
-       {"constant_b", product.b.constant},
-       {"prefetch_b", product.b.constant && product.b.kind == Operand::Kind::strided && tile.may_split()},
-       {"grouped", product.grouped},
-       {"may_split", tile.may_split()},
-       {"early_epilogue", early_epilogue},
-       {"packed_sums", tile.packed_sums}});
+      "Config", {Setting(sizes.definition()),
+                 mma.setting(),
+                 {"tile_m", tile.m},
+                 {"tile_n", tile.n},
+                 {"tile_k", tile.k},
+                 {"stages", tile.stages},
+                 {"waves_m", tile.waves_m},
+                 {"waves_n", tile.waves_n},
+                 {"waves_k", tile.waves_k},
+                 {"constant_b", gemm.b.constant},
+                 {"prefetch_b", gemm.b.constant && gemm.b.kind == Operand::Kind::strided && tile.may_split()},
+                 {"grouped", gemm.grouped},
+                 {"may_split", tile.may_split()},
+                 {"early_epilogue", early_epilogue},
+                 {"packed_accumulators", tile.packed_accumulators}});
 }
 
-Kernel tiled_kernel(const StepRequest& request, const Gemm& product, const Unit& unit, const Tiling& tiling) {
+Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma, const Tiling& tiling) {
   const Step& step = request.step;
   const Tile& tile = tiling.tile;
   const int splits = tiling.splits;
-  const TileGrid grid(product, tile, splits);
+  const TileGrid grid(gemm, tile, splits);
   const int threads = tile.waves() * request.chip.wave_size;
   KernelWriter writer(request.schedule);
-  const IndexWriter sizes(writer, product.wide);
+  const IndexWriter sizes(writer, gemm.wide);
 
   const std::int64_t partial_tiles = splits > 1 ? grid.most_blocks() : 0;
   const SplitBuffers buffers =
-      add_split_buffers(request.schedule, writer, sum_type(product.a.dtype),
-                        partial_tiles * tile.rows * tile.columns, partial_tiles, product.a.view.buffer);
+      add_split_buffers(request.schedule, writer, accumulator_type(gemm.a.dtype),
+                        partial_tiles * tile.m * tile.n, partial_tiles, gemm.a.view.buffer);
   const std::string shape = text(
-      "{{\n      .rows = {}, .columns = {}, .depth = {},\n      .band = {}, .row_tiles = {},\n"
-      "      .split_depth = {}, .partials = {}, .counters = {}, .backwards = {}}}",
-      sizes.index(product.rows), sizes.index(product.columns), sizes.index(product.depth),
-      writer.divisor(grid.band), writer.divisor(grid.row_tiles),
-      sizes.index([grid](Bindings bindings) { return grid.split_depth(bindings); }), buffers.partials,
+      "{{\n      .m = {}, .n = {}, .k = {},\n      .band = {}, .m_tiles = {},\n"
+      "      .k_per_split = {}, .partials = {}, .counters = {}, .backwards = {}}}",
+      sizes.index(gemm.m), sizes.index(gemm.n), sizes.index(gemm.k), writer.divisor(grid.band),
+      writer.divisor(grid.m_tiles),
+      sizes.index([grid](Bindings bindings) { return grid.k_per_split(bindings); }), buffers.partials,
       buffers.counters, writer.backwards());
-  const std::string a = source_text(product.a, step, sizes);
-  const std::string b = source_text(product.b, step, sizes);
+  const std::string a = source_text(gemm.a, step, sizes);
+  const std::string b = source_text(gemm.b, step, sizes);
   const EpilogueCode epilogue =
-      write_epilogue(writer, step.fused, product.axes, power_of_two_factor(product.columns, epilogue_width));
+      write_epilogue(writer, step.fused, gemm.axes, power_of_two_factor(gemm.n, epilogue_width));
 
-  const bool windowed = product.a.kind == Operand::Kind::windowed;
-  const bool four_bit = product.b.kind == Operand::Kind::four_bit;
+  const bool im2col = gemm.a.kind == Operand::Kind::im2col;
+  const bool four_bit = gemm.b.kind == Operand::Kind::four_bit;
   Kernel kernel =
-      writer.finish(text("{}_{}x{}", windowed ? "conv" : "matmul", tile.rows, tile.columns),
+      writer.finish(text("{}_{}x{}", im2col ? "conv" : "matmul", tile.m, tile.n),
                     text(R"({}{}#include "kernels/matrix/{}.cuh"
 #include "kernels/matrix/tiled_gemm.cuh"
 
@@ -140,19 +139,18 @@ INGOT_KERNEL({}, {}) {{
   tiled_gemm<Config, Epilogue>(args, shape, a, b);
 }}
 )",
-                         includes_for(product.a.dtype), unit.include(),
-                         windowed   ? "conv_window"
+                         includes_for(gemm.a.dtype), mma.include(),
+                         im2col     ? "conv_window"
                          : four_bit ? "four_bit_weights"
                                     : "strided_matrix",
-                         epilogue.source, config_text(request, product, unit, tile, sizes),
-                         access_text("AccessA", product.a, step), access_text("AccessB", product.b, step),
-                         threads, tile.blocks, shape, source_type(product.a), a, source_type(product.b), b));
+                         epilogue.source, config_text(request, gemm, mma, tile, sizes),
+                         access_text("AccessA", gemm.a, step), access_text("AccessB", gemm.b, step), threads,
+                         tile.blocks, shape, source_type(gemm.a), a, source_type(gemm.b), b));
   kernel.grid = grid;
   kernel.threads = threads;
   const bool fixed_split = is_static(Shape{grid.blocks_per_band, grid.bands});
-  const std::int64_t depth = fixed_split ? divide_up(product.depth.sample(), splits) : product.depth.sample();
-  kernel.shared_bytes =
-      shared_bytes(tile, product, product.depth.is_constant() ? divide_up(depth, tile.depth) : tile.stages);
+  const std::int64_t k = fixed_split ? divide_up(gemm.k.sample(), splits) : gemm.k.sample();
+  kernel.shared_bytes = shared_bytes(tile, gemm, gemm.k.is_constant() ? divide_up(k, tile.k) : tile.stages);
   if (tiling.most_resident > 0) {
     kernel.shared_bytes = request.chip.shared_bytes_per_sm / (tiling.most_resident + 1);
   }
@@ -160,24 +158,22 @@ INGOT_KERNEL({}, {}) {{
 }
 
 /// The ways of running a tile that are worth timing, with their costs.
-std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Gemm& product,
+std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Gemm& gemm,
                                                       const CostModel& model, const Chip& chip) {
-  const Dim tiles =
-      product.batches * ceil_div(product.rows, tile.rows) * ceil_div(product.columns, tile.columns);
-  const std::int64_t depth_tiles = divide_up(product.depth.sample(), tile.depth);
+  const Dim tiles = gemm.batches * ceil_div(gemm.m, tile.m) * ceil_div(gemm.n, tile.n);
+  const std::int64_t k_tiles = divide_up(gemm.k.sample(), tile.k);
   std::vector<std::pair<double, Tiling>> choices;
   const auto add = [&](int splits) {
     Tiling tiling{tile, splits};
     choices.emplace_back(model.microseconds(tiling), tiling);
     const std::int64_t even_share = divide_up(tiles.sample() * splits, chip.sms);
-    if (chip.pdl && tiles.is_constant() && product.depth.is_constant() &&
-        even_share < model.resident(tiling)) {
+    if (chip.pdl && tiles.is_constant() && gemm.k.is_constant() && even_share < model.resident(tiling)) {
       tiling.most_resident = static_cast<int>(even_share);
       choices.emplace_back(model.microseconds(tiling), tiling);
     }
   };
   for (const int splits : split_choices) {
-    const bool all_have_work = divide_up(depth_tiles, divide_up(depth_tiles, splits)) == splits;
+    const bool all_have_work = divide_up(k_tiles, divide_up(k_tiles, splits)) == splits;
     if (tile.may_split() && all_have_work && tiles.sample() <= 4 * chip.sms / splits) add(splits);
   }
   std::ranges::stable_sort(choices, {}, &std::pair<double, Tiling>::first);
@@ -191,17 +187,17 @@ std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Ge
 void add_tiled_candidates(const StepRequest& request, const Gemm& whole, std::vector<Candidate>& candidates) {
   Gemm narrowed = whole;
 
-  // Expanded 4-bit weights are stored a vector at a time.
+  // Dequantized 4-bit weights are stored a vector at a time.
   narrowed.b.width = std::min(whole.b.width, full_width(whole.b.dtype));
-  const auto product = std::make_shared<const Gemm>(std::move(narrowed));
-  const Unit unit = unit_for(request, product->a.dtype);
-  const CostModel model(*product, unit, request.chip, epilogue_bytes(request.step.fused));
-  for (const Tile& tile : tiles_for(*product, unit, request.chip)) {
-    for (const auto& [microseconds, tiling] : choose_tilings(tile, *product, model, request.chip)) {
+  const auto gemm = std::make_shared<const Gemm>(std::move(narrowed));
+  const Mma mma = mma_for(request, gemm->a.dtype);
+  const CostModel model(*gemm, mma, request.chip, epilogue_bytes(request.step.fused));
+  for (const Tile& tile : tiles_for(*gemm, mma, request.chip)) {
+    for (const auto& [microseconds, tiling] : choose_tilings(tile, *gemm, model, request.chip)) {
       candidates.push_back({.name = text("portable {}", tiling),
                             .microseconds = microseconds,
-                            .build = [request, product, unit, tiling = tiling] {
-                              return std::vector<Launch>{tiled_kernel(request, *product, unit, tiling)};
+                            .build = [request, gemm, mma, tiling = tiling] {
+                              return std::vector<Launch>{tiled_kernel(request, *gemm, mma, tiling)};
                             }});
     }
   }

@@ -1,3 +1,6 @@
+// The tile shapes of the portable GEMM for each kind of MMA, and which of them fit a GEMM's operands and a
+// chip's registers and shared memory. Large tiles reuse the most; small ones fill the SMs, and divide K among
+// their waves.
 #include "targets/gpu/providers/matrix/tiles.h"
 
 #include <algorithm>
@@ -10,9 +13,9 @@ namespace {
 
 // Every tile is compiled once for each epilogue that it meets, so these lists stay short.
 // clang-format off
-/// The depth is in bytes here.
+/// K is in bytes here.
 constexpr Tile mma_tiles[] = {
-    // rows, columns, depth, stages, waves (m, n, k), blocks
+    // m, n, k, stages, waves (m, n, k), blocks
     {128, 256, 128, 3, 2, 4, 1, 1},
     {256, 128, 128, 3, 4, 2, 1, 1},
     {128, 192, 128, 3, 2, 4, 1, 1},
@@ -32,7 +35,7 @@ constexpr Tile mma_tiles[] = {
     { 16,  32, 512, 4, 1, 1, 8, 2},
     { 16,  64, 256, 4, 1, 2, 2, 3},
 };
-/// A wave takes at least 128 bytes of depth from a stage here, and 64 on wmma.
+/// A wave takes at least 128 bytes of K from a stage here, and 64 on WMMA.
 constexpr Tile mfma_tiles[] = {
     {256, 128, 128, 2, 4, 2, 1, 1},
     {128, 128, 128, 2, 2, 2, 1, 2},
@@ -57,7 +60,7 @@ constexpr Tile wmma_tiles[] = {
     { 32,  32, 256, 2, 1, 1, 4, 4},
     { 16,  64, 128, 2, 1, 2, 2, 6},
 };
-constexpr Tile fma_tiles[] = {
+constexpr Tile simt_tiles[] = {
     {128, 128, 16, 3, 2, 4, 1, 1},
     {128,  64, 16, 3, 2, 2, 1, 2},
     { 64,  64, 16, 4, 2, 2, 1, 3},
@@ -67,77 +70,77 @@ constexpr Tile fma_tiles[] = {
 };
 // clang-format on
 
-std::span<const Tile> tiles_of(TensorCores unit) {
-  if (unit == TensorCores::mma_sync) return mma_tiles;
-  if (unit == TensorCores::mfma) return mfma_tiles;
-  if (unit == TensorCores::wmma) return wmma_tiles;
-  return fma_tiles;
+std::span<const Tile> tiles_of(TensorCores kind) {
+  if (kind == TensorCores::mma_sync) return mma_tiles;
+  if (kind == TensorCores::mfma) return mfma_tiles;
+  if (kind == TensorCores::wmma) return wmma_tiles;
+  return simt_tiles;
 }
 
 int copies_per_thread(const Operand& operand, int extent, const Tile& tile, int threads) {
-  return extent * tile.depth / (operand.width * threads);
+  return extent * tile.k / (operand.width * threads);
 }
 
 bool can_load(const Operand& operand, int extent, const Tile& tile, int threads) {
-  // More would take long to compile, and too many registers. A window keeps a position for each copy, and
-  // 4-bit weights keep their codes.
-  const int most_copies = operand.kind == Operand::Kind::strided    ? 32
-                          : operand.kind == Operand::Kind::windowed ? 16
-                                                                    : 8;
-  const int line = operand.depth_fastest ? tile.depth : extent;
+  // More would take long to compile, and too many registers. im2col keeps a position for each copy, and 4-bit
+  // weights keep their codes.
+  const int most_copies = operand.kind == Operand::Kind::strided  ? 32
+                          : operand.kind == Operand::Kind::im2col ? 16
+                                                                  : 8;
+  const int line = operand.k_major ? tile.k : extent;
   return std::has_single_bit(static_cast<unsigned>(line)) && line / operand.width <= threads &&
          copies_per_thread(operand, extent, tile, threads) <= most_copies;
 }
 
-int stage_bytes(const Tile& tile, const Gemm& product) {
-  return (tile.rows + tile.columns) * tile.depth * static_cast<int>(size_of(product.a.dtype));
+int stage_bytes(const Tile& tile, const Gemm& gemm) {
+  return (tile.m + tile.n) * tile.k * static_cast<int>(size_of(gemm.a.dtype));
 }
 
 }  // namespace
 
 std::string to_string(const Tiling& tiling) {
   const Tile& tile = tiling.tile;
-  return text("{}x{}x{} in {} stages on {} waves{}{}", tile.rows, tile.columns, tile.depth, tile.stages,
-              tile.waves(), tiling.splits > 1 ? text(", split {}", tiling.splits) : "",
+  return text("{}x{}x{} in {} stages on {} waves{}{}", tile.m, tile.n, tile.k, tile.stages, tile.waves(),
+              tiling.splits > 1 ? text(", split-K {}", tiling.splits) : "",
               tiling.most_resident > 0 ? ", spread" : "");
 }
 
-int shared_bytes(const Tile& tile, const Gemm& product, std::int64_t depth_tiles) {
-  const int ring =
-      static_cast<int>(std::min<std::int64_t>(tile.stages, depth_tiles)) * stage_bytes(tile, product);
-  const int sums = tile.waves_k * tile.rows * (tile.columns + (tile.packed_sums ? 0 : 8));
-  return std::max(ring, sums * static_cast<int>(size_of(sum_type(product.a.dtype))));
+int shared_bytes(const Tile& tile, const Gemm& gemm, std::int64_t k_tiles) {
+  const int pipeline =
+      static_cast<int>(std::min<std::int64_t>(tile.stages, k_tiles)) * stage_bytes(tile, gemm);
+  const int accumulators = tile.waves_k * tile.m * (tile.n + (tile.packed_accumulators ? 0 : 8));
+  return std::max(pipeline, accumulators * static_cast<int>(size_of(accumulator_type(gemm.a.dtype))));
 }
 
-std::vector<Tile> tiles_for(const Gemm& product, const Unit& unit, const Chip& chip) {
-  const bool mma = unit.kind != TensorCores::none;
-  const int element_bytes = static_cast<int>(size_of(product.a.dtype));
+std::vector<Tile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip) {
+  const bool on_tensor_cores = mma.kind != TensorCores::none;
+  const int element_bytes = static_cast<int>(size_of(gemm.a.dtype));
   std::vector<Tile> tiles;
   const auto offer = [&](Tile tile) {
     if (!chip.async_copies) {
       // A third stage is in registers.
       tile.stages = 2;
-      tile.packed_sums = !tile.may_split();
-      // That leaves plain arithmetic room for 32 sums in a thread.
-      if (!mma && tile.rows * tile.columns > 32 * tile.waves() * chip.wave_size) tile.waves_m *= 2;
+      tile.packed_accumulators = !tile.may_split();
+      // That leaves the SIMT MMA room for 32 accumulators in a thread.
+      if (!on_tensor_cores && tile.m * tile.n > 32 * tile.waves() * chip.wave_size) tile.waves_m *= 2;
     }
     const int threads = tile.waves() * chip.wave_size;
-    const int sum_bytes =
-        tile.rows * tile.columns * tile.waves_k * static_cast<int>(size_of(sum_type(product.a.dtype)));
-    if (can_load(product.a, tile.rows, tile, threads) && can_load(product.b, tile.columns, tile, threads) &&
-        sum_bytes / threads <= (mma ? 512 : 256) &&
-        shared_bytes(tile, product, tile.stages) <= chip.shared_bytes_per_block) {
+    const int accumulator_bytes =
+        tile.m * tile.n * tile.waves_k * static_cast<int>(size_of(accumulator_type(gemm.a.dtype)));
+    if (can_load(gemm.a, tile.m, tile, threads) && can_load(gemm.b, tile.n, tile, threads) &&
+        accumulator_bytes / threads <= (on_tensor_cores ? 512 : 256) &&
+        shared_bytes(tile, gemm, tile.stages) <= chip.shared_bytes_per_block) {
       tiles.push_back(tile);
     }
   };
-  for (Tile tile : tiles_of(unit.kind)) {
-    if (mma) tile.depth /= element_bytes;
-    if (element_bytes == 8 || product.b.kind == Operand::Kind::four_bit) tile.blocks = (tile.blocks + 1) / 2;
+  for (Tile tile : tiles_of(mma.kind)) {
+    if (on_tensor_cores) tile.k /= element_bytes;
+    if (element_bytes == 8 || gemm.b.kind == Operand::Kind::four_bit) tile.blocks = (tile.blocks + 1) / 2;
     offer(tile);
   }
-  if (mma && std::min(product.a.width, product.b.width) * element_bytes < 16) {
-    // Narrow loads are many, so they need a shallow tile. This one suits any.
-    offer({64, 64, 2 * unit.step_bytes() / element_bytes, 3, 2, 4, 1, 2});
+  if (on_tensor_cores && std::min(gemm.a.width, gemm.b.width) * element_bytes < 16) {
+    // Narrow loads are many, so they need a tile with a short K. This one suits any.
+    offer({64, 64, 2 * mma.step_bytes() / element_bytes, 3, 2, 4, 1, 2});
   }
   INGOT_CHECK(!tiles.empty());
   return tiles;

@@ -4,44 +4,44 @@
 #include <vector>
 
 #include "targets/gpu/providers/matrix/gemm.h"
-#include "targets/gpu/providers/matrix/unit.h"
+#include "targets/gpu/providers/matrix/mma.h"
 
 namespace ingot::gpu {
 
 /// A configuration of kernels/matrix/tiled_gemm.cuh.
 struct Tile {
-  int rows = 0;
-  int columns = 0;
-  int depth = 0;
+  int m = 0;
+  int n = 0;
+  int k = 0;
   int stages = 0;
   int waves_m = 1;
   int waves_n = 1;
   int waves_k = 1;
-  /// How many blocks must fit a processor's registers.
+  /// How many blocks must fit an SM's registers.
   int blocks = 1;
-  /// Whether the sums go without padding in shared memory, so that 128 by 128 of them fit in 64 KiB.
-  bool packed_sums = false;
+  /// Whether the accumulators go without padding in shared memory, so that 128 by 128 of them fit in 64 KiB.
+  bool packed_accumulators = false;
 
   int waves() const { return waves_m * waves_n * waves_k; }
-  /// Large tiles are for products with tiles enough to fill the chip.
-  bool may_split() const { return rows * columns <= 128 * 64; }
+  /// Whether split-K is compiled in. Large tiles are for GEMMs with tiles enough to fill the chip.
+  bool may_split() const { return m * n <= 128 * 64; }
 };
 
 /// A tile, and choices that need no other compiled kernel.
 struct Tiling {
   Tile tile;
   int splits = 1;
-  /// If not 0, blocks take so much shared memory that only this many share a processor. A grid that starts
-  /// while an earlier one runs goes wherever room appears, and so may crowd onto half of the processors.
+  /// If not 0, blocks take so much shared memory that only this many share an SM. Under PDL a grid starts
+  /// while an earlier one runs and goes wherever room appears, and so may crowd onto half of the SMs.
   int most_resident = 0;
 };
 
 std::string to_string(const Tiling& tiling);
 
-/// The tiles that can run this product on this chip; at least one.
-std::vector<Tile> tiles_for(const Gemm& product, const Unit& unit, const Chip& chip);
+/// The tiles that can run this GEMM on this chip; at least one.
+std::vector<Tile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip);
 
-/// For a block that walks `depth_tiles` stages.
-int shared_bytes(const Tile& tile, const Gemm& product, std::int64_t depth_tiles);
+/// For a block whose mainloop has `k_tiles` iterations.
+int shared_bytes(const Tile& tile, const Gemm& gemm, std::int64_t k_tiles);
 
 }  // namespace ingot::gpu

@@ -1,10 +1,13 @@
+// Cholesky, its inverse and triangular solves: turns the jobs of schedule/blocked.h into launches. Nearly all
+// the arithmetic is in the updates, which are GEMMs. In float32 a second candidate runs those on the tensor
+// cores, with each operand split into a high and a low float16.
 #include "targets/gpu/providers/triangles/triangles.h"
 
 #include <algorithm>
 #include <bit>
 
 #include "base/check.h"
-#include "targets/gpu/providers/matrix/unit.h"
+#include "targets/gpu/providers/matrix/mma.h"
 
 namespace ingot::gpu {
 namespace {
@@ -17,12 +20,12 @@ constexpr int move_threads = 256;
 constexpr int move_side = 64;
 constexpr int panel_threads = 128;
 constexpr int panel_rows = 64;
-/// Packed rows are made of stages of this size.
+/// Packed rows are made of K tiles of this size.
 constexpr std::int64_t stage_bytes = 128;
 
-/// A shallower update waits for memory, and gains nothing from the matrix unit.
-constexpr std::int64_t least_split_depth = 128;
-constexpr std::int64_t greatest_depth = 4096;
+/// An update with a shorter K waits for memory, and gains nothing from the tensor cores.
+constexpr std::int64_t least_k_for_tensor_cores = 128;
+constexpr std::int64_t greatest_k = 4096;
 constexpr std::int64_t widest_band = 8;
 
 std::int64_t size_in_bytes(DType type) { return static_cast<std::int64_t>(size_of(type)); }
@@ -41,7 +44,7 @@ blocked::Sizes sizes_for(const StepRequest& request) {
   const auto affordable = static_cast<std::uint64_t>(std::max(order / 8, small_bytes / column_bytes));
   const bool fits = panel_bytes(matrix.dtype, 64, Job::invert) <= request.chip.shared_bytes_per_block;
   return {fits ? 64 : 32, static_cast<std::int64_t>(std::clamp<std::uint64_t>(
-                              std::bit_floor(affordable), least_split_depth, greatest_depth))};
+                              std::bit_floor(affordable), least_k_for_tensor_cores, greatest_k))};
 }
 
 class LaunchWriter final : private blocked::Worker {
@@ -62,8 +65,8 @@ class LaunchWriter final : private blocked::Worker {
     Schedule& schedule = request_.schedule;
     const std::int64_t order = step_.inputs[0].shape[1].sample();
     const std::int64_t rows = order + (step_.inputs.size() > 1 ? step_.inputs[1].shape[2].sample() : 0);
-    const std::int64_t depth = std::min(sizes_.depth, round_up(order, stage_bytes / size_in_bytes(type_)));
-    packed_ = schedule.add_scratch({type_, {batch_, rows, depth}}, row_major_order(3));
+    const std::int64_t padded_k = std::min(sizes_.depth, round_up(order, stage_bytes / size_in_bytes(type_)));
+    packed_ = schedule.add_scratch({type_, {batch_, rows, padded_k}}, row_major_order(3));
     measures_ = schedule.add_scratch({DType::f32, {batch_, rows, 2}}, row_major_order(3));
     readers_ = schedule.add_scratch({DType::i32, {batch_}}, row_major_order(1));
     schedule.buffers[readers_.buffer].kind = Buffer::Kind::counters;
@@ -105,14 +108,14 @@ class LaunchWriter final : private blocked::Worker {
   }
 
   void update(const blocked::Update& update) override {
-    const bool is_split = split_ && update.left.columns >= least_split_depth;
+    const bool is_split = split_ && update.left.columns >= least_k_for_tensor_cores;
     const Part& result = update.result;
-    const std::int64_t stages = divide_up(update.left.columns * size_in_bytes(type_), stage_bytes);
+    const std::int64_t k_tiles = divide_up(update.left.columns * size_in_bytes(type_), stage_bytes);
     const DType operand = is_split ? DType::f16 : type_;
     const Dim rows = batch_ * (result.rows + (update.is_symmetric ? 0 : result.columns));
     const View packed =
-        dense_view(packed_.buffer, {operand, {rows, stages * stage_bytes / size_in_bytes(operand)}});
-    pack(update, packed, stages * stage_bytes / size_in_bytes(type_));
+        dense_view(packed_.buffer, {operand, {rows, k_tiles * stage_bytes / size_in_bytes(operand)}});
+    pack(update, packed, k_tiles * stage_bytes / size_in_bytes(type_));
 
     const std::int64_t band = std::min(divide_up(result.columns, is_split ? 128 : 64), widest_band);
     const auto problem = [&](KernelWriter& writer) {
@@ -136,17 +139,17 @@ class LaunchWriter final : private blocked::Worker {
     spread_out(std::get<Kernel>(launches_.back()));
   }
 
-  void pack(const blocked::Update& update, const View& packed, std::int64_t depth) {
+  void pack(const blocked::Update& update, const View& packed, std::int64_t padded_k) {
     const Part right = update.is_symmetric ? update.right.row_range(0, 0) : update.right;
     KernelWriter writer(request_.schedule);
     const std::vector<std::string> members = {part(writer, update.left), part(writer, right),
                                               writer.argument(update.triangle_row.value_or(update.left.rows)),
-                                              writer.argument(depth), writer.argument(batch_)};
+                                              writer.argument(padded_k), writer.argument(batch_)};
     const std::string arguments = text("{{{}}}, {}", join(members), writer.pointer(packed));
     if (packed.dtype == type_) {
       const std::int64_t tiles = divide_up(update.left.rows, move_side) + divide_up(right.rows, move_side);
       add(writer, "pack", "blocked_moves", text("pack_plainly<{}>({})", element(), arguments),
-          {move_threads, tile_bytes(), batch_ * tiles, divide_up(depth, move_side)});
+          {move_threads, tile_bytes(), batch_ * tiles, divide_up(padded_k, move_side)});
     } else {
       add(writer, "pack_split", "blocked_moves",
           text("pack_split({}, {})", arguments, writer.pointer(measures_)),
@@ -154,8 +157,8 @@ class LaunchWriter final : private blocked::Worker {
     }
   }
 
-  /// A kernel that starts early would crowd its blocks on the few processors that are free by then. Asking
-  /// for more shared memory keeps each processor to its share.
+  /// Under PDL a kernel starts early, and would crowd its blocks on the few SMs that are free by then. Asking
+  /// for more shared memory keeps each SM to its share.
   void spread_out(Kernel& kernel) const {
     const Chip& chip = request_.chip;
     if (!chip.pdl || !batch_.is_constant()) return;
@@ -225,20 +228,20 @@ std::vector<Candidate> split_candidates(const StepRequest& request, const SplitK
   // columns of any triangle.
   const View& matrix = request.step.inputs[0];
   if (matrix.dtype != DType::f32 || std::holds_alternative<op::TriangularSolve>(*request.step.op) ||
-      matrix.shape[1].sample() < least_split_depth) {
+      matrix.shape[1].sample() < least_k_for_tensor_cores) {
     return {};
   }
   // Its large tiles leave most of the chip idle on a small matrix.
   constexpr double idle_microseconds = 15;
-  constexpr int products = 3;
-  const double rate = request.chip.flops_per_second * kernel.efficiency / products;
+  constexpr int mmas = 3;
+  const double rate = request.chip.flops_per_second * kernel.efficiency / mmas;
   return {{kernel.name, kernel.family, idle_microseconds + microseconds_at(request, rate),
            [request, kernel] { return LaunchWriter(request, kernel).write(); }}};
 }
 
 std::vector<Candidate> triangle_candidates(const StepRequest& request) {
   std::vector<Candidate> candidates;
-  if (unit_for(request, DType::f16).kind != TensorCores::none) {
+  if (mma_for(request, DType::f16).kind != TensorCores::none) {
     const auto write = [request](const PackedUpdate& update) {
       return write_update(request, DType::f32, update);
     };

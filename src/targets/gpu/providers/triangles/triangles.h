@@ -11,7 +11,7 @@ namespace ingot::gpu {
 
 /// An update whose operands have been packed: see kernels/triangles/blocked_results.cuh.
 struct PackedUpdate {
-  /// [rows, depth], with the left and right operands of each matrix in turn.
+  /// [rows, K], with the left and right operands of each matrix in turn.
   View packed;
   /// The elements in the aligned vectors along the result's rows.
   int width = 1;
@@ -33,7 +33,7 @@ struct SplitKernel {
 /// The portable candidates for a step that `blocked::takes`.
 std::vector<Candidate> triangle_candidates(const StepRequest& request);
 
-/// The candidate that runs the step's deep updates on `kernel`, if it can have any.
+/// The candidate that runs the step's updates of long K on `kernel`, if it can have any.
 std::vector<Candidate> split_candidates(const StepRequest& request, const SplitKernel& kernel);
 
 /// The portable kernel for an update of `type`, whose operands may be split.

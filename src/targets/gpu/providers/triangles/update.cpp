@@ -1,13 +1,15 @@
+// Configures kernels/triangles/blocked_update.cuh: 128 by 128 tiles on the tensor cores for split operands,
+// and otherwise 64 by 64 with SIMT FMAs, which keep the type's full precision.
 #include <algorithm>
 
-#include "targets/gpu/providers/matrix/unit.h"
+#include "targets/gpu/providers/matrix/mma.h"
 #include "targets/gpu/providers/triangles/triangles.h"
 
 namespace ingot::gpu {
 
 Kernel write_update(const StepRequest& request, DType type, const PackedUpdate& update) {
   const bool is_split = update.packed.dtype != type;
-  const Unit unit = is_split ? unit_for(request, update.packed.dtype) : Unit();
+  const Mma mma = is_split ? mma_for(request, update.packed.dtype) : Mma();
   const int side = is_split ? 128 : 64;
   const int waves_m = 2;
   const int waves_n = is_split ? 4 : 2;
@@ -17,7 +19,7 @@ Kernel write_update(const StepRequest& request, DType type, const PackedUpdate& 
 
   const std::string config = struct_text("Config", {{"T", type},
                                                     {"Operand", update.packed.dtype},
-                                                    unit.setting(),
+                                                    mma.setting(),
                                                     {"side", side},
                                                     {"waves_m", waves_m},
                                                     {"waves_n", waves_n},
@@ -30,7 +32,7 @@ Kernel write_update(const StepRequest& request, DType type, const PackedUpdate& 
 {}{}
 INGOT_KERNEL({}, {}) {{ PackedUpdate<Config>::run({}); }}
 )",
-                                     unit.include(), config, threads, is_split ? 1 : 2, problem));
+                                     mma.include(), config, threads, is_split ? 1 : 2, problem));
   kernel.grid = [grid = update.grid, side](Bindings bindings) { return grid(bindings, side); };
   kernel.threads = threads;
   kernel.shared_bytes = stages * stage_bytes;

@@ -1,10 +1,9 @@
-// The instructions of TensorCores::mfma and TensorCores::wmma. The simulator runs this same text, over its
-// models of the builtins.
+// The MFMA (CDNA) and WMMA (RDNA) instructions of AMD's matrix cores, behind one function. The simulator runs
+// this same text, over its models of the builtins.
 //
-// Each makes 16 by 16 sums. A wave is groups of 16 lanes, and lane l of a group brings row l of the first
-// operand and column l of the second, and gets sums of column l. The groups divide the rows of the sums, and
-// the depth. Both operands order their depth alike, so callers may fill it in any order that is the same for
-// both.
+// Each has M = N = 16. A wave is groups of 16 lanes, and lane l of a group brings row l of A and column l of
+// B, and holds accumulators of column l. The groups divide the accumulators' rows, and K. Both operands order
+// K alike, so callers may fill it in any order that is the same for both.
 #pragma once
 
 #include "kernels/prelude.cuh"
@@ -15,17 +14,17 @@
 namespace amd {
 
 constexpr int groups = wave_size / 16;
-constexpr int lane_sums = 16 / groups;
+constexpr int lane_accumulators = 16 / groups;
 
 #if INGOT_RDNA == 3
-/// Every group brings the whole depth, and the groups take turns on the rows of the sums.
+/// Every group brings the whole of K, and the accumulators' rows alternate between the groups.
 constexpr bool groups_repeat = true;
 #else
-/// Each group brings a part of the depth, and gets adjacent rows of the sums.
+/// Each group brings a part of K, and gets adjacent rows of the accumulators.
 constexpr bool groups_repeat = false;
 #endif
 
-/// A lane's share of one step of depth, which may take several instructions.
+/// A lane's share of one step of K, which may take several instructions.
 struct Operand {
   unsigned words[groups_repeat ? 8 : 4];
 };
@@ -60,13 +59,13 @@ template <class T, int n>
 using Registers = typename RegistersOf<T, n>::Type;
 
 /// Runs `instruction` on each Piece of the operands.
-template <class Piece, class Sum, class Instruction>
-INGOT_DEVICE void by_pieces(Sum (&sums)[lane_sums], const Operand& a, const Operand& b,
+template <class Piece, class Accumulator, class Instruction>
+INGOT_DEVICE void by_pieces(Accumulator (&acc)[lane_accumulators], const Operand& a, const Operand& b,
                             Instruction instruction) {
   constexpr int words = sizeof(Piece) / 4;
-  Registers<Sum, lane_sums> total;
+  Registers<Accumulator, lane_accumulators> total;
   INGOT_UNROLL
-  for (int i = 0; i < lane_sums; ++i) total[i] = sums[i];
+  for (int i = 0; i < lane_accumulators; ++i) total[i] = acc[i];
   INGOT_UNROLL
   for (int first = 0; first < sizeof(Operand) / 4; first += words) {
     Registers<unsigned, words> x;
@@ -79,27 +78,27 @@ INGOT_DEVICE void by_pieces(Sum (&sums)[lane_sums], const Operand& a, const Oper
     total = instruction(bit_cast<Piece>(x), bit_cast<Piece>(y), total);
   }
   INGOT_UNROLL
-  for (int i = 0; i < lane_sums; ++i) sums[i] = total[i];
+  for (int i = 0; i < lane_accumulators; ++i) acc[i] = total[i];
 }
 
-#define INGOT_WHERE(condition, call, ...)                                                \
-  if constexpr (condition) {                                                             \
-    by_pieces<__VA_ARGS__>(sums, a, b, [](auto x, auto y, auto total) { return call; }); \
+#define INGOT_WHERE(condition, call, ...)                                               \
+  if constexpr (condition) {                                                            \
+    by_pieces<__VA_ARGS__>(acc, a, b, [](auto x, auto y, auto total) { return call; }); \
   } else
 #define INGOT_MFMA(T, name, ...)                                                                    \
   INGOT_WHERE((is_same<A, T> && is_same<B, T>), __builtin_amdgcn_mfma_##name(x, y, total, 0, 0, 0), \
               __VA_ARGS__)
 #define INGOT_WMMA(T, name, ...) \
   INGOT_WHERE((is_same<A, T> && is_same<B, T>), __builtin_amdgcn_wmma_##name(x, y, total), __VA_ARGS__)
-// The flags say whether each operand is signed, and that sums wrap.
+// The flags say whether each operand is signed, and that accumulators wrap.
 #define INGOT_WMMA_BYTES(name, ...)                                                               \
-  INGOT_WHERE((is_same<Sum, int>),                                                                \
+  INGOT_WHERE((is_same<Accumulator, int>),                                                        \
               (__builtin_amdgcn_wmma_##name(is_same<A, i8>, x, is_same<B, i8>, y, total, false)), \
               __VA_ARGS__)
 
 /// Adds the product of `a`, whose elements are A, and `b`.
-template <class A, class B, class Sum>
-INGOT_DEVICE void multiply(Sum (&sums)[lane_sums], const Operand& a, const Operand& b) {
+template <class A, class B, class Accumulator>
+INGOT_DEVICE void multiply(Accumulator (&acc)[lane_accumulators], const Operand& a, const Operand& b) {
   // clang-format off
 #if defined(INGOT_CDNA)
   INGOT_MFMA(f32, f32_16x16x4f32, float)

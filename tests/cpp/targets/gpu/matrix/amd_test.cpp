@@ -41,7 +41,7 @@ TEST_P(OnAmd, TheWholeSelfTestPasses) {
   expect_self_test_passes(gpu::Coverage::everything);
 }
 
-TEST_P(OnAmd, ACholeskyInverseOnTheMatrixUnitAgreesWithRef) {
+TEST_P(OnAmd, ACholeskyInverseOnTheMatrixCoresAgreesWithRef) {
   if (!is_slow()) GTEST_SKIP() << why_skipped;
   constexpr std::int64_t order = 270;
   const Tensor matrix = random_tensor(DType::f32, {order, order}, 0);

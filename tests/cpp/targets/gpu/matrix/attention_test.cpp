@@ -125,9 +125,9 @@ TEST(Attention, ScoresThatKeepRisingDoNotOverflow) {
   });
 }
 
-TEST(Attention, DecodingSplitsAGrowingCache) {
+TEST(Attention, DecodingSplitsAGrowingKvCache) {
   for (const std::int64_t length : {3, 1500}) {
-    check_candidates("split", [=](Case& c) {
+    check_candidates("split-KV", [=](Case& c) {
       const Dim keys = c.size(8, length);
       attend(c, DType::f16, {.heads = 4, .key_heads = 1, .queries = 1, .keys = keys},
              {.causal_offset = keys - 1});
@@ -136,14 +136,14 @@ TEST(Attention, DecodingSplitsAGrowingCache) {
 }
 
 TEST(Attention, SplitsThatSeeNoKeyAreHarmless) {
-  check_candidates("split", [](Case& c) {
+  check_candidates("split-KV", [](Case& c) {
     attend(c, DType::f32,
            {.heads = 1, .key_heads = 1, .queries = 5, .keys = 600, .depth = 16, .value_depth = 16},
            {.causal_offset = -2, .zero_masked_rows = true});
   });
 }
 
-TEST(Attention, ASplitGivesTheSameBitsOnEveryRun) {
+TEST(Attention, SplitKvGivesTheSameBitsOnEveryRun) {
   check_split_repeats([](Case& c) {
     attend(c, DType::f32,
            {.heads = 1, .key_heads = 1, .queries = 5, .keys = 600, .depth = 16, .value_depth = 16});

@@ -21,7 +21,7 @@ double tolerance_for(const Case& c) {
     if (type == DType::f32) tolerance = std::max(tolerance, c.precision == Precision::tf32 ? 1.5e-3 : 3e-6);
     if (type == DType::f16) tolerance = std::max(tolerance, 1e-3);
     if (type == DType::bf16) tolerance = std::max(tolerance, 8e-3);
-    // Matrix units add 8-bit floats' products with fewer bits than a float has.
+    // Tensor cores add 8-bit floats' products with fewer bits than a float has.
     if (is_float(type) && bits_of(type) == 8) tolerance = std::max(tolerance, 5e-4);
   }
   return tolerance;
@@ -182,7 +182,7 @@ void check_split_repeats(const Recipe& recipe) {
       // The sum of two parts would be the same in either order.
       const auto split = std::ranges::find_if(candidates, [](const gpu::Candidate& candidate) {
         return candidate.name.find("split") != std::string::npos &&
-               candidate.name.find("split 2") == std::string::npos;
+               candidate.name.find("split-K 2") == std::string::npos;
       });
       return static_cast<int>(split - candidates.begin());
     };

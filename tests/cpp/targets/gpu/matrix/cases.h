@@ -37,7 +37,7 @@ class Case {
 
   /// Values that vary along one axis of `like`.
   Value along(Value like, int axis);
-  /// Follows a product with a random epilogue. `column` is the axis of its channels.
+  /// Follows a GEMM with a random epilogue. `column` is the axis of its channels.
   Value random_epilogue(Value product, int column);
   /// Ends the graph. A convolution's result is stored channels last, as it is inside a network.
   void finish(Value result, int column = -1);
@@ -70,8 +70,8 @@ void check_candidates(std::string_view part, const Recipe& recipe);
 /// Checks one case on each target, with the cost model's choice.
 void check_best(const Recipe& recipe);
 
-/// Runs a candidate that splits its sums several times, with blocks arriving in whatever order, and expects
-/// the same bits each time.
+/// Runs a candidate with split-K or split-KV several times, with blocks arriving in whatever order, and
+/// expects the same bits each time.
 void check_split_repeats(const Recipe& recipe);
 
 }  // namespace ingot::testing

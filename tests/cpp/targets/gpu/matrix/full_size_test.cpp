@@ -62,17 +62,17 @@ class FullSize : public ::testing::Test {
   }
 };
 
-TEST_F(FullSize, BlockProducts) {
+TEST_F(FullSize, BlockGemms) {
   check_linear(DType::f16, 3600, 6144, 2048);
   check_linear(DType::f16, 3600, 2048, 8192);
 }
 
-TEST_F(FullSize, BertProducts) {
+TEST_F(FullSize, BertGemms) {
   check_linear(DType::f16, 128, 768, 3072);
   check_linear(DType::f16, 4096, 3072, 768);
 }
 
-TEST_F(FullSize, ByteProduct) { check_linear(DType::i8, 4096, 4096, 4096); }
+TEST_F(FullSize, Int8Gemm) { check_linear(DType::i8, 4096, 4096, 4096); }
 
 TEST_F(FullSize, ResNetConvolutions) {
   check_conv({64, 64, 56, 56}, 64, 3, 1);

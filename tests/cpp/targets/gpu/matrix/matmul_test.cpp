@@ -83,9 +83,9 @@ TEST(MatMul, EveryHalfTile) { check_candidates("stages", linear(all_types[0], 27
 
 TEST(MatMul, EveryFloatTile) { check_candidates("stages", linear(all_types[1], 140, 136, 200)); }
 
-TEST(MatMul, ByteSumsAreExactWhenSplit) { check_candidates("split", linear(all_types[2], 20, 40, 2000)); }
+TEST(MatMul, Int8IsExactUnderSplitK) { check_candidates("split-K", linear(all_types[2], 20, 40, 2000)); }
 
-TEST(MatMul, ASplitGivesTheSameBitsOnEveryRun) { check_split_repeats(linear(all_types[1], 20, 40, 2000)); }
+TEST(MatMul, SplitKGivesTheSameBitsOnEveryRun) { check_split_repeats(linear(all_types[1], 20, 40, 2000)); }
 
 TEST(MatMul, Tf32RoundsToNearest) {
   // Truncation would take nearly a whole unit in the last place from each operand, which is past the
@@ -116,7 +116,7 @@ TEST(MatMul, WideIndices) {
   gpu::force_wide_indices = false;
 }
 
-TEST(Gemv, EveryTeam) { check_candidates("matrix-vector", linear(all_types[0], 3, 45, 2568)); }
+TEST(Gemv, EveryTeam) { check_candidates("GEMV", linear(all_types[0], 3, 45, 2568)); }
 
 TEST(Gemv, RandomSizesStridesAndTypes) {
   check_random_cases(2, 20, [](Case& c) {
@@ -130,7 +130,7 @@ TEST(Gemv, RandomSizesStridesAndTypes) {
 }
 
 TEST(MatMul4Bit, FewRows) {
-  check_candidates("matrix-vector", [](Case& c) { random_four_bit(c, 2); });
+  check_candidates("GEMV", [](Case& c) { random_four_bit(c, 2); });
   check_random_cases(1, 10, [](Case& c) { random_four_bit(c, c.between(1, 4)); });
 }
 

@@ -1,4 +1,6 @@
-#include "targets/sim/processor.h"
+// The simulator's one SM. A block's threads are fibers on one host thread, which switch only where they must
+// wait for each other, so a seed fixes their order and a failure repeats.
+#include "targets/sim/sm.h"
 
 #include <sys/mman.h>
 
@@ -55,7 +57,7 @@ struct WaveMail {
 };
 
 /// The launch in progress.
-struct Processor {
+struct Sm {
   SimulatedMachine machine;
   const gpu::KernelStart* kernel = nullptr;
   int wave_size = 0;
@@ -70,24 +72,24 @@ struct Processor {
   std::optional<const void*> bad_address;
 };
 
-std::mutex processor_mutex;
-Processor processor;
+std::mutex sm_mutex;
+Sm sm;
 thread_local bool is_simulating = false;
 
-Fiber& running() { return processor.fibers[processor.machine.thread]; }
-int lane() { return processor.machine.thread & (processor.wave_size - 1); }
-WaveMail& mail() { return processor.mail[processor.machine.thread >> __builtin_ctz(processor.wave_size)]; }
+Fiber& running() { return sm.fibers[sm.machine.thread]; }
+int lane() { return sm.machine.thread & (sm.wave_size - 1); }
+WaveMail& mail() { return sm.mail[sm.machine.thread >> __builtin_ctz(sm.wave_size)]; }
 
 void suspend(State state, int waits_at) {
   running().state = state;
   running().waits_at = waits_at;
-  processor.scheduler = context::jump_fcontext(processor.scheduler, nullptr).fctx;
+  sm.scheduler = context::jump_fcontext(sm.scheduler, nullptr).fctx;
 }
 
 /// Leaves the running thread for good.
 void give_up(const char* mistake, std::optional<const void*> address = std::nullopt) {
-  processor.mistake = mistake;
-  processor.bad_address = address;
+  sm.mistake = mistake;
+  sm.bad_address = address;
   suspend(State::finished, 0);
 }
 
@@ -108,9 +110,8 @@ unsigned shuffle(unsigned word, int from) {
 
 /// The destination is garbage from now until the wait, which is the worst that a GPU may do.
 void copy_async(void* to, const void* from, int bytes, bool valid) {
-  const std::ptrdiff_t offset = static_cast<char*>(to) - processor.machine.shared;
-  if (offset < 0 || offset + bytes > processor.kernel->shared_bytes)
-    give_up("copied to outside shared memory,", to);
+  const std::ptrdiff_t offset = static_cast<char*>(to) - sm.machine.shared;
+  if (offset < 0 || offset + bytes > sm.kernel->shared_bytes) give_up("copied to outside shared memory,", to);
   if ((offset & (bytes - 1)) != 0) give_up("copied to a misaligned address", to);
   if (valid && (reinterpret_cast<std::uintptr_t>(from) & (bytes - 1)) != 0)
     give_up("copied from a misaligned address", from);
@@ -156,16 +157,16 @@ void catch_signals() {
   }
 }
 
-const HostFunction& function() { return static_cast<const HostFunction&>(*processor.kernel->function); }
+const HostFunction& function() { return static_cast<const HostFunction&>(*sm.kernel->function); }
 
 void thread_main(context::transfer_t from) {
-  processor.scheduler = from.fctx;
-  function().entry(processor.kernel->arguments.data());
+  sm.scheduler = from.fctx;
+  function().entry(sm.kernel->arguments.data());
   suspend(State::finished, 0);
 }
 
 [[noreturn]] void fail_block(const std::string& what) {
-  const int* block = processor.machine.block;
+  const int* block = sm.machine.block;
   fail<DeviceError>("the kernel {} failed in block ({}, {}, {}): {}", function().name, block[0], block[1],
                     block[2], what);
 }
@@ -173,9 +174,9 @@ void thread_main(context::transfer_t from) {
 /// Visits [0, count) in an order that differs from one call to the next.
 template <class Visit>
 void in_shuffled_order(std::int64_t count, const Visit& visit) {
-  processor.random = hash_combine(processor.random, 0x5bd1e995);
-  auto position = static_cast<std::int64_t>((processor.random >> 32) % count);
-  auto step = static_cast<std::int64_t>((processor.random & 0xffffffff) % count) | 1;
+  sm.random = hash_combine(sm.random, 0x5bd1e995);
+  auto position = static_cast<std::int64_t>((sm.random >> 32) % count);
+  auto step = static_cast<std::int64_t>((sm.random & 0xffffffff) % count) | 1;
   while ((count & (count - 1)) != 0 && std::gcd(step, count) != 1) ++step;
   step %= count;
   for (std::int64_t i = 0; i < count; ++i) {
@@ -185,18 +186,18 @@ void in_shuffled_order(std::int64_t count, const Visit& visit) {
 }
 
 void run_thread(int thread) {
-  processor.machine.thread = thread;
-  Fiber& fiber = processor.fibers[thread];
+  sm.machine.thread = thread;
+  Fiber& fiber = sm.fibers[thread];
   is_simulating = true;
   fiber.resume = context::jump_fcontext(fiber.resume, nullptr).fctx;
   is_simulating = false;
-  if (processor.mistake == nullptr) return;
-  const std::string place = processor.bad_address ? " " + device_memory().locate(*processor.bad_address) : "";
-  fail_block(text("thread {} {}{}", thread, std::exchange(processor.mistake, nullptr), place));
+  if (sm.mistake == nullptr) return;
+  const std::string place = sm.bad_address ? " " + device_memory().locate(*sm.bad_address) : "";
+  fail_block(text("thread {} {}{}", thread, std::exchange(sm.mistake, nullptr), place));
 }
 
 std::string whereabouts(int thread) {
-  const Fiber& fiber = processor.fibers[thread];
+  const Fiber& fiber = sm.fibers[thread];
   if (fiber.state == State::finished) return text("thread {} has finished", thread);
   if (fiber.state == State::at_block_barrier)
     return text("thread {} waits at the block barrier on line {}", thread, fiber.waits_at);
@@ -205,8 +206,8 @@ std::string whereabouts(int thread) {
 }
 
 void require_together(int thread, int other) {
-  const Fiber& a = processor.fibers[thread];
-  const Fiber& b = processor.fibers[other];
+  const Fiber& a = sm.fibers[thread];
+  const Fiber& b = sm.fibers[other];
   if (a.state != b.state || a.waits_at != b.waits_at) {
     fail_block(text("its threads diverge at a barrier: {}, but {}", whereabouts(thread), whereabouts(other)));
   }
@@ -214,20 +215,19 @@ void require_together(int thread, int other) {
 
 /// Runs a wave until it has finished or waits for the rest of the block.
 void run_wave(int first) {
-  const int lanes = std::min(processor.wave_size, processor.kernel->threads - first);
+  const int lanes = std::min(sm.wave_size, sm.kernel->threads - first);
   do {
     in_shuffled_order(lanes, [&](std::int64_t lane) { run_thread(first + static_cast<int>(lane)); });
     for (int lane = 1; lane < lanes; ++lane) require_together(first, first + lane);
-  } while (processor.fibers[first].state == State::at_wave_barrier);
+  } while (sm.fibers[first].state == State::at_wave_barrier);
 }
 
 void run_block() {
-  const int threads = processor.kernel->threads;
-  std::memset(processor.machine.shared, poison, processor.kernel->shared_bytes);
+  const int threads = sm.kernel->threads;
+  std::memset(sm.machine.shared, poison, sm.kernel->shared_bytes);
   for (int thread = 0; thread < threads; ++thread) {
-    Fiber& fiber = processor.fibers[thread];
-    fiber.resume =
-        context::make_fcontext(processor.stacks + (thread + 1) * stack_bytes, stack_bytes, thread_main);
+    Fiber& fiber = sm.fibers[thread];
+    fiber.resume = context::make_fcontext(sm.stacks + (thread + 1) * stack_bytes, stack_bytes, thread_main);
     fiber.state = State::ready;
     fiber.exchanges = fiber.shuffles = fiber.open_group = 0;
     fiber.copies.clear();
@@ -235,10 +235,10 @@ void run_block() {
   // A whole wave that has finished no longer counts at barriers, on any platform.
   for (bool any_waits = true; any_waits;) {
     int waiting = -1;
-    in_shuffled_order(divide_up(threads, processor.wave_size), [&](std::int64_t wave) {
-      const int first = static_cast<int>(wave) * processor.wave_size;
-      if (processor.fibers[first].state != State::finished) run_wave(first);
-      if (processor.fibers[first].state == State::finished) return;
+    in_shuffled_order(divide_up(threads, sm.wave_size), [&](std::int64_t wave) {
+      const int first = static_cast<int>(wave) * sm.wave_size;
+      if (sm.fibers[first].state != State::finished) run_wave(first);
+      if (sm.fibers[first].state == State::finished) return;
       if (waiting >= 0) require_together(waiting, first);
       waiting = first;
     });
@@ -261,7 +261,7 @@ void check_limits(const gpu::KernelStart& kernel) {
 
 SimulatedMachine& machine() {
   static const bool is_set_up = [] {
-    processor.machine = {
+    sm.machine = {
         .sync_block = [](int line) { suspend(State::at_block_barrier, line); },
         .sync_wave = [] { suspend(State::at_wave_barrier, meeting_sync); },
         .exchange = exchange,
@@ -269,15 +269,15 @@ SimulatedMachine& machine() {
         .copy_async = copy_async,
         .commit_copies = [] { ++running().open_group; },
         .wait_for_copies = wait_for_copies,
-        .pdl_wait = [] { processor.has_waited_for_earlier_kernels = true; },
+        .pdl_wait = [] { sm.has_waited_for_earlier_kernels = true; },
     };
     void* stacks = mmap(nullptr, most_threads * stack_bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    processor.stacks = static_cast<char*>(stacks);
+    sm.stacks = static_cast<char*>(stacks);
     return stacks != MAP_FAILED;
   }();
   if (!is_set_up) fail<OutOfMemoryError>("cannot map the stacks of the simulator's threads");
-  return processor.machine;
+  return sm.machine;
 }
 
 GuardedMemory& device_memory() {
@@ -287,29 +287,29 @@ GuardedMemory& device_memory() {
 }
 
 void run_grid(const gpu::KernelStart& kernel, int wave_size, std::uint64_t seed) {
-  const std::lock_guard lock(processor_mutex);
-  processor.kernel = &kernel;
-  processor.wave_size = wave_size;
-  processor.random = seed;
-  processor.has_waited_for_earlier_kernels = false;
+  const std::lock_guard lock(sm_mutex);
+  sm.kernel = &kernel;
+  sm.wave_size = wave_size;
+  sm.random = seed;
+  sm.has_waited_for_earlier_kernels = false;
   check_limits(kernel);
   catch_signals();
   // What a launch that failed left behind is not this one's doing.
   device_memory().take_damage();
   const std::shared_ptr<void> shared(device_memory().allocate(kernel.shared_bytes, 1024),
                                      [](void* data) { device_memory().release(data); });
-  processor.machine.shared = static_cast<char*>(shared.get());
+  sm.machine.shared = static_cast<char*>(shared.get());
   const std::array<std::int64_t, 3> grid = {kernel.grid[0], kernel.grid[1], kernel.grid[2]};
-  std::copy(kernel.grid.begin(), kernel.grid.end(), processor.machine.grid);
+  std::copy(kernel.grid.begin(), kernel.grid.end(), sm.machine.grid);
   in_shuffled_order(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
     for (int axis = 0; axis < 3; block /= grid[axis++])
-      processor.machine.block[axis] = static_cast<int>(block % grid[axis]);
+      sm.machine.block[axis] = static_cast<int>(block % grid[axis]);
     run_block();
   });
   if (const std::string place = device_memory().take_damage(); !place.empty()) {
     fail<DeviceError>("the kernel {} wrote {}", function().name, place);
   }
-  if (!processor.has_waited_for_earlier_kernels)
+  if (!sm.has_waited_for_earlier_kernels)
     fail<DeviceError>("the kernel {} never calls pdl_wait", function().name);
 }
 

@@ -1,11 +1,14 @@
-#include "targets/gpu/providers/matrix/unit.h"
+// Chooses between the tensor cores (mma.sync, MFMA or WMMA) and SIMT FMAs for an operand type, and gives the
+// rate that the cost models assume. NVIDIA's tensor cores round float32 to tf32, so they take it only where
+// that is allowed.
+#include "targets/gpu/providers/matrix/mma.h"
 
 #include <algorithm>
 
 namespace ingot::gpu {
 namespace {
 
-bool is_on_unit(const StepRequest& request, DType operand) {
+bool suits_tensor_cores(const StepRequest& request, DType operand) {
   const Chip& chip = request.chip;
   switch (operand) {
     case DType::f16:
@@ -25,26 +28,26 @@ bool is_on_unit(const StepRequest& request, DType operand) {
 
 }  // namespace
 
-std::string Unit::include() const {
-  constexpr const char* by_kind[] = {"fma", "mma", "amd", "amd"};
-  return text("#include \"kernels/matrix/unit_{}.cuh\"\n", by_kind[static_cast<int>(kind)]);
+std::string Mma::include() const {
+  constexpr const char* by_kind[] = {"simt", "sync", "amd", "amd"};
+  return text("#include \"kernels/matrix/mma_{}.cuh\"\n", by_kind[static_cast<int>(kind)]);
 }
 
-Setting Unit::setting() const {
-  constexpr const char* by_kind[] = {"Fma", "Mma", "Amd", "Amd"};
-  return Setting(text("template <class A, class B, int m, int n> using Unit = {}Unit<A, B, m, n>;",
+Setting Mma::setting() const {
+  constexpr const char* by_kind[] = {"SimtMma", "MmaSync", "AmdMma", "AmdMma"};
+  return Setting(text("template <class A, class B, int m, int n> using Mma = {}<A, B, m, n>;",
                       by_kind[static_cast<int>(kind)]));
 }
 
-Unit unit_for(const StepRequest& request, DType operand) {
+Mma mma_for(const StepRequest& request, DType operand) {
   const Chip& chip = request.chip;
   const double peak = chip.flops_per_second * 1e-6 / chip.sms;
-  if (chip.tensor_cores != TensorCores::none && is_on_unit(request, operand)) {
-    // One instruction covers the same bytes whatever the type, but mfma's float32 takes four times as long.
+  if (chip.tensor_cores != TensorCores::none && suits_tensor_cores(request, operand)) {
+    // One instruction covers the same bytes whatever the type, but MFMA's float32 takes four times as long.
     const double slowness = chip.tensor_cores == TensorCores::mfma && operand == DType::f32 ? 4 : 1;
     return {chip.tensor_cores, 0.78 * peak * 2 / static_cast<double>(size_of(operand)) / slowness};
   }
-  // A wmma unit is only a few times as fast as plain arithmetic.
+  // WMMA is only a few times as fast as plain FMAs.
   return {TensorCores::none, peak / (size_of(operand) == 8                    ? 40
                                      : chip.tensor_cores == TensorCores::wmma ? 5
                                                                               : 20)};

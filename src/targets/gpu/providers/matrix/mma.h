@@ -7,23 +7,23 @@
 
 namespace ingot::gpu {
 
-/// How a chip multiplies operands of one type.
-struct Unit {
-  /// `none` is plain multiplication and addition.
+/// The wave-level MMA (matrix multiply-accumulate) with which a chip multiplies operands of one type.
+struct Mma {
+  /// `none` is SIMT: plain FMAs.
   TensorCores kind = TensorCores::none;
-  /// For one processor, with the operands already in registers.
+  /// For one SM, with the operands already in registers.
   double flops_per_microsecond = 1;
 
-  /// The depth that a matrix unit takes at once.
+  /// How much of K the tensor cores take at once.
   int step_bytes() const { return kind == TensorCores::mfma ? 64 : 32; }
-  /// The #include line, and the `Unit` of a kernel's configuration.
+  /// The #include line, and the `Mma` of a kernel's configuration.
   std::string include() const;
   Setting setting() const;
 };
 
-Unit unit_for(const StepRequest& request, DType operand);
+Mma mma_for(const StepRequest& request, DType operand);
 
-/// How many blocks of this size share a processor, if registers allow `by_registers`.
+/// How many blocks of this size share an SM, if registers allow `by_registers`.
 int resident_blocks(const Chip& chip, int shared_bytes, int by_registers);
 
 /// What starting one more kernel costs in a replayed plan.

@@ -1,49 +1,52 @@
-// A block's sums on their way out: through shared memory, across a split of the depth, and into the epilogue.
+// A block's accumulators on their way out: through shared memory, across the split-K reduction, and into the
+// fused epilogue. Shared memory turns an MMA's scattered layout into adjacent columns, so the epilogue's
+// loads and stores are coalesced vectors whichever MMA ran. Split-K uses no float atomics, so every run gives
+// the same bits.
 #pragma once
 
 #include "kernels/prelude.cuh"
 
-/// A tile of sums in shared memory, as `slices` that have yet to be added. Lines are padded and runs of four
-/// are permuted, so that neither a unit's stores nor an epilogue's loads meet in a bank. If `packed`, the
-/// permutation does that alone, and leaves no room for `join_splits`.
-template <class Sum_, int rows_, int columns_, int slices, bool packed = false>
-struct SharedSums {
-  using Sum = Sum_;
+/// A tile of accumulators in shared memory, as `slices` of K that have yet to be added. Lines are padded and
+/// runs of four are swizzled, so that neither an MMA's stores nor an epilogue's loads have bank conflicts. If
+/// `packed`, the swizzle does that alone, and leaves no room for `reduce_split_k`.
+template <class Accumulator_, int rows_, int columns_, int slices, bool packed = false>
+struct SharedAccumulators {
+  using Accumulator = Accumulator_;
   static constexpr int rows = rows_;
   static constexpr int columns = columns_;
   static constexpr int pitch = packed ? columns : columns + 8;
-  static constexpr int bytes = slices * rows * pitch * sizeof(Sum);
+  static constexpr int bytes = slices * rows * pitch * sizeof(Accumulator);
 
-  static INGOT_DEVICE Sum* at(int slice, int row, int column) {
-    const int permuted = column ^ (packed ? (row & 7) * 4 : column >> 3 & 4);
-    return reinterpret_cast<Sum*>(shared_memory()) + (slice * rows + row) * pitch + permuted;
+  static INGOT_DEVICE Accumulator* at(int slice, int row, int column) {
+    const int swizzled = column ^ (packed ? (row & 7) * 4 : column >> 3 & 4);
+    return reinterpret_cast<Accumulator*>(shared_memory()) + (slice * rows + row) * pitch + swizzled;
   }
 
   template <int n>
-  static INGOT_DEVICE void write(int slice, int row, int column, const Sum* sums) {
-    Vector<Sum, n> vector{};
+  static INGOT_DEVICE void write(int slice, int row, int column, const Accumulator* acc) {
+    Vector<Accumulator, n> vector{};
     INGOT_UNROLL
-    for (int i = 0; i < n; ++i) vector.set(i, sums[i]);
+    for (int i = 0; i < n; ++i) vector.set(i, acc[i]);
     store_vector(at(slice, row, column), vector);
   }
 
-  template <class Unit>
-  static INGOT_DEVICE void write_wave(Unit& unit, int slice, int first_row, int first_column) {
+  template <class Mma>
+  static INGOT_DEVICE void write_wave(Mma& mma, int slice, int first_row, int first_column) {
     INGOT_UNROLL
-    for (int j = 0; j < Unit::lane_columns; j += Unit::run) {
+    for (int j = 0; j < Mma::lane_columns; j += Mma::run) {
       INGOT_UNROLL
-      for (int i = 0; i < Unit::lane_rows; ++i) {
-        Sum run[Unit::run];
+      for (int i = 0; i < Mma::lane_rows; ++i) {
+        Accumulator run[Mma::run];
         INGOT_UNROLL
-        for (int e = 0; e < Unit::run; ++e) run[e] = unit.at(i, j + e);
-        write<Unit::run>(slice, first_row + Unit::row(i), first_column + Unit::column(j), run);
+        for (int e = 0; e < Mma::run; ++e) run[e] = mma.at(i, j + e);
+        write<Mma::run>(slice, first_row + Mma::row(i), first_column + Mma::column(j), run);
       }
     }
   }
 
   /// Adds up `n` adjacent columns of the slices.
   template <int n>
-  static INGOT_DEVICE void read(int row, int column, Sum* sums) {
+  static INGOT_DEVICE void read(int row, int column, Accumulator* acc) {
     constexpr int width = n < 4 ? n : 4;
     INGOT_UNROLL
     for (int slice = 0; slice < slices; ++slice) {
@@ -52,22 +55,22 @@ struct SharedSums {
         const auto vector = load_vector<width>(at(slice, row, column + first));
         INGOT_UNROLL
         for (int i = 0; i < width; ++i)
-          sums[first + i] = slice == 0 ? vector[i] : add(sums[first + i], vector[i]);
+          acc[first + i] = slice == 0 ? vector[i] : add(acc[first + i], vector[i]);
       }
     }
   }
 
-  /// Makes `read` give these four sums.
-  static INGOT_DEVICE void replace(int row, int column, const Sum* sums) {
-    const Sum zeros[4] = {};
+  /// Makes `read` give these four values.
+  static INGOT_DEVICE void replace(int row, int column, const Accumulator* acc) {
+    const Accumulator zeros[4] = {};
     INGOT_UNROLL
-    for (int slice = 0; slice < slices; ++slice) write<4>(slice, row, column, slice == 0 ? sums : zeros);
+    for (int slice = 0; slice < slices; ++slice) write<4>(slice, row, column, slice == 0 ? acc : zeros);
   }
 
   /// Integers wrap.
-  static INGOT_DEVICE Sum add(Sum a, Sum b) {
-    using Wrapping = Choose<is_same<Sum, int>, unsigned, Sum>;
-    return static_cast<Sum>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
+  static INGOT_DEVICE Accumulator add(Accumulator a, Accumulator b) {
+    using Wrapping = Choose<is_same<Accumulator, int>, unsigned, Accumulator>;
+    return static_cast<Accumulator>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
   }
 };
 
@@ -97,50 +100,51 @@ INGOT_DEVICE bool arrives_last(int* counter, int expected, int* flag) {
   return *flag != 0;
 }
 
-/// Joins the sums of the `splits` blocks that share a tile, through the tile's `partials`. The last block to
-/// arrive adds them, always in the same order, and is the only one to get true.
-template <class Sums, int threads>
-INGOT_DEVICE bool join_splits(typename Sums::Sum* partials, int* counter, int split, int splits, int rows) {
-  using Sum = typename Sums::Sum;
-  constexpr int elements = Sums::rows * Sums::columns;
+/// Reduces the accumulators of the `splits` blocks that share a tile, through the tile's `partials` in global
+/// memory. The last block to arrive adds them, always in the same order, and is the only one to get true.
+template <class Accumulators, int threads>
+INGOT_DEVICE bool reduce_split_k(typename Accumulators::Accumulator* partials, int* counter, int split,
+                                 int splits, int rows) {
+  using Accumulator = typename Accumulators::Accumulator;
+  constexpr int elements = Accumulators::rows * Accumulators::columns;
   constexpr int items = (elements / 4 + threads - 1) / threads;
-  const int used = rows * Sums::columns;
+  const int used = rows * Accumulators::columns;
 
   INGOT_NO_UNROLL
   for (unsigned start = thread_id() * 4; start < used; start += threads * 4) {
-    Sum sums[4];
-    Sums::template read<4>(start / Sums::columns, start % Sums::columns, sums);
-    store_vector(partials + split * elements + start, encode_vector<Sum, 4>(sums));
+    Accumulator acc[4];
+    Accumulators::template read<4>(start / Accumulators::columns, start % Accumulators::columns, acc);
+    store_vector(partials + split * elements + start, encode_vector<Accumulator, 4>(acc));
   }
   // The first line's padding is free.
-  int* flag = reinterpret_cast<int*>(reinterpret_cast<Sum*>(shared_memory()) + Sums::columns);
+  int* flag = reinterpret_cast<int*>(reinterpret_cast<Accumulator*>(shared_memory()) + Accumulators::columns);
   if (!arrives_last(counter, splits, flag)) return false;
 
-  // Each turn has enough loads in flight to hide their latency.
-  constexpr int turn_items = items < 4 ? items : 4;
-  constexpr int turn_splits = items < 4 ? 8 : 4;
+  // Each iteration has enough loads in flight to hide their latency.
+  constexpr int items_at_once = items < 4 ? items : 4;
+  constexpr int splits_at_once = items < 4 ? 8 : 4;
   INGOT_NO_UNROLL
-  for (int start = thread_id() * 4; start < used; start += turn_items * threads * 4) {
-    Sum totals[turn_items][4] = {};
+  for (int start = thread_id() * 4; start < used; start += items_at_once * threads * 4) {
+    Accumulator totals[items_at_once][4] = {};
     INGOT_NO_UNROLL
-    for (int first = 0; first < splits; first += turn_splits) {
-      Vector<Sum, 4> loaded[turn_splits * turn_items] = {};
+    for (int first = 0; first < splits; first += splits_at_once) {
+      Vector<Accumulator, 4> loaded[splits_at_once * items_at_once] = {};
       INGOT_UNROLL
-      for (int i = 0; i < turn_splits * turn_items; ++i) {
-        const int from = first + i / turn_items;
-        const int at = smaller(start + i % turn_items * threads * 4, used - 4);
+      for (int i = 0; i < splits_at_once * items_at_once; ++i) {
+        const int from = first + i / items_at_once;
+        const int at = smaller(start + i % items_at_once * threads * 4, used - 4);
         if (from < splits) loaded[i] = load_vector<4>(partials + from * elements + at);
       }
       INGOT_UNROLL
-      for (int i = 0; i < turn_splits * turn_items * 4; ++i) {
-        Sum& total = totals[i / 4 % turn_items][i % 4];
-        total = Sums::add(total, loaded[i / 4][i % 4]);
+      for (int i = 0; i < splits_at_once * items_at_once * 4; ++i) {
+        Accumulator& total = totals[i / 4 % items_at_once][i % 4];
+        total = Accumulators::add(total, loaded[i / 4][i % 4]);
       }
     }
     INGOT_UNROLL
-    for (int i = 0; i < turn_items; ++i) {
+    for (int i = 0; i < items_at_once; ++i) {
       const unsigned at = start + i * threads * 4;
-      if (at < used) Sums::replace(at / Sums::columns, at % Sums::columns, totals[i]);
+      if (at < used) Accumulators::replace(at / Accumulators::columns, at % Accumulators::columns, totals[i]);
     }
   }
   sync_block();
@@ -160,7 +164,7 @@ struct ResultRange {
 /// Runs a generated Epilogue over a tile. An item is one call's adjacent columns, and neighbouring threads
 /// take neighbouring items. An item outside the results repeats one at their edge and stores the same values
 /// again: without branches, the items of a group overlap their latencies.
-template <class Epilogue, class Sums, int threads, class Index>
+template <class Epilogue, class Accumulators, int threads, class Index>
 class TileEpilogue {
  public:
   INGOT_DEVICE TileEpilogue(const Arguments& args, const ResultRange<Index>& range)
@@ -177,24 +181,24 @@ class TileEpilogue {
     INGOT_NO_UNROLL
     for (int first = 0;; first += group) {
       Fetched now[group];
-      typename Sums::Sum sums[group][width];
+      typename Accumulators::Accumulator acc[group][width];
       INGOT_UNROLL
       for (int i = 0; i < group; ++i) {
         now[i] = fetched_[i];
-        Sums::template read<width>(row(first + i), column(first + i), sums[i]);
+        Accumulators::template read<width>(row(first + i), column(first + i), acc[i]);
       }
       const bool is_last = group == items || (first + group) * threads >= range_.rows * per_row;
       if (!is_last) fetch(first + group);
       INGOT_UNROLL
-      for (int i = 0; i < group; ++i) store(first + i, now[i], sums[i]);
+      for (int i = 0; i < group; ++i) store(first + i, now[i], acc[i]);
       if (is_last) return;
     }
   }
 
  private:
   static constexpr int width = Epilogue::width;
-  static constexpr int per_row = Sums::columns / width;
-  static constexpr int items = (Sums::rows * per_row + threads - 1) / threads;
+  static constexpr int per_row = Accumulators::columns / width;
+  static constexpr int items = (Accumulators::rows * per_row + threads - 1) / threads;
   static constexpr int group = items < 4 ? items : 4;
   static constexpr bool keeps_columns = threads % per_row == 0;
 
@@ -227,10 +231,11 @@ class TileEpilogue {
     }
   }
 
-  INGOT_DEVICE void store(int item, const Fetched& fetched, const typename Sums::Sum* sums) const {
+  INGOT_DEVICE void store(int item, const Fetched& fetched,
+                          const typename Accumulators::Accumulator* acc) const {
     typename Epilogue::Result results[width];
     INGOT_UNROLL
-    for (int i = 0; i < width; ++i) results[i] = static_cast<typename Epilogue::Result>(sums[i]);
+    for (int i = 0; i < width; ++i) results[i] = static_cast<typename Epilogue::Result>(acc[i]);
     const Index first = range_.first_column + column(item);
     if constexpr (keeps_columns) {
       Epilogue::store(args_, fetched.row, first, columns_, fetched.inputs, results);

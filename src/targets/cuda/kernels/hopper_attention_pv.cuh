@@ -1,5 +1,6 @@
-// The second product of Hopper's attention: a warpgroup's sums of values, weighted by one step of keys after
-// another. A thread holds two rows; its number i of a product's results is in row i / 2 % 2 of them.
+// The second GEMM of Hopper's flash attention, O += P V, over one step of keys after another. P, the
+// softmax's weights, goes to wgmma from registers, so it never touches shared memory. A thread holds two
+// rows; its accumulator i is in row i / 2 % 2 of them.
 #pragma once
 
 #include "kernels/functions.cuh"
@@ -7,11 +8,11 @@
 
 /// For 16-bit floats. The values lie as they do in memory, in panels of 64 columns.
 template <class Config, class Wgmma>
-class HalfSums {
+class PvGemm16 {
   using Element = typename Config::Element;
-  static constexpr int panels = Config::value_columns / 64;
+  static constexpr int panels = Config::v_dim / 64;
   static constexpr int panel_bytes = Config::keys * 128;
-  static constexpr int count = Config::value_columns / 2;
+  static constexpr int count = Config::v_dim / 2;
 
  public:
   /// Strides are for batch, head and query.
@@ -23,7 +24,7 @@ class HalfSums {
   static constexpr int stage_bytes = panels * panel_bytes;
   /// The logarithm to base 2 of the largest weight.
   static constexpr float weight_exponent = 0;
-  static constexpr bool totals_weights = false;
+  static constexpr bool sums_rows = false;
 
   static INGOT_DEVICE void prepare(int /*offset*/) {}
 
@@ -39,22 +40,22 @@ class HalfSums {
     for (int i = 0; i < Config::keys / 4; ++i) weights_[i] = pack(weights[2 * i], weights[2 * i + 1]);
   }
 
-  INGOT_DEVICE void shrink(const float (&factors)[2]) {
+  INGOT_DEVICE void rescale(const float (&factors)[2]) {
     INGOT_UNROLL
-    for (int i = 0; i < count; ++i) sums_[i] *= factors[i / 2 % 2];
+    for (int i = 0; i < count; ++i) acc_[i] *= factors[i / 2 % 2];
   }
 
   INGOT_DEVICE void start(u32 stage) {
     const u64 values = wgmma_descriptor<128>(stage, panel_bytes);
-    pin(sums_);
+    pin(acc_);
     pin(weights_);
     wgmma_fence();
     INGOT_UNROLL
-    for (int i = 0; i < Config::keys / 16; ++i) Wgmma::run(sums_, weights_ + 4 * i, values + i * 128, true);
+    for (int i = 0; i < Config::keys / 16; ++i) Wgmma::run(acc_, weights_ + 4 * i, values + i * 128, true);
     wgmma_commit();
   }
 
-  INGOT_DEVICE void finish() { pin(sums_); }
+  INGOT_DEVICE void finish() { pin(acc_); }
 
   /// Every lane calls this for its row `r`, which is stored only if it `exists`.
   template <class Problem, class Divide>
@@ -69,11 +70,11 @@ class HalfSums {
       INGOT_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int first = 16 * group + 4 * i + 2 * r;
-        vector.words[i] = pack(divided(sums_[first]), divided(sums_[first + 1]));
+        vector.words[i] = pack(divided(acc_[first]), divided(acc_[first + 1]));
       }
       transpose_in_quad(vector.words);
       const int column = 32 * group + lane_id() % 4 * 8;
-      if (exists && column < problem.value_size) store_vector(row + column, vector);
+      if (exists && column < problem.value_dim) store_vector(row + column, vector);
     }
   }
 
@@ -97,20 +98,20 @@ class HalfSums {
     }
   }
 
-  float sums_[count] = {};
+  float acc_[count] = {};
   u32 weights_[Config::keys / 4];
 };
 
 /// For fp8, in steps of 128 keys, with the values as kernels/hopper_values.cuh leaves them.
 ///
-/// The tensor cores keep 13 bits of an fp8 sum, which would lose a twentieth of a long row of equal weights.
-/// So they sum one step, and the steps are added in float32. Eight further columns of ones total the weights
-/// as they were rounded.
+/// The tensor cores keep 13 bits of an fp8 accumulator, which would lose a twentieth of a long row of equal
+/// weights. So they accumulate one step, and the steps are added in float32. Eight further columns of ones
+/// give the row sums of the weights as they were rounded.
 template <class Config, class Wgmma, class Epilogue>
-class ByteSums {
-  static constexpr int loaded_bytes = Config::value_columns * 128;
+class PvGemmFp8 {
+  static constexpr int loaded_bytes = Config::v_dim * 128;
   static constexpr int ones_bytes = 8 * 128;
-  static constexpr int count = Config::value_columns / 2;
+  static constexpr int count = Config::v_dim / 2;
   static_assert(Config::keys == 128);
 
  public:
@@ -119,7 +120,7 @@ class ByteSums {
   static constexpr int stage_bytes = loaded_bytes + ones_bytes;
   /// This uses most of the type's range.
   static constexpr float weight_exponent = 8;
-  static constexpr bool totals_weights = true;
+  static constexpr bool sums_rows = true;
 
   /// The whole block calls this for the stages at `offset` in shared memory, and then synchronizes.
   static INGOT_DEVICE void prepare(int offset) {
@@ -146,7 +147,7 @@ class ByteSums {
     }
   }
 
-  INGOT_DEVICE void shrink(const float (&factors)[2]) {
+  INGOT_DEVICE void rescale(const float (&factors)[2]) {
     factors_[0] = factors[0];
     factors_[1] = factors[1];
   }
@@ -164,12 +165,12 @@ class ByteSums {
   INGOT_DEVICE void finish() {
     pin(step_);
     INGOT_UNROLL
-    for (int i = 0; i < count; ++i) sums_[i] = fmaf(sums_[i], factors_[i / 2 % 2], step_[i]);
+    for (int i = 0; i < count; ++i) acc_[i] = fmaf(acc_[i], factors_[i / 2 % 2], step_[i]);
     INGOT_UNROLL
-    for (int r = 0; r < 2; ++r) totals_[r] = fmaf(totals_[r], factors_[r], step_[count + 2 * r]);
+    for (int r = 0; r < 2; ++r) row_sums_[r] = fmaf(row_sums_[r], factors_[r], step_[count + 2 * r]);
   }
 
-  INGOT_DEVICE float total(int r) const { return totals_[r]; }
+  INGOT_DEVICE float row_sum(int r) const { return row_sums_[r]; }
 
   template <class Problem, class Divide>
   INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int r, Divide divided,
@@ -181,11 +182,11 @@ class ByteSums {
     for (int group = 0; group < count / 16; ++group) {
       float results[8];
       INGOT_UNROLL
-      for (int i = 0; i < 8; ++i) results[i] = divided(sums_[16 * group + i / 2 * 4 + 2 * r + i % 2]);
+      for (int i = 0; i < 8; ++i) results[i] = divided(acc_[16 * group + i / 2 * 4 + 2 * r + i % 2]);
       INGOT_UNROLL
       for (int i = 0; i < 8; i += Epilogue::width) {
         const int column = 32 * group + lane_id() % 4 * 8 + i;
-        if (column >= problem.value_size) continue;
+        if (column >= problem.value_dim) continue;
         Epilogue::store(args, row, column, Epilogue::columns(args, column),
                         Epilogue::inputs(args, row, column), results + i);
       }
@@ -193,8 +194,8 @@ class ByteSums {
   }
 
  private:
-  float sums_[count] = {};
-  float totals_[2] = {};
+  float acc_[count] = {};
+  float row_sums_[2] = {};
   float factors_[2];
   float step_[count + 4];
   u32 weights_[16];
