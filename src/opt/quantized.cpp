@@ -12,7 +12,7 @@ namespace ingot::opt {
 namespace {
 
 bool is_byte_integer(DType type) { return type == DType::i8 || type == DType::u8; }
-bool is_matrix_fp8(DType type) { return type == DType::f8e4m3fn || type == DType::f8e5m2; }
+bool is_fp8_tensor_cores(DType type) { return type == DType::f8e4m3fn || type == DType::f8e5m2; }
 bool has_fnuz_form(DType type) {
   return type == DType::f8e4m3fn || type == DType::f8e4m3fnuz || type == DType::f8e5m2fnuz;
 }
@@ -265,7 +265,9 @@ Replacement product_of_codes(Builder& b, Value value, bool (*takes)(DType)) {
 Replacement product_of_integers(Builder& b, Value value) {
   return product_of_codes(b, value, is_byte_integer);
 }
-Replacement product_of_fp8(Builder& b, Value value) { return product_of_codes(b, value, is_matrix_fp8); }
+Replacement product_of_fp8(Builder& b, Value value) {
+  return product_of_codes(b, value, is_fp8_tensor_cores);
+}
 Replacement product_of_fnuz(Builder& b, Value value) { return product_of_codes(b, value, has_fnuz_form); }
 
 /// A product of two activations may be half of an attention, which has yet to be recognised.

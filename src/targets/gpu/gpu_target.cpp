@@ -50,8 +50,8 @@ std::string GpuTarget::description() const {
 std::optional<OptimizeGoals> GpuTarget::goals() const {
   OptimizeGoals goals;
   goals.matrix_alignment = 16;
-  goals.fp8_products = session_->chip().matrix_fp8;
-  goals.fp8_is_fnuz = session_->chip().matrix_fp8 && session_->chip().fp8_is_fnuz;
+  goals.fp8_products = session_->chip().fp8_tensor_cores;
+  goals.fp8_is_fnuz = session_->chip().fp8_tensor_cores && session_->chip().fp8_is_fnuz;
   goals.fp8_attention = session_->chip().fp8_attention && allows_native_kernels(session_->options);
   goals.beside_eight_bits = DType::f16;
   return goals;

@@ -16,7 +16,7 @@ class SelfTest {
  public:
   void add_instruction_checks(const Chip& chip) {
     std::vector<DType> types = {DType::f16, DType::bf16, DType::f32, DType::i8};
-    if (chip.matrix_fp8) {
+    if (chip.fp8_tensor_cores) {
       types.push_back(chip.fp8_is_fnuz ? DType::f8e4m3fnuz : DType::f8e4m3fn);
       types.push_back(chip.fp8_is_fnuz ? DType::f8e5m2fnuz : DType::f8e5m2);
     }

@@ -30,7 +30,7 @@ gpu::Chip KnownChip::chip() const {
           .shared_bytes_per_block = shared_bytes,
           .shared_bytes_per_sm = is_rdna ? 2 * shared_bytes : shared_bytes,
           .tensor_cores = is_rdna ? gpu::TensorCores::wmma : gpu::TensorCores::mfma,
-          .matrix_fp8 = generation != cdna2 && generation != rdna3,
+          .fp8_tensor_cores = generation != cdna2 && generation != rdna3,
           .fp8_is_fnuz = generation == cdna3,
           .async_copies = false,
           .flops_per_second = teraflops * 1e12,

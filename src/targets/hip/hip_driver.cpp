@@ -170,7 +170,7 @@ HipDriver::HipDriver(int ordinal, MatrixInstructions instructions) : api_(api())
       std::min(chip.shared_bytes_per_block, static_cast<int>(properties.sharedMemPerBlock));
   if (instructions == MatrixInstructions::avoided) {
     chip.tensor_cores = gpu::TensorCores::none;
-    chip.matrix_fp8 = false;
+    chip.fp8_tensor_cores = false;
   }
   toolchain_ = std::make_shared<HipToolchain>(*known, std::move(chip));
 }

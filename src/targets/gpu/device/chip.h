@@ -20,7 +20,7 @@ struct Chip {
   int shared_bytes_per_sm = 48 * 1024;
   TensorCores tensor_cores = TensorCores::none;
   /// Whether the tensor cores take f8e4m3fn and f8e5m2.
-  bool matrix_fp8 = false;
+  bool fp8_tensor_cores = false;
   /// Whether they take f8e4m3fnuz and f8e5m2fnuz in their place.
   bool fp8_is_fnuz = false;
   /// Whether shared memory can be filled without passing through registers.

@@ -8,7 +8,7 @@ namespace {
 /// The rate for operands of this type, as a share of that for 16-bit ones.
 double relative_rate(DType type, const Session& session) {
   const std::size_t bytes = size_of(type);
-  if (bytes == 1) return is_float(type) && !session.chip().matrix_fp8 ? 1 : 2;
+  if (bytes == 1) return is_float(type) && !session.chip().fp8_tensor_cores ? 1 : 2;
   if (bytes == 2) return 1;
   return bytes == 4 && session.options.precision == Precision::tf32 ? 0.5 : 1 / 15.0;
 }

@@ -107,22 +107,19 @@ class Selection {
     for (StepChoice& step : steps_) {
       if (!idle.contains(&step)) prefer_known(step, to_tune);
     }
+    tune_and_build(to_tune);
 
-    if (!to_tune.empty()) {
-      draw_up_shortlists(to_tune, session_.options.tune);
-      Wanted wanted = favourites(known_);
-      for (const auto& [key, group] : to_tune) {
-        for (StepChoice::Entry& entry : group.front()->entries()) {
-          if (entry.is_listed) wanted.emplace_back(group.front(), &entry);
-        }
+    // Steps that were given no chance may have won all the same.
+    to_tune.clear();
+    for (Offer& offer : offers_) {
+      if (offer.choice->favourite().candidate.name != steps_apart) continue;
+      for (StepChoice* part : offer.choice->parts()) {
+        if (!idle.contains(part)) continue;
+        part->rank();
+        prefer_known(*part, to_tune);
       }
-      build_together(wanted, session_.kernels);
-      tune(to_tune, schedule_, session_);
-      for (const auto& [key, group] : to_tune) known_.insert(known_.end(), group.begin(), group.end());
     }
-    build_together(favourites(known_), session_.kernels);
-    // The compiler's threads leave hundreds of megabytes of freed memory in their arenas.
-    if (!to_tune.empty()) malloc_trim(0);
+    tune_and_build(to_tune);
   }
 
   /// Rewrites the schedule, so that the choices are of no more use.
@@ -159,6 +156,25 @@ class Selection {
     Wanted wanted;
     for (StepChoice* choice : choices) wanted.emplace_back(choice, &choice->favourite());
     return wanted;
+  }
+
+  void tune_and_build(const StepGroups& to_tune) {
+    if (!to_tune.empty()) {
+      draw_up_shortlists(to_tune, session_.options.tune);
+      Wanted wanted = favourites(known_);
+      for (const auto& [key, group] : to_tune) {
+        for (StepChoice::Entry& entry : group.front()->entries()) {
+          if (entry.is_listed) wanted.emplace_back(group.front(), &entry);
+        }
+      }
+      build_together(wanted, session_.kernels);
+      tune(to_tune, schedule_, session_);
+      for (const auto& [key, group] : to_tune) known_.insert(known_.end(), group.begin(), group.end());
+    }
+    build_together(favourites(known_), session_.kernels);
+    known_.clear();
+    // The compiler's threads leave hundreds of megabytes of freed memory in their arenas.
+    if (!to_tune.empty()) malloc_trim(0);
   }
 
   void ask(StepChoice& choice) const {
@@ -207,7 +223,7 @@ class Selection {
   std::deque<StepChoice> steps_;
   std::list<Offer> offers_;
   std::set<int> claimed_;
-  /// Those that may run, and wait for no timing.
+  /// Those that wait for no timing, but to be built.
   std::vector<StepChoice*> known_;
 };
 

@@ -62,6 +62,7 @@ std::string StepChoice::tuning_key() const {
     if (entry.is_allowed) names.push_back(entry.candidate.name);
   }
   if (names.size() < 2 || !can_be_timed(step())) return "";
+  for (const StepChoice* part : parts_) names.push_back(part->tuning_key());
   return digest(text("{}\n{}\n{}\n{} {}\n{}", tuning_form(step(), request_.schedule), names,
                      session_.device->driver().device_name(), session_.options.tune, request_.allow_tf32,
                      digest_of_all_headers()));

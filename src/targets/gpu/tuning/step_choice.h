@@ -33,6 +33,8 @@ class StepChoice {
 
   /// The same for steps that would be tuned alike. Empty if there is nothing to tune.
   std::string tuning_key() const;
+  /// Puts the candidates in the cost model's order, as they start.
+  void rank();
   /// Puts a candidate first. Returns false if there is none of that name.
   bool prefer(const std::string& name);
   /// Puts first what the settings' `choose` picks.
@@ -54,7 +56,6 @@ class StepChoice {
 
  private:
   void add(std::vector<Candidate> candidates);
-  void rank();
   std::optional<std::vector<ReadyLaunch>> build(Entry& entry);
   void drop(Entry& entry, const Error& error);
 

@@ -26,6 +26,10 @@ constexpr std::int64_t most_fault_words = 1024;
 /// A library costs time to load on every compile, so it has to win by more than the timing's noise.
 constexpr double vendor_handicap = 1.03;
 
+bool calls_library(const Contender& contender) {
+  return !std::ranges::all_of(contender.launches, &ReadyLaunch::kernel);
+}
+
 /// Enough launches in one replay for its own start to matter little.
 int repeats_for(double microseconds) {
   return static_cast<int>(std::clamp(200 / std::max(microseconds, 1.0), 2.0, 16.0));
@@ -141,7 +145,7 @@ class Tuner::Trial {
 
   double microseconds(const Contender& contender, int repeats) {
     // A library may set itself up on its first call, which it cannot do during graph capture.
-    if (!std::ranges::all_of(contender.launches, &ReadyLaunch::kernel)) run_once(contender);
+    if (calls_library(contender)) run_once(contender);
     place_all(contender);
     std::vector<Placement> placements(repeats, placement_);
     const std::vector<Tensor> copies =
@@ -321,8 +325,7 @@ const Contender* Tuner::fastest(const Step& step, std::span<const Contender> con
       const double microseconds = trial.microseconds(contender, repeats);
       log_at(LogLevel::debug, "tuning {}: {}: {:.2f} us (modelled {:.2f})", describe(step), contender.name,
              microseconds, contender.microseconds);
-      by_score.emplace(microseconds * (contender.family == KernelFamily::vendor ? vendor_handicap : 1),
-                       &contender);
+      by_score.emplace(microseconds * (calls_library(contender) ? vendor_handicap : 1), &contender);
     } catch (const Error& error) {
       log_at(LogLevel::warning, "{}: {} is dropped: {}", describe(step), contender.name, error.what());
       // Throws if the failure has left the device unusable.

@@ -19,9 +19,9 @@ bool suits_tensor_cores(const StepRequest& request, DType operand) {
       return chip.tensor_cores == TensorCores::mfma ||
              (chip.tensor_cores == TensorCores::mma_sync && request.allow_tf32);
     case DType::f8e4m3fn:
-    case DType::f8e5m2: return chip.matrix_fp8 && !chip.fp8_is_fnuz;
+    case DType::f8e5m2: return chip.fp8_tensor_cores && !chip.fp8_is_fnuz;
     case DType::f8e4m3fnuz:
-    case DType::f8e5m2fnuz: return chip.matrix_fp8 && chip.fp8_is_fnuz;
+    case DType::f8e5m2fnuz: return chip.fp8_tensor_cores && chip.fp8_is_fnuz;
     default: return false;
   }
 }

@@ -95,11 +95,19 @@ TEST_F(Regions, TheTunerChecksOneAgainstItsStepsAndRemembers) {
   const gpu::SettingsOverride override([](gpu::Settings& settings) { settings.time_candidates = true; });
   options.tune = Tune::quick;
   const CapturedLog log;
-  EXPECT_EQ(step_count(run_with({0.01, 1})), 4);
+  const std::string choices = run_with({0.01, 1});
+  EXPECT_EQ(step_count(choices), 4);
   EXPECT_CONTAINS(log.lines, "pair is dropped, since its results");
-  const std::string first = log.lines;
-  EXPECT_EQ(step_count(run_with({0.01, 1})), 4);
-  EXPECT_EQ(log.lines.find("pair is dropped", first.size()), std::string::npos);
+  const auto remembered = [&] {
+    const std::filesystem::directory_iterator files(cache.folder / "choices");
+    return std::distance(begin(files), end(files));
+  };
+  EXPECT_EQ(remembered(), 3) << "the region, and then its first step and its last";
+
+  const std::size_t logged = log.lines.size();
+  EXPECT_EQ(run_with({0.01, 1}), choices);
+  EXPECT_EQ(log.lines.find("pair is dropped", logged), std::string::npos);
+  EXPECT_EQ(remembered(), 3);
 }
 
 }  // namespace
