@@ -39,7 +39,7 @@ def entry_name(convert: Callable[[Graph], None]) -> str:
     for name, tensor in transcript.weights.items():
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
         # `numpy()` would leave the weight looking as if NumPy could write to it.
-        digest.update(np.from_dlpack(tensor.cpu().contiguous().view(-1).view(torch.uint8)))
+        digest.update(np.from_dlpack(tensor.cpu().contiguous().view(-1).view(torch.uint8)).data)
     # A graph refers to itself, so its aliases of the weights would last until the next collection.
     transcript.weights.clear()
     return f"{digest.hexdigest()}.ingot"
