@@ -156,6 +156,7 @@ void add_output(ModelBuilder& builder, nb::handle name, const std::optional<std:
 }  // namespace
 
 void bind_build(nb::module_& module) {
+  // NOLINTNEXTLINE(bugprone-unused-raii): the module keeps the class.
   nb::class_<Subgraph>(module, "Subgraph", "A graph for an attribute of If, Loop or Scan.");
   nb::class_<ModelBuilder>(module, "ModelBuilder",
                            "Makes a Model from ONNX operators, or a longer copy of one. A value is its name.")

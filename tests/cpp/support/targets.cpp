@@ -1,5 +1,6 @@
 #include "support/targets.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <sstream>

@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "fixtures.h"
 #include "ref/evaluate.h"
 #include "targets/gpu/gpu_target.h"
