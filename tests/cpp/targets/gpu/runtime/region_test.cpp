@@ -92,24 +92,28 @@ TEST_F(Regions, StepsStayApartIfItIsSlowerOrRuledOutOrDoesNotBuild) {
   EXPECT_EQ(step_count(run_with({0.01, 2})), 4);
 }
 
-TEST_F(Regions, TheTunerChecksOneAgainstItsStepsAndRemembers) {
+TEST_F(Regions, AWrongOneLosesToItsStepsWhichAreThenTuned) {
   const EmptyCache cache;
   const gpu::SettingsOverride override([](gpu::Settings& settings) { settings.time_candidates = true; });
   options.tune = Tune::quick;
+  EXPECT_EQ(step_count(run_with({0.01, 1})), 4);
+  const std::filesystem::directory_iterator choices(cache.folder / "choices");
+  EXPECT_EQ(std::distance(begin(choices), end(choices)), 3) << "the region, its first step and its last";
+}
+
+TEST_F(Regions, TheTunerChecksOneAgainstItsStepsAndRemembers) {
+  const EmptyCache cache;
+  const gpu::SettingsOverride override([](gpu::Settings& settings) { settings.time_candidates = true; });
+  // Quick tuning checks a contender only if it is timed fastest, which depends on the machine's load.
+  options.tune = Tune::exhaustive;
   const CapturedLog log;
   const std::string choices = run_with({0.01, 1});
   EXPECT_EQ(step_count(choices), 4);
   EXPECT_CONTAINS(log.lines, "pair is dropped, since its results");
-  const auto remembered = [&] {
-    const std::filesystem::directory_iterator files(cache.folder / "choices");
-    return std::distance(begin(files), end(files));
-  };
-  EXPECT_EQ(remembered(), 3) << "the region, and then its first step and its last";
 
   const std::size_t logged = log.lines.size();
   EXPECT_EQ(run_with({0.01, 1}), choices);
   EXPECT_EQ(log.lines.find("pair is dropped", logged), std::string::npos);
-  EXPECT_EQ(remembered(), 3);
 }
 
 }  // namespace
