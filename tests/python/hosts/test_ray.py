@@ -30,6 +30,8 @@ def ray(tmp_path_factory):
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this keeps it to loopback.
+        # By default, Serve kills a proxy that has not started in 15 s, which a busy machine can exceed.
+        patch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
         ray = pytest.importorskip("ray", reason="Ray is installed by ./dev test --frameworks")
         ray.init("local", num_cpus=6, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
         yield ray
