@@ -7,6 +7,8 @@
 
 #include "base/elements.h"
 #include "opt/match.h"
+#include "opt/passes.h"
+#include "opt/range/bounds.h"
 #include "opt/rules.h"
 
 namespace ingot::opt {
@@ -154,15 +156,25 @@ Replacement mask_as_causal(Builder& b, Value value) {
     }
   }
   const std::optional<TwoValued> choice = as_two_valued(b, *mask);
-  // Scores can outweigh a higher fill, such as -10000, so the keys that it masks cannot be skipped.
-  const DType type = value.input(0).dtype();
-  const double hiding = is_arithmetic(type) ? std::max(lowest_value(type), absorbing_score) : absorbing_score;
   const std::optional<Dim> offset =
-      choice && choice->fill <= hiding ? causal_offset_of(choice->keep) : std::nullopt;
-  // With a finite fill, a query that sees no key would still spread its weight over them all. The guard fails
-  // only for sizes that have such a query.
-  if (!offset || (choice->fill != minus_infinity && decide_less(*offset, 0))) return std::nullopt;
-  return with_mask(b, value, {}, offset);
+      choice && choice->fill == minus_infinity ? causal_offset_of(choice->keep) : std::nullopt;
+  return offset ? Replacement(with_mask(b, value, {}, offset)) : std::nullopt;
+}
+
+/// Whether no score can give weight to a key whose mask is `fill`.
+bool hides_keys(double fill, Value attention, const ValueBounds& bounds) {
+  // Zero even in double.
+  constexpr double vanishing_exponent = -1000;
+  const Value q = attention.input(0);
+  const std::optional<std::int64_t> width = known_number(q.dim(-1));
+  const double q_reach = bounds(q).magnitude();
+  const double k_reach = bounds(attention.input(1)).magnitude();
+  // Past its type's range, an operand may be stored as an infinity.
+  if (!width || std::max(q_reach, k_reach) > largest_value(q.dtype())) return false;
+  const double reach =
+      q_reach * k_reach * static_cast<double>(*width) * std::abs(attention.as<op::Attention>()->scale);
+  // Two scores differ by at most twice their reach. As much again is left for rounding.
+  return fill + 4 * reach < vanishing_exponent;
 }
 
 /// Keys or values in which each head comes `repeats` times in a row.
@@ -202,5 +214,40 @@ Replacement group_heads(Builder& b, Value value) {
 }  // namespace
 
 Rules attention_operand_rules() { return {drop_idle_mask, mask_as_causal, mask_as_boolean, group_heads}; }
+
+bool prove_masks_causal(Graph& graph) {
+  struct Triangle {
+    Value attention;
+    double fill = 0;
+    Dim offset;
+  };
+  std::vector<Value> masked;
+  for (const auto& node : graph.nodes()) {
+    const auto* attention = node->as<op::Attention>();
+    if (attention != nullptr && !attention->causal_offset && mask_of(node->result()))
+      masked.push_back(node->result());
+  }
+  if (masked.empty()) return false;
+  Builder b(graph);
+  std::vector<Triangle> triangles;
+  for (const Value attention : masked) {
+    const std::optional<TwoValued> choice = as_two_valued(b, attention.input(3));
+    if (const std::optional<Dim> offset = choice ? causal_offset_of(choice->keep) : std::nullopt)
+      triangles.push_back({attention, choice->fill, *offset});
+  }
+  graph.tidy();
+  if (triangles.empty()) return false;
+  const ValueBounds bounds(graph);
+  // A query that sees no key spreads its weight over them all. The guard fails only for sizes that have one.
+  std::erase_if(triangles, [&](const Triangle& triangle) {
+    return !hides_keys(triangle.fill, triangle.attention, bounds) || decide_less(triangle.offset, 0);
+  });
+  for (const Triangle& triangle : triangles) {
+    b.set_origin(triangle.attention.node->origin);
+    graph.replace(*triangle.attention.node, {with_mask(b, triangle.attention, {}, triangle.offset)});
+  }
+  graph.tidy();
+  return !triangles.empty();
+}
 
 }  // namespace ingot::opt

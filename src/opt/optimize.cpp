@@ -94,6 +94,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
                                          quantized_rules(goals.fp8_products, goals.fp8_is_fnuz)})),
       applying("simplify", {}),
       applying("recognise", joined({function_rules(), attention_rules(), attention_operand_rules()})),
+      at_once("causal_masks", prove_masks_causal),
       if_quantized("fp8_activations",
                    goals.fp8_products
                        ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})

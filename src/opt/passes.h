@@ -13,6 +13,10 @@ namespace ingot::opt {
 /// into a convolution or a quantization.
 bool multiply_by_reciprocals(Graph& graph, Precision precision);
 
+/// A triangular mask with a finite fill becomes a causal offset where bounds on q and k prove that no score
+/// outweighs the fill.
+bool prove_masks_causal(Graph& graph);
+
 struct Ranges;
 struct RangeAnalysis;
 

@@ -149,12 +149,11 @@ TEST_F(Attention, AConstantTriangleIsCausal) {
     for (const int offset : {-2, 0, 1}) {
       Sample s;
       // Keys and values past the diagonal are not read.
-      const auto finite_input = [&](const Shape& shape) { return s.finite(s.input(shape)); };
+      const auto bounded = [&](const Shape& shape) { return s.b.map(Fn::tanh, s.finite(s.input(shape))); };
       const Value keep = s.b.less_equal(s.b.iota({4, 5}, 1), s.b.add(s.b.iota({4, 5}, 0), offset));
       const Value mask = s.b.select(keep, s.b.scalar(f32, 0), s.b.scalar(f32, fill));
-      s.optimised(
-          {s.b.matmul(s.softmax(s.b.add(s.b.matmul(finite_input({4, 3}), finite_input({3, 5})), mask)),
-                      finite_input({5, 2}))});
+      s.optimised({s.b.matmul(s.softmax(s.b.add(s.b.matmul(bounded({4, 3}), bounded({3, 5})), mask)),
+                              bounded({5, 2}))});
       // Under a finite fill, a query that sees no key averages them all.
       const bool is_causal = offset >= 0 || fill == -infinity;
       EXPECT_EQ(s.find("attention").as<op::Attention>()->causal_offset,
@@ -162,6 +161,32 @@ TEST_F(Attention, AConstantTriangleIsCausal) {
       EXPECT_EQ(s.find("attention").node->inputs.size(), is_causal ? 3 : 4);
     }
   }
+}
+
+TEST_F(Attention, AFiniteTriangleStaysIfScoresCanSinkBelowIt) {
+  make_operands(1, 3, 3);
+  q = input(Tensor::from_doubles(f32, {1, 4, 3, 8}, std::vector<double>(96, 1)));
+  // The first query sees only this key, so its weight goes to the hidden ones.
+  const Tensor keys = random_tensor(f32, {1, 4, 3, 8}, 1);
+  keys.data_as<float>()[0] = -INFINITY;
+  k = input(keys);
+  optimised({attend(choose(triangle(3, 3, 0), scores(), lowest_float))});
+  EXPECT_FALSE(fused().causal_offset);
+}
+
+TEST_F(Attention, AFiniteTriangleIsCausalOnlyIfItsFillIsOutOfTheScoresReach) {
+  make_operands(1, 3, 3);
+  const auto bounded = [&](Value x) { return b.mul(b.map(Fn::tanh, finite(x)), 100.0); };
+  q = bounded(q);
+  k = bounded(k);
+  finite(v);
+  const auto filled = [&](double fill) { return attend(b.add(scores(), additive(triangle(3, 3, 0), fill))); };
+  const Value near = filled(-1e4);
+  // An attention is fused only if it alone reads its scores.
+  q = bounded(input(q.shape()));
+  optimised({near, filled(-1e9)});
+  EXPECT_FALSE(graph.outputs()[0].as<op::Attention>()->causal_offset);
+  EXPECT_EQ(graph.outputs()[1].as<op::Attention>()->causal_offset, 0);
 }
 
 TEST_F(Attention, OtherTrianglesAreNotCausal) {
@@ -190,7 +215,9 @@ TEST_F(Attention, ASliceOfACausalBufferIsCausal) {
   make_operands(1, queries, past + queries);
   for (const Value operand : {q, v}) finite(operand);
   const Value keep = b.slice(b.slice(triangle(16, 16, 0), 0, past, queries), 1, 0, past + queries);
-  EXPECT_EQ(optimised({attend(choose(keep, scores(), lowest_float))}), "attention");
+  q = b.map(Fn::tanh, q);
+  k = b.map(Fn::tanh, k);
+  optimised({attend(choose(keep, scores(), lowest_float))});
   EXPECT_EQ(fused().causal_offset, past);
   EXPECT_FALSE(has_mask());
 }
