@@ -1,6 +1,6 @@
 """Times what a server leans on: loops, changing shapes, a growing KV cache, loading, and many threads.
 
-python bench/serving.py request loop shapes decoder load threads
+python bench/serving.py request tensors loop shapes decoder load threads
 """
 
 import argparse
@@ -124,6 +124,39 @@ def time_request(target: str, layers: int) -> None:
     print(f"request: {1e3 * steady(ingot.compile(model, target), inputs, 5000):.1f} us for one kernel")
 
 
+def time_tensors(target: str, layers: int) -> None:
+    """The host's time in a call with as many outputs as inputs, and what each further tensor adds to it."""
+    import torch
+
+    def microseconds(pairs: int, make: Callable[[], Any], stream: int | None) -> float:
+        inputs, out = ({f"{letter}{i}": make() for i in range(pairs)} for letter in "xy")
+        program, times = programs[pairs], []
+        for _ in range(1000):
+            torch.cuda.synchronize()
+            times.append(milliseconds(partial(program.run, inputs, out, stream)))
+        return 1e3 * statistics.median(times)
+
+    def compiled(pairs: int) -> ingot.Program:
+        inputs, outputs = (", ".join(f"float[256] {letter}{i}" for i in range(pairs)) for letter in "xy")
+        nodes = " ".join(f"y{i} = Relu(x{i})" for i in range(pairs))
+        model = onnx.parser.parse_model(f"{HEADER} g ({inputs}) => ({outputs}) {{ {nodes} }}")
+        return ingot.compile(model, target)
+
+    programs, side = {pairs: compiled(pairs) for pairs in (1, 32)}, torch.cuda.Stream()
+    streams = {"no stream": None, "PyTorch's stream": 0, "another stream": side.cuda_stream}
+    makers = {
+        "Ingot": lambda: placed(np.ones(256, np.float32), target),
+        "PyTorch": lambda: torch.ones(256, device="cuda"),
+    }
+    for where, stream in streams.items():
+        for library, make in makers.items():
+            few, many = (microseconds(pairs, make, stream) for pairs in programs)
+            print(
+                f"tensors of {library}, {where}: {few:.1f} us with 2, {many:.1f} us with 64, "
+                f"{(many - few) / 62:.2f} us for each"
+            )
+
+
 def time_loop(target: str, layers: int) -> None:
     model = onnx.parser.parse_model(pathlib.Path(__file__).with_name("stepper.onnxtxt").read_text())
     grid = np.zeros((256, 256), np.float32)
@@ -218,6 +251,7 @@ def time_threads(target: str, layers: int) -> None:
 
 PARTS = {
     "request": time_request,
+    "tensors": time_tensors,
     "loop": time_loop,
     "shapes": time_shapes,
     "decoder": time_decoder,

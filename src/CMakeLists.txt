@@ -29,7 +29,7 @@ ingot_folder(api cold)
 
 # The code of other folders that runs on every request, or on every new shape.
 file(GLOB request_sources targets/gpu/execution/*.cpp targets/gpu/device/*.cpp)
-list(APPEND request_sources ir/dim.cpp schedule/packing.cpp targets/cuda/cuda_driver.cpp targets/cuda/graph_capture.cpp)
+list(APPEND request_sources api/device.cpp ir/dim.cpp schedule/packing.cpp targets/cuda/cuda_driver.cpp targets/cuda/graph_capture.cpp)
 
 if(INGOT_QUICK_BUILD)
   set_source_files_properties(${request_sources} targets/gpu/codegen/kernel_writer.cpp

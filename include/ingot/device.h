@@ -36,16 +36,17 @@ Memory memory_at(Device& device, const void* address);
 /// Waits for every stream of the device, whoever made it.
 void synchronize_all_streams(Device& device);
 
-/// How work on one stream stands to what another has queued.
+/// What it took for work on one stream to follow what another has queued.
 enum class StreamRelation : std::uint8_t {
-  /// Nothing need be done.
+  /// Nothing: they are one stream, or only the consumer is being captured.
   ordered,
-  /// The consumer must wait for the producer.
-  unordered,
-  /// It cannot, as only the producer is being captured.
+  /// The consumer waits for an event. The producer's later work does not wait for the consumer's.
+  joined,
+  /// It cannot be done, as the producer is being captured into a graph that the consumer is not.
   captured
 };
-StreamRelation relate_streams(Device& device, std::uintptr_t producer, std::uintptr_t consumer);
+/// Makes the consumer's later work follow what is on the producer now. The host does not wait.
+StreamRelation follow_stream(Device& device, std::uintptr_t producer, std::uintptr_t consumer);
 
 /// Another library's device tensor, marked so that a request on a stream keeps it alive until its work is
 /// done.

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "gil.h"
 #include "ingot/device.h"
@@ -24,13 +25,28 @@ struct Array {
   Tensor tensor;
 };
 
+/// One call that borrows arrays, as DLPack sees it. Work that it then queues on `stream` follows what their
+/// libraries have queued, at the cost of one event for each library, however many arrays there are.
+struct Consumer {
+  /// A library's current stream on one device, which `stream` has been made to follow.
+  struct Producer {
+    const void* library;
+    std::shared_ptr<Device> device;
+    StreamRelation relation;
+  };
+
+  Stream stream = 0;
+  /// To be cleared if Python code may have queued more work since.
+  std::vector<Producer> followed;
+};
+
 /// What a borrowed array is needed for.
 struct Use {
   /// For errors: "input" and "x".
   std::string_view role;
   std::string_view name;
-  /// Work queued on this stream sees what the array's library has queued so far.
-  Stream stream = 0;
+  /// Null for a lone array that is used on the default stream.
+  Consumer* consumer = nullptr;
   bool writes = false;
 };
 
@@ -55,8 +71,8 @@ nb::str to_str(std::string_view bytes);
 /// A list of ingot.ValueInfo.
 nb::list describe(const std::vector<ValueInfo>& values);
 
-/// A mapping of arrays as a request whose work will be queued on `stream`.
-Inputs read_inputs(nb::handle mapping, Stream stream);
+/// A mapping of arrays as a request.
+Inputs read_inputs(nb::handle mapping, Consumer* consumer = nullptr);
 nb::dict to_dict(Outputs outputs);
 /// The keyword arguments of ingot.compile or ingot.quantize, which must outlive the callbacks in the result.
 Options read_options(const nb::dict& keywords);

@@ -89,14 +89,20 @@ Tensor borrow_through_numpy(nb::handle object, const Use& use) {
   return borrow_buffer(array, use, dtype).value();
 }
 
+/// PyTorch may keep a negation as a flag, which DLPack does not carry.
+bool is_lazily_negated(nb::handle object) {
+  static const nb::handle name = PyUnicode_InternFromString("is_neg");
+  const nb::object is_neg = nb::getattr(object, name, nb::none());
+  return !is_neg.is_none() && is_neg().is(nb::handle(Py_True));
+}
+
 Tensor borrow_foreign(nb::handle object, const Use& use) {
   if (auto tensor = borrow_buffer(object, use)) return *std::move(tensor);
-  // PyTorch may keep a negation as a flag, which DLPack does not carry.
-  if (const nb::object is_neg = nb::getattr(object, "is_neg", nb::none());
-      !is_neg.is_none() && is_neg().is(nb::handle(Py_True))) {
+  if (is_lazily_negated(object)) {
     if (use.writes)
       throw InputError(
           fmt::format("{} '{}' is a lazily negated view, which cannot be written", use.role, use.name));
+    if (use.consumer != nullptr) use.consumer->followed.clear();  // The negation is new work to follow.
     return borrow_foreign(object.attr("resolve_neg")(), use);
   }
   if (auto tensor = dlpack::borrow_directly(object, use)) return *std::move(tensor);
@@ -144,8 +150,9 @@ Tensor borrow(nb::handle object, const Use& use) {
     return borrow_foreign(object, use);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
+    const std::string cause = nb::str(error.value()).c_str();  // PyTorch's goes on with a C++ backtrace.
     throw InputError(fmt::format("{} '{}', of type {}, does not share its memory: {}", use.role, use.name,
-                                 nb::inst_name(object).c_str(), nb::str(error.value()).c_str()));
+                                 nb::inst_name(object).c_str(), cause.substr(0, cause.find('\n'))));
   }
 }
 

@@ -2,7 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cstddef>
 #include <type_traits>
+#include <unordered_map>
 
 #include "dlpack_abi.h"
 
@@ -75,6 +78,11 @@ Tensor adopt(AnyLoan* loan, const Use& use) {
 
   const View& view = loan->view;
   const Platform* platform = platform_of(view.place.kind, use);
+  // PyTorch lends fake and distributed tensors, and those whose storage has been freed, as offsets from null.
+  constexpr std::uintptr_t lowest_mapped_address = 64 << 10;
+  if (reinterpret_cast<std::uintptr_t>(view.data) < lowest_mapped_address &&
+      std::find(view.shape, view.shape + view.rank, 0) == view.shape + view.rank)
+    throw InputError(fmt::format("{} '{}' has no memory of its own to share", use.role, use.name));
   return {dtype_of(view.type, flags, use),
           Extents(view.shape, view.shape + view.rank),
           view.strides != nullptr ? Extents(view.strides, view.strides + view.rank) : Extents(),
@@ -92,20 +100,46 @@ Tensor consume(nb::handle capsule, const Use& use) {
   return adopt(static_cast<AnyLoan*>(loan), use);
 }
 
-const ExchangeTable* exchange_table(nb::handle type) {
-  // Requests repeat their types. The reference that is kept stops another type from taking the address.
-  static PyObject* last_type = nullptr;
-  static const ExchangeTable* last_table = nullptr;
-  if (type.ptr() == last_type) return last_table;
-
-  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+/// Null if the type has none, or inherits it but has a `__dlpack__` of its own.
+const ExchangeTable* find_exchange_table(nb::handle type) {
+  constexpr const char* name = "__dlpack_c_exchange_api__";
+  for (const nb::handle base : type.attr("__mro__")) {
+    const nb::object members = base.attr("__dict__");
+    if (PyMapping_HasKeyString(members.ptr(), name) != 0) break;
+    if (PyMapping_HasKeyString(members.ptr(), "__dlpack__") != 0) return nullptr;
+  }
+  const nb::object capsule = nb::getattr(type, name, nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), ExchangeTable::capsule_name) == 0) return nullptr;
   const auto* table =
       static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), ExchangeTable::capsule_name));
   while (table != nullptr && table->version.major != Version{}.major) table = table->older;
-  last_table = table;
-  Py_XDECREF(std::exchange(last_type, type.inc_ref().ptr()));
   return table;
+}
+
+/// The same, remembered.
+const ExchangeTable* exchange_table(nb::handle type) {
+  constexpr std::size_t most_types = 64;
+  // Guarded by the GIL, and never destroyed. Each entry holds its type, so that no other takes the address.
+  static auto* known = new std::unordered_map<PyObject*, std::pair<nb::object, const ExchangeTable*>>;
+  if (const auto found = known->find(type.ptr()); found != known->end()) return found->second.second;
+  const ExchangeTable* table = find_exchange_table(type);
+  // Dropping a type may run any code, so the map is emptied first.
+  if (known->size() >= most_types) std::exchange(*known, {}).clear();
+  known->try_emplace(type.ptr(), nb::borrow(type), table);
+  return table;
+}
+
+/// Makes the consumer's stream follow the library's current one on this device, unless it already does.
+StreamRelation follow(const ExchangeTable& library, Place place, const std::shared_ptr<Device>& device,
+                      Consumer& consumer) {
+  for (const Consumer::Producer& producer : consumer.followed) {
+    if (producer.library == &library && producer.device == device) return producer.relation;
+  }
+  void* stream = nullptr;
+  if (library.current_stream(place.kind, place.ordinal, &stream) != 0) throw nb::python_error();
+  const StreamRelation relation = follow_stream(*device, reinterpret_cast<Stream>(stream), consumer.stream);
+  consumer.followed.push_back({&library, device, relation});
+  return relation;
 }
 
 Place place_of(const Tensor& tensor) {
@@ -172,18 +206,17 @@ std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
   if (table->lend(object.ptr(), &loan) != 0) throw nb::python_error();
   Tensor tensor = adopt(loan, use);
   if (tensor.on_host()) return tensor;
-  void* stream = nullptr;
-  if (table->current_stream(loan->view.place.kind, loan->view.place.ordinal, &stream) != 0)
-    throw nb::python_error();
+  Consumer lone;
   const StreamRelation relation =
-      relate_streams(*tensor.device(), reinterpret_cast<Stream>(stream), use.stream);
+      follow(*table, loan->view.place, tensor.device(), use.consumer != nullptr ? *use.consumer : lone);
   if (relation == StreamRelation::captured) {
     throw InputError(
         fmt::format("{} '{}' comes from a stream that is being captured, so the call needs that as `stream`",
                     use.role, use.name));
   }
-  if (relation == StreamRelation::ordered) return tensor;
-  return std::nullopt;
+  // The library reuses a dropped tensor's memory in the order of its own stream.
+  if (relation == StreamRelation::joined) return import_tensor(tensor);
+  return tensor;
 }
 
 Tensor borrow_capsule(nb::handle object, const Use& use) {
@@ -195,8 +228,9 @@ Tensor borrow_capsule(nb::handle object, const Use& use) {
   // Handles up to this one follow the default stream, and libraries do not all know them by their own
   // numbers.
   constexpr Stream per_thread_stream = 2;
+  const Stream own = use.consumer != nullptr ? use.consumer->stream : 0;
   if (const Platform* platform = platform_of(nb::cast<std::int32_t>(kind), use))
-    stream = nb::int_(use.stream > per_thread_stream ? use.stream : platform->default_stream);
+    stream = nb::int_(own > per_thread_stream ? own : platform->default_stream);
 
   nb::object capsule;
   nb::dict keywords;

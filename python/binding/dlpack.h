@@ -7,8 +7,8 @@
 /// The DLPack protocol, version 1.3, in both directions.
 namespace ingot::python::dlpack {
 
-/// Borrows through the table of C functions that the object's type may offer. Gives nothing if there is no
-/// table, or if the producer works on another stream, since only `borrow_capsule` can order two streams.
+/// Borrows through the table of C functions that the object's type may offer, which runs no Python code.
+/// Gives nothing if there is no table.
 std::optional<Tensor> borrow_directly(nb::handle object, const Use& use);
 /// Borrows through `__dlpack__`.
 Tensor borrow_capsule(nb::handle object, const Use& use);

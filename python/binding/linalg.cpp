@@ -20,11 +20,12 @@ class LinalgCall {
     read("target", options.target, "a target's name");
     read("device", options.device, "an integer");
     read("stream", options.stream, "a driver's handle, such as a torch stream's cuda_stream");
-    if (!out().is_none()) options.out = borrow(out(), {"argument", "out", options.stream.value_or(0), true});
+    consumer_.stream = options.stream.value_or(0);
+    if (!out().is_none()) options.out = borrow(out(), {"argument", "out", &consumer_, true});
   }
 
   Tensor operand(nb::handle array, std::string_view name) const {
-    return borrow(array, {"argument", name, options.stream.value_or(0)});
+    return borrow(array, {"argument", name, &consumer_});
   }
 
   /// Calls `function` without the GIL.
@@ -58,6 +59,7 @@ class LinalgCall {
   }
 
   const nb::dict& keywords_;
+  mutable Consumer consumer_;
 };
 
 }  // namespace

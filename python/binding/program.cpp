@@ -36,21 +36,21 @@ Datum read_datum(nb::handle value, const Use& use) {
   if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) return borrow(value, use);
   std::vector<Tensor> sequence;
   for (const nb::handle item : value)
-    sequence.push_back(borrow(item, {"an item of the sequence", use.name, use.stream}));
+    sequence.push_back(borrow(item, {"an item of the sequence", use.name, use.consumer}));
   return sequence;
 }
 
-RunOptions read_run_options(nb::handle out, nb::handle stream) {
+RunOptions read_run_options(nb::handle out, nb::handle stream, Consumer& consumer) {
   RunOptions options;
   if (!stream.is_none() && !nb::try_cast(stream, options.stream.emplace())) {
     throw InputError(
         fmt::format("stream is {}, but must be a driver's handle, such as a torch stream's cuda_stream",
                     nb::repr(stream).c_str()));
   }
+  consumer.stream = options.stream.value_or(0);
   if (!out.is_none()) {
     for_each_named(out, "out", [&](const std::string& name, nb::handle value) {
-      options.out.emplace(name,
-                          borrow(value, {"the buffer for output", name, options.stream.value_or(0), true}));
+      options.out.emplace(name, borrow(value, {"the buffer for output", name, &consumer, true}));
     });
   }
   return options;
@@ -66,8 +66,9 @@ nb::object to_python(Datum&& datum) {
 }
 
 nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::handle stream) {
-  const RunOptions options = read_run_options(out, stream);
-  const Inputs inputs = read_inputs(arrays, options.stream.value_or(0));
+  Consumer consumer;
+  const RunOptions options = read_run_options(out, stream, consumer);
+  const Inputs inputs = read_inputs(arrays, &consumer);
   Outputs outputs;
   {
     const Unlocked unlocked;
@@ -91,7 +92,7 @@ void warmup(const Program& program, nb::handle mapping) {
 }
 
 nb::list profile(const Program& program, nb::handle arrays) {
-  const Inputs inputs = read_inputs(arrays, 0);
+  const Inputs inputs = read_inputs(arrays);
   std::vector<StepProfile> steps;
   {
     const Unlocked unlocked;
@@ -133,10 +134,12 @@ void unpickle(Program& uninitialised, const nb::bytes& state) {
 
 }  // namespace
 
-Inputs read_inputs(nb::handle mapping, Stream stream) {
+Inputs read_inputs(nb::handle mapping, Consumer* consumer) {
+  // Another kind of mapping may compute its values as they are read.
+  if (consumer != nullptr && !PyDict_Check(mapping.ptr())) consumer->followed.clear();
   Inputs inputs;
   for_each_named(mapping, "inputs", [&](const std::string& name, nb::handle value) {
-    inputs.emplace(name, read_datum(value, {"input", name, stream}));
+    inputs.emplace(name, read_datum(value, {"input", name, consumer}));
   });
   return inputs;
 }

@@ -16,7 +16,7 @@ std::optional<Inputs> next_sample(nb::handle iterator) {
   const Locked locked;
   release_dropped_owners();
   const nb::object sample = nb::steal(PyIter_Next(iterator.ptr()));
-  if (sample.is_valid()) return read_inputs(sample, 0);
+  if (sample.is_valid()) return read_inputs(sample);
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return std::nullopt;
 }

@@ -45,15 +45,17 @@ void synchronize_all_streams(Device& device) {
   device.synchronize(0);  // Reports any failure.
 }
 
-StreamRelation relate_streams(Device& device, std::uintptr_t producer, std::uintptr_t consumer) {
+StreamRelation follow_stream(Device& device, std::uintptr_t producer, std::uintptr_t consumer) {
   if (producer == consumer) return StreamRelation::ordered;
-  gpu::Driver& driver = gpu_of(device).driver();
-  const gpu::StreamIdentity theirs = driver.identify(producer);
-  const gpu::StreamIdentity ours = driver.identify(consumer);
-  if (theirs.is_capturing() && !ours.is_capturing()) return StreamRelation::captured;
+  gpu::GpuDevice& gpu = gpu_of(device);
+  const gpu::OnDevice scope(gpu.driver());
+  const gpu::StreamIdentity theirs = gpu.driver().identify(producer);
+  const gpu::StreamIdentity ours = gpu.driver().identify(consumer);
+  if (theirs.is_capturing() && theirs.capture != ours.capture) return StreamRelation::captured;
   // A capture runs nothing, and cannot depend on work outside it.
-  const bool is_ordered = theirs == ours || (ours.is_capturing() && !theirs.is_capturing());
-  return is_ordered ? StreamRelation::ordered : StreamRelation::unordered;
+  if (theirs == ours || theirs.capture != ours.capture) return StreamRelation::ordered;
+  gpu.order().record_event(producer)->precede(consumer);
+  return StreamRelation::joined;
 }
 
 Tensor import_tensor(const Tensor& foreign) {

@@ -1,3 +1,5 @@
+from collections import UserDict
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,33 @@ def test_tensors_without_plain_memory_are_refused(torch):
             program.run({"x": source})
 
 
+def test_tensors_that_only_claim_to_have_memory_are_refused(torch):
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *arguments, **keywords):
+            raise NotImplementedError
+
+    freed = torch.ones(6, 4)[1:]
+    freed.untyped_storage().resize_(0)
+    program = ingot.compile(layer(), "ref")
+    for source in (freed, torch.Tensor._make_wrapper_subclass(Wrapper, (5, 4))):
+        with pytest.raises(ingot.InputError, match="input 'x' has no memory"):
+            program.run({"x": source})
+    assert program.run({"x": torch.ones(0, 4)})["y"].shape == (0, 3)
+
+
+def test_a_subclass_may_lend_other_memory_than_its_own(torch):
+    class Doubled(torch.Tensor):
+        def __dlpack__(self, **terms):
+            return (self.as_subclass(torch.Tensor) * 2).__dlpack__(**terms)
+
+    program, x = ingot.compile(layer(), "ref"), layer_input()
+    plain_kinds = [type("Plain", (torch.Tensor,), {}) for _ in range(70)]
+    for kind in (Doubled, *plain_kinds, Doubled):
+        y = program.run({"x": torch.from_numpy(x).as_subclass(kind)})["y"]
+        assert_layer_output(y, 2 * x if kind is Doubled else x)
+
+
 def delayed_copy(torch, x):
     """A copy of x that the current stream writes only after tens of milliseconds."""
     source = torch.from_numpy(x).cuda()
@@ -71,3 +100,20 @@ def test_out_takes_a_device_tensor(torch, target):
     x, buffer = layer_input(), torch.empty(5, 3, device="cuda")
     ingot.compile(layer(), target).run({"x": torch.from_numpy(x).cuda()}, out={"y": buffer})
     assert_layer_output(np.asarray(buffer.cpu()), x)
+
+
+@on_cuda
+def test_work_that_borrowing_itself_queues_is_waited_for(torch, target):
+    class Lazy(UserDict):
+        def __getitem__(self, name):
+            return delayed_copy(torch, x)
+
+    program, x, side = ingot.compile(layer(), target), layer_input(), torch.cuda.Stream()
+    out = {"y": torch.empty(5, 3, device="cuda")}
+    for _ in range(3):
+        program.run({"x": torch.zeros(5, 4, device="cuda")}, out, side.cuda_stream)
+    for make in (lambda: Lazy(x=None), lambda: {"x": delayed_copy(torch, -x)._neg_view()}):
+        out["y"].zero_()
+        program.run(make(), out, side.cuda_stream)
+        torch.cuda.synchronize()
+        assert_layer_output(out["y"].cpu(), x)

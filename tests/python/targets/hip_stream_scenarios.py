@@ -5,6 +5,7 @@ test_hip_driver.py runs these in a process of their own. test_cuda_hosts.py has 
 
 import ctypes
 import gc
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -162,6 +163,82 @@ def test_another_librarys_input_is_kept_until_the_work_is_done_and_no_longer(neg
     other = filled(8, 1000)
     assert (values_of(y), values_of(other)) == ([-7], [8])
     assert ingot._core.layout_of(filled(9, 1000))[0] == address
+
+
+def library_on(stream):
+    """A tensor type with DLPack's C table. Its `queries` count the calls for its current stream."""
+    pointer, python = ctypes.c_void_p, ctypes.pythonapi
+
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(pointer))
+    def lend(source, loan):
+        capsule = source.tensor.__dlpack__(stream=-1, max_version=(1, 3))
+        python.PyCapsule_GetPointer.restype = pointer
+        loan[0] = python.PyCapsule_GetPointer(ctypes.py_object(capsule), b"dltensor_versioned")
+        return python.PyCapsule_SetName(ctypes.py_object(capsule), None)
+
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(pointer))
+    def current_stream(kind, ordinal, handle):
+        Lent.queries += 1
+        handle[0] = stream
+        return 0
+
+    version, name = 1 | 3 << 32, b"dlpack_exchange_api"
+    table = (pointer * 7)(
+        version, 0, 0, ctypes.cast(lend, pointer), 0, 0, ctypes.cast(current_stream, pointer)
+    )
+    python.PyCapsule_New.restype = ctypes.py_object
+
+    class Lent:
+        __dlpack_c_exchange_api__ = python.PyCapsule_New(table, name, None)
+        kept, queries = (table, name, lend, current_stream), 0
+
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+    return Lent
+
+
+@pytest.mark.parametrize("has_stream", [False, True])
+def test_a_library_with_a_c_table_is_followed_once_for_all_its_tensors(negation, has_stream):
+    program, x, y, z, theirs = compiled(SUM), filled(0), filled(0), filled(2), new_stream()
+    lent, ours = library_on(theirs), new_stream() if has_stream else None
+    # Through DLPack, so that Ingot does not know who writes x.
+    negation.run({"x": filled(5)}, {"y": lent(x)}, theirs)
+    lent.queries = 0
+    written = program.run({"x": lent(x), "z": lent(z)}, {"y": lent(y)}, ours)["y"]
+    assert is_busy(theirs) == has_stream
+    assert (values_of(written), lent.queries) == ([-3], 1)
+
+
+def test_work_that_a_mapping_queues_as_it_is_read_is_followed(negation):
+    class Lazy(UserDict):
+        def __getitem__(self, name):
+            negation.run({"x": fives}, {"y": lent(x)}, theirs)
+            return lent(x)
+
+    x, y, fives, theirs = filled(0), filled(0), filled(5), new_stream()
+    lent = library_on(theirs)
+    assert values_of(negation.run(Lazy(x=None), {"y": lent(y)}, new_stream())["y"]) == [5]
+
+
+def test_a_c_tables_loan_lasts_until_another_streams_work_is_done(negation):
+    lent, stream, x = library_on(None), new_stream(), filled(7, 2000)
+    y = negation.run({"x": lent(x)}, stream=stream)["y"]
+    del x
+    gc.collect()
+    others = [filled(8, 2000) for _ in range(4)]
+    assert (values_of(y), values_of(others[0])) == ([-7], [8])
+
+
+def test_a_c_tables_stream_that_is_being_captured_must_be_the_calls(negation):
+    stream, x = new_stream(), filled(1)
+    lent = library_on(stream)
+    with capture(stream) as graph:
+        with pytest.raises(ingot.InputError, match="'x' comes from a stream that is being captured"):
+            negation.run({"x": lent(x)})
+        y = negation.run({"x": lent(x)}, stream=stream)["y"]
+    graph.launch()
+    assert values_of(y) == [-1]
 
 
 def test_memory_that_streams_share_is_reused_in_the_end(negation):

@@ -62,6 +62,8 @@ class StreamOrder {
   /// Drops those that need be held no longer.
   void release_finished();
 
+  /// A recycled event, at the end of what is on the stream now.
+  std::shared_ptr<Event> record_event(Stream stream);
   std::shared_ptr<Fence> make_fence(Stream stream, const StreamIdentity& identity);
   /// Notes that the work before the fence writes the tensor.
   static void mark_written(Tensor& tensor, std::shared_ptr<Fence> fence);
@@ -81,7 +83,6 @@ class StreamOrder {
   };
 
   void follow(Fence& fence, Stream stream);
-  std::shared_ptr<Event> record_event(Stream stream);
 
   Driver& driver_;
   CachingAllocator& blocks_;
