@@ -8,6 +8,7 @@ target_link_libraries(ingot PUBLIC ${OpenMP_CXX_LIB_NAMES} ${CMAKE_DL_LIBS})
 # A folder uses only those listed before it. Its own dependencies are in its folder.cmake.
 ingot_folder(base hot)
 ingot_folder(tensor hot)
+ingot_folder(weights hot)
 ingot_folder(model cold)
 ingot_folder(ir cold)
 ingot_folder(ref hot)

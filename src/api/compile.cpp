@@ -7,7 +7,7 @@
 #include "quant/quantizer.h"
 #include "runtime/program_impl.h"
 #include "runtime/saved_program.h"
-#include "tensor/spool.h"
+#include "weights/spool.h"
 
 namespace ingot {
 namespace {
@@ -38,10 +38,14 @@ void report_idle_patterns(const Model& model, std::vector<std::string> patterns)
     log_at(LogLevel::warning, "the keep_float pattern '{}' matches no node", pattern);
 }
 
-/// The CPU's kernels keep weights in layouts of their own. The model's are read again only for a new plan.
+/// Kernels keep weights in layouts of their own. The model's are read again only for a new plan.
+Spool spool_for(const std::string& target) {
+  return Spool(resolved_target(target) == "cpu" ? 0 : Spool::small_model_bytes);
+}
+
 std::shared_ptr<Program::Impl> make_program(Model model, const Options& options) {
-  if (resolved_target(options.target) == "cpu") {
-    Spool spool;
+  {
+    Spool spool = spool_for(options.target);
     for (auto& [name, tensor] : model.graph.initializers) spool.take(tensor);
   }
   auto impl = std::make_shared<Program::Impl>(std::move(model), options, open_target);
@@ -59,8 +63,8 @@ SavedProgram moved_to(SavedProgram saved, const std::optional<std::string>& targ
 }  // namespace
 
 Model read_onnx_for(const std::filesystem::path& file, const std::string& target) {
-  Spool spool;
-  return read_onnx(file, resolved_target(target) == "cpu" ? &spool : nullptr);
+  Spool spool = spool_for(target);
+  return read_onnx(file, &spool);
 }
 
 Program compile(Model model, const Options& options) {

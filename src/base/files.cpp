@@ -11,6 +11,7 @@
 
 #include "base/check.h"
 #include "base/draft.h"
+#include "base/parallel.h"
 
 namespace ingot {
 
@@ -41,6 +42,13 @@ void InputFile::read(std::int64_t offset, std::span<std::byte> destination) cons
     offset += count;
     destination = destination.subspan(count);
   }
+}
+
+void InputFile::read_in_parallel(std::int64_t offset, std::span<std::byte> destination) const {
+  constexpr std::int64_t huge_page = 2 << 20;
+  parallel_for(std::ssize(destination), huge_page, [&](std::int64_t begin, std::int64_t end) {
+    read(offset + begin, destination.subspan(begin, end - begin));
+  });
 }
 
 std::span<const std::byte> InputFile::map() {

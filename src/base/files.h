@@ -22,6 +22,8 @@ class InputFile {
   std::int64_t size() const { return size_; }
   /// Fills `destination` from `offset` on. Safe from many threads.
   void read(std::int64_t offset, std::span<std::byte> destination) const;
+  /// The same, on OpenMP's threads.
+  void read_in_parallel(std::int64_t offset, std::span<std::byte> destination) const;
   /// The whole file, mapped until this object is destroyed.
   std::span<const std::byte> map();
 

@@ -5,7 +5,7 @@
 
 #include "lower/operators.h"
 #include "model/graph_order.h"
-#include "tensor/spool.h"
+#include "weights/spool.h"
 
 namespace ingot::lowering {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ingot/model.h"
-#include "tensor/spool.h"
+#include "weights/spool.h"
 
 namespace ingot {
 

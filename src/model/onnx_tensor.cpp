@@ -7,7 +7,6 @@
 #include <map>
 
 #include "base/check.h"
-#include "base/parallel.h"
 #include "model/wire.h"
 
 namespace ingot {
@@ -23,6 +22,8 @@ struct TensorReader::Fields {
   std::vector<double> doubles;
   std::vector<std::int64_t> integers;
   bool is_external = false;
+  /// Where large raw data goes, if not to the heap.
+  Spool* spool = nullptr;
   std::map<std::string, std::string> external;
 };
 
@@ -64,11 +65,14 @@ std::span<std::byte> bytes_of(const Tensor& tensor) {
   return {tensor.data_as<std::byte>(), static_cast<std::size_t>(tensor.bytes())};
 }
 
-void read_in_parallel(const InputFile& file, std::int64_t offset, std::span<std::byte> destination) {
-  constexpr std::int64_t huge_page = 2 << 20;
-  parallel_for(std::ssize(destination), huge_page, [&](std::int64_t begin, std::int64_t end) {
-    file.read(offset + begin, destination.subspan(begin, end - begin));
-  });
+/// Reads an initializer straight into the spool, unless its bytes have yet to be unpacked or checked.
+Tensor read_elements(const InputFile& file, std::int64_t offset, DType dtype, const Extents& shape,
+                     Spool* spool) {
+  if (spool != nullptr && bits_of(dtype) >= 8 && dtype != DType::boolean)
+    return spool->read(dtype, shape, file, offset);
+  Tensor tensor = Tensor::empty(dtype, shape);
+  file.read_in_parallel(offset, bytes_of(tensor).first(stored_bytes(dtype, shape)));
+  return tensor;
 }
 
 /// Spreads the bit stream at the start of the tensor to a byte for each element. Going backwards, no byte is
@@ -139,8 +143,9 @@ std::vector<std::int64_t> sparse_positions(const Tensor& indices, const Extents&
 
 }  // namespace
 
-NamedTensor TensorReader::read(std::string_view message) {
+NamedTensor TensorReader::read(std::string_view message, Spool* spool) {
   Fields fields;
+  fields.spool = spool;
   for (wire::Reader reader = wire::open(message); reader.next();) {
     switch (reader.tag_and_type()) {
       case varint(1):
@@ -184,7 +189,7 @@ Tensor TensorReader::decode(const Fields& fields, DType dtype) {
   if (fields.is_external) {
     tensor = external_bytes(fields, dtype, shape);
   } else if (fields.raw) {
-    tensor = inline_bytes(*fields.raw, dtype, shape);
+    tensor = inline_bytes(*fields.raw, dtype, shape, fields.spool);
   } else if (dtype == DType::f32) {
     tensor = from_list(fields.floats, dtype, shape, count);
   } else if (dtype == DType::f64) {
@@ -203,20 +208,19 @@ Tensor TensorReader::decode(const Fields& fields, DType dtype) {
   return tensor;
 }
 
-Tensor TensorReader::inline_bytes(std::string_view raw, DType dtype, const Extents& shape) {
+Tensor TensorReader::inline_bytes(std::string_view raw, DType dtype, const Extents& shape, Spool* spool) {
   if (std::ssize(raw) != stored_bytes(dtype, shape)) {
     fail<ModelError>("{}{} needs {} bytes, but it holds {}", dtype, shape, stored_bytes(dtype, shape),
                      raw.size());
   }
-  Tensor tensor = Tensor::empty(dtype, shape);
   // Reading through the mapping would leave its pages resident beside the copy.
   constexpr std::size_t read_from_file_above = 64 << 10;
   if (file_ != nullptr && raw.size() > read_from_file_above) {
     const std::int64_t offset = reinterpret_cast<const std::byte*>(raw.data()) - file_->map().data();
-    read_in_parallel(*file_, offset, bytes_of(tensor).first(raw.size()));
-  } else {
-    std::ranges::copy(raw, tensor.data_as<char>());
+    return read_elements(*file_, offset, dtype, shape, spool);
   }
+  Tensor tensor = Tensor::empty(dtype, shape);
+  std::ranges::copy(raw, tensor.data_as<char>());
   return tensor;
 }
 
@@ -244,9 +248,7 @@ Tensor TensorReader::external_bytes(const Fields& fields, DType dtype, const Ext
     fail<FileError>("'{}' is truncated: it has {} bytes, and the tensor needs {} from byte {} on", data_path_,
                     data_file_->size(), length, offset);
   }
-  Tensor tensor = Tensor::empty(dtype, shape);
-  read_in_parallel(*data_file_, offset, bytes_of(tensor).first(length));
-  return tensor;
+  return read_elements(*data_file_, offset, dtype, shape, fields.spool);
 }
 
 NamedTensor TensorReader::read_sparse(std::string_view message) {

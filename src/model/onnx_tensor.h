@@ -9,7 +9,7 @@
 #include "base/files.h"
 #include "ingot/tensor.h"
 #include "model/data_folder.h"
-#include "tensor/spool.h"
+#include "weights/spool.h"
 
 namespace ingot {
 
@@ -21,10 +21,10 @@ class TensorReader {
       : file_(file), data_folder_(std::move(data_folder)), spool_(spool) {}
 
   /// From a TensorProto.
-  NamedTensor read(std::string_view message);
+  NamedTensor read(std::string_view message) { return read(message, nullptr); }
   /// The same, with the elements in the spool if there is one.
   NamedTensor read_initializer(std::string_view message) {
-    NamedTensor named = read(message);
+    NamedTensor named = read(message, spool_);
     if (spool_ != nullptr) spool_->take(named.tensor);
     return named;
   }
@@ -36,8 +36,9 @@ class TensorReader {
 
  private:
   struct Fields;
+  NamedTensor read(std::string_view message, Spool* spool);
   Tensor decode(const Fields& fields, DType dtype);
-  Tensor inline_bytes(std::string_view raw, DType dtype, const Extents& shape);
+  Tensor inline_bytes(std::string_view raw, DType dtype, const Extents& shape, Spool* spool);
   Tensor external_bytes(const Fields& fields, DType dtype, const Extents& shape);
 
   InputFile* file_;

@@ -3,12 +3,13 @@
 #include <cstring>
 
 #include "base/hash.h"
-#include "tensor/spool.h"
+#include "weights/spool.h"
 
 namespace ingot::cpu {
 
 Tensor WeightCache::share(const Tensor& weights) {
-  if (is_leased(weights)) return weights;  // It has one copy already, and reading it would take memory.
+  if (spool_ticket(weights) != 0)
+    return weights;  // It has one copy already, and reading it would take memory.
   const auto bytes = static_cast<std::size_t>(weights.bytes());
   const std::string key = digest({weights.data_as<char>(), bytes}) + to_string(weights);
   const std::lock_guard lock(mutex_);
