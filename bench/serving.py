@@ -1,6 +1,6 @@
 """Times what a server leans on: loops, changing shapes, a growing KV cache, loading, and many threads.
 
-python bench/serving.py request tensors loop shapes decoder load threads
+python bench/serving.py request tensors loop shapes decoder load sizes threads
 """
 
 import argparse
@@ -224,6 +224,24 @@ def time_load(target: str, layers: int) -> None:
         )
 
 
+def measure_sizes(target: str, layers: int) -> None:
+    """Against the layers' codes, and the embedding table in the type that the target reads it in."""
+    rng = np.random.default_rng(0)
+    tokens = {"ids": rng.integers(1000, size=(1, 128))}
+    image = {"image": rng.standard_normal((1, 3, 224, 224), np.float32)}
+    encoder = transformer(layers, is_decoder=False)
+    for name, model, precision, sample in (
+        ("ResNet-50", resnet50(), "int8", image),
+        ("encoder", encoder, "int8", tokens),
+        ("encoder", encoder, "int4", None),
+    ):
+        program = ingot.compile(model, target, precision=precision, calibration=sample and [sample])
+        matrices = {x.name: np.prod(x.dims) for x in model.graph.initializer if len(x.dims) > 1}
+        table = matrices.pop("table", 0) * (4 if target == "cpu" else 2)
+        narrow, saved = table + sum(matrices.values()) * int(precision[-1]) / 8, len(program.serialize())
+        print(f"sizes: {name} in {precision}, {saved / 1e6:.1f} MB, {saved / narrow:.3f} times its weights")
+
+
 def time_threads(target: str, layers: int) -> None:
     threads, requests = 8, 12500
     program = ingot.compile(
@@ -257,6 +275,7 @@ PARTS = {
     "decoder": time_decoder,
     "threads": time_threads,
     "load": time_load,
+    "sizes": measure_sizes,
 }
 
 

@@ -1,9 +1,11 @@
 #include "api/targets.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/option_table.h"
 #include "model/graph_order.h"
 #include "model/onnx_file.h"
 #include "opt/rewrite.h"
+#include "quant/embeddings.h"
 #include "quant/quantizer.h"
 #include "runtime/program_impl.h"
 #include "runtime/saved_program.h"
@@ -19,6 +21,16 @@ void report_missing_fp8(const Program::Impl& program) {
     log_at(LogLevel::warning, "{} has no fp8 arithmetic, so the same values are computed in a wider type",
            target.description());
   }
+}
+
+/// Whether the layers are quantized, and the other work is in float16.
+bool has_half_beside_codes(const Options& options) {
+  if (options.precision != Precision::int4 && options.precision != Precision::int8 &&
+      options.precision != Precision::fp8)
+    return false;
+  Counters counters;
+  return open_target(checked(options), counters)->goals().value_or(OptimizeGoals()).beside_eight_bits ==
+         DType::f16;
 }
 
 /// Removes the patterns that match a node of the graph, or of one nested in it.
@@ -71,6 +83,7 @@ Program compile(Model model, const Options& options) {
   report_idle_patterns(model, options.keep_float);
   Options settled = options;
   quant::apply_quantization(model, settled, open_target);
+  if (has_half_beside_codes(settled)) quant::round_embeddings(model, settled);
   auto impl = make_program(std::move(model), settled);
   impl->prepare_likely_plan();
   return Program(std::move(impl));
@@ -94,7 +107,9 @@ bool is_saved_program(const std::filesystem::path& file) {
 SavedProgram read_saved_program(const std::filesystem::path& file) {
   InputFile input(file);
   const std::span<const std::byte> bytes = input.map();
-  return runtime::decode({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, text("'{}'", file));
+  Spool spool(Spool::small_model_bytes);
+  return runtime::decode({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, text("'{}'", file),
+                         &input, &spool);
 }
 
 SavedProgram contents_of(const Program& program) {
@@ -119,7 +134,8 @@ Program load(const std::filesystem::path& file, const std::optional<std::string>
 
 Program deserialize(std::string_view bytes, const std::optional<std::string>& target,
                     std::optional<int> device) {
-  return load(moved_to(runtime::decode(bytes, "the data"), target, device));
+  Spool spool(Spool::small_model_bytes);
+  return load(moved_to(runtime::decode(bytes, "the data", nullptr, &spool), target, device));
 }
 
 }  // namespace ingot

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <fstream>
 #include <utility>
 
 #include "base/check.h"
@@ -48,10 +49,21 @@ std::vector<fs::path> link_chain(const fs::path& path) {
   return chain;
 }
 
+void write_streamed(const fs::path& path, const ByteSource& contents) {
+  std::error_code error;
+  if (!path.has_filename() || fs::is_directory(path, error))
+    fail<FileError>("cannot write '{}': it names a folder, not a file", path);
+  if (!fs::is_other(path, error)) return Draft(path, contents).publish();
+  std::ofstream stream(path, std::ios::binary);
+  contents([&](std::string_view piece) { stream.write(piece.data(), std::ssize(piece)); });
+  stream.close();
+  if (stream.fail()) fail<FileError>("cannot write '{}': {}", path, std::strerror(errno));
+}
+
 Draft::Draft(const fs::path& path) : path_(path), file_("." / link_chain(path).back()) {}
 
 // It delegates so that the destructor runs if it throws.
-Draft::Draft(const fs::path& path, std::string_view contents, const fs::path& sibling) : Draft(path) {
+Draft::Draft(const fs::path& path, const ByteSource& contents, const fs::path& sibling) : Draft(path) {
   // The kernel refuses a cycle of links, and a stranger's link in a shared folder such as /tmp.
   struct stat status = {};
   const bool replaces = stat(path.c_str(), &status) == 0;
@@ -63,11 +75,13 @@ Draft::Draft(const fs::path& path, std::string_view contents, const fs::path& si
 
   const bool has_original = replaces || fs::is_regular_file(sibling, ignored);
   open_draft(has_original);
-  while (!contents.empty()) {
-    const ssize_t count = write(descriptor_, contents.data(), contents.size());
-    require(count >= 0 || errno == EINTR);
-    if (count > 0) contents.remove_prefix(count);
-  }
+  contents([&](std::string_view piece) {
+    while (!piece.empty()) {
+      const ssize_t count = write(descriptor_, piece.data(), piece.size());
+      require(count >= 0 || errno == EINTR);
+      if (count > 0) piece.remove_prefix(count);
+    }
+  });
   // NFS reports a failed write at the next close, and the lock must outlast that.
   const int copy = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
   require(copy >= 0 && close(copy) == 0);

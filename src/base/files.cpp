@@ -7,7 +7,6 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 
 #include "base/check.h"
 #include "base/draft.h"
@@ -68,15 +67,7 @@ std::string read_file(const std::filesystem::path& path) {
 }
 
 void write_file(const std::filesystem::path& path, std::string_view contents) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  if (!path.has_filename() || fs::is_directory(path, error))
-    fail<FileError>("cannot write '{}': it names a folder, not a file", path);
-  if (!fs::is_other(path, error)) return Draft(path, contents).publish();
-  std::ofstream stream(path, std::ios::binary);
-  stream.write(contents.data(), static_cast<std::streamsize>(contents.size()));
-  stream.close();
-  if (stream.fail()) fail<FileError>("cannot write '{}': {}", path, std::strerror(errno));
+  write_streamed(path, [&](const ByteSink& write) { write(contents); });
 }
 
 std::filesystem::path destination_of(const std::filesystem::path& path) { return link_chain(path).back(); }

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 
+#include "base/bit_packing.h"
 #include "base/check.h"
 #include "model/wire.h"
 
@@ -73,19 +74,6 @@ Tensor read_elements(const InputFile& file, std::int64_t offset, DType dtype, co
   Tensor tensor = Tensor::empty(dtype, shape);
   file.read_in_parallel(offset, bytes_of(tensor).first(stored_bytes(dtype, shape)));
   return tensor;
-}
-
-/// Spreads the bit stream at the start of the tensor to a byte for each element. Going backwards, no byte is
-/// overwritten before it has been read.
-void unpack_in_place(const Tensor& tensor) {
-  const int bits = bits_of(tensor.dtype());
-  auto* data = tensor.data_as<std::uint8_t>();
-  for (std::int64_t i = tensor.elements() - 1; i >= 0; --i) {
-    const std::int64_t first_byte = i * bits / 8;
-    const int shift = static_cast<int>(i * bits % 8);
-    const unsigned next = shift + bits > 8 ? data[first_byte + 1] : 0;
-    data[i] = ((data[first_byte] | next << 8) >> shift) & ((1U << bits) - 1);
-  }
 }
 
 std::int64_t parse_count(const std::map<std::string, std::string>& entries, const char* key,
@@ -199,7 +187,7 @@ Tensor TensorReader::decode(const Fields& fields, DType dtype) {
     tensor = from_list(fields.integers, dtype, shape, is_packed ? stored_bytes(dtype, shape) : count);
   }
   if (is_packed) {
-    unpack_in_place(tensor);
+    unpack_bits(tensor.data(), count, bits, tensor.data());
   } else if (bits < 8) {
     for (std::byte& code : bytes_of(tensor)) code &= std::byte((1 << bits) - 1);
   } else if (dtype == DType::boolean) {

@@ -4,6 +4,7 @@
 
 #include <protozero/pbf_writer.hpp>
 
+#include "base/bit_packing.h"
 #include "base/check.h"
 #include "base/draft.h"
 #include "base/files.h"
@@ -45,14 +46,9 @@ std::int64_t weight_bytes(const ModelGraph& graph) {
 std::string raw_data(const Tensor& tensor) {
   const Tensor dense = tensor.to_host().dense();
   const int bits = bits_of(dense.dtype());
-  if (bits >= 8 || dense.dtype() == DType::boolean)
-    return {dense.data_as<char>(), static_cast<std::size_t>(dense.bytes())};
+  if (bits >= 8) return {dense.data_as<char>(), static_cast<std::size_t>(dense.bytes())};
   std::string packed(divide_up(dense.elements() * bits, 8), '\0');
-  for (std::int64_t i = 0; i < dense.elements(); ++i) {
-    const unsigned shifted = dense.data_as<std::uint8_t>()[i] << (i * bits % 8);
-    packed[i * bits / 8] = static_cast<char>(packed[i * bits / 8] | shifted);
-    if (shifted > 0xff) packed[i * bits / 8 + 1] = static_cast<char>(shifted >> 8);
-  }
+  pack_bits(dense.data(), dense.elements(), bits, packed.data());
   return packed;
 }
 

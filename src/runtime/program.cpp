@@ -3,14 +3,12 @@
 #include <limits>
 
 #include "base/check.h"
-#include "base/files.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/option_table.h"
 #include "runtime/interface.h"
 #include "runtime/program_impl.h"
 #include "runtime/results.h"
-#include "runtime/saved_program.h"
 #include "targets/gpu/device/gpu_device.h"
 
 namespace ingot {
@@ -164,20 +162,6 @@ std::vector<StepProfile> Program::profile(const Inputs& inputs) const {
     }
   }
   return steps;
-}
-
-void Program::save(const std::filesystem::path& file) const { write_file(file, serialize()); }
-
-std::string Program::serialize() const {
-  SavedProgram::Compiled saved;
-  for (const auto& plan : impl_->plans.plans()) saved.plans.push_back({plan->signature, plan->observed});
-  {
-    const std::lock_guard lock(impl_->engine.compiling);
-    saved.cache = impl_->engine.target->cache_entries();
-  }
-  impl_->ranges.save(saved.cache);
-  return ingot::serialize({*impl_->model, impl_->engine.options,
-                           std::make_shared<const SavedProgram::Compiled>(std::move(saved))});
 }
 
 std::map<std::string, std::int64_t> Program::stats() const {

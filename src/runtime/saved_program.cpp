@@ -13,7 +13,9 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr std::int64_t format_version = 1;
+constexpr std::int64_t format_version = 2;
+/// From format 2 on, a tensor of so many bytes has a record of its own, after the contents.
+constexpr std::int64_t least_weight_bytes = 1024;
 constexpr std::size_t digest_size = 32;
 constexpr std::size_t header_size = saved_magic.size() + 2 * sizeof(std::int64_t) + digest_size;
 
@@ -48,6 +50,8 @@ class Writer {
   void operator()(const auto&... items) { (put(items), ...); }
 
   std::string bytes;
+  /// The tensors whose elements it has left out.
+  std::vector<Tensor> weights;
 
  private:
   void put(std::int64_t number) { bytes.append(reinterpret_cast<const char*>(&number), sizeof number); }
@@ -65,6 +69,7 @@ class Writer {
     put(tensor.defined());
     if (!tensor.defined()) return;
     (*this)(tensor.dtype(), tensor.shape());
+    if (tensor.bytes() >= least_weight_bytes) return weights.push_back(tensor);
     bytes.append(tensor.to_host().dense().data_as<char>(), tensor.bytes());
   }
 
@@ -98,7 +103,9 @@ class Writer {
 /// Throws a ModelError for anything that a Writer does not write.
 class Reader {
  public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+  /// Without `weights`, every tensor's elements are in `bytes`, and large ones go to `spool` if there is one.
+  explicit Reader(std::string_view bytes, WeightReader* weights = nullptr, Spool* spool = nullptr)
+      : rest_(bytes), weights_(weights), spool_(spool) {}
 
   void operator()(auto&... items) { (get(items), ...); }
   bool is_done() const { return rest_.empty(); }
@@ -138,9 +145,14 @@ class Reader {
     const auto shape = next<Extents>();
     auto size = static_cast<std::int64_t>(size_of(dtype));
     for (const std::int64_t length : shape) size = checked_mul(size, length);
+    if (weights_ != nullptr && size >= least_weight_bytes) {
+      tensor = weights_->read(dtype, shape);
+      return;
+    }
     const std::string_view elements = take(size);
     tensor = Tensor::empty(dtype, shape);
     std::ranges::copy(elements, tensor.data_as<char>());
+    if (spool_ != nullptr) spool_->take(tensor);
   }
 
   void get(std::shared_ptr<const ModelGraph>& graph) {
@@ -179,6 +191,8 @@ class Reader {
   }
 
   std::string_view rest_;
+  WeightReader* weights_;
+  Spool* spool_;
   int depth_ = 0;
 };
 
@@ -196,7 +210,7 @@ EncodedOptions encode_options(const Options& options) {
   return encoded;
 }
 
-SavedProgram decode_contents(Reader& reader) {
+SavedProgram decode_contents(Reader reader) {
   const auto compiled = std::make_shared<SavedProgram::Compiled>();
   SavedProgram program = {.compiled = compiled};
   EncodedOptions options;
@@ -211,7 +225,20 @@ SavedProgram decode_contents(Reader& reader) {
 
 }  // namespace
 
-SavedProgram decode(std::string_view bytes, const std::string& subject) {
+void encode(const SavedProgram& saved, const ByteSink& write) {
+  const SavedProgram::Compiled nothing;
+  const SavedProgram::Compiled& compiled = saved.compiled ? *saved.compiled : nothing;
+  Writer contents;
+  contents(encode_options(saved.options), compiled.plans, compiled.cache, saved.model);
+  Writer header;
+  header.bytes = saved_magic;
+  header(format_version, contents.bytes.size());
+  write(header.bytes + digest(contents.bytes));
+  write(contents.bytes);
+  write_weights(contents.weights, write);
+}
+
+SavedProgram decode(std::string_view bytes, const std::string& subject, const InputFile* file, Spool* spool) {
   if (!bytes.starts_with(saved_magic)) fail<ModelError>("{} is not a saved Ingot program", subject);
   if (bytes.size() < header_size) fail<ModelError>("{} is damaged: it ends within its header", subject);
   Reader reader(bytes.substr(saved_magic.size()));
@@ -224,12 +251,16 @@ SavedProgram decode(std::string_view bytes, const std::string& subject) {
     if (version < 1) fail<ModelError>("there is no format {}", version);
     const auto size = reader.next<std::int64_t>();
     const std::string_view checksum = reader.take(digest_size);
-    const std::string_view contents = bytes.substr(header_size);
-    if (size != std::ssize(contents)) {
-      fail<ModelError>("{} bytes follow its header, which promises {}", contents.size(), size);
+    const std::string_view rest = bytes.substr(header_size);
+    if (size < 0 || size > std::ssize(rest) || (version == 1 && size != std::ssize(rest))) {
+      fail<ModelError>("{} bytes follow its header, which promises {}", rest.size(), size);
     }
+    const std::string_view contents = rest.substr(0, size);
     if (checksum != digest(contents)) fail<ModelError>("its checksum does not match");
-    return decode_contents(reader);
+    WeightReader weights(rest.substr(size), file, spool);
+    SavedProgram saved = decode_contents(Reader(contents, version > 1 ? &weights : nullptr, spool));
+    if (!weights.is_done()) fail<ModelError>("bytes follow its weights");
+    return saved;
   } catch (const ModelError& error) {
     fail<ModelError>("{} is damaged: {}", subject, error.what());
   } catch (const OptionError& error) {
@@ -240,16 +271,7 @@ SavedProgram decode(std::string_view bytes, const std::string& subject) {
 }  // namespace ingot::runtime
 
 std::string ingot::serialize(const SavedProgram& saved) {
-  using namespace runtime;
-  const SavedProgram::Compiled nothing;
-  const SavedProgram::Compiled& compiled = saved.compiled ? *saved.compiled : nothing;
-  Writer file;
-  file.bytes.resize(header_size);
-  file(encode_options(saved.options), compiled.plans, compiled.cache, saved.model);
-  const std::string_view contents = std::string_view(file.bytes).substr(header_size);
-  Writer header;
-  header.bytes = saved_magic;
-  header(format_version, contents.size());
-  std::ranges::copy(header.bytes + digest(contents), file.bytes.begin());
-  return std::move(file.bytes);
+  std::string bytes;
+  runtime::encode(saved, [&](std::string_view piece) { bytes += piece; });
+  return bytes;
 }

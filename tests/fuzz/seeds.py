@@ -36,7 +36,8 @@ def write_seeds(folder):
         (folder / reader).mkdir(parents=True, exist_ok=True)
     for number, model in enumerate(models()):
         (folder / "onnx" / str(number)).write_bytes(model.SerializeToString())
-    shutil.copy(Path(__file__).parents[1] / "python" / "api" / "format1.ingot", folder / "saved_program")
+    for saved in (Path(__file__).parents[1] / "python" / "api").glob("format*.ingot"):
+        shutil.copy(saved, folder / "saved_program")
     for number, dtype in enumerate(["<f4", ">i8", "?", ml_dtypes.bfloat16, ml_dtypes.int4]):
         np.save(folder / "npy" / str(number), np.ones((2, 1, 3)[:number], dtype, order="CF"[number % 2]))
 

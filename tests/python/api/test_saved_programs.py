@@ -4,12 +4,14 @@ import struct
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import ingot
 from against_onnxruntime import floats, parse
+from small_models import parse_model
 
 # format1.ingot is this model, saved for "ref" with io_types={"y": "float64"} after one request.
 MODEL = """
@@ -21,8 +23,25 @@ g (float[n, 2] x, int64 trips) => (float[n, 2] y) <float[2, 2] w = {1, 2, 3, 4}>
     }>
 }"""
 FORMAT_1 = pathlib.Path(__file__).with_name("format1.ingot")
+# format2.ingot is `every_record()`, saved for "ref".
+FORMAT_2 = FORMAT_1.with_name("format2.ingot")
 REQUEST = {"x": np.array([[1, -1]], np.float32), "trips": np.array(2)}
 ANSWER = [[-2, -3]]
+
+
+def every_record():
+    """Weights for each kind of record, and a model that returns them."""
+    steps = np.arange(1025)
+    weights = {
+        "plain": np.float32(steps[:256] / 7),
+        "repeated": np.float32(steps[:256] / 7),
+        "halves": np.float32(steps[:300]),
+        "bfloats": np.float32(2.0 ** (steps[:256] // 4)),
+        "packed": (steps % 16).astype(ml_dtypes.uint4),
+        "narrow": np.int8(steps % 16 - 8),
+        "small": np.int64([1, 2]),
+    }
+    return weights, parse_model(f"g () => ({', '.join(weights)}) {{ }}", weights, opset=21)
 
 
 def test_a_loaded_program_gives_the_same_bits_and_compiles_nothing(target, tmp_path, monkeypatch):
@@ -50,20 +69,29 @@ def test_a_file_of_format_1_loads_on_any_target(target):
     np.testing.assert_array_equal(program.run(REQUEST)["y"], np.array(ANSWER, np.float64), strict=True)
 
 
-def test_every_damaged_byte_and_every_truncation_is_refused_by_name(tmp_path):
-    whole = FORMAT_1.read_bytes()
+def test_a_file_of_format_2_loads():
+    outputs = ingot.load(FORMAT_2).run({})
+    for name, weight in every_record()[0].items():
+        np.testing.assert_array_equal(outputs[name], weight, strict=True)
+
+
+@pytest.mark.parametrize("fixture", [FORMAT_1, FORMAT_2], ids=lambda path: path.stem)
+def test_every_damaged_byte_and_every_truncation_is_refused_by_name(fixture, tmp_path):
+    whole = fixture.read_bytes()
     path = tmp_path / "broken.ingot"
-    for place in [*range(64), *range(64, len(whole), 37)]:
+    for place in [*range(64), *range(64, len(whole), 7), len(whole) - 1]:
         for contents in (whole[:place], whole[:place] + bytes([whole[place] ^ 0x40]) + whole[place + 1 :]):
             path.write_bytes(contents)
             with pytest.raises(ingot.ModelError, match=r"broken\.ingot"):
                 ingot.load(path)
+    with pytest.raises(ingot.ModelError, match="bytes follow"):
+        ingot.load(whole + b"\0")
 
 
 def test_a_newer_format_is_refused(tmp_path):
     whole = FORMAT_1.read_bytes()
-    (tmp_path / "new.ingot").write_bytes(whole[:8] + struct.pack("<q", 2) + whole[16:])
-    with pytest.raises(ingot.UnsupportedError, match=r"new\.ingot' has format 2, but .* up to 1"):
+    (tmp_path / "new.ingot").write_bytes(whole[:8] + struct.pack("<q", 3) + whole[16:])
+    with pytest.raises(ingot.UnsupportedError, match=r"new\.ingot' has format 3, but .* up to 2"):
         ingot.load(tmp_path / "new.ingot")
 
 

@@ -90,6 +90,14 @@ const Function* KernelCache::function(const Kernel& kernel) {
   return its_entry.function.get();
 }
 
+void KernelCache::choose(std::span<const Kernel* const> kernels) {
+  for (const Kernel* kernel : kernels) {
+    const Entry& built = entry(*kernel);
+    const std::lock_guard lock(mutex_);
+    if (built.failure.empty()) codes_.try_emplace(built.key, built.code);
+  }
+}
+
 std::map<std::string, std::string> KernelCache::codes() {
   const std::lock_guard lock(mutex_);
   return codes_;
@@ -115,14 +123,14 @@ KernelCache::Entry& KernelCache::entry(const Kernel& kernel) {
 void KernelCache::build_once(const Kernel& kernel, Entry& entry) {
   std::call_once(entry.once, [&] {
     try {
-      entry.function = build(kernel);
+      build(kernel, entry);
     } catch (const InternalError& error) {
       entry.failure = text("the kernel {} did not build: {}", kernel.name, error.what());
     }
   });
 }
 
-std::unique_ptr<Function> KernelCache::build(const Kernel& kernel) {
+void KernelCache::build(const Kernel& kernel, Entry& entry) {
   const std::string symbol = symbol_of(kernel);
   const std::string source = text("#define ingot_kernel {}\n{}", symbol, kernel.source);
   const std::vector<EmbeddedHeader> headers = headers_of(source);
@@ -146,9 +154,10 @@ std::unique_ptr<Function> KernelCache::build(const Kernel& kernel) {
     ++compiled_;
     write_cache("kernels", disk_key, *code);
   }
-  keep_code(key, *code);
   if (!dump_.empty()) write_file(dumped + toolchain_->code_extension(), *code);
-  return driver_ != nullptr ? driver_->load(*code, symbol) : nullptr;
+  if (driver_ != nullptr) entry.function = driver_->load(*code, symbol);
+  entry.key = key;
+  entry.code = *std::move(code);
 }
 
 }  // namespace ingot::gpu

@@ -24,7 +24,9 @@ class KernelCache {
   /// Null without a driver, and otherwise good for as long as this cache. Throws if the kernel did not build.
   const Function* function(const Kernel& kernel);
 
-  /// The code objects that were built, read or given, by a key that covers their text and the chip.
+  /// Notes that a plan has these kernels, which were built, and that they are not merely candidates.
+  void choose(std::span<const Kernel* const> kernels);
+  /// The code objects that were chosen or given, by a key that covers their text and the chip.
   std::map<std::string, std::string> codes();
   void keep_code(const std::string& key, std::string code);
 
@@ -33,12 +35,14 @@ class KernelCache {
     std::once_flag once;
     std::unique_ptr<Function> function;
     std::string failure;
+    std::string key;
+    std::string code;
   };
 
   Entry& entry(const Kernel& kernel);
   std::optional<std::string> kept_code(const std::string& key);
   void build_once(const Kernel& kernel, Entry& entry);
-  std::unique_ptr<Function> build(const Kernel& kernel);
+  void build(const Kernel& kernel, Entry& entry);
 
   std::shared_ptr<const Toolchain> toolchain_;
   Driver* driver_;

@@ -171,7 +171,11 @@ class Selection {
       tune(to_tune, schedule_, session_);
       for (const auto& [key, group] : to_tune) known_.insert(known_.end(), group.begin(), group.end());
     }
-    build_together(favourites(known_), session_.kernels);
+    const Wanted chosen = favourites(known_);
+    build_together(chosen, session_.kernels);
+    std::vector<const Kernel*> kernels;
+    for (const auto& [choice, entry] : chosen) collect_kernels(entry->launches, kernels);
+    session_.kernels.choose(kernels);
     known_.clear();
     // The compiler's threads leave hundreds of megabytes of freed memory in their arenas.
     if (!to_tune.empty()) malloc_trim(0);
