@@ -5,6 +5,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "compiler/inlining.h"
+#include "compiler/plan_form.h"
 #include "compiler/stages.h"
 #include "opt/range/input_scale.h"
 
@@ -42,6 +43,10 @@ Plan outline(const Lowered& lowered, const Specialisation& wanted) {
 /// Any phase may have added guards, so this comes last.
 void collect_guards(Plan& plan) {
   for (const Guard& guard : plan.symbols->guards()) plan.guards.emplace_back(guard.dim.last_symbol(), guard);
+  // Kernels that were chosen for an earlier plan rely on the guards of that one.
+  if (const Symbols& first = plan.form->symbols(); &first != plan.symbols.get()) {
+    for (const Guard& guard : first.guards()) plan.guards.emplace_back(guard.dim.last_symbol(), guard);
+  }
   std::ranges::stable_sort(plan.guards, {}, &std::pair<int, Guard>::first);
 }
 
@@ -69,8 +74,14 @@ std::optional<Plan> compile_plan(const Model& model, Specialisation wanted, cons
   // Each graph is handed over, so that the target can free its constants as it packs them.
   std::vector<std::shared_ptr<const Graph>> graphs =
       split_into_stages(std::move(lowered.graph), target, plan);
-  for (std::size_t i = 0; i < graphs.size(); ++i)
-    plan.stages[i].executable = target.compile(std::move(graphs[i]));
+  const auto form = std::make_shared<PlanForm>(graphs, plan.symbols);
+  const bool is_known = wanted.earlier != nullptr && wanted.earlier->form->equals(*form);
+  plan.form = is_known ? wanted.earlier->form : form;
+  for (std::size_t i = 0; i < graphs.size(); ++i) {
+    std::shared_ptr<Executable>& executable = plan.stages[i].executable;
+    if (is_known) executable = wanted.earlier->stages[i].executable->with_weights(*graphs[i]);
+    if (!executable) executable = target.compile(std::move(graphs[i]));
+  }
 
   collect_guards(plan);
   if (!options.dump.empty())

@@ -18,6 +18,9 @@ struct Specialisation {
   opt::Ranges ranges;
   /// Whether a plan that only reads more sizes from data is of use.
   bool may_be_partial = true;
+  /// The plan for the same request and other weights, if any. Where the new ones give graphs of the same
+  /// form, its kernels serve them.
+  const Plan* earlier = nullptr;
 };
 
 /// The whole compiler: lowers, optimises, splits into stages, and has the target compile each. Gives nothing

@@ -10,6 +10,7 @@
 
 namespace ingot::compiler {
 
+class PlanForm;
 struct Routine;
 
 /// The most elements that a tensor steering the control flow may have, for the host to work on it itself.
@@ -101,6 +102,8 @@ struct Plan {
   /// Of that routine and of those within it.
   std::vector<Stage> stages;
   std::vector<std::shared_ptr<const op::HostTask>> host_tasks;
+  /// Shared with the plans that differ from this one only in their weights.
+  std::shared_ptr<const PlanForm> form;
 
   /// False if it only reads data, for the next lowering to go on with.
   bool is_complete = true;

@@ -270,10 +270,10 @@ class Splitter {
     const auto [entry, is_new] = slots_.emplace(value, routine_.slot_count);
     if (!is_new) return entry->second;
     if (const auto* constant = value.as<op::Constant>()) {
-      Tensor tensor = constant->value;
+      Tensor tensor = constant->value.read();
       if (tensor.elements() > most_control_elements && target_.device()) {
         tensor = target_.device()->allocate(tensor.dtype(), tensor.shape(), Memory::device, 0);
-        copy(constant->value, tensor);
+        copy(constant->value.read(), tensor);
       }
       routine_.constants.emplace_back(entry->second, tensor.dense());
     }

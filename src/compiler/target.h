@@ -62,6 +62,10 @@ class Executable {
   virtual void take_alarms(Stream /*stream*/, Alarms& /*alarms*/) {}
   /// Runs and times each step.
   virtual std::vector<StepProfile> profile(const Call& call) = 0;
+
+  /// Another executable with the same kernels, for a graph that differs from this one's only in the elements
+  /// of constants that have several. Null if the target has to compile that graph.
+  virtual std::unique_ptr<Executable> with_weights(const Graph& /*graph*/) const { return nullptr; }
 };
 
 /// Compiled kernels and tuning choices, each under a key that names all that it depends on.
@@ -79,7 +83,7 @@ struct TargetFeatures {
 };
 
 /// A place to run, opened for one Program with its Options and Counters, which outlive it. The executables of
-/// one Target share kernels and weights.
+/// one Target share kernels, and all those of a device share weights.
 class Target {
  public:
   virtual ~Target() = default;

@@ -32,9 +32,9 @@ std::uint64_t hash_of(const Node& node) {
   if (const auto* random = node.as<op::Random>()) hash = hash_combine(hash, random->seed);
   if (const auto* constant = node.as<op::Constant>()) {
     if (constant->value.bytes() > most_bytes_hashed) {
-      return hash_combine(hash, reinterpret_cast<std::uintptr_t>(constant->value.data()));
+      return hash_combine(hash, constant->value.address());
     }
-    const Tensor dense = constant->value.dense();
+    const Tensor dense = constant->value.read().dense();
     return hash_combine(hash, std::hash<std::string_view>()(
                                   {dense.data_as<char>(), static_cast<std::size_t>(dense.bytes())}));
   }

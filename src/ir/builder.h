@@ -28,7 +28,7 @@ class Builder {
   /// Offers an existing node for reuse. Returns an equal one that was known before, or else the node itself.
   Node& share(Node& node);
 
-  Value constant(Tensor value) { return emit(op::Constant{std::move(value)}, {}); }
+  Value constant(Weight value) { return emit(op::Constant{std::move(value)}, {}); }
   /// Of rank 0. An integer type takes an infinite value as the end of its range.
   Value scalar(DType dtype, double value);
   Value full(DType dtype, const Shape& shape, double value) { return broadcast(scalar(dtype, value), shape); }

@@ -159,6 +159,14 @@ void Graph::tidy() {
   nodes_ = std::move(kept);
 }
 
+std::vector<Weight> weights_of(const Graph& graph) {
+  std::vector<Weight> weights;
+  for (const auto& node : graph.nodes()) {
+    if (const auto* constant = node->as<op::Constant>()) weights.push_back(constant->value);
+  }
+  return weights;
+}
+
 void verify(const Graph& graph, std::string_view after_pass) {
   for (const auto& node : graph.nodes()) {
     try {

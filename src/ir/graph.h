@@ -107,6 +107,9 @@ class Graph {
 /// Whether `op` is a ReadSizes or a HostCall.
 bool binds_symbols(const Op& op);
 
+/// The values of the graph's own Constant nodes, in order.
+std::vector<Weight> weights_of(const Graph& graph);
+
 /// Checks a tidy graph's order and types. Throws an InternalError that names the pass.
 void verify(const Graph& graph, std::string_view after_pass);
 

@@ -1,5 +1,6 @@
 #include "ir/op_dims.h"
 
+#include "base/format.h"
 #include "ir/polynomial.h"
 
 namespace ingot {
@@ -34,6 +35,21 @@ void for_each_dim(Op& op, const std::function<void(Dim&)>& visit) {
         }
       },
       op);
+}
+
+std::string exact_text(const Dim& dim) {
+  if (dim.is_constant()) return std::to_string(dim.sample());
+  std::string out;
+  for (const auto& [monomial, coefficient] : Polynomial::terms_of(dim)) {
+    out += std::to_string(coefficient);
+    for (const int number : monomial) {
+      const auto& atom = Polynomial::state_of(dim)->atoms[number];
+      out += atom.symbol >= 0 ? text("s{}", atom.symbol)
+                              : text("({}/{})", exact_text(atom.numerator), exact_text(atom.denominator));
+    }
+    out += ';';
+  }
+  return out;
 }
 
 bool reads_symbol(const Dim& dim, int symbol) {

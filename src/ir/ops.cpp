@@ -7,9 +7,9 @@ namespace ingot {
 bool op::Constant::operator==(const Constant& other) const {
   constexpr std::int64_t most_bytes_compared = 1024;
   if (value.dtype() != other.value.dtype() || value.shape() != other.value.shape()) return false;
-  if (value.data() == other.value.data() && value.strides() == other.value.strides()) return true;
+  if (value.is_same(other.value)) return true;
   return value.bytes() <= most_bytes_compared &&
-         std::memcmp(value.dense().data(), other.value.dense().data(), value.bytes()) == 0;
+         std::memcmp(value.read().dense().data(), other.value.read().dense().data(), value.bytes()) == 0;
 }
 
 bool is_view(const Op& op) {

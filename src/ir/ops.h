@@ -8,6 +8,7 @@
 #include "ingot/tensor.h"
 #include "ir/dim.h"
 #include "ir/functions.h"
+#include "weights/weight.h"
 
 namespace ingot {
 
@@ -47,9 +48,8 @@ struct Input {
   bool operator==(const Input&) const = default;
 };
 
-/// A host tensor with any strides, never written to.
 struct Constant {
-  Tensor value;
+  Weight value;
   /// Small tensors compare by their bits, and large ones by their address.
   bool operator==(const Constant& other) const;
 };

@@ -5,7 +5,6 @@
 
 #include "lower/operators.h"
 #include "model/graph_order.h"
-#include "weights/spool.h"
 
 namespace ingot::lowering {
 
@@ -118,7 +117,7 @@ const Operand& Scope::find(const std::string& name) {
       if (!initializer->second.defined())
         fail<UnsupportedError>("'{}' holds strings or complex numbers", name);
       const ScopedOrigin origin(builder_, name);
-      return operands_[name] = builder_.constant(leased(initializer->second.to_host()));
+      return operands_[name] = builder_.constant(initializer->second.to_host());
     }
   }
   INGOT_REQUIRE(outer_ != nullptr, "no input, initializer or earlier node defines '{}'", name);

@@ -137,7 +137,7 @@ Replacement merge_casts(Builder& b, Value value) {
 }
 
 /// 1 / divisor, if every element of that is a normal number, and is exact unless it `may_round`.
-std::optional<Tensor> reciprocals(const Tensor& divisor, bool may_round) {
+std::optional<Tensor> reciprocals(const Weight& divisor, bool may_round) {
   constexpr std::int64_t most_elements = 1 << 16;
   const bool is_wide = divisor.dtype() == DType::f32 || divisor.dtype() == DType::f64;
   if (!is_wide || divisor.elements() > most_elements) return std::nullopt;
@@ -190,7 +190,7 @@ bool multiply_by_reciprocals(Graph& graph, Precision precision) {
   for (std::size_t id = 0; id < rounded.size(); ++id) {
     Node& node = *graph.nodes()[id];
     if (node.types.empty() || !node.result().is(Fn::div)) continue;
-    const Tensor* divisor = constant_of(unbroadcast(node.inputs[1]));
+    const Weight* divisor = constant_of(unbroadcast(node.inputs[1]));
     const std::optional<Tensor> factor =
         divisor != nullptr ? reciprocals(*divisor, rounded[id]) : std::nullopt;
     if (!factor) continue;

@@ -67,7 +67,7 @@ std::optional<TwoValued> as_two_valued(Builder& b, Value mask) {
   if (mask.dtype() == DType::boolean) return TwoValued{mask, minus_infinity};
   const ViewChain chain = view_chain(mask);
   std::optional<TwoValued> result;
-  if (const Tensor* tensor = constant_of(chain.source)) result = constant_two_valued(b, *tensor);
+  if (const Weight* tensor = constant_of(chain.source)) result = constant_two_valued(b, tensor->read());
   if (chain.source.is(Fn::select)) {
     const Value condition = chain.source.input(0);
     const std::optional<double> if_true = scalar_of(chain.source.input(1));
@@ -123,7 +123,7 @@ std::optional<HalfSpace> constant_half_space(const Tensor& tensor) {
 }
 
 std::optional<HalfSpace> as_half_space(Value value, int depth = 8) {
-  if (const Tensor* tensor = constant_of(value)) return constant_half_space(*tensor);
+  if (const Weight* tensor = constant_of(value)) return constant_half_space(tensor->read());
   if (value.is(Fn::less) || value.is(Fn::less_equal)) {
     const std::optional<Ramp> low = as_ramp(value.input(0));
     std::optional<Ramp> half = as_ramp(value.input(1));

@@ -1,14 +1,15 @@
-// Constant folding, by the reference evaluator. Views of weights only change strides, and casts and concats
-// of them take the fast paths of weights.h. A fold is refused if its result is much larger than what it
-// replaces, or if it would take long.
+// Constant folding. Views of weights only change strides, and casts and concats of them become transforms,
+// which run when the weight is placed. The reference evaluator computes the rest at once. A fold is refused
+// if its result is much larger than what it replaces, or if it would take long.
 #include <algorithm>
 
 #include "ingot/error.h"
 #include "opt/match.h"
 #include "opt/rules.h"
-#include "opt/weights.h"
 #include "ref/evaluate.h"
 #include "ref/fold.h"
+#include "weights/recipe.h"
+#include "weights/transforms.h"
 
 namespace ingot::opt {
 namespace {
@@ -23,13 +24,18 @@ std::int64_t bytes_of(const TensorType& type) {
   return type.elements().sample() * static_cast<std::int64_t>(size_of(type.dtype));
 }
 
-/// The tensors of a node's operands, if each is a Constant or a broadcast of one.
-std::optional<std::vector<Tensor>> constant_operands(const Node& node) {
-  std::vector<Tensor> operands;
+/// The weights of a node's operands, if each is a Constant or a broadcast of one.
+std::optional<std::vector<Weight>> constant_operands(const Node& node) {
+  std::vector<Weight> operands;
   for (const Value& input : node.inputs) {
-    const Tensor* tensor = constant_of(unbroadcast(input));
-    if (tensor == nullptr) return std::nullopt;
-    operands.push_back(input.as<op::Broadcast>() ? ref::evaluate(*input.node, {tensor, 1})[0] : *tensor);
+    const Weight* weight = constant_of(unbroadcast(input));
+    if (weight == nullptr) return std::nullopt;
+    const Extents shape = samples(input.shape());
+    Extents strides = weight->strides();
+    for (int axis = 0; axis < input.rank(); ++axis) {
+      if (shape[axis] != weight->shape()[axis]) strides[axis] = 0;
+    }
+    operands.push_back(weight->strided(shape, strides));
   }
   return operands;
 }
@@ -49,7 +55,7 @@ bool is_worth_folding(Value value) {
 }
 
 /// A reshape of a strided tensor as a view, if the axes that it merges are evenly spaced.
-std::optional<Tensor> reshaped_view(const Tensor& tensor, const Shape& shape) {
+std::optional<Weight> reshaped_view(const Weight& tensor, const Shape& shape) {
   if (tensor.elements() == 0) return std::nullopt;
   Extents strides(shape.size(), 1);
   for (const AxisGroup& group : reshape_groups(to_shape(tensor.shape()), shape)) {
@@ -66,18 +72,45 @@ std::optional<Tensor> reshaped_view(const Tensor& tensor, const Shape& shape) {
   return tensor.strided(samples(shape), strides);
 }
 
-Tensor computed(Value value, const std::vector<Tensor>& operands) {
+Weight sliced(const Weight& weight, const op::Slice& slice) {
+  Extents strides = weight.strides();
+  std::int64_t offset = 0;
+  for (int axis = 0; axis < weight.rank(); ++axis) {
+    offset += slice.starts[axis].sample() * strides[axis];
+    if (slice.shape[axis].sample() > 1) strides[axis] *= slice.steps[axis];
+  }
+  return weight.strided(samples(slice.shape), strides, offset);
+}
+
+Weight folded_weight(Value value, const std::vector<Weight>& operands) {
   if (const auto* cast = value.as<op::Cast>(); cast && !cast->saturate)
     return converted(operands[0], cast->to);
   if (const auto* concat = value.as<op::Concat>()) return concatenated(operands, concat->axis);
+  if (const auto* transpose = value.as<op::Transpose>())
+    return operands[0].transposed(transpose->permutation);
+  if (const auto* slice = value.as<op::Slice>(); slice && !is_empty(value))
+    return sliced(operands[0], *slice);
   if (value.as<op::Reshape>()) {
-    if (const std::optional<Tensor> view = reshaped_view(operands[0], value.shape())) return *view;
+    const std::optional<Weight> view = reshaped_view(operands[0], value.shape());
+    return view ? *view : operands[0].reshaped(samples(value.shape()));
   }
-  return ref::evaluate(*value.node, operands)[value.index];
+  std::vector<Tensor> tensors;
+  for (const Weight& operand : operands) tensors.push_back(operand.read());
+  return ref::evaluate(*value.node, tensors)[value.index];
+}
+
+/// Rules read small constants again and again, and recipes are followed by recursion.
+Weight computed(Value value, const std::vector<Weight>& operands) {
+  constexpr std::int64_t least_deferred_bytes = 16 << 10;
+  constexpr int deepest = 16;
+  const Weight weight = folded_weight(value, operands);
+  const int depth = weight.recipe()->depth;
+  const bool is_small = !is_view(value.node->op) && weight.bytes() < least_deferred_bytes;
+  return depth > (is_small ? 0 : deepest) ? weight.make() : weight;
 }
 
 Replacement folded(Builder& b, Value value) {
-  const std::optional<std::vector<Tensor>> operands = constant_operands(*value.node);
+  const std::optional<std::vector<Weight>> operands = constant_operands(*value.node);
   if (!operands) return std::nullopt;
   try {
     return b.constant(computed(value, *operands));
@@ -124,12 +157,12 @@ bool takes_broadcast(Value value, std::size_t operand) {
 Replacement broadcast_repeats(Builder& b, Value value) {
   for (std::size_t i = 0; i < value.node->inputs.size(); ++i) {
     const Value operand = value.node->inputs[i];
-    const Tensor* tensor = constant_of(unbroadcast(operand));
+    const Weight* tensor = constant_of(unbroadcast(operand));
     if (tensor == nullptr || tensor->elements() <= 1 || !takes_broadcast(value, i)) continue;
-    const Tensor smaller = without_repeats(*tensor);
+    const Weight smaller = without_repeats(*tensor);
     if (smaller.elements() == tensor->elements()) continue;
     std::vector<Value> operands = value.node->inputs;
-    operands[i] = b.broadcast(b.constant(smaller.dense()), operand.shape());
+    operands[i] = b.broadcast(b.constant(smaller.read().dense()), operand.shape());
     return b.emit(value.node->op, std::move(operands));
   }
   return std::nullopt;

@@ -112,8 +112,11 @@ class HorizontalFusion {
     const Value user = user_of(sibling.end);
     const bool is_eight_bits = size_of(sibling.product.input(0).dtype()) == 1;
     if (is_eight_bits && (sibling.scale.empty() || (user && user.as<op::Quantize>()))) return true;
+    // Were large weights joined for some sizes only, a prefill and a decode plan would each hold a copy.
+    constexpr std::int64_t large_weight_bytes = 4 << 20;
     return user && (user.as<op::Elementwise>() || user.as<op::Cast>() || user.as<op::Quantize>()) &&
-           sibling.end.type().elements().sample() > most_elements_reread;
+           (sibling.end.type().elements().sample() > most_elements_reread ||
+            constant_of(sibling.product.input(1))->bytes() >= large_weight_bytes);
   }
 
   /// The products that can be joined, in the graph's order.

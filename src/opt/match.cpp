@@ -15,7 +15,7 @@ bool is_moderate(const Dim& number) {
   return number.sample() > -largest_ramp_number && number.sample() < largest_ramp_number;
 }
 
-std::optional<Ramp> constant_ramp(const Tensor& tensor) {
+std::optional<Ramp> constant_ramp(const Weight& tensor) {
   constexpr std::int64_t most_elements_read = 1 << 20;
   if (tensor.elements() == 0 || tensor.elements() > most_elements_read) return std::nullopt;
   const std::vector<std::int64_t> values = tensor.to_integers();
@@ -56,7 +56,7 @@ std::optional<Ramp> computed_ramp(Value value, int depth) {
   if (const auto* sizes = value.as<op::Sizes>(); sizes && sizes->values.size() == 1) {
     return Ramp{sizes->values[0], Shape(value.rank())};
   }
-  if (const Tensor* tensor = constant_of(value)) return constant_ramp(*tensor);
+  if (const Weight* tensor = constant_of(value)) return constant_ramp(*tensor);
   if (value.as<op::Iota>()) return Ramp{0, {value.dim(0) == 1 ? 0 : 1}};
   const bool is_sum = value.is(Fn::add) || value.is(Fn::sub);
   if (depth == 0 || !(is_sum || value.is(Fn::mul) || is_view(value.node->op))) return std::nullopt;
@@ -99,19 +99,19 @@ Value uncast(Value value) {
   return value;
 }
 
-const Tensor* constant_of(Value value) {
+const Weight* constant_of(Value value) {
   const auto* constant = value.as<op::Constant>();
   return constant != nullptr ? &constant->value : nullptr;
 }
 
 std::optional<double> scalar_of(Value value) {
   const Value source = unbroadcast(value);
-  const Tensor* tensor = constant_of(source);
+  const Weight* tensor = constant_of(source);
   return tensor != nullptr && tensor->elements() == 1 ? uniform_value(source) : std::nullopt;
 }
 
 std::optional<std::vector<double>> channel_values(Value value, int axis) {
-  const Tensor* tensor = constant_of(unbroadcast(value));
+  const Weight* tensor = constant_of(unbroadcast(value));
   if (tensor == nullptr || !value.dim(axis).is_constant() || tensor->elements() == 0 ||
       tensor->elements() != tensor->shape()[axis]) {
     return std::nullopt;

@@ -16,8 +16,8 @@ inline bool has_one_use(Value value) { return value.node->uses == 1; }
 Value unbroadcast(Value value);
 /// `value` without the casts between float types of 16 bits or more that made it.
 Value uncast(Value value);
-/// The tensor of a Constant, or null.
-const Tensor* constant_of(Value value);
+/// The weight of a Constant, or null.
+const Weight* constant_of(Value value);
 /// The number in a constant of one element, or in a broadcast of one.
 std::optional<double> scalar_of(Value value);
 /// The elements along `axis` of a constant, or of a broadcast of one, that varies along no other axis.

@@ -9,7 +9,7 @@
 #include "opt/precision.h"
 #include "opt/range/misfits.h"
 #include "opt/range/watches.h"
-#include "opt/weights.h"
+#include "weights/transforms.h"
 
 namespace ingot::opt {
 
@@ -96,7 +96,7 @@ class Narrower {
     if (value.dtype() != DType::f32 || type_ == DType::f32) return value;
     if (is_widened(value)) return value.input(0);
     const ViewChain chain = view_chain(value);
-    const Tensor* constant = constant_of(chain.source);
+    const Weight* constant = constant_of(chain.source);
     if (constant == nullptr) return b_.cast(value, type_);
     Value& copy = constants_[chain.source];
     // Only a clamp's open bound can be out of range here.
@@ -106,7 +106,7 @@ class Narrower {
 
   Value mask(Value value) {
     if (value.dtype() != DType::f32 || type_ == DType::f32) return value;
-    const Tensor* constant = constant_of(view_chain(value).source);
+    const Weight* constant = constant_of(view_chain(value).source);
     return is_widened(value) || (constant != nullptr && !is_out_of_range(*constant, type_)) ? narrowed(value)
                                                                                             : value;
   }

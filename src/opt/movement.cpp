@@ -56,7 +56,7 @@ Bounds clamp_bounds(const Bounds& a, const Bounds& b, bool is_min) {
 
 Bounds bounds_of(Value value, int depth) {
   value = view_chain(value).source;
-  if (const Tensor* tensor = constant_of(value); tensor != nullptr && tensor->elements() > 0) {
+  if (const Weight* tensor = constant_of(value); tensor != nullptr && tensor->elements() > 0) {
     const auto [lowest, highest] = std::ranges::minmax(tensor->to_integers());
     // Far ends, as in an open clamp, bound nothing, and arithmetic on them would overflow.
     constexpr std::int64_t far = std::int64_t{1} << 60;

@@ -11,7 +11,7 @@
 #include "opt/match.h"
 #include "opt/range/bounds.h"
 #include "opt/rules.h"
-#include "opt/weights.h"
+#include "weights/statistics.h"
 
 namespace ingot::opt {
 namespace {
@@ -192,7 +192,7 @@ class Analysis {
   bool reads_extreme_constant(const Node& node) const {
     if (node.as<op::Gather>()) return false;
     return std::ranges::any_of(node.inputs, [&](Value input) {
-      const Tensor* constant =
+      const Weight* constant =
           width_of(input) == Width::either ? constant_of(view_chain(input).source) : nullptr;
       if (constant == nullptr || !is_out_of_range(*constant, type_)) return false;
       // A bound that the narrow type never reaches means the same when clamped.
@@ -282,7 +282,7 @@ std::vector<Narrowing> choose_narrowing(const Graph& graph, DType type,
   return Analysis(graph, type, keep_float, misfits).run();
 }
 
-bool is_out_of_range(const Tensor& constant, DType type) {
+bool is_out_of_range(const Weight& constant, DType type) {
   const double magnitude = largest_magnitude(constant);
   const double smallest_normal = std::ldexp(1.0, 1 - float_format(type).bias);
   // Past half of the range, adding two such numbers overflows.

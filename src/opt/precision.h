@@ -42,6 +42,6 @@ inline bool narrows_operand(const Node& reader, int operand, std::span<const Nar
 }
 
 /// Whether a float32 constant is so large or so small that `type` would lose its meaning.
-bool is_out_of_range(const Tensor& constant, DType type);
+bool is_out_of_range(const Weight& constant, DType type);
 
 }  // namespace ingot::opt

@@ -6,7 +6,7 @@
 
 #include "opt/match.h"
 #include "opt/rules.h"
-#include "opt/weights.h"
+#include "weights/transforms.h"
 
 namespace ingot::opt {
 namespace {
@@ -109,10 +109,10 @@ Replacement merge_shifts(Builder& b, Value value) {
 }
 
 /// Such weights count, as a box filter's do, and give exact sums.
-bool are_whole_numbers(const Tensor& weights) {
+bool are_whole_numbers(const Weight& weights) {
   const auto is_whole = [](double weight) { return weight == std::floor(weight); };
   // Trained weights are turned down at their first row.
-  const Tensor row = weights.strided({weights.shape().back()}, {weights.strides().back()});
+  const Weight row = weights.strided({weights.shape().back()}, {weights.strides().back()});
   return std::ranges::all_of(row.to_doubles(), is_whole) &&
          std::ranges::all_of(weights.to_doubles(), is_whole);
 }
@@ -122,7 +122,7 @@ bool can_scale(Value weights, const std::vector<double>& factors) {
   constexpr std::int64_t most_bytes_duplicated = 1 << 16;
   // Small factors would push float16 weights into the subnormal range, now or when they are narrowed.
   constexpr double smallest_half_factor = 1.0 / 64;
-  const Tensor* tensor = constant_of(weights);
+  const Weight* tensor = constant_of(weights);
   if (tensor == nullptr || (!has_one_use(weights) && tensor->bytes() > most_bytes_duplicated)) return false;
   const bool shrinks =
       std::ranges::all_of(factors, [](double factor) { return std::fabs(factor) < smallest_half_factor; });
@@ -142,7 +142,7 @@ Replacement scale_into_weights(Builder& b, Value value) {
   for (double& factor : *factors) factor = value.is(Fn::div) ? 1 / factor : factor;
   for (std::size_t i = 0; i < linear->bias.size(); ++i) linear->bias[i] *= (*factors)[i];
   if (!can_scale(weights, *factors) || !fit(linear->bias, value.dtype())) return std::nullopt;
-  const std::optional<Tensor> folded =
+  const std::optional<Weight> folded =
       scaled(*constant_of(weights), product.as<op::Conv>() ? 0 : weights.rank() - 1, *factors);
   if (!folded) return std::nullopt;
   b.set_origin(product.node->origin);

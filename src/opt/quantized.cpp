@@ -140,7 +140,7 @@ bool are_zeros(const std::vector<double>& values) {
 /// Turns constant integer weights into int8 whose zero points are 0, or else as near to that as keeps them in
 /// range. Returns the sum of each channel's weights, less their zero point.
 std::vector<double> center(Builder& b, Weights& weights) {
-  const Tensor& source = *constant_of(weights.codes);
+  const Tensor source = constant_of(weights.codes)->read();
   std::vector<int> order = {weights.axis, 1 - weights.axis};
   for (int axis = 2; axis < source.rank(); ++axis) order.push_back(axis);
   const Tensor by_channel = source.transposed(order).dense();
@@ -198,8 +198,8 @@ Value sums_of_inputs(Builder& b, const Op& op, Value x, const Weights& weights, 
 Value halved_as_fnuz(Builder& b, Value x) {
   constexpr std::uint8_t sign = 0x80;
   constexpr std::uint8_t magnitude = 0x7f;
-  if (const Tensor* constant = constant_of(x)) {
-    const Tensor source = constant->dense();
+  if (const Weight* constant = constant_of(x)) {
+    const Tensor source = constant->read().dense();
     const Tensor halved = Tensor::empty(DType::f8e4m3fnuz, source.shape());
     std::transform(source.data_as<std::uint8_t>(), source.data_as<std::uint8_t>() + source.elements(),
                    halved.data_as<std::uint8_t>(), [](std::uint8_t code) {

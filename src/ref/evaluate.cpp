@@ -10,7 +10,7 @@
 namespace ingot::ref {
 namespace {
 
-Tensor compute(const op::Constant& op, const Evaluation&) { return op.value; }
+Tensor compute(const op::Constant& op, const Evaluation&) { return op.value.read(); }
 
 Tensor compute(const op::Sizes& op, const Evaluation& e) {
   return Tensor::from_integers(DType::i64, e.shape, ingot::evaluate(op.values, e.bindings));

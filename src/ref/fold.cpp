@@ -271,7 +271,7 @@ std::optional<std::vector<Dim>> known_sizes(Value value) {
 }
 
 std::optional<Tensor> known_tensor(Value value) {
-  if (const auto* constant = value.as<op::Constant>()) return constant->value;
+  if (const auto* constant = value.as<op::Constant>()) return constant->value.read();
   const std::optional<std::vector<Node*>> order = closed_dependencies(value.node);
   if (!order || !is_affordable(*order)) return std::nullopt;
   std::unordered_map<const Node*, int> reads_left;

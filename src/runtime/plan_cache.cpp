@@ -21,7 +21,8 @@ bool is_same_body(const ModelGraph& a, const ModelGraph& b) {
            (!x.shape || std::ranges::equal(*x.shape, *y.shape, {}, &DeclaredDim::size, &DeclaredDim::size));
   };
   const auto same_constant = [](const auto& x, const auto& y) {
-    return x.first == y.first && op::Constant{x.second} == op::Constant{y.second};
+    return x.first == y.first && x.second.shape() == y.second.shape() &&
+           Weight(x.second).key() == Weight(y.second).key();
   };
   return std::ranges::equal(a.inputs, b.inputs, same_input) &&
          std::ranges::equal(a.initializers, b.initializers, same_constant);

@@ -100,8 +100,8 @@ std::optional<int> LoopBuilder::at(Value value, const Frame* frame) {
   std::optional<int> result;
   const auto* constant = fusion_.source(value).as<op::Constant>();
   if (constant != nullptr && constant->value.elements() == 1) {
-    result =
-        code_.append({.kind = Kind::literal, .dtype = value.dtype(), .value = constant->value.reshaped({})});
+    result = code_.append(
+        {.kind = Kind::literal, .dtype = value.dtype(), .value = constant->value.read().reshaped({})});
   } else if (const std::optional<View> stored = storage_.find(value)) {
     result = load(*stored, frame);
   } else {

@@ -9,7 +9,7 @@ namespace ingot {
 namespace {
 
 /// The view as strides on `value` itself, if each of its axes stays within one axis of `value`.
-std::optional<Tensor> view_in_place(const Tensor& value, const View& view) {
+std::optional<Weight> view_in_place(const Weight& value, const View& view) {
   const Extents dense = row_major_strides(value.shape());
   Extents reach(value.rank());
   std::int64_t offset = 0;
@@ -77,18 +77,23 @@ View Schedule::add_scratch(const TensorType& type, const AxisOrder& order) {
   return dense_view(static_cast<int>(buffers.size()) - 1, type, order);
 }
 
-View Schedule::add_constant(Tensor value) {
+View Schedule::add_constant(Weight value) {
   const TensorType type{value.dtype(), to_shape(value.shape())};
   buffers.push_back({.kind = Buffer::Kind::constant, .bytes = value.bytes(), .value = std::move(value)});
   return dense_view(static_cast<int>(buffers.size()) - 1, type);
 }
 
 Tensor Schedule::constant(const View& view) const {
+  has_read_weights = true;
+  return weight(view).read();
+}
+
+Weight Schedule::weight(const View& view) const {
   INGOT_CHECK(is_constant(view) && is_static(view.shape) && is_static(view.strides) &&
               view.offset.is_constant());
-  const Tensor& value = buffers[view.buffer].value;
+  const Weight& value = buffers[view.buffer].value;
   if (!value.is_dense()) {
-    if (std::optional<Tensor> in_place = view_in_place(value, view)) return *in_place;
+    if (std::optional<Weight> in_place = view_in_place(value, view)) return *in_place;
   }
   return value.dense().strided(samples(view.shape), samples(view.strides), view.offset.sample());
 }

@@ -24,9 +24,8 @@ struct Buffer {
   Dim bytes;
   /// For an input or an output, its number in the graph.
   int port = 0;
-  /// For a constant: a host tensor that may itself be strided, so that repacking costs nothing until it is
-  /// needed.
-  Tensor value;
+  /// For a constant. It may itself be strided, so that repacking costs nothing until it is placed.
+  Weight value;
 };
 
 /// One fused piece of work. No step has an empty operand or result, and none writes memory that it reads.
@@ -60,11 +59,15 @@ struct Schedule {
   std::shared_ptr<Symbols> symbols;
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
+  /// Whether `constant` has been called, so that more than the constant buffers may depend on the weights.
+  mutable bool has_read_weights = false;
 
   /// Adds a buffer, and returns a dense view of it.
   View add_scratch(const TensorType& type, const AxisOrder& order);
-  View add_constant(Tensor value);
-  /// The elements that a static view of a constant buffer shows. Copies only if it has to.
+  View add_constant(Weight value);
+  /// What a static view of a constant buffer shows.
+  Weight weight(const View& view) const;
+  /// Its elements. A layout that is made from these, and not by a transform, is made again for every plan.
   Tensor constant(const View& view) const;
   bool is_constant(const View& view) const { return buffers[view.buffer].kind == Buffer::Kind::constant; }
 };

@@ -324,7 +324,7 @@ class Scheduler final : private Storage {
     if (!is_static(distinct.shape) || !is_static(view.strides) || !view.offset.is_constant())
       return std::nullopt;
     const auto [entry, is_new] = repacked_.try_emplace(text("{} {}", distinct, order));
-    if (is_new) entry->second = schedule_.add_constant(schedule_.constant(distinct).transposed(order));
+    if (is_new) entry->second = schedule_.add_constant(schedule_.weight(distinct).transposed(order));
     View result = transposed(entry->second, inverse_permutation(order));
     return distinct.shape == view.shape ? result : apply_view(result, op::Broadcast{view.shape});
   }

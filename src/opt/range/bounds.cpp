@@ -9,7 +9,8 @@
 #include "base/elements.h"
 #include "opt/match.h"
 #include "opt/range/ranges.h"
-#include "opt/range/weight_norms.h"
+#include "weights/statistics.h"
+#include "weights/transforms.h"
 
 namespace ingot::opt {
 namespace {
@@ -36,11 +37,11 @@ Bounds of_type(DType type) {
   return bounds;
 }
 
-Bounds of_constant(const Tensor& tensor) {
+Bounds of_constant(const Weight& tensor) {
   constexpr std::int64_t most_converted = 1 << 16;
   if (tensor.elements() == 0) return between(0, 0);
   if (tensor.dtype() != DType::f32 && tensor.elements() > most_converted) return of_type(tensor.dtype());
-  const Extremes extremes = extremes_of(tensor.dtype() == DType::f32 ? tensor : tensor.cast(DType::f32));
+  const Extremes extremes = extremes_of(converted(tensor, DType::f32));
   Bounds bounds = between(extremes.low, extremes.high);
   bounds.scale = bounds.magnitude();
   return bounds;
@@ -262,7 +263,7 @@ Bounds ValueBounds::of_product(const Node& node) const {
   const Dim terms = node.as<op::Conv>() ? ingot::product(std::span(w.shape()).subspan(1)) : x.dim(-1);
   ChannelNorms norms = {times(factor.magnitude(), at_most(terms)),
                         factor.scale * std::sqrt(static_cast<double>(terms.sample()))};
-  const Tensor* weights = constant_of(w);
+  const Weight* weights = constant_of(w);
   if (weights != nullptr && weights->dtype() == DType::f32)
     norms = channel_norms(*weights, output_axis_of_weights(node));
   factor.scale = norms.l2;

@@ -5,7 +5,7 @@
 
 #include "opt/match.h"
 #include "opt/range/ranges.h"
-#include "opt/range/weight_norms.h"
+#include "weights/statistics.h"
 
 namespace ingot::opt {
 namespace {
@@ -168,7 +168,7 @@ class Trails {
       const int axis = conv != nullptr ? 1 : value.rank() - 1;
       if (numbers.empty()) return axis;
       // An infinity times weights of both signs gives plus infinity in some channel.
-      const Tensor* weights = value.as<op::MatMul4Bit>() ? nullptr : constant_of(value.input(1));
+      const Weight* weights = value.as<op::MatMul4Bit>() ? nullptr : constant_of(value.input(1));
       const bool fills = weights != nullptr && (conv != nullptr || weights->rank() == 2) &&
                          (conv == nullptr || conv->groups == 1) && marks_elements(value, 0) &&
                          has_both_signs(*weights, output_axis_of_weights(node));

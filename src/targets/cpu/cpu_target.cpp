@@ -49,7 +49,6 @@ struct Resources {
   const Options& options;
   Counters& counters;
   const Routines& routines;
-  WeightCache weights;
   Arenas arenas;
 };
 
@@ -92,17 +91,17 @@ class CpuExecutable final : public Executable {
     for (const Step& step : schedule_.steps) {
       for (const View* view : reads_of(step)) ++readers[view->buffer];
     }
-    Workshop shop{schedule_, resources_->routines, resources_->weights};
+    Workshop shop{schedule_, resources_->routines};
     for (Step& step : schedule_.steps) {
       kernels_.push_back(make_kernel(shop, step, resources_->options));
       for (const int buffer : std::exchange(shop.taken, {})) {
         if (--readers[buffer] == 0) schedule_.buffers[buffer].value = {};
       }
     }
+    constants_.resize(readers.size());
     for (std::size_t i = 0; i < readers.size(); ++i) {
-      Tensor& value = schedule_.buffers[i].value;
-      if (value.defined())
-        value = readers[i] > 0 ? resources_->weights.share(aligned(value.dense())) : Tensor();
+      const Weight value = std::exchange(schedule_.buffers[i].value, {});
+      if (value.defined() && readers[i] > 0) constants_[i] = resident(value);
     }
   }
 
@@ -143,14 +142,6 @@ class CpuExecutable final : public Executable {
   }
 
  private:
-  /// A model's file may hold its tensors at any address.
-  static Tensor aligned(const Tensor& dense) {
-    if (reinterpret_cast<std::uintptr_t>(dense.data()) % size_of(dense.dtype()) == 0) return dense;
-    Tensor moved = Tensor::empty(dense.dtype(), dense.shape());
-    copy(dense, moved);
-    return moved;
-  }
-
   std::shared_ptr<const Packing> packing_for(Bindings bindings) {
     Extents sizes(bindings.begin(), bindings.end());
     const std::lock_guard lock(mutex_);
@@ -172,7 +163,7 @@ class CpuExecutable final : public Executable {
       switch (buffer.kind) {
         case Buffer::Kind::input: frame.buffers[i] = call.inputs[buffer.port].data(); break;
         case Buffer::Kind::output: frame.buffers[i] = call.outputs[buffer.port].data(); break;
-        case Buffer::Kind::constant: frame.buffers[i] = buffer.value.data(); break;
+        case Buffer::Kind::constant: frame.buffers[i] = constants_[i].data(); break;
         default:
           if (packing->offsets[i] >= 0) frame.buffers[i] = arena->data_as<std::byte>() + packing->offsets[i];
       }
@@ -183,6 +174,8 @@ class CpuExecutable final : public Executable {
   Schedule schedule_;
   std::shared_ptr<Resources> resources_;
   std::vector<std::unique_ptr<Kernel>> kernels_;
+  /// By buffer number, for those that kernels read as they are.
+  std::vector<Tensor> constants_;
   std::atomic<std::uint64_t> runs_ = 0;
   std::mutex mutex_;
   LruCache<Extents, std::shared_ptr<const Packing>> packings_{1024};

@@ -1,26 +1,42 @@
 #include "targets/cpu/kernel.h"
 
-#include <cstring>
+#include <cstdint>
 
-#include "base/hash.h"
+#include "weights/recipe.h"
 #include "weights/spool.h"
+#include "weights/weight_store.h"
 
 namespace ingot::cpu {
+namespace {
 
-Tensor WeightCache::share(const Tensor& weights) {
-  if (spool_ticket(weights) != 0)
-    return weights;  // It has one copy already, and reading it would take memory.
-  const auto bytes = static_cast<std::size_t>(weights.bytes());
-  const std::string key = digest({weights.data_as<char>(), bytes}) + to_string(weights);
-  const std::lock_guard lock(mutex_);
-  auto& [owner, data] = by_digest_[key];
-  if (const std::shared_ptr<void> alive = owner.lock();
-      alive && std::memcmp(data, weights.data(), bytes) == 0) {
-    return {weights.dtype(), weights.shape(), {}, data, alive};
+template <class Make>
+Tensor found_or_made(const Weight& weight, Make make) {
+  const std::string key = weight.key();
+  std::shared_ptr<void> memory = WeightStore::of_host().find(key);
+  if (!memory) {
+    const Tensor made = make();
+    memory = WeightStore::of_host().add(key, {made.owner(), made.data()});
   }
-  owner = weights.owner();
-  data = weights.data();
-  return weights;
+  return {weight.dtype(), weight.shape(), {}, memory.get(), memory};
+}
+
+}  // namespace
+
+Tensor resident(const Weight& weight) {
+  const Tensor& source = weight.recipe()->source;
+  if (weight.is_dense() && spool_ticket(source) != 0) return weight.make();
+  return found_or_made(weight, [&] {
+    Tensor elements = weight.make();
+    if (weight.is_dense() && !source.defined()) return elements;
+    // Any other source may be the caller's memory, and lie at any address.
+    Tensor own = Tensor::empty(weight.dtype(), weight.shape());
+    copy(elements, own);
+    return own;
+  });
+}
+
+Tensor resident(const Tensor& made) {
+  return found_or_made(made, [&] { return made; });
 }
 
 bool Workshop::is_known(const View& view) const {
@@ -28,9 +44,9 @@ bool Workshop::is_known(const View& view) const {
          view.offset.is_constant();
 }
 
-Tensor Workshop::take(const View& view) {
+Weight Workshop::take(const View& view) {
   taken.push_back(view.buffer);
-  return schedule.constant(view);
+  return schedule.weight(view);
 }
 
 View Workshop::add_temporary(Step& step, const TensorType& type) {

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "schedule/schedule.h"
@@ -41,29 +39,22 @@ class Kernel {
   virtual std::string name() const = 0;
 };
 
-/// Lets the executables of one target hold a single copy of equal weights.
-class WeightCache {
- public:
-  /// A live tensor with the same type, shape and bytes as this dense one, or else this one.
-  Tensor share(const Tensor& weights);
-
- private:
-  std::mutex mutex_;
-  std::unordered_map<std::string, std::pair<std::weak_ptr<void>, void*>> by_digest_;
-};
+/// A dense, aligned copy of the weight, which every Program shares. It is made only if the host has none.
+Tensor resident(const Weight& weight);
+/// The same for a dense tensor that has just been made: it becomes that copy, if there is none.
+Tensor resident(const Tensor& made);
 
 /// What kernels are made with.
 struct Workshop {
   Schedule& schedule;
   const Routines& routines;
-  WeightCache& weights;
   /// A buffer number for each view that a kernel has copied, and will not read when it runs.
   std::vector<int> taken;
 
   /// Whether `take` can give the view's elements.
   bool is_known(const View& view) const;
-  /// The elements of a step's input, for a kernel that keeps them in a layout of its own.
-  Tensor take(const View& view);
+  /// A step's input, for a kernel that keeps it in a layout of its own.
+  Weight take(const View& view);
   /// A dense view of memory that is the step's own while it runs.
   View add_temporary(Step& step, const TensorType& type);
 };

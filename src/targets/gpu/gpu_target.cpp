@@ -64,6 +64,7 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
     return std::chrono::duration<double>(last - start).count();
   };
   auto schedule = std::make_unique<Schedule>(make_schedule(*graph));
+  const std::vector<Weight> weights = weights_of(*graph);
   graph.reset();
   const double scheduling = lap();
 
@@ -76,7 +77,7 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
   const double choosing = lap();
 
   const std::size_t steps = plans.size();
-  auto executable = make_executable(session_, std::move(schedule), std::move(plans));
+  auto executable = make_executable(session_, std::move(schedule), std::move(plans), weights);
   log_at(LogLevel::info,
          "{} steps: scheduled in {:.3f} s, kernels chosen and built in {:.3f} s, weights sent in {:.3f} s",
          steps, scheduling, choosing, lap());

@@ -2,7 +2,6 @@
 
 #include "compiler/target.h"
 #include "targets/gpu/device/gpu_device.h"
-#include "targets/gpu/device/weights.h"
 #include "targets/gpu/execution/bound_launch.h"
 #include "targets/gpu/settings.h"
 
@@ -25,7 +24,6 @@ struct Session {
   KernelCache kernels;
   /// The portable one first.
   std::vector<std::shared_ptr<const KernelProvider>> providers;
-  WeightStore weights;
   /// The toolchain's chip. Without a compiler it takes a saved program's size and rates, which leads the cost
   /// model to the kernels that were saved.
   Chip planned_chip = kernels.toolchain().chip();

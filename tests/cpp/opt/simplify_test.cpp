@@ -23,10 +23,10 @@ class Simplify : public ::testing::Test, public Sample {
 
 TEST_F(Simplify, ViewsOfAConstantShareItsMemory) {
   const Value w = weights({6, 8, 10});
-  const char* memory = w.as<op::Constant>()->value.data_as<char>();
+  const char* memory = w.as<op::Constant>()->value.read().data_as<char>();
   const Value view = b.reshape(b.slice(b.transpose(w, {2, 0, 1}), 0, 1, 4, 2), {2, 2, 48});
   EXPECT_EQ(optimised({b.add(input({2, 2, 48}), view)}), "add");
-  EXPECT_EQ(find("constant").as<op::Constant>()->value.data(), memory + sizeof(float));
+  EXPECT_EQ(find("constant").as<op::Constant>()->value.read().data(), memory + sizeof(float));
 }
 
 TEST_F(Simplify, ConstantsFoldBeforeTheirBroadcast) {

@@ -52,8 +52,9 @@ class Channelwise final : public Kernel {
     const View& w = step.inputs[1];
     const Dim taps = product(std::span(w.shape).subspan(2));
     if (const Dim& group = w.shape[1]; group != 1) {
-      mixing_ = shop.weights.share(mixing_weights(
-          shop.take({w.buffer, w.dtype, {w.shape[0], taps, group}, {taps * group, group, 1}, w.offset})));
+      mixing_ = resident(mixing_weights(
+          shop.take({w.buffer, w.dtype, {w.shape[0], taps, group}, {taps * group, group, 1}, w.offset})
+              .read()));
       return;
     }
     weights_ = View{w.buffer, w.dtype, {taps, w.shape[0]}, {1, taps}, w.offset};

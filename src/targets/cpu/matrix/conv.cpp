@@ -166,8 +166,8 @@ class Conv final : public Kernel {
       return;
     }
     if (is_float(x_.dtype)) apart_ = make_spare_conv(shop, step);
-    const Tensor weights = apart_ ? shop.schedule.constant(matrices) : shop.take(matrices);
-    weights_ = make_panels(shop, block_diagonal(weights, groups_, joined), arithmetic_);
+    const Tensor weights = apart_ ? shop.schedule.constant(matrices) : shop.take(matrices).read();
+    weights_ = make_panels(block_diagonal(weights, groups_, joined), arithmetic_);
     groups_.count /= joined;
     groups_.inputs *= joined;
     groups_.outputs *= joined;

@@ -36,11 +36,11 @@ class NibblePanels final : public Panels {
         packed_.push_back({.temporary = shop.add_temporary(step, {dtype, shape})});
         continue;
       }
-      const Tensor original = shop.take(source);
+      const Tensor original = shop.take(source).read();
       const Tensor packed = Tensor::empty(dtype, samples(shape));
       interleave({original.dtype(), original.data(), original.strides()[0], original.strides()[1]},
                  original.shape()[0], original.shape()[1], dtype, packed.data());
-      packed_.push_back({.constant = shop.weights.share(packed)});
+      packed_.push_back({.constant = resident(packed)});
     }
   }
 

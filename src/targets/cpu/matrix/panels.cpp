@@ -68,24 +68,19 @@ class ViewPanels final : public Panels {
   Arithmetic arithmetic_;
 };
 
-class PackedPanels final : public Panels {
- public:
-  /// `weights` has size 1 on the batch axes that `shape` repeats it along.
-  PackedPanels(const Tensor& weights, Shape shape, const Arithmetic& arithmetic, WeightCache& cache)
-      : batch_shape_(shape.begin(), shape.end() - 2),
-        distinct_(weights.shape().begin(), weights.shape().end() - 2) {
-    const int rank = weights.rank();
-    const std::int64_t k = weights.shape()[rank - 2];
-    const std::int64_t n = weights.shape()[rank - 1];
-    const std::int64_t width = arithmetic.panel_width;
-    const std::int64_t panels = divide_up(n, width);
-    const std::int64_t batches = weights.elements() / (k * n);
-    const Tensor packed =
-        Tensor::empty(arithmetic.operand, {batches, panels, round_up(k, arithmetic.k_multiple), width});
-
-    const View whole{0, weights.dtype(), to_shape(weights.shape()), to_shape(weights.strides())};
-    const Frame frame{{weights.data()}};
-    parallel_for(batches * panels, divide_up(1 << 16, k * width), [&](std::int64_t begin, std::int64_t end) {
+/// Weights [batch..., K, N] as [batches, panels, padded K, panel width].
+Weight in_panels(const Weight& weights, const Arithmetic& arithmetic) {
+  const std::int64_t k = weights.shape().end()[-2];
+  const std::int64_t n = weights.shape().back();
+  const std::int64_t width = arithmetic.panel_width;
+  const std::int64_t panels = divide_up(n, width);
+  const Extents shape = {weights.elements() / (k * n), panels, round_up(k, arithmetic.k_multiple), width};
+  const auto pack = [=](std::span<const Tensor> operands) {
+    const Tensor& plain = operands[0];
+    Tensor packed = Tensor::empty(arithmetic.operand, shape);
+    const View whole{0, plain.dtype(), to_shape(plain.shape()), to_shape(plain.strides())};
+    const Frame frame{{plain.data()}};
+    parallel_for(shape[0] * panels, divide_up(1 << 16, k * width), [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t panel = begin; panel < end; ++panel) {
         const std::int64_t column = panel % panels * width;
         pack_panel(arithmetic, matrix_at(frame, whole, panel / panels).from(0, column), k,
@@ -93,8 +88,18 @@ class PackedPanels final : public Panels {
                    advance(packed.data(), packed.dtype(), panel * packed.strides()[1]));
       }
     });
-    packed_ = cache.share(packed);
-  }
+    return packed;
+  };
+  return {text("panels {}", arithmetic.k_multiple), {weights}, arithmetic.operand, shape, pack};
+}
+
+class PackedPanels final : public Panels {
+ public:
+  /// `weights` has size 1 on the batch axes that `shape` repeats it along.
+  PackedPanels(const Weight& weights, Shape shape, const Arithmetic& arithmetic)
+      : batch_shape_(shape.begin(), shape.end() - 2),
+        distinct_(weights.shape().begin(), weights.shape().end() - 2),
+        packed_(resident(in_panels(weights, arithmetic))) {}
 
   Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first, std::int64_t,
              void*) const override {
@@ -152,15 +157,15 @@ std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arit
     if (view.strides[axis] == 0) distinct.shape[axis] = 1;
   }
   if (!shop.is_known(distinct)) return make_unpacked_panels(view, arithmetic);
-  return std::make_unique<PackedPanels>(shop.take(distinct), view.shape, arithmetic, shop.weights);
+  return std::make_unique<PackedPanels>(shop.take(distinct), view.shape, arithmetic);
 }
 
 std::unique_ptr<Panels> make_unpacked_panels(const View& view, const Arithmetic& arithmetic) {
   return std::make_unique<ViewPanels>(view, arithmetic);
 }
 
-std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic) {
-  return std::make_unique<PackedPanels>(weights, to_shape(weights.shape()), arithmetic, shop.weights);
+std::unique_ptr<Panels> make_panels(const Weight& weights, const Arithmetic& arithmetic) {
+  return std::make_unique<PackedPanels>(weights, to_shape(weights.shape()), arithmetic);
 }
 
 void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t k, std::int64_t n,

@@ -43,7 +43,7 @@ std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arit
 std::unique_ptr<Panels> make_unpacked_panels(const View& view, const Arithmetic& arithmetic);
 
 /// Panels of weights [batch..., K, N].
-std::unique_ptr<Panels> make_panels(Workshop& shop, const Tensor& weights, const Arithmetic& arithmetic);
+std::unique_ptr<Panels> make_panels(const Weight& weights, const Arithmetic& arithmetic);
 
 /// Writes K rows of up to `panel_width` columns as a panel.
 void pack_panel(const Arithmetic& arithmetic, const Matrix& source, std::int64_t k, std::int64_t n,

@@ -120,7 +120,7 @@ class Winograd final : public Kernel {
         zeros_(inputs_),
         gains_(gains_of(transformed)),
         arithmetic_(DType::f32, shop.routines),
-        weights_(make_panels(shop, transformed, arithmetic_)),
+        weights_(make_panels(transformed, arithmetic_)),
         epilogue_(step.fused, 1, shop.routines),
         direct_(make_spare_conv(shop, step)) {}
 

@@ -3,25 +3,30 @@
 #include "targets/cuda/hopper/results.h"
 
 #include "base/check.h"
+#include "weights/transforms.h"
 
 namespace ingot::cuda {
 namespace {
 
+/// Splits the leading axis, of whole groups of 4 runs, into four axes that list its columns as wgmma wants.
+template <class Sizes>
+void split_columns(Sizes& shape, Sizes& strides, std::int64_t columns, int run) {
+  const auto column = strides[0];
+  shape.insert(shape.erase(shape.begin()), {columns / (4 * run), run / 2, 4, 2});
+  strides.insert(strides.erase(strides.begin()), {column * (4 * run), column * 2, column * run, column});
+}
+
 View add_packed_weights(Schedule& schedule, const GemmProblem& problem, int run) {
-  Tensor weights = schedule.constant(problem.weights);
+  Weight weights = schedule.weight(problem.weights);
   const std::int64_t columns = round_up(problem.n, 4 * run);
   const std::int64_t channels = problem.chunks() * problem.tile_k();
   if (columns != problem.n || channels != problem.channels) {
-    const Extents shape = {problem.n, problem.taps, problem.channels};
-    const Tensor padded = Tensor::zeros(weights.dtype(), {columns, problem.taps, channels});
-    copy(weights.reshaped(shape), padded.strided(shape, padded.strides()));
-    weights = padded;
+    weights = zero_padded(weights.reshaped({problem.n, problem.taps, problem.channels}),
+                          {columns, problem.taps, channels});
   }
   Extents shape = weights.shape();
   Extents strides = weights.strides();
-  const std::int64_t column = strides[0];
-  shape.insert(shape.erase(shape.begin()), {columns / (4 * run), run / 2, 4, 2});
-  strides.insert(strides.erase(strides.begin()), {4 * run * column, 2 * column, run * column, column});
+  split_columns(shape, strides, columns, run);
   return reshaped(schedule.add_constant(weights.strided(shape, strides)), {columns, problem.taps * channels})
       .value();
 }

@@ -139,7 +139,7 @@ INGOT_KERNEL({}, {}) {{
 std::optional<GemmProblem> as_gemm(const gpu::StepRequest& request, const StemLayout& layout) {
   Step step = request.step;
   const View filters =
-      request.schedule.add_constant(layout.arranged(request.schedule.constant(step.inputs[1])));
+      request.schedule.add_constant(layout.arranged(request.schedule.weight(step.inputs[1])));
   step.inputs[1] = reshaped(filters, {filters.shape[0], filters.shape[1], 1, 1}).value();
   TensorType rows = {step.inputs[0].dtype, step.fused.shape};
   rows.shape[1] = filters.shape[1];

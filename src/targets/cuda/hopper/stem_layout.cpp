@@ -69,24 +69,35 @@ std::array<std::int64_t, 2> StemLayout::tap_of(int down, int across, int word) c
 
 int StemLayout::patch_bytes() const { return static_cast<int>(planes_.size()) * plane_bytes; }
 
-Tensor StemLayout::arranged(const Tensor& filters) const {
+Weight StemLayout::arranged(const Weight& filters) const {
   const auto per_word = static_cast<std::int64_t>(word_bytes / size_of(filters.dtype()));
-  const Extents word = {filters.shape()[0], per_word};
-  const Extents& from = filters.strides();
-  Tensor result = Tensor::zeros(filters.dtype(), {word[0], per_word * plane_words * halves()});
+  // For each word of a result's row: its place there, and the channel, row and column that it comes from.
+  std::vector<Extents> moves;
   std::int64_t k = 0;
   for (const Half& half : halves_) {
     for (const int source : planes_[half.plane]) {
       if (source >= 0) {
         const auto [row, column] = tap_of(half.down, half.across, source);
-        const std::int64_t first =
-            source % pixel_words_ * per_word * from[1] + row * from[2] + column * from[3];
-        copy(filters.strided(word, {from[0], from[1]}, first), result.strided(word, result.strides(), k));
+        moves.push_back({k, source % pixel_words_ * per_word, row, column});
       }
       k += per_word;
     }
   }
-  return result;
+  const Extents shape = {filters.shape()[0], k};
+  const auto arrange = [=](std::span<const Tensor> operands) {
+    const Extents word = {shape[0], per_word};
+    const Extents& from = operands[0].strides();
+    Tensor result = Tensor::zeros(operands[0].dtype(), shape);
+    for (const Extents& move : moves) {
+      const std::int64_t first = move[1] * from[1] + move[2] * from[2] + move[3] * from[3];
+      copy(operands[0].strided(word, {from[0], from[1]}, first),
+           result.strided(word, result.strides(), move[0]));
+    }
+    return result;
+  };
+  std::string name = "stem";
+  for (const Extents& move : moves) name += to_string(move);
+  return {name, {filters}, filters.dtype(), shape, arrange};
 }
 
 std::vector<int> StemLayout::sources() const {

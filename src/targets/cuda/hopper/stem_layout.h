@@ -34,7 +34,7 @@ class StemLayout {
   std::vector<std::int64_t> starts() const;
 
   /// From filters [N, channels, down, across] to [N, K], in the order of the halves.
-  Tensor arranged(const Tensor& filters) const;
+  Weight arranged(const Weight& filters) const;
   /// The lines of the kernel's Config that describe all this.
   std::string config() const;
 

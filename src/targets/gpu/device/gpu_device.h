@@ -6,6 +6,7 @@
 
 #include "targets/gpu/device/stream_order.h"
 #include "tensor/device.h"
+#include "weights/weight_store.h"
 
 namespace ingot::gpu {
 
@@ -29,6 +30,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   StreamPool& streams() { return streams_; }
   CachingAllocator& blocks() { return blocks_; }
   StreamOrder& order() { return order_; }
+  WeightStore& weights() { return weights_; }
 
   std::string platform() const override { return driver_->platform(); }
   int ordinal() const override { return driver_->ordinal(); }
@@ -55,6 +57,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   StreamPool streams_{*driver_};
   CachingAllocator blocks_{*driver_};
   StreamOrder order_{*driver_, blocks_, streams_};
+  WeightStore weights_;
   /// False where freed memory should become invalid at once, so that stale pointers show.
   bool recycles_;
 

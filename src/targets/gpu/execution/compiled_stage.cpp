@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/check.h"
+#include "targets/gpu/device/weight_upload.h"
 
 namespace ingot::gpu {
 namespace {
@@ -56,24 +57,20 @@ bool suits_patching(const CompiledStage& stage) {
   return symbolic > 0 && 2 * symbolic <= stage.launches.size();
 }
 
-void upload_constants(CompiledStage& stage, const std::vector<int>& numbers) {
-  std::vector<Buffer>& buffers = stage.schedule->buffers;
-  Session& session = *stage.session;
-  stage.constants.resize(buffers.size());
-  if (session.device) {
-    std::vector<Tensor> values;
-    for (const int number : numbers) values.push_back(buffers[number].value);
-    const std::vector<Allocation> copies =
-        session.weights.get(*session.device, values, session.settings.isolate_buffers);
-    for (std::size_t i = 0; i < numbers.size(); ++i) stage.constants[numbers[i]] = copies[i];
-  }
-  for (Buffer& buffer : buffers) buffer.value = {};
+/// `values` go by the stage's `constant_numbers`.
+void place_constants(CompiledStage& stage, std::span<const Weight> values) {
+  const Session& session = *stage.session;
+  stage.constants.resize(stage.schedule->buffers.size());
+  if (!session.device) return;
+  const std::vector<Allocation> copies =
+      resident_weights(*session.device, values, session.settings.isolate_buffers);
+  for (std::size_t i = 0; i < copies.size(); ++i) stage.constants[stage.constant_numbers[i]] = copies[i];
 }
 
 }  // namespace
 
 CompiledStage::CompiledStage(std::shared_ptr<Session> its_session, std::unique_ptr<Schedule> its_schedule,
-                             std::vector<StepPlan> plans)
+                             std::vector<StepPlan> plans, std::span<const Weight> graph_weights)
     : session(std::move(its_session)),
       schedule(std::move(its_schedule)),
       symbol_count(schedule->symbols->count()) {
@@ -86,11 +83,10 @@ CompiledStage::CompiledStage(std::shared_ptr<Session> its_session, std::unique_p
   }
   first_launch.push_back(static_cast<int>(launches.size()));
 
-  std::vector<int> used_constants;
   for (const auto& [number, users] : users_of_buffers(launches)) {
     const Buffer& buffer = schedule->buffers[number];
     is_static &= buffer.bytes.is_constant();
-    if (buffer.kind == Buffer::Kind::constant) used_constants.push_back(number);
+    if (buffer.kind == Buffer::Kind::constant) constant_numbers.push_back(number);
     if (buffer.kind == Buffer::Kind::counters) counters.push_back(number);
     if (buffer.kind == Buffer::Kind::input || buffer.kind == Buffer::Kind::output) {
       for (const int user : users) INGOT_CHECK(launches[user].kernel() != nullptr);
@@ -98,7 +94,20 @@ CompiledStage::CompiledStage(std::shared_ptr<Session> its_session, std::unique_p
     }
   }
   patches_sizes = suits_patching(*this);
-  upload_constants(*this, used_constants);
+
+  std::vector<Weight> values;
+  for (const int number : constant_numbers) values.push_back(schedule->buffers[number].value);
+  for (Buffer& buffer : schedule->buffers) buffer.value = {};
+  if (!schedule->has_read_weights) derivation = Derivation::of(values, graph_weights);
+  place_constants(*this, values);
+}
+
+std::optional<CompiledStage> CompiledStage::with_weights(std::span<const Weight> graph_weights) const {
+  const auto values = derivation ? derivation->applied_to(graph_weights) : std::nullopt;
+  if (!values) return std::nullopt;
+  CompiledStage stage = *this;
+  place_constants(stage, *values);
+  return stage;
 }
 
 }  // namespace ingot::gpu

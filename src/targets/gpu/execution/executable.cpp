@@ -215,6 +215,11 @@ class GpuExecutable final : public Executable {
     }
   }
 
+  std::unique_ptr<Executable> with_weights(const Graph& graph) const override {
+    std::optional<CompiledStage> stage = stage_.with_weights(weights_of(graph));
+    return stage ? std::make_unique<GpuExecutable>(*std::move(stage)) : nullptr;
+  }
+
  private:
   struct GiveBack {
     std::mutex* mutex;
@@ -319,9 +324,10 @@ class GpuExecutable final : public Executable {
 }  // namespace
 
 std::unique_ptr<Executable> make_executable(std::shared_ptr<Session> session,
-                                            std::unique_ptr<Schedule> schedule, std::vector<StepPlan> plans) {
+                                            std::unique_ptr<Schedule> schedule, std::vector<StepPlan> plans,
+                                            std::span<const Weight> graph_weights) {
   return std::make_unique<GpuExecutable>(
-      CompiledStage(std::move(session), std::move(schedule), std::move(plans)));
+      CompiledStage(std::move(session), std::move(schedule), std::move(plans), graph_weights));
 }
 
 }  // namespace ingot::gpu

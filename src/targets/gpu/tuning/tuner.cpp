@@ -16,6 +16,7 @@
 #include "ir/random.h"
 #include "schedule/blocked.h"
 #include "targets/gpu/codegen/point_code.h"
+#include "targets/gpu/device/staged_transfer.h"
 
 namespace ingot::gpu {
 namespace {
@@ -188,10 +189,9 @@ class Tuner::Trial {
         const Tensor& memory = place(buffer);
         if (buffer_at(buffer).kind == Buffer::Kind::counters)
           driver_.fill(memory.data(), 0, memory.bytes(), tuner_.stream_);
-        if (buffer_at(buffer).kind == Buffer::Kind::constant) {
-          const Tensor dense = buffer_at(buffer).value.dense();
-          driver_.copy(dense.data(), memory.data(), dense.bytes(), CopyDirection::to_device, tuner_.stream_);
-        }
+        if (buffer_at(buffer).kind == Buffer::Kind::constant)
+          send_staged(tuner_.device_, {{buffer_at(buffer).value.read(), memory.data_as<char>()}},
+                      tuner_.stream_);
       }
     }
   }

@@ -63,7 +63,7 @@ TEST(CpuTarget, PackedWeightsReplaceTheOriginals) {
   {
     Case c;
     const Value w = c.weights(f32, {40, 64});
-    original = w.as<op::Constant>()->value.owner();
+    original = w.as<op::Constant>()->value.read().owner();
     c.graph->set_outputs({c.b.matmul(c.input(f32, {5, 40}), w)});
     c.graph->tidy();
     executable = target->compile(c.graph);
@@ -72,10 +72,9 @@ TEST(CpuTarget, PackedWeightsReplaceTheOriginals) {
 }
 
 TEST(CpuTarget, EqualWeightsAreHeldOnce) {
-  cpu::WeightCache cache;
-  const Tensor first = cache.share(random_tensor(f32, {9, 9}, 1));
-  EXPECT_EQ(cache.share(random_tensor(f32, {9, 9}, 1)).data(), first.data());
-  EXPECT_NE(cache.share(random_tensor(f32, {9, 9}, 2)).data(), first.data());
+  const Tensor first = cpu::resident(random_tensor(f32, {9, 9}, 1));
+  EXPECT_EQ(cpu::resident(random_tensor(f32, {9, 9}, 1)).data(), first.data());
+  EXPECT_NE(cpu::resident(random_tensor(f32, {9, 9}, 2)).data(), first.data());
 }
 
 TEST(CpuTarget, RandomNumbersChangeFromRunToRun) {

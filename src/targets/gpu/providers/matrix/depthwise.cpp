@@ -25,7 +25,7 @@ bool unrolls(const op::Conv& conv) {
 View weights_by_tap(Schedule& schedule, const View& w) {
   const Dim taps = product(std::span(w.shape).subspan(2));
   const View view{w.buffer, w.dtype, {taps, w.shape[0]}, {1, taps}, w.offset};
-  return schedule.is_constant(w) ? schedule.add_constant(schedule.constant(view)) : view;
+  return schedule.is_constant(w) ? schedule.add_constant(schedule.weight(view)) : view;
 }
 
 Kernel depthwise_kernel(const StepRequest& request, int widest, int run) {

@@ -64,7 +64,7 @@ std::vector<Step> split_into_phases(const Step& step, Schedule& schedule) {
     std::get<op::Conv>(*phase.op).transposed = false;
     View& w = phase.inputs[1];
     const AxisOrder order = channels_last_order(w.rank());
-    const int buffer = schedule.add_constant(schedule.constant(transposed(w, order))).buffer;
+    const int buffer = schedule.add_constant(schedule.weight(transposed(w, order))).buffer;
     w = dense_view(buffer, {w.dtype, w.shape}, order);
   }
   return phases;

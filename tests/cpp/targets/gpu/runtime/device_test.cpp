@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "fixtures.h"
-#include "targets/gpu/device/weights.h"
+#include "targets/gpu/device/weight_upload.h"
 
 namespace ingot::testing {
 namespace {
@@ -80,15 +80,16 @@ TEST_F(GpuMemory, WeightsArriveDenseAndAreSharedByContent) {
   const Tensor large = random_tensor(DType::u8, {3, 1001, 3001}, 1, 50).transposed(std::array{0, 2, 1});
   const std::vector<Tensor> tensors = {random_tensor(DType::f16, {7}, 2), large,
                                        random_tensor(DType::f16, {7}, 2), random_tensor(DType::f16, {7}, 3)};
-  gpu::WeightStore store;
-  const std::vector<gpu::Allocation> copies = store.get(device_, tensors, false);
+  const std::vector<Weight> weights(tensors.begin(), tensors.end());
+  const std::vector<gpu::Allocation> copies = gpu::resident_weights(device_, weights, false);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const Tensor there(tensors[i].dtype(), tensors[i].shape(), {}, copies[i].get(), copies[i], Memory::device,
                        target_->device());
     EXPECT_TRUE(same_bits({there.to_host()}, {tensors[i].dense()})) << "tensor " << i;
   }
   EXPECT_EQ(copies[0], copies[2]);
-  EXPECT_EQ(store.get(device_, {random_tensor(DType::f16, {7}, 3)}, false).at(0), copies[3]);
+  const Weight again = random_tensor(DType::f16, {7}, 3);
+  EXPECT_EQ(gpu::resident_weights(device_, {&again, 1}, false).at(0), copies[3]);
 }
 
 }  // namespace

@@ -1,15 +1,20 @@
-#include "opt/range/weight_norms.h"
+#include "weights/statistics.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
 #include <mutex>
 #include <numeric>
+#include <string>
+#include <vector>
 
+#include "base/format.h"
+#include "base/lru_cache.h"
 #include "base/parallel.h"
 
-namespace ingot::opt {
+namespace ingot {
 namespace {
 
 constexpr std::int64_t elements_per_task = 1 << 16;
@@ -41,9 +46,7 @@ struct Channels {
   std::int64_t inner = 1;
 };
 
-}  // namespace
-
-Extremes extremes_of(const Tensor& weights) {
+Statistic find_extremes(const Tensor& weights) {
   constexpr float infinity = std::numeric_limits<float>::infinity();
   const Channels all(weights, -1);
   Extremes found = {infinity, -infinity};
@@ -60,10 +63,22 @@ Extremes extremes_of(const Tensor& weights) {
     const std::lock_guard lock(mutex);
     found = {std::min<double>(found.low, low), std::max<double>(found.high, high)};
   });
-  return found.low <= found.high ? found : Extremes();
+  return found.low <= found.high ? Statistic{found.low, found.high} : Statistic();
 }
 
-ChannelNorms channel_norms(const Tensor& weights, int axis) {
+Statistic find_largest_magnitude(const Tensor& weights) {
+  constexpr std::int32_t magnitude_bits = 0x7fffffff;
+  constexpr std::int32_t infinity_bits = 0x7f800000;
+  const Channels all(weights, -1);
+  std::int32_t largest = 0;
+  for (std::int64_t i = 0; i < all.outer; ++i) {
+    const std::int32_t bits = std::bit_cast<std::int32_t>(all.at(i)) & magnitude_bits;
+    largest = std::max(largest, bits < infinity_bits ? bits : 0);
+  }
+  return {std::bit_cast<float>(largest)};
+}
+
+Statistic find_channel_norms(const Tensor& weights, int axis) {
   const Channels w(weights, axis);
   std::vector<float> sums(w.count);
   std::vector<float> squares(w.count);
@@ -102,7 +117,7 @@ ChannelNorms channel_norms(const Tensor& weights, int axis) {
   return {largest(sums), std::sqrt(largest(squares))};
 }
 
-bool has_both_signs(const Tensor& weights, int axis) {
+bool find_both_signs(const Tensor& weights, int axis) {
   const Channels w(weights, axis);
   for (std::int64_t line = 0; line < w.outer * w.inner; ++line) {
     const std::int64_t first = line / w.inner * w.count * w.inner + line % w.inner;
@@ -117,4 +132,47 @@ bool has_both_signs(const Tensor& weights, int axis) {
   return true;
 }
 
-}  // namespace ingot::opt
+}  // namespace
+
+Statistic remembered(const Weight& weight, std::string_view question,
+                     const std::function<Statistic(const Tensor&)>& compute) {
+  // Fewer are read sooner than their key is written.
+  constexpr std::int64_t least_elements = 1 << 14;
+  constexpr std::size_t most_answers = 1 << 14;
+  if (weight.elements() < least_elements) return compute(weight.read());
+  static std::mutex mutex;
+  // Never destroyed, since other threads may compile while the process exits.
+  static auto& answers = *new LruCache<std::string, Statistic>(most_answers);
+  const std::string key = text("{} {} {}", weight.key(), join(weight.shape()), question);
+  {
+    const std::lock_guard lock(mutex);
+    if (const Statistic* known = answers.find(key)) return *known;
+  }
+  const Statistic answer = compute(weight.read());
+  const std::lock_guard lock(mutex);
+  return answers.emplace(key, answer);
+}
+
+Extremes extremes_of(const Weight& weights) {
+  const auto [low, high] = remembered(weights, "extremes", find_extremes);
+  return {low, high};
+}
+
+double largest_magnitude(const Weight& weights) {
+  return remembered(weights, "magnitude", find_largest_magnitude)[0];
+}
+
+ChannelNorms channel_norms(const Weight& weights, int axis) {
+  const auto find = [axis](const Tensor& elements) { return find_channel_norms(elements, axis); };
+  const auto [l1, l2] = remembered(weights, text("norms {}", axis), find);
+  return {l1, l2};
+}
+
+bool has_both_signs(const Weight& weights, int axis) {
+  const auto find = [axis](const Tensor& elements) {
+    return Statistic{find_both_signs(elements, axis) ? 1.0 : 0.0};
+  };
+  return remembered(weights, text("signs {}", axis), find)[0] != 0;
+}
+
+}  // namespace ingot

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "weights/weight.h"
+
+/// The common transforms, which run at the speed of memory when their results are read. A result keeps its
+/// operand's order of axes in memory, so a transposed matrix is never rearranged on the way.
+namespace ingot {
+
+/// As `Tensor::cast`.
+Weight converted(const Weight& weight, DType to);
+
+/// float32 as a 16-bit float type. Finite values stay finite.
+Weight clamped_to(const Weight& weight, DType to);
+
+Weight concatenated(std::span<const Weight> parts, int axis);
+
+/// Dense, with zeros after the elements on each axis, up to `shape`.
+Weight zero_padded(const Weight& weight, const Extents& shape);
+
+/// Floats of at most 32 bits times one factor for each position on `axis`. Nothing if a result is not finite.
+std::optional<Weight> scaled(const Weight& weight, int axis, std::vector<double> factors);
+
+/// A view that has size 1 on each axis along which the bits never change.
+Weight without_repeats(const Weight& weight);
+
+}  // namespace ingot
