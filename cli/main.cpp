@@ -38,6 +38,7 @@ Form form_of(Value ingot::Options::* /*member*/) {
   if constexpr (std::is_same_v<Value, std::filesystem::path>) return {"FOLDER"};
   if constexpr (std::is_same_v<Value, ingot::Extents>) return {"N", true};
   if constexpr (requires(Value list) { list.emplace_back(); }) return {"NAME", true};
+  if constexpr (std::is_same_v<Value, std::map<std::string, std::string>>) return {"INPUT=OUTPUT", true};
   if constexpr (requires { typename Value::mapped_type; }) return {"NAME=TYPE", true};
   return {std::is_constructible_v<Value, int> ? "N" : "NAME"};
 }

@@ -25,7 +25,8 @@ struct OptionInfo {
                    std::optional<double> Options::*, std::string Options::*, std::filesystem::path Options::*,
                    Precision Options::*, Tune Options::*, std::optional<Replay> Options::*,
                    std::vector<std::int64_t> Options::*, std::vector<std::string> Options::*,
-                   std::vector<KernelFamily> Options::*, std::map<std::string, DType> Options::*, Shapes>;
+                   std::vector<KernelFamily> Options::*, std::map<std::string, DType> Options::*,
+                   std::map<std::string, std::string> Options::*, Shapes>;
   /// For an integer, or each of a list of them. The member's type may narrow it.
   struct Range {
     std::uint64_t least = 0;

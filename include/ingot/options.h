@@ -39,6 +39,9 @@ struct Options {
   std::map<std::string, DType> io_types;
   /// Values of the model to return instead of its own outputs.
   std::vector<std::string> outputs;
+  /// For each input that a State supplies, the output that replaces it after a request. An initializer may
+  /// stand for the input, and is then its first value.
+  std::map<std::string, std::string> state;
   /// Fixes the shapes of inputs, by input name.
   std::map<std::string, Extents> input_shapes;
   /// Fixes symbolic sizes, by symbol name.

@@ -24,6 +24,54 @@ using Inputs = std::map<std::string, Datum>;
 /// In the model's order.
 using Outputs = std::vector<std::pair<std::string, Datum>>;
 
+/// The tensors that one stream of requests hands on from each to the next, in the target's memory: see
+/// `Options::state`. Copies share them. Requests that use one State take turns.
+class State {
+ public:
+  struct Impl;
+  explicit State(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  /// Goes back to the first values.
+  void reset() const;
+  /// Host copies of the tensors, by input name, once the queued requests have finished.
+  std::map<std::string, Tensor> values() const;
+
+ private:
+  friend class Program;
+  std::shared_ptr<Impl> impl_;
+};
+
+/// The end of a submitted request. Safe from many threads.
+class Event {
+ public:
+  struct Impl;
+  explicit Event(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  /// Whether the work has finished, with or without a fault.
+  bool done() const;
+  /// Waits for the work, and throws an InputError if it met a fault.
+  void wait() const;
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+/// Inputs, outputs and state that have been bound once, to be run many times. Copies share them.
+class Request {
+ public:
+  struct Impl;
+  explicit Request(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  /// Queues a run on what the inputs hold now: on a driver's stream, or else on the default one.
+  Event submit(std::uintptr_t stream = 0) const;
+  /// Each submit writes the same tensors, unless their shapes depend on data or on a State that grows. Then
+  /// these are the latest submit's.
+  Outputs outputs() const;
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
 struct RunOptions {
   /// Buffers to write outputs into, by output name.
   std::map<std::string, Tensor> out;
@@ -32,6 +80,8 @@ struct RunOptions {
   /// Called now and then during a long request, on the calling thread. An exception from it stops the request
   /// and passes through.
   std::function<void()> check_interrupt;
+  /// By default, the Program's own.
+  std::optional<State> state;
 };
 
 /// One step of a plan, timed alone.
@@ -60,15 +110,29 @@ class Program {
 
   /// The target in use, such as "cpu" or "cuda".
   std::string target() const;
+  /// Neither lists the state.
   const std::vector<ValueInfo>& inputs() const;
   const std::vector<ValueInfo>& outputs() const;
 
   /// Inputs may have any strides and live anywhere. Outputs are dense, belong to the caller, and are on the
   /// device if any input was.
   Outputs run(const Inputs& inputs, const RunOptions& options = {}) const;
+  /// Compiles any plan that the request lacks, and runs nothing.
+  Request prepare(const Inputs& inputs, const std::map<std::string, Tensor>& out = {},
+                  const std::optional<State>& state = {}) const;
+
+  /// The first values go by input name, and are copied. The others are the model's own, or else zeros.
+  State new_state(const std::map<std::string, Tensor>& first_values = {}) const;
+  /// Resets the Program's own State.
+  void reset() const;
+
+  /// Replaces weights, by the model's names. A request sees all the old ones or all the new.
+  void update_weights(const std::map<std::string, Tensor>& weights) const;
+
   /// Prepares the plan for inputs of these shapes. Inputs with fixed shapes may be left out.
   void warmup(const std::map<std::string, Extents>& shapes) const;
-  std::vector<StepProfile> profile(const Inputs& inputs) const;
+  /// Works on a copy of the State.
+  std::vector<StepProfile> profile(const Inputs& inputs, const std::optional<State>& state = {}) const;
   std::map<std::string, std::int64_t> stats() const;
 
   /// Writes the file by rename, so that a reader sees the old one or the new one, whole.
@@ -77,6 +141,9 @@ class Program {
   std::string serialize() const;
 
  private:
+  /// Null if the Program has no state.
+  std::shared_ptr<State::Impl> state_for(const std::optional<State>& given) const;
+
   std::shared_ptr<Impl> impl_;
 };
 

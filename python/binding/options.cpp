@@ -61,6 +61,9 @@ void read(nb::handle given, const char* name, Value& value) {
   } else if constexpr (std::is_same_v<Value, std::map<std::string, DType>>) {
     for (const auto& [key, type] : items_of(given, name))
       value[key] = read_dtype(type, fmt::format("{}['{}']", name, key));
+  } else if constexpr (std::is_same_v<Value, std::map<std::string, std::string>>) {
+    for (const auto& [key, other] : items_of(given, name))
+      value[key] = cast<std::string>(other, fmt::format("{}['{}']", name, key), "a name");
   } else if (nb::isinstance<nb::str>(given)) {  // One word serves for a list of them.
     read(given, name, value.emplace_back());
   } else {

@@ -40,13 +40,26 @@ Datum read_datum(nb::handle value, const Use& use) {
   return sequence;
 }
 
-RunOptions read_run_options(nb::handle out, nb::handle stream, Consumer& consumer) {
-  RunOptions options;
-  if (!stream.is_none() && !nb::try_cast(stream, options.stream.emplace())) {
+std::optional<Stream> read_stream(nb::handle stream) {
+  std::optional<Stream> handle;
+  if (!stream.is_none() && !nb::try_cast(stream, handle.emplace())) {
     throw InputError(
         fmt::format("stream is {}, but must be a driver's handle, such as a torch stream's cuda_stream",
                     nb::repr(stream).c_str()));
   }
+  return handle;
+}
+
+std::optional<State> read_state(nb::handle state) {
+  if (state.is_none()) return std::nullopt;
+  if (!nb::isinstance<State>(state))
+    throw InputError(
+        fmt::format("state is of type {}, but must come from new_state", nb::inst_name(state).c_str()));
+  return nb::cast<State>(state);
+}
+
+RunOptions read_run_options(nb::handle out, nb::handle stream, nb::handle state, Consumer& consumer) {
+  RunOptions options = {.stream = read_stream(stream), .state = read_state(state)};
   consumer.stream = options.stream.value_or(0);
   if (!out.is_none()) {
     for_each_named(out, "out", [&](const std::string& name, nb::handle value) {
@@ -65,9 +78,9 @@ nb::object to_python(Datum&& datum) {
   return items;
 }
 
-nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::handle stream) {
+nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::handle stream, nb::handle state) {
   Consumer consumer;
-  const RunOptions options = read_run_options(out, stream, consumer);
+  const RunOptions options = read_run_options(out, stream, state, consumer);
   const Inputs inputs = read_inputs(arrays, &consumer);
   Outputs outputs;
   {
@@ -76,6 +89,54 @@ nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::hand
   }
   release_dropped_owners();
   return to_dict(std::move(outputs));
+}
+
+Request prepare(const Program& program, nb::handle arrays, nb::handle out, nb::handle state) {
+  Consumer consumer;
+  const RunOptions options = read_run_options(out, nb::none(), state, consumer);
+  const Inputs inputs = read_inputs(arrays, &consumer);
+  const Unlocked unlocked;
+  return program.prepare(inputs, options.out, options.state);
+}
+
+Event submit(const Request& request, nb::handle stream) {
+  const Stream handle = read_stream(stream).value_or(0);
+  std::optional<Event> event;
+  {
+    const Unlocked unlocked;
+    event = request.submit(handle);
+  }
+  release_dropped_owners();
+  return *std::move(event);
+}
+
+nb::dict outputs_of(const Request& request) {
+  Outputs outputs;
+  {
+    const Unlocked unlocked;
+    outputs = request.outputs();
+  }
+  return to_dict(std::move(outputs));
+}
+
+State new_state(const Program& program, nb::handle mapping) {
+  std::map<std::string, Tensor> first_values;
+  if (!mapping.is_none()) {
+    for_each_named(mapping, "first_values", [&](const std::string& name, nb::handle value) {
+      first_values.emplace(name, borrow(value, {"the first value of", name}));
+    });
+  }
+  const Unlocked unlocked;
+  return program.new_state(first_values);
+}
+
+nb::dict values_of(const State& state) {
+  Outputs values;
+  {
+    const Unlocked unlocked;
+    for (auto& [name, tensor] : state.values()) values.emplace_back(name, std::move(tensor));
+  }
+  return to_dict(std::move(values));
 }
 
 void warmup(const Program& program, nb::handle mapping) {
@@ -91,12 +152,13 @@ void warmup(const Program& program, nb::handle mapping) {
   program.warmup(shapes);
 }
 
-nb::list profile(const Program& program, nb::handle arrays) {
+nb::list profile(const Program& program, nb::handle arrays, nb::handle given) {
+  const std::optional<State> state = read_state(given);
   const Inputs inputs = read_inputs(arrays);
   std::vector<StepProfile> steps;
   {
     const Unlocked unlocked;
-    steps = program.profile(inputs);
+    steps = program.profile(inputs, state);
   }
   const nb::object record = nb::module_::import_("ingot._records").attr("StepProfile");
   nb::list result;
@@ -151,16 +213,37 @@ nb::dict to_dict(Outputs outputs) {
 }
 
 void bind_program(nb::module_& module) {
+  nb::class_<State>(module, "State",
+                    "The tensors that one stream of requests hands on from each to the next.")
+      .def("reset", &State::reset, nb::call_guard<Unlocked>(), "Goes back to the first values.")
+      .def("values", values_of, "Host copies of the tensors, by input name, which new_state takes too.")
+      .attr("__module__") = "ingot";
+  nb::class_<Event>(module, "Event", "The end of a submitted request.")
+      .def("done", &Event::done, "Whether the work has finished, with or without a fault.")
+      .def("wait", &Event::wait, nb::call_guard<Unlocked>(), "Waits for the work, and raises its fault.")
+      .attr("__module__") = "ingot";
+  nb::class_<Request>(module, "Request", "Inputs, outputs and state that have been bound once.")
+      .def("submit", submit, "stream"_a = nb::none(),
+           "Queues a run on what the inputs hold now: on a driver's stream, or else on the default one.")
+      .def_prop_ro("outputs", outputs_of, "{name: Tensor}, which the next submit may overwrite.")
+      .attr("__module__") = "ingot";
   nb::class_<Program>(module, "Program", "A compiled model. Many threads may run it at once.")
       .def_prop_ro("target", &Program::target)
       .def_prop_ro("inputs", [](const Program& self) { return describe(self.inputs()); })
       .def_prop_ro("outputs", [](const Program& self) { return describe(self.outputs()); })
       .def("run", run, "inputs"_a.none(), "out"_a = nb::none(), "stream"_a = nb::none(),
+           "state"_a = nb::none(),
            "Computes {name: Tensor} from {name: array}, on the device if any input is.\n\n"
            "`out` names buffers to write outputs into. With `stream`, a driver's handle, it returns once the "
-           "work is queued there.")
+           "work is queued there. Without `state`, it uses the Program's own.")
+      .def("prepare", prepare, "inputs"_a.none(), "out"_a = nb::none(), "state"_a = nb::none(),
+           "Binds these arrays to a Request, which can be submitted many times.")
+      .def("new_state", new_state, "first_values"_a = nb::none(),
+           "A State that starts from {name: array}, and otherwise from the model's own values or zeros.")
+      .def("reset", &Program::reset, nb::call_guard<Unlocked>(), "Resets the Program's own State.")
       .def("warmup", warmup, "shapes"_a = nb::none(), "Prepares the plan for inputs of these shapes.")
-      .def("profile", profile, "inputs"_a.none(), "Times each step of the plan for these inputs, alone.")
+      .def("profile", profile, "inputs"_a.none(), "state"_a = nb::none(),
+           "Times each step of the plan for these inputs, alone.")
       .def("stats", stats, "Counts what the program has done so far, and the memory that it holds.")
       .def("save", &Program::save, "file"_a, nb::call_guard<Unlocked>(),
            "Writes the program to a file that ingot.load reads.")

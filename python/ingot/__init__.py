@@ -5,7 +5,18 @@ from typing import Any
 
 from ingot import _setup, linalg
 from ingot._compile import compile, load, read_onnx
-from ingot._core import Model, ModelBuilder, Program, Tensor, describe_target, supported_operators, to_device
+from ingot._core import (
+    Event,
+    Model,
+    ModelBuilder,
+    Program,
+    Request,
+    State,
+    Tensor,
+    describe_target,
+    supported_operators,
+    to_device,
+)
 from ingot._errors import (
     DeviceError,
     Error,
@@ -25,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DeviceError",
     "Error",
+    "Event",
     "FileError",
     "InputError",
     "InternalError",
@@ -36,6 +48,8 @@ __all__ = [
     "OutOfMemoryError",
     "Program",
     "Quantized",
+    "Request",
+    "State",
     "StepProfile",
     "Tensor",
     "UnsupportedError",

@@ -67,6 +67,7 @@ def compile(
     keep_float: Sequence[str] | None = None,
     io_types: Mapping[str, object] | None = None,
     outputs: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
     calibration: Samples | None = None,
     max_error: float | None = None,
     metric: Metric | None = None,
@@ -91,6 +92,7 @@ def compile(
         keep_float: Shell patterns for the names of nodes that keep their precision.
         io_types: New types for inputs and outputs, such as {"x": "float16"}.
         outputs: Values of the model to return instead of its own outputs.
+        state: For each input that a State supplies, the output that replaces it: {"past": "present"}.
         calibration: Samples for 4 and 8 bits, or to find what overflows in fp16; see `quantize`. A model
             that is already quantized needs none.
         max_error: The most harmful layers keep their precision until the samples are within this.

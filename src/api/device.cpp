@@ -67,6 +67,7 @@ void export_tensor(const Tensor& tensor, std::optional<std::uintptr_t> stream) {
   gpu::GpuDevice& device = gpu_of(*tensor.device());
   constexpr auto unknown = static_cast<Stream>(-1);
   if (stream) device.order().follow_writer(tensor, *stream);
+  gpu::mark_exposed(tensor);
   device.order().protect(tensor, stream.value_or(unknown),
                          stream ? device.driver().identify(*stream) : gpu::no_stream);
 }

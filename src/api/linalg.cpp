@@ -71,10 +71,10 @@ class Computation {
         engine_(choose_engine()),
         queue_(engine_, options.stream.value_or(0), false) {
     if (waits_) queue_.promise_wait();
-    for (const Tensor& operand : operands_) queue_.admit(operand);
+    for (const Tensor& operand : operands_) queue_.admit_input(operand);
     const Tensor& out = options.out;
     if (!out.defined()) return;
-    queue_.admit(out);
+    queue_.admit_buffer(out);
     if (out.dtype() != operands_[0].dtype() || out.shape() != shape_)
       fail<InputError>("out is {}, but the result is {}{}", out, operands_[0].dtype(), shape_);
     runtime::require_writable("out", out);

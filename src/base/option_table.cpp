@@ -20,6 +20,7 @@ constexpr OptionInfo table[] = {
     {"keep_float", &Options::keep_float, "Nodes that keep their precision: '/head/*'", always},
     {"io_types", &Options::io_types, "A new type for an input or an output: x=float16", always},
     {"outputs", &Options::outputs, "A value to return instead of the model's outputs", always},
+    {"state", &Options::state, "An input and the output that replaces it: past=present"},
     {"shapes", OptionInfo::Shapes(), "Fixes an input or a symbol: x=1x3x224x224, batch=8", always},
     {"batch_buckets", &Options::batch_buckets, "Sizes that a batch is padded up to", always, positive},
     {"tune", &Options::tune, "none, quick (the default) or exhaustive", always},

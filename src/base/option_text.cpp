@@ -93,6 +93,9 @@ void read(const OptionInfo& option, const OptionText& given, Value& value) {
     const std::optional<DType> known = dtype_from_name(type.value);
     if (!known) fail<OptionError>("{} has '{}' where it needs a type, like float16", given.name, type.value);
     value[name] = *known;
+  } else if constexpr (std::is_same_v<Value, std::map<std::string, std::string>>) {
+    const auto [name, other] = assignment_in(given, "past=present");
+    value[name] = other.value;
   } else {
     for (const OptionText& item : items_of(given)) read(option, item, value.emplace_back());
   }

@@ -19,6 +19,11 @@ class Alarms {
 
   bool any() const { return any_; }
 
+  std::set<std::string> names() {
+    const std::lock_guard lock(mutex_);
+    return names_;
+  }
+
   /// Forgets them.
   std::set<std::string> take() {
     const std::lock_guard lock(mutex_);

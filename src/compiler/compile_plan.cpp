@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "compiler/in_place.h"
 #include "compiler/inlining.h"
 #include "compiler/plan_form.h"
 #include "compiler/stages.h"
@@ -54,8 +55,10 @@ void collect_guards(Plan& plan) {
 
 std::optional<Plan> compile_plan(const Model& model, Specialisation wanted, const Options& options,
                                  Target& target) {
-  Lowered lowered = lower(model, options, lowering_request(wanted.inputs, wanted.signature, wanted.observed));
+  const LoweringRequest request = lowering_request(wanted.inputs, wanted.signature, wanted.observed);
+  Lowered lowered = lower(model, options, request);
   if (!lowered.is_complete && !wanted.may_be_partial) return std::nullopt;
+  update_in_place(lowered, request);
   Graph& graph = *lowered.graph;
   log_at(LogLevel::info, "lowered for the sizes {} and the data {}", wanted.signature.sizes,
          std::vector(wanted.observed.begin(), wanted.observed.end()));
@@ -68,8 +71,8 @@ std::optional<Plan> compile_plan(const Model& model, Specialisation wanted, cons
   if (features.specialises_by_size) guard_size_range(graph, static_cast<int>(wanted.signature.sizes.size()));
 
   Plan plan = outline(lowered, wanted);
-  plan.watches_inputs = plan.is_complete && opt::watch_input_scale(graph, wanted.ranges);
-  plan.is_watched = wanted.ranges.is_watched || plan.watches_inputs;
+  const bool watches_inputs = plan.is_complete && opt::watch_input_scale(graph, wanted.ranges);
+  plan.is_watched = wanted.ranges.is_watched || watches_inputs;
 
   // Each graph is handed over, so that the target can free its constants as it packs them.
   std::vector<std::shared_ptr<const Graph>> graphs =

@@ -80,12 +80,24 @@ struct Routine {
   bool is_one_stage = false;
 };
 
+/// An op::Update, by the numbers of a stage's tensors.
+struct InPlace {
+  int input = 0;
+  /// -1 if a later Update of the same input gives the result.
+  int output = -1;
+  /// The outputs that are its undo log.
+  int rows = 0;
+  int replaced = 0;
+};
+
 /// A graph without control flow, compiled by the target.
 struct Stage {
   std::shared_ptr<Executable> executable;
   std::vector<TensorType> types;
   /// For a routine's last stage, which of its outputs each result is. Otherwise empty.
   std::vector<int> output_numbers;
+  /// In the order that they run.
+  std::vector<InPlace> updates;
 };
 
 /// One lowering of a model, compiled. It serves every request that passes its guards.
@@ -109,8 +121,7 @@ struct Plan {
   bool is_complete = true;
   /// Whether it has an op::Watch.
   bool is_watched = false;
-  /// Whether the routine has one more output, for `watch_input_scale`.
-  bool watches_inputs = false;
+  /// The routine's outputs may go on past these, with undo logs and the result of `watch_input_scale`.
   std::vector<Port> output_ports;
   std::vector<TensorType> output_types;
 };

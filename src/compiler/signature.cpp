@@ -28,7 +28,8 @@ LoweringRequest lowering_request(const std::vector<ValueInfo>& inputs, const Sig
                                  std::span<const std::int64_t> observed) {
   LoweringRequest request{.symbols = std::make_shared<Symbols>(),
                           .observed = {observed.begin(), observed.end()}};
-  auto next_field = [&, next = std::size_t{0}]() mutable { return signature.form.at(next++); };
+  std::size_t next = 0;
+  const auto next_field = [&] { return signature.form.at(next++); };
   std::map<std::pair<std::string, std::int64_t>, Dim> named;
   const auto size_of_axis = [&](const ValueInfo& input, int axis) -> Dim {
     const DeclaredDim* declared = declared_axis(input, axis);
@@ -52,6 +53,8 @@ LoweringRequest lowering_request(const std::vector<ValueInfo>& inputs, const Sig
       }
     }
   }
+  while (next < signature.form.size())
+    request.ties.push_back({static_cast<int>(next_field()), static_cast<int>(next_field())});
   return request;
 }
 

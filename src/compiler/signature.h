@@ -9,7 +9,8 @@ namespace ingot {
 
 /// All that lowering knows of a request before it reads any data.
 struct Signature {
-  /// (kind, count) for each input, each followed by (dtype, rank) for its tensors.
+  /// (kind, count) for each input, each followed by (dtype, rank) for its tensors; then (input, output) for
+  /// each Tie.
   std::vector<std::int64_t> form;
   /// The size of each free axis, which is the value of the symbol of that number.
   std::vector<std::int64_t> sizes;

@@ -32,7 +32,8 @@ bool suits_host(const Node& node) {
   const auto is_small = [](const TensorType& type) {
     return is_static(type.shape) && type.elements().sample() <= most_control_elements;
   };
-  if (!std::ranges::all_of(node.types, is_small) || node.as<op::Random>()) return false;
+  if (!std::ranges::all_of(node.types, is_small) || node.as<op::Random>() || node.as<op::Update>())
+    return false;
   return is_view(node.op) || node.as<op::Cast>() || node.as<op::Bitcast>() || ends_stage(node) ||
          std::ranges::none_of(node.inputs, [](Value input) { return is_float(input.dtype()); });
 }
@@ -78,6 +79,20 @@ Part extract(const Graph& whole, const std::vector<Value>& outputs,
   graph->set_outputs(copies_of(outputs));
   graph->tidy();
   return part;
+}
+
+std::vector<InPlace> updates_of(const Graph& stage) {
+  std::unordered_map<Value, int> numbers;
+  for (int i = 0; i < std::ssize(stage.outputs()); ++i) numbers.emplace(stage.outputs()[i], i);
+  std::vector<InPlace> updates;
+  for (const auto& node : stage.nodes()) {
+    if (!node->as<op::Update>()) continue;
+    const auto output = numbers.find(node->result());
+    updates.push_back({updated_input(node->result()).as<op::Input>()->index,
+                       output != numbers.end() ? output->second : -1, numbers.at(node->result(1)),
+                       numbers.at(node->result(2))});
+  }
+  return updates;
 }
 
 /// Stage k runs just before the k-th node that ends a stage, and one more runs last. Each node goes into the
@@ -219,6 +234,7 @@ class Splitter {
     const step::Stage step = {static_cast<int>(plan_.stages.size())};
     Stage& stage = plan_.stages.emplace_back();
     for (const Value& output : outputs) stage.types.push_back(output.type());
+    stage.updates = updates_of(*part.graph);
     if (is_last) {
       std::unordered_map<Value, int> numbers;
       for (int i = 0; i < std::ssize(graph_->outputs()); ++i) numbers.emplace(graph_->outputs()[i], i);

@@ -33,8 +33,19 @@ struct Counters {
   std::atomic<std::int64_t> live_bytes = 0;
 };
 
+/// Where a device reports on one request's runs of an Executable, which must outlive it. It holds their
+/// working memory, and so may be dropped only once they have finished.
+class RunReport {
+ public:
+  virtual ~RunReport() = default;
+
+  /// For runs that have finished. Moves their alarms to `alarms`, and gives the message of a fault, or "".
+  virtual std::string take(Alarms& alarms) = 0;
+};
+
 /// One run of an Executable. The tensors are dense, in the graph's order, in the target's own memory, and
-/// aligned to `TargetFeatures::alignment`. No output overlaps another tensor.
+/// aligned to `TargetFeatures::alignment`. An output that an op::Update gives is the input that it updates.
+/// No other output overlaps another tensor.
 struct Call {
   std::span<const Tensor> inputs;
   std::span<const Tensor> outputs;
@@ -44,8 +55,12 @@ struct Call {
   std::optional<std::uint64_t> run;
   /// The same for every call of one executable.
   bool is_in_loop = false;
-  /// Where op::Watch reports, if anywhere. A device reports there what the thread's earlier runs have met.
+  /// Where op::Watch reports on the host, if anywhere.
   Alarms* alarms = nullptr;
+  /// For a device. A request's first run of an executable fills it, and its later runs pass it again.
+  std::unique_ptr<RunReport>* report = nullptr;
+  /// Unless 0, it names a prepared request: calls with one number have the same tensors and bindings.
+  std::int64_t prepared = 0;
 };
 
 /// One stage, compiled. Many threads may run it at once.
@@ -53,13 +68,9 @@ class Executable {
  public:
   virtual ~Executable() = default;
 
-  /// Computes the outputs; on a device, it only queues that work on the stream.
+  /// Computes the outputs, and throws an InputError for a fault. Given a `report`, a device only queues the
+  /// work on the stream.
   virtual void run(const Call& call) = 0;
-  /// Called once the stream has been waited for. Throws an InputError for a fault that the runs queued on it
-  /// met, and forgets it. A target that computes within `run` throws from there instead.
-  virtual void raise_faults(Stream /*stream*/) {}
-  /// Called before `raise_faults`. Moves to `alarms` those that the same runs raised.
-  virtual void take_alarms(Stream /*stream*/, Alarms& /*alarms*/) {}
   /// Runs and times each step.
   virtual std::vector<StepProfile> profile(const Call& call) = 0;
 
@@ -108,9 +119,6 @@ class Target {
   virtual CacheEntries cache_entries() const { return {}; }
   /// Offers `compile` the entries of a saved program, which may come from any target, chip or release.
   virtual void preload(const CacheEntries& /*entries*/) {}
-
-  /// Waits for the work on all of the device's streams, whose handles may no longer be valid.
-  virtual void wait_for_every_stream() {}
 };
 
 }  // namespace ingot

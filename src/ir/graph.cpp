@@ -167,6 +167,30 @@ std::vector<Weight> weights_of(const Graph& graph) {
   return weights;
 }
 
+Value updated_input(Value update) {
+  while (update.as<op::Update>()) update = update.input(0);
+  return update;
+}
+
+namespace {
+
+/// A target may put off any computation until its result is read, so it is not enough that the readers of the
+/// old rows come first: nothing may follow from them but through the Update.
+void verify_update(const Graph& graph, const Node& update) {
+  const Value old = update.inputs[0];
+  if (!updated_input(old).as<op::Input>()) fail<ModelError>("it does not work in an input");
+  if (old.as<op::Input>() && old.node->uses == 1) return;
+  std::vector<bool> follows(graph.nodes().size());
+  const auto is_stale = [&](Value value) { return value == old || follows[value.node->id]; };
+  for (const auto& node : graph.nodes()) {
+    follows[node->id] = node.get() != &update && std::ranges::any_of(node->inputs, is_stale);
+  }
+  if (std::ranges::any_of(graph.outputs(), is_stale))
+    fail<ModelError>("what it overwrites is read afterwards");
+}
+
+}  // namespace
+
 void verify(const Graph& graph, std::string_view after_pass) {
   for (const auto& node : graph.nodes()) {
     try {
@@ -181,6 +205,7 @@ void verify(const Graph& graph, std::string_view after_pass) {
       };
       if (!std::ranges::equal(types, node->types, agree))
         fail<ModelError>("it gives {}, not {}", types, node->types);
+      if (node->as<op::Update>()) verify_update(graph, *node);
     } catch (const ModelError& error) {
       fail<InternalError>("a bug in Ingot: after {}, {} of '{}' is invalid: {}", after_pass,
                           name_of(node->op), *node->origin, error.what());

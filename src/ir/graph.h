@@ -110,7 +110,11 @@ bool binds_symbols(const Op& op);
 /// The values of the graph's own Constant nodes, in order.
 std::vector<Weight> weights_of(const Graph& graph);
 
-/// Checks a tidy graph's order and types. Throws an InternalError that names the pass.
+/// The input that an op::Update works in.
+Value updated_input(Value update);
+
+/// Checks a tidy graph's order and types, and that nothing reads what an op::Update has overwritten. Throws
+/// an InternalError that names the pass.
 void verify(const Graph& graph, std::string_view after_pass);
 
 /// One line for each node.

@@ -203,6 +203,13 @@ class Inference {
     return {in(0)};
   }
 
+  Types operator()(const op::Update&) const {
+    const bool ranks = in(1).rank() == 1 && in(1).dtype == DType::i64 && in(2).rank() == 2;
+    REQUIRE(ranks && same_type(in(2), {in(0).dtype, {in(1).shape[0], in(2).shape[1]}}),
+            "cannot update {} with {} at {}", in(0), in(2), in(1));
+    return {in(0), in(1), in(2)};
+  }
+
   Types operator()(const op::Reduce& o) const {
     require_axes(o.axes, in(0));
     require_combinable(o.combine, in(0));

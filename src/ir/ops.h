@@ -167,7 +167,19 @@ struct Gather {
 /// order. Without `combine`, an update replaces the row.
 struct Scatter {
   std::optional<Combine> combine;
+  /// Promises that no index repeats.
+  bool distinct = false;
   bool operator==(const Scatter&) const = default;
+};
+
+/// A Scatter that replaces rows in place. (old, indices [m] in range, updates [m, width]) -> (old with the
+/// updates, in old's own memory; int64 [m] and [m, width]: the undo log). `old` may have any shape, and is
+/// taken as rows of `width`. It is an input or an Update's result, and all else that reads it must lead only
+/// to this node. Each row that changes has one entry in the log, with its number and what it held; the other
+/// entries have the number -1.
+struct Update {
+  bool distinct = false;
+  bool operator==(const Update&) const = default;
 };
 
 /// The ascending `axes` stay, with size 1.
@@ -343,9 +355,9 @@ using Op =
     std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random, op::Elementwise, op::Cast,
                  op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Watch, op::Reshape,
                  op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter,
-                 op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul, op::MatMul4Bit,
-                 op::Conv, op::Softmax, op::Normalize, op::Attention, op::Cholesky, op::CholeskyInverse,
-                 op::TriangularSolve, op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
+                 op::Update, op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul,
+                 op::MatMul4Bit, op::Conv, op::Softmax, op::Normalize, op::Attention, op::Cholesky,
+                 op::CholeskyInverse, op::TriangularSolve, op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
 
 /// The result types of `op` on operands of these types. Sizes that must agree are guarded to.
 /// Throws a ModelError that gives the rule and the values.

@@ -101,6 +101,7 @@ std::string name_of(const Op& op) {
                                    "pad",
                                    "gather",
                                    "scatter",
+                                   "update",
                                    "reduce",
                                    "scan",
                                    "sort",

@@ -3,6 +3,7 @@
 // lowering again.
 #include "lower/lower.h"
 
+#include <algorithm>
 #include <set>
 
 #include "ingot/inspect.h"
@@ -91,13 +92,14 @@ class Shortfalls {
   std::map<std::string, Uses> uses_;
 };
 
-std::vector<Operand> add_inputs(Builder& b, const Session& session) {
+std::vector<Operand> add_inputs(Builder& b, Session& session) {
   const std::vector<ValueInfo>& declared = session.model.graph.inputs;
   INGOT_CHECK(session.request.ports.size() == declared.size());
   std::vector<Value> values;
   for (std::size_t i = 0; i < declared.size(); ++i) {
     for (int k = 0; k < session.request.ports[i].count; ++k) {
       values.push_back(b.graph().add_input(session.request.types.at(values.size()), declared[i].name));
+      if (std::ranges::count(session.request.ties, i, &Tie::input) > 0) session.tied.push_back(values.back());
     }
   }
   std::vector<Operand> operands;
@@ -145,6 +147,12 @@ void require_supported(const Model& model, const Options& options) {
   if (const std::string report = shortfalls.report(); !report.empty()) {
     fail<UnsupportedError>("{} needs what Ingot does not support:{}", subject_of(model), report);
   }
+}
+
+bool has_partial_writes(const Model& model) {
+  return std::ranges::any_of(model.graph.nodes, [](const ModelNode& node) {
+    return node.op_type.find("Scatter") != std::string::npos || node.op_type == "GroupQueryAttention";
+  });
 }
 
 Lowered lower(const Model& model, const Options& options, const LoweringRequest& request) {

@@ -21,6 +21,13 @@ struct Port {
   bool operator==(const Port&) const = default;
 };
 
+/// An output whose buffer is the memory of an input.
+struct Tie {
+  /// Their numbers in the model.
+  int input = 0;
+  int output = 0;
+};
+
 struct LoweringRequest {
   /// One for each of the model's inputs.
   std::vector<Port> ports;
@@ -30,6 +37,7 @@ struct LoweringRequest {
   /// Samples for the symbols that are read from data, in the order that lowering adds them, as far as a run
   /// has seen.
   std::vector<std::int64_t> observed;
+  std::vector<Tie> ties;
 };
 
 struct Lowered {
@@ -43,6 +51,9 @@ struct Lowered {
 
 /// Throws one UnsupportedError that lists every operator, in subgraphs too, that has no lowering.
 void require_supported(const Model& model, const Options& options);
+
+/// Whether the model has an operator that writes part of a tensor, so that a Tie can change its plan.
+bool has_partial_writes(const Model& model);
 
 /// Lowers the nodes that the outputs need, honouring `options.outputs` and `options.io_types`. The graph is
 /// tidy. Errors name the model, the node and its operator.

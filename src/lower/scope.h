@@ -47,6 +47,8 @@ struct Session {
   bool has_guessed = false;
   /// The symbols that each value read so far is bound to.
   std::unordered_map<Value, std::vector<Dim>> reads;
+  /// The graph's inputs that have a Tie.
+  std::vector<Value> tied;
   /// How many random operators have been lowered.
   std::uint64_t random_streams = 0;
 

@@ -47,13 +47,14 @@ bool magnifies_error(const Node& node) {
   const auto is_discrete = [](const TensorType& type) { return is_integer(type.dtype); };
   return node.as<op::Nms>() || node.as<op::Quantize>() || node.as<op::Bitcast>() || solves_system(node) ||
          applies_any(node, {Fn::floor, Fn::ceil, Fn::round, Fn::rem, Fn::sin, Fn::cos, Fn::tan}) ||
-         (subgraphs(node.op).empty() && std::ranges::any_of(node.types, is_discrete));
+         (subgraphs(node.op).empty() && !node.as<op::Update>() &&
+          std::ranges::any_of(node.types, is_discrete));
 }
 
 /// Whether the node's types are tied to something outside it.
 bool has_fixed_types(const Node& node) {
   return node.as<op::Cast>() || node.as<op::Quantize>() || node.as<op::Dequantize>() ||
-         binds_symbols(node.op) || !subgraphs(node.op).empty();
+         node.as<op::Update>() || binds_symbols(node.op) || !subgraphs(node.op).empty();
 }
 
 /// A sum or a product of so many elements that it may leave float16's range.

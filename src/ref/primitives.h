@@ -32,6 +32,7 @@ Tensor compute(const op::CheckIndex& op, const Evaluation& e);
 Tensor compute(const op::Reduce& op, const Evaluation& e);
 Tensor compute(const op::Scan& op, const Evaluation& e);
 Tensor compute(const op::Scatter& op, const Evaluation& e);
+std::vector<Tensor> compute(const op::Update& op, const Evaluation& e);
 Tensor compute(const op::Pool& op, const Evaluation& e);
 Tensor compute(const op::Softmax& op, const Evaluation& e);
 Tensor compute(const op::Normalize& op, const Evaluation& e);

@@ -130,6 +130,27 @@ Tensor compute(const op::Scatter& op, const Evaluation& e) {
   return result;
 }
 
+std::vector<Tensor> compute(const op::Update&, const Evaluation& e) {
+  std::vector<std::int64_t> rows = e.in[1].to_integers();
+  const std::int64_t width = e.in[2].shape()[1];
+  const auto row_bytes = static_cast<std::int64_t>(width * size_of(e.dtype));
+  const Tensor result = e.blank();
+  const Tensor replaced = Tensor::zeros(e.dtype, e.in[2].shape());
+  copy(e.in[0], result);
+  std::vector<bool> is_written(result.elements() / width);
+  for (auto i = std::ssize(rows) - 1; i >= 0; --i) {
+    INGOT_CHECK(rows[i] >= 0 && rows[i] < std::ssize(is_written));
+    if (is_written[rows[i]]) {
+      rows[i] = -1;
+      continue;
+    }
+    is_written[rows[i]] = true;
+    read_elements(e.in[0], rows[i] * width, width, e.dtype, replaced.data_as<char>() + i * row_bytes);
+    read_elements(e.in[2], i * width, width, e.dtype, result.data_as<char>() + rows[i] * row_bytes);
+  }
+  return {result, Tensor::from_integers(DType::i64, {std::ssize(rows)}, rows), replaced};
+}
+
 Tensor compute(const op::Pool& op, const Evaluation& e) {
   const Extents& shape = e.in[0].shape();
   std::vector<int> spatial(op.window.size());

@@ -103,9 +103,9 @@ std::optional<Buckets::Padding> Buckets::padding_for(const Values& arguments) {
   return Padding{batch.rows, *bucket, batch.axes, std::move(larger), proof};
 }
 
-Signature Buckets::served_signature(const Values& arguments) {
+Signature Buckets::served_signature(const Values& arguments, std::span<const Tie> ties) {
   const std::optional<Padding> padding = padding_for(arguments);
-  return padding ? padding->signature : plans_.signature_of(arguments);
+  return padding ? padding->signature : plans_.tied(plans_.signature_of(arguments), ties);
 }
 
 Values Buckets::run(const Values& arguments, const Destinations& destinations, Queue& queue) {
@@ -117,7 +117,7 @@ Values Buckets::run(const Values& arguments, const Destinations& destinations, Q
     larger.tensors[axis.tensor] = padded(larger.tensors[axis.tensor], axis.axis, padding->bucket, queue);
   }
   // A buffer of the bucket's size is the caller's mistake, and must not pass for the right one.
-  Values results = plans_.run(larger, {{}, destinations.are_final}, queue);
+  Values results = plans_.run(larger, {{}, destinations.are_final, destinations.first_kept}, queue);
   for (std::size_t i = 0; i < results.tensors.size(); ++i) {
     const int axis = padding->proof->row_axes->at(i);
     if (axis >= 0) results.tensors[i] = part_along(results.tensors[i], axis, 0, padding->rows, 1);

@@ -18,7 +18,7 @@ class Buckets {
   /// As `PlanCache::run`.
   Values run(const Values& arguments, const Destinations& destinations, Queue& queue);
   /// The signature of the request that the plans would see.
-  Signature served_signature(const Values& arguments);
+  Signature served_signature(const Values& arguments, std::span<const Tie> ties);
   std::int64_t padded_requests() const { return padded_requests_; }
 
  private:

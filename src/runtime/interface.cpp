@@ -12,6 +12,16 @@ bool has_name(const std::vector<ValueInfo>& infos, const std::string& name) {
   return std::ranges::find(infos, name, &ValueInfo::name) != infos.end();
 }
 
+}  // namespace
+
+void note_named_sizes(const ValueInfo& declared, const Extents& shape,
+                      std::map<std::string, std::int64_t>& named) {
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    const DeclaredDim* dim = declared_axis(declared, axis);
+    if (dim != nullptr && !dim->size && !dim->name.empty()) named.emplace(dim->name, shape[axis]);
+  }
+}
+
 void check_tensor(const ValueInfo& declared, const Tensor& tensor) {
   if (!tensor.defined()) {
     fail<InputError>("input '{}' must be {}, but holds no tensor", declared.name, describe_type(declared));
@@ -24,6 +34,8 @@ void check_tensor(const ValueInfo& declared, const Tensor& tensor) {
                      problem);
   }
 }
+
+namespace {
 
 template <class Map>
 void require_known_inputs(const std::vector<ValueInfo>& declared, const Map& given) {

@@ -15,6 +15,12 @@ std::vector<ValueInfo> declared_outputs(const Model& model, const Options& optio
 /// How the shape breaks the declaration, or nothing.
 std::string shape_problem(const ValueInfo& declared, const Extents& shape);
 
+/// Throws an InputError if the tensor breaks it.
+void check_tensor(const ValueInfo& declared, const Tensor& tensor);
+/// Adds the sizes that a shape which suits the declaration gives to its named axes.
+void note_named_sizes(const ValueInfo& declared, const Extents& shape,
+                      std::map<std::string, std::int64_t>& named);
+
 /// A request's inputs in the model's order. Throws an InputError for any that breaks its declaration.
 Values checked_arguments(const std::vector<ValueInfo>& declared, const Inputs& inputs);
 

@@ -31,11 +31,18 @@ bool is_same_body(const ModelGraph& a, const ModelGraph& b) {
 /// From one for each of the model's outputs to one for each tensor.
 std::vector<Tensor> by_tensor(std::span<const Tensor> destinations, const std::vector<Port>& ports) {
   std::vector<Tensor> tensors;
-  for (std::size_t i = 0; i < ports.size() && !destinations.empty(); ++i) {
+  for (std::size_t i = 0; i < std::min(ports.size(), destinations.size()); ++i) {
     tensors.insert(tensors.end(), ports[i].count,
                    ports[i].kind == Port::Kind::tensor ? destinations[i] : Tensor());
   }
   return tensors;
+}
+
+/// Of the ports before `end`.
+std::size_t tensor_count(const std::vector<Port>& ports, std::size_t end) {
+  std::size_t count = 0;
+  for (std::size_t i = 0; i < std::min(ports.size(), end); ++i) count += ports[i].count;
+  return count;
 }
 
 std::string describe(const std::vector<ValueInfo>& inputs, const Values& arguments) {
@@ -71,6 +78,7 @@ PlanCache::PlanCache(Engine& engine, std::shared_ptr<const Model> model, std::ve
       model_(std::move(model)),
       inputs_(std::move(inputs)),
       options_(std::move(options)),
+      heeds_ties_(has_partial_writes(*model_)),
       plans_(most_plans),
       served_(most_signatures),
       ranges_(std::move(ranges)) {}
@@ -81,6 +89,7 @@ void PlanCache::start_again(const opt::RangeFacts& facts) {
   plans_.clear();
   served_.clear();
   bodies_.clear();
+  ++engine_.generation;
 }
 
 std::unique_ptr<PlanCache> PlanCache::survey(DType type) {
@@ -106,8 +115,26 @@ Signature PlanCache::signature_of(const Values& arguments) const {
   return signature;
 }
 
+Signature PlanCache::tied(Signature signature, std::span<const Tie> ties) const {
+  if (!heeds_ties_) return signature;
+  for (const Tie& tie : ties) signature.form.insert(signature.form.end(), {tie.input, tie.output});
+  return signature;
+}
+
+std::shared_ptr<const Plan> PlanCache::prepare_for(const Values& arguments, std::span<const Tie> ties) {
+  const Signature signature = tied(signature_of(arguments), ties);
+  try {
+    return prepare(signature);
+  } catch (const UnsupportedError&) {
+    throw;
+  } catch (const ModelError& error) {
+    fail<InputError>("{} (where {})", error.what(), describe(inputs_, arguments));
+  }
+}
+
 Values PlanCache::run(const Values& arguments, const Destinations& destinations, Queue& queue) {
-  const Signature signature = signature_of(arguments);
+  const Signature signature = tied(signature_of(arguments), destinations.ties);
+  const std::size_t logged = queue.undo_log().size();
   std::shared_ptr<const Plan> plan = last_plan_for(signature);
   std::vector<std::int64_t> known = signature.sizes;
   // Plans that were tried keep their loops' bodies alive for the next one.
@@ -133,13 +160,16 @@ Values PlanCache::run(const Values& arguments, const Destinations& destinations,
                        finished_loops};
     std::ranges::copy(signature.sizes, attempt.bindings.begin());
     std::vector<Tensor> wanted = by_tensor(destinations.tensors, plan->output_ports);
-    if (plan->watches_inputs && !wanted.empty()) wanted.emplace_back();
-    auto results = runtime::run(plan->routine, arguments.tensors, {wanted, destinations.are_final}, attempt);
+    if (!wanted.empty()) wanted.resize(plan->routine.outputs.size());
+    auto results = runtime::run(
+        plan->routine, arguments.tensors,
+        {wanted, destinations.are_final, tensor_count(plan->output_ports, destinations.first_kept)}, attempt);
     if (results && plan->is_complete) {
       if (!is_remembered) remember(signature, *plan);
-      if (plan->watches_inputs) results->pop_back();
+      results->resize(tensor_count(plan->output_ports, plan->output_ports.size()));
       return {plan->output_ports, std::move(*results)};
     }
+    queue.roll_back(logged);
     (attempt.bound > std::ssize(known) ? tried : fruitless).push_back(plan);
     if (fruitless.size() > most_fruitless_attempts) {
       fail<UnsupportedError>("the model's shapes depend on data that changes each time it is computed");

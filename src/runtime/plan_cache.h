@@ -38,6 +38,10 @@ class PlanCache {
                                       std::span<const std::int64_t> observed = {});
 
   Signature signature_of(const Values& arguments) const;
+  /// With the ties, if they can change the plan.
+  Signature tied(Signature signature, std::span<const Tie> ties) const;
+  /// As `prepare`, but sizes that do not suit the model are an InputError.
+  std::shared_ptr<const Plan> prepare_for(const Values& arguments, std::span<const Tie> ties);
   /// Whether a request with this signature has run lately.
   bool has_served(const Signature& signature) { return last_plan_for(signature) != nullptr; }
   /// Lowers without compiling. The graph's first symbols are the signature's sizes.
@@ -46,6 +50,8 @@ class PlanCache {
 
   /// Forgets every plan, and narrows later ones by these facts.
   void start_again(const opt::RangeFacts& facts);
+  /// How often that has happened.
+  std::int64_t generation() const { return engine_.generation; }
   /// An empty cache of the same model, whose plans are surveys.
   std::unique_ptr<PlanCache> survey(DType type);
   bool has_control_flow() const;
@@ -66,6 +72,7 @@ class PlanCache {
   const std::shared_ptr<const Model> model_;
   const std::vector<ValueInfo> inputs_;
   const Options options_;
+  const bool heeds_ties_;
 
   mutable std::mutex mutex_;
   /// Complete plans only, by number. The oldest that suits a request serves it, so that its bits stay the

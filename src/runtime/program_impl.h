@@ -10,24 +10,62 @@
 #include "runtime/range_guard.h"
 #include "runtime/results.h"
 #include "runtime/seeds.h"
+#include "runtime/state.h"
 
 namespace ingot {
+namespace runtime {
+
+/// One request, checked.
+struct Job {
+  /// Without the state's.
+  const Values& arguments;
+  const Delivery& delivery;
+  /// Null if the Program has none. Its turn is held.
+  State::Impl* state = nullptr;
+  /// Whether the caller lets it return with its work queued.
+  bool may_queue = false;
+  /// A prepared request has one shape, so padding it would spare no graph.
+  bool may_pad = true;
+  /// Set once all that is left to fail is the request itself.
+  bool has_started = false;
+  /// Set if it has returned with its work queued.
+  std::shared_ptr<Outcome> outcome;
+  std::shared_ptr<const std::vector<Overwritten>> undo_log;
+};
+
+}  // namespace runtime
+
 struct Program::Impl {
   /// Checks the options against the model, and opens the target. Prepares no plan.
   Impl(Model source, const Options& options, const runtime::OpenTarget& open);
 
   /// Prepares the plan for plausible sizes, if the model lowers with them.
   void prepare_likely_plan();
+  /// For a request without buffers. The signature covers the state.
+  std::shared_ptr<const runtime::Plan> prepare(Signature signature);
   /// Times the stages into `profile`, if it is given.
-  Outputs run(const Inputs& request, const RunOptions& options, std::vector<runtime::StageProfile>* profile);
+  Outputs run(const Inputs& request, const RunOptions& options, std::shared_ptr<State::Impl> state,
+              std::vector<runtime::StageProfile>* profile);
+  Outputs serve(runtime::Job& job, runtime::Queue& queue);
+  /// Before a request's work: learns from the earlier ones that have failed, and raises what nothing else
+  /// will.
+  void hear_of_earlier_requests(const runtime::Queue& queue, bool waits);
+  void require_device() const;
 
-  /// One pass through a request, which a Queue::Alarm may end.
-  Outputs attempt(const runtime::Values& arguments, const runtime::Delivery& delivery, runtime::Queue& queue,
-                  bool waits);
+  std::shared_ptr<State::Impl> new_state(std::map<std::string, Tensor> first_values) const;
+  /// Those of the caller's buffers, and then the state's.
+  std::vector<Tie> ties_of(std::span<const Tie> buffers) const;
+  /// The request's arguments, and then the state's.
+  runtime::Values with_state(const runtime::Values& arguments, State::Impl& state) const;
   /// What a request is charged against the memory limit.
-  std::int64_t working_bytes(const runtime::Values& arguments, const runtime::Queue& queue);
+  std::int64_t working_bytes(const runtime::Values& arguments, std::span<const Tie> ties,
+                             const runtime::Queue& queue);
 
   const std::shared_ptr<const Model> model;
+  /// With the outputs that a plan gives.
+  const Options plan_options;
+  /// A plan's inputs and outputs end with the state's. A request's do not.
+  const std::vector<ValueInfo> plan_inputs;
   const std::vector<ValueInfo> inputs;
   std::vector<ValueInfo> outputs;
   runtime::Engine engine;
@@ -36,6 +74,10 @@ struct Program::Impl {
   runtime::ForkWatch forks;
   runtime::RangeGuard ranges{engine, plans};
   std::optional<runtime::AdmissionControl> admission;
+  /// What this Program's States know it by.
+  const std::shared_ptr<const void> token = std::make_shared<int>();
+  /// Null if there is no state.
+  std::shared_ptr<State::Impl> own_state;
 };
 
 namespace runtime {

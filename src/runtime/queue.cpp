@@ -1,7 +1,7 @@
 #include "runtime/queue.h"
 
 #include <algorithm>
-#include <exception>
+#include <cstring>
 #include <utility>
 
 #include "base/check.h"
@@ -22,12 +22,11 @@ Tensor part_of(const Tensor& block, std::int64_t offset, DType dtype, Extents sh
           block.memory(), block.device()};
 }
 
-void add_once(Executables& list, const std::shared_ptr<Executable>& executable) {
-  if (std::ranges::find(list, executable) == list.end()) list.push_back(executable);
+std::int64_t bytes_of(const TensorType& type, Bindings bindings) {
+  auto bytes = static_cast<std::int64_t>(size_of(type.dtype));
+  for (const Dim& size : type.shape) bytes = checked_mul(bytes, size.evaluate(bindings));
+  return bytes;
 }
-
-/// A stage that only a list of unchecked work holds belongs to a plan that has left the cache.
-bool is_retired(const std::shared_ptr<Executable>& executable) { return executable.use_count() == 1; }
 
 }  // namespace
 
@@ -38,29 +37,44 @@ Engine::Engine(Options chosen, const OpenTarget& open)
       gpu(target->gpu_device()),
       features(target->features()) {}
 
+bool Recording::reads_are_unchanged() const {
+  return std::ranges::all_of(reads, [](const auto& read) {
+    return std::memcmp(read.first.data(), read.second.data(), read.second.size()) == 0;
+  });
+}
+
 Queue::Queue(Engine& engine, Stream stream, bool results_go_to_host)
     : engine_(engine),
       stream_(stream),
       identity_(engine.gpu != nullptr ? engine.gpu->driver().identify(stream) : gpu::StreamIdentity{stream}),
+      generation_(engine.generation),
       results_go_to_host_(results_go_to_host),
       run_(engine.requests++) {
-  if (engine.gpu == nullptr || is_capturing()) return;
+  if (is_capturing()) return;
+  engine.backlog.collect(identity_);
+  if (engine.gpu == nullptr) return;
   engine.gpu->blocks().release_dead_graphs();
   engine.gpu->order().release_finished();
 }
 
 Queue::~Queue() {
   try {
-    if (!borrowed_.empty()) engine_.gpu->order().hold(std::move(borrowed_), stream_, identity_);
+    if (!borrowed_.empty() || !unchecked_.stages.empty()) finish();
   } catch (const DeviceError& error) {
-    log_at(LogLevel::warning, "a request's inputs cannot be kept until it has finished: {}", error.what());
+    log_at(LogLevel::warning, "the end of a request cannot be marked: {}", error.what());
   }
-  if (unchecked_.empty()) return;
-  const std::lock_guard lock(engine_.unchecked_mutex);
-  auto& [stream, list] = engine_.unchecked[std::this_thread::get_id()][stream_];
-  stream = list.empty() || stream == identity_ ? identity_ : gpu::no_stream;
-  if (!engine_.is_watched) std::erase_if(list, is_retired);
-  for (const auto& executable : unchecked_) add_once(list, executable);
+}
+
+const std::shared_ptr<Outcome>& Queue::finish() {
+  if (outcome_) return outcome_;
+  gpu::StreamOrder* const order = engine_.gpu != nullptr ? &engine_.gpu->order() : nullptr;
+  std::shared_ptr<gpu::Event> end = order != nullptr ? order->record_event(stream_) : nullptr;
+  outcome_ =
+      std::make_shared<Outcome>(engine_.device, identity_, end, std::exchange(unchecked_, {}), generation_);
+  if (!is_capturing()) engine_.backlog.add(outcome_);
+  if (!borrowed_.empty() && is_capturing()) order->hold(std::exchange(borrowed_, {}), stream_, identity_);
+  if (!borrowed_.empty()) order->hold(std::exchange(borrowed_, {}), std::move(end), identity_);
+  return outcome_;
 }
 
 void Queue::refuse_capture(std::string_view because) const {
@@ -77,15 +91,53 @@ void Queue::admit(const Tensor& tensor) {
     }
     return;
   }
-  gpu::StreamOrder& order = engine_.gpu->order();
-  order.follow_writer(tensor, stream_);
-  if (!will_wait_ && !order.protect(tensor, stream_, identity_)) borrowed_.push_back(tensor);
+  if (!will_wait_ && !engine_.gpu->order().protect(tensor, stream_, identity_)) borrowed_.push_back(tensor);
+}
+
+void Queue::admit_input(const Tensor& tensor) {
+  admit(tensor);
+  if (engine_.gpu == nullptr || !is_own(tensor)) return;
+  if (const std::shared_ptr<gpu::Fence> writer = gpu::writer_of(tensor))
+    follow_unless_raised(std::static_pointer_cast<Outcome>(writer));
+}
+
+void Queue::admit_buffer(const Tensor& tensor) {
+  admit(tensor);
+  if (engine_.gpu == nullptr || !is_own(tensor)) return;
+  const std::shared_ptr<gpu::Fence> writer = gpu::writer_of(tensor);
+  if (!writer) return;
+  gpu::StreamOrder::follow(*writer, stream_, identity_);
+  // A request that waits leaves no mark of its own in place of the writer's.
+  overwritten_.push_back(tensor);
+}
+
+void Queue::follow(const std::shared_ptr<Outcome>& source) {
+  if (std::ranges::count(unchecked_.sources, source) > 0) return;
+  if (source->event) gpu::StreamOrder::follow(*source, stream_, identity_);
+  if (!is_capturing()) unchecked_.sources.push_back(source);
+}
+
+void Queue::follow_unless_raised(const std::shared_ptr<Outcome>& source) {
+  if (source->verdict != Outcome::Verdict::failed || !source->wait()->is_raised) follow(source);
 }
 
 void Queue::mark_queued(Tensor& result) {
   if (engine_.gpu == nullptr || !is_own(result)) return;
-  if (!end_) end_ = engine_.gpu->order().make_fence(stream_, identity_);
-  gpu::StreamOrder::mark_written(result, end_);
+  if (!writer_) writer_ = std::make_shared<gpu::Writer>();
+  if (finish()->outputs.expired()) {
+    outcome_->outputs = writer_;
+    gpu::advance(*writer_, outcome_);
+  }
+  gpu::mark_written(result, writer_);
+}
+
+bool Queue::is_sole_owner(const Tensor& tensor) const {
+  std::int64_t owners = 1;
+  for (std::size_t i = 0; recording_ != nullptr && i < recording_->runs.size(); ++i) {
+    const Recording::Run& run = recording_->runs[i];
+    owners += std::ranges::count(run.outputs, tensor.owner(), &Tensor::owner);
+  }
+  return tensor.owner().use_count() == owners;
 }
 
 bool Queue::is_own(const Tensor& tensor) const {
@@ -111,28 +163,33 @@ Tensor Queue::allocate(DType dtype, Extents shape) const {
                         : engine_.host_memory.allocate(dtype, std::move(shape));
 }
 
+Tensor Queue::allocate_together(std::span<const std::size_t> numbers, std::span<const TensorType> types,
+                                Bindings bindings, std::span<Tensor> tensors) const {
+  std::int64_t total = 0;
+  for (const std::size_t i : numbers) total = checked_add(total, padded(bytes_of(types[i], bindings)));
+  Tensor block = allocate(DType::u8, {total});
+  std::int64_t offset = 0;
+  for (const std::size_t i : numbers) {
+    tensors[i] = part_of(block, offset, types[i].dtype, evaluate(types[i].shape, bindings));
+    offset += padded(tensors[i].bytes());
+  }
+  return block;
+}
+
 void Queue::allocate_results(std::span<const TensorType> types, Bindings bindings,
                              std::span<Tensor> results) {
   const bool together = results_go_to_host_ && coalesces() && results.size() > 1;
-  std::vector<std::pair<std::size_t, std::int64_t>> offsets;
-  std::int64_t total = 0;
+  std::vector<std::size_t> small;
   for (std::size_t i = 0; i < results.size(); ++i) {
     if (results[i].defined()) continue;
-    Extents shape = evaluate(types[i].shape, bindings);
-    auto bytes = static_cast<std::int64_t>(size_of(types[i].dtype));
-    for (const std::int64_t size : shape) bytes = checked_mul(bytes, size);
-    if (together && bytes > 0 && bytes <= most_coalesced_bytes) {
-      offsets.emplace_back(i, total);
-      total += padded(bytes);
+    if (const std::int64_t bytes = together ? bytes_of(types[i], bindings) : 0;
+        bytes > 0 && bytes <= most_coalesced_bytes) {
+      small.push_back(i);
     } else {
-      results[i] = allocate(types[i].dtype, std::move(shape));
+      results[i] = allocate(types[i].dtype, evaluate(types[i].shape, bindings));
     }
   }
-  if (offsets.empty()) return;
-  result_block_ = allocate(DType::u8, {total});
-  for (const auto& [i, offset] : offsets) {
-    results[i] = part_of(result_block_, offset, types[i].dtype, evaluate(types[i].shape, bindings));
-  }
+  if (!small.empty()) result_block_ = allocate_together(small, types, bindings, results);
 }
 
 void Queue::make_usable(std::span<Tensor> tensors) {
@@ -170,6 +227,7 @@ void Queue::upload_together(const std::vector<Tensor*>& tensors) {
 
 void Queue::copy(const Tensor& from, const Tensor& to) {
   if (from.elements() == 0) return;
+  spoil_recording();
   if (from.on_host() && to.on_host()) return ingot::copy(from, to);
   if ((!from.on_host() && !is_own(from)) || (!to.on_host() && !is_own(to))) {
     // The stream means nothing to another device, so the copy goes through the host.
@@ -192,7 +250,8 @@ void Queue::copy(const Tensor& from, const Tensor& to) {
 }
 
 void Queue::bring_to_host(std::span<Tensor> tensors) {
-  if (std::ranges::all_of(tensors, &Tensor::on_host)) return;
+  if (std::ranges::all_of(tensors, &Tensor::on_host)) return note_reads(tensors);
+  spoil_recording();
   refuse_capture(waits_for_host);
   Tensor block;
   for (Tensor& tensor : tensors) {
@@ -228,6 +287,7 @@ Tensor Queue::on_host(Tensor tensor) {
 Queue::Iteration::Iteration(Queue& queue, std::uint64_t number) : queue_(queue), outer_run_(queue.run_) {
   queue.run_ = hash_combine(hash_combine(1, outer_run_), number);
   ++queue.loop_depth_;
+  queue.spoil_recording();
 }
 
 Queue::Iteration::~Iteration() {
@@ -235,15 +295,58 @@ Queue::Iteration::~Iteration() {
   --queue_.loop_depth_;
 }
 
+void Queue::spoil_recording() {
+  if (recording_ != nullptr) *std::exchange(recording_, nullptr) = {.is_whole = false};
+}
+
+void Queue::note_reads(std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.is_dense() || tensor.elements() > compiler::most_control_elements) spoil_recording();
+    if (recording_ != nullptr && tensor.elements() > 0)
+      recording_->reads.emplace_back(tensor, std::string(tensor.data_as<char>(), tensor.bytes()));
+  }
+}
+
 void Queue::run(const std::shared_ptr<Executable>& executable, std::span<const Tensor> inputs,
-                std::span<const Tensor> outputs, Bindings bindings) {
-  const Call call = {inputs, outputs, bindings, stream_, run_, loop_depth_ > 0, &alarms_};
+                std::span<const Tensor> outputs, Bindings bindings,
+                std::span<const compiler::InPlace> updates) {
+  const Call call = {inputs, outputs, bindings};
+  if (profile_ != nullptr) add_to_profile(*executable, call, updates);
+  if (recording_ != nullptr) {
+    recording_->runs.push_back({executable,
+                                {inputs.begin(), inputs.end()},
+                                {outputs.begin(), outputs.end()},
+                                {bindings.begin(), bindings.end()},
+                                undo_log_.size()});
+  }
+  // A device runs a stage whole or not at all, but the host stops at a fault.
+  if (engine_.device) start(executable, call);
+  for (const compiler::InPlace& update : updates) {
+    const Tensor& rows = outputs[update.rows];
+    if (!engine_.device) std::fill_n(rows.data_as<std::int64_t>(), rows.elements(), -1);
+    undo_log_.push_back({inputs[update.input], rows, outputs[update.replaced]});
+  }
+  if (!engine_.device) start(executable, call);
+}
+
+void Queue::run(const Recording::Run& run) {
+  start(run.executable,
+        {.inputs = run.inputs, .outputs = run.outputs, .bindings = run.bindings, .prepared = run.number});
+}
+
+void Queue::start(const std::shared_ptr<Executable>& executable, Call call) {
+  call.stream = stream_;
+  call.run = run_;
+  call.is_in_loop = loop_depth_ > 0;
+  call.alarms = &alarms_;
   if (is_capturing()) {
     engine_.gpu->blocks().keep_for_graph(stream_, identity_, executable);
   } else if (engine_.device) {
-    add_once(unchecked_, executable);
+    std::vector<Unchecked::Stage>& stages = unchecked_.stages;
+    const auto known = std::ranges::find(stages, executable, &Unchecked::Stage::executable);
+    call.report =
+        &(known != stages.end() ? *known : stages.emplace_back(Unchecked::Stage{executable})).report;
   }
-  if (profile_ != nullptr) add_to_profile(*executable, call);
   try {
     executable->run(call);
   } catch (const InputError&) {
@@ -253,19 +356,36 @@ void Queue::run(const std::shared_ptr<Executable>& executable, std::span<const T
   stop_for_alarms();
 }
 
+void Queue::roll_back(std::size_t first) {
+  if (first == undo_log_.size()) return;
+  refuse_capture("it has to take back what it has written");
+  undo(std::span(undo_log_).subspan(first), stream_);
+  undo_log_.resize(first);
+}
+
 void Queue::stop_for_alarms() const {
   if (alarms_.any() && !gathers_alarms_) throw Alarm();
 }
 
 std::set<std::string> Queue::abandon() {
-  gathers_alarms_ = true;
-  try {
-    wait();
-  } catch (
-      const InputError&) {  // NOLINT(bugprone-empty-catch): a fault that is real comes again with the repeat.
-  }
+  // A fault that is real comes again with the repeat.
+  wait_for_failure();
   gathers_alarms_ = false;
   return alarms_.take();
+}
+
+void Queue::end_with(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error&) {
+    wait();
+    throw;
+  } catch (const Alarm&) {
+    throw;
+  } catch (...) {
+    abandon();
+    throw;
+  }
 }
 
 std::set<std::string> Queue::gather_alarms(const std::function<void()>& work) {
@@ -279,62 +399,40 @@ std::set<std::string> Queue::gather_alarms(const std::function<void()>& work) {
   return abandon();
 }
 
-Queue::Backlog Queue::backlog() const {
-  if (!engine_.device || is_capturing()) return Backlog::none;
-  const std::lock_guard lock(engine_.unchecked_mutex);
-  const auto own = engine_.unchecked.find(std::this_thread::get_id());
-  if (own == engine_.unchecked.end()) return Backlog::none;
-  for (const auto& [stream, queued] : own->second) {
-    if (std::ranges::any_of(queued.executables, is_retired)) return Backlog::retired;
-  }
-  return Backlog::some;
-}
-
-void Queue::poll_backlog() {
-  {
-    const std::lock_guard lock(engine_.unchecked_mutex);
-    for (const auto& [stream, queued] : engine_.unchecked[std::this_thread::get_id()]) {
-      for (const auto& executable : queued.executables) executable->take_alarms(stream, alarms_);
-    }
-  }
-  stop_for_alarms();
-}
-
-void Queue::add_to_profile(Executable& executable, const Call& call) {
+void Queue::add_to_profile(Executable& executable, const Call& call,
+                           std::span<const compiler::InPlace> updates) {
   auto stage = std::ranges::find(*profile_, &executable, &StageProfile::executable);
-  if (stage == profile_->end()) stage = profile_->insert(stage, {&executable, executable.profile(call)});
+  if (stage == profile_->end()) {
+    // Timing runs each step several times.
+    std::vector<Tensor> before;
+    for (const compiler::InPlace& update : updates) {
+      const Tensor& tensor = call.inputs[update.input];
+      copy(tensor, before.emplace_back(allocate(tensor.dtype(), tensor.shape())));
+    }
+    Alarms unheard;
+    stage = profile_->insert(
+        stage, {&executable, executable.profile({call.inputs, call.outputs, call.bindings, stream_, run_,
+                                                 loop_depth_ > 0, &unheard})});
+    for (std::size_t i = 0; i < updates.size(); ++i) copy(before[i], call.inputs[updates[i].input]);
+  }
   ++stage->runs;
 }
 
-void Queue::wait() {
-  if (!engine_.device) return;
+std::shared_ptr<Failure> Queue::wait_for_failure() {
+  if (!engine_.device) return nullptr;
   refuse_capture(waits_for_host);
   engine_.device->synchronize(stream_);
-  std::map<Stream, Engine::Unchecked> earlier;
-  {
-    const std::lock_guard lock(engine_.unchecked_mutex);
-    if (auto entry = engine_.unchecked.extract(std::this_thread::get_id()))
-      earlier = std::move(entry.mapped());
+  for (const Tensor& buffer : std::exchange(overwritten_, {})) {
+    if (const auto writer = gpu::writer_of(buffer)) static_cast<Outcome&>(*writer).wait();
+    gpu::forget_failed_writer(buffer);
   }
-  // Every stage is asked, so that none keeps a fault to blame on a later request.
-  std::exception_ptr first;
-  const auto ask = [&](const Executables& executables, Stream stream) {
-    for (const auto& executable : executables) {
-      try {
-        executable->take_alarms(stream, alarms_);
-        executable->raise_faults(stream);
-      } catch (const InputError&) {
-        if (!first) first = std::current_exception();
-      }
-    }
-  };
-  if (std::ranges::any_of(earlier, [&](const auto& entry) { return entry.second.stream != identity_; }))
-    engine_.target->wait_for_every_stream();
-  for (const auto& [stream, queued] : earlier) ask(queued.executables, stream);
-  ask(unchecked_, stream_);
-  unchecked_.clear();
-  stop_for_alarms();
-  if (first) std::rethrow_exception(first);
+  return unchecked_.check(alarms_);
+}
+
+void Queue::wait() {
+  const std::shared_ptr<Failure> failure = wait_for_failure();
+  if (engine_.device) stop_for_alarms();
+  if (failure) failure->raise();
 }
 
 }  // namespace ingot::runtime

@@ -1,26 +1,21 @@
 #pragma once
 
+#include <exception>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
-#include <thread>
 #include <vector>
 
 #include "compiler/alarms.h"
-#include "compiler/target.h"
+#include "compiler/plan.h"
 #include "runtime/host_allocator.h"
-#include "targets/gpu/device/stream_identity.h"
-
-namespace ingot::gpu {
-struct Fence;
-}  // namespace ingot::gpu
+#include "runtime/outcome.h"
+#include "runtime/undo_log.h"
 
 namespace ingot::runtime {
 
 using OpenTarget = std::function<std::unique_ptr<Target>(const Options&, Counters&)>;
-using Executables = std::vector<std::shared_ptr<Executable>>;
 
 /// A Program's target, and what all its plans and requests share.
 struct Engine {
@@ -43,15 +38,30 @@ struct Engine {
   std::atomic<bool> is_watched = false;
   /// Held while lowering and compiling.
   std::mutex compiling;
+  /// How often all the plans have been dropped.
+  std::atomic<std::int64_t> generation = 0;
+  Backlog backlog;
+};
 
-  /// What requests have queued under one handle, and returned without waiting for.
-  struct Unchecked {
-    /// `no_stream` if the handle has named several.
-    gpu::StreamIdentity stream;
-    Executables executables;
+/// What a request has done, so that a prepared one can do it again.
+struct Recording {
+  struct Run {
+    std::shared_ptr<Executable> executable;
+    std::vector<Tensor> inputs;
+    std::vector<Tensor> outputs;
+    std::vector<std::int64_t> bindings;
+    /// The length of the undo log before it.
+    std::size_t logged = 0;
+    /// See `Call::prepared`.
+    std::int64_t number = 0;
   };
-  std::map<std::thread::id, std::map<Stream, Unchecked>> unchecked;
-  std::mutex unchecked_mutex;
+  std::vector<Run> runs;
+  /// The host's tensors that steered it, each with the bytes that it held.
+  std::vector<std::pair<Tensor, std::string>> reads;
+  /// False if it did anything else: a copy, a loop, or a look at the device's memory.
+  bool is_whole = true;
+
+  bool reads_are_unchanged() const;
 };
 
 /// What a profile has seen of one stage.
@@ -93,16 +103,35 @@ class Queue {
   void promise_wait() { will_wait_ = true; }
   /// For each of the caller's inputs and buffers, before any work. The request then follows any that was left
   /// writing the tensor, and the caller may drop it once the request has returned.
-  void admit(const Tensor& tensor);
-  /// For each result of a request that does not wait, after all the work. Whatever reads it then follows.
+  void admit_input(const Tensor& tensor);
+  void admit_buffer(const Tensor& tensor);
+  /// Orders the request after an earlier one whose results it reads, and makes it fail if that one does.
+  void follow(const std::shared_ptr<Outcome>& source);
+  /// The same, unless the caller has been told of its failure, and so knows what it is passing.
+  void follow_unless_raised(const std::shared_ptr<Outcome>& source);
+
+  /// Ends a request that does not wait, after all the work. Later calls give the same.
+  const std::shared_ptr<Outcome>& finish();
+  /// For each result of such a request. Whatever reads it then follows the request, and raises its fault.
   void mark_queued(Tensor& result);
+  /// Has `mark_queued` use a prepared request's writer.
+  void write_as(std::shared_ptr<gpu::Writer> writer) { writer_ = std::move(writer); }
+
+  const gpu::StreamIdentity& identity() const { return identity_; }
+  /// The engine's, as the request began.
+  std::int64_t generation() const { return generation_; }
 
   /// Whether the tensor is in the target's memory.
   bool is_own(const Tensor& tensor) const;
   /// Whether a stage can take the tensor as it is: dense, aligned, and in the target's memory.
   bool is_usable(const Tensor& tensor) const;
+  /// Whether no other tensor shares its memory, but for those of the recording.
+  bool is_sole_owner(const Tensor& tensor) const;
   /// A tensor that is usable.
   Tensor allocate(DType dtype, Extents shape) const;
+  /// Allocates the tensors of these numbers side by side, and gives their block.
+  Tensor allocate_together(std::span<const std::size_t> numbers, std::span<const TensorType> types,
+                           Bindings bindings, std::span<Tensor> tensors) const;
   /// Allocates each of the request's final results that is not defined yet, side by side if one transfer
   /// can then bring them to the host.
   void allocate_results(std::span<const TensorType> types, Bindings bindings, std::span<Tensor> results);
@@ -115,25 +144,29 @@ class Queue {
   Tensor on_host(Tensor tensor);
 
   void run(const std::shared_ptr<Executable>& executable, std::span<const Tensor> inputs,
-           std::span<const Tensor> outputs, Bindings bindings);
-  /// Waits for the stream, and raises any fault that this request or an earlier one of its thread has met.
+           std::span<const Tensor> outputs, Bindings bindings,
+           std::span<const compiler::InPlace> updates = {});
+  void run(const Recording::Run& run);
+  /// Waits for the stream, and raises any fault that the request has met.
   void wait();
+
+  /// What the request has overwritten so far.
+  std::vector<Overwritten>& undo_log() { return undo_log_; }
+  /// Puts back what the entries from `first` on hold, and forgets them.
+  void roll_back(std::size_t first = 0);
 
   /// Thrown by `run` and `wait` once an op::Watch is known to have gone off. It comes ahead of any fault,
   /// which may be only its consequence.
   struct Alarm : std::exception {};
   /// After an Alarm: waits, and forgets what the work has met. Returns the alarms.
   std::set<std::string> abandon();
+  /// Waits for the work of a request that has thrown, and throws again: the same, or a fault or an Alarm that
+  /// an error may be the consequence of.
+  [[noreturn]] void end_with(const std::exception_ptr& thrown);
   /// Does `work` and waits for it, while alarms stop nothing. Returns them.
   std::set<std::string> gather_alarms(const std::function<void()>& work);
 
-  /// What this thread's earlier requests have queued, and nothing has waited for. If some of it is `retired`,
-  /// its plan has left the cache, so that no later run would hear of its alarms.
-  enum class Backlog : std::uint8_t { none, some, retired };
-  Backlog backlog() const;
-  /// Throws an Alarm if the part of that work which has finished raised one. It does not wait.
-  void poll_backlog();
-
+  void start_recording(Recording& recording) { recording_ = &recording; }
   /// From now on, each stage is timed the first time it runs.
   void start_profile(std::vector<StageProfile>& profile) { profile_ = &profile; }
 
@@ -142,11 +175,17 @@ class Queue {
   std::int64_t padded(std::int64_t bytes) const;
   void upload_together(const std::vector<Tensor*>& tensors);
   void stop_for_alarms() const;
-  void add_to_profile(Executable& executable, const Call& call);
+  void admit(const Tensor& tensor);
+  void start(const std::shared_ptr<Executable>& executable, Call call);
+  void add_to_profile(Executable& executable, const Call& call, std::span<const compiler::InPlace> updates);
+  void note_reads(std::span<const Tensor> tensors);
+  void spoil_recording();
+  std::shared_ptr<Failure> wait_for_failure();
 
   Engine& engine_;
   const Stream stream_;
   const gpu::StreamIdentity identity_;
+  const std::int64_t generation_;
   const bool results_go_to_host_;
   bool will_wait_ = results_go_to_host_;
   /// One for the whole request, so that it draws the same random numbers if it starts again under another
@@ -154,16 +193,21 @@ class Queue {
   std::uint64_t run_;
   int loop_depth_ = 0;
   /// Queued since the last wait.
-  Executables unchecked_;
+  Unchecked unchecked_;
+  std::vector<Overwritten> undo_log_;
   Alarms alarms_;
   bool gathers_alarms_ = false;
   bool has_pinned_ = false;
   /// The caller's tensors that must be kept alive until the work is done.
   std::vector<Tensor> borrowed_;
-  std::shared_ptr<gpu::Fence> end_;
+  /// The caller's buffers that another request was left writing.
+  std::vector<Tensor> overwritten_;
+  std::shared_ptr<Outcome> outcome_;
+  std::shared_ptr<gpu::Writer> writer_;
   /// The device memory that `allocate_results` cut small results from.
   Tensor result_block_;
   std::vector<StageProfile>* profile_ = nullptr;
+  Recording* recording_ = nullptr;
 };
 
 }  // namespace ingot::runtime

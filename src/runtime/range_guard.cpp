@@ -25,26 +25,17 @@ bool has_small_inputs(const std::set<std::string>& alarms) {
 
 void RangeGuard::run(const Values& arguments, Queue& queue, bool waits,
                      const std::function<void(bool waits)>& attempt) {
-  // An alarm does not say which of a thread's requests raised it, so one that can be repeated runs alone.
-  Queue::Backlog backlog = engine_.is_watched ? queue.backlog() : Queue::Backlog::none;
   for (;;) {
-    const std::int64_t lessons_before = lessons_;
+    const std::int64_t generation = plans_.generation();
     try {
-      if (backlog == Queue::Backlog::retired ||
-          (backlog == Queue::Backlog::some && (waits || is_on_trial(queue)))) {
-        queue.wait();
-        backlog = Queue::Backlog::none;
-      }
-      if (backlog == Queue::Backlog::some) queue.poll_backlog();
       attempt(waits);
       if (is_on_trial(queue)) --trials_;
       return;
     } catch (const Queue::Alarm&) {
       const std::set<std::string> alarms = queue.abandon();
-      if (backlog != Queue::Backlog::none) fail_late(alarms, lessons_before);
       ++repeats_;
       const std::lock_guard lock(mutex_);
-      if (lessons_ == lessons_before) learn_by_survey(alarms, arguments, queue);
+      if (plans_.generation() == generation) learn_by_survey(alarms, arguments, queue);
       waits = true;
     }
   }
@@ -77,21 +68,13 @@ void RangeGuard::learn_by_survey(const std::set<std::string>& alarms, const Valu
   adopt(std::move(facts));
 }
 
-void RangeGuard::fail_late(const std::set<std::string>& alarms, std::int64_t lessons_before) {
+void RangeGuard::learn_late(Outcome& outcome) {
   const std::lock_guard lock(mutex_);
   trials_ = trials_after_late_alarm;
   opt::RangeFacts facts = facts_;
   // The inputs are gone. Watching where overflows begin at least tells the next one from a NaN.
-  (has_small_inputs(alarms) ? facts.has_small_inputs : facts.watches_sources) = true;
-  if (lessons_ == lessons_before && facts != facts_) adopt(std::move(facts));
-  const std::string cause =
-      has_small_inputs(alarms)
-          ? "its inputs were too small for float16"
-          : text("a value at or before node '{}' left float16's range or was NaN", *alarms.begin());
-  fail<InputError>(
-      "the results of an earlier request, which was queued on a stream, may be wrong: {}. Run that request "
-      "again: it will then be computed in wider types where it needs them",
-      cause);
+  (has_small_inputs(outcome.alarms.names()) ? facts.has_small_inputs : facts.watches_sources) = true;
+  if (plans_.generation() == outcome.generation && facts != facts_) adopt(std::move(facts));
 }
 
 void RangeGuard::adopt(opt::RangeFacts facts) {
@@ -101,7 +84,6 @@ void RangeGuard::adopt(opt::RangeFacts facts) {
          facts_.watches_sources ? "; every source of overflow is watched" : "",
          facts_.nothing_fits ? "; nothing is narrowed" : "");
   plans_.start_again(facts_);
-  ++lessons_;
 }
 
 void RangeGuard::save(CacheEntries& entries) const {

@@ -21,17 +21,12 @@ std::pair<std::intptr_t, std::intptr_t> span_of(const Tensor& tensor) {
   return {low, high};
 }
 
-void require_fit(const std::string& name, const Port& port, const Tensor* result, const Tensor& buffer) {
-  if (port.kind != Port::Kind::tensor) {
-    fail<InputError>("output '{}' is {}, which cannot be written to a buffer", name,
-                     port.kind == Port::Kind::none ? "empty" : "a sequence");
-  }
-  if (result->dtype() != buffer.dtype() || result->shape() != buffer.shape()) {
-    fail<InputError>("output '{}' is {}, but its buffer is {}", name, *result, buffer);
-  }
-}
-
 }  // namespace
+
+void require_fit(const std::string& name, DType dtype, const Extents& shape, const Tensor& buffer) {
+  if (dtype != buffer.dtype() || shape != buffer.shape())
+    fail<InputError>("output '{}' is {}{}, but its buffer is {}", name, dtype, shape, buffer);
+}
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
   if (a.elements() == 0 || b.elements() == 0 || a.on_host() != b.on_host()) return false;
@@ -67,8 +62,9 @@ void mark_queued(Outputs& outputs, Queue& queue) {
 }
 
 Delivery::Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::string, Tensor>& buffers,
-                   std::span<const Tensor> inputs)
+                   const Values& arguments)
     : outputs_(outputs) {
+  const std::vector<Tensor>& inputs = arguments.tensors;
   if (const auto input = std::ranges::find_if_not(inputs, &Tensor::on_host); input != inputs.end()) {
     device_input_ = &*input;
     is_all_on_host_ = false;
@@ -84,22 +80,63 @@ Delivery::Delivery(const std::vector<ValueInfo>& outputs, const std::map<std::st
                        quoted_names(outputs));
     }
     require_writable(entry.first, buffer);
-    for (const auto& [name, other] : buffers) {
-      if (&other != &buffer && other.data() == buffer.data() && other.elements() > 0 &&
-          buffer.elements() > 0) {
-        fail<InputError>("the outputs '{}' and '{}' are given the same buffer", entry.first, name);
-      }
-    }
     is_all_on_host_ = is_all_on_host_ && buffer.on_host();
     buffers_[number] = buffer;
-    const auto overlaps = [&](const Tensor& other) {
-      return &other != &buffer && may_overlap(buffer, other);
-    };
-    if (std::ranges::none_of(inputs, overlaps) &&
-        std::ranges::none_of(buffers, [&](const auto& other) { return overlaps(other.second); })) {
-      direct_[number] = buffer;
+  }
+  find_overlaps(arguments);
+}
+
+void Delivery::find_overlaps(const Values& arguments) {
+  struct Extent {
+    std::intptr_t low;
+    std::intptr_t high;
+    const Tensor* tensor;
+    /// In the model. The other is -1.
+    int input;
+    int output;
+    int overlaps = 0;
+    const Extent* overlapped = nullptr;
+  };
+  std::vector<Extent> extents;
+  extents.reserve(arguments.tensors.size() + buffers_.size());
+  const auto add = [&](const Tensor& tensor, int input, int output) {
+    if (!tensor.defined() || tensor.elements() == 0) return false;
+    const auto [low, high] = span_of(tensor);
+    extents.push_back({low, high, &tensor, input, output});
+    return true;
+  };
+  auto tensor = arguments.tensors.begin();
+  for (int i = 0; i < std::ssize(arguments.ports); ++i) {
+    for (int item = 0; item < arguments.ports[i].count; ++item) add(*tensor++, i, -1);
+  }
+  for (int i = 0; i < std::ssize(buffers_); ++i) {
+    if (!add(buffers_[i], -1, i)) direct_[i] = buffers_[i];
+  }
+
+  std::ranges::sort(extents, {}, &Extent::low);
+  for (auto a = extents.begin(); a != extents.end(); ++a) {
+    for (auto b = a + 1; b != extents.end() && b->low < a->high; ++b) {
+      if (a->tensor->on_host() != b->tensor->on_host()) continue;
+      if (a->output >= 0 && b->output >= 0 && a->tensor->data() == b->tensor->data()) {
+        const auto [first, second] = std::minmax(outputs_[a->output].name, outputs_[b->output].name);
+        fail<InputError>("the outputs '{}' and '{}' are given the same buffer", first, second);
+      }
+      ++a->overlaps;
+      ++b->overlaps;
+      a->overlapped = &*b;
+      b->overlapped = &*a;
     }
   }
+  for (const Extent& buffer : extents) {
+    if (buffer.output < 0) continue;
+    if (buffer.overlaps == 0) direct_[buffer.output] = *buffer.tensor;
+    if (buffer.overlaps != 1 || buffer.overlapped->input < 0) continue;
+    const Tensor& input = *buffer.overlapped->tensor;
+    if (input.data() == buffer.tensor->data() && input.dtype() == buffer.tensor->dtype() &&
+        input.shape() == buffer.tensor->shape() && input.strides() == buffer.tensor->strides())
+      ties_.push_back({buffer.overlapped->input, buffer.output});
+  }
+  std::ranges::sort(ties_, {}, &Tie::output);
 }
 
 bool Delivery::has_host_buffer() const {
@@ -108,11 +145,11 @@ bool Delivery::has_host_buffer() const {
 }
 
 void Delivery::admit(std::span<const Tensor> inputs, Queue& queue) const {
-  for (const Tensor& input : inputs) queue.admit(input);
+  for (const Tensor& input : inputs) queue.admit_input(input);
   for (const Tensor& buffer : buffers_) {
     if (!buffer.defined()) continue;
     if (buffer.on_host()) queue.refuse_capture("it is given a buffer on the host for an output");
-    queue.admit(buffer);
+    queue.admit_buffer(buffer);
   }
 }
 
@@ -125,7 +162,7 @@ Tensor Delivery::owned(Tensor result, Queue& queue) const {
                                ? result.on_host()
                                : !result.on_host() && queue.is_own(*device_input_) == queue.is_own(result);
   // Inputs, constants and other results each hold a reference to any memory that they share with this one.
-  if (is_in_place && result.is_dense() && result.owner().use_count() == 1) return result;
+  if (is_in_place && result.is_dense() && queue.is_sole_owner(result)) return result;
   Tensor fresh;
   if (device_input_ == nullptr) {
     fresh = Tensor::empty(result.dtype(), result.shape());
@@ -144,7 +181,12 @@ Outputs Delivery::deliver(Values results, Queue& queue) const {
   };
   Tensor* next = results.tensors.data();
   for (std::size_t i = 0; i < buffers_.size(); next += results.ports[i++].count) {
-    if (buffer_of(i)) require_fit(outputs_[i].name, results.ports[i], next, buffers_[i]);
+    if (!buffer_of(i)) continue;
+    if (results.ports[i].kind != Port::Kind::tensor) {
+      fail<InputError>("output '{}' is {}, which cannot be written to a buffer", outputs_[i].name,
+                       results.ports[i].kind == Port::Kind::none ? "empty" : "a sequence");
+    }
+    require_fit(outputs_[i].name, next->dtype(), next->shape(), buffers_[i]);
   }
   if (is_all_on_host_ && buffers_.empty()) queue.bring_to_host(results.tensors);
 

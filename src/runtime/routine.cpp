@@ -1,6 +1,7 @@
 #include "runtime/routine.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/check.h"
 #include "base/interrupt.h"
@@ -29,6 +30,18 @@ bool fits(const Tensor& tensor, const TensorType& type, Bindings bindings) {
          });
 }
 
+/// Gives the Updates their inputs to write, and one block for their undo logs.
+void place_updates(const compiler::Stage& stage, std::span<const Tensor> inputs, Tensors& outputs,
+                   Attempt& attempt) {
+  std::vector<std::size_t> logs;
+  for (const compiler::InPlace& update : stage.updates) {
+    if (update.output >= 0) outputs[update.output] = inputs[update.input];
+    logs.push_back(update.rows);
+    logs.push_back(update.replaced);
+  }
+  attempt.queue.allocate_together(logs, stage.types, attempt.bindings, outputs);
+}
+
 /// The inputs must be usable.
 Tensors run_stage(const step::Stage& step, std::span<const Tensor> inputs, const Destinations& destinations,
                   Attempt& attempt) {
@@ -41,14 +54,19 @@ Tensors run_stage(const step::Stage& step, std::span<const Tensor> inputs, const
       outputs[i] = wanted;
     }
   }
+  if (!stage.updates.empty()) place_updates(stage, inputs, outputs, attempt);
+  const auto allocate = [&](std::size_t i) {
+    if (!outputs[i].defined())
+      outputs[i] = queue.allocate(stage.types[i].dtype, evaluate(stage.types[i].shape, attempt.bindings));
+  };
   if (destinations.are_final && !stage.output_numbers.empty()) {
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (std::cmp_greater_equal(stage.output_numbers[i], destinations.first_kept)) allocate(i);
+    }
     queue.allocate_results(stage.types, attempt.bindings, outputs);
   }
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].defined()) continue;
-    outputs[i] = queue.allocate(stage.types[i].dtype, evaluate(stage.types[i].shape, attempt.bindings));
-  }
-  queue.run(stage.executable, inputs, outputs, attempt.bindings);
+  for (std::size_t i = 0; i < outputs.size(); ++i) allocate(i);
+  queue.run(stage.executable, inputs, outputs, attempt.bindings, stage.updates);
   return outputs;
 }
 

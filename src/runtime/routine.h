@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -51,6 +52,10 @@ struct Destinations {
   std::span<const Tensor> tensors;
   /// Whether these are the results of the whole request.
   bool are_final = false;
+  /// The outputs from this one on stay in the target's memory even so.
+  std::size_t first_kept = std::numeric_limits<std::size_t>::max();
+  /// For a PlanCache.
+  std::span<const Tie> ties;
 };
 
 /// Runs the routine on tensors of any strides and memory. Its outputs may be anywhere too, and may share

@@ -62,6 +62,11 @@ std::int64_t bytes_moved(const Step& step, const Step& whole, Bindings bindings)
     bytes +=
         (repeats ? product(view.shape) : distinct_elements(view)).evaluate(bindings) * size_of(view.dtype);
   };
+  if (step.op && std::holds_alternative<op::Update>(*step.op)) {
+    // The new rows and the old are each read and written.
+    count(step.inputs[2], false);
+    return 4 * bytes;
+  }
   for (const View& input : step.inputs) count(input, false);
   for (const Instruction& instruction : step.fused.instructions) {
     if (instruction.kind == Instruction::Kind::load) count(instruction.view, instruction.index >= 0);

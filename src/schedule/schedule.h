@@ -28,7 +28,8 @@ struct Buffer {
   Weight value;
 };
 
-/// One fused piece of work. No step has an empty operand or result, and none writes memory that it reads.
+/// One fused piece of work. No step has an empty operand or result, and only an Update writes memory that it
+/// reads.
 ///
 /// - With `parts`: a region, which has no operator or views of its own. See region.h.
 /// - No `op`: `fused` is a canonical loop.

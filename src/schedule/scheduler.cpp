@@ -53,6 +53,8 @@ class Scheduler final : private Storage {
     for (const Value& output : graph_.outputs()) {
       outputs.push_back(add_port(Buffer::Kind::output, static_cast<int>(outputs.size()), output.type()));
       offer(output, [view = outputs.back()] { return view; });
+      // The two ports are one memory, and steps are ordered by the buffers that they name.
+      if (output.as<op::Update>() && output.index == 0) stored_[updated_input(output)] = outputs.back();
     }
     for (const Group& group : fusion_.groups) offer_parts(*group.members[0]);
 
@@ -226,6 +228,7 @@ class Scheduler final : private Storage {
 
   void add_plain_step(const Node& node) {
     Step step{.name = *node.origin, .op = node.op, .inputs = operands_of(node)};
+    if (node.as<op::Update>()) homes_[result_of(node)] = step.inputs[0];
     for (int i = 0; i < std::ssize(node.types); ++i) {
       step.outputs.push_back(home_of(result_of(node, i), [&](const View& view) {
         return node.as<op::Attention>() ? runs_along(view, view.rank() - 1) : is_dense(view);

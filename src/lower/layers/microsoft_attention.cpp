@@ -1,5 +1,8 @@
 // ONNX Runtime's attention operators, each unpacked into an AttentionSpec. GroupQueryAttention's KV cache has
-// a length for each batch entry, so it is updated by a gather and a select over its whole capacity.
+// a length for each batch entry. As in ONNX Runtime, a cache that shares its buffer with the output only
+// gains its new rows, and any other is copied with zeros after them.
+#include <algorithm>
+
 #include "lower/data/slicing.h"
 #include "lower/idioms.h"
 #include "lower/layers/attention.h"
@@ -180,6 +183,16 @@ Value updated_kv_cache(Builder& b, Value cache, Value fresh, Value past, const D
   return b.select(insert_axis(b, is_within(b, place, 0, fresh.dim(2)), 3), spread, earlier);
 }
 
+/// The KV cache with the new rows at `places` [batch, 1, length], and all others as they were.
+Value with_new_rows(Builder& b, Value cache, Value fresh, Value places) {
+  require_shape(cache, {fresh.dim(0), fresh.dim(1), cache.dim(2), fresh.dim(3)}, "the past keys and values");
+  const Value rows = linear_index_along(b, b.broadcast(places, subshape(fresh.shape(), 0, 3)), 2,
+                                        subshape(cache.shape(), 0, 3));
+  return b.reshape(b.emit(op::Scatter{.distinct = true},
+                          {merge_axes(b, cache, 0, 3), flattened(b, rows), merge_axes(b, fresh, 0, 3)}),
+                   cache.shape());
+}
+
 void group_query_attention(Context& c) {
   Builder& b = c.b;
   refuse_if(c.has_input(12) || c.has_input(13), "a quantized cache");
@@ -201,13 +214,18 @@ void group_query_attention(Context& c) {
     for (Value* x : {&spec.query, &spec.key})
       *x = rotated_at(c, *x, position_ids, 7, c.input(7, 2).dim(1), c.flag("rotary_interleaved"));
   }
-  const Value keys = updated_kv_cache(b, c.has_input(3) ? c.input(3, 4) : Value(), spec.key, past, capacity);
-  const Value values =
-      updated_kv_cache(b, c.has_input(4) ? c.input(4, 4) : Value(), spec.value, past, capacity);
-  c.set_output(1, keys);
-  c.set_output(2, values);
-  spec.key = b.slice(keys, 2, 0, total);
-  spec.value = b.slice(values, 2, 0, total);
+  for (int part = 0; part < 2; ++part) {
+    Value& x = part == 0 ? spec.key : spec.value;
+    const Value cache = c.has_input(3 + part) ? c.input(3 + part, 4) : Value();
+    const bool is_shared = std::ranges::count(c.scope.session().tied, cache) > 0 &&
+                           decide_equal(capacity, cache.dim(2)) && !decide_less(total, length);
+    const Value present =
+        is_shared ? with_new_rows(b, cache, x, places) : updated_kv_cache(b, cache, x, past, capacity);
+    c.set_output(1 + part, present);
+    x = b.slice(present, 2, 0, total);
+    // The rows past an entry's length may hold NaN, which no mask hides.
+    if (is_shared) x = masked(b, insert_axis(b, b.less(positions(b, total, 2, 3), totals), 3), x);
+  }
 
   const Value key = positions(b, total, 3, 4);
   const Value lag = b.sub(insert_axis(b, places, 3), key);

@@ -1,5 +1,6 @@
 #include "opt/range/input_scale.h"
 
+#include <algorithm>
 #include <array>
 
 #include "ir/builder.h"
@@ -17,7 +18,11 @@ bool watch_input_scale(Graph& graph, const Ranges& ranges) {
   Value shortfall;
   for (const int number : ranges.scaled_inputs) {
     const Value input = graph.inputs()[number];
-    if (is_empty(input)) continue;
+    // What an input held cannot be read once it has been updated.
+    const auto updates_it = [&](Value output) {
+      return output.as<op::Update>() && updated_input(output) == input;
+    };
+    if (is_empty(input) || std::ranges::any_of(graph.outputs(), updates_it)) continue;
     const Value flat = b.cast(b.reshape(input, {input.type().elements()}), DType::f32);
     const Value largest = b.reduce(Combine::max, b.map(Fn::abs, flat), {0});
     const Value ratio = b.select(b.less(0.0, largest), b.div(limit, largest), b.scalar(DType::f32, 0));

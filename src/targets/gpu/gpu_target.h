@@ -26,7 +26,6 @@ class GpuTarget final : public Target {
   std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) override;
   CacheEntries cache_entries() const override;
   void preload(const CacheEntries& entries) override;
-  void wait_for_every_stream() override { session_->device->driver().drain(); }
 
  private:
   std::shared_ptr<Session> session_;

@@ -142,7 +142,6 @@ class SelfTest {
       device->driver().fill(outputs.back().data(), 0xff, output.bytes(), 0);
     }
     executable->run({inputs, outputs});
-    device->synchronize(0);
     for (Tensor& output : outputs) output = output.to_host();
     return outputs;
   }

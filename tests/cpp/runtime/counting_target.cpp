@@ -15,6 +15,13 @@ Tensor as_host(const Tensor& tensor) {
   return {tensor.dtype(), tensor.shape(), tensor.strides(), tensor.data(), tensor.owner()};
 }
 
+struct Fault final : RunReport {
+  explicit Fault(std::string message) : message(std::move(message)) {}
+  std::string take(Alarms&) override { return message; }
+
+  std::string message;
+};
+
 class CountingExecutable : public Executable {
  public:
   CountingExecutable(std::shared_ptr<const Graph> graph, CountingDevice& device)
@@ -31,15 +38,8 @@ class CountingExecutable : public Executable {
       const std::vector<Tensor> results = ref::evaluate(*graph_, inputs, call.bindings);
       for (std::size_t i = 0; i < results.size(); ++i) copy(results[i], outputs[i]);
     } catch (const InputError& fault) {
-      const std::lock_guard lock(mutex_);
-      faults_[{call.stream, std::this_thread::get_id()}] = fault.what();
+      *call.report = std::make_unique<Fault>(fault.what());
     }
-  }
-
-  void raise_faults(Stream stream) override {
-    const std::lock_guard lock(mutex_);
-    if (const auto fault = faults_.extract({stream, std::this_thread::get_id()}))
-      throw InputError(fault.mapped());
   }
 
   std::vector<StepProfile> profile(const Call&) override { return {{"stage", "ref", 1, 10, 100}}; }
@@ -57,8 +57,6 @@ class CountingExecutable : public Executable {
 
   std::shared_ptr<const Graph> graph_;
   CountingDevice& device_;
-  std::mutex mutex_;
-  std::map<std::pair<Stream, std::thread::id>, std::string> faults_;
 };
 
 class CountingTarget : public Target {

@@ -142,7 +142,7 @@ TEST_F(Runtime, AStreamIsNotWaitedForAndItsFaultSurfacesLater) {
   EXPECT_EQ(device->waits, 0);
   std::thread([&] { EXPECT_NO_THROW(program.run(good)); }).join();
   EXPECT_EQ(message_of<InputError>([&] { program.run(good); }),
-            "node 'picked': the index 2 is out of range for an axis of size 2");
+            "in an earlier request, node 'picked': the index 2 is out of range for an axis of size 2");
   EXPECT_EQ(output(program.run(good)).to_doubles(), Doubles{6});
 }
 

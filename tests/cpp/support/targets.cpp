@@ -138,8 +138,6 @@ std::vector<Tensor> run_on_gpu(Target& target, Executable& executable, const Gra
     outputs.push_back(upload(poisoned));
   }
   executable.run({device_inputs, outputs, bindings});
-  device.synchronize(0);
-  executable.raise_faults(0);
   for (Tensor& output : outputs) output = output.to_host();
   return outputs;
 }

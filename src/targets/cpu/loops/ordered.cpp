@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <unordered_set>
 
 #include "base/check.h"
 #include "base/parallel.h"
@@ -62,6 +63,7 @@ class Ordered final : public Kernel {
 
   void run(const Frame& frame) const override {
     if (const auto* op = std::get_if<op::Scatter>(&op_)) return scatter(frame, op->combine);
+    if (std::holds_alternative<op::Update>(op_)) return update(frame);
     if (const auto* op = std::get_if<op::Scan>(&op_)) return scan(frame, op->combine);
     if (const auto* op = std::get_if<op::Sort>(&op_)) return sort(frame, op->descending);
     return std::holds_alternative<op::Compact>(op_) ? compact(frame) : suppress(frame);
@@ -97,6 +99,22 @@ class Ordered final : public Kernel {
                  });
     if (held_data_)
       convert_in_parallel(type, rows, out_[0].dtype, frame.data(out_[0]), elements_of(frame, data));
+  }
+
+  void update(const Frame& frame) const {
+    const std::int64_t count = frame(in_[1].shape[0]);
+    const auto bytes = static_cast<std::int64_t>(frame(in_[2].shape[1]) * size_of(in_[2].dtype));
+    const auto* indices = frame.data<std::int64_t>(in_[1]);
+    auto* logged = frame.data<std::int64_t>(out_[1]);
+    const bool distinct = std::get<op::Update>(op_).distinct;
+    std::unordered_set<std::int64_t> written;
+    for (std::int64_t i = count - 1; i >= 0; --i) {
+      logged[i] = distinct || written.insert(indices[i]).second ? indices[i] : -1;
+      if (logged[i] < 0) continue;
+      char* row = frame.data<char>(out_[0]) + indices[i] * bytes;
+      std::memcpy(frame.data<char>(out_[2]) + i * bytes, row, bytes);
+      std::memcpy(row, frame.data<char>(in_[2]) + i * bytes, bytes);
+    }
   }
 
   /// Gives each thread a range of the first input's rows.

@@ -48,7 +48,8 @@ Tensor GpuDevice::allocate(DType dtype, const Extents& shape, Memory memory, Str
                                        memory == Memory::device ? driver_->identify(stream) : no_stream};
     owner = Allocation(blocks_.take(bin, stream), TrackedMemory{{self, &blocks_}, bin});
   } else {
-    owner = reserve(bytes, memory);
+    const Allocation reserved = reserve(bytes, memory);
+    owner = Allocation(reserved.get(), TrackedMemory{.foreign = reserved});
   }
   void* data = owner.get();
   return {dtype, shape, {}, data, std::move(owner), memory, std::move(self)};
@@ -68,7 +69,10 @@ void GpuDevice::copy(const Tensor& from, const Tensor& to, Stream stream) {
   };
   const auto is_dense_on_host = [](const Tensor& tensor) { return tensor.on_host() && tensor.is_dense(); };
   INGOT_CHECK(is_here(from) || is_here(to));
-  if (is_here(to)) order_.follow_writer(to, stream);
+  if (is_here(to)) {
+    order_.follow_writer(to, stream);
+    forget_failed_writer(to);
+  }
   if (is_here(from) && is_here(to)) {
     order_.follow_writer(from, stream);
     return copy_on_device(from, to, stream);
@@ -86,7 +90,7 @@ void GpuDevice::copy(const Tensor& from, const Tensor& to, Stream stream) {
     if (!to.is_dense()) copy_on_device(dense_here, to, stream);
     return;
   }
-  order_.follow_writer_for_host(from, stream);
+  order_.follow_writer_for_host(from);
   if (!from.is_dense()) copy_on_device(from, dense_here, stream);
   if (is_dense_on_host(to)) return transfer(dense_here, to, stream);
   const Tensor staged = Tensor::empty(to.dtype(), to.shape());

@@ -1,5 +1,6 @@
 #include "targets/gpu/device/stream_order.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/check.h"
@@ -11,7 +12,8 @@ namespace {
 constexpr std::size_t most_held_entries = 256;
 constexpr std::int64_t most_held_bytes = std::int64_t{1} << 30;
 
-/// Guards `is_shared` and `written` of every TrackedMemory, which as a deleter can have no mutex of its own.
+/// Guards every Writer, and what changes in every TrackedMemory, which as a deleter can have no mutex of its
+/// own.
 constinit std::mutex tracking_mutex;
 
 TrackedMemory* tracking_of(const Tensor& tensor) { return std::get_deleter<TrackedMemory>(tensor.owner()); }
@@ -27,46 +29,107 @@ Tensor tracked(const Tensor& tensor, TrackedMemory tracking) {
           tensor.device()};
 }
 
-/// Null if it is known to have been passed.
-std::shared_ptr<Fence> writer_of(const Tensor& tensor) {
-  const TrackedMemory* tracking = tracking_of(tensor);
-  if (tracking == nullptr) return nullptr;
-  const std::lock_guard lock(tracking_mutex);
-  return tracking->written && !tracking->written->is_passed ? tracking->written : nullptr;
+bool is_settled(const std::shared_ptr<Writer>& writer) {
+  return !writer ||
+         (writer->fence->verdict == Fence::Verdict::clean && !writer->fence->stream.is_capturing());
 }
 
 }  // namespace
 
-Tensor as_unordered(const Tensor& borrowed) { return tracked(borrowed, {.is_unordered = true}); }
-
-void StreamOrder::follow_writer(const Tensor& tensor, Stream stream) {
-  if (const std::shared_ptr<Fence> writer = writer_of(tensor)) follow(*writer, stream);
+Tensor as_unordered(const Tensor& borrowed) {
+  return tracked(borrowed, {.is_unordered = true, .is_exposed = true});
 }
 
-void StreamOrder::follow_writer_for_host(const Tensor& tensor, Stream stream) {
+std::shared_ptr<Fence> writer_of(const Tensor& tensor) {
+  const TrackedMemory* tracking = tracking_of(tensor);
+  if (tracking == nullptr) return nullptr;
+  const std::lock_guard lock(tracking_mutex);
+  return is_settled(tracking->written) ? nullptr : tracking->written->fence;
+}
+
+void mark_written(Tensor& tensor, const std::shared_ptr<Writer>& writer) {
+  if (tracking_of(tensor) == nullptr) tensor = tracked(tensor, {.is_exposed = true});
+  TrackedMemory& tracking = *tracking_of(tensor);
+  // Dropped after the lock, as below.
+  std::shared_ptr<Writer> earlier = writer;
+  const std::lock_guard lock(tracking_mutex);
+  tracking.written.swap(earlier);
+  if (tracking.is_exposed) writer->fence->is_exposed = true;
+}
+
+void advance(Writer& writer, std::shared_ptr<Fence> fence) {
+  const std::lock_guard lock(tracking_mutex);
+  writer.fence.swap(fence);
+}
+
+void forget_failed_writer(const Tensor& tensor) {
+  TrackedMemory* tracking = tracking_of(tensor);
+  if (tracking == nullptr) return;
+  std::shared_ptr<Writer> earlier;
+  const std::lock_guard lock(tracking_mutex);
+  if (tracking->written && tracking->written->fence->verdict == Fence::Verdict::failed)
+    tracking->written.swap(earlier);
+}
+
+void mark_exposed(const Tensor& tensor) {
+  TrackedMemory* tracking = tracking_of(tensor);
+  if (tracking == nullptr) return;
+  const std::lock_guard lock(tracking_mutex);
+  tracking->is_exposed = true;
+  if (tracking->written) tracking->written->fence->is_exposed = true;
+}
+
+void BoundTensors::add_input(const Tensor& tensor) {
+  if (TrackedMemory* tracking = tracking_of(tensor)) all_.push_back(tracking);
+}
+
+void BoundTensors::add_output(const Tensor& tensor) {
+  add_input(tensor);
+  if (TrackedMemory* tracking = tracking_of(tensor)) outputs_.push_back(tracking);
+}
+
+bool BoundTensors::are_left_to(const Writer& writer) const {
+  const std::lock_guard lock(tracking_mutex);
+  return std::ranges::all_of(all_, [&](const TrackedMemory* tracking) {
+    return tracking->written.get() == &writer || is_settled(tracking->written);
+  });
+}
+
+void BoundTensors::mark_written(const std::shared_ptr<Writer>& writer, std::shared_ptr<Fence> fence) const {
+  std::vector<std::shared_ptr<Writer>> earlier;
+  const std::lock_guard lock(tracking_mutex);
+  bool is_exposed = false;
+  for (TrackedMemory* tracking : outputs_) {
+    is_exposed |= tracking->is_exposed;
+    if (tracking->written != writer) earlier.push_back(std::exchange(tracking->written, writer));
+  }
+  fence->is_exposed = is_exposed;
+  writer->fence.swap(fence);
+}
+
+void StreamOrder::follow_writer(const Tensor& tensor, Stream stream) {
+  if (const std::shared_ptr<Fence> writer = writer_of(tensor))
+    follow(*writer, stream, driver_.identify(stream));
+}
+
+void StreamOrder::follow_writer_for_host(const Tensor& tensor) {
   const std::shared_ptr<Fence> writer = writer_of(tensor);
   if (!writer) return;
-  if (writer->stream.is_capturing()) {
-    if (driver_.drain()) return;
+  // It waits on the host, since a default stream that waited would hold up the other threads' requests.
+  if (!writer->stream.is_capturing()) return writer->raise_fault();
+  if (!driver_.drain()) {
     fail<DeviceError>(
         "a captured request's output cannot be read during a capture, or after the GPU has failed");
   }
-  // On the host, since a default stream that waited would hold up the other threads' requests.
-  if (!writer->event) return follow(*writer, stream);
-  writer->event->wait();
-  writer->is_passed = true;
 }
 
-void StreamOrder::follow(Fence& fence, Stream stream) {
-  const StreamIdentity identity = driver_.identify(stream);
-  if (identity == fence.stream) return;
+void StreamOrder::follow(Fence& fence, Stream stream, const StreamIdentity& identity) {
+  if (identity == fence.stream || fence.is_passed) return;
   if (fence.stream.is_capturing()) {
     if (identity.capture == fence.stream.capture) fence.event->precede(stream);
     return;
   }
-  if (!fence.event) {
-    driver_.synchronize(0);
-  } else if (identity.is_capturing()) {
+  if (identity.is_capturing()) {
     fence.event->wait();  // A graph cannot depend on work outside it.
   } else if (!fence.event->is_passed()) {
     return fence.event->precede(stream);
@@ -99,7 +162,12 @@ void StreamOrder::hold(std::vector<Tensor> tensors, Stream stream, const StreamI
     for (const Tensor& tensor : tensors) blocks_.keep_for_graph(stream, identity, tensor.owner());
     return;
   }
-  Held held = {record_event(stream), std::move(tensors)};
+  hold(std::move(tensors), record_event(stream), identity);
+}
+
+void StreamOrder::hold(std::vector<Tensor> tensors, std::shared_ptr<Event> end,
+                       const StreamIdentity& identity) {
+  Held held = {std::move(end), std::move(tensors)};
   for (const Tensor& tensor : held.tensors) held.bytes += tensor.bytes();
   std::unique_lock lock(backlogs_mutex_);
   Backlog& backlog = backlogs_[identity];
@@ -142,19 +210,6 @@ std::shared_ptr<Event> StreamOrder::record_event(Stream stream) {
             const std::lock_guard again(events_mutex_);
             idle_events_.emplace_back(used);
           }};
-}
-
-std::shared_ptr<Fence> StreamOrder::make_fence(Stream stream, const StreamIdentity& identity) {
-  return std::make_shared<Fence>(identity, identity == StreamIdentity() ? nullptr : record_event(stream));
-}
-
-void StreamOrder::mark_written(Tensor& tensor, std::shared_ptr<Fence> fence) {
-  if (TrackedMemory* tracking = tracking_of(tensor)) {
-    const std::lock_guard lock(tracking_mutex);
-    tracking->written.swap(fence);
-  } else {
-    tensor = tracked(tensor, {.written = std::move(fence)});
-  }
 }
 
 }  // namespace ingot::gpu

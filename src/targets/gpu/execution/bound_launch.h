@@ -9,6 +9,8 @@ namespace ingot::gpu {
 struct RunState {
   std::uint64_t run = 0;
   int* fault = nullptr;
+  int words_per_slot = 0;
+  std::uint8_t slot = 0;
 };
 
 /// A launch whose kernel, if it is one, has been built.

@@ -54,7 +54,7 @@ bool MemoryPlan::has_room_for(const Schedule& schedule, Bindings bindings) const
 
 BoundStage::BoundStage(const CompiledStage& stage, std::shared_ptr<const MemoryPlan> memory_plan,
                        const Workspace& workspace, const Call& call)
-    : stage_(stage), memory_plan_(std::move(memory_plan)) {
+    : stage_(stage), memory_plan_(std::move(memory_plan)), prepared_(call.prepared) {
   placement_.bindings.assign(call.bindings.begin(), call.bindings.end());
   placement_.state = address_of(workspace.state);
   place_buffers(workspace, call);
@@ -62,7 +62,7 @@ BoundStage::BoundStage(const CompiledStage& stage, std::shared_ptr<const MemoryP
   const Replay replay = stage.session->settings.replay;
   const bool replays = replay == Replay::all || (replay == Replay::straight && !call.is_in_loop);
   // Graph capture costs more than it saves on sizes that never come again.
-  runs_until_capture_ = !replays ? -1 : stage.is_static ? 0 : 1;
+  runs_until_capture_ = !replays ? -1 : stage.is_static || prepared_ != 0 ? 0 : 1;
 }
 
 void BoundStage::place_buffers(const Workspace& workspace, const Call& call) {
@@ -118,7 +118,7 @@ void BoundStage::note_change(int launch) {
 
 bool BoundStage::can_resize_within(const MemoryPlan& memory_plan) const {
   // Isolated buffers have no room to spare.
-  return stage_.patches_sizes && memory_plan_.get() == &memory_plan &&
+  return stage_.patches_sizes && prepared_ == 0 && memory_plan_.get() == &memory_plan &&
          (memory_plan.rooms.empty() || !stage_.session->settings.isolate_buffers);
 }
 
@@ -142,7 +142,7 @@ void BoundStage::poison_scratch(Stream stream) {
 }
 
 void BoundStage::run(const Call& call) {
-  follow_ports(call);
+  if (prepared_ == 0) follow_ports(call);
   if (runs_until_capture_ >= 0 && runs_until_capture_-- == 0) try_capture(call);
   if (!isolated_scratch_.empty()) poison_scratch(call.stream);
   if (graph_) update_graph();
@@ -242,8 +242,8 @@ void BoundStage::capture() {
 
 std::vector<StepProfile> BoundStage::profile(const Call& call) {
   const Session& session = *stage_.session;
-  // No step writes what it reads, so each can be repeated in its turn. That hides the cost of starting a
-  // replay.
+  // A step gives the same results again, but for an Update's undo log, so each can be repeated in its turn.
+  // That hides the cost of starting a replay.
   const int repeats = platform_settings(session.platform).time_candidates ? 10 : 1;
   follow_ports(call);
   bind_launches(stage_.launches.size());

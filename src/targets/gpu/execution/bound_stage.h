@@ -43,9 +43,9 @@ class BoundStage {
   BoundStage(const BoundStage&) = delete;
   BoundStage& operator=(const BoundStage&) = delete;
 
-  bool serves(Bindings bindings) const {
-    return std::equal(bindings.begin(), bindings.end(), placement_.bindings.begin(),
-                      placement_.bindings.end());
+  bool serves(const Call& call) const {
+    return call.prepared == prepared_ && std::equal(call.bindings.begin(), call.bindings.end(),
+                                                    placement_.bindings.begin(), placement_.bindings.end());
   }
 
   /// Whether `resize` can take it to sizes that fit this memory plan.
@@ -76,6 +76,8 @@ class BoundStage {
 
   const CompiledStage& stage_;
   std::shared_ptr<const MemoryPlan> memory_plan_;
+  /// See `Call::prepared`.
+  const std::int64_t prepared_;
   Placement placement_;
   /// When buffers are isolated.
   std::vector<Allocation> isolated_scratch_;

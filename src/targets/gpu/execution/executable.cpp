@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bitset>
 #include <list>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "base/check.h"
@@ -18,21 +18,26 @@ namespace {
 
 /// How many sets of sizes each context remembers the arguments and the captured graph of.
 constexpr std::size_t most_bound_stages = 256;
-/// Past this many, contexts are taken back from streams that nobody has been seen to wait for.
-constexpr std::size_t most_contexts = 32;
+/// How many requests may be in flight in one context, if they can fault. See RunState.
+constexpr int slot_count = 256;
 
 /// A workspace and what has been bound to it. The work that uses it is ordered by being on one stream.
 class Context {
  public:
   explicit Context(const CompiledStage& stage) : stage_(stage), device_(*stage.session->device) {}
 
-  BoundStage& prepare(const Call& call, std::uint64_t run) {
-    if (!workspace_.state) make_state(call.stream);
-    if (stage_.uses_run_count) {
-      device_.driver().copy(&run, workspace_.state.get(), sizeof run, CopyDirection::to_device, call.stream);
+  /// The work that is queued next reports to `slot`.
+  BoundStage& prepare(const Call& call, std::uint64_t run, int slot) {
+    if (!workspace_.state) make_state(call.stream, stage_.faults.empty() ? 1 : slot_count);
+    auto* state = static_cast<RunState*>(workspace_.state.get());
+    if (stage_.uses_run_count)
+      device_.driver().copy(&run, state, sizeof run, CopyDirection::to_device, call.stream);
+    if (slot != slot_) {
+      device_.driver().fill(&state->slot, slot, 1, call.stream);
+      slot_ = slot;
     }
     BoundStage* last = bound_.newest();
-    return last != nullptr && last->serves(call.bindings) ? *last : bind(call);
+    return last != nullptr && last->serves(call) ? *last : bind(call);
   }
 
   /// Queues a run on a stream that is being captured. The graph may be launched at any time, so the context
@@ -43,7 +48,8 @@ class Context {
       const OwnedStream aside(driver);
       Call setup = call;
       setup.stream = aside;
-      make_state(aside);
+      setup.prepared = 0;
+      make_state(aside, 1);
       bind(setup);
       driver.synchronize(aside);
       is_captured = true;
@@ -62,53 +68,50 @@ class Context {
     bound_.newest()->run_in_callers_capture(call);
   }
 
-  bool has_captured(Bindings bindings) { return is_captured && bound_.newest()->serves(bindings); }
+  bool has_captured(const Call& call) { return is_captured && bound_.newest()->serves(call); }
 
-  /// Whether finished work has reported a fault or raised an alarm.
-  bool has_fault() const {
-    return std::ranges::any_of(fault_words(), [](int word) { return word != 0; });
-  }
-  void take_alarms(Alarms& alarms) {
-    const std::span<int> words = fault_words();
+  /// As `RunReport::take`.
+  std::string take_report(int slot, Alarms& alarms) {
+    if (!has_state_) return "";
+    const std::span<int> words(static_cast<int*>(fault_.get()) + slot * words_per_slot(), words_per_slot());
     for (std::size_t number = 1; number < words.size(); ++number) {
-      if (std::exchange(words[number], 0) != 0) alarms.raise(stage_.faults[number - 1]);
+      if (words[number] != 0 && std::exchange(words[number], 0) != 0) alarms.raise(stage_.faults[number - 1]);
     }
+    return words[0] != 0 ? stage_.faults.at(std::exchange(words[0], 0) - 1) : "";
   }
-  /// The number of a fault that finished work has reported, or 0. Forgets it.
-  int take_fault() { return fault_ ? std::exchange(*static_cast<int*>(fault_.get()), 0) : 0; }
 
-  /// The last run's.
-  Stream stream = 0;
+  /// Held while queueing work.
+  std::mutex in_use;
+  /// These are under the executable's mutex. With no request in flight, it can move to another stream.
   StreamIdentity identity;
-  std::thread::id thread;
-  /// Whether a thread is queueing work with it now.
-  bool is_taken = false;
-  /// Whether all its work is known to have finished, so that it can move to another stream.
-  bool is_settled = true;
+  int requests = 0;
+  std::bitset<slot_count> taken_slots;
   /// Whether `capture` has given it its memory.
   std::atomic<bool> is_captured = false;
 
  private:
-  /// See RunState.
-  std::span<int> fault_words() const {
-    return {static_cast<int*>(fault_.get()), fault_ ? stage_.faults.size() + 1 : 0};
-  }
+  std::size_t words_per_slot() const { return stage_.faults.size() + 1; }
 
-  void make_state(Stream on) {
+  void make_state(Stream on, int slots) {
     // In pinned memory the host reads the fault words without a transfer.
-    fault_ = device_.reserve(sizeof(int) * (stage_.faults.size() + 1), Memory::pinned);
-    std::ranges::fill(fault_words(), 0);
-    const RunState state = {.fault = fault_words().data()};
+    fault_ =
+        device_.reserve(static_cast<std::int64_t>(sizeof(int) * slots * words_per_slot()), Memory::pinned);
+    const RunState state = {0, static_cast<int*>(fault_.get()), static_cast<int>(words_per_slot())};
+    std::fill_n(state.fault, slots * words_per_slot(), 0);
     Allocation memory = device_.reserve(sizeof state);
     device_.driver().copy(&state, memory.get(), sizeof state, CopyDirection::to_device, on);
     workspace_.state = std::move(memory);
+    has_state_ = true;
   }
 
   BoundStage& bind(const Call& call) {
     Extents sizes(call.bindings.begin(), call.bindings.end());
+    // A prepared request has a graph of its own, which nothing else patches.
+    if (call.prepared != 0) sizes.push_back(call.prepared);
     if (BoundStage* known = bound_.find(sizes)) return *known;
     const bool has_room = memory_plan_ && memory_plan_->has_room_for(*stage_.schedule, call.bindings);
-    if (has_room && bound_.newest() != nullptr && bound_.newest()->can_resize_within(*memory_plan_))
+    if (has_room && call.prepared == 0 && bound_.newest() != nullptr &&
+        bound_.newest()->can_resize_within(*memory_plan_))
       return resize_newest(sizes, call);
     // Put back only once its memory exists, or running out of memory once would fail every later request.
     std::shared_ptr<const MemoryPlan> memory_plan = std::move(memory_plan_);
@@ -150,6 +153,8 @@ class Context {
   const CompiledStage& stage_;
   GpuDevice& device_;
   Allocation fault_;
+  std::atomic<bool> has_state_ = false;
+  int slot_ = 0;
   Workspace workspace_;
   /// The pinned word that each captured run takes its number from.
   std::vector<Allocation> captured_runs_;
@@ -165,54 +170,24 @@ class GpuExecutable final : public Executable {
     MemoryPlan(stage_, stage_.schedule->symbols->samples());
   }
 
-  ~GpuExecutable() override {
-    const auto is_settled = [](const Context& context) { return context.is_settled; };
-    if (!std::all_of(contexts_.begin(), contexts_.end(), is_settled)) stage_.driver().drain();
-  }
-
   void run(const Call& call) override {
     if (stage_.launches.empty()) return;
-    const Call own = with_own_symbols(call);
+    Call own = with_own_symbols(call);
     const StreamIdentity identity = identify(call.stream);
-    if (identity.is_capturing()) return capture(own, identity);
-    const Lease context = take_context(call.stream, identity);
-    const OnDevice scope(stage_.driver());
-    if (context->has_fault()) {  // A caller who never waits must still hear of it.
-      stage_.driver().synchronize(call.stream);
-      Alarms unheard;
-      context->take_alarms(call.alarms != nullptr ? *call.alarms : unheard);
-      if (const int fault = context->take_fault()) throw InputError(stage_.faults.at(fault - 1));
+    if (identity.is_capturing()) {
+      own.prepared = 0;
+      return capture(own, identity);
     }
-    context->prepare(own, call.run.value_or(runs_++)).run(own);
+    with_bound_stage(own, identity, [&](BoundStage& bound) { bound.run(own); });
   }
 
   std::vector<StepProfile> profile(const Call& call) override {
     if (stage_.launches.empty()) return {};
-    const Call own = with_own_symbols(call);
-    Lease context = take_context(call.stream, identify(call.stream));
-    const OnDevice scope(stage_.driver());
-    std::vector<StepProfile> profiles = context->prepare(own, call.run.value_or(runs_++)).profile(own);
-    context.reset();
-    raise_faults(call.stream);
+    Call own = with_own_symbols(call);
+    own.report = nullptr;
+    std::vector<StepProfile> profiles;
+    with_bound_stage(own, identify(call.stream), [&](BoundStage& bound) { profiles = bound.profile(own); });
     return profiles;
-  }
-
-  void take_alarms(Stream stream, Alarms& alarms) override {
-    if (stage_.faults.empty()) return;
-    const std::lock_guard lock(mutex_);
-    for (Context& context : contexts_) {
-      if (is_callers(context) && context.stream == stream) context.take_alarms(alarms);
-    }
-  }
-
-  void raise_faults(Stream stream) override {
-    const std::lock_guard lock(mutex_);
-    for (Context& context : contexts_) {
-      // By its handle, which may no longer be valid.
-      if (!is_callers(context) || context.stream != stream || context.is_settled) continue;
-      context.is_settled = true;
-      if (const int fault = context.take_fault()) throw InputError(stage_.faults.at(fault - 1));
-    }
   }
 
   std::unique_ptr<Executable> with_weights(const Graph& graph) const override {
@@ -221,23 +196,51 @@ class GpuExecutable final : public Executable {
   }
 
  private:
-  struct GiveBack {
-    std::mutex* mutex;
-    void operator()(Context* context) const {
-      const std::lock_guard lock(*mutex);
-      context->is_taken = false;
+  /// One request's share of a context.
+  struct Slot final : RunReport {
+    /// Under the mutex.
+    Slot(GpuExecutable& owner, Context& context) : owner(owner), context(context) {
+      ++context.requests;
+      if (owner.stage_.faults.empty()) return;
+      while (context.taken_slots[number]) ++number;
+      context.taken_slots.set(number);
     }
+    Slot(const Slot&) = delete;
+    Slot& operator=(const Slot&) = delete;
+    ~Slot() override {
+      const std::lock_guard lock(owner.mutex_);
+      --context.requests;
+      context.taken_slots.reset(number);
+    }
+
+    std::string take(Alarms& alarms) override { return context.take_report(number, alarms); }
+
+    GpuExecutable& owner;
+    Context& context;
+    int number = 0;
   };
-  using Lease = std::unique_ptr<Context, GiveBack>;
+
+  void with_bound_stage(const Call& call, const StreamIdentity& identity, const auto& use) {
+    std::unique_ptr<RunReport> own_report;
+    std::unique_ptr<RunReport>& report = call.report != nullptr ? *call.report : own_report;
+    if (!report) report = take_slot(identity);
+    auto& slot = static_cast<Slot&>(*report);
+    const OnDevice scope(stage_.driver());
+    {
+      const std::lock_guard lock(slot.context.in_use);
+      use(slot.context.prepare(call, call.run ? *call.run : runs_++, slot.number));
+    }
+    if (!own_report) return;
+    stage_.driver().synchronize(call.stream);
+    Alarms unheard;
+    if (const std::string fault = slot.take(call.alarms != nullptr ? *call.alarms : unheard); !fault.empty())
+      throw InputError(fault);
+  }
 
   /// Later stages' symbols must not make sizes look new.
   Call with_own_symbols(Call call) const {
     call.bindings = call.bindings.first(std::min<std::size_t>(call.bindings.size(), stage_.symbol_count));
     return call;
-  }
-
-  static bool is_callers(const Context& context) {
-    return !context.is_taken && context.thread == std::this_thread::get_id();
   }
 
   StreamIdentity identify(Stream stream) const {
@@ -259,7 +262,7 @@ class GpuExecutable final : public Executable {
     std::erase_if(captured_, [](const auto& entry) { return entry.second.expired(); });
     for (const auto& [its_stream, weak] : captured_) {
       if (its_stream != identity) continue;
-      if (auto context = weak.lock(); context && context->has_captured(call.bindings)) return context;
+      if (auto context = weak.lock(); context && context->has_captured(call)) return context;
     }
     auto context = std::make_shared<Context>(stage_);
     stage_.session->device->blocks().keep_for_graph(call.stream, identity, context);
@@ -271,46 +274,27 @@ class GpuExecutable final : public Executable {
   void raise_captured_faults() {
     for (const auto& [identity, weak] : captured_) {
       const std::shared_ptr<Context> context = weak.lock();
-      if (!context || !context->is_captured || !context->has_fault()) continue;
+      if (!context || !context->is_captured) continue;
       Alarms alarms;
-      context->take_alarms(alarms);
-      const int fault = context->take_fault();
+      const std::string fault = context->take_report(0, alarms);
+      if (fault.empty() && !alarms.any()) continue;
       fail<InputError>("in a launch of a captured graph, {}",
                        alarms.any() ? "a value left float16's range or was NaN. Run those inputs outside the "
                                       "graph, and capture it again"
-                                    : stage_.faults.at(fault - 1));
+                                    : fault);
     }
   }
 
-  Lease take_context(Stream stream, const StreamIdentity& identity) {
+  std::unique_ptr<RunReport> take_slot(const StreamIdentity& identity) {
     const std::lock_guard lock(mutex_);
     if (!stage_.faults.empty()) raise_captured_faults();
-    Context& context = find_context(stream, identity);
-    context.stream = stream;
+    auto found = std::find_if(contexts_.begin(), contexts_.end(), [&](const Context& context) {
+      return context.identity == identity && !context.taken_slots.all();
+    });
+    if (found == contexts_.end()) found = std::ranges::find(contexts_, 0, &Context::requests);
+    Context& context = found != contexts_.end() ? *found : contexts_.emplace_back(stage_);
     context.identity = identity;
-    context.thread = std::this_thread::get_id();
-    context.is_taken = true;
-    context.is_settled = false;
-    return {&context, GiveBack{&mutex_}};
-  }
-
-  Context& find_context(Stream stream, const StreamIdentity& identity) {
-    for (Context& context : contexts_) {
-      if (is_callers(context) && context.identity == identity && context.stream == stream) return context;
-    }
-    // Threads may share a stream's context unless one could be blamed for the other's fault.
-    for (Context& context : contexts_) {
-      if (!context.is_taken &&
-          (context.is_settled || (context.identity == identity && stage_.faults.empty())))
-        return context;
-    }
-    if (contexts_.size() >= most_contexts && stage_.driver().drain()) {
-      for (Context& context : contexts_) context.is_settled |= !context.is_taken && !context.has_fault();
-      for (Context& context : contexts_) {
-        if (context.is_settled) return context;
-      }
-    }
-    return contexts_.emplace_back(stage_);
+    return std::make_unique<Slot>(*this, context);
   }
 
   CompiledStage stage_;

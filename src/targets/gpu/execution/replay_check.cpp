@@ -9,17 +9,31 @@
 namespace ingot::gpu {
 namespace {
 
-/// The outputs are filled with `background` first, so that one which is left unwritten shows.
+std::vector<Tensor> download(GpuDevice& device, std::span<const Tensor> tensors, Stream stream) {
+  std::vector<Tensor> copies;
+  for (const Tensor& tensor : tensors) {
+    device.copy(tensor, copies.emplace_back(Tensor::empty(tensor.dtype(), tensor.shape())), stream);
+  }
+  return copies;
+}
+
+/// The outputs are filled with `background` first, so that one which is left unwritten shows. Those that are
+/// inputs too are left as they were.
 std::vector<Tensor> outputs_of(GpuDevice& device, const Call& call, std::uint8_t background,
                                const std::function<void()>& run) {
+  std::vector<Tensor> in_place;
   for (const Tensor& output : call.outputs) {
-    if (output.bytes() > 0) device.driver().fill(output.data(), background, output.bytes(), call.stream);
+    if (output.bytes() == 0) continue;
+    if (std::ranges::count(call.inputs, output.data(), &Tensor::data) > 0) {
+      in_place.push_back(output);
+    } else {
+      device.driver().fill(output.data(), background, output.bytes(), call.stream);
+    }
   }
+  const std::vector<Tensor> before = download(device, in_place, call.stream);
   run();
-  std::vector<Tensor> copies;
-  for (const Tensor& output : call.outputs) {
-    device.copy(output, copies.emplace_back(Tensor::empty(output.dtype(), output.shape())), call.stream);
-  }
+  std::vector<Tensor> copies = download(device, call.outputs, call.stream);
+  for (std::size_t i = 0; i < in_place.size(); ++i) device.copy(before[i], in_place[i], call.stream);
   return copies;
 }
 

@@ -148,15 +148,17 @@ struct alignas(64) Descriptor {
 struct RunState {
   /// The number of earlier runs.
   unsigned long long run;
-  /// 0, or the number of a fault that some kernel has met. After it comes a word for each number, which an
-  /// alarm sets.
+  /// Slots of words, one for each request in flight. The first word is 0, or the number of a fault that some
+  /// kernel has met. After it comes a word for each number, which an alarm sets.
   int* fault;
+  int words_per_slot;
+  unsigned char slot;
 };
 
-INGOT_DEVICE void report_fault(RunState* state, int number) {
-  *static_cast<volatile int*>(state->fault) = number;
+INGOT_DEVICE volatile int* fault_words(RunState* state) {
+  return state->fault + state->slot * state->words_per_slot;
 }
 
-INGOT_DEVICE void raise_alarm(RunState* state, int number) {
-  static_cast<volatile int*>(state->fault)[number] = 1;
-}
+INGOT_DEVICE void report_fault(RunState* state, int number) { fault_words(state)[0] = number; }
+
+INGOT_DEVICE void raise_alarm(RunState* state, int number) { fault_words(state)[number] = 1; }

@@ -74,8 +74,9 @@ bool can_be_timed(const Step& step) {
   const auto is_indexed = [](const Instruction& instruction) { return instruction.index >= 0; };
   const std::vector<Instruction>& instructions = step.fused.instructions;
   if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
-  return !step.op || !(std::holds_alternative<op::Scatter>(*step.op) ||
-                       std::holds_alternative<op::Nms>(*step.op) || blocked::takes(*step.op));
+  return !step.op ||
+         !(std::holds_alternative<op::Scatter>(*step.op) || std::holds_alternative<op::Update>(*step.op) ||
+           std::holds_alternative<op::Nms>(*step.op) || blocked::takes(*step.op));
 }
 
 std::string tuning_form(const Step& step, const Schedule& schedule) {

@@ -10,7 +10,8 @@ namespace loops {
 struct Replace {};
 
 /// `Scatter` is written by providers/loops/scatter.cpp. If it is `sorted`, its `targets` have been sorted
-/// stably, and `order` says which update each came from. Otherwise they are few enough to search.
+/// stably, and `order` says which update each came from. Otherwise they are `distinct`, or few enough to
+/// search.
 template <class Scatter>
 class Scatterer {
  public:
@@ -27,7 +28,13 @@ class Scatterer {
     T* destination = Scatter::output(args) + target * Scatter::columns(args) + column;
     if constexpr (is_same<Combine, Replace>) {
       const i64 end = Scatter::sorted ? smaller(place + 2, count) : count;
-      if (!occurs(args, target, place + 1, end)) store_vector(destination, update(args, place, column));
+      const bool is_last = Scatter::distinct || !occurs(args, target, place + 1, end);
+      if constexpr (Scatter::keeps_undo_log) {
+        if (column == 0) Scatter::logged_rows(args)[place] = is_last ? target : -1;
+        store_vector(Scatter::replaced(args) + place * Scatter::columns(args) + column,
+                     is_last ? load_vector<width>(destination) : Vector<T, width>{});
+      }
+      if (is_last) store_vector(destination, update(args, place, column));
     } else if (!occurs(args, target, Scatter::sorted ? larger<i64>(place - 1, 0) : 0, place)) {
       Value<T> values[width];
       decode_vector(load_vector<width>(destination), values);

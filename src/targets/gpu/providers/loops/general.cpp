@@ -18,7 +18,8 @@ std::vector<Launch> operator_launches(const StepRequest& request) {
   if (std::holds_alternative<op::Pool>(op)) return pool_launches(request);
   if (std::holds_alternative<op::Scan>(op)) return scan_launches(request);
   if (std::holds_alternative<op::Compact>(op)) return compact_launches(request);
-  if (std::holds_alternative<op::Scatter>(op)) return scatter_launches(request);
+  if (std::holds_alternative<op::Scatter>(op) || std::holds_alternative<op::Update>(op))
+    return scatter_launches(request);
   if (std::holds_alternative<op::Nms>(op)) return nms_launches(request);
   const Step& step = request.step;
   return sort_launches(request, step.inputs[0], step.outputs[0], step.outputs[1],

@@ -1,5 +1,5 @@
-// Scatter as a copy of the input and then kernels/loops/scatter.cuh. Many indices are first sorted stably,
-// which makes the updates of one row neighbours.
+// Scatter as a copy of the input and then kernels/loops/scatter.cuh, and Update as that kernel alone. Many
+// indices that may repeat are first sorted stably, which makes the updates of one row neighbours.
 #include <algorithm>
 
 #include "base/check.h"
@@ -23,20 +23,24 @@ bool sorting_pays(const Dim& count, const Dim& columns) {
 }  // namespace
 
 std::vector<Launch> scatter_launches(const StepRequest& request) {
-  const std::optional<Combine> combine = std::get<op::Scatter>(request.step.op.value()).combine;
+  const auto* scatter = std::get_if<op::Scatter>(&request.step.op.value());
+  const std::optional<Combine> combine = scatter != nullptr ? scatter->combine : std::nullopt;
+  const bool distinct =
+      scatter != nullptr ? scatter->distinct : std::get<op::Update>(*request.step.op).distinct;
   Schedule& schedule = request.schedule;
   const View& indices = request.step.inputs[1];
   const View& updates = request.step.inputs[2];
   const View& output = request.step.outputs[0];
   const Dim count = indices.shape[0];
-  const Dim columns = output.shape[1];
-  std::vector<Launch> launches =
-      loop_launches(copy_loop(request.step.inputs[0], output), schedule, request.chip);
+  const Dim columns = updates.shape[1];
+  std::vector<Launch> launches;
+  if (scatter != nullptr)
+    launches = loop_launches(copy_loop(request.step.inputs[0], output), schedule, request.chip);
 
   KernelWriter writer(schedule);
   std::string members;
   View targets = indices;
-  const bool sorted = sorting_pays(count, columns);
+  const bool sorted = !distinct && sorting_pays(count, columns);
   if (sorted) {
     targets = schedule.add_scratch({DType::i64, {count}}, {0});
     const View order = schedule.add_scratch({DType::i64, {count}}, {0});
@@ -51,20 +55,27 @@ std::vector<Launch> scatter_launches(const StepRequest& request) {
   members += accessor("count", writer.argument(count));
   members += accessor("columns", writer.argument(columns));
 
-  const int width =
-      vector_width(output, 1, vector_width(updates, 1, 16 / static_cast<int>(size_of(output.dtype))));
-  const std::string body = text(R"({}#include "kernels/loops/scatter.cuh"
+  if (scatter == nullptr) {
+    members += accessor("logged_rows", writer.pointer(request.step.outputs[1]));
+    members += accessor("replaced", writer.pointer(request.step.outputs[2]));
+  }
+
+  // An Update's outputs start their buffers, so their rows are aligned if those of the updates are.
+  int width = vector_width(updates, 1, 16 / static_cast<int>(size_of(output.dtype)));
+  if (scatter != nullptr) width = vector_width(output, 1, width);
+  const std::string body =
+      text(R"({}#include "kernels/loops/scatter.cuh"
 
 struct Scatter {{
   using Type = {};
   using Combine = {};
   static constexpr int threads = {}, width = {};
-  static constexpr bool sorted = {};
+  static constexpr bool sorted = {}, distinct = {}, keeps_undo_log = {};
 {}}};
 {})",
-                                include_for(output.dtype), storage_type(output.dtype),
-                                combine ? combine_type(*combine) : "loops::Replace", threads, width, sorted,
-                                members, entry_point(threads, "Scatterer<Scatter>::run"));
+           include_for(output.dtype), storage_type(output.dtype),
+           combine ? combine_type(*combine) : "loops::Replace", threads, width, sorted, distinct,
+           scatter == nullptr, members, entry_point(threads, "Scatterer<Scatter>::run"));
   launches.emplace_back(with_grid(writer.finish("scatter", body), threads,
                                   ceil_div(count * floor_div(columns, width), threads)));
   return launches;

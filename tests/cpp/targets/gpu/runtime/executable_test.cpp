@@ -130,8 +130,6 @@ TEST(Executable, ThreadsOnTheirOwnStreamsOrOnOneGetRightAnswers) {
       const std::vector<Tensor> given = input_of(10, thread * 100 + turn);
       device.copy(given[0], inputs[0], stream);
       compiled.executable->run({inputs, outputs, {}, stream});
-      device.synchronize(stream);
-      compiled.executable->raise_faults(stream);
       EXPECT_LT(relative_error(outputs[0].to_host(), ref::evaluate(*compiled.graph, given)[0]), 1e-5);
     }
   };
