@@ -27,6 +27,7 @@ endif()
 ingot_folder(runtime hot)
 ingot_folder(quant cold)
 ingot_folder(api cold)
+ingot_folder(llm cold)
 
 # The code of other folders that runs on every request, or on every new shape.
 file(GLOB request_sources targets/gpu/execution/*.cpp targets/gpu/device/*.cpp)

@@ -22,6 +22,14 @@ Value gemm(Context& c) {
   return b.cast(y, left.dtype());
 }
 
+/// A product by weights as checkpoints hold them, [outputs, inputs].
+Value linear(Context& c) {
+  Builder& b = c.b;
+  if (c.has_input(2) || c.has_input(4)) fail<UnsupportedError>("Ingot has no scales or experts for it");
+  const Value x = c.input(0, 2);
+  return b.matmul(x, transposed(b, b.cast(c.input(1, 2), x.dtype())), c.dtype("output_type", x.dtype()));
+}
+
 Value fused_matmul(Context& c) {
   const auto operand = [&](int number, const char* batch_flag, const char* matrix_flag) {
     Value x = c.input(number);
@@ -87,6 +95,7 @@ void add_matrix(OperatorTable& table) {
   table.add("GroupedMatMul", grouped_matmul);
   table.add("Det", determinant);
   table.add("com.microsoft.FusedMatMul", fused_matmul);
+  table.add("ingot.Linear", linear);
 }
 
 }  // namespace ingot::lowering
