@@ -37,14 +37,10 @@ std::int64_t context_for(const Architecture& a, std::int64_t wanted) {
 }
 
 /// The type of the activations that products read, and of the pages.
-DType type_for(const DecoderSettings& settings, const Checkpoint& checkpoint, const Family& family) {
+DType type_for(const DecoderSettings& settings, DType stored) {
   if (!settings.on_gpu || settings.precision == Precision::fp32) return DType::f32;
   if (settings.precision == Precision::fp16) return DType::f16;
   if (settings.precision == Precision::bf16) return DType::bf16;
-  const std::string table = text("{}{}.weight", family.names.root, family.names.embedding);
-  const DType stored =
-      checkpoint.at(checkpoint.has(table) || !checkpoint.has("lm_head.weight") ? table : "lm_head.weight")
-          .dtype;
   if (stored == DType::f16 || stored == DType::bf16) return stored;
   // Nothing shows that a float32 model's activations fit float16.
   return settings.precision ? DType::bf16 : DType::f32;
@@ -61,6 +57,21 @@ std::vector<std::int64_t> read_end_tokens(const fs::path& folder, const Json& fa
   return tokens;
 }
 
+void write_model(Decoder& decoder, const Architecture& architecture, ParameterLoader& loader,
+                 const DecoderSettings& settings) {
+  // Kernels load a row of B in vectors.
+  if (settings.adapter_slots > 0) decoder.adapter_rank = round_up(settings.adapter_rank, 8);
+  DecoderGraph graph(architecture, loader, settings, decoder);
+  std::string stream = graph.embedded();
+  const std::int64_t layers = std::ssize(architecture.layers);
+  for (int number = 0; number < layers; ++number) {
+    if (settings.progress) settings.progress("loading", number, layers);
+    stream = graph.layer(number, stream);
+  }
+  decoder.model = graph.build("logits", graph.logits(stream));
+  if (settings.progress) settings.progress("loading", layers, layers);
+}
+
 }  // namespace
 
 Decoder build_decoder(const fs::path& folder, const DecoderSettings& settings) {
@@ -73,24 +84,37 @@ Decoder build_decoder(const fs::path& folder, const DecoderSettings& settings) {
   ParameterLoader loader({open_safetensors_folder(folder), folder, architecture.family.names.root},
                          config["quantization_config"] | config["compression_config"], settings.precision,
                          settings.on_gpu ? Spool::small_model_bytes : 0);
-  decoder.dtype = type_for(settings, loader.checkpoint(), architecture.family);
+  const std::string table = embedding_name(architecture, loader.checkpoint());
+  const DType stored = loader.tensor(table, {architecture.vocabulary, architecture.hidden}, true).dtype();
+  decoder.dtype = type_for(settings, stored);
   if (!settings.calibration.empty()) calibrate(architecture, loader, settings, decoder);
 
-  // Kernels load a row of B in vectors.
-  if (settings.adapter_slots > 0) decoder.adapter_rank = round_up(settings.adapter_rank, 8);
-  DecoderGraph graph(architecture, loader, settings, decoder);
-  std::string stream = graph.embedded();
-  const std::int64_t layers = std::ssize(architecture.layers);
-  for (int number = 0; number < layers; ++number) {
-    if (settings.progress) settings.progress("loading", number, layers);
-    stream = graph.layer(number, stream);
-  }
-  decoder.model = graph.build("logits", graph.logits(stream));
+  write_model(decoder, architecture, loader, settings);
   decoder.model.source = folder.string();
-  if (settings.progress) settings.progress("loading", layers, layers);
-  decoder.source =
-      std::make_shared<const DecoderSource>(DecoderSource{fs::absolute(folder), config, loader.take()});
+  decoder.source = std::make_shared<const DecoderSource>(
+      DecoderSource{fs::absolute(folder), config, loader.checkpoint().closed(), loader.take(), stored,
+                    read_companions(folder)});
   return decoder;
+}
+
+Decoder rebuild_decoder(const Decoder& decoder, const DecoderSettings& settings) {
+  check_settings(settings);
+  Decoder result = {.options = decoder.options,
+                    .dtype = decoder.dtype,
+                    .vocabulary = decoder.vocabulary,
+                    .max_context = decoder.max_context,
+                    .end_tokens = decoder.end_tokens,
+                    .source = decoder.source};
+  DecoderSettings quiet = settings;
+  quiet.progress = nullptr;
+  ParameterLoader loader(decoder.source->checkpoint, decoder.source->parameters);
+  write_model(result, read_architecture(decoder.source->config), loader, quiet);
+  result.model.source = decoder.source->folder.string();
+  return result;
+}
+
+void save_decoder(const Decoder& decoder, const fs::path& folder) {
+  save_checkpoint(*decoder.source, folder);
 }
 
 }  // namespace ingot::llm

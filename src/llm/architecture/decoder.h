@@ -78,6 +78,13 @@ struct Decoder {
 /// From a folder with config.json and safetensors. Nothing in it is ever run.
 Decoder build_decoder(const std::filesystem::path& folder, const DecoderSettings& settings);
 
+/// The same decoder with the page size and the room for adapters that `settings` has. It shares the weights
+/// and reads no file. Of `decoder.options`, all but the state is kept. It does not need `decoder.model`.
+Decoder rebuild_decoder(const Decoder& decoder, const DecoderSettings& settings);
+
+/// Writes the weights as they are run, in a folder that transformers loads. It does not need `decoder.model`.
+void save_decoder(const Decoder& decoder, const std::filesystem::path& folder);
+
 /// A PEFT LoRA folder as one row of `adapter_weights`: a host tensor [adapter_elements]. Copying it into a
 /// row that no request is using compiles nothing. It does not need `decoder.model`.
 Tensor read_adapter(const Decoder& decoder, const std::filesystem::path& folder);

@@ -17,6 +17,14 @@ constexpr DType wide = DType::f32;
 
 }  // namespace
 
+std::string embedding_name(const Architecture& architecture, const Checkpoint& checkpoint) {
+  const std::string name =
+      text("{}{}.weight", architecture.family.names.root, architecture.family.names.embedding);
+  const bool is_head =
+      architecture.ties_embeddings && !checkpoint.has(name) && checkpoint.has("lm_head.weight");
+  return is_head ? "lm_head.weight" : name;
+}
+
 DecoderGraph::DecoderGraph(const Architecture& architecture, ParameterLoader& loader,
                            const DecoderSettings& settings, Decoder& decoder)
     : a_(architecture),
@@ -62,13 +70,6 @@ std::string DecoderGraph::looked_up(const std::string& name, std::int64_t rows, 
   const Tensor& table = loader_.tensor(name, {rows, a_.hidden}, true);
   decoder_.weight_bytes += table.bytes();
   return cast(b_.node("Gather", {b_.weight(name, table), indices}), wide);
-}
-
-std::string DecoderGraph::embedding_name() const {
-  const std::string name = text("{}{}.weight", family_.names.root, family_.names.embedding);
-  // Of two tied tensors, a writer may keep either.
-  const Checkpoint& stored = loader_.checkpoint();
-  return a_.ties_embeddings && !stored.has(name) && stored.has("lm_head.weight") ? "lm_head.weight" : name;
 }
 
 std::string DecoderGraph::normalized(const std::string& module, const std::string& x, std::int64_t width) {
@@ -287,8 +288,8 @@ std::string DecoderGraph::mixture_of_experts(const std::string& x) {
 }
 
 std::string DecoderGraph::embedded() {
-  const std::string x =
-      looked_up(embedding_name(), a_.vocabulary, b_.input("tokens", DType::i32, {"tokens"}));
+  const std::string x = looked_up(embedding_name(a_, loader_.checkpoint()), a_.vocabulary,
+                                  b_.input("tokens", DType::i32, {"tokens"}));
   if (family_.is_gpt2)
     return b_.node("Add", {x, looked_up("transformer.wpe.weight", a_.context, "positions")});
   // Gemma was trained with its factor rounded.
@@ -318,7 +319,7 @@ std::string DecoderGraph::logits(const std::string& stream) {
   const MatrixSpec spec = {
       .module = "lm_head", .outputs = a_.vocabulary, .inputs = a_.hidden, .role = MatrixSpec::Role::head};
   // As in transformers, a head that is stored beside the embeddings is used even if the config ties them.
-  const std::string table = embedding_name();
+  const std::string table = embedding_name(a_, loader_.checkpoint());
   const bool is_tied =
       table == "lm_head.weight" || (a_.ties_embeddings && !loader_.checkpoint().has_prefix("lm_head."));
   const Matrix head = is_tied ? loader_.tied(spec, loader_.tensor(table, {a_.vocabulary, a_.hidden}, true))

@@ -11,6 +11,9 @@
 
 namespace ingot::llm {
 
+/// The tensor that holds the embeddings. Of two that are tied, a writer may keep either.
+std::string embedding_name(const Architecture& architecture, const Checkpoint& checkpoint);
+
 /// Writes a decoder, or one of its layers, as a Model. The residual stream is float32 [tokens, hidden].
 class DecoderGraph {
  public:
@@ -45,7 +48,6 @@ class DecoderGraph {
   std::string scaled(const std::string& x, double factor, DType type = DType::f32);
   std::string parameter(const std::string& name, const Extents& shape, DType type);
   std::string looked_up(const std::string& name, std::int64_t rows, const std::string& indices);
-  std::string embedding_name() const;
 
   std::string normalized(const std::string& module, const std::string& x, std::int64_t width);
   std::string activated(const std::string& x);

@@ -52,6 +52,12 @@ const StoredTensor& Checkpoint::floats(const std::string& name, const Extents& s
   return at(name, {DType::f32, DType::f16, DType::bf16, DType::f64}, shape);
 }
 
+Checkpoint Checkpoint::closed() const {
+  Checkpoint result = *this;
+  for (auto& [name, tensor] : result.tensors_) tensor.file.reset();
+  return result;
+}
+
 void Checkpoint::expected(const std::string& name, const std::string& wanted) const {
   fail<ModelError>("the tensor '{}' of '{}' is {}{}, but the config calls for {}", name, folder_,
                    at(name).dtype, at(name).shape, wanted);

@@ -27,6 +27,9 @@ class Checkpoint {
   /// Of 16 bits or more.
   const StoredTensor& floats(const std::string& name, const Extents& shape) const;
 
+  /// The same names, types and shapes, without the files: nothing can be read from it.
+  Checkpoint closed() const;
+
   /// Throws a ModelError: the tensor should have been `wanted`.
   [[noreturn]] void expected(const std::string& name, const std::string& wanted) const;
 

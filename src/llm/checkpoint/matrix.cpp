@@ -76,6 +76,38 @@ Tensor packed_rows(const Tensor& fields, int bits, std::int64_t word_bytes) {
                      [&](const void* from, void* to) { pack_bits(from, count, bits, to); });
 }
 
+Matrix expert_of(const Matrix& matrix, std::int64_t expert) {
+  Matrix one = matrix;
+  for (const auto part : matrix_parts) {
+    const Tensor& all = matrix.*part;
+    if (all.defined())
+      one.*part = rows_of(all, expert, 1).reshaped({all.shape().begin() + 1, all.shape().end()});
+  }
+  return one;
+}
+
+Tensor dequantized(const Matrix& matrix, DType type) {
+  if (!matrix.is_encoded()) return matrix.values.cast(type);
+  const std::int64_t inputs = matrix.inputs;
+  const Tensor codes =
+      reinterpreted(unpacked_rows(matrix.values, bits_of(matrix.code), inputs), matrix.code).cast(DType::f32);
+  const Tensor scales = matrix.scales.cast(DType::f32);
+  const Tensor zeros = matrix.zeros.defined() ? matrix.zeros.cast(DType::f32) : Tensor();
+  const std::vector<std::int64_t> order = matrix.order.defined() ? matrix.order.to_integers() : Extents();
+  const Tensor weights = Tensor::empty(DType::f32, codes.shape());
+  parallel_for(matrix.outputs(), 16, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t row = begin; row < end; ++row) {
+      for (std::int64_t i = 0; i < inputs; ++i) {
+        const std::int64_t group = row / matrix.group_outputs * scales.shape()[1] + i / matrix.group_inputs;
+        const float zero = zeros.defined() ? zeros.data_as<float>()[group] : static_cast<float>(matrix.zero);
+        weights.data_as<float>()[row * inputs + (order.empty() ? i : order[i])] =
+            (codes.data_as<float>()[row * inputs + i] - zero) * scales.data_as<float>()[group];
+      }
+    }
+  });
+  return weights.cast(type);
+}
+
 Matrix stacked(std::int64_t experts, const std::function<Matrix(std::int64_t)>& read,
                const std::string& name) {
   // The last comes first, so that a wrong count is found before room is made for it.

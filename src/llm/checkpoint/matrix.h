@@ -69,6 +69,11 @@ Tensor unpacked_rows(const Tensor& words, int bits, std::int64_t count);
 /// Rows of uint8 as fields of 4 or 8 bits, each filled with zeros to a multiple of `word_bytes`.
 Tensor packed_rows(const Tensor& fields, int bits, std::int64_t word_bytes = 1);
 
+Matrix expert_of(const Matrix& matrix, std::int64_t expert);
+
+/// The weights of a single matrix, as floats of this type.
+Tensor dequantized(const Matrix& matrix, DType type);
+
 /// The matrices that `read` gives for each expert, as one. It holds one of them at a time. `name` is for the
 /// error if they are not all encoded alike.
 Matrix stacked(std::int64_t experts, const std::function<Matrix(std::int64_t)>& read,

@@ -102,11 +102,13 @@ const Matrix& ParameterLoader::matrix(const MatrixSpec& spec) {
   return (loaded_.linears[spec.module] = {spec, std::move(matrix)}).matrix;
 }
 
-Matrix ParameterLoader::tied(const MatrixSpec& spec, const Tensor& embeddings) {
-  if (!rounds(spec)) return {spec.inputs, embeddings};
-  Matrix matrix = {spec.inputs, leased(embeddings)};
-  finish(spec, matrix, nullptr);
-  return matrix;
+const Matrix& ParameterLoader::tied(const MatrixSpec& spec, const Tensor& embeddings) {
+  if (!loaded_.tied_head) {
+    Matrix matrix = {spec.inputs, rounds(spec) ? leased(embeddings) : embeddings};
+    finish(spec, matrix, nullptr);
+    loaded_.tied_head = std::move(matrix);
+  }
+  return *loaded_.tied_head;
 }
 
 void ParameterLoader::round(const MatrixSpec& spec, const Feedback* feedback) {

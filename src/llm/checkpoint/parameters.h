@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "ingot/options.h"
 #include "llm/checkpoint/checkpoint.h"
@@ -19,8 +20,9 @@ struct Parameters {
     Matrix matrix;
   };
 
-  /// Without a head that is tied to the embeddings.
   std::map<std::string, Linear> linears;
+  /// The embeddings as a matrix, where they are also the head.
+  std::optional<Matrix> tied_head;
   /// Embeddings, norms, biases and sinks.
   std::map<std::string, Tensor> tensors;
 };
@@ -33,13 +35,17 @@ class ParameterLoader {
   ParameterLoader(Checkpoint checkpoint, const Json& quantization, std::optional<Precision> precision,
                   std::int64_t heap_bytes);
 
+  /// Gives out the weights that an earlier loader has read, and reads nothing.
+  ParameterLoader(Checkpoint checkpoint, Parameters loaded)
+      : checkpoint_(std::move(checkpoint)), format_({}), loaded_(std::move(loaded)) {}
+
   const Checkpoint& checkpoint() const { return checkpoint_; }
 
   /// A table of embeddings takes a 16-bit precision's type. Anything else keeps its own.
   const Tensor& tensor(const std::string& name, const Extents& shape, bool is_table = false);
   const Matrix& matrix(const MatrixSpec& spec);
   /// A head that multiplies by the embeddings.
-  Matrix tied(const MatrixSpec& spec, const Tensor& embeddings);
+  const Matrix& tied(const MatrixSpec& spec, const Tensor& embeddings);
 
   /// While this is set, `matrix` leaves floats as they are, for `round` to quantize later.
   void defer_rounding(bool defers) { defers_rounding_ = defers; }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "base/interrupt.h"
 #include "model/json.h"
 
 namespace ingot {
@@ -167,6 +168,34 @@ StoredTensors open_safetensors_folder(const fs::path& folder) {
     tensors.insert(*found);
   }
   return tensors;
+}
+
+ByteSource safetensors_of(std::vector<PendingTensor> tensors) {
+  // With the widest elements first, every tensor is aligned.
+  std::ranges::stable_sort(tensors, std::greater(), [](const PendingTensor& t) { return size_of(t.dtype); });
+  std::string header = R"({"__metadata__":{"format":"pt"})";
+  std::int64_t end = 0;
+  for (const PendingTensor& tensor : tensors) {
+    const auto* type =
+        std::ranges::find(type_names, tensor.dtype, &std::pair<std::string_view, DType>::second);
+    INGOT_CHECK(type != std::end(type_names));
+    const std::int64_t begin = std::exchange(end, end + bytes_of({tensor.dtype, tensor.shape}));
+    header += text(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json::quoted(tensor.name),
+                   type->first, tensor.shape, begin, end);
+  }
+  header += '}';
+  header.resize(round_up(std::ssize(header), length_bytes), ' ');
+  return [header, tensors = std::move(tensors)](const ByteSink& write) {
+    const std::uint64_t length = header.size();
+    write({reinterpret_cast<const char*>(&length), length_bytes});
+    write(header);
+    for (const PendingTensor& pending : tensors) {
+      poll_interrupt();
+      const Tensor tensor = leased(pending.make()).dense();
+      INGOT_CHECK(tensor.dtype() == pending.dtype && tensor.shape() == pending.shape);
+      write({tensor.data_as<char>(), static_cast<std::size_t>(tensor.bytes())});
+    }
+  };
 }
 
 }  // namespace ingot

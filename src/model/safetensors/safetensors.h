@@ -2,10 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
+#include "base/draft.h"
 #include "base/files.h"
 #include "ingot/tensor.h"
 #include "weights/spool.h"
@@ -32,5 +35,16 @@ StoredTensors open_safetensors(const std::filesystem::path& file);
 
 /// The tensors of a folder's `model.safetensors`, or else of the shards that its index lists.
 StoredTensors open_safetensors_folder(const std::filesystem::path& folder);
+
+/// A tensor that is only made when its turn to be written comes.
+struct PendingTensor {
+  std::string name;
+  DType dtype = DType::f32;
+  Extents shape;
+  std::function<Tensor()> make;
+};
+
+/// The contents of a file with these tensors, marked as transformers wants.
+ByteSource safetensors_of(std::vector<PendingTensor> tensors);
 
 }  // namespace ingot
