@@ -7,6 +7,7 @@
 #include "ingot/inspect.h"
 #include "ingot/interrupt.h"
 #include "ingot/linalg.h"
+#include "ingot/llm.h"
 #include "ingot/log.h"
 #include "ingot/model.h"
 #include "ingot/model_builder.h"

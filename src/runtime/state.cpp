@@ -1,6 +1,10 @@
 #include "runtime/state.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstring>
 #include <set>
 
 #include "base/check.h"
@@ -63,6 +67,21 @@ namespace {
                    input.name, runtime::describe_type(input));
 }
 
+/// For memory that the State has allocated. Its whole pages go back to the system, which gives zeros when
+/// they are next used, so a cache takes only as much memory as has been written.
+void clear_on_host(const Tensor& tensor) {
+  void* whole = tensor.data();
+  auto bytes = static_cast<std::size_t>(tensor.bytes());
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  if (std::align(page, page, whole, bytes) == nullptr ||
+      madvise(whole, bytes / page * page, MADV_DONTNEED) != 0) {
+    std::memset(tensor.data(), 0, tensor.bytes());
+    return;
+  }
+  std::memset(tensor.data(), 0, tensor.bytes() - bytes);
+  std::memset(static_cast<char*>(whole) + bytes / page * page, 0, bytes % page);
+}
+
 }  // namespace
 
 State::Impl::Impl(std::shared_ptr<const void> program, std::shared_ptr<Device> device, gpu::GpuDevice* gpu,
@@ -116,6 +135,8 @@ void State::Impl::start(const Sizes& named) {
                                        : Tensor::empty(dtype, *shape));
     if (given != first_values_.end()) {
       copy(given->second, tensor);
+    } else if (!device_) {
+      clear_on_host(tensor);
     } else if (gpu_ == nullptr) {
       copy(Tensor::zeros(dtype, *shape), tensor);
     } else if (tensor.bytes() > 0) {

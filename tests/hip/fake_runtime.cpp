@@ -307,6 +307,9 @@ Status hipDeviceSynchronize() {
 Status hipMalloc(void** data, std::size_t bytes) {
   return enter(__func__, [&] { allocate(data, bytes, device_type); });
 }
+Status hipMemGetInfo(std::size_t* free, std::size_t* total) {
+  return enter(__func__, [&] { *free = *total = std::size_t{1} << 30; });
+}
 Status hipFree(void* data) {
   return enter(__func__, [&] { release(data, device_type); });
 }

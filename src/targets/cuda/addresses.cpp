@@ -22,4 +22,13 @@ Memory memory_at(const void* address, int ordinal) {
   return Memory::device;
 }
 
+std::int64_t free_memory() {
+  const SharedLibrary& library = api().library;
+  static const INGOT_IMPORT(cuMemGetInfo);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cuMemGetInfo(&free, &total), "asking for the free memory");
+  return static_cast<std::int64_t>(free);
+}
+
 }  // namespace ingot::cuda

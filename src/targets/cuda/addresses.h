@@ -7,4 +7,7 @@ namespace ingot::cuda {
 /// The kind of memory at any address. Throws an InputError if it belongs to a GPU other than `ordinal`.
 Memory memory_at(const void* address, int ordinal);
 
+/// In bytes, on the thread's GPU.
+std::int64_t free_memory();
+
 }  // namespace ingot::cuda

@@ -80,6 +80,7 @@ struct KernelNode {
   X(hipDeviceSynchronize, Status, ())                                                                       \
   X(hipMalloc, Status, (void**, std::size_t))                                                               \
   X(hipFree, Status, (void*))                                                                               \
+  X(hipMemGetInfo, Status, (std::size_t*, std::size_t*))                                                    \
   X(hipHostMalloc, Status, (void**, std::size_t, unsigned))                                                 \
   X(hipHostFree, Status, (void*))                                                                           \
   X(hipMemcpyAsync, Status, (void*, const void*, std::size_t, CopyKind, ihipStream_t*))                     \

@@ -139,6 +139,13 @@ Memory memory_at(const void* address, int ordinal) {
   return Memory::device;
 }
 
+std::int64_t free_memory() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(api().hipMemGetInfo(&free, &total), "asking for the free memory");
+  return static_cast<std::int64_t>(free);
+}
+
 int count_devices() {
   int count = 0;
   check(api().hipGetDeviceCount(&count), "counting the GPUs");
