@@ -86,5 +86,6 @@ void bind_quantize(nb::module_& module);
 void bind_linalg(nb::module_& module);
 void bind_migraphx(nb::module_& module);
 void bind_build(nb::module_& module);
+void bind_llm(nb::module_& module);
 
 }  // namespace ingot::python

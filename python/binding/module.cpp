@@ -77,6 +77,7 @@ NB_MODULE(_core, module) {
   bind_linalg(module);
   bind_migraphx(module);
   bind_build(module);
+  bind_llm(module);
   module.def("describe_target", describe_target, "target"_a = "auto", "device"_a = 0,
              nb::call_guard<Unlocked>(),
              "The name of the device that a target would run on. Raises a DeviceError if there is none.");

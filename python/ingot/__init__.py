@@ -30,10 +30,13 @@ from ingot._errors import (
 )
 from ingot._quantize import Quantized, quantize
 from ingot._records import LayerReport, StepProfile, ValueInfo
+from ingot.llm import LLM, Completion
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "LLM",
+    "Completion",
     "DeviceError",
     "Error",
     "Event",

@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 
 from ingot import _setup
+from ingot.llm import _command
 
 
 def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
+    if sys.argv[1:2] in (["generate"], ["chat"]):  # Tokenizers and templates are Python's.
+        sys.exit(_command.main(sys.argv[1:]))
     folders = [*os.environ.get("INGOT_LIBRARY_PATH", "").split(":"), *map(str, _setup.library_folders())]
     os.environ["INGOT_LIBRARY_PATH"] = ":".join(filter(None, folders))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
     os.execv(Path(__file__).with_name("bin") / "ingot", ["ingot", *sys.argv[1:]])
 
 

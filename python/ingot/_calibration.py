@@ -23,7 +23,7 @@ class Progress:
         self._due = time.monotonic() + _QUIET_SECONDS
         self._shown = False
 
-    def __call__(self, stage: str, done: int) -> None:
+    def __call__(self, stage: str, done: int | str) -> None:
         if sys.stderr is not None and sys.stderr.isatty() and time.monotonic() >= self._due:
             print(f"\ringot: {stage}: {done}\x1b[K", end="", file=sys.stderr, flush=True)
             self._shown = True
