@@ -355,6 +355,24 @@ class Inference {
     return {{is_fp8 ? DType::f32 : q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}}};
   }
 
+  Types operator()(const op::PagedAttention& o) const {
+    const TensorType& q = in(0);
+    const TensorType& k = in(1);
+    const TensorType& v = in(2);
+    REQUIRE(q.rank() == 3 && k.rank() == 4 && v.rank() == 4 && is_real(q.dtype) &&
+                same_type(k, {q.dtype, {k.shape[0], k.shape[1], k.shape[2], q.shape[2]}}) &&
+                same_type(v, {q.dtype, {k.shape[0], k.shape[1], k.shape[2], v.shape[3]}}) &&
+                k.shape[1].fix() > 0 && q.shape[1].fix() % k.shape[1].fix() == 0,
+            "the queries {}, keys {} and values {} do not match", q, k, v);
+    const TensorType indices = {DType::i64, {q.shape[0]}};
+    INGOT_CHECK(count() == 5 + o.has_table + o.has_sinks && same_type(in(3), indices) &&
+                same_type(in(4), indices));
+    INGOT_CHECK(!o.has_table || (in(5).rank() == 2 && in(5).dtype == DType::i64));
+    REQUIRE(!o.has_sinks || same_type(in(count() - 1), {DType::f32, {q.shape[1]}}),
+            "the sinks {} do not match the queries {}", in(count() - 1), q);
+    return {{q.dtype, {q.shape[0], q.shape[1], v.shape[3]}}};
+  }
+
   Types operator()(const op::Loop& o) const {
     INGOT_CHECK(is_scalar(in(0), DType::i64) && is_scalar(in(1), DType::boolean));
     require_arguments(*o.body, /*first_parameter=*/1, /*first_input=*/2);

@@ -285,6 +285,24 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+/// Causal attention for a flat batch of tokens, over a KV cache that already holds their keys and values.
+/// (q [tokens, heads, d], k [pages, kv_heads, page_size, d], v [pages, kv_heads, page_size, dv], sequences
+/// [tokens], positions [tokens], if `has_table` table [sequences, columns], if `has_sinks` sinks float32
+/// [heads]) -> [tokens, heads, dv]. A token sees its sequence's keys up to its position, and reads no other
+/// slot. Key i is in slot i % page_size of page table[sequence, i / page_size], where page_size is a static
+/// power of two; without a table, a sequence is one page. All indices must be in range.
+struct PagedAttention {
+  double scale = 1;
+  /// Unless 0, a token sees only so many keys, its own among them.
+  std::int64_t sliding_window = 0;
+  /// Unless 0, a score s becomes softcap * tanh(s / softcap).
+  double softcap = 0;
+  bool has_table = false;
+  /// A sink is a further score, which takes its share of the softmax and has no value.
+  bool has_sinks = false;
+  bool operator==(const PagedAttention&) const = default;
+};
+
 /// The next three take float32 or float64 matrices [batch..., n, n], and read only the triangle that `upper`
 /// names.
 ///
@@ -351,13 +369,13 @@ struct HostCall {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random, op::Elementwise, op::Cast,
-                 op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Watch, op::Reshape,
-                 op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter,
-                 op::Update, op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul,
-                 op::MatMul4Bit, op::Conv, op::Softmax, op::Normalize, op::Attention, op::Cholesky,
-                 op::CholeskyInverse, op::TriangularSolve, op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
+using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random, op::Elementwise, op::Cast,
+                        op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Watch, op::Reshape,
+                        op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter,
+                        op::Update, op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool,
+                        op::MatMul, op::MatMul4Bit, op::Conv, op::Softmax, op::Normalize, op::Attention,
+                        op::PagedAttention, op::Cholesky, op::CholeskyInverse, op::TriangularSolve, op::Loop,
+                        op::Branch, op::ReadSizes, op::HostCall>;
 
 /// The result types of `op` on operands of these types. Sizes that must agree are guarded to.
 /// Throws a ModelError that gives the rule and the values.

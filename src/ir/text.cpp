@@ -55,6 +55,11 @@ std::string attributes_of(const Op& op) {
                 o.zero_masked_rows ? " zero_masked_rows" : "", o.zero_nan_rows ? " zero_nan_rows" : "",
                 o.replacing_limit ? text(" replacing {}", *o.replacing_limit) : "");
           },
+          [](const op::PagedAttention& o) {
+            return text("scale {}{}{}", o.scale,
+                        o.sliding_window != 0 ? text(" window {}", o.sliding_window) : "",
+                        o.softcap != 0 ? text(" softcap {}", o.softcap) : "");
+          },
           [](const op::Cholesky& o) { return std::string(o.upper ? "upper" : ""); },
           [](const op::CholeskyInverse& o) { return std::string(o.upper ? "upper" : ""); },
           [](const op::TriangularSolve& o) {
@@ -114,6 +119,7 @@ std::string name_of(const Op& op) {
                                    "softmax",
                                    "normalize",
                                    "attention",
+                                   "paged_attention",
                                    "cholesky",
                                    "cholesky_inverse",
                                    "triangular_solve",

@@ -151,7 +151,8 @@ void require_supported(const Model& model, const Options& options) {
 
 bool has_partial_writes(const Model& model) {
   return std::ranges::any_of(model.graph.nodes, [](const ModelNode& node) {
-    return node.op_type.find("Scatter") != std::string::npos || node.op_type == "GroupQueryAttention";
+    return node.op_type.find("Scatter") != std::string::npos || node.op_type == "GroupQueryAttention" ||
+           node.op_type == "PagedAttention";
   });
 }
 

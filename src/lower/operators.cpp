@@ -25,6 +25,7 @@ const OperatorTable& operator_table() {
     add_n_grams(all);
     add_normalization(all);
     add_packing(all);
+    add_paged_attention(all);
     add_pooling(all);
     add_quantization(all);
     add_recurrent(all);

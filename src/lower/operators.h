@@ -46,6 +46,7 @@ void add_microsoft_attention(OperatorTable& table);
 void add_n_grams(OperatorTable& table);
 void add_normalization(OperatorTable& table);
 void add_packing(OperatorTable& table);
+void add_paged_attention(OperatorTable& table);
 void add_pooling(OperatorTable& table);
 void add_quantization(OperatorTable& table);
 void add_recurrent(OperatorTable& table);

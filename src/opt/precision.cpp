@@ -54,7 +54,8 @@ bool magnifies_error(const Node& node) {
 /// Whether the node's types are tied to something outside it.
 bool has_fixed_types(const Node& node) {
   return node.as<op::Cast>() || node.as<op::Quantize>() || node.as<op::Dequantize>() ||
-         node.as<op::Update>() || binds_symbols(node.op) || !subgraphs(node.op).empty();
+         node.as<op::Update>() || node.as<op::PagedAttention>() || binds_symbols(node.op) ||
+         !subgraphs(node.op).empty();
 }
 
 /// A sum or a product of so many elements that it may leave float16's range.

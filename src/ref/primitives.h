@@ -44,6 +44,7 @@ Tensor compute(const op::MatMul& op, const Evaluation& e);
 Tensor compute(const op::MatMul4Bit& op, const Evaluation& e);
 Tensor compute(const op::Conv& op, const Evaluation& e);
 Tensor compute(const op::Attention& op, const Evaluation& e);
+Tensor compute(const op::PagedAttention& op, const Evaluation& e);
 
 std::vector<Tensor> compute(const op::Cholesky& op, const Evaluation& e);
 Tensor compute(const op::CholeskyInverse& op, const Evaluation& e);

@@ -206,4 +206,40 @@ Tensor compute(const op::Attention& op, const Evaluation& e) {
   return result;
 }
 
+Tensor compute(const op::PagedAttention& op, const Evaluation& e) {
+  const std::vector<std::int64_t> sequences = e.in[3].to_integers();
+  const std::vector<std::int64_t> positions = e.in[4].to_integers();
+  const std::vector<std::int64_t> table = op.has_table ? e.in[5].to_integers() : std::vector<std::int64_t>();
+  const std::vector<double> sinks = op.has_sinks ? e.in.back().to_doubles() : std::vector<double>();
+  const Extents& pages = e.in[1].shape();
+  const std::int64_t heads = e.shape[1];
+  const std::int64_t width = e.shape[2];
+  Tensor result = e.blank();
+  for_each_index(result.elements() / width, pages[2] * pages[3], [&](std::int64_t row) {
+    const std::int64_t sequence = sequences[row / heads];
+    const std::int64_t end = positions[row / heads] + 1;
+    const std::int64_t begin = op.sliding_window > 0 ? std::max<std::int64_t>(end - op.sliding_window, 0) : 0;
+    const auto cached = [&](int operand, std::int64_t key) {
+      const std::int64_t page =
+          op.has_table ? table[sequence * e.in[5].shape()[1] + key / pages[2]] : sequence;
+      const std::int64_t slot =
+          (page * pages[1] + row % heads / (heads / pages[1])) * pages[2] + key % pages[2];
+      return read<double>(e.in[operand], slot * e.in[operand].shape()[3], e.in[operand].shape()[3]);
+    };
+    const std::vector<double> q = read<double>(e.in[0], row * pages[3], pages[3]);
+    std::vector<double> scores;
+    for (std::int64_t key = begin; key < end; ++key) {
+      const double score = op.scale * dot(q.data(), cached(1, key).data(), pages[3]);
+      scores.push_back(op.softcap != 0 ? op.softcap * std::tanh(score / op.softcap) : score);
+    }
+    if (op.has_sinks) scores.push_back(sinks[row % heads]);
+    softmax_in_place(scores, /*log=*/false);
+    std::vector<double> y(width);
+    for (std::int64_t key = begin; key < end; ++key)
+      add_multiple(y.data(), scores[key - begin], cached(2, key).data(), width);
+    write(result, row * width, y);
+  });
+  return result;
+}
+
 }  // namespace ingot::ref

@@ -67,6 +67,17 @@ std::int64_t bytes_moved(const Step& step, const Step& whole, Bindings bindings)
     count(step.inputs[2], false);
     return 4 * bytes;
   }
+  if (const auto* paged = step.op ? std::get_if<op::PagedAttention>(&*step.op) : nullptr) {
+    // The lengths are data. A cache that is not paged is taken to be full, and pages to hold only the new
+    // tokens.
+    for (const View* view : {&step.inputs[0], &step.outputs[0]}) count(*view, false);
+    for (const View* view : {&step.inputs[1], &step.inputs[2]}) {
+      View used = *view;
+      if (paged->has_table) used.shape = {step.inputs[0].shape[0], view->shape[1], 1, view->shape[3]};
+      count(used, true);
+    }
+    return bytes;
+  }
   for (const View& input : step.inputs) count(input, false);
   for (const Instruction& instruction : step.fused.instructions) {
     if (instruction.kind == Instruction::Kind::load) count(instruction.view, instruction.index >= 0);

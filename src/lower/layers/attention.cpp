@@ -33,6 +33,10 @@ Value rotated(Builder& b, Value x, Value cosines, Value sines, bool interleaved)
                      : b.concat({parts[0], parts[1], rest}, 3);
 }
 
+double scale_of(const AttentionSpec& spec) {
+  return spec.scale ? *spec.scale : 1 / std::sqrt(static_cast<double>(spec.query.dim(3).fix()));
+}
+
 void AttentionSpec::add_bias(Builder& b, Value more) {
   if (more.dtype() != query.dtype()) more = b.cast(more, wide_type(query.dtype()));
   bias = bias ? b.add(widened(b, bias), widened(b, more)) : more;
@@ -43,10 +47,6 @@ void AttentionSpec::allow_only(Builder& b, Value condition) {
 }
 
 namespace {
-
-double scale_of(const AttentionSpec& spec) {
-  return spec.scale ? *spec.scale : 1 / std::sqrt(static_cast<double>(spec.query.dim(3).fix()));
-}
 
 /// Multiplies [batch, heads, rows, k] by [batch, fewer heads, k, columns]; neighbouring heads share a matrix.
 Value grouped_matmul(Builder& b, Value left, Value right, DType result) {

@@ -36,6 +36,8 @@ struct AttentionSpec {
   void allow_only(Builder& b, Value condition);
 };
 
+double scale_of(const AttentionSpec& spec);
+
 /// The steps of attention, spelt out.
 struct AttentionSteps {
   Value products;

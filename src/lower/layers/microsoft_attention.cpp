@@ -193,6 +193,19 @@ Value with_new_rows(Builder& b, Value cache, Value fresh, Value places) {
                    cache.shape());
 }
 
+/// One query for each batch entry, at `places` [batch], which reads its cache no further. -> [batch, 1,
+/// hidden]
+Value attend_to_cache(Builder& b, const AttentionSpec& spec, Value places, std::int64_t window) {
+  const Value q = drop_axes(b, spec.query, {2});
+  std::vector<Value> operands = {q, spec.key, spec.value, positions(b, q.dim(0)), places};
+  if (spec.sink) operands.push_back(b.broadcast(b.cast(spec.sink, DType::f32), {q.dim(1)}));
+  const op::PagedAttention attention = {.scale = scale_of(spec),
+                                        .sliding_window = window,
+                                        .softcap = spec.softcap,
+                                        .has_sinks = static_cast<bool>(spec.sink)};
+  return insert_axis(b, merge_axes(b, b.emit(attention, std::move(operands)), 1, 3), 1);
+}
+
 void group_query_attention(Context& c) {
   Builder& b = c.b;
   refuse_if(c.has_input(12) || c.has_input(13), "a quantized cache");
@@ -214,18 +227,26 @@ void group_query_attention(Context& c) {
     for (Value* x : {&spec.query, &spec.key})
       *x = rotated_at(c, *x, position_ids, 7, c.input(7, 2).dim(1), c.flag("rotary_interleaved"));
   }
+  const std::int64_t window = c.integer("local_window_size", -1);
+  if (c.integer("smooth_softmax", 0) == 1) spec.sink = b.full(spec.query.dtype(), {1}, 0);
+  if (c.has_input(11)) spec.sink = c.input(11, 1);
+  const bool fits = !decide_less(total, length);
+  const bool decodes = fits && c.flag("causal", true) && window != 0 && !c.has_input(10) && !c.wants(3) &&
+                       decide_equal(length, 1);
   for (int part = 0; part < 2; ++part) {
     Value& x = part == 0 ? spec.key : spec.value;
     const Value cache = c.has_input(3 + part) ? c.input(3 + part, 4) : Value();
-    const bool is_shared = std::ranges::count(c.scope.session().tied, cache) > 0 &&
-                           decide_equal(capacity, cache.dim(2)) && !decide_less(total, length);
-    const Value present =
-        is_shared ? with_new_rows(b, cache, x, places) : updated_kv_cache(b, cache, x, past, capacity);
-    c.set_output(1 + part, present);
-    x = b.slice(present, 2, 0, total);
+    const bool is_shared =
+        fits && std::ranges::count(c.scope.session().tied, cache) > 0 && decide_equal(capacity, cache.dim(2));
+    x = is_shared ? with_new_rows(b, cache, x, places) : updated_kv_cache(b, cache, x, past, capacity);
+    c.set_output(1 + part, x);
+    if (decodes) continue;
+    x = b.slice(x, 2, 0, total);
     // The rows past an entry's length may hold NaN, which no mask hides.
     if (is_shared) x = masked(b, insert_axis(b, b.less(positions(b, total, 2, 3), totals), 3), x);
   }
+  if (decodes)
+    return c.set_output(0, attend_to_cache(b, spec, flattened(b, past), std::max<std::int64_t>(window, 0)));
 
   const Value key = positions(b, total, 3, 4);
   const Value lag = b.sub(insert_axis(b, places, 3), key);
@@ -235,11 +256,8 @@ void group_query_attention(Context& c) {
     // The mask implies this, but only this lets a kernel skip keys.
     spec.causal_offset = decide_max(total - length, 0);
   }
-  if (const std::int64_t window = c.integer("local_window_size", -1); window >= 0)
-    spec.allow_only(b, b.less(lag, b.size(window)));
+  if (window >= 0) spec.allow_only(b, b.less(lag, b.size(window)));
   if (c.has_input(10)) spec.add_bias(b, b.slice(c.input(10, 4), 3, 0, total));
-  if (c.integer("smooth_softmax", 0) == 1) spec.sink = b.full(spec.query.dtype(), {1}, 0);
-  if (c.has_input(11)) spec.sink = c.input(11, 1);
 
   const AttentionSteps steps = attend(b, spec, c.wants(3));
   c.set_output(0, join_heads(b, steps.output));

@@ -75,6 +75,7 @@ std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& o
     return make_conv(shop, step, allows(options, KernelFamily::native));
   if (std::holds_alternative<op::Pool>(*step.op)) return make_channelwise(shop, step);
   if (std::holds_alternative<op::Attention>(*step.op)) return make_attention(shop, step);
+  if (std::holds_alternative<op::PagedAttention>(*step.op)) return make_paged_attention(shop, step);
   return make_ordered(shop, step);
 }
 

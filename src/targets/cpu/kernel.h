@@ -76,6 +76,7 @@ bool mixes_within_vectors(const Workshop& shop, const Step& step);
 /// For a Pool, a Conv in which each channel is a group, or one that `mixes_within_vectors`.
 std::unique_ptr<Kernel> make_channelwise(Workshop& shop, Step& step);
 std::unique_ptr<Kernel> make_attention(Workshop& shop, Step& step);
+std::unique_ptr<Kernel> make_paged_attention(Workshop& shop, Step& step);
 /// For a step that `blocked::takes`.
 std::unique_ptr<Kernel> make_triangles(Workshop& shop, Step& step);
 /// For Scatter, Scan, Sort, Compact and Nms.

@@ -4,20 +4,14 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "base/check.h"
 #include "base/parallel.h"
-#include "targets/cpu/loops/maps.h"
-#include "targets/cpu/matrix/gemm.h"
+#include "targets/cpu/matrix/online_softmax.h"
 
 namespace ingot::cpu {
 namespace {
-
-// A block's scores take a quarter of a 512 KiB cache.
-constexpr std::int64_t most_queries = 132;
-constexpr std::int64_t most_keys = 256;
 
 /// The operands of one head.
 struct Head {
@@ -35,8 +29,7 @@ struct Sizes {
   std::optional<std::int64_t> causal_offset;
 };
 
-/// The online softmax: keeps each query's largest score so far, and its row sum and accumulators relative to
-/// that, rescaling them when it rises. `T` is float or double.
+/// Applies the mask and the causal rule around the online softmax. `T` is float or double.
 template <class T>
 class Attender {
  public:
@@ -44,84 +37,40 @@ class Attender {
            const Routines& routines)
       : op_(op),
         sizes_(sizes),
-        arithmetic_(arithmetic),
-        routines_(routines),
-        add_(find_map(routines, Fn::add, type())),
-        scale_(find_map(routines, Fn::mul, type())) {
-    const auto room = [&](Purpose purpose, std::int64_t rows, std::int64_t columns) {
-      const std::int64_t stride = round_up(columns, arithmetic.panel_width) + 16;
-      return Matrix{type(), working_memory(purpose, rows * stride * sizeof(T)), stride};
-    };
-    queries_ = room(Purpose::rows, most_queries, sizes.head_dim);
-    scores_ = room(Purpose::scores, most_queries, most_keys);
-    accumulators_ = room(Purpose::accumulators, most_queries, sizes.value_dim);
-    panel_ = room(Purpose::panel, std::max(sizes.head_dim, most_keys), 1).data;
-  }
+        type_(arithmetic.accumulator),
+        add_(find_map(routines, Fn::add, type_)),
+        softmax_(sizes.head_dim, sizes.value_dim, arithmetic, routines) {}
 
   void run(const Head& head, std::int64_t first, std::int64_t count) {
-    copy_matrix(head.q.from(first, 0), queries_, count, sizes_.head_dim);
-    for (std::int64_t i = 0; i < count; ++i) {
-      scale(queries_, i, sizes_.head_dim, static_cast<T>(op_.scale));
-      std::fill_n(row(accumulators_, i), accumulators_.row_stride, T{0});
-      row_max_[i] = -infinity;
-      row_sum_[i] = 0;
-    }
+    copy_matrix(head.q.from(first, 0), softmax_.queries(), count, sizes_.head_dim);
+    softmax_.begin(count, op_.scale);
     const std::int64_t seen = visible(first + count - 1);
     for (std::int64_t key = 0; key < seen; key += most_keys) {
       const Submatrix block{first, count, key, std::min(most_keys, seen - key)};
-      multiply(queries_, count, head.k.from(key, 0).transposed(), sizes_.head_dim, block.columns, scores_,
-               false);
+      softmax_.score(head.k.from(key, 0), block.columns);
       if (head.mask) apply_mask(*head.mask, block);
       for (std::int64_t i = 0; i < count; ++i)
-        weigh(i, std::clamp<std::int64_t>(visible(first + i) - key, 0, block.columns), block.columns);
-      multiply(scores_, count, head.v.from(key, 0), block.columns, sizes_.value_dim, accumulators_, true);
+        softmax_.weigh(i, std::clamp<std::int64_t>(visible(first + i) - key, 0, block.columns),
+                       block.columns);
+      softmax_.accumulate(head.v.from(key, 0), block.columns);
     }
     for (std::int64_t i = 0; i < count; ++i) {
-      if (op_.zero_nan_rows ? !(row_sum_[i] > 0) : op_.zero_masked_rows && row_sum_[i] == 0) {
-        std::fill_n(row(accumulators_, i), sizes_.value_dim, T{0});
+      const T sum = softmax_.row_sum(i);
+      if (op_.zero_nan_rows ? !(sum > 0) : op_.zero_masked_rows && sum == 0) {
+        softmax_.clear(i);
       } else {
-        scale(accumulators_, i, sizes_.value_dim, 1 / row_sum_[i]);
+        softmax_.normalize(i);
       }
     }
-    copy_matrix(accumulators_, head.out.from(first, 0), count, sizes_.value_dim);
+    copy_matrix(softmax_.results(), head.out.from(first, 0), count, sizes_.value_dim);
   }
 
  private:
   static constexpr T infinity = std::numeric_limits<T>::infinity();
 
-  DType type() const { return arithmetic_.accumulator; }
-  static T* row(const Matrix& matrix, std::int64_t i) {
-    return static_cast<T*>(matrix.data) + i * matrix.row_stride;
-  }
-
   /// How many keys a query sees.
   std::int64_t visible(std::int64_t query) const {
     return sizes_.causal_offset ? std::min(sizes_.keys, query + *sizes_.causal_offset + 1) : sizes_.keys;
-  }
-
-  void scale(const Matrix& matrix, std::int64_t i, std::int64_t count, T factor) const {
-    const Block values{row(matrix, i)};
-    scale_({.in = {values, {&factor, 0, true}}, .out = values, .columns = count});
-  }
-
-  void multiply(const Matrix& a, std::int64_t m, const Matrix& b, std::int64_t k, std::int64_t n,
-                const Matrix& out, bool accumulates) const {
-    const std::int64_t width = arithmetic_.panel_width;
-    for (std::int64_t column = 0; column < n; column += width) {
-      const std::int64_t count = std::min(width, n - column);
-      pack_panel(arithmetic_, b.from(0, column), k, count, panel_);
-      T* accumulators = row(out, 0) + column;
-      arithmetic_.multiply({.a = a.data,
-                            .a_stride = a.row_stride,
-                            .b = panel_,
-                            .out = accumulators,
-                            .out_stride = out.row_stride,
-                            .m = m,
-                            .n = round_up(count, arithmetic_.lanes),
-                            .k = k,
-                            .initial = accumulates ? accumulators : nullptr,
-                            .initial_stride = out.row_stride});
-    }
   }
 
   void apply_mask(const Matrix& mask, const Submatrix& block) const {
@@ -136,12 +85,12 @@ class Attender {
           for (std::int64_t key = 0; key < block.columns; ++key)
             terms[key] = allowed[key] != 0 ? 0 : -infinity;
         } else {
-          copy_matrix(source, {type(), terms}, 1, block.columns);
+          copy_matrix(source, {type_, terms}, 1, block.columns);
         }
       }
-      const Block scores{row(scores_, i)};
+      const Block scores{softmax_.scores(i)};
       add_({.in = {scores, {terms}}, .out = scores, .columns = block.columns});
-      if (op_.replacing_limit) replace(row(scores_, i), terms, block.columns);
+      if (op_.replacing_limit) replace(softmax_.scores(i), terms, block.columns);
     }
   }
 
@@ -155,49 +104,11 @@ class Attender {
     }
   }
 
-  /// Turns the first `seen` of a query's `count` scores into weights, and the others into zeros.
-  void weigh(std::int64_t i, std::int64_t seen, std::int64_t count) {
-    T* scores = row(scores_, i);
-    const std::int64_t padded = round_up(count, arithmetic_.lanes);
-    std::fill(scores + seen, scores + padded, -infinity);
-    // A NaN score may be passed over here, since it spoils the total anyway.
-    const T largest = std::max(row_max_[i], largest_of(scores, padded));
-    const T shift = largest == -infinity ? 0 : largest;
-    if (largest > row_max_[i] && row_max_[i] > -infinity) {
-      const T factor = std::exp(row_max_[i] - largest);
-      scale(accumulators_, i, sizes_.value_dim, factor);
-      row_sum_[i] *= factor;
-    }
-    row_sum_[i] += exponentiate(scores, padded, shift);
-    row_max_[i] = largest;
-  }
-
-  float largest_of(const float* x, std::int64_t count) const {
-    return routines_.reduce(Combine::max, x, count);
-  }
-  double largest_of(const double* x, std::int64_t count) const { return *std::max_element(x, x + count); }
-
-  float exponentiate(float* x, std::int64_t count, float shift) const {
-    return routines_.exponentiate(x, count, shift);
-  }
-  double exponentiate(double* x, std::int64_t count, double shift) const {
-    double total = 0;
-    for (std::int64_t i = 0; i < count; ++i) total += x[i] = std::exp(x[i] - shift);
-    return total;
-  }
-
   const op::Attention& op_;
   const Sizes& sizes_;
-  const Arithmetic& arithmetic_;
-  const Routines& routines_;
+  DType type_;
   Map add_;
-  Map scale_;
-  Matrix queries_;
-  Matrix scores_;
-  Matrix accumulators_;
-  void* panel_;
-  T row_max_[most_queries];
-  T row_sum_[most_queries];
+  OnlineSoftmax<T> softmax_;
 };
 
 class Attention final : public Kernel {

@@ -6,7 +6,7 @@
 
 namespace ingot::gpu {
 
-std::string struct_text(std::string_view name, std::initializer_list<Setting> settings) {
+std::string struct_text(std::string_view name, const std::vector<Setting>& settings) {
   std::vector<std::string> lines;
   for (const Setting& setting : settings) lines.push_back(setting.line);
   return text("struct {} {{\n  {}\n}};\n", name, join(lines, "\n  "));

@@ -19,7 +19,7 @@ struct Setting {
   std::string line;
 };
 
-std::string struct_text(std::string_view name, std::initializer_list<Setting> settings);
+std::string struct_text(std::string_view name, const std::vector<Setting>& settings);
 
 /// The #include line that arithmetic on `type` needs, if any.
 std::string includes_for(DType type);

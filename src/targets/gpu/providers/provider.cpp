@@ -22,7 +22,7 @@ bool is_matrix_step(const Step& step) {
   if (!step.op) return std::ranges::any_of(step.parts, is_matrix_step);
   return std::holds_alternative<op::MatMul>(*step.op) || std::holds_alternative<op::MatMul4Bit>(*step.op) ||
          std::holds_alternative<op::Conv>(*step.op) || std::holds_alternative<op::Attention>(*step.op) ||
-         blocked::takes(*step.op);
+         std::holds_alternative<op::PagedAttention>(*step.op) || blocked::takes(*step.op);
 }
 
 }  // namespace ingot::gpu

@@ -76,6 +76,7 @@ bool can_be_timed(const Step& step) {
   if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
   return !step.op ||
          !(std::holds_alternative<op::Scatter>(*step.op) || std::holds_alternative<op::Update>(*step.op) ||
+           std::holds_alternative<op::PagedAttention>(*step.op) ||
            std::holds_alternative<op::Nms>(*step.op) || blocked::takes(*step.op));
 }
 

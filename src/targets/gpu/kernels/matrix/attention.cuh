@@ -14,19 +14,17 @@
 #pragma once
 
 #include "kernels/matrix/attention_block.cuh"
-#include "kernels/matrix/strided_matrix.cuh"
 
-template <class Config>
+/// `Block` says which rows and keys are this block's, and where they lie. It has done the PDL wait.
+template <class Config, class Block>
 class AttentionKernel {
  public:
-  INGOT_DEVICE explicit AttentionKernel(const Attention<Config>& problem) : block_(problem) {
+  INGOT_DEVICE explicit AttentionKernel(const Block& block) : block_(block) {
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) row_max_[i] = -infinity;
   }
 
   INGOT_DEVICE void run() {
-    pdl_launch_dependents();
-    pdl_wait();
     if (block_.key_begin < block_.key_end) {
       copy_queries(0);
       copy_keys(block_.key_begin, 0);
@@ -49,7 +47,7 @@ class AttentionKernel {
     }
     sync_block();
     if constexpr (Config::may_split) {
-      if (block_count(2) > 1 && !Results::combine_split_kv(block_)) return;
+      if (block_.splits > 1 && !Results::combine_split_kv(block_)) return;
     }
     Results::store(block_);
   }
@@ -89,11 +87,6 @@ class AttentionKernel {
     Vector<typename Config::Mask, mask_width> vectors[mask_rows][lane_keys / mask_width];
   };
 
-  struct Access {
-    using Type = T;
-    static constexpr int width = Config::width;
-  };
-
   static constexpr int tile_q = 0;
   static constexpr int tile_k = tile_q + TileQ::bytes;
   static constexpr int tile_v = tile_k + TileK::bytes;
@@ -115,10 +108,8 @@ class AttentionKernel {
   /// For `count` elements, from `first`, of each of a tile's keys or values.
   template <int length>
   INGOT_DEVICE auto loader_of(const Heads<const T, Index>& heads, Index key, Index first, int count) const {
-    using Matrix = StridedMatrix<Access, Index>;
-    using Loader = typename Matrix::template Loader<SharedTile<T, length, Config::keys, false>, threads>;
-    const Matrix matrix{opaque(heads.at(block_.batch, block_.key_head, 0)), 1, heads.row_stride};
-    return Loader(matrix, {first, count, key, block_.key_end});
+    return block_.template loader<SharedTile<T, length, Config::keys, false>, threads>(heads, key, first,
+                                                                                       count);
   }
 
   INGOT_DEVICE auto key_loader(Index key, Index first) const {
@@ -196,7 +187,9 @@ class AttentionKernel {
 
   INGOT_DEVICE void take_scores(Scores& scores, const MaskTile& mask, Index key) {
     if constexpr (!Softmax::in_base_two) scale_and_mask(scores, mask);
-    if (key + Config::keys > block_.key_limit(0)) hide_unseen_keys(scores, key);
+    if (key + Config::keys > block_.key_limit(0) ||
+        (Block::has_window && key < block_.first_key(block_.rows - 1)))
+      hide_unseen_keys(scores, key);
     update_row_max(scores);
     exponentiate(scores);
     multiply_pv(scores);
@@ -256,6 +249,9 @@ class AttentionKernel {
       if constexpr (Config::masked) {
         scores.at(i, j) = masked_score<Config>(scores.at(i, j), Softmax::scale,
                                                mask.vectors[i % mask_rows][j / mask_width][j % mask_width]);
+      } else if constexpr (is_capped<Config>) {
+        constexpr auto cap = static_cast<Real>(Config::softcap);
+        scores.at(i, j) = cap * tanh(scores.at(i, j) * (Softmax::scale / cap));
       } else {
         scores.at(i, j) *= Softmax::scale;
       }
@@ -266,9 +262,11 @@ class AttentionKernel {
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
       const Index seen = block_.key_limit(wave_row() + Scores::row(i)) - key;
+      const Index first = block_.first_key(wave_row() + Scores::row(i)) - key;
       INGOT_UNROLL
       for (int j = 0; j < lane_keys; ++j) {
-        if (Scores::column(j) >= seen) scores.at(i, j) = -infinity;
+        if (Scores::column(j) >= seen || (Block::has_window && Scores::column(j) < first))
+          scores.at(i, j) = -infinity;
       }
     }
   }
@@ -334,7 +332,7 @@ class AttentionKernel {
     }
   }
 
-  const AttentionBlock<Config> block_;
+  const Block block_;
   Output output_;
   Real row_max_[lane_rows];
   Real row_sum_[lane_rows] = {};
@@ -342,5 +340,5 @@ class AttentionKernel {
 
 template <class Config>
 INGOT_DEVICE void attention(const Attention<Config>& problem) {
-  AttentionKernel<Config>(problem).run();
+  AttentionKernel<Config, AttentionBlock<Config>>(AttentionBlock<Config>(problem)).run();
 }

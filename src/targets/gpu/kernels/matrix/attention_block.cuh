@@ -8,6 +8,7 @@
 
 #include "kernels/matrix/accumulators.cuh"
 #include "kernels/matrix/attention_rules.cuh"
+#include "kernels/matrix/strided_matrix.cuh"
 
 /// [batch, heads, rows, elements].
 template <class T, class Index>
@@ -51,9 +52,11 @@ struct Attention {
 template <class Config>
 struct AttentionBlock {
   using Index = typename Config::Index;
-  using Real = Value<typename Config::Type>;
+  using Type = typename Config::Type;
+  static constexpr bool has_window = false;
 
   const Attention<Config>& problem;
+  int splits = block_count(2);
   int batch;
   int key_head;
   Index first_row;
@@ -75,8 +78,11 @@ struct AttentionBlock {
     key_end = key_limit(rows - 1);
     first_value = static_cast<Index>(block_id(1)) * Config::v_dim;
     values = static_cast<int>(smaller<Index>(p.value_dim - first_value, Config::v_dim));
+    pdl_launch_dependents();
+    pdl_wait();
   }
 
+  INGOT_DEVICE Index first_key(int /*row*/) const { return 0; }
   /// One past the last of this block's keys that a row of the tile sees.
   INGOT_DEVICE Index key_limit(int row) const {
     if constexpr (!Config::causal) return key_end;
@@ -91,10 +97,21 @@ struct AttentionBlock {
                     query(row));
   }
 
+  /// For `count` elements, from `first`, of each key or value of a tile.
+  template <class Tile, int threads>
+  INGOT_DEVICE auto loader(const Heads<const Type, Index>& heads, Index key, Index first, int count) const {
+    using Matrix = StridedMatrix<Config, Index>;
+    const Matrix matrix{opaque(heads.at(batch, key_head, 0)), 1, heads.row_stride};
+    return typename Matrix::template Loader<Tile, threads>(matrix, {first, count, key, key_end});
+  }
+
  private:
   INGOT_DEVICE Unsigned<sizeof(Index)> number(int row) const { return first_row + row; }
   INGOT_DEVICE Index query(int row) const { return static_cast<Index>(number(row) / Config::group); }
 };
+
+template <class Config>
+constexpr bool is_capped = requires { Config::softcap; };
 
 /// An online softmax keeps each row's maximum score so far, and takes exponentials relative to that.
 template <class Config>
@@ -103,7 +120,7 @@ struct OnlineSoftmax {
   static constexpr double log2_e = 1.4426950408889634;
   /// Whether scores are scaled straight to powers of two, which saves two operations on each. That would
   /// overflow a mask that holds the lowest finite number.
-  static constexpr bool in_base_two = !Config::masked && Config::scale > 0 &&
+  static constexpr bool in_base_two = !Config::masked && !is_capped<Config> && Config::scale > 0 &&
                                       sizeof(typename Config::Type) == 2;
   static constexpr Real scale = static_cast<Real>(in_base_two ? Config::scale * log2_e : Config::scale);
 
@@ -151,10 +168,11 @@ struct AttentionResults {
 
   /// Combines the blocks that share these rows, rescaling each to the common maximum. The last to arrive does
   /// it, in a fixed order, and alone gets true.
-  static INGOT_DEVICE bool combine_split_kv(const AttentionBlock<Config>& block) {
-    const int splits = block_count(2);
+  template <class Block>
+  static INGOT_DEVICE bool combine_split_kv(const Block& block) {
+    const int splits = block.splits;
     const int tile = block_id(1) * block_count(0) + block_id(0);
-    Real* partials = block.problem.partials + tile * splits * Config::rows * partial_pitch;
+    Real* partials = block.problem.partials + tile * block_count(2) * Config::rows * partial_pitch;
     constexpr int per_row = partial_pitch / 4;
     for (int item = thread_id(); item < block.rows * per_row; item += threads) {
       const int row = item / per_row;
@@ -206,7 +224,8 @@ struct AttentionResults {
     if (column == 0) set_statistics(row, row_max, row_sum);
   }
 
-  static INGOT_DEVICE void store(const AttentionBlock<Config>& block) {
+  template <class Block>
+  static INGOT_DEVICE void store(const Block& block) {
     constexpr int width = Config::out_width;
     constexpr int per_row = Config::v_dim / width;
     INGOT_NO_UNROLL
@@ -216,7 +235,12 @@ struct AttentionResults {
       if (column >= block.values) continue;
       Real acc[width];
       Accumulators::template read<width>(row, column, acc);
-      const Real row_sum = statistics(row)[sum_at];
+      Real row_sum = statistics(row)[sum_at];
+      if constexpr (requires { block.sink(row); }) {
+        using Softmax = OnlineSoftmax<Config>;
+        constexpr auto unit = static_cast<Real>(Softmax::in_base_two ? Softmax::log2_e : 1);
+        row_sum += Softmax::weight(block.sink(row) * unit - Softmax::pivot(statistics(row)[max_at]));
+      }
       // With no weight at all this gives zero times infinity.
       const Real factor = is_same<Real, double> ? 1 / row_sum : quick_reciprocal(row_sum);
       INGOT_UNROLL

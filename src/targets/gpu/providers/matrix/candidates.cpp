@@ -72,6 +72,10 @@ std::vector<Candidate> matrix_candidates(const StepRequest& request) {
   std::vector<Candidate> candidates;
   const Op& op = request.step.op.value();
   if (blocked::takes(op)) return triangle_candidates(request);
+  if (std::holds_alternative<op::PagedAttention>(op)) {
+    add_paged_attention_candidates(request, candidates);
+    return candidates;
+  }
   if (std::holds_alternative<op::Attention>(op)) {
     const bool is_fp8 = size_of(request.step.inputs[0].dtype) == 1;
     (is_fp8 ? add_widened_attention_candidates : add_attention_candidates)(request, candidates);

@@ -12,5 +12,6 @@ void add_tiled_candidates(const StepRequest& request, const Gemm& gemm, std::vec
 void add_gemv_candidates(const StepRequest& request, const Gemm& gemm, std::vector<Candidate>& candidates);
 void add_depthwise_candidates(const StepRequest& request, std::vector<Candidate>& candidates);
 void add_attention_candidates(const StepRequest& request, std::vector<Candidate>& candidates);
+void add_paged_attention_candidates(const StepRequest& request, std::vector<Candidate>& candidates);
 
 }  // namespace ingot::gpu

@@ -21,11 +21,15 @@ TEST_P(ForChip, EveryFamilyCompiles) {
                   {half({rows, 256}), c.constant(DType::u8, {32, 128}), half({32, 8}), half({32, 8})});
   };
   const Value heads = half({1, 2, 16, 32});
+  const Value indices = c.input(DType::i64, {2});
   c.graph->set_outputs(
       {b.matmul(c.input(DType::i8, {32, 64}), c.constant(DType::u8, {64, 32}), DType::i32),
        b.matmul(c.input(DType::f32, {32, 64}), c.input(DType::f32, {64, 32})),
        b.matmul(c.input(DType::f8e4m3fn, {32, 64}), c.constant(DType::f8e4m3fn, {64, 32}), DType::f32),
        conv(1), conv(32), four_bit(1), four_bit(16),
+       b.emit(op::PagedAttention{.sliding_window = 9, .softcap = 3, .has_table = true, .has_sinks = true},
+              {half({2, 4, 32}), heads, heads, indices, indices, c.input(DType::i64, {1, 4}),
+               c.input(DType::f32, {4})}),
        b.emit(op::Attention{.causal_offset = 0}, {heads, heads, heads, half({1, 2, 16, 16})})});
   c.graph->tidy();
 

@@ -1,0 +1,182 @@
+// Flash attention over a paged KV cache, for a flat batch of tokens: kernels/matrix/attention.cuh with
+// another kind of block. The lengths are on the device, so one captured graph serves every mix of prompts and
+// decoding.
+//
+// The grid has a block for each token and KV head. Tokens that continue one sequence form a run, which is cut
+// at every multiple of `tokens_per_tile`. The block of a run's first token takes all of it, as causal
+// attention, and the others leave at once. Split-KV divides the keys that the run really has.
+//
+// Config gives, beyond what attention.cuh reads:
+//   tokens_per_tile    with `group`, it fills the tile's rows;
+//   groups_per_head    1, unless a KV head has more query heads than a tile has rows;
+//   page_size          a power of two, or 0 if each sequence is one page and there is no table;
+//   window, has_sinks  and, only if scores are capped, softcap.
+#pragma once
+
+#include "kernels/matrix/attention.cuh"
+
+/// q and out are one batch entry with a row for each token. The batch entries of k and v are the pages.
+template <class Config>
+struct PagedAttention : Attention<Config> {
+  const i64* sequences;
+  const i64* positions;
+  const i64* table;
+  i64 table_columns;
+  const float* sinks;
+  int tokens;
+};
+
+template <class Config>
+struct PagedBlock {
+  using Index = typename Config::Index;
+  using T = typename Config::Type;
+  using Real = Value<T>;
+  static constexpr bool has_window = Config::window > 0;
+
+  const PagedAttention<Config>& problem;
+  int first_token;
+  int first_head;
+  i64 sequence;
+  Index first_position;
+  /// 0 for a block that has nothing to do.
+  int rows = 0;
+  int splits = 1;
+  Index key_begin;
+  Index key_end;
+  Index first_value;
+  int values;
+
+  INGOT_DEVICE explicit PagedBlock(const PagedAttention<Config>& p) : problem(p) {
+    pdl_launch_dependents();
+    pdl_wait();
+    // A prompt's last tokens take longest, so they start first.
+    first_token = p.tokens - 1 - p.key_heads.divide(block_id());
+    first_head = p.key_heads.remainder(block_id()) * Config::group;
+    sequence = p.sequences[first_token];
+    first_position = static_cast<Index>(p.positions[first_token]);
+    if (first_token % Config::tokens_per_tile != 0 && is_in_run(-1)) return;
+    const int tokens = run_length();
+
+    const Index begin = first_key(0);
+    const Index end = first_position + tokens;
+    const Index tiles = (end - begin + Config::keys - 1) / Config::keys;
+    const Index tiles_per_split = (tiles + block_count(2) - 1) / block_count(2);
+    splits = static_cast<int>((tiles + tiles_per_split - 1) / tiles_per_split);
+    if (block_id(2) >= splits) return;
+    rows = tokens * Config::group;
+    key_begin = begin + block_id(2) * tiles_per_split * Config::keys;
+    key_end = smaller<Index>(key_begin + tiles_per_split * Config::keys, end);
+    first_value = static_cast<Index>(block_id(1)) * Config::v_dim;
+    values = static_cast<int>(smaller<Index>(p.value_dim - first_value, Config::v_dim));
+  }
+
+  /// The first key that a row of the tile sees, and one past the last of this block's.
+  INGOT_DEVICE Index first_key(int row) const {
+    return has_window ? larger<Index>(position(row) - (Config::window - 1), 0) : 0;
+  }
+  INGOT_DEVICE Index key_limit(int row) const { return smaller<Index>(key_end, position(row) + 1); }
+
+  /// Rows past the end repeat the last one.
+  template <class Element>
+  INGOT_DEVICE Element* row_of(const Heads<Element, Index>& heads, int row) const {
+    row = smaller(row, rows - 1);
+    return heads.at(0, head(row), first_token + row / Config::group);
+  }
+
+  /// The score that takes its share of a row's softmax, and has no value.
+  INGOT_DEVICE Real sink(int row) const
+    requires Config::has_sinks
+  {
+    return problem.sinks[head(row)];
+  }
+
+  template <class Tile, int threads>
+  class Loader {
+   public:
+    INGOT_DEVICE Loader(const PagedBlock& block, const Heads<const T, Index>& heads, Index key, Index first,
+                        int count)
+        : block_(block),
+          heads_(heads),
+          key_(key + Share::line()),
+          element_(first + Share::element()),
+          end_(Share::element() < count ? block.key_end : 0) {}
+
+    INGOT_DEVICE void copy(int tile) const {
+      if constexpr (!has_async_copies) return fetched().store(tile);
+      // The table's entries are all on their way before the first is needed.
+      const T* addresses[Share::passes];
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) addresses[pass] = address(pass);
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        if (Share::takes(pass, 0, 1)) Share::copy(tile, pass, addresses[pass], key_of(pass) < end_);
+      }
+    }
+
+    INGOT_DEVICE auto fetched() const -> typename TileShare<Tile, threads, Config::width>::Fetched {
+      typename Share::Fetched elements;
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass)
+        elements.load(pass, address(pass), key_of(pass) < end_);
+      return elements;
+    }
+
+   private:
+    using Share = TileShare<Tile, threads, Config::width>;
+
+    INGOT_DEVICE Index key_of(int pass) const { return key_ + pass * Share::lines_per_pass; }
+
+    INGOT_DEVICE const T* address(int pass) const {
+      const int key_head = block_.first_head / (Config::group * Config::groups_per_head);
+      if constexpr (Config::page_size == 0) {
+        return heads_.at(static_cast<int>(block_.sequence), key_head, key_of(pass)) + element_;
+      } else {
+        const Unsigned<sizeof(Index)> key = smaller<Index>(key_of(pass), block_.key_end - 1);
+        const i64 page =
+            block_.problem.table[block_.sequence * block_.problem.table_columns + key / Config::page_size];
+        return heads_.at(static_cast<int>(page), key_head, key % Config::page_size) + element_;
+      }
+    }
+
+    const PagedBlock& block_;
+    const Heads<const T, Index>& heads_;
+    Index key_;
+    Index element_;
+    Index end_;
+  };
+
+  template <class Tile, int threads>
+  INGOT_DEVICE auto loader(const Heads<const T, Index>& heads, Index key, Index first, int count) const {
+    return Loader<Tile, threads>(*this, heads, key, first, count);
+  }
+
+ private:
+  INGOT_DEVICE Index position(int row) const { return first_position + row / Config::group; }
+  INGOT_DEVICE int head(int row) const { return first_head + row % Config::group; }
+
+  /// Whether the token so far from the first is as far along the same sequence.
+  INGOT_DEVICE bool is_in_run(int offset) const {
+    return (problem.sequences[first_token + offset] == sequence) &
+           (problem.positions[first_token + offset] == first_position + offset);
+  }
+
+  INGOT_DEVICE int run_length() const {
+    // So many loads overlap.
+    constexpr int at_once = Config::tokens_per_tile < 8 ? Config::tokens_per_tile : 8;
+    const int most = smaller(Config::tokens_per_tile - first_token % Config::tokens_per_tile,
+                             problem.tokens - first_token);
+    int length = 1;
+    for (int first = 1; length == first && first < most; first += at_once) {
+      INGOT_UNROLL
+      for (int offset = first; offset < first + at_once; ++offset)
+        length += (length == offset) & (offset < most) & is_in_run(smaller(offset, most - 1));
+    }
+    return length;
+  }
+};
+
+template <class Config>
+INGOT_DEVICE void paged_attention(const PagedAttention<Config>& problem) {
+  const PagedBlock<Config> block(problem);
+  if (block.rows > 0) AttentionKernel<Config, PagedBlock<Config>>(block).run();
+}

@@ -1,0 +1,105 @@
+"""ingot.PagedAttention against attention in NumPy, one token at a time."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ingot
+
+PAGES = {"key_pages": "new_key_pages", "value_pages": "new_value_pages"}
+TOLERANCES = {np.float32: 2e-5, np.float16: 4e-3, ml_dtypes.bfloat16: 3e-2}
+
+
+def paged_model(dtype, heads, key_heads, size, page_size, sinks=None, **attributes):
+    builder = ingot.ModelBuilder()
+    names = [
+        builder.input("q", dtype, ["tokens", heads, size]),
+        *(builder.input(name, dtype, ["tokens", key_heads, size]) for name in "kv"),
+        *(builder.input(name, dtype, ["pages", key_heads, page_size, size]) for name in PAGES),
+        builder.input("table", np.int32, ["sequences", "columns"]),
+        *(builder.input(name, np.int32, ["tokens"]) for name in ("sequence", "position")),
+    ]
+    if sinks is not None:
+        names.append(builder.constant(sinks))
+    outputs = ["y", *PAGES.values()]
+    builder.node("ingot.PagedAttention", *names, outputs=outputs, **attributes)
+    for name in outputs:
+        builder.output(name)
+    return builder.build()
+
+
+def attend(q, keys, values, sinks=None, scale=None, window=0, softcap=0.0):
+    """One token's heads, over its sequence so far."""
+    q, keys, values = (np.asarray(x, np.float64) for x in (q, keys[-window:], values[-window:]))
+    keys, values = (np.repeat(x, len(q) // x.shape[1], axis=1) for x in (keys, values))
+    scores = np.einsum("hd,khd->hk", q, keys) * (scale or q.shape[1] ** -0.5)
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    largest = scores.max(1, keepdims=True)
+    weights = np.exp(scores - largest)
+    totals = weights.sum(1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None] - largest))
+    return np.einsum("hk,khd->hd", weights / totals, values)
+
+
+CASES = {
+    "grouped": (np.float16, 8, 2, 64, 16, {}),
+    "window": (np.float32, 3, 3, 20, 4, {"window": 37, "scale": 0.3}),
+    "softcap": (ml_dtypes.bfloat16, 6, 2, 128, 32, {"softcap": 2.0, "window": 130}),
+    "sinks": (np.float16, 4, 1, 40, 16, {"sinks": np.array([-1, 0, 3, 60], np.float32)}),
+    "many_heads": (np.float32, 140, 1, 8, 16, {"sinks": np.linspace(-2, 4, 140, dtype=np.float32)}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_prompts_and_decoding_share_batches_and_pages(target, case):
+    """The pages are shuffled, and start as NaN. Each step says how many tokens each sequence gains."""
+    dtype, heads, key_heads, size, page_size, attributes = CASES[case]
+    steps = [[5, 0, 1], [1, 1, 1]] if heads > 100 else [[270, 3, 0], [1, 1, 1], [1, 35, 17], [0, 1, 0]]
+    rng = np.random.default_rng(0)
+    columns = 288 // page_size
+    table = rng.permutation(3 * columns).astype(np.int32).reshape(3, columns)
+    program = ingot.compile(
+        paged_model(dtype, heads, key_heads, size, page_size, **attributes), target, state=PAGES
+    )
+    unwritten = np.full((table.size, key_heads, page_size, size), np.nan, dtype)
+    state = program.new_state(dict.fromkeys(PAGES, unwritten))
+    history = [([], []) for _ in table]
+    for counts in steps:
+        sequences = np.repeat(np.arange(3, dtype=np.int32), counts)
+        q, k, v = (
+            rng.standard_normal((len(sequences), n, size)).astype(dtype)
+            for n in (heads, key_heads, key_heads)
+        )
+        positions, expected = [], []
+        for token, sequence in enumerate(sequences):
+            keys, values = history[sequence]
+            positions.append(len(keys))
+            keys.append(k[token])
+            values.append(v[token])
+            expected.append(attend(q[token], keys, values, **attributes))
+        indices = {"table": table, "sequence": sequences, "position": np.array(positions, np.int32)}
+        y = program.run({"q": q, "k": k, "v": v} | indices, state=state)["y"]
+        np.testing.assert_allclose(
+            np.asarray(y).astype(np.float64), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype]
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("table", [[0, 2]]), ("sequence", [1]), ("position", [8]), ("position", [-1])]
+)
+def test_an_index_out_of_range_is_a_fault(target, name, value):
+    inputs = {name: np.ones((1, 1, 8), np.float32) for name in "qkv"}
+    inputs |= {name: np.ones((2, 1, 4, 8), np.float32) for name in PAGES}
+    indices = {"table": [[0, 1]], "sequence": [0], "position": [0]} | {name: value}
+    program = ingot.compile(paged_model(np.float32, 1, 1, 8, 4), target)
+    with pytest.raises(ingot.InputError, match="out of range"):
+        program.run(inputs | {name: np.array(value, np.int32) for name, value in indices.items()})
+
+
+def test_a_page_size_must_be_a_power_of_two():
+    with pytest.raises(ingot.ModelError, match="holds 12 tokens"):
+        ingot.compile(
+            paged_model(np.float32, 1, 1, 8, 12),
+            "cpu",
+            shapes={"tokens": 1, "pages": 1, "sequences": 1, "columns": 1},
+        )
