@@ -1,6 +1,6 @@
 """Times what a server leans on: loops, changing shapes, a growing KV cache, loading, and many threads.
 
-python bench/serving.py request tensors loop shapes decoder load sizes threads
+python bench/serving.py request prepared tensors loop shapes decoder load sizes threads
 """
 
 import argparse
@@ -124,6 +124,29 @@ def time_request(target: str, layers: int) -> None:
     print(f"request: {1e3 * steady(ingot.compile(model, target), inputs, 5000):.1f} us for one kernel")
 
 
+def many_relus(pairs: int, target: str) -> ingot.Program:
+    inputs, outputs = (", ".join(f"float[256] {letter}{i}" for i in range(pairs)) for letter in "xy")
+    nodes = " ".join(f"y{i} = Relu(x{i})" for i in range(pairs))
+    return ingot.compile(
+        onnx.parser.parse_model(f"{HEADER} g ({inputs}) => ({outputs}) {{ {nodes} }}"), target
+    )
+
+
+def time_prepared(target: str, layers: int) -> None:
+    """The host's time in a submit, and the time until its end, with a kernel for each pair of tensors."""
+    for pairs in (1, 32):
+        inputs = {f"x{i}": placed(np.ones(256, np.float32), target) for i in range(pairs)}
+        request, submits, totals = many_relus(pairs, target).prepare(inputs), [], []
+        for _ in range(5000):
+            start = time.perf_counter()
+            event = request.submit()
+            submits.append(time.perf_counter() - start)
+            event.wait()
+            totals.append(time.perf_counter() - start)
+        submit, total = (1e6 * statistics.median(times) for times in (submits, totals))
+        print(f"prepared, {2 * pairs} tensors: {submit:.1f} us to submit, {total:.1f} us in all")
+
+
 def time_tensors(target: str, layers: int) -> None:
     """The host's time in a call with as many outputs as inputs, and what each further tensor adds to it."""
     import torch
@@ -136,13 +159,7 @@ def time_tensors(target: str, layers: int) -> None:
             times.append(milliseconds(partial(program.run, inputs, out, stream)))
         return 1e3 * statistics.median(times)
 
-    def compiled(pairs: int) -> ingot.Program:
-        inputs, outputs = (", ".join(f"float[256] {letter}{i}" for i in range(pairs)) for letter in "xy")
-        nodes = " ".join(f"y{i} = Relu(x{i})" for i in range(pairs))
-        model = onnx.parser.parse_model(f"{HEADER} g ({inputs}) => ({outputs}) {{ {nodes} }}")
-        return ingot.compile(model, target)
-
-    programs, side = {pairs: compiled(pairs) for pairs in (1, 32)}, torch.cuda.Stream()
+    programs, side = {pairs: many_relus(pairs, target) for pairs in (1, 32)}, torch.cuda.Stream()
     streams = {"no stream": None, "PyTorch's stream": 0, "another stream": side.cuda_stream}
     makers = {
         "Ingot": lambda: placed(np.ones(256, np.float32), target),
@@ -269,6 +286,7 @@ def time_threads(target: str, layers: int) -> None:
 
 PARTS = {
     "request": time_request,
+    "prepared": time_prepared,
     "tensors": time_tensors,
     "loop": time_loop,
     "shapes": time_shapes,

@@ -12,7 +12,7 @@ import pytest
 import ingot
 from command_support import command, folder  # noqa: F401
 from manual import ROOT, blocks, classifier, images
-from small_models import onnxruntime_outputs, relative_error
+from small_models import onnxruntime_outputs, parse_model, relative_error
 
 NEEDS_A_GPU = re.compile("cuda|CUDA|hip|device_io")
 IMAGES = images()
@@ -75,6 +75,13 @@ def test_quantization():
     names = run_python("docs/quantization.md", images=IMAGES, samples=samples, passages=samples)
     assert error_of(ingot.compile("model-int8.onnx")) < 0.02
     assert names["disagreement"]({"logits": EXPECTED}, {"logits": -EXPECTED}) == 1
+
+
+def test_state():
+    graph = "g (float[2] x, float[2] past) => (y, present) { present = Add(past, x) y = Neg(present) }"
+    onnx.save(parse_model(graph), "stream.onnx")
+    names = run_python("docs/state.md", chunks=np.float32([[1, 2], [3, 4]]))
+    assert np.asarray(names["results"][-1]).tolist() == names["last"].tolist() == [-4, -6]
 
 
 def test_saved_programs():

@@ -76,6 +76,62 @@ TEST_F(Serving, EightThreadsGetRightAnswersInFlatMemory) {
   EXPECT_LT(heap_bytes() - before, 2 << 20) << "the smallest leak in each request would be 3 MB";
 }
 
+TEST_F(Serving, EightStatesOnEightThreadsEachKeepTheirOwnSums) {
+  // `sums` is updated in place, and `count` is replaced whole.
+  const auto fixed = [](std::string name, DType dtype, const Extents& shape) {
+    ValueInfo info = {std::move(name), dtype, std::vector<DeclaredDim>()};
+    for (const std::int64_t size : shape) info.shape->push_back({size});
+    return info;
+  };
+  const Model model =
+      model_of({fixed("row", DType::i64, {1, 1}), fixed("x", DType::f32, {1}), fixed("sums", DType::f32, {3}),
+                fixed("count", DType::f32, {1})},
+               {"y", "new_sums", "new_count"},
+               {node("GatherND", {"sums", "row"}, "old"), node("Add", {"old", "x"}, "total"),
+                node("ScatterND", {"sums", "row", "total"}, "new_sums"),
+                node("Add", {"count", "x"}, "new_count"), node("Add", {"new_sums", "count"}, "y")});
+  const gpu::SettingsOverride override([](gpu::Settings& settings) { settings.isolate_buffers = false; });
+  options.state = {{"sums", "new_sums"}};
+  const Program in_place = compile(model, options);
+  options.state["count"] = "new_count";
+  const Program swapping = compile(model, options);
+  const int steps = std::getenv("INGOT_TEST_SLOW") != nullptr ? 3000 : 40;
+  const auto placed = [&](const Tensor& tensor) {
+    Tensor there = device->allocate(tensor.dtype(), tensor.shape(), Memory::device, 0);
+    copy(tensor, there);
+    return there;
+  };
+
+  // Prepared submits, queued runs, runs that wait and faults take turns.
+  const auto serve = [&](int thread) {
+    const bool swaps = thread % 2 == 0;
+    const Program& program = swaps ? swapping : in_place;
+    const gpu::OwnedStream stream(gpu.driver());
+    const State state = program.new_state();
+    const double x = thread + 1;
+    Inputs good = {{"row", placed(scalar(1).reshaped({1, 1}))}, {"x", placed(row({x}))}};
+    if (!swaps) good["count"] = placed(row({0}));
+    Inputs bad = good;
+    bad["row"] = placed(scalar(7).reshaped({1, 1}));
+    const Request request = program.prepare(good, {}, state);
+    for (int step = 0; step < steps; ++step) {
+      if (step % 10 == 9) EXPECT_THROW(program.prepare(bad, {}, state).submit(stream).wait(), InputError);
+      Outputs outputs;
+      if (step % 5 < 3) {
+        request.submit(stream);
+        outputs = request.outputs();
+      } else {
+        outputs = program.run(
+            good, {.stream = step % 5 == 3 ? std::optional<Stream>(stream) : std::nullopt, .state = state});
+      }
+      const double count = swaps ? step * x : 0;
+      ASSERT_EQ(output(outputs).to_doubles(), (Doubles{count, count + (step + 1) * x, count}));
+    }
+  };
+  std::vector<std::jthread> clients;
+  for (int thread = 0; thread < 8; ++thread) clients.emplace_back(serve, thread);
+}
+
 /// Leaves NaNs in the blocks that the next request's small tensors and staging will be given.
 void poison_idle_blocks(gpu::GpuDevice& device) {
   std::vector<Tensor> blocks;

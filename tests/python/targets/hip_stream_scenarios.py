@@ -346,3 +346,81 @@ def test_what_cannot_be_captured_says_why_and_spoils_nothing(negation):
         y = negation.run({"x": x}, stream=stream)["y"]
     graph.launch()
     assert values_of(y) == [-1]
+
+
+# Adds x to the row that `row` names, and gives the row that `pick` names.
+LEDGER = """g (int64[1, 1] row, float[1, 4] x, int64[1] pick, float[3, 4] sums) => (y, new_sums) {
+    old = GatherND (sums, row)  total = Add (old, x)
+    new_sums = ScatterND (sums, row, total)  y = Gather (new_sums, pick)
+}"""
+
+
+@pytest.fixture(scope="module")
+def ledger():
+    return compiled(LEDGER, state={"sums": "new_sums"}, replay="all")
+
+
+def entry(pick):
+    arrays = {"row": np.array([[1]]), "x": np.ones((1, 4), "float32"), "pick": np.array([pick])}
+    return {name: ingot.to_device(array, "hip") for name, array in arrays.items()}
+
+
+def test_requests_in_flight_on_one_stream_keep_their_faults_apart(ledger):
+    picks = [1, 9, 1, 1, 7, 1]
+    requests = [ledger.prepare(entry(pick), state=ledger.new_state()) for pick in picks]
+    ledger.run(entry(1), state=ledger.new_state())
+    stream = new_stream()
+    events = [request.submit(stream) for request in requests]
+    assert not any(event.done() for event in events)
+    for pick, request, event in reversed(list(zip(picks, requests, events, strict=True))):
+        if pick == 1:
+            event.wait()
+            assert values_of(request.outputs["y"]) == [1]
+        else:
+            with pytest.raises(ingot.InputError, match="out of range"):
+                event.wait()
+
+
+def test_a_states_requests_keep_their_order_across_streams(ledger):
+    state, inputs = ledger.new_state(), entry(1)
+    streams = [new_stream(), new_stream(stalled=False), new_stream()]
+    results = [ledger.run(inputs, stream=stream, state=state)["y"] for stream in streams]
+    assert [values_of(y) for y in reversed(results)] == [[3], [2], [1]]
+
+
+def test_a_state_is_lost_if_requests_were_queued_behind_a_fault(ledger):
+    state, good, bad = ledger.new_state(), entry(1), entry(9)
+    ledger.run(good, state=state)
+    stream = new_stream()
+    results = [ledger.run(inputs, stream=stream, state=state)["y"] for inputs in (good, bad, good)]
+    assert values_of(results[0]) == [2]
+    with pytest.raises(ingot.InputError, match="out of range"):
+        results[2].to_host()
+    for _ in range(2):
+        with pytest.raises(ingot.InputError, match="must be reset"):
+            ledger.run(good, state=state)
+    state.reset()
+    assert values_of(ledger.run(good, state=state)["y"]) == [1]
+
+
+def test_a_caller_may_run_far_ahead_and_drop_its_request(ledger):
+    state, stream = ledger.new_state(), new_stream()
+    request = ledger.prepare(entry(1), state=state)
+    for _ in range(600):
+        request.submit(stream)
+    del request
+    assert np.asarray(state.values()["sums"])[:, 0].tolist() == [0, 600, 0]
+
+
+def test_each_launch_of_a_captured_request_advances_its_state(ledger):
+    state, inputs, stream = ledger.new_state(), entry(1), new_stream(stalled=False)
+    ledger.run(inputs, state=state)
+    with capture(stream) as graph:
+        y = ledger.run(inputs, stream=stream, state=state)["y"]
+    for expected in (2, 3):
+        graph.launch()
+        assert values_of(y) == [expected]
+    state.reset()
+    graph.launch()
+    assert values_of(y) == [1]
+    graph.destroy()
