@@ -189,7 +189,8 @@ def test_a_caller_who_never_waits_still_hears_of_a_fault(target):
     model = parse_model("g (float[3] x, int64[1] i) => (float[1] y) { [pick] y = Gather (x, i) }")
     program, x = ingot.compile(model, target), ingot.to_device(np.arange(3, dtype=np.float32), target)
     good, bad = ({"x": x, "i": ingot.to_device(np.array([i]), target)} for i in (2, 3))
-    program.run(bad, stream=0)["y"].to_host()
+    program.run(bad, stream=0)
+    x.to_host()  # The device has then reached the fault.
     with pytest.raises(ingot.InputError, match="pick"):
         program.run(good, stream=0)
     assert np.asarray(program.run(good, stream=0)["y"].to_host()) == 2

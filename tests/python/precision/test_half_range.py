@@ -374,9 +374,9 @@ def test_a_queued_request_is_repeated_if_it_is_the_first_and_else_raises(target)
 
     program = half(model, target)
     program.run(quiet, stream=0)
-    program.run(loud, stream=0)["y"].to_host()
-    with pytest.raises(ingot.InputError, match=r"an earlier request.*float16's range"):
-        program.run(quiet, stream=0)
+    y = program.run(loud, stream=0)["y"]
+    with pytest.raises(ingot.InputError, match="float16's range"):
+        y.to_host()
     assert relative_error(program.run(loud, stream=0)["y"].to_host(), expected) < TOLERANCE
 
 
@@ -385,7 +385,8 @@ def test_a_request_under_another_plan_hears_of_an_earlier_overflow(target):
     program = half(grow_and_shrink(), target)
     quiet, loud, none = ({"x": ingot.to_device(x, target)} for x in (QUIET, LOUD, QUIET[:0]))
     program.run(quiet, stream=0)
-    program.run(loud, stream=0)["y"].to_host()
+    program.run(loud, stream=0)
+    loud["x"].to_host()  # The device has then finished that request.
     with pytest.raises(ingot.InputError, match="an earlier request"):
         program.run(none, stream=0)
 

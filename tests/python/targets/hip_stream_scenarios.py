@@ -365,10 +365,11 @@ def entry(pick):
     return {name: ingot.to_device(array, "hip") for name, array in arrays.items()}
 
 
-def test_requests_in_flight_on_one_stream_keep_their_faults_apart(ledger):
+def test_requests_in_flight_on_one_stream_keep_their_faults_apart():
+    # Without replay, since patching a HIP graph waits for its launches.
+    ledger = compiled(LEDGER, state={"sums": "new_sums"})
     picks = [1, 9, 1, 1, 7, 1]
     requests = [ledger.prepare(entry(pick), state=ledger.new_state()) for pick in picks]
-    ledger.run(entry(1), state=ledger.new_state())
     stream = new_stream()
     events = [request.submit(stream) for request in requests]
     assert not any(event.done() for event in events)
