@@ -36,25 +36,28 @@ Tensor vector_of(const Tokens& numbers) {
   return Tensor::from_integers(DType::i32, {std::ssize(numbers)}, numbers);
 }
 
-Batch batch_of(const std::vector<Tokens>& samples, std::int64_t page_size) {
+Batch batch_of(const std::vector<Tokens>& samples, std::int64_t page_size, std::int64_t short_context) {
   const std::int64_t most_pages =
       divide_up(std::ssize(std::ranges::max(samples, {}, &Tokens::size)), page_size);
   Batch batch;
   Tokens tokens;
   Tokens positions;
   Tokens sequences;
+  Tokens long_rope;
   Tokens table(samples.size() * most_pages);
   for (std::int64_t row = 0; row < std::ssize(samples); ++row) {
     for (std::int64_t i = 0; i < std::ssize(samples[row]); ++i) {
       tokens.push_back(samples[row][i]);
       positions.push_back(i);
       sequences.push_back(row);
+      long_rope.push_back(std::ssize(samples[row]) > short_context ? 1 : 0);
       if (i % page_size == 0) table[row * most_pages + i / page_size] = batch.pages++;
     }
   }
   batch.places = {{"positions", vector_of(positions)},
                   {"sequences", vector_of(sequences)},
                   {"block_table", vector_of(table).reshaped({std::ssize(samples), most_pages})}};
+  if (short_context > 0) batch.places["long_rope"] = vector_of(long_rope);
   batch.stream = vector_of(tokens);
   return batch;
 }
@@ -74,7 +77,7 @@ std::vector<Batch> batches_of(const DecoderSettings& settings, const Decoder& ou
     for (std::int64_t first = 0; first < std::ssize(sample); first += longest) {
       const std::int64_t length = std::min(longest, std::ssize(sample) - first);
       if (round_up(length, settings.page_size) > room && !waiting.empty()) {
-        batches.push_back(batch_of(std::exchange(waiting, {}), settings.page_size));
+        batches.push_back(batch_of(std::exchange(waiting, {}), settings.page_size, outline.short_context));
         room = batch_tokens;
       }
       waiting.emplace_back(sample.begin() + first, sample.begin() + first + length);
@@ -82,7 +85,7 @@ std::vector<Batch> batches_of(const DecoderSettings& settings, const Decoder& ou
     }
   }
   if (waiting.empty()) fail<InputError>("calibration has no tokens");
-  batches.push_back(batch_of(waiting, settings.page_size));
+  batches.push_back(batch_of(waiting, settings.page_size, outline.short_context));
   return batches;
 }
 

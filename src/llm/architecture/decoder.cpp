@@ -31,9 +31,7 @@ void check_settings(const DecoderSettings& settings) {
 std::int64_t context_for(const Architecture& a, std::int64_t wanted) {
   if (wanted > a.longest_context)
     fail<OptionError>("max_context is {}, but the model's context is {} tokens", wanted, a.longest_context);
-  if (wanted > 0) return wanted;
-  const std::int64_t short_context = a.ropes.empty() ? 0 : a.ropes[0].short_context;
-  return short_context > 0 ? std::min(a.context, short_context) : a.context;
+  return wanted > 0 ? wanted : a.context;
 }
 
 /// The type of the activations that products read, and of the pages.
@@ -81,6 +79,8 @@ Decoder build_decoder(const fs::path& folder, const DecoderSettings& settings) {
   Decoder decoder = {.vocabulary = architecture.vocabulary,
                      .max_context = context_for(architecture, settings.max_context),
                      .end_tokens = read_end_tokens(folder, architecture.end_tokens)};
+  if (!architecture.ropes.empty() && architecture.ropes[0].short_context < decoder.max_context)
+    decoder.short_context = architecture.ropes[0].short_context;
   ParameterLoader loader({open_safetensors_folder(folder), folder, architecture.family.names.root},
                          config["quantization_config"] | config["compression_config"], settings.precision,
                          settings.on_gpu ? Spool::small_model_bytes : 0);
@@ -103,6 +103,7 @@ Decoder rebuild_decoder(const Decoder& decoder, const DecoderSettings& settings)
                     .dtype = decoder.dtype,
                     .vocabulary = decoder.vocabulary,
                     .max_context = decoder.max_context,
+                    .short_context = decoder.short_context,
                     .end_tokens = decoder.end_tokens,
                     .source = decoder.source};
   DecoderSettings quiet = settings;

@@ -50,6 +50,7 @@ struct Decoder {
   ///  - logit_rows int32 [rows], the tokens whose logits are wanted;
   ///  - with adapter slots, adapters int32 [tokens], where 0 is none, and adapter_weights [1 + slots,
   ///    adapter_elements] of `dtype`. Its row 0 must be zeros, and `read_adapter` gives any other;
+  ///  - with a `short_context`, long_rope int32 [tokens]: 1 for every token of a longer sequence, else 0;
   ///  - each layer's keys and values [pages, kv_heads, page_size, head_size] of `dtype`, which are the keys
   ///  of
   ///    `options.state`.
@@ -61,6 +62,8 @@ struct Decoder {
   DType dtype = DType::f32;
   std::int64_t vocabulary = 0;
   std::int64_t max_context = 0;
+  /// 0, or the length past which LongRoPE changes the keys and values of all of a sequence's positions.
+  std::int64_t short_context = 0;
   /// Of all layers, keys and values.
   std::int64_t bytes_per_page = 0;
   /// What the target will hold.

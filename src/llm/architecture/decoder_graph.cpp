@@ -36,6 +36,7 @@ DecoderGraph::DecoderGraph(const Architecture& architecture, ParameterLoader& lo
   b_.input("positions", DType::i32, {"tokens"});
   b_.input("sequences", DType::i32, {"tokens"});
   b_.input("block_table", DType::i32, {"sequences", "most_pages"});
+  if (decoder.short_context > 0) b_.input("long_rope", DType::i32, {"tokens"});
   if (decoder.adapter_rank > 0) {
     b_.input("adapters", DType::i32, {"tokens"});
     b_.input({"adapter_weights", type_});
@@ -160,9 +161,14 @@ std::string DecoderGraph::rotated(const std::string& x, std::int64_t heads, int 
   const Rope& own = a_.ropes[rope];
   const std::int64_t pairs = std::ssize(own.frequencies);
   if (!angles_.contains(rope)) {
-    const bool is_long = own.short_context > 0 && decoder_.max_context > own.short_context;
-    const std::string frequencies = b_.constant(
-        Tensor::from_doubles(wide, {pairs}, is_long ? own.long_frequencies : own.frequencies), "frequencies");
+    const auto constant = [&](const std::vector<double>& values) {
+      return b_.constant(Tensor::from_doubles(wide, {pairs}, values), "frequencies");
+    };
+    std::string frequencies = constant(own.frequencies);
+    if (own.short_context > 0 && decoder_.short_context > 0) {
+      const std::string is_long = reshaped(cast("long_rope", DType::boolean), {0, 1, 1});
+      frequencies = b_.node("Where", {is_long, constant(own.long_frequencies), frequencies});
+    }
     const std::string angles = b_.node("Mul", {reshaped(cast("positions", wide), {0, 1, 1}), frequencies});
     angles_[rope] = {scaled(b_.node("Cos", {angles}), own.gain), scaled(b_.node("Sin", {angles}), own.gain)};
   }

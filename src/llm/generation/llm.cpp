@@ -19,6 +19,7 @@ struct LLM::Impl {
        std::shared_ptr<Device> device)
       : capacity(sizes),
         vocabulary(built.vocabulary),
+        short_context(built.short_context),
         wanted_context(built.max_context),
         max_context(std::min(wanted_context, capacity.pages * capacity.page_size)),
         end_tokens(built.end_tokens.begin(), built.end_tokens.end()),
@@ -33,6 +34,7 @@ struct LLM::Impl {
 
   const llm::Capacity capacity;
   const std::int64_t vocabulary;
+  const std::int64_t short_context;
   const std::int64_t wanted_context;
   const std::int64_t max_context;
   const Tokens end_tokens;
@@ -190,6 +192,7 @@ Generation LLM::start(std::vector<Tokens> prompts, const Sampling& sampling) con
                       .seed = sampling.seed.value_or(seeds()),
                       .adapter = adapter,
                       .last_length = length + std::min(sampling.max_tokens, impl_->max_context - length),
+                      .short_context = impl_->short_context,
                       .mailbox = call->mailbox,
                       .number = number,
                       .tokens = std::move(prompts[number]),

@@ -52,6 +52,7 @@ Program compile_decoder(Decoder& decoder, const Capacity& capacity) {
 
 ModelRunner::ModelRunner(Decoder& decoder, const Capacity& capacity, std::shared_ptr<Device> device)
     : capacity_(capacity),
+      has_long_rope_(decoder.short_context > 0),
       lane_(std::move(device)),
       sampler_(lane_,
                {.target = decoder.options.target,
@@ -94,6 +95,7 @@ StagedRequest& ModelRunner::request_for(const Bucket& bucket) {
                                               {"sequences", DType::i32, {bucket.tokens}},
                                               {"logit_rows", DType::i32, {bucket.rows}},
                                               {"block_table", DType::i32, {bucket.rows + 1, bucket.pages}}};
+  if (has_long_rope_) fields.push_back({"long_rope", DType::i32, {bucket.tokens}});
   Inputs resident = {{"previous", sampler_.tokens()}};
   if (adapter_weights_.defined()) {
     fields.push_back({"adapters", DType::i32, {bucket.tokens}});
@@ -113,6 +115,7 @@ void ModelRunner::submit(const Step& step) {
   const auto logit_rows = request.stage("logit_rows", 0);
   const auto table = request.stage("block_table", spare_page);
   const auto adapters = adapter_weights_.defined() ? request.stage("adapters", 0) : std::span<int>();
+  const auto long_rope = has_long_rope_ ? request.stage("long_rope", 0) : std::span<int>();
   int next = 0;
   for (int row = 0; row < std::ssize(step); ++row) {
     const Chunk& chunk = step[row];
@@ -122,6 +125,7 @@ void ModelRunner::submit(const Step& step) {
       positions[next] = static_cast<int>(position);
       sequences[next] = row;
       if (!adapters.empty()) adapters[next] = sequence.adapter;
+      if (sequence.has_long_rope) long_rope[next] = 1;
     }
     logit_rows[row] = next - 1;
     std::copy_n(sequence.pages.begin(), divide_up(chunk.end, capacity_.page_size),

@@ -66,6 +66,7 @@ class ModelRunner {
   StagedRequest& request_for(const Bucket& bucket);
 
   const Capacity capacity_;
+  const bool has_long_rope_;
   const Lane lane_;
   Sampler sampler_;
   Program program_;

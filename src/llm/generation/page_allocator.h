@@ -19,8 +19,8 @@ constexpr Page spare_page = 0;
 /// Stands for the tokens of some full pages, from the start of a sequence. Numbers are never used again, so
 /// two sequences have the same one only if they have the same tokens: no hash is trusted.
 using PrefixId = std::int64_t;
-/// Each adapter has its own, since it gives other keys and values.
-constexpr PrefixId empty_prefix(int adapter) { return -adapter; }
+/// Each variant of the model, by adapter and RoPE, has its own, since it gives other keys and values.
+constexpr PrefixId empty_prefix(int variant) { return -variant; }
 
 /// Hands out the pages of the KV cache, and counts their users. A published page keeps its contents after its
 /// last user has gone, until there is no other to hand out.

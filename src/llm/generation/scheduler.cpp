@@ -25,6 +25,12 @@ Step Scheduler::plan() {
   Step step;
   std::int64_t budget = capacity_.tokens;
   const std::int64_t preemptions = preemptions_;
+  for (auto i = std::ssize(running_) - 1; i >= 0; --i) {
+    if (!running_[i]->has_outgrown_rope() || !running_[i]->can_run()) continue;
+    release(*running_[i]);
+    waiting_.push_front(running_[i]);
+    running_.erase(running_.begin() + i);
+  }
   // Only the youngest can be part of the way through its prompt, so the others always have their token.
   for (std::size_t i = 0; i < running_.size() && budget > 0; ++i) {
     if (running_[i]->can_run() && make_room_for(i)) budget -= add_chunk(step, running_[i], budget);
@@ -60,7 +66,8 @@ bool Scheduler::admit(Sequence& sequence) {
   INGOT_CHECK(sequence.in_flight == 0);
   if (std::ssize(running_) == capacity_.rows) return false;
   const std::int64_t size = capacity_.page_size;
-  sequence.prefix = empty_prefix(sequence.adapter);
+  sequence.has_long_rope = sequence.needs_long_rope();
+  sequence.prefix = empty_prefix(2 * sequence.adapter + (sequence.has_long_rope ? 1 : 0));
   // The last token is always computed, for its logits.
   while (sequence.computed + size < sequence.length()) {
     const auto shared =

@@ -27,6 +27,8 @@ struct Sequence {
   int adapter = 0;
   /// The length at which it ends.
   std::int64_t last_length = 0;
+  /// The Decoder's.
+  std::int64_t short_context = 0;
   /// Where its news goes, and under which number.
   std::shared_ptr<Mailbox> mailbox;
   std::size_t number = 0;
@@ -49,10 +51,16 @@ struct Sequence {
   /// The leading pages that are published, and their tokens.
   std::int64_t published = 0;
   PrefixId prefix = 0;
+  /// Whether the pages are computed with LongRoPE's long factors.
+  bool has_long_rope = false;
 
   std::int64_t length() const { return std::ssize(tokens) + in_flight; }
+  bool needs_long_rope() const { return short_context > 0 && length() > short_context; }
+  /// Then all its pages must be computed again.
+  bool has_outgrown_rope() const { return !pages.empty() && needs_long_rope() != has_long_rope; }
   /// Whether the next token is wanted, and all that it needs is known.
   bool can_run() const {
+    if (has_outgrown_rope() && in_flight > 0) return false;
     return length() < last_length && (!sampling->is_constrained || (in_flight == 0 && !mask.empty()));
   }
 };
