@@ -1,5 +1,6 @@
 """Writes valid files for the fuzzers to start from, into FOLDER/READER."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -31,8 +32,17 @@ def models():
     yield model
 
 
+def safetensors(*tensors):
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for number, (dtype, size, shape) in enumerate(tensors):
+        begin, data = len(data), data + bytes(size * int(np.prod(shape)))
+        header[f"t{number}"] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, len(data)]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
 def write_seeds(folder):
-    for reader in ("onnx", "saved_program", "npy"):
+    for reader in ("onnx", "saved_program", "npy", "safetensors"):
         (folder / reader).mkdir(parents=True, exist_ok=True)
     for number, model in enumerate(models()):
         (folder / "onnx" / str(number)).write_bytes(model.SerializeToString())
@@ -40,6 +50,9 @@ def write_seeds(folder):
         shutil.copy(saved, folder / "saved_program")
     for number, dtype in enumerate(["<f4", ">i8", "?", ml_dtypes.bfloat16, ml_dtypes.int4]):
         np.save(folder / "npy" / str(number), np.ones((2, 1, 3)[:number], dtype, order="CF"[number % 2]))
+    tensors = [("F32", 4, [2, 3]), ("BF16", 2, []), ("I64", 8, [0, 5]), ("F8_E4M3", 1, [7]), ("BOOL", 1, [2])]
+    for count in range(len(tensors) + 1):
+        (folder / "safetensors" / str(count)).write_bytes(safetensors(*tensors[:count]))
 
 
 if __name__ == "__main__":
