@@ -64,13 +64,15 @@ Tensor zero_words(const Matrix& matrix) {
 }
 
 /// In a quantized checkpoint, transformers reads all experts that are stored one by one as codes of one
-/// scheme, without zero points or groups of fp8.
-bool can_hold_experts(const Parameters& parameters) {
+/// scheme: integers without zero points, or in a bfloat16 model fp8 without groups.
+bool can_hold_experts(const DecoderSource& source) {
   std::set<std::optional<Scheme>> schemes;
-  for (const auto& [name, linear] : parameters.linears) {
+  for (const auto& [name, linear] : source.parameters.linears) {
     if (!linear.spec.is_split()) continue;
     const Matrix& matrix = linear.matrix;
-    if (is_float(matrix.code) ? matrix.scales.shape().back() > 1 : !is_symmetric(matrix)) return false;
+    if (is_float(matrix.code) ? matrix.scales.shape().back() > 1 || source.dtype != DType::bf16
+                              : !is_symmetric(matrix))
+      return false;
     schemes.insert(scheme_of(linear.spec.expert(0), matrix));
   }
   return schemes.size() <= 1 && !schemes.contains(std::nullopt);
@@ -79,7 +81,7 @@ bool can_hold_experts(const Parameters& parameters) {
 class CheckpointWriter {
  public:
   explicit CheckpointWriter(const DecoderSource& source)
-      : source_(source), keeps_codes_(can_hold_experts(source.parameters)) {
+      : source_(source), keeps_codes_(can_hold_experts(source)) {
     for (const auto& [name, tensor] : source.parameters.tensors) add(name, tensor);
     for (const auto& [name, linear] : source.parameters.linears) {
       if (!linear.spec.is_split()) add_matrix(linear.spec, linear.matrix);

@@ -1,4 +1,5 @@
 #include "lower/idioms.h"
+#include "lower/layers/packing.h"
 #include "lower/math/reductions.h"
 
 namespace ingot::lowering {
@@ -22,12 +23,36 @@ Value gemm(Context& c) {
   return b.cast(y, left.dtype());
 }
 
+Value decoded_weights(Context& c, Value bytes, const Dim& k) {
+  Builder& b = c.b;
+  const int last = bytes.rank() - 1;
+  const DType code = c.dtype("code");
+  INGOT_REQUIRE(bytes.dtype() == DType::u8 && size_of(code) == 1, "{} cannot hold codes of {}", bytes.type(),
+                code);
+  const Value fields = bits_of(code) == 4 ? bit_fields(b, bytes, 4) : bytes;
+  const Value codes = b.cast(b.emit(op::Bitcast{code}, {b.slice(fields, last, 0, k)}), DType::f32);
+  const auto spread = [&](int input) {
+    const Value groups = b.cast(c.input(input, last + 1), DType::f32);
+    const Value rows = b.slice(repeat_each(b, groups, last, c.positive("group_k")), last, 0, k);
+    return b.slice(repeat_each(b, rows, last - 1, c.positive("group_n", 1)), last - 1, 0,
+                   codes.dim(last - 1));
+  };
+  const auto zero = static_cast<double>(c.integer("zero", 0));
+  return b.mul(c.has_input(3) ? b.sub(codes, spread(3)) : b.sub(codes, zero), spread(2));
+}
+
 /// A product by weights as checkpoints hold them, [outputs, inputs].
 Value linear(Context& c) {
   Builder& b = c.b;
-  if (c.has_input(2) || c.has_input(4)) fail<UnsupportedError>("Ingot has no scales or experts for it");
-  const Value x = c.input(0, 2);
-  return b.matmul(x, transposed(b, b.cast(c.input(1, 2), x.dtype())), c.dtype("output_type", x.dtype()));
+  const int rank = c.has_input(4) ? 3 : 2;
+  const Value x = c.input(0, rank);
+  const Value stored = c.input(1, rank);
+  const Value weights =
+      transposed(b, b.cast(c.has_input(2) ? decoded_weights(c, stored, x.dim(-1)) : stored, x.dtype()));
+  const DType result = c.dtype("output_type", x.dtype());
+  if (!c.has_input(4)) return b.matmul(x, weights, result);
+  const Value chosen = b.gather(weights, checked_position(b, c.input(4, 2), weights.dim(0)), 0);
+  return drop_axes(b, b.matmul(insert_axis(b, x, 2), chosen, result), {2});
 }
 
 Value fused_matmul(Context& c) {
