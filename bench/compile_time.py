@@ -5,6 +5,7 @@ python bench/compile_time.py [GRAPH...] [--nodes 2000] [--targets cpu,cuda:sm_90
 
 import argparse
 import math
+import statistics
 import time
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ import numpy as np
 import onnx
 
 import ingot
+
+MOST_RATIO = 12
 
 
 @dataclass
@@ -64,6 +67,13 @@ FAMILIES = {
     "concat": Family((4, 8), BRANCH, DENSE, is_wide=True, ending="Concat<axis = 1>"),
     "outputs": Family((4, 8), BRANCH, DENSE, is_wide=True, ending="outputs"),
     "skips": Family((4, 8), "next = MatMul(x#, w#)", {"w": (8, 8)}, ending="Sum"),
+    "growing": Family(
+        (4, 8),
+        "p# = Pad(x#, pads) next = MatMul(p#, w#)",
+        {"w": (8, 8)},
+        "int64[4] pads = {1, 0, 0, 0}",
+        ("rows",),
+    ),
     "views": Family(
         (4, 4),
         "t# = Transpose(x#) next = Slice(t#, back, past, zero, back)",
@@ -117,10 +127,12 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=2000, help="compared with ten times as many")
     parser.add_argument("--targets", default="cpu,cuda:sm_90")
     parser.add_argument("--precisions", default="fp32,fp16")
+    parser.add_argument("--rounds", type=int, default=2, help="each size counts with its quickest")
     arguments = parser.parse_args()
     if unknown := set(arguments.graphs) - set(FAMILIES):
         parser.error(f"there is no graph called {min(unknown)}")
     print(f"| Graph | Target | Precision | {arguments.nodes} nodes, s | Ten times as many, s | Ratio |")
+    ratios = []
     for name in arguments.graphs or FAMILIES:
         family = FAMILIES[name]
         models = [model_of(family, arguments.nodes * times) for times in (1, 10)]
@@ -128,13 +140,20 @@ def main() -> None:
             for precision in arguments.precisions.split(","):
                 # Memory is planned by the first request. In fp16 that might overflow, and compile again.
                 runs = (target, precision) == ("cpu", "fp32")
-                # The first of these fills the kernel cache.
-                small = min(
-                    seconds_to_compile(models[0], family.shape, target, precision, runs) for _ in range(2)
-                )
-                large = seconds_to_compile(models[1], family.shape, target, precision, runs)
+                # The first round fills the kernel cache.
+                rounds = [
+                    [seconds_to_compile(model, family.shape, target, precision, runs) for model in models]
+                    for _ in range(arguments.rounds)
+                ]
+                small, large = map(min, zip(*rounds, strict=True))
+                ratios.append(large / small)
                 row = f"{name} | {target} | {precision} | {small:.2f} | {large:.2f} | {large / small:.1f}"
                 print(f"| {row} |", flush=True)
+    over = sum(ratio > MOST_RATIO for ratio in ratios)
+    print(
+        f"median {statistics.median(ratios):.1f}, worst {max(ratios):.1f}, "
+        f"{over} of {len(ratios)} over {MOST_RATIO}"
+    )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <unordered_set>
+#include <utility>
 
 #include "ir/dim.h"
 
@@ -42,6 +43,8 @@ struct Symbols::State {
   };
 
   std::vector<Atom> atoms;
+  /// The atom of each numerator and denominator.
+  std::map<std::pair<Polynomial::Terms, Polynomial::Terms>, int> quotients;
   std::vector<std::string> names;
   std::vector<std::int64_t> samples;
   std::vector<Guard> guards;

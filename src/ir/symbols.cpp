@@ -86,12 +86,10 @@ Dim Symbols::State::resolve(const Dim& dim) {
 }
 
 Dim Symbols::State::quotient(const Dim& numerator, const Dim& denominator) {
-  const auto same = std::ranges::find_if(atoms, [&](const Atom& atom) {
-    return atom.symbol < 0 && Polynomial::terms_of(atom.denominator) == Polynomial::terms_of(denominator) &&
-           Polynomial::terms_of(atom.numerator) == Polynomial::terms_of(numerator);
-  });
-  const int number = static_cast<int>(same - atoms.begin());
-  if (same == atoms.end()) atoms.push_back({.numerator = numerator, .denominator = denominator});
+  const auto [entry, is_new] = quotients.try_emplace(
+      {Polynomial::terms_of(numerator), Polynomial::terms_of(denominator)}, static_cast<int>(atoms.size()));
+  const int number = entry->second;
+  if (is_new) atoms.push_back({.numerator = numerator, .denominator = denominator});
   const std::optional<Dim> replacement = atoms[number].replacement;
   return replacement ? resolve(*replacement) : Polynomial::make({{{number}, 1}}, this);
 }

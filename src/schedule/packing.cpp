@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <bitset>
+#include <map>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -149,6 +150,33 @@ std::int64_t place(std::vector<Block>& blocks, std::size_t step_count) {
   return total;
 }
 
+/// The buffer that last lay in each byte of the arena.
+class Tenants {
+ public:
+  /// Returns those whose bytes the block takes.
+  std::vector<int> move_in(const Block& block) {
+    const auto first = boundary_at(block.offset);
+    const auto end = boundary_at(block.offset + block.size);
+    std::vector<int> earlier;
+    for (auto run = first; run != end; ++run) {
+      if (run->second != nobody) earlier.push_back(run->second);
+    }
+    first->second = block.buffer;
+    runs_.erase(std::next(first), end);
+    return earlier;
+  }
+
+ private:
+  static constexpr int nobody = -1;
+
+  std::map<std::int64_t, int>::iterator boundary_at(std::int64_t offset) {
+    return runs_.try_emplace(offset, std::prev(runs_.upper_bound(offset))->second).first;
+  }
+
+  /// By the offset at which each begins.
+  std::map<std::int64_t, int> runs_ = {{0, nobody}};
+};
+
 }  // namespace
 
 Packing pack_scratch(const Schedule& schedule, Bindings bindings) {
@@ -203,7 +231,7 @@ std::vector<std::vector<int>> step_sources(const Schedule& schedule) {
 
 std::vector<std::vector<int>> step_dependencies(const Schedule& schedule, const Packing& packing,
                                                 Bindings bindings) {
-  // The analysis is quadratic, so a longer schedule simply runs in order.
+  // Each step has a set of all its ancestors, so a longer schedule simply runs in order.
   constexpr int most_steps = 2048;
   const int count = static_cast<int>(schedule.steps.size());
   std::vector<std::vector<int>> waits(count);
@@ -213,12 +241,12 @@ std::vector<std::vector<int>> step_dependencies(const Schedule& schedule, const 
   }
 
   // Each element of a buffer is written once, so within one buffer only a read has anything to wait for.
-  using Steps = std::bitset<most_steps>;
-  std::vector<Steps> needs(count);
+  std::vector<std::vector<int>> needs(count);
   const std::vector<Usage> usage = usage_of(schedule);
   for (int step = 0; step < count; ++step) {
     for (const View* view : reads_of(schedule.steps[step])) {
-      for (const int writer : usage[view->buffer].writers) needs[step][writer] = writer < step;
+      const std::vector<int>& writers = usage[view->buffer].writers;
+      needs[step].insert(needs[step].end(), writers.begin(), writers.end());
     }
   }
   std::vector<Block> blocks;
@@ -227,21 +255,23 @@ std::vector<std::vector<int>> step_dependencies(const Schedule& schedule, const 
     blocks.push_back({buffer, usage[buffer].steps.front(), usage[buffer].steps.back(),
                       packed_size(schedule.buffers[buffer], bindings), packing.offsets[buffer]});
   }
-  for (const Block& later : blocks) {
-    for (const Block& earlier : blocks) {
-      const bool overlap =
-          earlier.offset < later.offset + later.size && later.offset < earlier.offset + earlier.size;
-      if (!overlap || earlier.last_step >= later.first_step) continue;
-      for (const int writer : usage[later.buffer].writers) {
-        for (const int user : usage[earlier.buffer].steps) needs[writer][user] = true;
-      }
+  // A block waits only for the last to use its bytes, which has waited for those before.
+  std::ranges::stable_sort(blocks, {}, &Block::first_step);
+  Tenants tenants;
+  for (const Block& block : blocks) {
+    if (block.size == 0) continue;
+    for (const int earlier : tenants.move_in(block)) {
+      const std::vector<int>& users = usage[earlier].steps;
+      for (const int writer : usage[block.buffer].writers)
+        needs[writer].insert(needs[writer].end(), users.begin(), users.end());
     }
   }
 
-  std::vector<Steps> ancestors(count);
+  std::vector<std::bitset<most_steps>> ancestors(count);
   for (int step = 0; step < count; ++step) {
-    for (int other = step - 1; other >= 0; --other) {
-      if (!needs[step][other] || ancestors[step][other]) continue;
+    std::ranges::sort(needs[step], std::greater());
+    for (const int other : needs[step]) {
+      if (other >= step || ancestors[step][other]) continue;
       waits[step].push_back(other);
       ancestors[step] |= ancestors[other];
       ancestors[step][other] = true;

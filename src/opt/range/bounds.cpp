@@ -18,6 +18,8 @@ namespace {
 constexpr double infinity = std::numeric_limits<double>::infinity();
 /// Estimates compound with depth, and are cut off here to stay finite.
 constexpr double largest_scale = 1e30;
+/// An estimate that a deep graph shrank to 0 would pass for that of exact zeros.
+constexpr double smallest_scale = 1e-100;
 
 Bounds between(double low, double high) { return {low, high}; }
 
@@ -136,6 +138,7 @@ void ValueBounds::add_graph(const Graph& graph) {
         bounds = between(type.low, type.high, bounds);
       bounds.scale =
           std::min({bounds.scale, largest_scale, bounds.power > 0 ? infinity : bounds.magnitude()});
+      if (bounds.scale > 0) bounds.scale = std::max(bounds.scale, smallest_scale);
       bounds_[node->result()] = bounds;
     }
   }
