@@ -21,6 +21,7 @@ namespace {
 bool copy_constant(const std::string& value, const ModelGraph& graph, const quant::Links& links,
                    const Options& options, ModelGraph& part, int depth = 0) {
   constexpr int longest_chain = 4;
+  if (options.state.contains(value)) return false;
   if (const auto found = graph.initializers.find(value); found != graph.initializers.end()) {
     part.initializers.insert(*found);
     return true;
@@ -75,6 +76,7 @@ SavedProgram needed_contents(Program::Impl& program) {
   if (names.empty()) {
     for (const ValueInfo& output : graph.outputs) names.insert(output.name);
   }
+  for (const auto& [input, output] : saved.options.state) names.insert({input, output});
   std::erase_if(graph.outputs, [&](const ValueInfo& output) { return !names.contains(output.name); });
   const quant::Names wanted(names.begin(), names.end());
   quant::prune(graph, wanted);

@@ -89,6 +89,19 @@ def test_weights_that_no_output_needs_are_left_out_but_not_those_of_a_branch():
             )
 
 
+def test_what_only_the_state_needs_is_saved():
+    text = """g (float[2, 200] x) => (y, z) {
+        y = Add (x, total)  z = Neg (y)  next = MatMul (y, w)
+    }"""
+    weights = {"total": floats(2, 200), "w": floats(200, 200)}
+    for outputs in (None, ["z"]):
+        program = ingot.compile(parse_model(text, weights), "ref", state={"total": "next"}, outputs=outputs)
+        loaded = ingot.load(ingot.load(program.serialize()).serialize())
+        assert (loaded.inputs, loaded.outputs) == (program.inputs, program.outputs)
+        for seed in range(3):
+            assert_same_bits(program, loaded, {"x": floats(2, 200, seed=seed)})
+
+
 def test_float_weights_behind_quantize_nodes_are_saved_as_codes(target):
     text = """g (float[n, 128] x) => (y) <float step = {0.05}, int8 zero = {0}> {
         xq = QuantizeLinear (x, step, zero)  xd = DequantizeLinear (xq, step, zero)
