@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "dlpack_abi.h"
 #include "gil.h"
 #include "ingot/device.h"
 #include "ingot/error.h"
@@ -28,16 +29,26 @@ struct Array {
 /// One call that borrows arrays, as DLPack sees it. Work that it then queues on `stream` follows what their
 /// libraries have queued, at the cost of one event for each library, however many arrays there are.
 struct Consumer {
-  /// A library's current stream on one device, which `stream` has been made to follow.
+  /// A library's current stream on one device.
   struct Producer {
-    const void* library;
+    const dlpack::ExchangeTable* library;
+    dlpack::Place place;
     std::shared_ptr<Device> device;
-    StreamRelation relation;
+    /// Nothing while it has yet to be followed.
+    std::optional<StreamRelation> relation;
   };
 
+  /// For when Python code may have queued more work since.
+  void forget_order() {
+    for (Producer& producer : producers) producer.relation.reset();
+  }
+  /// For a later call with the same arrays: makes its stream follow what their libraries have queued since.
+  void follow_again(Stream later) const;
+
   Stream stream = 0;
-  /// To be cleared if Python code may have queued more work since.
-  std::vector<Producer> followed;
+  /// Whether there will be such calls, on streams that are not known yet.
+  bool keeps_arrays = false;
+  std::vector<Producer> producers;
 };
 
 /// What a borrowed array is needed for.

@@ -102,7 +102,7 @@ Tensor borrow_foreign(nb::handle object, const Use& use) {
     if (use.writes)
       throw InputError(
           fmt::format("{} '{}' is a lazily negated view, which cannot be written", use.role, use.name));
-    if (use.consumer != nullptr) use.consumer->followed.clear();  // The negation is new work to follow.
+    if (use.consumer != nullptr) use.consumer->forget_order();  // The negation is new work to follow.
     return borrow_foreign(object.attr("resolve_neg")(), use);
   }
   if (auto tensor = dlpack::borrow_directly(object, use)) return *std::move(tensor);

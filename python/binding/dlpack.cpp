@@ -129,17 +129,23 @@ const ExchangeTable* exchange_table(nb::handle type) {
   return table;
 }
 
+StreamRelation follow(const Consumer::Producer& producer, Stream stream) {
+  void* current = nullptr;
+  if (producer.library->current_stream(producer.place.kind, producer.place.ordinal, &current) != 0)
+    throw nb::python_error();
+  return follow_stream(*producer.device, reinterpret_cast<Stream>(current), stream);
+}
+
 /// Makes the consumer's stream follow the library's current one on this device, unless it already does.
-StreamRelation follow(const ExchangeTable& library, Place place, const std::shared_ptr<Device>& device,
-                      Consumer& consumer) {
-  for (const Consumer::Producer& producer : consumer.followed) {
-    if (producer.library == &library && producer.device == device) return producer.relation;
-  }
-  void* stream = nullptr;
-  if (library.current_stream(place.kind, place.ordinal, &stream) != 0) throw nb::python_error();
-  const StreamRelation relation = follow_stream(*device, reinterpret_cast<Stream>(stream), consumer.stream);
-  consumer.followed.push_back({&library, device, relation});
-  return relation;
+StreamRelation follow_once(const ExchangeTable* library, Place place, const std::shared_ptr<Device>& device,
+                           Consumer& consumer) {
+  auto producer = std::ranges::find_if(consumer.producers, [&](const Consumer::Producer& known) {
+    return known.library == library && known.device == device;
+  });
+  if (producer == consumer.producers.end())
+    producer = consumer.producers.insert(producer, {library, place, device});
+  if (!producer->relation) producer->relation = follow(*producer, consumer.stream);
+  return *producer->relation;
 }
 
 Place place_of(const Tensor& tensor) {
@@ -207,15 +213,15 @@ std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
   Tensor tensor = adopt(loan, use);
   if (tensor.on_host()) return tensor;
   Consumer lone;
-  const StreamRelation relation =
-      follow(*table, loan->view.place, tensor.device(), use.consumer != nullptr ? *use.consumer : lone);
+  Consumer& consumer = use.consumer != nullptr ? *use.consumer : lone;
+  const StreamRelation relation = follow_once(table, loan->view.place, tensor.device(), consumer);
   if (relation == StreamRelation::captured) {
     throw InputError(
         fmt::format("{} '{}' comes from a stream that is being captured, so the call needs that as `stream`",
                     use.role, use.name));
   }
   // The library reuses a dropped tensor's memory in the order of its own stream.
-  if (relation == StreamRelation::joined) return import_tensor(tensor);
+  if (relation == StreamRelation::joined || consumer.keeps_arrays) return import_tensor(tensor);
   return tensor;
 }
 
@@ -273,3 +279,13 @@ nb::object lend(const Array& array, nb::handle stream, nb::handle max_version, n
 }
 
 }  // namespace ingot::python::dlpack
+
+void ingot::python::Consumer::follow_again(Stream later) const {
+  for (const Producer& producer : producers) {
+    if (dlpack::follow(producer, later) == StreamRelation::captured) {
+      throw InputError(
+          "the request's arrays come from a stream that is being captured, so the call needs that as "
+          "`stream`");
+    }
+  }
+}

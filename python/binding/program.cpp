@@ -91,30 +91,37 @@ nb::dict run(const Program& program, nb::handle arrays, nb::handle out, nb::hand
   return to_dict(std::move(outputs));
 }
 
-Request prepare(const Program& program, nb::handle arrays, nb::handle out, nb::handle state) {
+/// Python's ingot.Request.
+struct Prepared {
+  Request request;
   Consumer consumer;
+};
+
+Prepared prepare(const Program& program, nb::handle arrays, nb::handle out, nb::handle state) {
+  Consumer consumer = {.keeps_arrays = true};
   const RunOptions options = read_run_options(out, nb::none(), state, consumer);
   const Inputs inputs = read_inputs(arrays, &consumer);
   const Unlocked unlocked;
-  return program.prepare(inputs, options.out, options.state);
+  return {program.prepare(inputs, options.out, options.state), std::move(consumer)};
 }
 
-Event submit(const Request& request, nb::handle stream) {
+Event submit(const Prepared& prepared, nb::handle stream) {
   const Stream handle = read_stream(stream).value_or(0);
+  prepared.consumer.follow_again(handle);
   std::optional<Event> event;
   {
     const Unlocked unlocked;
-    event = request.submit(handle);
+    event = prepared.request.submit(handle);
   }
   release_dropped_owners();
   return *std::move(event);
 }
 
-nb::dict outputs_of(const Request& request) {
+nb::dict outputs_of(const Prepared& prepared) {
   Outputs outputs;
   {
     const Unlocked unlocked;
-    outputs = request.outputs();
+    outputs = prepared.request.outputs();
   }
   return to_dict(std::move(outputs));
 }
@@ -198,7 +205,7 @@ void unpickle(Program& uninitialised, const nb::bytes& state) {
 
 Inputs read_inputs(nb::handle mapping, Consumer* consumer) {
   // Another kind of mapping may compute its values as they are read.
-  if (consumer != nullptr && !PyDict_Check(mapping.ptr())) consumer->followed.clear();
+  if (consumer != nullptr && !PyDict_Check(mapping.ptr())) consumer->forget_order();
   Inputs inputs;
   for_each_named(mapping, "inputs", [&](const std::string& name, nb::handle value) {
     inputs.emplace(name, read_datum(value, {"input", name, consumer}));
@@ -222,7 +229,7 @@ void bind_program(nb::module_& module) {
       .def("done", &Event::done, "Whether the work has finished, with or without a fault.")
       .def("wait", &Event::wait, nb::call_guard<Unlocked>(), "Waits for the work, and raises its fault.")
       .attr("__module__") = "ingot";
-  nb::class_<Request>(module, "Request", "Inputs, outputs and state that have been bound once.")
+  nb::class_<Prepared>(module, "Request", "Inputs, outputs and state that have been bound once.")
       .def("submit", submit, "stream"_a = nb::none(),
            "Queues a run on what the inputs hold now: on a driver's stream, or else on the default one.")
       .def_prop_ro("outputs", outputs_of, "{name: Tensor}, which the next submit may overwrite.")

@@ -117,3 +117,13 @@ def test_work_that_borrowing_itself_queues_is_waited_for(torch, target):
         program.run(make(), out, side.cuda_stream)
         torch.cuda.synchronize()
         assert_layer_output(out["y"].cpu(), x)
+
+
+@on_cuda
+def test_each_submit_waits_for_the_stream_that_writes_its_input(torch, target):
+    buffer, side = torch.zeros(5, 4, device="cuda"), torch.cuda.Stream()
+    request = ingot.compile(layer(), target).prepare({"x": buffer})
+    for seed in range(3):
+        buffer.copy_(delayed_copy(torch, layer_input(seed=seed)))
+        request.submit(side.cuda_stream).wait()
+        assert_layer_output(request.outputs["y"].to_host(), layer_input(seed=seed))

@@ -210,6 +210,17 @@ def test_a_library_with_a_c_table_is_followed_once_for_all_its_tensors(negation,
     assert (values_of(written), lent.queries) == ([-3], 1)
 
 
+def test_each_submit_follows_the_library_of_its_tensors(negation):
+    x, y, theirs, ours = filled(0), filled(0), new_stream(stalled=False), new_stream(stalled=False)
+    lent, sources = library_on(theirs), [filled(value) for value in (1, 2, 3)]
+    request = compiled(SUM).prepare({"x": lent(x), "z": lent(x)}, {"y": y})
+    for value, source in enumerate(sources, 1):
+        call("fake_hip_stall", theirs)
+        negation.run({"x": source}, {"y": lent(x)}, theirs)
+        request.submit(ours).wait()
+        assert values_of(y) == [-2 * value]
+
+
 def test_work_that_a_mapping_queues_as_it_is_read_is_followed(negation):
     class Lazy(UserDict):
         def __getitem__(self, name):
