@@ -22,6 +22,7 @@ std::vector<std::string_view> own_keys() {
   for (const OptionInfo& option : option_table()) keys.emplace_back(option.name);
   std::erase(keys, "io_types");
   std::erase(keys, "outputs");
+  std::erase(keys, "state");
   keys.insert(keys.end(), std::begin(provider_keys), std::end(provider_keys));
   std::ranges::sort(keys);
   return keys;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -15,9 +16,14 @@ std::vector<std::string> supported_operators();
 std::string operator_name(const ModelNode& node);
 
 /// The inputs and outputs that a program would declare, with the types and sizes that the options fix.
-/// Throws an OptionError for a name or a shape that the model does not have.
+/// Throws an OptionError for a name or a shape that the model does not have. Neither lists the state.
 std::vector<ValueInfo> inputs_of(const Model& model, const Options& options);
 std::vector<ValueInfo> outputs_of(const Model& model, const Options& options);
+
+/// `options.state`, with the state that the model's own `ingot.Assign` nodes name.
+std::map<std::string, std::string> state_of(const Model& model, const Options& options);
+/// The types of that state, in the same order.
+std::vector<ValueInfo> state_inputs_of(const Model& model, const Options& options);
 
 /// "float32[batch, 3, ?]"
 std::string type_text(const ValueInfo& value);

@@ -36,6 +36,7 @@ def quantize(
     device: int = 0,
     threads: int | None = None,
     keep_float: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
     max_error: float | None = None,
     metric: Metric | None = None,
     shapes: Mapping[str, int | Sequence[int]] | None = None,
@@ -52,6 +53,7 @@ def quantize(
             sample is not touched after the next has been asked for.
         target: Where the samples run.
         keep_float: Shell patterns for the names of nodes that are not quantized.
+        state: As in `compile`, which needs it too. The samples run in order, as one stream.
         max_error: The most harmful layers return to float until the samples kept aside are within this.
         metric: `metric(reference, actual)` gives the error of one sample from two dicts of NumPy arrays. By
             default it is the largest relative error, in Euclidean norms, among the outputs.

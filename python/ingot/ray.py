@@ -10,11 +10,20 @@ from numpy.typing import NDArray
 
 from ingot._compile import Path, load
 from ingot._core import Program
-from ingot._errors import InputError, OptionError
+from ingot._errors import InputError, OptionError, UnsupportedError
 
 __all__ = ["deployment", "map_batches"]
 
 Batch = dict[str, NDArray[Any]]
+
+
+def _stateless(program: Program) -> Program:
+    if program.stats()["state_tensors"]:
+        raise UnsupportedError(
+            "the program has state, but a replica gets unrelated requests in any order: "
+            "load it in an actor of your own, with a State for each stream"
+        )
+    return program
 
 
 def _shipped(
@@ -25,7 +34,7 @@ def _shipped(
         raise OptionError("a saved program needs target=, which decides whether a replica takes a GPU")
     if isinstance(program, Program):
         # In a list, the reference reaches each replica as it is, and the weights are stored once.
-        source, target = ray.put(program.serialize()), target or program.target
+        source, target = ray.put(_stateless(program).serialize()), target or program.target
     else:
         source = os.path.abspath(program)
     if target not in ("cpu", "ref", "cuda", "hip"):
@@ -36,7 +45,7 @@ def _shipped(
 class _Replica:
     def __init__(self, source: list[Any], target: str) -> None:
         saved = source[0] if isinstance(source[0], str) else ray.get(source[0])
-        self._program = load(saved, target, device=0)  # Ray shows a replica its own GPU alone.
+        self._program = _stateless(load(saved, target, device=0))  # Ray shows a replica its own GPU alone.
         self._types = {each.name: each.dtype for each in self._program.inputs}
 
     def run(self, inputs: Mapping[str, Any]) -> Batch:

@@ -4,6 +4,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/option_table.h"
+#include "ingot/inspect.h"
 #include "model/graph_order.h"
 #include "model/onnx_file.h"
 #include "opt/rewrite.h"
@@ -84,23 +85,18 @@ Model read_onnx_for(const std::filesystem::path& file, const std::string& target
 Program compile(Model model, const Options& options) {
   report_idle_patterns(model, options.keep_float);
   Options settled = options;
-  // To the quantizer the state is inputs like any other, and its first values are no weights.
-  model = runtime::with_state_inputs_last(std::move(model), options);
-  std::map<std::string, Tensor> first_values;
-  for (const auto& [name, output] : std::exchange(settled.state, {})) {
-    if (const auto entry = model.graph.initializers.extract(name)) first_values[name] = entry.mapped();
-  }
+  settled.state = state_of(model, options);
   quant::apply_quantization(model, settled, open_target);
   if (has_half_beside_codes(settled)) quant::round_embeddings(model, settled);
-  model.graph.initializers.insert(first_values.begin(), first_values.end());
-  settled.state = options.state;
   auto impl = make_program(std::move(model), settled);
   impl->prepare_likely_plan();
   return Program(std::move(impl));
 }
 
 Quantized quantize(Model model, const Options& options) {
-  return quant::quantize(std::move(model), options, open_target);
+  Options settled = options;
+  settled.state = state_of(model, options);
+  return quant::quantize(std::move(model), settled, open_target);
 }
 
 Program compile(const std::filesystem::path& onnx_file, const Options& options) {

@@ -55,8 +55,8 @@ class Examiner {
     Options options = job.options;
     options.precision = Precision::fp32;
     options.keep_float.clear();
-    const Program program = job.compile(model, options);
-    for (const Inputs& sample : samples_) references_.push_back(program.run(sample));
+    SampleRunner runner(job.compile, model, options);
+    for (const Inputs& sample : samples_) references_.push_back(runner.run(sample));
   }
 
   /// On at most `count` samples.
@@ -64,11 +64,11 @@ class Examiner {
     job_.report_progress("measuring layers", trials_++);
     Options options = job_.options;
     options.keep_float = trial.keep_float;
-    const Program program = job_.compile(trial.model, options);
+    SampleRunner runner(job_.compile, trial.model, options);
     count = std::min(count, samples_.size());
     Score mean;
     for (std::size_t i = 0; i < count; ++i) {
-      const Outputs outputs = program.run(samples_[i]);
+      const Outputs outputs = runner.run(samples_[i]);
       const double relative = relative_error(references_[i], outputs);
       const double error = job_.settings.metric ? job_.settings.metric(references_[i], outputs) : relative;
       mean.first += (std::isnan(error) ? infinity : error) / static_cast<double>(count);
@@ -90,8 +90,9 @@ class Examiner {
 };
 
 /// The candidates, by the harm that each does alone, least first.
-std::vector<int> ranked_by_harm(const Scheme& scheme, Examiner& examiner) {
-  constexpr std::size_t ranking_samples = 2;
+std::vector<int> ranked_by_harm(const Scheme& scheme, Examiner& examiner, const Job& job) {
+  // A layer that reads or writes the state shows its harm only some steps into a stream.
+  const std::size_t ranking_samples = job.has_state() ? 8 : 2;
   std::vector<std::pair<Score, int>> harms;
   for (const int layer : scheme.candidates())
     harms.emplace_back(examiner.score(scheme.apply({layer}), ranking_samples), layer);
@@ -116,7 +117,7 @@ Quantized fit_budget(const Model& model, const Scheme& scheme, const Job& job) {
   if (*best.error > budget)
     fail<OptionError>("max_error is {}, but the error is {:.3g} even with every layer in float", budget,
                       *best.error);
-  order = ranked_by_harm(scheme, examiner);
+  order = ranked_by_harm(scheme, examiner, job);
   for (std::int64_t passing = 0, failing = std::ssize(order); failing - passing > 1;) {
     const std::int64_t count = (passing + failing) / 2;
     Quantized trial = lowering_first(count);

@@ -26,6 +26,8 @@ constexpr std::int64_t most_picked = 4 * picked_from_sample;
 /// towards the ranges, so the error is also measured on data that they were not fitted to.
 constexpr std::int64_t holding_period = 4;
 constexpr std::size_t most_kept = 8;
+/// A stream can skip no sample, and its error may build up in the state, so a longer run of it is copied.
+constexpr std::size_t most_kept_of_stream = 32;
 
 /// The model, with outputs that reduce each probed value where it lives.
 class ProbeModel {
@@ -192,17 +194,19 @@ class Calibrator {
     ProbeModel probed(model);
     for (const Probe& probe : inputs_) probed.watch(probe);
     for (const auto& entry : result_.statistics) probed.watch(entry.first);
-    program_ = job.compile(probed.take(model.graph.outputs), probing_options(model, job));
+    runner_.emplace(job.compile, probed.take(model.graph.outputs), probing_options(model, job));
   }
 
   /// Returns whether the sample counts, rather than being held out.
   bool add(const Inputs& sample, std::int64_t number) {
-    const Outputs outputs = program_->run(sample);
+    const Outputs outputs = runner_->run(sample);
     auto output = outputs.begin();
     const std::string culprit = check_inputs(output);
     const bool is_held_out = number % holding_period == holding_period - 1;
-    const bool is_kept = job_.settings.max_error && result_.kept.size() < most_kept &&
-                         (is_held_out || number < holding_period);
+    const bool is_wanted = job_.has_state()
+                               ? result_.kept.size() < most_kept_of_stream
+                               : result_.kept.size() < most_kept && (is_held_out || number < holding_period);
+    const bool is_kept = job_.settings.max_error && is_wanted;
     if (is_kept) result_.kept.push_back(copy_to_host(sample));
     for (auto& [probe, statistics] : result_.statistics) {
       const Readings readings(probe, output);
@@ -230,7 +234,7 @@ class Calibrator {
 
   const Job& job_;
   std::vector<Probe> inputs_;
-  std::optional<Program> program_;
+  std::optional<SampleRunner> runner_;
   Calibration result_;
 };
 
@@ -262,15 +266,17 @@ Options probing_options(const Model& model, const Job& job) {
   options.outputs.clear();
   options.keep_float.clear();
   options.io_types.clear();
-  for (const ValueInfo& input : model.graph.inputs) {
-    if (const auto type = job.options.io_types.find(input.name); type != job.options.io_types.end())
+  const auto keep_type = [&](const std::string& name) {
+    if (const auto type = job.options.io_types.find(name); type != job.options.io_types.end())
       options.io_types.insert(*type);
-  }
+  };
+  for (const ValueInfo& input : model.graph.inputs) keep_type(input.name);
+  for (const auto& [input, output] : options.state) keep_type(output);
   return options;
 }
 
 Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job,
-                      const std::function<void(const Inputs&)>& observe) {
+                      const Observer& observe) {
   Calibrator calibrator(model, probes, job);
   for (std::int64_t number = 0;; ++number) {
     job.report_progress("calibrating", number);
@@ -278,13 +284,16 @@ Calibration calibrate(const Model& model, const std::vector<Probe>& probes, cons
       const std::optional<Inputs> sample = job.settings.next_sample();
       if (!sample && number > 0) return calibrator.take();
       if (!sample) break;
-      if (calibrator.add(*sample, number) && observe) observe(*sample);
+      const bool counts = calibrator.add(*sample, number);
+      if (observe && (counts || job.has_state())) observe(*sample, counts);
     } catch (const InputError& error) {
       fail<InputError>("calibration sample {}: {}", number, error.what());
     }
   }
   Names inputs;
-  for (const ValueInfo& input : model.graph.inputs) inputs.push_back(input.name);
+  for (const ValueInfo& input : model.graph.inputs) {
+    if (!job.options.state.contains(input.name)) inputs.push_back(input.name);
+  }
   fail<InputError>("calibration has no samples, but needs at least one, with the inputs '{}'",
                    join(inputs, "', '"));
 }

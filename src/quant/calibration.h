@@ -29,14 +29,17 @@ struct Probe {
 
 struct Calibration {
   std::map<Probe, Statistics> statistics;
-  /// Host copies of a few samples, if there is an error budget.
+  /// Host copies of a few samples, if there is an error budget. With state, they are the start of the stream.
   std::vector<Inputs> kept;
 };
 
+/// Is told whether the sample counts, or is held out and only advances the state.
+using Observer = std::function<void(const Inputs& sample, bool counts)>;
+
 /// Runs each sample once. Throws an InputError that names the sample, counting from 0, and its faulty input.
-/// `observe` is given each sample that counts.
+/// `observe` is given each sample that counts and, if there is state, the others too.
 Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job,
-                      const std::function<void(const Inputs&)>& observe = {});
+                      const Observer& observe = {});
 
 /// The start of a model that probes its own values.
 Model without_outputs(Model model);

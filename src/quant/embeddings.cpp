@@ -89,12 +89,11 @@ Tensor rounded_rows(const Tensor& table) {
 }  // namespace
 
 void round_embeddings(Model& model, const Options& options) {
-  Names exposed = options.outputs;
-  for (const ValueInfo& output : model.graph.outputs) exposed.push_back(output.name);
-  const Links links(model.graph, exposed);
+  const Links links(model.graph, exposed_values(model.graph, options));
   for (auto& [name, table] : model.graph.initializers) {
     if (!table.defined() || table.dtype() != DType::f32 || table.rank() != 2 ||
-        table.shape()[1] < fewest_columns || !is_embedding(name, links, options))
+        table.shape()[1] < fewest_columns || options.state.contains(name) ||
+        !is_embedding(name, links, options))
       continue;
     if (Tensor rounded = rounded_rows(table); rounded.defined()) table = std::move(rounded);
   }

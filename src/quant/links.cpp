@@ -59,4 +59,11 @@ void prune(ModelGraph& graph, const Names& wanted) {
   std::erase_if(graph.initializers, [&](const auto& entry) { return !read.contains(entry.first); });
 }
 
+Names exposed_values(const ModelGraph& graph, const Options& options) {
+  Names exposed = options.outputs;
+  for (const ValueInfo& output : graph.outputs) exposed.push_back(output.name);
+  for (const auto& [input, output] : options.state) exposed.push_back(output);
+  return exposed;
+}
+
 }  // namespace ingot::quant

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ingot/model_node.h"
+#include "ingot/options.h"
 
 namespace ingot::quant {
 
@@ -41,5 +42,8 @@ class Links {
 
 /// Drops the nodes and initializers that the `wanted` values do not need.
 void prune(ModelGraph& graph, const Names& wanted);
+
+/// The values that a rewrite must keep: the model's outputs, those that the options ask for, and the state's.
+Names exposed_values(const ModelGraph& graph, const Options& options);
 
 }  // namespace ingot::quant

@@ -36,8 +36,29 @@ void check_settings(const Quantization& settings) {
     fail<OptionError>("metric measures the error for max_error, which is not given");
 }
 
-Job make_job(const Model& model, const Options& options, const runtime::OpenTarget& open) {
-  Job job = {options, settings_of(options), [&open](Model source, const Options& chosen) {
+/// Turns the state that a model has as initializers into inputs, so that no step takes it for weights.
+class FirstValues {
+ public:
+  FirstValues(Model& model, const Options& options) : inputs_(model.graph.inputs) {
+    model = runtime::with_state_inputs_last(std::move(model), options);
+    for (const auto& [input, output] : options.state) values_.insert(model.graph.initializers.extract(input));
+  }
+
+  void add_to(Model& model) const { model.graph.initializers.insert(values_.begin(), values_.end()); }
+  void restore(Model& model) const {
+    add_to(model);
+    model.graph.inputs = inputs_;
+  }
+
+ private:
+  std::vector<ValueInfo> inputs_;
+  std::map<std::string, Tensor> values_;
+};
+
+Job make_job(const Model& model, const FirstValues& first_values, const Options& options,
+             const runtime::OpenTarget& open) {
+  Job job = {options, settings_of(options), [&open, &first_values](Model source, const Options& chosen) {
+               if (!chosen.state.empty()) first_values.add_to(source);
                return Program(std::make_shared<Program::Impl>(std::move(source), chosen, open));
              }};
   job.options.quantization = nullptr;
@@ -56,8 +77,7 @@ Job make_job(const Model& model, const Options& options, const runtime::OpenTarg
     job.options.device = 0;
     job.options.kernels.clear();
   }
-  job.exposed = options.outputs;
-  for (const ValueInfo& output : model.graph.outputs) job.exposed.push_back(output.name);
+  job.exposed = exposed_values(model.graph, options);
   return job;
 }
 
@@ -99,7 +119,8 @@ Quantized quantize(Model model, const Options& options, const runtime::OpenTarge
     require_no_need_of_samples(model, options);
     return {.model = std::move(model), .keep_float = options.keep_float};
   }
-  const Job job = make_job(model, options, open);
+  const FirstValues first_values(model, options);
+  const Job job = make_job(model, first_values, options, open);
   const runtime::ThreadCount threads(options.threads);
   const bool is_half = options.precision == Precision::fp16;
   if (!is_half) fold_weights(model, job);
@@ -108,9 +129,11 @@ Quantized quantize(Model model, const Options& options, const runtime::OpenTarge
                            : has_eight_bits(options.precision) ? eight_bit_scheme
                                                                : four_bit_scheme;
   const auto scheme = make_scheme(model, links, find_layers(model.graph, links, job), job);
-  if (job.settings.max_error) return fit_budget(model, *scheme, job);
   const std::vector<int> all = scheme->candidates();
-  return scheme->apply({all.begin(), all.end()});
+  Quantized result =
+      job.settings.max_error ? fit_budget(model, *scheme, job) : scheme->apply({all.begin(), all.end()});
+  first_values.restore(result.model);
+  return result;
 }
 
 void apply_quantization(Model& model, Options& options, const runtime::OpenTarget& open) {

@@ -258,6 +258,7 @@ std::map<std::string, std::int64_t> Program::stats() const {
   const Counters& counters = impl_->engine.counters;
   return {{"lowerings", counters.lowerings.load()},
           {"plans", std::ssize(impl_->plans.plans())},
+          {"state_tensors", std::ssize(impl_->plan_options.state)},
           {"padded", impl_->buckets.padded_requests()},
           {"repeats", impl_->ranges.repeats()},
           {"waits", impl_->admission ? impl_->admission->waits() : 0},

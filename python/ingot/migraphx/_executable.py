@@ -26,6 +26,12 @@ class Executable:
     buffer_names: dict[str, str] | None
     """The parameter for each output that may have one. None with `offload_copy`."""
 
+    def __post_init__(self) -> None:
+        if self.program.stats()["state_tensors"]:
+            raise ingot.UnsupportedError(
+                "the model has state, which MIGraphX's programs lack: use ingot.compile or ingot.load"
+            )
+
     @cached_property
     def outputs(self) -> list[Output]:
         return self.find_outputs()

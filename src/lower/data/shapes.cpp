@@ -148,6 +148,8 @@ Value space_to_depth(Context& c) {
 }  // namespace
 
 void add_shapes(OperatorTable& table) {
+  // `compile` makes the first input state, which the result replaces.
+  table.add("ingot.Assign", [](Context& c) { return c.input(1); });
   table.add(
       "Identity", +[](Context& c) {
         INGOT_REQUIRE(c.input_count() == 1, "it takes one input, not {}", c.input_count());

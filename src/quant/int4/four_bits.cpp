@@ -75,7 +75,7 @@ class FourBits final : public Scheme {
     return builder.build();
   }
 
-  void run_samples(const std::function<void(const Inputs&)>& observe = {}) {
+  void run_samples(const Observer& observe = {}) {
     Calibration calibration = calibrate(model_, with_overflow_probes(model_.graph, links_), job_, observe);
     kept = std::move(calibration.kept);
     overflows_ = find_overflows(model_.graph, links_, calibration);
@@ -105,19 +105,19 @@ class FourBits final : public Scheme {
   void round_with_samples() {
     const std::vector<Pass> passes = plan_passes();
     const ErrorFeedback feedback(job_);
-    std::vector<Inputs> samples;
+    std::vector<std::pair<Inputs, bool>> samples;
     for (const Pass& pass : passes) {
       HessianSums sums(model_, pass, job_);
       if (&pass == &passes.front()) {
-        const auto observe = [&](const Inputs& sample) {
-          if (!pass.empty()) sums.add(sample);
-          if (passes.size() > 1) samples.push_back(copy_to_host(sample));
+        const auto observe = [&](const Inputs& sample, bool counts) {
+          if (!pass.empty()) sums.add(sample, counts);
+          if (passes.size() > 1) samples.emplace_back(copy_to_host(sample), counts);
         };
         run_samples(observe);
       } else {
         for (std::int64_t i = 0; i < std::ssize(samples); ++i) {
           job_.report_progress("calibrating", i);
-          sums.add(samples[i]);
+          sums.add(samples[i].first, samples[i].second);
         }
       }
       for (const auto& entry : pass) round_readers(entry.first, feedback, sums.take(entry.first));

@@ -71,13 +71,14 @@ HessianSums::HessianSums(const Model& model, const std::map<std::string, std::in
     b.output(b.node("Gemm", {x, x, sum.input}, {{"transA", 1}}));
     b.output(b.node("ReduceSumSquare", {x}));
   }
-  program_ = job.compile(b.build(), probing_options(model, job));
+  runner_.emplace(job.compile, b.build(), probing_options(model, job));
 }
 
-void HessianSums::add(const Inputs& sample) {
+void HessianSums::add(const Inputs& sample, bool counts) {
   Inputs inputs = sample;
   for (const auto& [value, sum] : sums_) inputs[sum.input] = sum.total;
-  const Outputs outputs = program_->run(inputs);
+  const Outputs outputs = runner_->run(std::move(inputs));
+  if (!counts) return;
   std::size_t number = 0;
   for (auto& [value, sum] : sums_) {
     sum.total = result(outputs, number++);

@@ -13,8 +13,8 @@ class HessianSums {
   /// `widths` gives the last axis of each value.
   HessianSums(const Model& model, const std::map<std::string, std::int64_t>& widths, const Job& job);
 
-  /// Throws an InputError if a value is not finite.
-  void add(const Inputs& sample);
+  /// Throws an InputError if a value is not finite. Unless the sample `counts`, it only advances the state.
+  void add(const Inputs& sample, bool counts = true);
   /// Gives up one value's sum.
   Tensor take(const std::string& value);
 
@@ -26,7 +26,7 @@ class HessianSums {
   };
 
   std::map<std::string, Sum> sums_;
-  std::optional<Program> program_;
+  std::optional<SampleRunner> runner_;
 };
 
 /// A Hessian, ready for rounding against.

@@ -22,6 +22,7 @@ SAMPLES = {
     "keep_float": (["*a*", "*"], "*a*, *", "--keep-float *a* --keep-float *"),
     "io_types": ({"x": "float16"}, "x=float16", "--io-type x=float16"),
     "outputs": (["product", "y"], "product,y", "--output product --output y"),
+    "state": ({"x": "x"}, "x=x", "--state x=x"),
     "shapes": ({"x": [2, 4], "batch": 2}, "x=2x4,batch=2", "--shape x=2,4 --shape batch=2"),
     "batch_buckets": ([1, 4, 16], "1,4,16", "--batch-buckets 1,4 --batch-buckets 16"),
     "tune": ("none", "none", "--tune none"),
@@ -97,7 +98,7 @@ def test_the_signature_and_the_manual_have_the_tables_options():
 @pytest.mark.parametrize("name", SAMPLES)
 def test_an_option_arrives(name, front_end):
     value, text, flags = SAMPLES[name]
-    if front_end == "onnxruntime" and name in ("io_types", "outputs"):
+    if front_end == "onnxruntime" and name in ("io_types", "outputs", "state"):
         with pytest.raises(ingot.OptionError, match=f"no option '{name}'"):
             from_onnxruntime(**{name: text})
         return
