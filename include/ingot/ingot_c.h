@@ -15,6 +15,12 @@ typedef struct ingot_error ingot_error;
 typedef struct ingot_program ingot_program;
 /// Owns the results of one run.
 typedef struct ingot_outputs ingot_outputs;
+/// The tensors that one stream of requests hands on from each to the next. Requests that use one take turns.
+typedef struct ingot_state ingot_state;
+/// Inputs, buffers and a state that have been bound once, to be submitted many times.
+typedef struct ingot_request ingot_request;
+/// The end of one submit.
+typedef struct ingot_event ingot_event;
 
 typedef enum {
   INGOT_FILE_ERROR = 1,
@@ -87,10 +93,44 @@ INGOT_API ingot_error* ingot_run_into(const ingot_program* program, const ingot_
                                       size_t input_count, const ingot_tensor* buffers, size_t buffer_count,
                                       const uintptr_t* stream);
 
-/// Each takes NULL too.
+/// The first values are matched by name, and copied. The others are the model's own, or else zeros.
+INGOT_API ingot_error* ingot_new_state(const ingot_program* program, const ingot_tensor* first_values,
+                                       size_t count, ingot_state** state);
+/// Goes back to the first values.
+INGOT_API ingot_error* ingot_state_reset(ingot_state* state);
+/// The same for the program's own state, which serves wherever none is given.
+INGOT_API ingot_error* ingot_program_reset(const ingot_program* program);
+/// Copies on the host, once the queued requests have finished.
+INGOT_API ingot_error* ingot_state_values(const ingot_state* state, ingot_outputs** values);
+/// `ingot_run` and `ingot_run_into` in one. `state`, `stream` and `outputs` may each be NULL.
+INGOT_API ingot_error* ingot_run_with_state(const ingot_program* program, ingot_state* state,
+                                            const ingot_tensor* inputs, size_t input_count,
+                                            const ingot_tensor* buffers, size_t buffer_count,
+                                            const uintptr_t* stream, ingot_outputs** outputs);
+
+/// Runs nothing. The data of the inputs and buffers must last as long as the request and its queued work, but
+/// their descriptions need not. `state` may be NULL.
+INGOT_API ingot_error* ingot_prepare(const ingot_program* program, ingot_state* state,
+                                     const ingot_tensor* inputs, size_t input_count,
+                                     const ingot_tensor* buffers, size_t buffer_count,
+                                     ingot_request** request);
+/// Queues a run on what the inputs hold now. `stream` is a driver's handle, or 0. `event` may be NULL.
+INGOT_API ingot_error* ingot_submit(ingot_request* request, uintptr_t stream, ingot_event** event);
+/// Does not wait. Each submit writes the same tensors, unless their shapes depend on data or on a state that
+/// grows. Then these are the latest submit's.
+INGOT_API ingot_error* ingot_request_outputs(const ingot_request* request, ingot_outputs** outputs);
+/// Whether the work has finished, with or without a fault.
+INGOT_API ingot_error* ingot_event_done(const ingot_event* event, int* is_done);
+/// Waits for the work, and returns its fault.
+INGOT_API ingot_error* ingot_event_wait(const ingot_event* event);
+
+/// Each takes NULL too, and they may be called in any order.
 INGOT_API void ingot_error_free(ingot_error* error);
 INGOT_API void ingot_program_free(ingot_program* program);
 INGOT_API void ingot_outputs_free(ingot_outputs* outputs);
+INGOT_API void ingot_state_free(ingot_state* state);
+INGOT_API void ingot_request_free(ingot_request* request);
+INGOT_API void ingot_event_free(ingot_event* event);
 
 #ifdef __cplusplus
 }

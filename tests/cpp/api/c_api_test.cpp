@@ -114,5 +114,127 @@ TEST_F(CApi, ErrorsHaveAKindAndAText) {
   EXPECT_TRUE(running({{"x", INGOT_FLOAT32, 2, sizes.data(), values.data(), 1}}).ends_with("runs on cpu"));
 }
 
+class CApiWithState : public CApi {
+ protected:
+  /// Adds an entry of a table to its state, and returns the sum negated.
+  CApiWithState() {
+    const std::vector<DeclaredDim> one = {{1}};
+    const std::vector<double> table = {1, 10, 100};
+    write_onnx({{"g",
+                 {{"entry", DType::i64, one}, {"sum", DType::f32, one}},
+                 {{"y", DType::f32, one}, {"new_sum", DType::f32, one}},
+                 {{"", "", "Gather", {"table", "entry"}, {"amount"}},
+                  {"", "", "Add", {"sum", "amount"}, {"new_sum"}},
+                  {"", "", "Neg", {"new_sum"}, {"y"}}},
+                 {{"table", Tensor::from_doubles(DType::f32, {3}, table)}}},
+                {{"", 17}}},
+               file);
+    program = compiled({{"state", "sum=new_sum"}});
+  }
+
+  /// Frees the outputs, of which there must be one, with this name.
+  static float only_number(ingot_outputs* outputs, const char* name) {
+    std::size_t count = 0;
+    const ingot_tensor* tensors = ingot_outputs_tensors(outputs, &count);
+    EXPECT_EQ(count, 1);
+    EXPECT_STREQ(tensors->name, name);
+    const float number = *static_cast<float*>(tensors->data);
+    ingot_outputs_free(outputs);
+    return number;
+  }
+
+  float step(ingot_state* state) const {
+    ingot_outputs* outputs = nullptr;
+    EXPECT_EQ(outcome(ingot_run_with_state(program.get(), state, &input, 1, nullptr, 0, nullptr, &outputs)),
+              "");
+    return only_number(outputs, "y");
+  }
+
+  ProgramHandle program = {nullptr, ingot_program_free};
+  const std::int64_t length = 1;
+  std::int64_t entry = 1;
+  const ingot_tensor input = {"entry", INGOT_INT64, 1, &length, &entry};
+};
+
+TEST_F(CApiWithState, StatesAreApartAndCanBeReadAndReset) {
+  float first = 5;
+  const ingot_tensor sum = {"sum", INGOT_FLOAT32, 1, &length, &first};
+  ingot_state* state = nullptr;
+  ASSERT_EQ(outcome(ingot_new_state(program.get(), &sum, 1, &state)), "");
+  first = 0;
+  EXPECT_EQ(step(state), -15);
+  EXPECT_EQ(step(nullptr), -10);
+  EXPECT_EQ(step(state), -25);
+  EXPECT_EQ(outcome(ingot_program_reset(program.get())), "");
+  EXPECT_EQ(step(nullptr), -10);
+  EXPECT_EQ(step(state), -35);
+  EXPECT_EQ(outcome(ingot_state_reset(state)), "");
+  EXPECT_EQ(step(state), -15);
+
+  program.reset();
+  ingot_outputs* left = nullptr;
+  ASSERT_EQ(outcome(ingot_state_values(state, &left)), "");
+  ingot_state_free(state);
+  EXPECT_EQ(only_number(left, "sum"), 15);
+}
+
+TEST_F(CApiWithState, ARequestReadsItsInputsAtEachSubmitAndOwnsItsFaults) {
+  ingot_state* state = nullptr;
+  ingot_request* request = nullptr;
+  ASSERT_EQ(outcome(ingot_new_state(program.get(), nullptr, 0, &state)), "");
+  ASSERT_EQ(outcome(ingot_prepare(program.get(), state, &input, 1, nullptr, 0, &request)), "");
+  ingot_state_free(state);
+  program.reset();
+  const auto submit = [&](std::int64_t chosen) {
+    entry = chosen;
+    ingot_event* event = nullptr;
+    EXPECT_EQ(outcome(ingot_submit(request, 0, &event)), "");
+    const std::string fault = outcome(ingot_event_wait(event));
+    int is_done = 0;
+    EXPECT_EQ(outcome(ingot_event_done(event, &is_done)), "");
+    EXPECT_EQ(is_done, 1);
+    ingot_event_free(event);
+    return fault;
+  };
+  EXPECT_EQ(submit(0), "");
+  EXPECT_TRUE(submit(3).starts_with("5: "));
+  EXPECT_EQ(submit(2), "");
+  EXPECT_EQ(outcome(ingot_submit(request, 0, nullptr)), "");
+  ingot_outputs* outputs = nullptr;
+  ASSERT_EQ(outcome(ingot_request_outputs(request, &outputs)), "");
+  ingot_request_free(request);
+  EXPECT_EQ(only_number(outputs, "y"), -201);
+}
+
+TEST_F(CApiWithState, ARequestWritesIntoABuffer) {
+  float result = 0;
+  const ingot_tensor y = {"y", INGOT_FLOAT32, 1, &length, &result};
+  ingot_request* request = nullptr;
+  ASSERT_EQ(outcome(ingot_prepare(program.get(), nullptr, &input, 1, &y, 1, &request)), "");
+  EXPECT_EQ(outcome(ingot_submit(request, 0, nullptr)), "");
+  EXPECT_EQ(result, -10);
+  EXPECT_EQ(step(nullptr), -20);
+  ingot_request_free(request);
+}
+
+TEST_F(CApiWithState, MisuseIsAnError) {
+  ingot_state* state = nullptr;
+  EXPECT_EQ(outcome(ingot_new_state(program.get(), &input, 1, &state)),
+            "5: a first value is given for 'entry', but the state is 'sum'");
+  EXPECT_EQ(state, nullptr);
+  ASSERT_EQ(outcome(ingot_new_state(compiled({{"state", "sum=new_sum"}}).get(), nullptr, 0, &state)), "");
+  ingot_request* request = nullptr;
+  EXPECT_EQ(outcome(ingot_prepare(program.get(), state, &input, 1, nullptr, 0, &request)),
+            "5: the state was made by another program");
+  EXPECT_EQ(outcome(ingot_state_values(state, nullptr)), "5: values is NULL");
+  ingot_state_free(state);
+  EXPECT_EQ(outcome(ingot_state_reset(nullptr)), "5: state is NULL");
+  EXPECT_EQ(outcome(ingot_submit(nullptr, 0, nullptr)), "5: request is NULL");
+  EXPECT_EQ(outcome(ingot_event_wait(nullptr)), "5: event is NULL");
+  EXPECT_EQ(outcome(ingot_run(program.get(), &input, 1, nullptr)), "5: outputs is NULL");
+  ingot_request_free(nullptr);
+  ingot_event_free(nullptr);
+}
+
 }  // namespace
 }  // namespace ingot
