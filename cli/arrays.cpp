@@ -117,6 +117,11 @@ Inputs read_arrays(const fs::path& path, const std::vector<ValueInfo>& inputs) {
     const auto entry = std::ranges::find(entries, input.name, &Entry::name);
     if (entry != entries.end()) found[input.name] = entry->decode(input.dtype);
   }
+  if (found.empty() && entries.size() == 1 &&
+      std::ranges::count(inputs, false, &ValueInfo::is_optional) == 1) {
+    const ValueInfo& required = *std::ranges::find(inputs, false, &ValueInfo::is_optional);
+    found[required.name] = entries[0].decode(required.dtype);
+  }
   if (found.empty()) {
     throw InputError(fmt::format("'{}' holds {}, but the model's inputs are {}", path.string(),
                                  quoted_names(entries), quoted_names(inputs)));

@@ -8,6 +8,7 @@
 
 #include "ingot/model_node.h"
 #include "output.h"
+#include "session.h"
 
 namespace ingot::cli {
 namespace {
@@ -76,9 +77,15 @@ class Bisection {
   Outputs run(const Names& values, Options options) const {
     options.outputs = values;
     std::erase_if(options.io_types, [&](const auto& entry) {
-      return !request_.contains(entry.first) && std::ranges::count(values, entry.first) == 0;
+      const auto is_named = [&](const auto& pair) {
+        return pair.first == entry.first || pair.second == entry.first;
+      };
+      return !request_.contains(entry.first) && std::ranges::count(values, entry.first) == 0 &&
+             std::ranges::none_of(options.state, is_named);
     });
-    return compile(model_, options).run(request_);
+    Outputs results = results_of(compile(model_, options), options, request_);
+    results.resize(values.size());
+    return results;
   }
 
   bool is_wrong(const Names& values) const {
@@ -138,7 +145,15 @@ Options reference_options(const Options& options) {
           .threads = options.threads,
           .io_types = options.io_types,
           .outputs = options.outputs,
+          .state = options.state,
           .seed = options.seed};
+}
+
+Outputs results_of(const Program& program, const Options& options, Inputs request) {
+  const State state = take_state(program, options, request);
+  Outputs results = program.run(request, {.state = state});
+  for (const auto& [name, value] : state.values()) results.emplace_back(options.state.at(name), value);
+  return results;
 }
 
 Culprit bisect(const Model& model, const Options& options, const Inputs& request, const Tolerance& tolerance,

@@ -10,6 +10,9 @@ namespace ingot::cli {
 
 /// The options that run the same model on `ref`.
 Options reference_options(const Options& options);
+/// Runs the request from the first values. After the outputs come those that replace the state, so that a
+/// wrong write shows too.
+Outputs results_of(const Program& program, const Options& options, Inputs request);
 
 struct Culprit {
   /// A node of the main graph whose result is wrong, though those that it reads were found right.

@@ -131,10 +131,15 @@ Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& argu
   }
 
   std::mt19937_64 random(arguments.options.seed.value_or(0));
-  const std::map<std::string, double> values = fillings(declared, arguments);
+  std::map<std::string, double> values = fillings(declared, arguments);
   for (const ValueInfo& input : declared) {
     if (inputs.contains(input.name)) continue;
-    if (input.is_optional) {
+    const bool is_state = options.state.contains(input.name);
+    const auto is_fixed = [](const DeclaredDim& dim) { return dim.size.has_value(); };
+    if (is_state && !values.contains(input.name) && input.shape &&
+        std::ranges::all_of(*input.shape, is_fixed))
+      continue;
+    if (input.is_optional && !is_state) {
       print("input {}: left empty", input.name);
       inputs[input.name] = std::monostate();
       continue;
@@ -142,6 +147,7 @@ Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& argu
     if (!input.dtype)
       throw InputError(fmt::format("input '{}' declares no type: give it --input", input.name));
     const Extents shape = choose_shape(input, options, sizes);
+    if (is_state) values.try_emplace(input.name, 0);
     const bool is_filled = values.contains(input.name);
     const Tensor tensor = is_filled ? filled(*input.dtype, shape, values.at(input.name))
                                     : generate(*input.dtype, shape, random);

@@ -10,7 +10,8 @@ std::pair<const ValueInfo*, std::string> split_setting(const std::string& settin
                                                        const std::vector<ValueInfo>& declared);
 
 /// A request for a program with these inputs: from the files that `--input` names, and otherwise generated.
-/// Prints where each came from.
+/// Prints where each came from. State is left out, unless the flags give its first value or it has a size
+/// that must be chosen.
 Inputs make_inputs(const std::vector<ValueInfo>& declared, const Arguments& arguments,
                    const Options& options);
 

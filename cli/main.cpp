@@ -98,6 +98,7 @@ class Flags {
     option("io_types", "--io-type");
     option("outputs", "--output");
     option("outputs", "--output-names")->allow_extra_args()->description("The same, for several");
+    option("state", "--state");
     group_ = driver_group;
     single("--input-dim", driver.input_dims, "@NAME SIZE", "Fixes inputs: @x 1 3 224 224");
     single("--dim-param", driver.dim_params, "@NAME SIZE", "Fixes symbols: @batch 8");

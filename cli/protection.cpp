@@ -7,6 +7,7 @@
 #include "arrays.h"
 #include "ingot/error.h"
 #include "ingot/files.h"
+#include "ingot/inspect.h"
 #include "inputs.h"
 
 namespace ingot::cli {
@@ -22,7 +23,11 @@ bool may_be_dump(const fs::path& file) {
 }  // namespace
 
 UsedFiles::UsedFiles(const Arguments& arguments, const Model& model) : read_(model.data_files) {
-  const std::vector<ValueInfo>& inputs = model.graph.inputs;
+  std::vector<ValueInfo> inputs = model.graph.inputs;
+  for (const auto& [name, output] : state_of(model, arguments.options)) {
+    if (std::ranges::count(inputs, name, &ValueInfo::name) == 0)
+      inputs.push_back({.name = name, .is_optional = true});
+  }
   read_.emplace_back(arguments.model);
   for (const std::string& setting : input_settings(arguments))
     add_arrays(split_setting(setting, inputs).second, inputs);

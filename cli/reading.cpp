@@ -31,8 +31,11 @@ Json show_values(const char* role, const std::vector<ValueInfo>& values) {
 }
 
 Json::Fields show_interface(const Source& source) {
-  return {{"inputs", show_values("input", inputs_of(source.model, source.options))},
-          {"outputs", show_values("output", outputs_of(source.model, source.options))}};
+  Json::Fields fields = {{"inputs", show_values("input", inputs_of(source.model, source.options))},
+                         {"outputs", show_values("output", outputs_of(source.model, source.options))}};
+  if (!source.options.state.empty())
+    fields.emplace_back("state", show_values("state", state_inputs_of(source.model, source.options)));
+  return fields;
 }
 
 struct Census {

@@ -12,7 +12,7 @@
 namespace ingot::cli {
 namespace {
 
-Json show_output(const std::string& name, const Tensor& tensor) {
+Json show_result(const char* role, const std::string& name, const Tensor& tensor) {
   constexpr std::int64_t shown = 8;
   const Tensor first = tensor.reshaped({tensor.elements()}).strided({std::min(shown, tensor.elements())}, {});
   Json::Fields fields = describe(name, tensor);
@@ -33,7 +33,7 @@ Json show_output(const std::string& name, const Tensor& tensor) {
     range = fmt::format("min {:.6g}, mean {:.6g}, max {:.6g}", least, mean, most);
     fields.insert(fields.end(), {{"min", least}, {"mean", mean}, {"max", most}});
   }
-  print("output {}: {} [{}{}", name, to_string(tensor), joined(words),
+  print("{} {}: {} [{}{}", role, name, to_string(tensor), joined(words),
         tensor.elements() > shown ? ", ...] " + range : "]");
   return fields;
 }
@@ -57,26 +57,34 @@ Result compile_command(const Arguments& arguments) {
 
 Result run_command(const Arguments& arguments) {
   Session session = open_session(arguments, Purpose::results);
-  const Inputs request = make_request(session, arguments);
+  Inputs request = make_request(session, arguments);
+  const State state = take_state(session.program, session.options, request);
   const Progress progress("running");
-  const NamedTensors results = flatten(session.program.run(request));
+  const NamedTensors results = flatten(session.program.run(request, {.state = state}));
+  const std::map<std::string, Tensor> left = state.values();
   const bool saves = !arguments.save_folder.empty();
   const auto file_for = [&](const std::string& name) {
     return std::filesystem::path(arguments.save_folder) / npy_name(name);
   };
   // A model may list one output twice.
-  for (const auto& [name, tensor] : std::map(results.begin(), results.end())) {
+  std::map<std::string, Tensor> distinct = left;
+  distinct.insert(results.begin(), results.end());
+  for (const auto& [name, tensor] : distinct) {
     if (saves) session.files.claim("--save", file_for(name));
   }
-  Json::List outputs;
-  for (const auto& [name, tensor] : results) {
-    outputs.push_back(show_output(name, tensor));
-    if (!saves) continue;
-    write_npy(file_for(name), tensor);
-    print("  saved as {}", file_for(name).string());
-  }
+  const auto show = [&](const char* role, const NamedTensors& tensors) {
+    Json::List listed;
+    for (const auto& [name, tensor] : tensors) {
+      listed.push_back(show_result(role, name, tensor));
+      if (!saves) continue;
+      write_npy(file_for(name), tensor);
+      print("  saved as {}", file_for(name).string());
+    }
+    return listed;
+  };
   Json::Fields fields = describe(session, arguments);
-  fields.emplace_back("outputs", outputs);
+  fields.emplace_back("outputs", show("output", results));
+  if (!left.empty()) fields.emplace_back("state", show("state", {left.begin(), left.end()}));
   return {fields};
 }
 

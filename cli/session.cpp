@@ -18,6 +18,17 @@
 namespace ingot::cli {
 namespace {
 
+/// With the state, as optional inputs. They keep the model's order, by which test data is numbered.
+std::vector<ValueInfo> inputs_and_state(const Model& model, const Options& options) {
+  std::vector<ValueInfo> inputs = inputs_of(model, options);
+  for (const ValueInfo& state : state_inputs_of(model, options))
+    inputs.emplace_back(state).is_optional = true;
+  std::ranges::stable_sort(inputs, {}, [&](const ValueInfo& input) {
+    return std::ranges::find(model.graph.inputs, input.name, &ValueInfo::name);
+  });
+  return inputs;
+}
+
 /// A symbol that compiling has fixed can take no other size, and one that it has not must exist.
 void check_symbols(const Options& requested, const Session& session) {
   for (const auto& [name, size] : requested.symbol_sizes) {
@@ -28,7 +39,7 @@ void check_symbols(const Options& requested, const Session& session) {
     const auto has_symbol = [symbol = name](const ValueInfo& input) {
       return input.shape && std::ranges::count(*input.shape, symbol, &DeclaredDim::name) > 0;
     };
-    if (!settled.contains(name) && std::ranges::none_of(session.program.inputs(), has_symbol))
+    if (!settled.contains(name) && std::ranges::none_of(session.inputs, has_symbol))
       throw OptionError(fmt::format("'{}' is neither an input of the program nor a free size of one", name));
   }
 }
@@ -70,7 +81,7 @@ std::function<std::optional<Inputs>()> samples_for(const Source& source, const A
   // Samples have the model's own types: --io-type is for the compiled program.
   Options options = source.options;
   options.io_types.clear();
-  const std::vector<ValueInfo> inputs = inputs_of(source.model, options);
+  const std::vector<ValueInfo> inputs = inputs_and_state(source.model, options);
   if (!arguments.calibration.empty()) return read_samples(arguments.calibration, inputs);
   if (!has_eight_bits(options) || has_quantized_operators(source.model.graph)) return {};
   if (arguments.given.contains("precision") || is_for_real_use(arguments, purpose)) {
@@ -103,11 +114,16 @@ Source read_source(const Arguments& arguments) {
   if (arguments.driver.is_tensorflow)
     throw UnsupportedError(
         fmt::format("TensorFlow models are not supported: convert '{}' with tf2onnx", arguments.model));
+  if (std::filesystem::path(arguments.model).extension() == ".pt2") {
+    throw UnsupportedError(
+        fmt::format("only PyTorch reads '{}': in Python, compile it and save the program", arguments.model));
+  }
   const Progress progress("reading");
   if (is_saved_program(arguments.model)) return read_saved(arguments);
   Model model = read_onnx_for(arguments.model, chosen_target(arguments).value_or("auto"));
   UsedFiles files(arguments, model);
-  const Options options = options_for(arguments, model.graph.inputs);
+  Options options = options_for(arguments, model.graph.inputs);
+  options.state = state_of(model, options);
   return {std::move(model), options, std::move(files)};
 }
 
@@ -137,6 +153,7 @@ void calibrate(Source& source, const Arguments& arguments, Purpose purpose) {
 Session compile_source(Source source, const Arguments& arguments) {
   const Options& options = source.options;
   const std::string device = describe_target(options.target, options.device);
+  std::vector<ValueInfo> inputs = inputs_and_state(source.model, options);
   const auto start = std::chrono::steady_clock::now();
   const Progress progress("compiling");
   const Program program = source.compiled
@@ -145,7 +162,8 @@ Session compile_source(Source source, const Arguments& arguments) {
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   print("{} {} for {} ({}) in {}: {:.2f} s", source.compiled ? "loaded" : "compiled", arguments.model,
         program.target(), device, to_string(options.precision), seconds);
-  return {program, options, std::move(source.files), std::move(source.layers), device, seconds};
+  return {program, options, std::move(source.files), std::move(source.layers),
+          device,  seconds, std::move(inputs)};
 }
 
 Session open_session(const Arguments& arguments, Purpose purpose) {
@@ -155,10 +173,18 @@ Session open_session(const Arguments& arguments, Purpose purpose) {
 }
 
 Inputs make_request(const Session& session, const Arguments& arguments) {
-  const std::vector<ValueInfo>& inputs = session.program.inputs();
-  const Options requested = options_for(arguments, inputs);
+  Options requested = options_for(arguments, session.inputs);
+  requested.state = session.options.state;
   check_symbols(requested, session);
-  return make_inputs(inputs, arguments, requested);
+  return make_inputs(session.inputs, arguments, requested);
+}
+
+State take_state(const Program& program, const Options& options, Inputs& request) {
+  std::map<std::string, Tensor> first_values;
+  for (const auto& [name, output] : options.state) {
+    if (const auto entry = request.extract(name)) first_values[name] = std::get<Tensor>(entry.mapped());
+  }
+  return program.new_state(first_values);
 }
 
 Json::Fields describe(const Session& session, const Arguments& arguments) {

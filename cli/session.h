@@ -36,13 +36,17 @@ struct Session {
   std::vector<LayerReport> layers;
   std::string device;
   double compile_seconds = 0;
+  /// What the flags can give: the program's inputs and, as optional ones, its state.
+  std::vector<ValueInfo> inputs;
 };
 
 Session compile_source(Source source, const Arguments& arguments);
 /// Reads, calibrates and compiles.
 Session open_session(const Arguments& arguments, Purpose purpose);
-/// From the flags' files, and otherwise generated.
+/// From the flags' files, and otherwise generated. It may hold first values for the state.
 Inputs make_request(const Session& session, const Arguments& arguments);
+/// A new State, from the first values that it takes out of the request. `options` are the program's.
+State take_state(const Program& program, const Options& options, Inputs& request);
 
 /// The fields that every command which compiles has.
 Json::Fields describe(const Session& session, const Arguments& arguments);

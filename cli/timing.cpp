@@ -13,11 +13,17 @@
 namespace ingot::cli {
 namespace {
 
+struct TimedRequest {
+  Inputs inputs;
+  State state;
+};
+
 /// On the device, unless the copies are to be timed too.
-Inputs timed_request(const Session& session, const Arguments& arguments) {
+TimedRequest timed_request(const Session& session, const Arguments& arguments) {
   Inputs request = make_request(session, arguments);
+  const State state = take_state(session.program, session.options, request);
   const auto device = open_device(session.options.target, session.options.device);
-  if (!device || arguments.driver.offload_copy) return request;
+  if (!device || arguments.driver.offload_copy) return {request, state};
   for (auto& [name, datum] : request) {
     if (auto* tensor = std::get_if<Tensor>(&datum)) {
       const Tensor moved = allocate_tensor(*device, tensor->dtype(), tensor->shape());
@@ -25,20 +31,23 @@ Inputs timed_request(const Session& session, const Arguments& arguments) {
       *tensor = moved;
     }
   }
-  return request;
+  return {request, state};
 }
 
-Latency measure(const Program& program, const Inputs& request, int runs) {
+/// Every run starts from the first values, or a cache would grow or fill up.
+Latency measure(const Program& program, const TimedRequest& request, int runs) {
   using Clock = std::chrono::steady_clock;
   // A plan is built on the first run and recorded when its shape recurs.
   const int warmups = 2 + runs / 10;
   Progress progress("warming up");
   std::vector<double> times;
+  const RunOptions options = {.state = request.state};
   for (int i = -warmups; i < runs; ++i) {
     if (i >= 0) progress.set(fmt::format("run {} of {}", i + 1, runs));
     const Clock::time_point start = Clock::now();
-    program.run(request);
+    program.run(request.inputs, options);
     if (i >= 0) times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+    request.state.reset();
   }
   std::ranges::sort(times);
   return {times[times.size() / 2], times.front(), times.back(), runs};
@@ -91,16 +100,16 @@ Result time_command(const Arguments& arguments) {
 
 Result perf_command(const Arguments& arguments) {
   const Session session = open_session(arguments, Purpose::timing);
-  const Inputs request = timed_request(session, arguments);
+  const TimedRequest request = timed_request(session, arguments);
   const Latency latency = measure(session.program, request, arguments.runs);
   const Progress progress("timing each step");
-  const std::vector<StepProfile> steps = session.program.profile(request);
+  const std::vector<StepProfile> steps = session.program.profile(request.inputs, request.state);
   Json::Fields fields = describe(session, arguments);
   fields.emplace_back("steps", show_steps(steps));
   fields.emplace_back("latency", show_latency(latency));
   fields.emplace_back("scratch_bytes", session.program.stats().at("scratch_bytes"));
   if (!arguments.report_file.empty()) {
-    write_file(arguments.report_file, report_page(arguments.model, session, request, latency, steps));
+    write_file(arguments.report_file, report_page(arguments.model, session, request.inputs, latency, steps));
     print("the report is in {}", arguments.report_file);
   }
   return {fields};

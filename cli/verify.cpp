@@ -95,9 +95,9 @@ Result verify_command(const Arguments& arguments) {
   const Inputs request = make_request(session, arguments);
   const auto on_ref = [&](const Model& model) {
     const Progress progress("running on ref");
-    return compile(model, reference_options(session.options)).run(request);
+    return results_of(compile(model, reference_options(session.options)), session.options, request);
   };
-  const Outputs got = session.program.run(request);
+  const Outputs got = results_of(session.program, session.options, request);
   const Outputs expected = on_ref(original);
 
   const Tolerance tolerance = tolerance_for(arguments, session.options.precision);
