@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeGuard, runtime_checkable
 
 from ingot import _core
 from ingot._calibration import Metric, Progress, Samples, calibration_options
 from ingot._core import Model, Program
-from ingot._errors import ModelError
+from ingot._errors import ModelError, UnsupportedError
 
 Path = str | os.PathLike[str]
 
@@ -49,11 +49,17 @@ def read_onnx(source: Source, data_folder: Path = "") -> Model:
     )
 
 
-def as_model(source: Source | ExportedProgram | Model) -> Model:
-    if isinstance(source, ExportedProgram):
-        from ingot.torch._export import to_model  # PyTorch is optional.
+def _is_exported_file(source: object) -> TypeGuard[Path]:
+    return isinstance(source, str | os.PathLike) and os.fsdecode(source).endswith(".pt2")
 
-        return to_model(source)
+
+def as_model(source: Source | ExportedProgram | Model) -> Model:
+    if isinstance(source, ExportedProgram) or _is_exported_file(source):
+        try:
+            from ingot.torch._export import read_exported, to_model
+        except ModuleNotFoundError as error:
+            raise UnsupportedError(f"reading '{source}' needs PyTorch: {error}") from error
+        return to_model(source if isinstance(source, ExportedProgram) else read_exported(source))
     return source if isinstance(source, Model) else read_onnx(source)
 
 
@@ -84,6 +90,8 @@ def compile(
 ) -> Program:
     """Compiles an ONNX model (a path, bytes or an onnx.ModelProto), a torch.export program or a Model.
 
+    A path that ends with ".pt2" is read by `torch.export.load`.
+
     Args:
         target: "auto", "ref", "cpu", "cuda" or "hip"; with a chip, as in "hip:gfx942", no device is needed.
         device: Which GPU.
@@ -109,7 +117,9 @@ def compile(
         dump: A folder for the IR after each pass, kernel sources and code objects.
     """
     options = dict(locals())  # The extension picks those that its table names.
-    source = model if isinstance(model, str | os.PathLike) else as_model(model)
+    source = (
+        model if isinstance(model, str | os.PathLike) and not _is_exported_file(model) else as_model(model)
+    )
     with Progress() as progress:
         return _core.compile(source, options | calibration_options(calibration, max_error, metric, progress))
 

@@ -18,7 +18,7 @@ from ingot.torch._gradients import Differentiable, requires_grad
 from ingot.torch._importer import example_of, has_fixed_shape, results_of
 from ingot.torch._options import Settings, logger, read_options
 from ingot.torch._part import Part
-from ingot.torch._partition import find_lacking, is_random, partition
+from ingot.torch._partition import find_lacking, is_random, overwritable, partition
 from ingot.torch._tracing import decompositions, while_tracing
 
 _reported: set[str] = set()
@@ -59,8 +59,8 @@ def _detached(module: fx.GraphModule) -> fx.GraphModule:
 class _Forward:
     """Compiles the functional graph that AOTAutograd traces, and keeps what the trace showed."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, has_subclasses: bool) -> None:
+        self._settings, self._has_subclasses = settings, has_subclasses
         self.parts: list[Part] = []
 
     def __call__(self, module: fx.GraphModule, examples: list[Any]) -> Any:
@@ -73,15 +73,31 @@ class _Forward:
         placeholders = module.graph.find_nodes(op="placeholder")[len(self.facts.tokens) :]
         weights = {placeholders[i] for i in self.facts.static_input_indices if i not in self.mutated}
 
-        def make_part(part: fx.GraphModule, inputs: list[fx.Node]) -> Part:
+        def make_part(part: fx.GraphModule, inputs: list[fx.Node], written: dict[int, int]) -> Part:
             if self._settings.verbose:
                 print(f"Ingot compiles:\n{part.print_readable(print_output=False)}", file=sys.stderr)
             numbers = [i for i, x in enumerate(inputs) if x in weights and has_fixed_shape(example_of(x))]
-            self.parts.append(Part(part, numbers, self._settings))
+            self.parts.append(Part(part, numbers, written, self._settings))
             return self.parts[-1]
 
-        self.function = partition(module, lacking, make_part)
+        self.function = partition(module, lacking, self._replaced(module), make_part)
         return make_boxed_func(self.function)
+
+    def _replaced(self, module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
+        """AOTAutograd copies the first results into the written arguments. A copy onto itself is free."""
+        if self._has_subclasses:  # They are taken apart, so the numbers do not match.
+            return {}
+        first, changed = len(self.facts.tokens), self.facts.mutated_inp_runtime_indices
+        writes = {
+            first + place: first + number
+            for place, number in enumerate(changed)
+            if number in self.mutated and not self.facts.input_info[number].mutates_metadata
+        }
+        kinds = enumerate((info.output_type for info in self.facts.output_info), first + len(changed))
+        aliases = {
+            number for number, kind in kinds if kind in (OutputType.is_input, OutputType.alias_of_input)
+        }
+        return overwritable(module, writes, aliases)
 
     def needs_wrapper(self, argument_count: int) -> bool:
         """Whether AOTAutograd's own wrapper, which takes tens of microseconds, has anything to do."""
@@ -121,12 +137,12 @@ def backend(
     if options and "calibration" in options:
         options["calibration"] = _samples.drained(options["calibration"])
     settings = read_options(options or {}, mode)
-    forward = _Forward(settings)
+    has_subclasses = any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, example_inputs))
+    forward = _Forward(settings, has_subclasses)
     with while_tracing():
         trace = aot_autograd(fw_compiler=forward, decompositions=decompositions())
         compiled: Callable[..., Any] = trace(_detached(module), example_inputs)
     owns_tensors = any(True for _ in (*module.parameters(), *module.buffers()))
-    has_subclasses = any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, example_inputs))
     if not (owns_tensors or has_subclasses or forward.needs_wrapper(len(example_inputs))):
         compiled = forward.function
     is_aligned = not owns_tensors and len(forward.facts.input_info) == len(example_inputs)

@@ -46,6 +46,12 @@ class Value:
     example: Any = None
     # A real tensor, if the value is a weight.
     weight: torch.Tensor | None = None
+    # Whether it is a tensor that the graph writes in place, or a view or a later version of one.
+    is_written: bool = False
+    # The operator that made it, with its arguments.
+    made_by: tuple[str, Sequence[Any]] = ("", ())
+    # Set if it is another value with some elements replaced.
+    write: "Write | None" = None
 
     @property
     def rank(self) -> int:
@@ -118,6 +124,18 @@ class Value:
     __rmul__ = __mul__
 
 
+@dataclass
+class Write:
+    """`base`, with `updates` at coordinates along some axes. Each update spans all the other axes."""
+
+    base: Value
+    # They broadcast to one shape, of this rank.
+    coordinates: dict[int, Value]
+    rank: int
+    # That shape, and then the other axes.
+    updates: Value
+
+
 Size: TypeAlias = int | Value
 Operand: TypeAlias = float | Value
 
@@ -188,6 +206,17 @@ class Graph:
     def output(self, name: str, value: Value) -> None:
         self._builder.output(name, self._read(self._after_checks(value)))
         self.outputs.append(name)
+
+    def state(self, name: str, first_value: torch.Tensor) -> Value:
+        """Unlike a weight, it is no constant."""
+        self._builder.weight(name, first_value)
+        return Value(self, name, first_value.dtype, is_written=True)
+
+    def assign(self, state: Value, name: str, value: Value) -> None:
+        """Adds the output `name`, which replaces the state after each request."""
+        operands = state.name, self._read(self._after_checks(value))
+        self._builder.node("ingot.Assign", *operands, outputs=[name], name=name)
+        self._builder.output(name)
 
     def nested(self, body: Callable[..., Sequence[Value]], input_types: Sequence[torch.dtype] = ()) -> object:
         """An attribute for If or Loop: the graph that `body` makes from inputs of these types."""

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ingot.torch._graph import SYMBOLIC, TYPE_CODES, Graph, Transcript, Value, dtype_of, static
 from ingot.torch._operators.assertions import is_assertion
+from ingot.torch._operators.in_place import IN_PLACE, WRITERS
 from ingot.torch._operators.movement import inverse, memory_order
 from ingot.torch._operators.scalars import refusal
 from ingot.torch._operators.table import CONVERTERS, Call, Unsupported, name_of, require
@@ -92,7 +93,20 @@ def _convert(g: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     g.label = _label(node)
     used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
     call = Call(g, example, used, lambda module, operands: inline(g, module, operands))
-    return _traced_as(g, CONVERTERS[name](call, *_in_schema_order(node.target, args, kwargs)), example)
+    operands = _in_schema_order(node.target, args, kwargs)
+    first = operands[0] if operands and isinstance(operands[0], Value) else None
+    is_written = first is not None and first.is_written
+    result = IN_PLACE[name](call, *operands) if is_written and name in IN_PLACE else None
+    result = _traced_as(g, result or CONVERTERS[name](call, *operands), example)
+    if (
+        first
+        and isinstance(example, torch.Tensor)
+        and isinstance(result, Value)
+        and result.name != first.name
+    ):
+        result.made_by = name, operands
+        result.is_written = is_written and (name in WRITERS or getattr(node.target, "is_view", False))
+    return result
 
 
 def _attribute(g: Graph, node: fx.Node) -> Any:

@@ -14,7 +14,7 @@ from ingot._compile import Path
 logger = logging.getLogger("ingot")
 
 # PyTorch decides these. It draws the random numbers too.
-_NOT_TAKEN = {"model", "device", "io_types", "outputs", "shapes", "seed"}
+_NOT_TAKEN = {"model", "device", "io_types", "outputs", "state", "shapes", "seed"}
 _COMPILE_KEYS = set(inspect.signature(ingot.compile).parameters) - _NOT_TAKEN
 _MIGRAPHX_KEYS = {
     "fp16", "bf16", "exhaustive_tune", "verbose", "use_aot", "deallocate", "save_mxr", "save_compiled",

@@ -33,14 +33,19 @@ class _Packed:
 
 
 class Part:
-    def __init__(self, module: fx.GraphModule, weights: Iterable[int], settings: Settings) -> None:
-        """`weights` are the numbers of the arguments that are expected to stay the same."""
+    def __init__(
+        self, module: fx.GraphModule, weights: Iterable[int], written: dict[int, int], settings: Settings
+    ) -> None:
+        """`weights` are the numbers of the arguments that are expected to stay the same.
+
+        `written` gives the argument that each of some results is stored in.
+        """
         self.__name__ = "ingot_part"  # For the code that torch.fx generates.
-        self._module, self._settings = module, settings
+        self._module, self._written, self._settings = module, written, settings
         self._frozen = list(weights)
         self._packed: dict[Places, _Packed] = {}
         self._latest: _Packed | None = None
-        # Set while there is just one program, and it runs on a GPU without waiting.
+        # Set while there is just one program, and it runs on a GPU without waiting and may safely run twice.
         self._only: _Packed | None = None
         # The stamps of the last weights that went stale, and the calls that they served.
         self._retired: tuple[Sequence[object], int] | None = None
@@ -106,7 +111,9 @@ class Part:
             return self._pack(arguments)
         if self._thaw(self._steady(watch), "keep changing"):
             return self._pack(arguments)
-        runner = Runner(self._module, arguments, set(self._frozen), self._settings, self._samples)
+        runner = Runner(
+            self._module, arguments, set(self._frozen), self._written, self._settings, self._samples
+        )
         # Lending the weights has cleared their marks, and the next call may be captured.
         watch.is_current(weights)
         retire = weakref.WeakMethod(self._retire)
@@ -118,7 +125,7 @@ class Part:
         releases = [weakref.ref(weight.untyped_storage(), on_release) for weight in weights]
         packed = self._latest = self._packed[places] = _Packed(runner, watch, releases)
         is_queued = any(weight.is_cuda for weight in weights) and not runner.has_checks
-        self._only = packed if len(self._packed) == 1 and is_queued else None
+        self._only = packed if len(self._packed) == 1 and is_queued and not self._written else None
         return packed
 
     def _require_traced_shapes(self, arguments: Sequence[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import fx
 
 from ingot.torch._importer import NO_EFFECT, example_of, results_of, what_is_lacking
 from ingot.torch._operators.assertions import is_assertion
+from ingot.torch._operators.movement import layout_of
 from ingot.torch._operators.table import name_of
 
 _READS_STRIDES = {
@@ -115,12 +116,50 @@ def _extract(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModu
     return fx.GraphModule(module, graph), inputs, outputs
 
 
+def overwritable(
+    module: fx.GraphModule, writes: Mapping[int, int], aliases: Collection[int]
+) -> dict[fx.Node, fx.Node]:
+    """The results that may be stored straight into the arguments that they replace, with those arguments.
+
+    `writes` pairs the numbers of results and arguments. `aliases` are the results that are meant to share an
+    argument's memory.
+    """
+    results, placeholders = results_of(module), module.graph.find_nodes(op="placeholder")
+    others = [
+        x for i, x in enumerate(results) if isinstance(x, fx.Node) and i not in writes and i not in aliases
+    ]
+    others += [node.args[0] for node in module.graph.nodes if name_of(node.target) in _READS_STRIDES]
+    exposed = {base for node in others for base in _views_and_base(node)}
+    counts = Counter(results[number] for number in writes)
+
+    def form(node: fx.Node) -> list[Any]:
+        return [example_of(node).dtype, example_of(node).device, *layout_of(example_of(node))[:2]]
+
+    pairs = [(results[result], placeholders[argument]) for result, argument in writes.items()]
+    return {
+        new: old for new, old in pairs if counts[new] == 1 and new not in exposed and form(new) == form(old)
+    }
+
+
 def partition(
     module: fx.GraphModule,
     lacking: Iterable[fx.Node],
-    make_part: Callable[[fx.GraphModule, list[fx.Node]], Callable[..., Any]],
+    replaced: Mapping[fx.Node, fx.Node],
+    make_part: Callable[[fx.GraphModule, list[fx.Node], dict[int, int]], Callable[..., Any]],
 ) -> Callable[..., Any]:
-    """An equal function. `make_part` is given each part's module, and the nodes that are its inputs."""
+    """An equal function, except that it may store a result in the argument that `replaced` gives for it.
+
+    `make_part` is given each part's module, the nodes that are its inputs, and which input each of some
+    outputs is to be stored in: one that nothing outside the part reads.
+    """
+
+    def written(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> dict[int, int]:
+        members = set(nodes)
+        olds = {number: replaced[node] for number, node in enumerate(outputs) if node in replaced}
+        return {
+            i: inputs.index(old) for i, old in olds.items() if old in inputs and members.issuperset(old.users)
+        }
+
     for node in list(module.graph.nodes):
         if node.op == "call_function" and name_of(node.target) in NO_EFFECT:
             module.graph.erase_node(node)
@@ -130,7 +169,8 @@ def partition(
     results = results_of(module)
     if list(turns) == [1] and set(results) <= set(turns[1]) and len(set(results)) == len(results):
         # Passing hundreds of weights through one more function would take microseconds.
-        return make_part(module, module.graph.find_nodes(op="placeholder"))
+        inputs = module.graph.find_nodes(op="placeholder")
+        return make_part(module, inputs, written(turns[1], inputs, results))
 
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
@@ -144,7 +184,8 @@ def partition(
             continue
         part, inputs, outputs = _extract(module, nodes)
         if outputs:
-            call = graph.call_function(make_part(part, inputs), tuple(copies[x] for x in inputs))
+            function = make_part(part, inputs, written(nodes, inputs, outputs))
+            call = graph.call_function(function, tuple(copies[x] for x in inputs))
             for number, node in enumerate(outputs):
                 copies[node] = graph.call_function(operator.getitem, (call, number))
     graph.output(fx.map_arg(results, copies.__getitem__))

@@ -1,7 +1,7 @@
 """One part of a graph, compiled for one set of weights."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,15 @@ class Runner:
         module: fx.GraphModule,
         arguments: Sequence[Any],
         frozen: Collection[int],
+        written: Mapping[int, int],
         settings: Settings,
         samples: Sequence[Sequence[Any]] | None,
     ) -> None:
-        """The `frozen` arguments become the program's weights. `samples` are lists of arguments."""
+        """The `frozen` arguments become the program's weights. `samples` are lists of arguments.
+
+        `written` gives the argument that each of some results is stored in.
+        """
+        self._written = written
         placeholders = module.graph.find_nodes(op="placeholder")
         self._results = [example_of(node) for node in results_of(module)]
         examples = [*(example_of(node) for node in placeholders if node.users), *self._results]
@@ -47,8 +52,8 @@ class Runner:
         if self._is_static:
             self._allocators[None] = [_allocator(x, [static(n) for n in x.shape]) for x in self._results]
 
-        def convert(graph: Graph) -> None:
-            results = inline(graph, module, self._declare(graph, placeholders, arguments, frozen))
+        def convert(graph: Graph, in_place: Collection[int] = ()) -> None:
+            results = inline(graph, module, self._declare(graph, placeholders, arguments, frozen, in_place))
             for number, (result, example) in enumerate(zip(results, self._results, strict=True)):
                 value = graph.tensor(result, dtype_of(example))
                 graph.output(f"output {number}", value.transpose(memory_order(example)))
@@ -57,7 +62,7 @@ class Runner:
 
         def build() -> ingot.Model:
             builder = ingot.ModelBuilder(opset=OPSET)
-            convert(Graph(builder))
+            convert(Graph(builder), written.values())
             return builder.build()
 
         keywords = settings.keywords_for(device)
@@ -66,11 +71,17 @@ class Runner:
         entry = _archive.entry_name(convert) if settings.load_compiled or settings.save_compiled else ""
         self.program = _archive.load(entry, settings, keywords) or ingot.compile(build(), **keywords)
         if settings.file_prefix or settings.save_compiled:
-            self(arguments)  # So that the file has the plan for these sizes.
+            # So that the file has the plan for these sizes.
+            self([x.clone() if number in written.values() else x for number, x in enumerate(arguments)])
             _archive.save(entry, self.program, settings)
 
     def _declare(
-        self, graph: Graph, placeholders: list[fx.Node], arguments: Sequence[Any], frozen: Collection[int]
+        self,
+        graph: Graph,
+        placeholders: list[fx.Node],
+        arguments: Sequence[Any],
+        frozen: Collection[int],
+        in_place: Collection[int],
     ) -> list[Any]:
         # For each of the program's inputs: its name, the argument's number, and how the axes are ordered.
         self._tensors: list[tuple[str, int, list[int] | None]] = []
@@ -85,9 +96,10 @@ class Runner:
                 values[number] = graph.weight(arguments[number].detach())
             elif isinstance(example, torch.Tensor):
                 order = memory_order(example)
-                values[number] = declare(
-                    graph, node.name, example, order, is_checked=has_fixed_shape(example)
-                )
+                # A plan that is made in advance would not write in place, and so would never serve.
+                is_checked = has_fixed_shape(example) and number not in in_place
+                values[number] = declare(graph, node.name, example, order, is_checked=is_checked)
+                values[number].is_written = number in in_place
                 self._tensors.append((node.name, number, permutation_of(example)))
                 axes |= {str(size): (values[number], axis) for axis, size in enumerate(example.shape)}
         for number, node in enumerate(placeholders):
@@ -123,9 +135,12 @@ class Runner:
             key = (*(x.shape for x in inputs.values()), *(arguments[number] for _, number in self._numbers))
         allocators = self._allocators.get(key)
         if allocators is None:
-            return self._run_for_new_shapes(inputs, stream, key)
+            return self._run_for_new_shapes(arguments, inputs, stream, key)
         # PyTorch allocates the results, so that they follow its rules for streams and can be resized.
-        results = [allocate() for allocate in allocators]
+        written = self._written
+        results = [
+            arguments[written[i]] if i in written else allocate() for i, allocate in enumerate(allocators)
+        ]
         buffers = {
             name: result.permute(order) if order else result
             for (name, order), result in zip(self._outputs, results, strict=True)
@@ -133,10 +148,21 @@ class Runner:
         self.program.run(inputs, buffers, stream)
         return results
 
-    def _run_for_new_shapes(self, inputs: dict[str, Any], stream: int | None, key: Any) -> list[Any]:
-        outputs = self.program.run(inputs, None, stream)
-        results, allocators = [], []
-        for (name, order), example in zip(self._outputs, self._results, strict=True):
+    def _run_for_new_shapes(
+        self, arguments: Sequence[Any], inputs: dict[str, Any], stream: int | None, key: Any
+    ) -> list[Any]:
+        buffers = {}
+        for number, argument in self._written.items():
+            name, order = self._outputs[number]
+            buffers[name] = arguments[argument].permute(order) if order else arguments[argument]
+        outputs = self.program.run(inputs, buffers, stream)
+        results: list[Any] = []
+        allocators: list[Any] = []
+        for number, ((name, order), example) in enumerate(zip(self._outputs, self._results, strict=True)):
+            if number in self._written:
+                results.append(arguments[self._written[number]])
+                allocators.append(None)
+                continue
             borrowed = torch.from_dlpack(outputs[name])
             if isinstance(example, torch.Tensor):
                 borrowed = borrowed.permute(inverse(order)) if order else borrowed

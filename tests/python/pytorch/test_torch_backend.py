@@ -430,8 +430,8 @@ def test_an_exported_program_compiles_with_its_dynamic_shapes(target):
 
 
 def test_an_exported_program_lists_all_that_it_lacks():
-    model = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout())
-    with pytest.raises(ingot.UnsupportedError, match=r"(?s)dropout.*the write to '0\.running_mean'"):
+    model = nn.Sequential(nn.Dropout(), nn.FractionalMaxPool2d(2, output_size=3))
+    with pytest.raises(ingot.UnsupportedError, match=r"(?s)fractional_max_pool2d.*dropout"):
         ingot.compile(torch.export.export(model, (image(),)), "ref")
 
 

@@ -5,42 +5,42 @@ from typing import Any
 
 import torch
 
-from ingot.torch._graph import Operand, Size, Value
+from ingot.torch._graph import Operand, Size, Value, Write
 from ingot.torch._operators.movement import END, inverse
 from ingot.torch._operators.table import Call, converts, require
 
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
-def _not_negative(indices: Value, size: Size) -> Value:
+def not_negative(indices: Value, size: Size) -> Value:
     """ONNX would count a negative index from the end. Where PyTorch refuses one, it is put out of range."""
     return indices.compare("GreaterOrEqual", 0).where(indices, size)
 
 
 @converts("embedding")
 def _embedding(c: Call, table: Value, indices: Value, *_: Any) -> Value:
-    return table.op("Gather", _not_negative(indices, table.size(0)))
+    return table.op("Gather", not_negative(indices, table.size(0)))
 
 
 @converts("one_hot")
 def _one_hot(c: Call, indices: Value, count: Size) -> Value:
     require(count != -1, "without num_classes")
     classes = c.g.positions(count)
-    checked = classes.op("Gather", _not_negative(indices, count))
+    checked = classes.op("Gather", not_negative(indices, count))
     return checked.unsqueeze(-1).compare("Equal", classes)
 
 
 @converts("index_select")
 def _index_select(c: Call, x: Value, axis: int, indices: Value) -> Value:
     require(x.rank, "of a scalar")
-    checked = _not_negative(indices, x.size(axis))
+    checked = not_negative(indices, x.size(axis))
     return x.op("Gather", checked if indices.rank else checked.unsqueeze(0), axis=axis)
 
 
 @converts("gather")
 def _gather(c: Call, x: Value, axis: int, indices: Value, *_: Any) -> Value:
     require(x.rank and x.rank == indices.rank, "of a scalar")
-    return x.op("GatherElements", _not_negative(indices, x.size(axis)), axis=axis)
+    return x.op("GatherElements", not_negative(indices, x.size(axis)), axis=axis)
 
 
 @converts("nonzero")
@@ -77,7 +77,7 @@ class _Advanced:
         self.shape = reduce(Value.__add__, coordinates.values()).sizes()
         columns = [each.op("Expand", self.shape).unsqueeze(-1) for each in coordinates.values()]
         self.coordinates = g.concat(columns, -1)
-        self.axes, self.others = axes, others
+        self.axes, self.others, self.by_axis, self.rank = axes, others, coordinates, rank
         # The indices' axes lead the result, unless the indexed axes are adjacent: then they stay in place.
         before = axes[0] if axes[-1] - axes[0] < len(axes) else 0
         total = rank + len(others)
@@ -107,7 +107,9 @@ def _index_put(c: Call, x: Value, indices: list[Value | None], values: Value, ac
     updates = values.transpose(inverse(a.result_order)).op("Expand", shape)
     order = a.axes + a.others
     y = x.transpose(order).op("ScatterND", a.coordinates, updates, reduction="add" if accumulates else "none")
-    return y.transpose(inverse(order))
+    y = y.transpose(inverse(order))
+    y.write = None if accumulates else Write(x, a.by_axis, a.rank, updates)
+    return y
 
 
 @converts("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
@@ -120,7 +122,7 @@ def _scatter(
     if updates.rank:
         updates = updates.op("Slice", c.g.sizes([0] * x.rank), indices.sizes())
     updates = updates.op("Expand", indices.sizes())
-    indices = _not_negative(indices, x.size(axis))
+    indices = not_negative(indices, x.size(axis))
     return x.op("ScatterElements", indices, updates, axis=axis, reduction=_REDUCTIONS.get(reduction, "none"))
 
 

@@ -171,14 +171,14 @@ def _diagonal_scatter(c: Call, x: Value, source: Value, *settings: int) -> Value
     return written.reshape([x.size(axis) for axis in order]).transpose(inverse(order))
 
 
-def _layout(example: torch.Tensor) -> list[str]:
+def layout_of(example: torch.Tensor) -> list[str]:
     spans = [(n, stride) for n, stride in zip(example.shape, example.stride(), strict=True) if static(n) != 1]
     return [str(each) for each in (tuple(example.shape), spans, example.storage_offset())]
 
 
 @converts("as_strided")
 def _as_strided(c: Call, x: Value, sizes: list[Size], strides: list[Size], offset: Size | None) -> Value:
-    if _layout(x.example) == _layout(c.result):
+    if layout_of(x.example) == layout_of(c.result):
         return x
     require_static(sizes, strides, offset)
     order = memory_order(x.example)
