@@ -19,6 +19,13 @@ bool has_precision(const Matrix& matrix, Precision precision) {
   return precision == (is_float(matrix.code) ? Precision::fp8 : Precision::int8);
 }
 
+bool has_infinity(const Tensor& halves) {
+  constexpr int magnitude = 0x7fff;
+  constexpr int infinity = 0x7c00;
+  return std::ranges::any_of(std::span(halves.data_as<std::uint16_t>(), halves.elements()),
+                             [](std::uint16_t bits) { return (bits & magnitude) == infinity; });
+}
+
 /// Kernels need not load zero points that are all the same.
 void drop_uniform_zeros(Matrix& matrix) {
   if (!matrix.zeros.defined()) return;
@@ -37,17 +44,22 @@ ParameterLoader::ParameterLoader(Checkpoint checkpoint, const Json& quantization
                                  std::optional<Precision> precision, std::int64_t heap_bytes)
     : checkpoint_(std::move(checkpoint)), format_(quantization), precision_(precision), spool_(heap_bytes) {}
 
-Tensor ParameterLoader::read_floats(const StoredTensor& stored, bool narrows, bool is_final) {
+Tensor ParameterLoader::read_floats(const std::string& name, const Extents& shape, bool narrows,
+                                    bool is_final) {
+  const StoredTensor& stored = checkpoint_.floats(name, shape);
   DType type = stored.dtype == DType::f64 ? DType::f32 : stored.dtype;
   if (narrows && precision_ == Precision::fp16) type = DType::f16;
   if (narrows && precision_ == Precision::bf16) type = DType::bf16;
   if (is_final && type == stored.dtype) return stored.read(spool_);
-  return stored.read().cast(type);
+  const Tensor floats = stored.read().cast(type);
+  if (type == DType::f16 && stored.dtype != type && has_infinity(floats))
+    fail<OptionError>("precision is fp16, but '{}' has weights that are too large for it; use bf16", name);
+  return floats;
 }
 
 const Tensor& ParameterLoader::tensor(const std::string& name, const Extents& shape, bool is_table) {
   if (const auto found = loaded_.tensors.find(name); found != loaded_.tensors.end()) return found->second;
-  Tensor tensor = read_floats(checkpoint_.floats(name, shape), is_table, true);
+  Tensor tensor = read_floats(name, shape, is_table, true);
   spool_.take(tensor);
   return loaded_.tensors[name] = tensor;
 }
@@ -66,8 +78,8 @@ Matrix ParameterLoader::read_matrix(const MatrixSpec& spec, bool is_final) {
   if (std::optional<Matrix> codes = format_.read(checkpoint_, spec)) return *std::move(codes);
   const Extents sizes =
       spec.is_transposed ? Extents{spec.inputs, spec.outputs} : Extents{spec.outputs, spec.inputs};
-  const Tensor floats = read_floats(checkpoint_.floats(spec.weight_name(), spec.shape(sizes)), true,
-                                    is_final && !spec.is_transposed);
+  const Tensor floats =
+      read_floats(spec.weight_name(), spec.shape(sizes), true, is_final && !spec.is_transposed);
   return {spec.inputs, spec.is_transposed ? swapped(floats) : floats};
 }
 

@@ -57,7 +57,7 @@ class ParameterLoader {
  private:
   bool rounds(const MatrixSpec& spec) const;
   /// Streams a tensor to the spool, unless it is only to be worked on.
-  Tensor read_floats(const StoredTensor& stored, bool narrows, bool is_final);
+  Tensor read_floats(const std::string& name, const Extents& shape, bool narrows, bool is_final);
   Matrix read_matrix(const MatrixSpec& spec, bool is_final);
   void finish(const MatrixSpec& spec, Matrix& matrix, const Feedback* feedback);
 

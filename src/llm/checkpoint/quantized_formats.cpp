@@ -132,8 +132,8 @@ bool read_awq(StoredCodes& codes, const Json& config) {
 void check_compressed_tensors(const Json& config) {
   const auto require_format = [](const Json& format) {
     require_among(format,
-                  {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision",
-                   "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"});
+                  {"dense", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+                   "mixed-precision", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"});
   };
   require_format(config["format"]);
   require_among(config["quantization_status"], {"compressed", "frozen"});

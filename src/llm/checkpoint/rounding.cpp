@@ -44,6 +44,29 @@ std::uint8_t fp8_code(float value) {
   return static_cast<std::uint8_t>(code | (value < 0 ? 0x80 : 0));
 }
 
+/// fp8 has range to spare, so any scale in the octave above the least will do. Each lays the levels
+/// differently among the weights, and this finds the best of a few.
+float best_fp8_scale(std::span<const float> row, float least) {
+  constexpr int tries = 8;
+  float best = least;
+  float least_error = 0;
+  for (int i = 0; i < tries; ++i) {
+    const float scale = least * std::exp2(static_cast<float>(i) / tries);
+    const float reciprocal = 1 / scale;
+    float error = 0;
+#pragma omp simd reduction(+ : error)
+    for (std::size_t j = 0; j < row.size(); ++j) {
+      const float miss = quant::nearest_fp8(row[j] * reciprocal) - row[j] * reciprocal;
+      error += miss * miss;
+    }
+    error *= (scale / least) * (scale / least);
+    if (i > 0 && error >= least_error) continue;
+    best = scale;
+    least_error = error;
+  }
+  return best;
+}
+
 /// The largest that leaves no short group, which other libraries could not read.
 std::int64_t group_size_for(std::int64_t inputs) {
   for (const std::int64_t size : {128, 64}) {
@@ -70,7 +93,9 @@ Matrix rounded_to_eight_bits(const Matrix& floats, DType code) {
       convert_elements(type, floats.values.data_as<char>() + i * inputs * size_of(type), DType::f32,
                        row.data(), inputs);
       const float step = largest_magnitude(row) / top;
-      const float scale = result.scales.data_as<float>()[i] = std::isnormal(step) ? step : 1;
+      const float least = std::isnormal(step) ? step : 1;
+      const float scale = code == DType::i8 ? least : best_fp8_scale(row, least);
+      result.scales.data_as<float>()[i] = scale;
       std::uint8_t* codes = result.values.data_as<std::uint8_t>() + i * inputs;
       if (code == DType::i8) {
         std::ranges::transform(row, codes, [scale](float x) {

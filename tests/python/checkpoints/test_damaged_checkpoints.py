@@ -122,6 +122,14 @@ def test_a_wrong_tensor(folder, replacement, message):
     assert_refused(folder, ingot.ModelError, message)
 
 
+def test_weights_that_float16_cannot_hold(folder):
+    tensors = read_tensors(folder)
+    tensors["lm_head.weight"][100, 63] = -70_000
+    write_tensors(folder, tensors)
+    message = "'lm_head.weight' has weights that are too large for it"
+    assert_refused(folder, ingot.OptionError, message, precision="fp16")
+
+
 @pytest.mark.parametrize("precision", ["int4", "int8", "fp8"])
 def test_weights_that_are_not_finite_are_not_quantized(folder, precision):
     tensors = read_tensors(folder)

@@ -39,11 +39,12 @@ def reloaded(folder):
     return model
 
 
-def rounded_by_row(weights, dtype):
+def rounded_by_row(weights, dtype, tries=1):
     top = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
-    scales = weights.abs().amax(1, keepdim=True) / top
+    scales = weights.abs().amax(1, keepdim=True) / top * 2 ** (torch.arange(tries) / tries)[:, None, None]
     codes = weights / scales
-    return (codes if dtype.is_floating_point else codes.round()).to(dtype).float() * scales
+    rounded = (codes if dtype.is_floating_point else codes.round()).to(dtype).float() * scales
+    return rounded[(rounded - weights).square().sum(2).argmin(0), range(len(weights))]
 
 
 def rounded_in_groups(weights):
@@ -57,7 +58,7 @@ def rounded_in_groups(weights):
 ROUNDINGS = {
     "fp16": lambda weights: weights.half().float(),
     "bf16": lambda weights: weights.bfloat16().float(),
-    "fp8": lambda weights: rounded_by_row(weights, torch.float8_e4m3fn),
+    "fp8": lambda weights: rounded_by_row(weights, torch.float8_e4m3fn, tries=8),
     "int8": lambda weights: rounded_by_row(weights, torch.int8),
     "int4": rounded_in_groups,
 }
