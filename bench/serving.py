@@ -252,7 +252,7 @@ def measure_sizes(target: str, layers: int) -> None:
         ("encoder", encoder, "int8", tokens),
         ("encoder", encoder, "int4", None),
     ):
-        program = ingot.compile(model, target, precision=precision, calibration=sample and [sample])
+        program = ingot.compile(model, target, precision=precision, calibration=[sample] if sample else None)
         matrices = {x.name: np.prod(x.dims) for x in model.graph.initializer if len(x.dims) > 1}
         table = matrices.pop("table", 0) * (4 if target == "cpu" else 2)
         narrow, saved = table + sum(matrices.values()) * int(precision[-1]) / 8, len(program.serialize())
