@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstring>
+#include <tuple>
 
 #include "binding.h"
 
@@ -16,21 +17,23 @@ namespace ingot::python {
 namespace {
 
 /// Drops its value without the GIL: that may wait for the model's thread, which takes the GIL to log.
+/// Once the interpreter is ending, a thread that has asked for the GIL never returns, so the value is leaked.
 template <class T>
 class Held {
  public:
-  explicit Held(T value) : value_(std::move(value)) {}
-  Held(Held&& other) noexcept : value_(std::exchange(other.value_, std::nullopt)) {}
+  explicit Held(T value) : value_(std::make_unique<T>(std::move(value))) {}
+  Held(Held&&) noexcept = default;
   ~Held() {
+    if (Py_IsInitialized() == 0) std::ignore = value_.release();
     if (!value_) return;
     const Unlocked unlocked;
     value_.reset();
   }
 
-  const T* operator->() const { return &*value_; }
+  const T* operator->() const { return value_.get(); }
 
  private:
-  std::optional<T> value_;
+  std::unique_ptr<T> value_;
 };
 
 /// Leaves `value` as it is if the keyword is absent or None.

@@ -107,6 +107,25 @@ def test_an_end_token_stops_a_completion(tmp_path, target):
     assert_idle(llm)
 
 
+def test_each_request_has_its_own_adapter_and_shares_no_page_with_another(model, target, tmp_path):
+    llm = ingot.LLM(model.folder, target, memory_limit=bytes_for(8))
+    prompts, merged = model.prompts([20]), {None: None}
+    generate_and_check(model, llm, prompts, 2)
+    # The second fits the room that the first made, and the third needs a higher rank.
+    for name, rank in {"first": 2, "second": 8, "third": 20}.items():
+        merged[name] = model.lora(tmp_path / name, rank)
+        llm.add_adapter(name, tmp_path / name)
+        calls = {each: llm._engine.start(prompts, {"max_tokens": 1, "adapter": each}) for each in merged}
+        for each, call in calls.items():
+            ((_, tokens, logprobs, _),) = call.read()
+            model.check(prompts[0], tokens, logprobs, weights=merged[each])
+    generate_and_check(model, llm, prompts, 3, weights=merged["first"], adapter="first")
+    with pytest.raises(ingot.OptionError, match=r"no adapter 'fourth'.*first, second, third"):
+        llm.generate(prompts, adapter="fourth")
+    with pytest.raises(ingot.OptionError, match="an adapter 'first' already"):
+        llm.add_adapter("first", tmp_path / "second")
+
+
 def test_the_context_bounds_prompts_and_completions(model):
     llm = ingot.LLM(model.folder, "cpu", max_context=20)
     (result,) = llm.generate(model.prompts([17]), ignore_eos=True)
