@@ -1,4 +1,4 @@
-add_library(ingot_c_objects OBJECT handles.cpp ingot_c.cpp requests.cpp)
+add_library(ingot_c_objects OBJECT handles.cpp ingot_c.cpp llm.cpp requests.cpp)
 ingot_compile(ingot_c_objects hot)
 set_target_properties(ingot_c_objects PROPERTIES INGOT_FRONT_END ON)
 set_source_files_properties(ingot_c.cpp PROPERTIES COMPILE_DEFINITIONS INGOT_VERSION="${PROJECT_VERSION}")

@@ -21,6 +21,10 @@ typedef struct ingot_state ingot_state;
 typedef struct ingot_request ingot_request;
 /// The end of one submit.
 typedef struct ingot_event ingot_event;
+/// A language model with its KV cache. The generations of all threads join one batch.
+typedef struct ingot_llm ingot_llm;
+/// One prompt that is being completed, for one thread at a time. Freeing it cancels what is left.
+typedef struct ingot_generation ingot_generation;
 
 typedef enum {
   INGOT_FILE_ERROR = 1,
@@ -63,6 +67,20 @@ typedef struct {
   /// Nonzero if `data` is in the memory of the program's GPU.
   int on_device;
 } ingot_tensor;
+
+typedef enum {
+  INGOT_UNFINISHED = 0,
+  INGOT_FINISHED_BY_STOP = 1,
+  INGOT_FINISHED_BY_LENGTH = 2
+} ingot_finish_reason;
+
+/// New tokens, with the model's log-probability of each. They last until their generation is read again.
+typedef struct {
+  const int32_t* tokens;
+  const float* logprobs;
+  size_t count;
+  ingot_finish_reason finish_reason;
+} ingot_piece;
 
 INGOT_API const char* ingot_version(void);
 
@@ -124,6 +142,25 @@ INGOT_API ingot_error* ingot_event_done(const ingot_event* event, int* is_done);
 /// Waits for the work, and returns its fault.
 INGOT_API ingot_error* ingot_event_wait(const ingot_event* event);
 
+/// Reads a folder that has config.json and safetensors. The options are target, device, threads, precision,
+/// max_context and memory_limit.
+INGOT_API ingot_error* ingot_llm_open(const char* folder, const ingot_option* options, size_t option_count,
+                                      ingot_llm** llm);
+INGOT_API int64_t ingot_llm_vocabulary(const ingot_llm* llm);
+INGOT_API int64_t ingot_llm_max_context(const ingot_llm* llm);
+/// Reads a PEFT LoRA folder, for the setting {"adapter", name}.
+INGOT_API ingot_error* ingot_llm_add_adapter(const ingot_llm* llm, const char* name, const char* folder);
+INGOT_API ingot_error* ingot_llm_save(const ingot_llm* llm, const char* folder);
+/// Queues a prompt, and returns at once. `sampling` names members of Sampling, in ingot/llm.h.
+INGOT_API ingot_error* ingot_llm_start(const ingot_llm* llm, const int32_t* prompt, size_t length,
+                                       const ingot_option* sampling, size_t sampling_count,
+                                       ingot_generation** generation);
+/// Waits for at least one token, unless the generation has finished.
+INGOT_API ingot_error* ingot_generation_read(ingot_generation* generation, ingot_piece* piece);
+/// With {"is_constrained", "true"}, each token waits for a mask: bit t % 32 of word t / 32 allows token t.
+INGOT_API ingot_error* ingot_generation_allow(ingot_generation* generation, const uint32_t* mask,
+                                              size_t words);
+
 /// Each takes NULL too, and they may be called in any order.
 INGOT_API void ingot_error_free(ingot_error* error);
 INGOT_API void ingot_program_free(ingot_program* program);
@@ -131,6 +168,8 @@ INGOT_API void ingot_outputs_free(ingot_outputs* outputs);
 INGOT_API void ingot_state_free(ingot_state* state);
 INGOT_API void ingot_request_free(ingot_request* request);
 INGOT_API void ingot_event_free(ingot_event* event);
+INGOT_API void ingot_llm_free(ingot_llm* llm);
+INGOT_API void ingot_generation_free(ingot_generation* generation);
 
 #ifdef __cplusplus
 }

@@ -20,6 +20,7 @@ foreach(folder ${folders})
   add_test(NAME ${suite} COMMAND test_${suite})
 endforeach()
 target_link_libraries(test_api PRIVATE ingot_c_objects)
+target_link_libraries(test_llm PRIVATE ingot_c_objects)
 if(INGOT_CHECK_THREADS)
   set_source_files_properties(runtime/serving_test.cpp
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
