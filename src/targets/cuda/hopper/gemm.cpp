@@ -1,6 +1,6 @@
 // Offers kernels/hopper_gemm.cuh for each tiling of gemm_tiles.h, and writes its configuration, its TMA
-// tensor maps and its persistent grid. The weights are constant, so they are packed at compile time, once for
-// all the candidates.
+// tensor maps and its persistent grid. Weights that need packing are packed at compile time, once for all
+// the candidates.
 #include <algorithm>
 #include <memory>
 
@@ -31,13 +31,22 @@ std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem) 
   return "{" + join(members, ",\n      ") + "}";
 }
 
+/// The columns of a tile that one block loads.
+int columns_loaded(const GemmTiling& tiling) { return tiling.n / (tiling.multicast ? 2 : 1); }
+
+/// Weights that are read in place come in whole groups of 4 runs.
+bool can_load(const GemmProblem& problem, const GemmTiling& tiling, int run) {
+  return !reads_weights_in_place(problem) ||
+         (problem.n % (4 * run) == 0 && columns_loaded(tiling) % (4 * run) == 0);
+}
+
 /// A thread that stores bytes holds enough for a whole vector, if it has the registers for their scales.
 int run_for(const Step& step, const GemmProblem& problem, const GemmTiling& tiling, int spare_registers) {
   constexpr int long_run = 2 * usual_run;
   constexpr int fewest_spare_registers = 24;
   const auto stores_bytes = [](const Store& store) { return size_of(store.view.dtype) == 1; };
   const bool fits = problem.n % long_run == 0 && tiling.n % (4 * long_run) == 0 &&
-                    spare_registers >= fewest_spare_registers;
+                    spare_registers >= fewest_spare_registers && can_load(problem, tiling, long_run);
   return fits && std::ranges::all_of(step.fused.stores, stores_bytes) ? long_run : usual_run;
 }
 
@@ -50,7 +59,8 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
   const int spare_registers = registers.available - tiling.accumulators_per_thread() - working_registers;
   const int run = run_for(request.step, problem, tiling, spare_registers);
   const std::string results = define_results(writer, request.step, problem, run, spare_registers);
-  const View weights = packed.in_runs_of(run);
+  const bool in_place = reads_weights_in_place(problem);
+  const View weights = in_place ? weights_in_place(problem, run) : packed.in_runs_of(run);
 
   const Dim m_tiles = ceil_div(problem.m, tiling.m * (tiling.multicast ? 2 : 1));
   const std::int64_t n_tiles = divide_up(problem.n, tiling.n);
@@ -66,18 +76,19 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
   const std::string inputs = writer.descriptor(
       problem.window ? im2col_map(problem.inputs, *problem.window, tiling.m, problem.tile_k())
                      : tiled_map(problem.inputs, {tiling.m, problem.tile_k()}));
-  const std::string weight_map =
-      writer.descriptor(tiled_map(weights, {tiling.n / (tiling.multicast ? 2 : 1), problem.tile_k()}));
+  const std::string weight_map = writer.descriptor(
+      in_place ? tiled_map(weights, {columns_loaded(tiling) / (4 * run), run / 2, 4, 2, problem.tile_k()})
+               : tiled_map(weights, {columns_loaded(tiling), problem.tile_k()}));
 
   const std::string config =
       text(R"(struct Config {{
   static constexpr int tile_m = {}, tile_n = {}, row_bytes = {}, stages = {}, pingpong_groups = {}, warpgroups = {}, element_bytes = {};
-  static constexpr bool im2col = {}, multicast = {}, split_k = {};
+  static constexpr bool im2col = {}, multicast = {}, split_k = {}, weights_in_place = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
            tiling.m, tiling.n, problem.row_bytes, stages, tiling.pingpong_groups, tiling.warpgroups,
-           size_of(weights.dtype), problem.window.has_value(), tiling.multicast, tiling.splits > 1,
+           size_of(weights.dtype), problem.window.has_value(), tiling.multicast, tiling.splits > 1, in_place,
            registers.producer, registers.consumer);
   const std::string wgmma = define_wgmma("Wgmma", {problem.inputs.dtype, weights.dtype, tiling.n});
   gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
@@ -114,6 +125,7 @@ std::vector<gpu::Candidate> hopper_gemm_candidates(const gpu::StepRequest& reque
   std::vector<gpu::Candidate> candidates;
   add_patch_candidates(request, *problem, weights, candidates);
   for (const GemmTiling& tiling : gemm_tilings(*problem, request.chip)) {
+    if (!can_load(*problem, tiling, usual_run)) continue;
     const auto build = [request, shared, weights, tiling] {
       return std::vector<gpu::Launch>{write_kernel(request, *shared, weights, tiling)};
     };

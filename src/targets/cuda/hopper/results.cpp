@@ -1,8 +1,10 @@
 // Packs the weights K-major for TMA, and permutes them along N so that wgmma's accumulator layout leaves each
-// thread adjacent columns. That is done once, at compile time, and spares the epilogue a transposition.
+// thread adjacent columns, which spares the epilogue a transposition. A large matrix is permuted by its
+// tensor map instead, so that it keeps the layout which every other kernel reads.
 #include "targets/cuda/hopper/results.h"
 
 #include "base/check.h"
+#include "targets/cuda/hopper/tma.h"
 #include "weights/transforms.h"
 
 namespace ingot::cuda {
@@ -41,6 +43,21 @@ std::string define_results(gpu::KernelWriter& writer, const Step& step, const Ge
 }};
 )",
               run, spare_registers, problem.column_bytes);
+}
+
+bool reads_weights_in_place(const GemmProblem& problem) {
+  // A second copy of a smaller one costs little.
+  constexpr std::int64_t large_weight_bytes = 1 << 20;
+  const View& weights = problem.weights;
+  return weights.rank() == 2 && problem.n % (4 * usual_run) == 0 && is_mappable(weights) &&
+         problem.n * problem.channels * static_cast<std::int64_t>(size_of(weights.dtype)) >=
+             large_weight_bytes;
+}
+
+View weights_in_place(const GemmProblem& problem, int run) {
+  View view = problem.weights;
+  split_columns(view.shape, view.strides, problem.n, run);
+  return view;
 }
 
 PackedWeights::PackedWeights(Schedule& schedule, const GemmProblem& problem)

@@ -15,6 +15,11 @@ constexpr int usual_run = 8;
 std::string define_results(gpu::KernelWriter& writer, const Step& step, const GemmProblem& problem, int run,
                            int spare_registers);
 
+/// Whether the GEMM reads the step's own K-major matrix, and needs no packed copy.
+bool reads_weights_in_place(const GemmProblem& problem);
+/// That matrix as [groups of 4 runs, run / 2, 4, 2, K], whose rows are in the order of PackedWeights.
+View weights_in_place(const GemmProblem& problem, int run);
+
 /// A problem's weights as the kernels read them: [n, taps * chunks * tile_k], padded with zeros to whole
 /// chunks. Within each 4 runs of columns, which are padded likewise, column run * q + 2j + e is row 8j + 2q +
 /// e. Copies share what has been packed.

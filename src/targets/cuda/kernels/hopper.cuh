@@ -120,12 +120,29 @@ INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, 
       : "memory");
 }
 
+/// From a map of five axes, at 0 on the middle three.
+INGOT_DEVICE void tma_load_5d(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %5, %5, "
+      "%5, %4}], [%2];" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(0)
+      : "memory");
+}
+
 /// To the same place, and the same mbarrier, in both blocks of a cluster of two.
 INGOT_DEVICE void tma_load_multicast(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
       "l"(&map), "r"(done.address), "r"(x), "r"(y), "h"(static_cast<u16>(3))
+      : "memory");
+}
+
+INGOT_DEVICE void tma_load_multicast_5d(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %6, %6, %6, %4}], [%2], %5;" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(x), "r"(y), "h"(static_cast<u16>(3)), "r"(0)
       : "memory");
 }
 
@@ -143,6 +160,12 @@ INGOT_DEVICE void tma_load_im2col(u32 to, Mbarrier done, const Descriptor& map, 
 /// Brings a box as far as the L2 cache.
 INGOT_DEVICE void tma_prefetch(const Descriptor& map, int x, int y) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y)
+               : "memory");
+}
+
+INGOT_DEVICE void tma_prefetch_5d(const Descriptor& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %3, %3, %3, %2}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(0)
                : "memory");
 }
 

@@ -14,6 +14,7 @@
 //   multicast        whether two blocks of a cluster each load half of B, for both;
 //   split_k          whether a cluster divides one tile's K, and reduces in distributed shared memory. It
 //                    then takes that tile alone;
+//   weights_in_place whether B's map has five axes, which permute the columns of each group for the epilogue;
 //   producer_registers, consumer_registers.
 #pragma once
 
@@ -135,15 +136,29 @@ class HopperGemm {
             static_cast<int>(within / height) * Config::tile_n};
   }
 
+  static INGOT_DEVICE int group_of(u32 column) { return column / (4 * Epilogue::run); }
+
   INGOT_DEVICE void load_weights(const Descriptor& weights, int stage, int k_tile, int column) const {
     full()[stage].arrive_expecting(stage_bytes);
-    const u32 to = stage_at(stage) + input_bytes;
-    if constexpr (Config::multicast) {
-      const int share = rank_ * (Config::tile_n / 2);
-      tma_load_multicast(to + share * Config::row_bytes, full()[stage], weights, k_tile * tile_k,
-                         column + share);
+    const int share = Config::multicast ? rank_ * (Config::tile_n / 2) : 0;
+    const u32 to = stage_at(stage) + input_bytes + share * Config::row_bytes;
+    const int k = k_tile * tile_k;
+    if constexpr (Config::weights_in_place && Config::multicast) {
+      tma_load_multicast_5d(to, full()[stage], weights, k, group_of(column + share));
+    } else if constexpr (Config::weights_in_place) {
+      tma_load_5d(to, full()[stage], weights, k, group_of(column));
+    } else if constexpr (Config::multicast) {
+      tma_load_multicast(to, full()[stage], weights, k, column + share);
     } else {
-      tma_load(to, full()[stage], weights, k_tile * tile_k, column);
+      tma_load(to, full()[stage], weights, k, column);
+    }
+  }
+
+  INGOT_DEVICE void prefetch_weights(const Descriptor& weights, int k_tile, int column) const {
+    if constexpr (Config::weights_in_place) {
+      tma_prefetch_5d(weights, k_tile * tile_k, group_of(column));
+    } else {
+      tma_prefetch(weights, k_tile * tile_k, column);
     }
   }
 
@@ -154,7 +169,7 @@ class HopperGemm {
     for (int i = 0; i < preloaded; ++i) load_weights(weights, i, first_k_tile_ + i, corner.column);
     if (!Config::multicast && corner.row == 0 && tile_count() <= tile_stride_) {
       for (int i = preloaded; i < k_tile_count_; ++i)
-        tma_prefetch(weights, (first_k_tile_ + i) * tile_k, corner.column);
+        prefetch_weights(weights, first_k_tile_ + i, corner.column);
     }
     const int first_tap = Config::im2col && Config::split_k ? first_k_tile_ / windows.chunks : 0;
     const int first_tap_y = Config::im2col && Config::split_k ? first_tap / windows.taps_across : 0;
