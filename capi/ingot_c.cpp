@@ -41,6 +41,13 @@ ingot_error* ingot_save(const ingot_program* program, const char* file) {
   return attempt([&] { required(program, "program")->program.save(required(file, "file")); });
 }
 
+ingot_error* ingot_update_weights(const ingot_program* program, const ingot_tensor* weights, size_t count) {
+  return attempt([&] {
+    const auto named = borrowed_by_name(*required(program, "program"), array_of(weights, count, "weights"));
+    program->program.update_weights(named);
+  });
+}
+
 const ingot_tensor* ingot_program_inputs(const ingot_program* program, size_t* count) {
   return program->inputs.views(count);
 }

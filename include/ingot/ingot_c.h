@@ -94,6 +94,10 @@ INGOT_API ingot_error* ingot_compile(const char* onnx_file, const ingot_option* 
 INGOT_API ingot_error* ingot_load(const char* file, const char* target, int device, ingot_program** program);
 INGOT_API ingot_error* ingot_save(const ingot_program* program, const char* file);
 
+/// Replaces the weights of these names by copies of the tensors. After an error, none has changed.
+INGOT_API ingot_error* ingot_update_weights(const ingot_program* program, const ingot_tensor* weights,
+                                            size_t count);
+
 /// These arrays have no data, and last as long as the program.
 INGOT_API const ingot_tensor* ingot_program_inputs(const ingot_program* program, size_t* count);
 INGOT_API const ingot_tensor* ingot_program_outputs(const ingot_program* program, size_t* count);

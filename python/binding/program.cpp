@@ -175,6 +175,15 @@ nb::list profile(const Program& program, nb::handle arrays, nb::handle given) {
   return result;
 }
 
+void update_weights(const Program& program, nb::handle mapping) {
+  std::map<std::string, Tensor> weights;
+  for_each_named(mapping, "weights", [&](const std::string& name, nb::handle value) {
+    weights.emplace(name, borrow(value, {"the weight", name}));
+  });
+  const Unlocked unlocked;
+  program.update_weights(weights);
+}
+
 nb::dict stats(const Program& program) {
   std::map<std::string, std::int64_t> counts;
   {
@@ -252,6 +261,8 @@ void bind_program(nb::module_& module) {
       .def("profile", profile, "inputs"_a.none(), "state"_a = nb::none(),
            "Times each step of the plan for these inputs, alone.")
       .def("stats", stats, "Counts what the program has done so far, and the memory that it holds.")
+      .def("update_weights", update_weights, "weights"_a.none(),
+           "Replaces weights from {name: array}. A request sees all the old ones or all the new.")
       .def("save", &Program::save, "file"_a, nb::call_guard<Unlocked>(),
            "Writes the program to a file that ingot.load reads.")
       .def("serialize", pickled, "The bytes that `save` writes, which ingot.load takes too.")

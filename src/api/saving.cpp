@@ -69,7 +69,7 @@ SavedProgram needed_contents(Program::Impl& program) {
     compiled->cache = program.engine.target->cache_entries();
   }
   program.ranges.save(compiled->cache);
-  SavedProgram saved = {*program.model, program.engine.options, compiled};
+  SavedProgram saved = {*program.plans.model(), program.engine.options, compiled};
 
   ModelGraph& graph = saved.model.graph;
   std::set<std::string> names(saved.options.outputs.begin(), saved.options.outputs.end());

@@ -1,6 +1,7 @@
 #include "runtime/buckets.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/check.h"
 #include "compiler/row_analysis.h"
@@ -72,6 +73,8 @@ bool Buckets::Proof::covers(Bindings sizes) const {
 std::shared_ptr<const Buckets::Proof> Buckets::proof_for(const Signature& padded,
                                                          const std::vector<int>& batch_symbols) {
   const std::lock_guard lock(mutex_);
+  // A proof may rest on the values of weights.
+  if (const std::int64_t now = plans_.generation(); std::exchange(generation_, now) != now) proofs_.clear();
   if (const auto* known = proofs_.find({padded, batch_symbols})) return *known;
   const auto* wider = proofs_.find_if([&](const auto& key, const auto& proof) {
     return proof && key.first.form == padded.form && key.second == batch_symbols &&
@@ -109,6 +112,7 @@ Signature Buckets::served_signature(const Values& arguments, std::span<const Tie
 }
 
 Values Buckets::run(const Values& arguments, const Destinations& destinations, Queue& queue) {
+  const std::int64_t generation = plans_.generation();
   const std::optional<Padding> padding = padding_for(arguments);
   if (!padding) return plans_.run(arguments, destinations, queue);
   ++padded_requests_;
@@ -118,6 +122,7 @@ Values Buckets::run(const Values& arguments, const Destinations& destinations, Q
   }
   // A buffer of the bucket's size is the caller's mistake, and must not pass for the right one.
   Values results = plans_.run(larger, {{}, destinations.are_final, destinations.first_kept}, queue);
+  if (plans_.generation() != generation) return plans_.run(arguments, destinations, queue);
   for (std::size_t i = 0; i < results.tensors.size(); ++i) {
     const int axis = padding->proof->row_axes->at(i);
     if (axis >= 0) results.tensors[i] = part_along(results.tensors[i], axis, 0, padding->rows, 1);

@@ -50,6 +50,8 @@ class Buckets {
   std::atomic<std::int64_t> padded_requests_ = 0;
 
   std::mutex mutex_;
+  /// That of the plans, when the proofs were made.
+  std::int64_t generation_ = 0;
   /// By the arguments of `proof_for`.
   LruCache<std::pair<Signature, std::vector<int>>, std::shared_ptr<const Proof>> proofs_;
 };

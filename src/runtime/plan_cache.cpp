@@ -97,8 +97,13 @@ std::unique_ptr<PlanCache> PlanCache::survey(DType type) {
   return std::make_unique<PlanCache>(engine_, model_, inputs_, options_, opt::Ranges{ranges_.facts, type});
 }
 
+std::shared_ptr<const Model> PlanCache::model() const {
+  const std::lock_guard lock(mutex_);
+  return model_;
+}
+
 bool PlanCache::has_control_flow() const {
-  return std::ranges::any_of(model_->graph.nodes,
+  return std::ranges::any_of(model()->graph.nodes,
                              [](const ModelNode& node) { return !nested_graphs(node).empty(); });
 }
 
@@ -213,7 +218,7 @@ std::shared_ptr<const Plan> PlanCache::find_or_build(const Signature& signature,
 }
 
 Lowered PlanCache::lower_for(const Signature& signature) const {
-  return lower(*model_, options_, lowering_request(inputs_, signature));
+  return lower(*model(), options_, lowering_request(inputs_, signature));
 }
 
 std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Bindings observed,
@@ -225,10 +230,7 @@ std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Binding
       *model_, {inputs_, signature, observed, ranges_, may_be_partial}, options, *engine_.target);
   if (!compiled) return nullptr;
   ++engine_.counters.lowerings;
-  if (compiled->is_watched) engine_.is_watched = true;
-
-  const auto plan = std::make_shared<Plan>(Plan{*std::move(compiled), number});
-  for (const auto& task : plan->host_tasks) plan->bodies.push_back(body_cache(task));
+  std::shared_ptr<const Plan> plan = completed(*std::move(compiled), number);
   if (!plan->is_complete) return plan;
 
   // Freeing a plan may wait for the device, so it happens after the lock has gone.
@@ -236,6 +238,13 @@ std::shared_ptr<const Plan> PlanCache::build(const Signature& signature, Binding
   const std::lock_guard lock(mutex_);
   if (plans_.is_full()) oldest = plans_.take_oldest();
   return plans_.emplace(number, plan);
+}
+
+std::shared_ptr<const Plan> PlanCache::completed(compiler::Plan compiled, std::int64_t number) {
+  if (compiled.is_watched) engine_.is_watched = true;
+  const auto plan = std::make_shared<Plan>(Plan{std::move(compiled), number});
+  for (const auto& task : plan->host_tasks) plan->bodies.push_back(body_cache(task));
+  return plan;
 }
 
 std::shared_ptr<const Plan> PlanCache::last_plan_for(const Signature& signature) {
@@ -247,7 +256,9 @@ std::shared_ptr<const Plan> PlanCache::last_plan_for(const Signature& signature)
 
 void PlanCache::remember(const Signature& signature, const Plan& plan) {
   const std::lock_guard lock(mutex_);
-  served_.emplace(signature, plan.number);
+  // A plan for other weights may have taken its number, with other guards.
+  const auto* held = plans_.find(plan.number);
+  if (held != nullptr && held->get() == &plan) served_.emplace(signature, plan.number);
 }
 
 std::shared_ptr<PlanCache> PlanCache::body_cache(const std::shared_ptr<const op::HostTask>& task) {

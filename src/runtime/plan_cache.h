@@ -50,7 +50,12 @@ class PlanCache {
 
   /// Forgets every plan, and narrows later ones by these facts.
   void start_again(const opt::RangeFacts& facts);
-  /// How often that has happened.
+  /// Replaces initializers by these, which must suit them, and each plan by one that reads those. If it
+  /// throws, nothing has changed. In update_weights.cpp.
+  void update_weights(const std::map<std::string, Tensor>& weights);
+  /// With the latest weights.
+  std::shared_ptr<const Model> model() const;
+  /// How often the plans have been forgotten or replaced.
   std::int64_t generation() const { return engine_.generation; }
   /// An empty cache of the same model, whose plans are surveys.
   std::unique_ptr<PlanCache> survey(DType type);
@@ -64,12 +69,16 @@ class PlanCache {
   std::shared_ptr<const Plan> find_or_build(const Signature& signature, Bindings known,
                                             const Plans& excluded);
   std::shared_ptr<const Plan> build(const Signature& signature, Bindings observed, bool may_be_partial);
+  /// Null if the new weights make that request's plan depend on more data.
+  std::shared_ptr<const Plan> replacement_for(const Plan& earlier, const Model& model);
+  std::shared_ptr<const Plan> completed(compiler::Plan compiled, std::int64_t number);
   std::shared_ptr<const Plan> last_plan_for(const Signature& signature);
   void remember(const Signature& signature, const Plan& plan);
   std::shared_ptr<PlanCache> body_cache(const std::shared_ptr<const op::HostTask>& task);
 
   Engine& engine_;
-  const std::shared_ptr<const Model> model_;
+  /// Replaced under both the engine's `compiling` and `mutex_`.
+  std::shared_ptr<const Model> model_;
   const std::vector<ValueInfo> inputs_;
   const Options options_;
   const bool heeds_ties_;

@@ -48,8 +48,12 @@ std::vector<ValueInfo> without_state(std::vector<ValueInfo> values, const Option
 }  // namespace
 
 Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTarget& open)
-    : model(std::make_shared<const Model>(runtime::with_state_inputs_last(std::move(source), options))),
-      plan_options(runtime::with_state_outputs_last(runtime::with_seed(options), *model)),
+    : Impl(std::make_shared<const Model>(runtime::with_state_inputs_last(std::move(source), options)),
+           options, open) {}
+
+Program::Impl::Impl(const std::shared_ptr<const Model>& model, const Options& options,
+                    const runtime::OpenTarget& open)
+    : plan_options(runtime::with_state_outputs_last(runtime::with_seed(options), *model)),
       plan_inputs(runtime::declared_inputs(*model, options)),
       inputs(without_state(plan_inputs, options)),
       outputs(without_state(runtime::declared_outputs(*model, plan_options), options)),
@@ -64,6 +68,7 @@ Program::Impl::Impl(Model source, const Options& options, const runtime::OpenTar
 
 std::shared_ptr<State::Impl> Program::Impl::new_state(std::map<std::string, Tensor> first_values) const {
   std::vector<ValueInfo> declared(plan_inputs.begin() + std::ssize(inputs), plan_inputs.end());
+  const std::shared_ptr<const Model> model = plans.model();
   for (const ValueInfo& input : declared) {
     const auto initializer = model->graph.initializers.find(input.name);
     if (initializer != model->graph.initializers.end() && !first_values.contains(input.name))

@@ -61,7 +61,6 @@ struct Program::Impl {
   std::int64_t working_bytes(const runtime::Values& arguments, std::span<const Tie> ties,
                              const runtime::Queue& queue);
 
-  const std::shared_ptr<const Model> model;
   /// With the outputs that a plan gives.
   const Options plan_options;
   /// A plan's inputs and outputs end with the state's. A request's do not.
@@ -78,6 +77,9 @@ struct Program::Impl {
   const std::shared_ptr<const void> token = std::make_shared<int>();
   /// Null if there is no state.
   std::shared_ptr<State::Impl> own_state;
+
+ private:
+  Impl(const std::shared_ptr<const Model>& model, const Options& options, const runtime::OpenTarget& open);
 };
 
 namespace runtime {

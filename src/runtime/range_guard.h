@@ -28,6 +28,11 @@ class RangeGuard {
     return engine_.is_watched && trials_ > 0 && !queue.is_capturing();
   }
 
+  /// Makes the next request such a one, since the weights are new.
+  void put_on_trial() {
+    if (trials_ < 1) trials_ = 1;
+  }
+
   /// What has been learnt is kept in a saved program, beside the target's own cache.
   void save(CacheEntries& entries) const;
   void restore(const CacheEntries& entries);

@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "base/check.h"
 #include "base/elements.h"
 #include "base/format.h"
 #include "base/hash.h"
@@ -46,6 +47,17 @@ class MemoryOrder {
   std::vector<int> positions_;
 };
 
+/// Threads that fault in the same huge page each wait for it to be cleared, so every page gets one of its
+/// own.
+Tensor faulted_in(DType dtype, const Extents& shape) {
+  constexpr std::int64_t huge_page = 2 << 20;
+  Tensor tensor = Tensor::empty(dtype, shape);
+  parallel_for(divide_up(tensor.bytes(), huge_page), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t page = begin; page < end; ++page) tensor.data_as<char>()[page * huge_page] = 0;
+  });
+  return tensor;
+}
+
 /// The transform that calls `body(source, destination, first, count)` on blocks of elements, in the order of
 /// their memory and on many threads.
 template <class Body>
@@ -53,7 +65,7 @@ Weight mapped(std::string name, const Weight& weight, DType to, Body body) {
   const auto transform = [to, body](std::span<const Tensor> operands) {
     constexpr std::int64_t grain = 8 * block_size;
     const Tensor from = operands[0].dense();
-    Tensor result = Tensor::empty(to, from.shape());
+    Tensor result = faulted_in(to, from.shape());
     parallel_for(from.elements(), grain, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t first = begin; first < end; first += block_size) {
         body(from.data_as<char>() + first * size_of(from.dtype()),
@@ -109,7 +121,7 @@ Weight concatenated(std::span<const Weight> parts, int axis) {
   Extents shape = stored[0].shape();
   for (const Weight& part : parts.subspan(1)) shape[along] += part.shape()[axis];
   const auto transform = [shape, along](std::span<const Tensor> operands) {
-    Tensor result = Tensor::empty(operands[0].dtype(), shape);
+    Tensor result = faulted_in(operands[0].dtype(), shape);
     std::int64_t start = 0;
     for (const Tensor& part : operands) {
       copy(part, result.strided(part.shape(), result.strides(), start * result.strides()[along]));

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ingot._compile import Path
 from ingot._core import Model, ModelBuilder
 from ingot._errors import FileError, ModelError, UnsupportedError
-from ingot.torch._graph import OPSET, SYMBOLIC, Graph, dtype_of
+from ingot.torch._graph import OPSET, SYMBOLIC, Graph, Value, dtype_of
 from ingot.torch._guards import add_guards
 from ingot.torch._importer import declare, example_of, inline, results_of
 from ingot.torch._partition import find_lacking
@@ -111,6 +111,15 @@ def _functional(exported: ExportedProgram) -> ExportedProgram:
         raise
 
 
+def _add_weight(graph: Graph, node: torch.fx.Node, name: str | None, tensor: torch.Tensor) -> Value:
+    """Under its name, if it has one, for `update_weights`."""
+    # Of a tied pair only one is read, and an update of the other must not pass for done. A batch norm's
+    # counter is never read, but comes with every state_dict.
+    if name is None or (not node.users and tensor.numel() > 1):
+        return graph.weight(tensor)
+    return graph.named_weight(name, tensor)
+
+
 def to_model(exported: ExportedProgram) -> Model:
     """The inputs keep their names, and the outputs are flattened to "output_0", "output_1" and so on.
 
@@ -137,13 +146,17 @@ def to_model(exported: ExportedProgram) -> Model:
         name: graph.state(f"self.{name}" if name in taken else name, stored[name].detach())
         for name in buffers
     }
+    # Quantized layers are recognised by weights that PyTorch has folded, and such a weight has no name.
+    is_quantized = any(str(node.target).startswith("quantized_decomposed.") for node in module.graph.nodes)
+    names = set() if is_quantized else set(stored) - taken
     arguments: list[Any] = []
     for node, spec in placeholders:
         example = example_of(node)
         if spec.kind == InputKind.TOKEN:
             arguments.append(None)
         elif spec.kind != InputKind.USER_INPUT:
-            arguments.append(states.get(spec.target) or graph.weight(stored[spec.target].detach()))
+            name, tensor = spec.target if spec.target in names else None, stored[spec.target].detach()
+            arguments.append(states.get(spec.target) or _add_weight(graph, node, name, tensor))
         elif isinstance(example, (torch.Tensor, *SYMBOLIC)):
             arguments.append(declare(graph, node.name, example, range(len(getattr(example, "shape", ())))))
             arguments[-1].is_written = node.name in inputs

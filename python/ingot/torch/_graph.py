@@ -268,6 +268,11 @@ class Graph:
         value.example = value.weight = tensor
         return value
 
+    def named_weight(self, name: str, tensor: torch.Tensor) -> Value:
+        """One that `update_weights` can replace, so PyTorch folds it into no other."""
+        self._builder.weight(name, tensor)
+        return Value(self, name, tensor.dtype, example=tensor)
+
     def constant(self, numbers: Any, dtype: torch.dtype = torch.int64) -> Value:
         """A number or a list of them, converted as PyTorch converts an operand."""
         key = (repr(numbers), dtype)

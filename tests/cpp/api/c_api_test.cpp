@@ -74,6 +74,28 @@ TEST_F(CApi, OutputsOutliveASavedAndLoadedProgram) {
   ingot_outputs_free(outputs);
 }
 
+TEST_F(CApi, UpdatesWeightsFromMemoryThatItDoesNotKeep) {
+  const std::vector<DeclaredDim> shape = {{2}, {2}};
+  write_onnx({{"g",
+               {{"x", DType::f32, shape}},
+               {{"y", DType::f32, shape}},
+               {{"", "", "Add", {"x", "w"}, {"y"}}},
+               {{"w", Tensor::zeros(DType::f32, sizes)}}},
+              {{"", 17}}},
+             file);
+  const auto program = compiled({});
+  std::vector<float> numbers = {10, 20, 30, 40};
+  const ingot_tensor w = {"w", INGOT_FLOAT32, 2, sizes.data(), numbers.data()};
+  EXPECT_EQ(outcome(ingot_update_weights(program.get(), std::vector{w, w}.data(), 2)),
+            "5: 'w' is given twice");
+  ASSERT_EQ(outcome(ingot_update_weights(program.get(), &w, 1)), "");
+  const ingot_tensor y = {"y", INGOT_FLOAT32, 2, sizes.data(), numbers.data()};
+  for (int run = 0; run < 2; ++run) {
+    ASSERT_EQ(outcome(ingot_run_into(program.get(), &x, 1, &y, 1, nullptr)), "");
+    EXPECT_EQ(numbers, (std::vector<float>{11, 22, 33, 44}));
+  }
+}
+
 TEST_F(CApi, WritesIntoABuffer) {
   std::vector<float> results(4);
   const ingot_tensor y = {"y", INGOT_FLOAT32, 2, sizes.data(), results.data()};

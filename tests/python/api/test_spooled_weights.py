@@ -1,6 +1,7 @@
-"""On the CPU, a model's own copy of its weights leaves memory."""
+"""A model's own copy of its weights leaves memory."""
 
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,30 @@ def test_weights_serve_new_plans_and_saving_from_a_nameless_file(model, tmp_path
     assert resident_bytes_mapped_from(cache) is None
 
 
-def test_weights_stay_in_memory_without_a_cache_folder(model, monkeypatch):
-    monkeypatch.setenv("INGOT_CACHE_DIR", str(model / "below a file"))
-    assert_right(ingot.compile(model, "cpu"), 5)
+@pytest.mark.parametrize("cache", ["{model}/below a file", "/dev/shm"])
+def test_a_cache_folder_that_is_unusable_or_in_memory_holds_no_weights(model, monkeypatch, cache):
+    monkeypatch.setenv("INGOT_CACHE_DIR", cache.format(model=model))
+    program = ingot.compile(model, "cpu")
+    assert resident_bytes_mapped_from("/dev/shm/weights-") is None
+    assert_right(program, 5)
+
+
+def test_weights_stay_in_memory_if_no_file_may_grow(model):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        program = ingot.compile(model, "cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_right(program, 5)
+
+
+def test_a_program_survives_its_external_data(target, model):
+    data = model.with_name("model.data")
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location=data.name)
+    program = ingot.compile(model, target, precision="fp32")
+    with data.open("r+b") as file:
+        file.write(bytes(1 << 20))
+        file.truncate()
+    assert_right(program, 1)
+    assert_right(ingot.load(program.serialize()), 1)

@@ -323,3 +323,34 @@ def test_a_warm_module_can_be_captured(target):
     captured[0].zero_()
     graph.replay()
     assert_close(captured, expected)
+
+
+@on_devices
+@torch.no_grad()
+def test_an_exported_program_takes_another_modules_state_dict(target):
+    first, second, x = Network().to(target), Network().to(target), image(target)
+    for parameter in second.parameters():
+        parameter.mul_(torch.rand_like(parameter) + 0.5)
+    program = ingot.compile(torch.export.export(first, (x,)), target, precision="fp32")
+    program.update_weights(second.state_dict(keep_vars=True))
+    results = program.run({program.inputs[0].name: x}).values()
+    assert_close(tuple(map(torch.from_dlpack, results)), second(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@torch.no_grad()
+def test_a_captured_graph_keeps_its_weights_through_updates(target):
+    layer, x = nn.Linear(1024, 1024).to(target), torch.randn(8, 1024, device=target)
+    program = ingot.compile(torch.export.export(layer, (x,)), target, precision="fp32")
+    inputs, out = {program.inputs[0].name: x}, {"output_0": torch.empty_like(x)}
+    program.run(inputs, out)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        program.run(inputs, out, torch.cuda.current_stream().cuda_stream)
+    for _ in range(3):
+        weight = torch.randn_like(layer.weight) / 32
+        program.update_weights({"weight": weight})
+        program.run(inputs, out)
+        assert_close(out["output_0"], x @ weight.T + layer.bias, rtol=1e-4, atol=1e-4)
+    graph.replay()
+    assert_close(out["output_0"], layer(x), rtol=1e-4, atol=1e-4)

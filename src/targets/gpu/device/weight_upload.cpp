@@ -8,6 +8,7 @@
 #include "base/check.h"
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/parallel.h"
 #include "targets/gpu/device/staged_transfer.h"
 
 namespace ingot::gpu {
@@ -33,9 +34,15 @@ std::vector<Allocation> send_slab(GpuDevice& device, std::span<const Missing> we
   char* place = static_cast<char*>(slab.get());
   for (const Missing& missing : weights) {
     copies.emplace_back(slab, place);
-    uploads.push_back({missing.weight->make(), place});
+    uploads.push_back({{}, place});
     place += missing.bytes;
   }
+  // Many small weights are made side by side, and a few large ones each by all the threads.
+  constexpr std::int64_t most_in_turn = 8;
+  const auto count = std::ssize(weights);
+  parallel_for(count, count > most_in_turn ? 1 : count, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) uploads[i].source = weights[i].weight->make();
+  });
   send_staged(device, uploads, stream);
   return copies;
 }
