@@ -8,6 +8,7 @@
 #include "compiler/inlining.h"
 #include "compiler/plan_form.h"
 #include "compiler/stages.h"
+#include "ir/matmul.h"
 #include "opt/range/input_scale.h"
 
 namespace ingot::compiler {
@@ -20,7 +21,7 @@ void guard_size_range(const Graph& graph, int input_symbols) {
   constexpr std::int64_t filling_elements = 1 << 21;
   std::vector<Dim> sizes;
   for (const auto& node : graph.nodes()) {
-    if (!node->as<op::MatMul>() && !node->as<op::MatMul4Bit>() && !node->as<op::Conv>()) continue;
+    if (!is_matmul(node->op) && !node->as<op::Conv>()) continue;
     if (Dim size = node->types[0].elements(); size.last_symbol() < input_symbols)
       sizes.push_back(std::move(size));
   }

@@ -2,6 +2,7 @@
 // sides and selects. On the side that is not taken, operands that could fault are replaced by harmless ones.
 
 #include "compiler/inlining.h"
+#include "ir/matmul.h"
 
 #include <algorithm>
 
@@ -23,9 +24,8 @@ std::optional<int> risky_operand(const Node& node) {
 std::int64_t products_per_result(const Node& node) {
   if (node.as<op::Conv>()) return node.inputs[1].type().elements().sample() / node.inputs[1].dim(0).sample();
   if (node.as<op::Attention>() || node.as<op::PagedAttention>()) return 2 * node.inputs[1].dim(2).sample();
-  const bool sums_along_rows = node.as<op::MatMul>() || node.as<op::MatMul4Bit>() ||
-                               node.as<op::Cholesky>() || node.as<op::CholeskyInverse>() ||
-                               node.as<op::TriangularSolve>();
+  const bool sums_along_rows = is_matmul(node.op) || node.as<op::Cholesky>() ||
+                               node.as<op::CholeskyInverse>() || node.as<op::TriangularSolve>();
   return sums_along_rows ? node.inputs[0].dim(-1).sample() : 0;
 }
 

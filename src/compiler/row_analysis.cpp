@@ -237,7 +237,11 @@ class RowAnalysis {
               return only_if(
                   first_alone ? x.axis < rank - 1 : all_alike && x.axis < node.inputs[1].rank() - 2, x);
             },
-            [&](const op::MatMul4Bit&) { return only_if(first_alone && x.axis < rank - 1, x); },
+            [&](const op::GroupedMatMul&) {
+              const bool shares_weights =
+                  std::count(in.begin() + 1, in.end() - 1, Rows()) == std::ssize(in) - 2;
+              return only_if(shares_weights && in.back() == x, x);
+            },
             [&](const op::Attention&) { return only_if(all_alike && x.axis == 0, x); },
             [&](const auto&) {
               const bool is_pointwise = node.as<op::Elementwise>() || node.as<op::Cast>() ||

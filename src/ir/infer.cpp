@@ -2,6 +2,7 @@
 
 #include "base/check.h"
 #include "ir/graph.h"
+#include "ir/matmul.h"
 
 namespace ingot {
 namespace {
@@ -276,7 +277,8 @@ class Inference {
 
   Types operator()(const op::MatMul& o) const {
     const TensorType& a = in(0);
-    const TensorType& b = in(1);
+    INGOT_CHECK(count() == 1 + weight_operands(o));
+    const TensorType b = o.encoding ? decoded_weights(*o.encoding, 2) : in(1);
     require_product_types(a, b, o.result);
     REQUIRE(a.rank() >= 2 && (b.rank() == 2 || b.rank() == a.rank()) &&
                 same_sizes(std::span(a.shape).first(b.rank() - 2), std::span(b.shape).first(b.rank() - 2)),
@@ -289,20 +291,16 @@ class Inference {
     return {{o.result, shape}};
   }
 
-  Types operator()(const op::MatMul4Bit& o) const {
+  Types operator()(const op::GroupedMatMul& o) const {
     const TensorType& a = in(0);
-    REQUIRE(
-        a.rank() >= 2 && is_real(a.dtype) && in(1).rank() == 2 && o.group_size > 0 && o.group_size % 2 == 0,
-        "cannot multiply {} by the 4-bit weights {} in groups of {}", a, in(1), o.group_size);
-    const Dim& columns = in(1).shape[0];
-    const Dim groups = ceil_div(a.shape.back(), o.group_size);
-    REQUIRE(same_type(in(1), {DType::u8, {columns, groups * (o.group_size / 2)}}) &&
-                same_type(in(2), {a.dtype, {columns, groups}}) && same_type(in(3), in(2)),
-            "{} in groups of {} does not match the weights {}, scales {} and zero points {}", a, o.group_size,
-            in(1), in(2), in(3));
-    TensorType result = a;
-    result.shape.back() = columns;
-    return {result};
+    INGOT_CHECK(count() == 2 + weight_operands(o));
+    const TensorType b = o.encoding ? decoded_weights(*o.encoding, 3) : in(1);
+    require_product_types(a, b, o.result);
+    REQUIRE(a.rank() == 3 && b.rank() == 3 && decide_equal(a.shape[2], b.shape[1]),
+            "cannot multiply the rows {} by matrices from {}", a, b);
+    REQUIRE(same_type(in(count() - 1), {DType::i64, {a.shape[0], a.shape[1]}}),
+            "the indices {} do not name a matrix for each row of {}", in(count() - 1), a);
+    return {{o.result, {a.shape[0], a.shape[1], b.shape[2]}}};
   }
 
   Types operator()(const op::Conv& o) const {
@@ -413,6 +411,35 @@ class Inference {
   const TensorType& in(int number) const {
     INGOT_CHECK(number < count());
     return *inputs_[number];
+  }
+
+  /// The type of the weights [matrices..., k, n] that the operands from 1 on encode.
+  TensorType decoded_weights(const WeightEncoding& encoding, int rank) const {
+    const TensorType& a = in(0);
+    const TensorType& codes = in(1);
+    REQUIRE(is_weight_code(encoding.code) && is_weight_scale(encoding.scale) && multiplies_codes(a.dtype) &&
+                a.rank() >= 2 && encoding.group_k > 0 && encoding.group_k % codes_per_byte(encoding) == 0 &&
+                encoding.group_n > 0 && (!encoding.has_zeros || is_real(encoding.scale)),
+            "cannot multiply {} by weights of {}", a, encoding);
+    const Dim& k = a.shape.back();
+    const Dim bytes = ceil_div(k, codes_per_byte(encoding));
+    REQUIRE(codes.dtype == DType::u8 && codes.rank() == rank &&
+                (is_float(encoding.code) ? decide_equal(codes.shape.back(), bytes)
+                                         : !decide_less(codes.shape.back(), bytes)),
+            "{} does not match the {} codes in {}", a, encoding.code, codes);
+    const Dim& n = codes.shape[rank - 2];
+    const auto with_sizes = [&](DType dtype, const Dim& rows, const Dim& columns) {
+      TensorType type{dtype, codes.shape};
+      type.shape[rank - 2] = rows;
+      type.shape[rank - 1] = columns;
+      return type;
+    };
+    const TensorType groups =
+        with_sizes(encoding.scale, ceil_div(n, encoding.group_n), ceil_div(k, encoding.group_k));
+    REQUIRE(same_type(in(2), groups), "weights of {} need the scales {}, not {}", encoding, groups, in(2));
+    REQUIRE(!encoding.has_zeros || same_type(in(3), groups), "the zero points {} do not match the scales {}",
+            in(3), groups);
+    return with_sizes(a.dtype, k, n);
   }
 
   void require_one_shape() const {

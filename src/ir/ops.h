@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -34,6 +35,27 @@ struct WindowAxis {
   Dim pad;
   Dim output;
   bool operator==(const WindowAxis&) const = default;
+};
+
+/// Weights [k, n] that are held as narrow codes, in groups of `group_k` by `group_n` that share a scale. A
+/// weight is (code - zero) * scale, which a kernel may round to the activations' type. It takes the operands
+///
+///     codes   uint8 [n, bytes]: a column's codes in order, the low half of a byte first. Integer codes may
+///             be followed by padding;
+///     scales  [ceil(n / group_n), ceil(k / group_k)];
+///     zeros   like the scales, if `has_zeros`.
+///
+/// ir/matmul.h lists the types. The last group on either axis may be short.
+struct WeightEncoding {
+  DType code = DType::u4;
+  DType scale = DType::f32;
+  /// A whole number of bytes.
+  std::int64_t group_k = 32;
+  std::int64_t group_n = 1;
+  bool has_zeros = false;
+  /// Without zeros, the zero point of every group.
+  int zero = 0;
+  bool operator==(const WeightEncoding&) const = default;
 };
 
 /// The primitives. Axes are never negative, nothing broadcasts or converts implicitly, and indices are int64.
@@ -227,19 +249,20 @@ struct Pool {
 
 /// (a [batch..., m, k], b [batch..., k, n] or [k, n]) -> [batch..., m, n] of type `result`. The operands
 /// share a type, or are int8 and uint8. `result` is that type, or float32 for floats, or int32 for 8-bit
-/// integers.
+/// integers. With an `encoding`, its operands stand in the place of b [k, n].
 struct MatMul {
   DType result = DType::f32;
+  std::optional<WeightEncoding> encoding = std::nullopt;
   bool operator==(const MatMul&) const = default;
 };
 
-/// A product with weights held in 4 bits, in groups along k.
-/// (a [batch..., m, k]; packed uint8 [n, groups * group_size / 2], low half of a byte first; scales [n,
-/// groups] and zeros [n, groups] of a's type) -> [batch..., m, n], where groups = ceil(k / group_size) and a
-/// weight is (code - zero) * scale.
-struct MatMul4Bit {
-  std::int64_t group_size = 32;
-  bool operator==(const MatMul4Bit&) const = default;
+/// (a [m, slots, k], b [matrices, k, n], indices [m, slots]) -> [m, slots, n]: each row of a times the matrix
+/// that its index names, with MatMul's types. With an `encoding`, its operands stand in the place of b, each
+/// with a first axis of matrices. As for Gather, the graph itself must keep the indices in range.
+struct GroupedMatMul {
+  DType result = DType::f32;
+  std::optional<WeightEncoding> encoding = std::nullopt;
+  bool operator==(const GroupedMatMul&) const = default;
 };
 
 /// (x [batch, in, spatial...], w [out, in / groups, window...]) -> [batch, out, output...], with MatMul's
@@ -373,7 +396,7 @@ using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random
                         op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Watch, op::Reshape,
                         op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter,
                         op::Update, op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool,
-                        op::MatMul, op::MatMul4Bit, op::Conv, op::Softmax, op::Normalize, op::Attention,
+                        op::MatMul, op::GroupedMatMul, op::Conv, op::Softmax, op::Normalize, op::Attention,
                         op::PagedAttention, op::Cholesky, op::CholeskyInverse, op::TriangularSolve, op::Loop,
                         op::Branch, op::ReadSizes, op::HostCall>;
 

@@ -2,6 +2,7 @@
 
 #include "base/check.h"
 #include "ir/graph.h"
+#include "ir/matmul.h"
 
 namespace ingot {
 namespace {
@@ -40,7 +41,8 @@ std::string attributes_of(const Op& op) {
           [](const op::Scan& o) { return to_string(o.combine); },
           [](const op::Sort& o) { return std::string(o.descending ? "descending" : ""); },
           [](const op::Pool& o) { return text("{}; {}", o.combine, window_text(o.window)); },
-          [](const op::MatMul4Bit& o) { return text("group {}", o.group_size); },
+          [](const op::MatMul& o) { return o.encoding ? to_string(*o.encoding) : ""; },
+          [](const op::GroupedMatMul& o) { return o.encoding ? to_string(*o.encoding) : ""; },
           [](const op::Conv& o) {
             return text("{}groups {}; {}", o.transposed ? "transposed; " : "", o.groups,
                         window_text(o.window));
@@ -114,7 +116,7 @@ std::string name_of(const Op& op) {
                                    "nms",
                                    "pool",
                                    "matmul",
-                                   "matmul_4bit",
+                                   "grouped_matmul",
                                    "conv",
                                    "softmax",
                                    "normalize",

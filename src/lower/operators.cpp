@@ -17,6 +17,7 @@ const OperatorTable& operator_table() {
     add_convolution(all);
     add_creation(all);
     add_einsum(all);
+    add_experts(all);
     add_gguf(all);
     add_indexing(all);
     add_linalg(all);

@@ -38,6 +38,7 @@ void add_control_flow(OperatorTable& table);
 void add_convolution(OperatorTable& table);
 void add_creation(OperatorTable& table);
 void add_einsum(OperatorTable& table);
+void add_experts(OperatorTable& table);
 void add_gguf(OperatorTable& table);
 void add_indexing(OperatorTable& table);
 void add_linalg(OperatorTable& table);

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/elements.h"
+#include "ir/matmul.h"
 #include "opt/match.h"
 #include "opt/passes.h"
 #include "opt/rules.h"
@@ -55,8 +56,7 @@ std::optional<double> neutral_operand(Fn fn, DType type) {
 bool is_summed(Value value) {
   value = uncast(view_chain(value).source);
   const auto* norm = value.as<op::Normalize>();
-  return value.as<op::MatMul>() || value.as<op::MatMul4Bit>() || value.as<op::Conv>() ||
-         (norm != nullptr && norm->centered);
+  return is_matmul(value.node->op) || value.as<op::Conv>() || (norm != nullptr && norm->centered);
 }
 
 // x * 1 == x - 0 == min(x, inf) == (x and true) == x

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/matmul.h"
 #include "opt/match.h"
 #include "opt/rules.h"
 
@@ -48,7 +49,7 @@ bool changes_only_form(Value value) {
 /// Follows `value` back to a product, through steps that nothing else reads. `factor` multiplies it later.
 std::optional<Scores> trace_scores(Value value, double factor, int steps) {
   if (!has_one_use(value) || steps == 0) return std::nullopt;
-  if (value.as<op::MatMul>()) return Scores{value, factor, {}};
+  if (is_plain_matmul(*value.node)) return Scores{value, factor, {}};
   if (changes_only_form(value)) {
     std::optional<Scores> scores = trace_scores(value.input(0), factor, steps - 1);
     // A cast to 16 bits may make a finite mask infinite.
@@ -176,7 +177,7 @@ bool suits_fused_kernel(Value q, Value keys, Value v, DType result) {
 
 // softmax(q k' * scale + mask) v == attention(q, k, v, mask)
 Replacement recognise_attention(Builder& b, Value value) {
-  if (!value.as<op::MatMul>() || value.input(1).rank() != value.rank()) return std::nullopt;
+  if (!is_plain_matmul(*value.node) || value.input(1).rank() != value.rank()) return std::nullopt;
   const std::optional<Probabilities> probabilities = trace_probabilities(value.input(0));
   if (!probabilities) return std::nullopt;
   const std::optional<Scores> scores = trace_scores(probabilities->softmax.input(0), 1, most_steps);

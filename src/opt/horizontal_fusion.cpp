@@ -6,6 +6,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "ir/matmul.h"
 #include "opt/match.h"
 #include "opt/passes.h"
 
@@ -24,6 +25,8 @@ struct Sibling {
   Value end;
 
   int axis() const { return product.as<op::Conv>() ? 1 : product.rank() - 1; }
+  /// The axis of the weights, or of their codes, scales and zeros, that the channels lie along.
+  int weight_axis() const { return is_plain_matmul(*product.node) ? 1 : 0; }
   std::int64_t channels() const { return product.dim(axis()).sample(); }
 };
 
@@ -31,7 +34,12 @@ bool has_constant_weights(const Node& node) {
   const auto* conv = node.as<op::Conv>();
   const bool joinable =
       conv != nullptr ? conv->groups == 1 : node.as<op::MatMul>() && node.inputs[1].rank() == 2;
-  return joinable && node.inputs[1].as<op::Constant>();
+  if (!joinable) return false;
+  const WeightEncoding* encoding = weight_encoding(node.op);
+  // The next sibling's columns must start a group.
+  if (encoding != nullptr && node.inputs[1].dim(0).sample() % encoding->group_n != 0) return false;
+  return std::all_of(node.inputs.begin() + 1, node.inputs.end(),
+                     [](Value weights) { return weights.as<op::Constant>() != nullptr; });
 }
 
 /// Whether `step` applies a function to `x` alone, or to `x` and then a number.
@@ -51,7 +59,9 @@ bool are_alike(const Sibling& a, const Sibling& b) {
     return first == second && std::signbit(first) == std::signbit(second);
   };
   return a.product.node->op == b.product.node->op &&
-         a.product.input(1).dtype() == b.product.input(1).dtype() && a.scale.empty() == b.scale.empty() &&
+         a.product.input(1).dtype() == b.product.input(1).dtype() &&
+         a.product.input(1).dim(1 - a.weight_axis()) == b.product.input(1).dim(1 - b.weight_axis()) &&
+         a.scale.empty() == b.scale.empty() &&
          (a.channels() % vector_channels == 0) == (b.channels() % vector_channels == 0) &&
          std::ranges::equal(a.activation, b.activation, same_step);
 }
@@ -143,20 +153,23 @@ class HorizontalFusion {
 
   void join(const std::vector<Sibling>& family) {
     const Sibling& first = family[0];
-    std::vector<Value> weights;
     std::vector<double> scale;
     std::vector<double> bias;
     std::int64_t channels = 0;
     for (const Sibling& sibling : family) {
-      weights.push_back(sibling.product.input(1));
       scale.insert(scale.end(), sibling.scale.begin(), sibling.scale.end());
       bias.insert(bias.end(), sibling.bias.begin(), sibling.bias.end());
       // Adding a negative zero changes nothing.
       bias.resize(channels += sibling.channels(), -0.0);
     }
     b_.set_origin(first.product.node->origin);
-    const Value all_weights = b_.concat(std::move(weights), first.product.as<op::Conv>() ? 0 : 1);
-    Value all = b_.emit(first.product.node->op, {first.product.input(0), all_weights});
+    std::vector<Value> operands = first.product.node->inputs;
+    for (int i = 1; i < std::ssize(operands); ++i) {
+      std::vector<Value> parts;
+      for (const Sibling& sibling : family) parts.push_back(sibling.product.input(i));
+      operands[i] = b_.concat(std::move(parts), first.weight_axis());
+    }
+    Value all = b_.emit(first.product.node->op, std::move(operands));
     if (!scale.empty()) {
       all = b_.cast(all, DType::f32);
       all = b_.mul(all, channel_constant(b_, scale, all.type(), first.axis()));

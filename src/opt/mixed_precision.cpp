@@ -57,6 +57,7 @@ class Narrower {
     Graph::update_inputs(node);
     std::vector<Value> operands = node.inputs;
     for (int i = 0; i < std::ssize(operands); ++i) {
+      if (is_wide_scale(node, i)) continue;
       b_.set_origin(node.origin);
       operands[i] = is_mask(node, i) ? mask(operands[i]) : narrowed(operands[i]);
       if (!is_mask(node, i) && narrowing_[originals[i].node->id] != Narrowing::whole)
@@ -64,10 +65,8 @@ class Narrower {
     }
     b_.set_origin(node.origin);
     Op op = node.op;
-    if (narrowing_[node.id] == Narrowing::whole) {
-      if (auto* matmul = std::get_if<op::MatMul>(&op)) matmul->result = type_;
-      if (auto* conv = std::get_if<op::Conv>(&op)) conv->result = type_;
-    }
+    if (narrowing_[node.id] == Narrowing::whole && sums_products(node)) result_type(op) = type_;
+    if (WeightEncoding* encoding = weight_encoding(op)) encoding->scale = operands[2].dtype();
     std::vector<Value> results = b_.emit_all(std::move(op), std::move(operands));
     for (int i = 0; i < std::ssize(results); ++i) results[i] = widened(node.result(i), results[i]);
     graph_.replace(node, std::move(results));

@@ -43,6 +43,14 @@ DType narrow_type_for(Precision precision, const OptimizeGoals& goals) {
   }
 }
 
+/// One pass, with the second one's name.
+Pass in_turn(const Pass& first, const Pass& second) {
+  return {second.name, [first, second](Graph& graph) {
+            const bool changed = first.run(graph);
+            return second.run(graph) || changed;
+          }};
+}
+
 /// Puts each rewrite of one pass to `Options::allow_rewrite`.
 opt::Permission permission_for(std::string_view pass, const Options& options) {
   if (!options.allow_rewrite) return {};
@@ -56,7 +64,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
                            opt::MixedPrecisionJob& mixed_precision) {
   using namespace opt;
   const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(),
-                              product_rules(), quantized_input_rules()});
+                              product_rules(), encoded_weight_rules(), quantized_input_rules()});
   const auto by_rules = [&options](std::string_view name, const Rules& rules) {
     return Pass{name, [&options, name, rules](Graph& graph) {
                   rewrite(graph, rules, options.keep_float, permission_for(name, options));
@@ -90,8 +98,9 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
   const bool quantizes = options.precision == Precision::int8 || options.precision == Precision::fp8;
   const bool rounds_attention = goals.fp8_attention && options.precision == Precision::fp8;
   return {
-      if_quantized("eight_bits", joined({view_rules(), folding_rules_sparing_weights(),
-                                         quantized_rules(goals.fp8_products, goals.fp8_is_fnuz)})),
+      in_turn(if_quantized("weight_encoding", weight_encoding_rules()),
+              if_quantized("eight_bits", joined({view_rules(), folding_rules_sparing_weights(),
+                                                 quantized_rules(goals.fp8_products, goals.fp8_is_fnuz)}))),
       applying("simplify", {}),
       applying("recognise", joined({function_rules(), attention_rules(), attention_operand_rules()})),
       at_once("causal_masks", prove_masks_causal),

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "base/elements.h"
+#include "ir/matmul.h"
 #include "opt/match.h"
 #include "opt/range/bounds.h"
 #include "opt/rules.h"
@@ -23,8 +24,7 @@ bool applies_any(const Node& node, std::initializer_list<Fn> functions) {
 
 /// The work that 16 bits make faster.
 bool is_product(const Node& node) {
-  return node.as<op::MatMul>() || node.as<op::Conv>() || node.as<op::Attention>() ||
-         node.as<op::MatMul4Bit>();
+  return is_matmul(node.op) || node.as<op::Conv>() || node.as<op::Attention>();
 }
 
 /// An 8-bit product, perhaps less what its zero points add.
@@ -118,8 +118,7 @@ class Analysis {
         continue;
       }
       width = Width::wide;
-      if (!misfits_.operands[node->id] && (node->as<op::MatMul>() || node->as<op::Conv>()))
-        narrowing_[node->id] = Narrowing::operands;
+      if (!misfits_.operands[node->id] && sums_products(*node)) narrowing_[node->id] = Narrowing::operands;
     }
     for (const Value& output : graph_.outputs()) widen_ending(output);
     return std::move(narrowing_);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "ir/matmul.h"
 
 /// Which of a tidy graph's work can bear to lose precision. Answers are indexed by node number.
 namespace ingot::opt {
@@ -37,8 +38,15 @@ std::vector<Narrowing> choose_narrowing(const Graph& graph, DType type,
 /// Attention takes a float32 mask as it is, with whatever huge numbers it holds.
 inline bool is_mask(const Node& reader, int operand) { return reader.as<op::Attention>() && operand == 3; }
 
+/// The scales of 8-bit weights stay in float32. They are few, and many are too small for float16.
+inline bool is_wide_scale(const Node& reader, int operand) {
+  const WeightEncoding* encoding = weight_encoding(reader.op);
+  return encoding != nullptr && bits_of(encoding->code) == 8 && operand >= 2;
+}
+
 inline bool narrows_operand(const Node& reader, int operand, std::span<const Narrowing> narrowing) {
-  return narrowing[reader.id] != Narrowing::none && !is_mask(reader, operand);
+  return narrowing[reader.id] != Narrowing::none && !is_mask(reader, operand) &&
+         !is_wide_scale(reader, operand);
 }
 
 /// Whether a float32 constant is so large or so small that `type` would lose its meaning.

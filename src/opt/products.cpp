@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/matmul.h"
 #include "opt/match.h"
 #include "opt/rules.h"
 #include "weights/transforms.h"
@@ -11,7 +12,7 @@
 namespace ingot::opt {
 namespace {
 
-bool is_product(Value value) { return value.as<op::MatMul>() || value.as<op::Conv>(); }
+bool is_product(Value value) { return is_matmul(value.node->op) || value.as<op::Conv>(); }
 
 /// The axis of a product's result that its weights' columns or filters make.
 int channel_axis(Value product) { return product.as<op::Conv>() ? 1 : product.rank() - 1; }
@@ -29,14 +30,15 @@ Replacement cast_into_product(Builder& b, Value value) {
     return std::nullopt;
   }
   Op op = product.node->op;
-  (product.as<op::Conv>() ? std::get<op::Conv>(op).result : std::get<op::MatMul>(op).result) = cast->to;
+  result_type(op) = cast->to;
   b.set_origin(product.node->origin);
   return b.emit(std::move(op), product.node->inputs);
 }
 
 // matmul(column, row) == column * row
 Replacement outer_product(Builder& b, Value value) {
-  if (!value.as<op::MatMul>() || value.input(0).dim(-1) != 1 || value.input(0).dtype() != value.dtype()) {
+  if (!is_plain_matmul(*value.node) || value.input(0).dim(-1) != 1 ||
+      value.input(0).dtype() != value.dtype()) {
     return std::nullopt;
   }
   return b.mul(value.input(0), value.input(1));
@@ -58,7 +60,9 @@ Replacement unflatten_matmul(Builder& b, Value value) {
   const Value bias = has_bias ? unbroadcast(result.input(1)) : Value();
   if (x.rank() < value.rank() || (has_bias && bias.type().elements() != bias.dim(-1))) return std::nullopt;
   b.set_origin(product.node->origin);
-  const Value unflattened = b.emit(product.node->op, {b.reshape(x, rows), product.input(1)});
+  std::vector<Value> operands = product.node->inputs;
+  operands[0] = b.reshape(x, rows);
+  const Value unflattened = b.emit(product.node->op, std::move(operands));
   return has_bias ? b.add(unflattened, b.reshape(bias, {bias.dim(-1)})) : unflattened;
 }
 
@@ -134,7 +138,7 @@ bool can_scale(Value weights, const std::vector<double>& factors) {
 Replacement scale_into_weights(Builder& b, Value value) {
   std::optional<Linear> linear =
       value.is(Fn::mul) || value.is(Fn::div) ? as_linear(value.input(0)) : std::nullopt;
-  if (!linear) return std::nullopt;
+  if (!linear || linear->product.node->inputs.size() > 2) return std::nullopt;
   const Value product = linear->product;
   const Value weights = product.input(1);
   std::optional<std::vector<double>> factors = channel_values(value.input(1), channel_axis(product));

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/parallel.h"
+#include "ir/matmul.h"
 #include "opt/match.h"
 #include "opt/rules.h"
 
@@ -237,7 +238,7 @@ Replacement product_of_codes(Builder& b, Value value, bool (*takes)(DType)) {
           : input->stored != weights->codes.dtype())
     return std::nullopt;
 
-  (conv != nullptr ? conv->result : std::get<op::MatMul>(op).result) = integers ? DType::i32 : DType::f32;
+  result_type(op) = integers ? DType::i32 : DType::f32;
   Value x = value.input(0).input(0);
   if (conv != nullptr && input->zero != 0) x = padded_with(b, x, *conv, input->zero);
   std::vector<double> shifts(weights->scales.size());

@@ -11,6 +11,10 @@ Rules view_rules();
 Rules folding_rules();
 /// The same, but leaves 8-bit weights for `quantized_rules` to find.
 Rules folding_rules_sparing_weights();
+/// Gives a product of floats by dequantized constants their codes instead. It must run before any folding.
+Rules weight_encoding_rules();
+/// Makes constants of encoded weights, and a GroupedMatMul of a product by gathered ones.
+Rules encoded_weight_rules();
 /// Keeps quantized values in 8 bits through views, concats and maxima, and multiplies them so.
 Rules quantized_rules(bool fp8_products, bool fp8_is_fnuz);
 /// Once attention is recognised, multiplies activations by each other in fp8: if `in_attention`, there too.

@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "base/elements.h"
+#include "ir/matmul.h"
 #include "ir/op_dims.h"
 #include "ref/evaluate.h"
 
@@ -229,8 +230,7 @@ bool is_affordable(const std::vector<Node*>& nodes) {
 double multiplications(Value value) {
   const auto elements = [](Value of) { return static_cast<double>(of.type().elements().sample()); };
   const auto size = [](const Dim& dim) { return static_cast<double>(dim.sample()); };
-  if (value.as<op::MatMul>() || value.as<op::MatMul4Bit>())
-    return elements(value) * size(value.input(0).dim(-1));
+  if (is_matmul(value.node->op)) return elements(value) * size(value.input(0).dim(-1));
   if (value.as<op::Conv>())
     return elements(value) * elements(value.input(1)) / std::max(1.0, size(value.dim(1)));
   if (value.as<op::Attention>())

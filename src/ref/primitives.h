@@ -41,7 +41,7 @@ std::vector<Tensor> compute(const op::Compact& op, const Evaluation& e);
 Tensor compute(const op::Nms& op, const Evaluation& e);
 
 Tensor compute(const op::MatMul& op, const Evaluation& e);
-Tensor compute(const op::MatMul4Bit& op, const Evaluation& e);
+Tensor compute(const op::GroupedMatMul& op, const Evaluation& e);
 Tensor compute(const op::Conv& op, const Evaluation& e);
 Tensor compute(const op::Attention& op, const Evaluation& e);
 Tensor compute(const op::PagedAttention& op, const Evaluation& e);

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "base/check.h"
 #include "base/parallel.h"
+#include "ir/matmul.h"
 #include "ref/numbers.h"
 #include "ref/primitives.h"
 
@@ -28,8 +30,9 @@ void add_multiple(T* sums, T factor, const T* values, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) sums[i] += factor * values[i];
 }
 
-double dot(const double* a, const double* b, std::int64_t count) {
-  double sum = 0;
+template <class T>
+T dot(const T* a, const T* b, std::int64_t count) {
+  T sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (std::int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
   return sum;
@@ -59,6 +62,55 @@ Tensor matmul(const Evaluation& e) {
     }
     write(result, first * n, sums);
   });
+  return result;
+}
+
+/// The weights of one column of a GroupedMatMul's matrix, or of an encoded MatMul's only one.
+template <class T>
+std::vector<T> column_of_weights(const Evaluation& e, std::int64_t matrix, std::int64_t column) {
+  const std::int64_t k = e.in[0].shape().back();
+  const auto line = [&](int operand, int axis, std::int64_t position) {
+    const Tensor& whole = e.in[operand];
+    const int first = whole.rank() - 2;
+    const int along = first + 1 - axis;
+    return whole.strided({whole.shape()[along]}, {whole.strides()[along]},
+                         matrix * whole.strides()[0] + position * whole.strides()[first + axis]);
+  };
+  const WeightEncoding* encoding = weight_encoding(e.node.op);
+  if (encoding == nullptr) return read_all<T>(line(1, 1, column));
+
+  const std::vector<std::uint64_t> bytes = read_all<std::uint64_t>(line(1, 0, column));
+  const int bits = bits_of(encoding->code);
+  const Tensor codes = Tensor::empty(encoding->code, {k});
+  for (std::int64_t j = 0; j < k; ++j)
+    codes.data_as<std::uint8_t>()[j] = (bytes[j * bits / 8] >> (j * bits % 8)) & ((1U << bits) - 1);
+  const std::vector<T> scales = read_all<T>(line(2, 0, column / encoding->group_n));
+  const std::vector<T> zeros = encoding->has_zeros ? read_all<T>(line(3, 0, column / encoding->group_n))
+                                                   : std::vector<T>(scales.size(), encoding->zero);
+  std::vector<T> weights = read_all<T>(codes);
+  for (std::int64_t j = 0; j < k; ++j)
+    weights[j] = (weights[j] - zeros[j / encoding->group_k]) * scales[j / encoding->group_k];
+  return weights;
+}
+
+/// Multiplies each row by the matrix that `indices` gives it, a column at a time.
+template <class T>
+Tensor matmul_by_columns(const Evaluation& e, const std::vector<std::int64_t>& indices) {
+  const std::vector<T> a = read_all<T>(e.in[0]);
+  const std::int64_t k = e.in[0].shape().back();
+  const std::int64_t n = e.shape.back();
+  std::map<std::int64_t, std::vector<std::int64_t>> rows_by_matrix;
+  for (std::int64_t row = 0; row < std::ssize(indices); ++row) rows_by_matrix[indices[row]].push_back(row);
+  std::vector<T> y(std::ssize(indices) * n);
+  for_each_index(n, std::ssize(indices) * k, [&](std::int64_t column) {
+    for (const auto& [matrix, rows] : rows_by_matrix) {
+      INGOT_CHECK(matrix >= 0 && matrix < e.in[1].shape()[0]);
+      const std::vector<T> weights = column_of_weights<T>(e, matrix, column);
+      for (const std::int64_t row : rows) y[row * n + column] = dot(a.data() + row * k, weights.data(), k);
+    }
+  });
+  Tensor result = e.blank();
+  write(result, 0, y);
   return result;
 }
 
@@ -136,7 +188,10 @@ std::vector<std::vector<WindowRun>> window_runs(const std::vector<WindowAxis>& w
   return runs;
 }
 
-Tensor compute(const op::MatMul&, const Evaluation& e) {
+Tensor compute(const op::MatMul& op, const Evaluation& e) {
+  if (op.encoding)
+    return matmul_by_columns<double>(e,
+                                     std::vector<std::int64_t>(e.in[0].elements() / e.in[0].shape().back()));
   return is_float(e.dtype) ? matmul<double>(e) : matmul<std::uint64_t>(e);
 }
 
@@ -144,29 +199,10 @@ Tensor compute(const op::Conv& op, const Evaluation& e) {
   return is_float(e.dtype) ? convolve<double>(op, e) : convolve<std::uint64_t>(op, e);
 }
 
-Tensor compute(const op::MatMul4Bit& op, const Evaluation& e) {
-  const std::vector<double> a = read_all<double>(e.in[0]);
-  const Tensor packed = e.in[1].dense();
-  const std::vector<double> scales = read_all<double>(e.in[2]);
-  const std::vector<double> zeros = read_all<double>(e.in[3]);
-  const std::int64_t k = e.in[0].shape().back();
-  const std::int64_t n = e.shape.back();
-  const std::int64_t groups = e.in[2].shape()[1];
-  Tensor result = e.blank();
-  const std::int64_t rows = result.elements() / n;
-  std::vector<double> y(result.elements());
-  for_each_index(n, rows * k, [&](std::int64_t column) {
-    const std::uint8_t* codes = packed.data_as<std::uint8_t>() + column * packed.shape()[1];
-    std::vector<double> weights(k);
-    for (std::int64_t j = 0; j < k; ++j) {
-      const std::int64_t group = column * groups + j / op.group_size;
-      weights[j] = (((codes[j / 2] >> (j % 2 * 4)) & 15) - zeros[group]) * scales[group];
-    }
-    for (std::int64_t row = 0; row < rows; ++row)
-      y[row * n + column] = dot(a.data() + row * k, weights.data(), k);
-  });
-  write(result, 0, y);
-  return result;
+Tensor compute(const op::GroupedMatMul&, const Evaluation& e) {
+  const std::vector<std::int64_t> indices = e.in.back().to_integers();
+  return is_float(e.dtype) ? matmul_by_columns<double>(e, indices)
+                           : matmul_by_columns<std::uint64_t>(e, indices);
 }
 
 Tensor compute(const op::Attention& op, const Evaluation& e) {

@@ -9,6 +9,7 @@
 
 #include "base/check.h"
 #include "ir/builder.h"
+#include "ir/matmul.h"
 
 namespace ingot {
 namespace {
@@ -407,7 +408,7 @@ std::optional<std::vector<int>> reduced_axes_of(const Node& node) {
 
 bool takes_epilogue(const Node& node) {
   // Attention in 8 bits has its result to scale, and nearly always to quantize.
-  return node.as<op::MatMul>() || node.as<op::MatMul4Bit>() || is_windowed(node) ||
+  return is_matmul(node.op) || is_windowed(node) ||
          (node.as<op::Attention>() && size_of(node.inputs[0].dtype()) == 1);
 }
 

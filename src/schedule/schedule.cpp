@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "ir/matmul.h"
 #include "schedule/blocked.h"
 
 namespace ingot {
@@ -33,9 +34,7 @@ std::optional<Weight> view_in_place(const Weight& value, const View& view) {
 
 /// Multiply-adds for each element of the step's result.
 Dim depth_of(const Step& step) {
-  if (std::holds_alternative<op::MatMul>(*step.op) || std::holds_alternative<op::MatMul4Bit>(*step.op)) {
-    return step.inputs[0].shape.back();
-  }
+  if (is_matmul(*step.op)) return step.inputs[0].shape.back();
   return std::holds_alternative<op::Conv>(*step.op) ? product(std::span(step.inputs[1].shape).subspan(1)) : 0;
 }
 
@@ -79,6 +78,14 @@ std::int64_t bytes_moved(const Step& step, const Step& whole, Bindings bindings)
     return bytes;
   }
   for (const View& input : step.inputs) count(input, false);
+  if (step.op && std::holds_alternative<op::GroupedMatMul>(*step.op)) {
+    // No more matrices are read than there are rows.
+    const std::int64_t matrices = step.inputs[1].shape[0].evaluate(bindings);
+    const std::int64_t unread =
+        matrices - std::min(matrices, product(step.inputs.back().shape).evaluate(bindings));
+    for (const View& weights : std::span(step.inputs).subspan(1, weight_operands(*step.op)))
+      bytes -= distinct_elements(weights).evaluate(bindings) * size_of(weights.dtype) / matrices * unread;
+  }
   for (const Instruction& instruction : step.fused.instructions) {
     if (instruction.kind == Instruction::Kind::load) count(instruction.view, instruction.index >= 0);
   }
@@ -164,8 +171,10 @@ std::string describe(const Step& step) {
                 step.fused.shape);
   }
   const View& first = step.inputs[0];
+  const WeightEncoding* encoding = weight_encoding(*step.op);
+  const std::string codes = encoding != nullptr ? text("{} codes in ", encoding->code) : "";
   return text("{} {}{}{}", name_of(*step.op), first.dtype, first.shape,
-              step.inputs.size() > 1 ? text(" by {}", step.inputs[1].shape) : "");
+              step.inputs.size() > 1 ? text(" by {}{}", codes, step.inputs[1].shape) : "");
 }
 
 std::string to_string(const Step& step) {

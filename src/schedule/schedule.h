@@ -33,8 +33,9 @@ struct Buffer {
 ///
 /// - With `parts`: a region, which has no operator or views of its own. See region.h.
 /// - No `op`: `fused` is a canonical loop.
-/// - MatMul: any strides, but a constant b has k fastest. `fused` is an epilogue.
-/// - MatMul4Bit: dense inputs, and an epilogue.
+/// - MatMul: any strides, but a constant b has k fastest, and encoded weights are dense. `fused` is an
+///   epilogue.
+/// - GroupedMatMul: the same, but a has k fastest, and the indices are dense.
 /// - Conv and Pool: channels have stride 1, and w is dense in that order. `fused` is an epilogue.
 /// - Attention: q, k and v have stride 1 on their last axis, and so has the one of `outputs`.
 ///   In 8 bits it has an epilogue instead.

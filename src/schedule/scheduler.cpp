@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "ir/builder.h"
+#include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/loop_builder.h"
 #include "schedule/schedule.h"
@@ -279,17 +280,18 @@ class Scheduler final : private Storage {
   /// The operands in the layouts that Step promises.
   std::vector<View> operands_of(const Node& node) {
     const std::vector<Value>& inputs = node.inputs;
-    if (node.as<op::MatMul>()) {
-      AxisOrder k_fastest = row_major_order(inputs[1].rank());
-      std::swap(k_fastest.end()[-1], k_fastest.end()[-2]);
-      const View a = view_of(inputs[0]);
-      const View b = view_of(inputs[1]);
-      return {a, schedule_.is_constant(b) ? repacked(b, k_fastest).value_or(b) : b};
-    }
     std::vector<View> views;
     for (int i = 0; i < std::ssize(inputs); ++i) {
       const int rank = inputs[i].rank();
-      if (node.as<op::Conv>() || node.as<op::Pool>()) {
+      if (is_matmul(node.op) && i == 0) {
+        views.push_back(node.as<op::MatMul>() ? view_of(inputs[i])
+                                              : laid_out(inputs[i], row_major_order(rank), /*dense=*/false));
+      } else if (is_matmul(node.op) && i == 1 && weight_encoding(node.op) == nullptr) {
+        AxisOrder k_fastest = row_major_order(rank);
+        std::swap(k_fastest.end()[-1], k_fastest.end()[-2]);
+        const View b = view_of(inputs[i]);
+        views.push_back(schedule_.is_constant(b) ? repacked(b, k_fastest).value_or(b) : b);
+      } else if (node.as<op::Conv>() || node.as<op::Pool>()) {
         views.push_back(laid_out(inputs[i], channels_last_order(rank), /*dense=*/i == 1));
       } else if (blocked::takes(node.op)) {
         std::optional<View> view = as_matrices(view_of(inputs[i]));

@@ -140,6 +140,35 @@ Weight zero_padded(const Weight& weight, const Extents& shape) {
           }};
 }
 
+Weight packed_in_bytes(const Weight& weight) {
+  const bool pairs = bits_of(weight.dtype()) == 4;
+  const std::int64_t length = weight.shape().back();
+  Extents shape = weight.shape();
+  if (pairs) shape.back() = (length + 1) / 2;
+  const auto pack = [=](std::span<const Tensor> operands) {
+    const Tensor& codes = operands[0];
+    const Tensor bytes(DType::u8, codes.shape(), codes.strides(), codes.data(), codes.owner());
+    Tensor packed = Tensor::empty(DType::u8, shape);
+    if (!pairs) {
+      copy(bytes, packed);
+      return packed;
+    }
+    const Tensor dense = bytes.dense();
+    parallel_for(dense.elements() / length, 1 + (1 << 16) / length,
+                 [&](std::int64_t begin, std::int64_t end) {
+                   for (std::int64_t row = begin; row < end; ++row) {
+                     const std::uint8_t* from = dense.data_as<std::uint8_t>() + row * length;
+                     std::uint8_t* to = packed.data_as<std::uint8_t>() + row * shape.back();
+                     for (std::int64_t i = 0; i < length / 2; ++i)
+                       to[i] = (from[2 * i] & 15) | from[2 * i + 1] << 4;
+                     if (length % 2 != 0) to[length / 2] = from[length - 1] & 15;
+                   }
+                 });
+    return packed;
+  };
+  return {"packed in bytes", {weight}, DType::u8, shape, pack};
+}
+
 std::optional<Weight> scaled(const Weight& weight, int axis, std::vector<double> factors) {
   const DType dtype = weight.dtype();
   const MemoryOrder order(weight);

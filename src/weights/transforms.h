@@ -21,6 +21,10 @@ Weight concatenated(std::span<const Weight> parts, int axis);
 /// Dense, with zeros after the elements on each axis, up to `shape`.
 Weight zero_padded(const Weight& weight, const Extents& shape);
 
+/// Elements of 4 or 8 bits as dense uint8. Along the last axis, two of 4 bits share a byte, the first in its
+/// low half.
+Weight packed_in_bytes(const Weight& weight);
+
 /// Floats of at most 32 bits times one factor for each position on `axis`. Nothing if a result is not finite.
 std::optional<Weight> scaled(const Weight& weight, int axis, std::vector<double> factors);
 

@@ -1,10 +1,11 @@
 // Codes of less than a byte. A width that divides the word is unpacked by shifts and masks, and any other
-// goes through a tensor of single bits. Only 4-bit MatMulNBits without group indices keeps its weights
-// packed: the others dequantize them in front of a plain MatMul.
+// goes through a tensor of single bits. MatMulNBits keeps its weights packed, under a WeightEncoding. With
+// 2 bits or group indices it dequantizes them in front of a plain MatMul, as MatMulBnb4 does.
 #include "lower/layers/packing.h"
 
 #include <bit>
 
+#include "ir/matmul.h"
 #include "lower/idioms.h"
 
 namespace ingot::lowering {
@@ -15,6 +16,14 @@ Value bit_fields(Builder& b, Value words, int bits, std::int64_t run) {
   const Value shifts = b.cast(b.mul(positions(b, bits_of(words.dtype()) / bits, 0, 2), bits), words.dtype());
   return merge_axes(b, b.map(Fn::bit_and, b.map(Fn::shift_right, runs, shifts), (1 << bits) - 1), last,
                     last + 3);
+}
+
+Value unpacked_codes(Builder& b, Value bytes, const Shape& shape, int bits) {
+  INGOT_REQUIRE(bytes.dtype() == DType::u8, "packed codes are uint8, not {}", bytes.type());
+  Shape packed = shape;
+  packed.back() = ceil_div(shape.back() * bits, 8);
+  const Value lists = b.reshape(bytes, packed);
+  return b.slice(bits == 8 ? lists : bit_fields(b, lists, bits), lists.rank() - 1, 0, shape.back());
 }
 
 Value looked_up(Builder& b, std::span<const double> table, DType type, Value codes) {
@@ -116,8 +125,7 @@ Value unpacked_zero_points(Context& c, const Shape& shape, int bits, DType type)
   Builder& b = c.b;
   if (!c.has_input(3)) return b.full(type, shape, 1 << (bits - 1));
   if (c.input(3).dtype() != DType::u8) return b.cast(b.reshape(c.input(3), shape), type);
-  const Value bytes = b.reshape(c.input(3), {shape[0], ceil_div(shape[1] * bits, 8)});
-  return b.cast(b.slice(bit_fields(b, bytes, bits), 1, 0, shape[1]), type);
+  return b.cast(unpacked_codes(b, c.input(3), shape, bits), type);
 }
 
 Value matmul_n_bits(Context& c) {
@@ -139,8 +147,15 @@ Value matmul_n_bits(Context& c) {
   const Value zeros = unpacked_zero_points(c, groups, bits, x.dtype());
 
   Value y;
-  if (bits == 4 && !c.has_input(4)) {
-    y = b.emit(op::MatMul4Bit{block}, {x.rank() == 1 ? insert_axis(b, x, 0) : x, packed, scales, zeros});
+  if (bits >= 4 && !c.has_input(4) && multiplies_codes(x.dtype())) {
+    const WeightEncoding encoding{.code = bits == 4 ? DType::u4 : DType::u8,
+                                  .scale = x.dtype(),
+                                  .group_k = block,
+                                  .has_zeros = c.has_input(3),
+                                  .zero = c.has_input(3) ? 0 : 1 << (bits - 1)};
+    std::vector<Value> operands = {x.rank() == 1 ? insert_axis(b, x, 0) : x, packed, scales};
+    if (encoding.has_zeros) operands.push_back(zeros);
+    y = b.emit(op::MatMul{x.dtype(), encoding}, std::move(operands));
     if (x.rank() == 1) y = flattened(b, y);
   } else {
     const Value group = c.has_input(4) ? checked_position(b, b.slice(c.input(4, 1), 0, 0, k), groups[1])

@@ -76,14 +76,8 @@ Value grouped_matmul(Context& c) {
   const Dim& width = weights.dim(2);
   const Value chosen = checked_position(b, c.input(2, 2), groups);
   require_shape(chosen, {x.dim(0), chosen.dim(1)}, "the group indices");
-  Value y;
-  if (!decide_less(groups, chosen.type().elements())) {
-    // Few tokens: only the chosen matrices are read. Each is copied, so many tokens would exhaust memory.
-    y = drop_axes(b, b.matmul(replace_axes(b, x, 1, 1, {1, 1}), b.gather(weights, chosen, 0)), {2});
-  } else {
-    const Value all = merge_axes(b, b.matmul(x, weights), 0, 2);
-    y = b.gather(all, linear_index(b, {chosen, positions(b, x.dim(0), 0, 2)}, {groups, x.dim(0)}), 0);
-  }
+  const Value rows = b.broadcast(insert_axis(b, x, 1), joined(chosen.shape(), {x.dim(1)}));
+  const Value y = b.emit(op::GroupedMatMul{x.dtype()}, {rows, weights, chosen});
   if (!c.has_input(3)) return y;
   require_shape(c.input(3), {groups, width}, "the bias");
   return b.add(y, b.gather(c.input(3), chosen, 0));

@@ -255,14 +255,20 @@ Bounds ValueBounds::of_function(const Node& node, Fn fn) const {
   }
 }
 
+Bounds ValueBounds::of_weights(const Node& product) const {
+  const WeightEncoding* encoding = weight_encoding(product.op);
+  if (encoding == nullptr) return (*this)(product.inputs[1]);
+  Bounds codes = of_type(encoding->code);
+  codes.scale = (codes.high - codes.low) / 2;
+  const Bounds zeros =
+      encoding->has_zeros ? (*this)(product.inputs[3]) : between(encoding->zero, encoding->zero);
+  return opt::product(sum(codes, negated(zeros)), (*this)(product.inputs[2]));
+}
+
 Bounds ValueBounds::of_product(const Node& node) const {
   const Value x = node.inputs[0];
   const Value w = node.inputs[1];
-  Bounds factor = (*this)(w);
-  if (node.as<op::MatMul4Bit>()) {
-    const Bounds codes = {.low = 0, .high = 15, .scale = 8};
-    factor = product(sum(codes, negated((*this)(node.inputs[3]))), (*this)(node.inputs[2]));
-  }
+  Bounds factor = of_weights(node);
   const Dim terms = node.as<op::Conv>() ? ingot::product(std::span(w.shape()).subspan(1)) : x.dim(-1);
   ChannelNorms norms = {times(factor.magnitude(), at_most(terms)),
                         factor.scale * std::sqrt(static_cast<double>(terms.sample()))};
@@ -306,7 +312,7 @@ bool is_count(Value value) {
 }
 
 int output_axis_of_weights(const Node& product) {
-  return product.as<op::MatMul>() ? product.inputs[1].rank() - 1 : 0;
+  return product.as<op::Conv>() ? 0 : product.inputs[1].rank() - 1;
 }
 
 }  // namespace ingot::opt

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "ir/graph.h"
+#include "ir/matmul.h"
 
 namespace ingot::opt {
 
@@ -36,6 +37,8 @@ class ValueBounds {
   explicit ValueBounds(const Graph& graph);
 
   Bounds operator()(Value value) const;
+  /// A product's second factor, decoded if it has an encoding.
+  Bounds of_weights(const Node& product) const;
 
  private:
   void add_graph(const Graph& graph);
@@ -55,10 +58,8 @@ struct Reduction {
 };
 std::optional<Reduction> reduction_of(const Node& node);
 
-/// True for MatMul, MatMul4Bit and Conv.
-inline bool sums_products(const Node& node) {
-  return node.as<op::MatMul>() || node.as<op::Conv>() || node.as<op::MatMul4Bit>();
-}
+/// True for MatMul, GroupedMatMul and Conv.
+inline bool sums_products(const Node& node) { return is_matmul(node.op) || node.as<op::Conv>(); }
 
 inline bool is_any(Value value, std::initializer_list<Fn> functions) {
   return std::ranges::any_of(functions, [&](Fn fn) { return value.is(fn); });

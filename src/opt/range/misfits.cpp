@@ -16,8 +16,8 @@ bool reads_large_constant(const Node& node, int i, const ValueBounds& bounds) {
     if (elementwise->fn == Fn::min) return constant.low < -largest_half;
     if (elementwise->fn == Fn::max) return constant.high > largest_half;
   }
-  // A 4-bit weight is its scale times a number of up to 15.
-  return constant.magnitude() * (node.as<op::MatMul4Bit>() ? 16 : 1) > largest_half;
+  const bool is_scale = weight_encoding(node.op) != nullptr && i == 2;
+  return (is_scale ? bounds.of_weights(node) : constant).magnitude() > largest_half;
 }
 
 /// Whether the value adds to scores a mask that may hold the lowest float32.

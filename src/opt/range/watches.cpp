@@ -3,6 +3,7 @@
 // a node that would erase that evidence, so a few cover a whole network.
 #include "opt/range/watches.h"
 
+#include "ir/matmul.h"
 #include "opt/match.h"
 #include "opt/range/ranges.h"
 #include "weights/statistics.h"
@@ -168,7 +169,7 @@ class Trails {
       const int axis = conv != nullptr ? 1 : value.rank() - 1;
       if (numbers.empty()) return axis;
       // An infinity times weights of both signs gives plus infinity in some channel.
-      const Weight* weights = value.as<op::MatMul4Bit>() ? nullptr : constant_of(value.input(1));
+      const Weight* weights = weight_encoding(node.op) != nullptr ? nullptr : constant_of(value.input(1));
       const bool fills = weights != nullptr && (conv != nullptr || weights->rank() == 2) &&
                          (conv == nullptr || conv->groups == 1) && marks_elements(value, 0) &&
                          has_both_signs(*weights, output_axis_of_weights(node));

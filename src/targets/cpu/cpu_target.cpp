@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/interrupt.h"
 #include "base/lru_cache.h"
+#include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/packing.h"
 #include "targets/cpu/kernel.h"
@@ -69,8 +70,7 @@ std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& o
   if (allows(options, KernelFamily::native)) {
     if (auto kernel = make_winograd(shop, step)) return kernel;
   }
-  if (std::holds_alternative<op::MatMul>(*step.op)) return make_matmul(shop, step);
-  if (std::holds_alternative<op::MatMul4Bit>(*step.op)) return make_matmul_4bit(shop, step);
+  if (is_matmul(*step.op)) return make_matmul(shop, step);
   if (std::holds_alternative<op::Conv>(*step.op))
     return make_conv(shop, step, allows(options, KernelFamily::native));
   if (std::holds_alternative<op::Pool>(*step.op)) return make_channelwise(shop, step);

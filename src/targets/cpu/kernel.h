@@ -60,8 +60,8 @@ struct Workshop {
 };
 
 std::unique_ptr<Kernel> make_loop(const Workshop& shop, const Fused& fused);
+/// For a MatMul or a GroupedMatMul.
 std::unique_ptr<Kernel> make_matmul(Workshop& shop, Step& step);
-std::unique_ptr<Kernel> make_matmul_4bit(Workshop& shop, Step& step);
 /// With `join_groups`, narrow groups run several at a time, with zeros for the weights between them.
 std::unique_ptr<Kernel> make_conv(Workshop& shop, Step& step, bool join_groups);
 /// A direct convolution for rare runs. It reads the weights where they are, and so keeps no packed copy.

@@ -186,9 +186,18 @@ TEST(Products, Matrices) {
                {reals({1, 2}, {255, 255}, DType::u8), reals({2, 1}, {-128, -128}, DType::i8)}),
             (Doubles{-65280}));
   // The codes are 1, 2 and 15, in groups of two.
-  EXPECT_EQ(of(op::MatMul4Bit{2}, {reals({1, 3}, {1, 10, 100}), reals({1, 2}, {0x21, 0x0f}, DType::u8),
-                                   reals({1, 2}, {1, 2}), reals({1, 2}, {0, 8})}),
+  EXPECT_EQ(of(op::MatMul{DType::f32, WeightEncoding{.group_k = 2, .has_zeros = true}},
+               {reals({1, 3}, {1, 10, 100}), reals({1, 2}, {0x21, 0x0f}, DType::u8), reals({1, 2}, {1, 2}),
+                reals({1, 2}, {0, 8})}),
             (Doubles{1421}));
+  // Two columns share a scale. Their codes are -6 and 0.5, and 1 and 3.
+  EXPECT_EQ(of(op::MatMul{DType::f32, WeightEncoding{.code = DType::f4e2m1, .group_k = 2, .group_n = 2}},
+               {reals({1, 2}, {1, 10}), reals({2, 1}, {0x1f, 0x52}, DType::u8), reals({1, 1}, {2})}),
+            (Doubles{-2, 62}));
+  EXPECT_EQ(
+      of(op::GroupedMatMul{}, {reals({1, 2, 2}, {1, 2, 3, 4}), reals({3, 2, 1}, {1, 10, 0, 0, 100, 1000}),
+                               reals({1, 2}, {2, 0}, DType::i64)}),
+      (Doubles{2100, 43}));
 }
 
 TEST(Products, AttentionMasks) {

@@ -258,11 +258,11 @@ def test_one_program_serves_every_size(node, target):
 
 def test_every_operator_is_compared():
     supported = {name.rpartition(".")[2] for name in ingot.supported_operators() if "microsoft" in name}
-    # These two are the standard's own operators under another domain.
-    assert supported - {node.name for node in ALL} == {"QuantizeLinear", "DequantizeLinear"}
+    # Two are the standard's own operators under another domain, and test_experts.py has the others.
+    assert supported - {node.name for node in ALL} == {"QuantizeLinear", "DequantizeLinear", "MoE", "QMoE"}
 
 
 def test_four_bit_weights_stay_packed(tmp_path):
     node = QUANTIZED[0]
     ingot.compile(node.model(), "ref", dump=tmp_path).run(node.feed(2, 3))
-    assert "matmul_4bit" in (tmp_path / "lowered.txt").read_text()
+    assert "matmul<uint4" in (tmp_path / "lowered.txt").read_text()

@@ -64,7 +64,7 @@ def test_feedback_beats_plain_rounding(target):
     assert 0.05 < plain < 0.25
     assert error_of(program) < 0.7 * plain
     if target == "cpu":
-        assert sum("4bit" in step.kernel.replace("_", "") for step in program.profile(UNSEEN)) >= 2
+        assert sum("uint4 codes" in step.kernel for step in program.profile(UNSEEN)) >= 2
 
 
 def test_the_codes_are_those_of_gptq_as_published(tmp_path):

@@ -70,14 +70,18 @@ class Worker {
     if (placement != nullptr) epilogue_.emplace(gemm.epilogue, *placement, blocking.n);
   }
 
-  void compute(std::int64_t batch, const Submatrix& block) {
+  void compute(std::int64_t batch, Submatrix block) {
+    const Gemm::Route* route = gemm_.routes.empty() ? nullptr : &gemm_.routes[batch];
+    if (route != nullptr) block.rows = std::min(block.rows, std::ssize(route->rows) - block.row);
+    if (block.rows <= 0) return;
+    const std::int64_t matrix = route != nullptr ? route->matrix : batch;
     const std::int64_t out_row = block.row + (gemm_.side_by_side ? 0 : batch * gemm_.m);
     const std::int64_t out_column = block.column + (gemm_.side_by_side ? batch * gemm_.n : 0);
     for (std::int64_t first = 0; first < gemm_.k; first += blocking_.k) {
       const std::int64_t k = std::min(blocking_.k, gemm_.k - first);
       const Matrix a = read_a(batch, {block.row, block.rows, first, k});
       for (std::int64_t done = 0; done < block.columns; done += arithmetic_.panel_width) {
-        const Panels::Panel panel = gemm_.b.read(frame_, batch, block.column + done, first, k, panel_room_);
+        const Panels::Panel panel = gemm_.b.read(frame_, matrix, block.column + done, first, k, panel_room_);
         void* accumulators = accumulators_.from(0, done).data;
         MultiplyCall call{.a = a.data,
                           .a_stride = a.row_stride,
@@ -91,13 +95,18 @@ class Worker {
                           .k = round_up(k, arithmetic_.k_multiple),
                           .initial = first > 0 ? accumulators : nullptr,
                           .initial_stride = accumulators_.row_stride,
-                          .upcoming = panel.lasts ? next_panel(batch, block, done, first) : nullptr};
+                          .upcoming = panel.lasts ? next_panel(matrix, block, done, first) : nullptr};
         if (!epilogue_)
           add_plain_epilogue(call, out_row, out_column + done, first == 0, first + k == gemm_.k);
         arithmetic_.multiply(call);
       }
     }
-    if (epilogue_) epilogue_->run(accumulators_, out_row, block.rows, out_column, block.columns);
+    if (route != nullptr) {
+      for (std::int64_t i = 0; i < block.rows; ++i)
+        epilogue_->run(accumulators_.from(i, 0), route->rows[block.row + i], 1, out_column, block.columns);
+    } else if (epilogue_) {
+      epilogue_->run(accumulators_, out_row, block.rows, out_column, block.columns);
+    }
   }
 
  private:
@@ -161,7 +170,8 @@ Matrix rows_of(const Matrix& source, const Submatrix& block, const Matrix& room)
 void Gemm::run(const Frame& frame) const {
   const Blocking blocking(*this);
   std::optional<Placement> placement;
-  if (!epilogue.plain() || n % arithmetic.lanes != 0) placement.emplace(epilogue.place(frame));
+  if (!epilogue.plain() || n % arithmetic.lanes != 0 || !routes.empty())
+    placement.emplace(epilogue.place(frame));
   const std::int64_t row_blocks = divide_up(m, blocking.m);
   const std::int64_t column_blocks = divide_up(n, blocking.n);
   const std::int64_t grain = divide_up(multiplies_per_task, blocking.m * blocking.n * k);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <span>
+#include <vector>
 
 #include "targets/cpu/loops/epilogue.h"
 #include "targets/cpu/matrix/panels.h"
@@ -36,6 +38,14 @@ struct Gemm {
   std::int64_t n = 0;
   /// Whether the epilogue has the batches beside each other, rather than one below another.
   bool side_by_side = false;
+
+  /// The matrix of B that a batch takes, and the epilogue's rows that it gives: at most M of them.
+  struct Route {
+    std::int64_t matrix = 0;
+    std::span<const std::int64_t> rows;
+  };
+  /// One for each batch, or none.
+  std::vector<Route> routes;
 
   void run(const Frame& frame) const;
 };

@@ -31,6 +31,8 @@ class Panels {
     /// True if `data` is in lasting memory rather than in `room`.
     bool lasts;
   };
+  /// Comes before a run's first `read`.
+  virtual void prepare(const Frame& /*frame*/) const {}
   /// Rows `first` to `first + length` of the panel that starts at `column`. It may be built in `room`.
   virtual Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
                      std::int64_t length, void* room) const = 0;

@@ -184,17 +184,5 @@ void multiply_signed_quads(const MultiplyCall& call) {
 }
 #endif
 
-void expand_nibbles(const std::uint8_t* codes, std::int64_t pairs, const float* scales, const float* zeros,
-                    float* out) {
-  for (std::int64_t pair = 0; pair < pairs; ++pair, codes += panel_width, out += 2 * panel_width) {
-#pragma omp simd
-    for (int i = 0; i < panel_width; ++i) {
-      const std::int32_t code = codes[i];
-      out[i] = (static_cast<float>(code & 15) - zeros[i]) * scales[i];
-      out[panel_width + i] = (static_cast<float>(code >> 4) - zeros[i]) * scales[i];
-    }
-  }
-}
-
 }  // namespace
 }  // namespace ingot::cpu

@@ -74,6 +74,11 @@ struct MultiplyCall {
 };
 using Multiply = void (*)(const MultiplyCall& call);
 
+/// Turns `rows` rows of a panel's bytes into a row of (code - zero) * scale for each code in a byte, lowest
+/// first.
+using Expansion = void (*)(const std::uint8_t* codes, std::int64_t rows, const float* scales,
+                           const float* zeros, float* out);
+
 /// The pixels that one tap of a window reads, and its weights, which a pool does not read.
 struct Tap {
   const float* pixels;
@@ -162,9 +167,8 @@ struct Routines {
   /// four, and b's rows are interleaved in fours.
   Multiply multiply_quads;
   Multiply multiply_signed_quads;
-  /// Turns `pairs` rows of a panel's bytes into twice as many rows of (code - zero) * scale, low half first.
-  void (*expand_nibbles)(const std::uint8_t* codes, std::int64_t pairs, const float* scales,
-                         const float* zeros, float* out);
+  /// For a WeightEncoding's `code`.
+  Expansion (*expansion)(DType code);
   /// For a convolution whose groups have this many inputs and outputs. Both give null if they have no
   /// routine.
   WindowRoutine (*weigh_taps)(std::int64_t group);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "targets/cpu/simd/bytes.h"
+#include "targets/cpu/simd/codes.h"
 #include "targets/cpu/simd/halves.h"
 #include "targets/cpu/simd/longs.h"
 #include "targets/cpu/simd/maps.h"
@@ -35,7 +36,7 @@ constexpr Routines routines_named(const char* name) {
           .multiply_floats = multiply<FloatProduct>,
           .multiply_doubles = multiply<DoubleProduct>,
           .multiply_pairs = multiply<PairProduct>,
-          .expand_nibbles = expand_nibbles,
+          .expansion = expansion,
           .weigh_taps = weigh_taps<>,
           .pool_taps = pool_taps,
           .winograd = {transforms<SmallTile>(), transforms<LargeTile>()}};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
 
@@ -17,6 +18,7 @@ class HopperProvider final : public gpu::KernelProvider {
     if (!op) return {};
     if (blocked::takes(*op)) return hopper_triangle_candidates(request);
     if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
+    if (weight_encoding(*op) != nullptr) return {};
     if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {
       return hopper_gemm_candidates(request);
     }

@@ -39,10 +39,10 @@ struct Candidate {
 /// The name of a region's candidate that leaves its steps as they are.
 constexpr std::string_view steps_apart = "steps apart";
 
-/// Candidates for any step but a MatMul, MatMul4Bit, Conv or Attention; at least one. In loops/.
+/// Candidates for any step but a MatMul, GroupedMatMul, Conv or Attention; at least one. In loops/.
 std::vector<Candidate> general_candidates(const StepRequest& request);
 
-/// The portable candidates for a MatMul, MatMul4Bit, Conv or Attention; at least one. In matrix/.
+/// The portable candidates for a MatMul, GroupedMatMul, Conv or Attention; at least one. In matrix/.
 std::vector<Candidate> matrix_candidates(const StepRequest& request);
 
 /// The launches for a canonical loop, such as a copy or a standalone epilogue. In loops/.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/matmul.h"
 #include "schedule/blocked.h"
 
 namespace ingot::gpu {
@@ -20,8 +21,8 @@ std::shared_ptr<const KernelProvider> portable_provider() { return std::make_sha
 
 bool is_matrix_step(const Step& step) {
   if (!step.op) return std::ranges::any_of(step.parts, is_matrix_step);
-  return std::holds_alternative<op::MatMul>(*step.op) || std::holds_alternative<op::MatMul4Bit>(*step.op) ||
-         std::holds_alternative<op::Conv>(*step.op) || std::holds_alternative<op::Attention>(*step.op) ||
+  return is_matmul(*step.op) || std::holds_alternative<op::Conv>(*step.op) ||
+         std::holds_alternative<op::Attention>(*step.op) ||
          std::holds_alternative<op::PagedAttention>(*step.op) || blocked::takes(*step.op);
 }
 

@@ -5,13 +5,17 @@
 #include "base/check.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "targets/gpu/providers/matrix/dequantized.h"
 
 namespace ingot::gpu {
 
 StepChoice::StepChoice(Session& session, Schedule& schedule, const Step& step)
     : session_(session),
       request_{schedule, step, session.chip(), session.options.precision == Precision::tf32} {
-  for (const auto& provider : session.providers) add(provider->candidates(request_));
+  for (const auto& provider : session.providers) {
+    add(provider->candidates(request_));
+    add(dequantized_candidates(request_, *provider));
+  }
   rank();
 }
 

@@ -74,6 +74,8 @@ bool can_be_timed(const Step& step) {
   const auto is_indexed = [](const Instruction& instruction) { return instruction.index >= 0; };
   const std::vector<Instruction>& instructions = step.fused.instructions;
   if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
+  // Noise would name matrices that do not exist.
+  if (step.op && std::holds_alternative<op::GroupedMatMul>(*step.op)) return false;
   return !step.op ||
          !(std::holds_alternative<op::Scatter>(*step.op) || std::holds_alternative<op::Update>(*step.op) ||
            std::holds_alternative<op::PagedAttention>(*step.op) ||

@@ -1,6 +1,9 @@
 #include <cmath>
 #include <limits>
+#include <numeric>
 
+#include "ir/matmul.h"
+#include "support/encoded_weights.h"
 #include "support/tensors.h"
 #include "targets/cpu/case.h"
 #include "targets/cpu/cpu_target.h"
@@ -78,21 +81,58 @@ TEST(CpuMatMul, Epilogues) {
   }
 }
 
-TEST(CpuMatMul, FourBitWeights) {
-  for (const DType dtype : {f32, f16, f64}) {
-    for (const std::int64_t group_size : {6, 32, 512}) {
+/// `a`, and the operands for weights of this shape, of which the one numbered `varying` is an input.
+std::vector<Value> with_encoded_weights(Case& c, Value a, const WeightEncoding& encoding,
+                                        const Extents& shape, std::size_t varying = 0) {
+  std::vector<Value> operands = {a};
+  for (const Tensor& tensor : random_encoded_weights(encoding, shape, ++c.seed))
+    operands.push_back(operands.size() == varying ? c.input(tensor) : c.b.constant(tensor));
+  return operands;
+}
+
+TEST(CpuMatMul, EncodedWeights) {
+  for (const DType code : weight_codes) {
+    for (const WeightEncoding encoding :
+         {WeightEncoding{code, f16, 6, 1, true}, WeightEncoding{code, f32, 32, 5},
+          WeightEncoding{code, f8e8m0, 512, 1, false, 3}}) {
       Case c;
-      const std::int64_t k = 301;
-      const std::int64_t groups = (k + group_size - 1) / group_size;
-      const Value a = c.input(dtype, {2, c.size(4), k});
-      const Extents codes{37, groups * group_size / 2};
-      const Value scales = c.weights(dtype, {37, groups}, 0.1);
-      const Value zeros = c.weights(dtype, {37, groups}, 4);
-      EXPECT_TRUE(
-          c.agrees({c.b.emit(op::MatMul4Bit{group_size}, {a, c.weights(u8, codes, 63), scales, zeros}),
-                    c.b.emit(op::MatMul4Bit{group_size},
-                             {a, c.input(u8, to_shape(codes), 63), c.input(dtype, {37, groups}), zeros})}));
+      const Value a = c.input(encoding.has_zeros ? f16 : f32, {2, c.size(4), 301});
+      const auto product = [&](std::size_t varying) {
+        return c.b.emit(op::MatMul{a.dtype(), encoding},
+                        with_encoded_weights(c, a, encoding, {301, 70}, varying));
+      };
+      EXPECT_TRUE(c.agrees({product(0), product(1), product(2)})) << to_string(encoding);
     }
+  }
+}
+
+TEST(CpuMatMul, EveryCodeOfAFloatType) {
+  for (const DType code : {f4e2m1, f8e4m3fn, f8e5m2}) {
+    Case c;
+    std::vector<std::int64_t> bytes(1 << bits_of(code));
+    std::iota(bytes.begin(), bytes.end(), 0);
+    const Value codes = c.b.constant(Tensor::from_integers(u8, {std::ssize(bytes), 1}, bytes));
+    const Value one = c.input(Tensor::from_doubles(f32, {1, 1}, std::vector{1.0}));
+    const op::MatMul op{f32, WeightEncoding{.code = code, .group_k = 2, .group_n = 256}};
+    EXPECT_TRUE(c.agrees({c.b.emit(op, {one, codes, one})}, 0)) << to_string(code);
+  }
+}
+
+TEST(CpuMatMul, AMatrixForEachRow) {
+  const WeightEncoding encoding{.code = i4, .group_k = 32, .has_zeros = true};
+  for (const std::int64_t m : {1, 7, 200}) {
+    Case c;
+    const Value indices = c.input(random_indices({m, 2}, 5, m));
+    const Value a = c.b.broadcast(c.input(f32, {m, 1, 300}), {m, 2, 300});
+    std::vector<Value> operands = with_encoded_weights(c, a, encoding, {5, 300, 70}, m % 3);
+    operands.push_back(indices);
+    const Value bias = c.b.gather(c.weights(f32, {5, 70}), indices, 0);
+    EXPECT_TRUE(c.agrees(
+        {c.b.add(c.b.emit(op::GroupedMatMul{f32, encoding}, operands), bias),
+         c.b.emit(op::GroupedMatMul{f32}, {c.input(f16, {m, 2, 33}), c.weights(f16, {5, 33, 64}), indices}),
+         c.b.emit(op::GroupedMatMul{i32},
+                  {c.input(u8, {m, 2, 33}, 30), c.input(i8, {5, 33, 9}, 30), indices})}))
+        << m;
   }
 }
 

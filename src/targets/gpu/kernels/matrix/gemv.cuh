@@ -45,6 +45,13 @@ struct GemvShape {
   INGOT_DEVICE int batch() const { return n_blocks.divide(block_id()); }
 };
 
+/// For a GroupedMatMul, each of whose rows is a batch. An earlier kernel writes the indices.
+INGOT_DEVICE i64 chosen_matrix(const i64* indices, int batch) {
+  pdl_launch_dependents();
+  pdl_wait();
+  return indices[batch];
+}
+
 /// Sums each accumulator over a team. The totals reach the first wave of the team.
 template <int team, int count, class Accumulator>
 INGOT_DEVICE void reduce_over_team(Accumulator (&acc)[count]) {

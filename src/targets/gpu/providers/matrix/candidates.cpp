@@ -84,7 +84,11 @@ std::vector<Candidate> matrix_candidates(const StepRequest& request) {
   if (std::holds_alternative<op::Conv>(op)) add_depthwise_candidates(request, candidates);
   if (candidates.empty()) {
     const Gemm gemm = as_gemm(request);
-    add_gemv_candidates(request, gemm, candidates);
+    // A GEMV reads a GroupedMatMul's matrix again for each of its rows.
+    if (!gemm.b.indexed || decide_less(gemm.batches, 2 * gemm.b.view.shape[0] + 8)) {
+      add_gemv_candidates(request, gemm, candidates);
+      if (gemm.b.encoding && has_few_rows(gemm)) add_mma_gemv_candidates(request, gemm, candidates);
+    }
     add_tiled_candidates(request, gemm, candidates);
     add_phase_candidates(request, candidates);
   }

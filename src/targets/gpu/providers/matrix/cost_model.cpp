@@ -62,8 +62,7 @@ double CostModel::stage_microseconds(const Tile& tile) const {
   const auto element_bytes = static_cast<double>(size_of(gemm_.a.dtype));
   const double line_bytes = tile.k * element_bytes;
   const auto fetched = [&](const Operand& operand, int extent, const Dim& size) {
-    const double narrowness =
-        operand.kind == Operand::Kind::four_bit ? 1 : 16 / (operand.width * element_bytes);
+    const double narrowness = operand.encoding ? 1 : 16 / (operand.width * element_bytes);
     return std::min<double>(extent, count(size)) * line_bytes * std::sqrt(narrowness);
   };
   const double fetching =
@@ -73,7 +72,7 @@ double CostModel::stage_microseconds(const Tile& tile) const {
   const double multiplying = 2.0 * tile.m * tile.n * tile.k / mma_.flops_per_microsecond;
   const double sharing = (tile.m * tile.waves_n + tile.n * tile.waves_m) * line_bytes / shared_rate;
   const double locating = gemm_.a.kind == Operand::Kind::im2col ? tile.m * line_bytes / window_rate : 0;
-  const double dequantizing = gemm_.b.kind == Operand::Kind::four_bit ? tile.n * line_bytes / fetch_rate : 0;
+  const double dequantizing = gemm_.b.encoding ? tile.n * line_bytes / fetch_rate : 0;
   return overlapped(multiplying + sharing + locating + dequantizing, fetching);
 }
 

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/check.h"
+#include "ir/matmul.h"
 
 namespace ingot::gpu {
 namespace {
@@ -34,7 +35,7 @@ Operand strided_operand(View view, const Schedule& schedule) {
   return operand;
 }
 
-/// Sets M, N, K and operand A of a MatMul or a MatMul4Bit. If every batch meets the same B, the batches fold
+/// Sets M, N, K and operand A of a MatMul. If every batch meets the same B, the batches fold
 /// into M where the strides allow.
 Gemm with_operand_a(const StepRequest& request, bool shared_b) {
   const View& a = request.step.inputs[0];
@@ -53,7 +54,27 @@ Gemm with_operand_a(const StepRequest& request, bool shared_b) {
   return result;
 }
 
-Gemm matmul_gemm(const StepRequest& request) {
+/// Operand B, from a view of [batch..., K, N].
+Operand plain_weights(View b, const Schedule& schedule) {
+  std::swap(b.shape.back(), b.shape[b.rank() - 2]);
+  std::swap(b.strides.back(), b.strides[b.rank() - 2]);
+  return strided_operand(std::move(b), schedule);
+}
+
+Operand encoded_weights(const StepRequest& request, const WeightEncoding& encoding) {
+  const std::vector<View>& inputs = request.step.inputs;
+  const int per_byte = codes_per_byte(encoding);
+  Operand operand{
+      .kind = Operand::Kind::encoded, .view = inputs[1], .dtype = inputs[0].dtype, .encoding = encoding};
+  operand.width = per_byte * vector_width(inputs[1], inputs[1].rank() - 1,
+                                          power_of_two_factor(encoding.group_k / per_byte, 16));
+  operand.constant =
+      std::ranges::all_of(std::span(inputs).subspan(1, weight_operands(*request.step.op)),
+                          [&](const View& view) { return request.schedule.is_constant(view); });
+  return operand;
+}
+
+Gemm matmul_gemm(const StepRequest& request, const op::MatMul& op) {
   View b = request.step.inputs[1];
   const int batch_rank = b.rank() - 2;
   const bool shared = std::ranges::all_of(
@@ -62,20 +83,23 @@ Gemm matmul_gemm(const StepRequest& request) {
     b.shape.erase(b.shape.begin(), b.shape.begin() + batch_rank);
     b.strides.erase(b.strides.begin(), b.strides.begin() + batch_rank);
   }
-  std::swap(b.shape.back(), b.shape[b.rank() - 2]);
-  std::swap(b.strides.back(), b.strides[b.rank() - 2]);
   Gemm result = with_operand_a(request, shared);
-  result.b = strided_operand(b, request.schedule);
+  result.b = op.encoding ? encoded_weights(request, *op.encoding) : plain_weights(b, request.schedule);
   return result;
 }
 
-Gemm four_bit_gemm(const StepRequest& request, const op::MatMul4Bit& op) {
-  const std::vector<View>& inputs = request.step.inputs;
-  Gemm result = with_operand_a(request, true);
-  result.b = {.kind = Operand::Kind::four_bit, .view = inputs[1], .dtype = inputs[0].dtype};
-  result.b.width = 2 * vector_width(inputs[1], 1, power_of_two_factor(op.group_size / 2, 16));
-  result.b.constant = std::ranges::all_of(
-      std::span(inputs).subspan(1), [&](const View& view) { return request.schedule.is_constant(view); });
+Gemm grouped_gemm(const StepRequest& request, const op::GroupedMatMul& op) {
+  View a = request.step.inputs[0];
+  Gemm result{.batches = a.shape[0] * a.shape[1], .m = 1, .n = request.step.fused.shape[2], .k = a.shape[2]};
+  a.shape.insert(a.shape.begin() + 2, 1);
+  a.strides.insert(a.strides.begin() + 2, 0);
+  result.a = strided_operand(a, request.schedule);
+  result.b = op.encoding ? encoded_weights(request, *op.encoding)
+                         : plain_weights(request.step.inputs[1], request.schedule);
+  result.b.indexed = true;
+  // Which weights to read is not known before the PDL wait.
+  result.b.constant = false;
+  result.axes = {{0, 1}, {}, 2};
   return result;
 }
 
@@ -148,18 +172,56 @@ std::string batch_offset_text(const View& view, KernelWriter& writer) {
   return join(terms, "");
 }
 
+/// The address of a view of weights, or if they are indexed, of the matrix numbered `matrix`.
+std::string weights_text(const View& view, bool indexed, KernelWriter& writer) {
+  const std::string first = writer.pointer(view);
+  return indexed ? text("{} + matrix * {}", first, writer.argument(view.strides[0])) : first;
+}
+
+std::string encoded_source_text(const Operand& operand, const Step& step, const IndexWriter& sizes) {
+  const WeightEncoding& encoding = operand.encoding.value();
+  const auto address = [&](int input) {
+    return weights_text(step.inputs[input], operand.indexed, sizes.writer());
+  };
+  const std::vector<std::string> members = {
+      ".codes = " + address(1),
+      ".scales = " + address(2),
+      ".zeros = " + (encoding.has_zeros ? address(3) : "nullptr"),
+      ".bytes = " + sizes.index(step.inputs[1].shape.back()),
+      ".groups = " + sizes.index(step.inputs[2].shape.back()),
+      ".group_k = " + sizes.divisor(encoding.group_k),
+      ".group_n = " + (encoding.group_n > 1 ? sizes.divisor(encoding.group_n) : "{}")};
+  return text("{{\n      {}}}", join(members, ",\n      "));
+}
+
 }  // namespace
 
 Gemm as_gemm(const StepRequest& request) {
   const Op& op = request.step.op.value();
   const auto* conv = std::get_if<op::Conv>(&op);
-  const auto* four_bit = std::get_if<op::MatMul4Bit>(&op);
-  Gemm result = conv       ? conv_gemm(request, *conv)
-                : four_bit ? four_bit_gemm(request, *four_bit)
-                           : matmul_gemm(request);
+  const auto* grouped = std::get_if<op::GroupedMatMul>(&op);
+  Gemm result = conv      ? conv_gemm(request, *conv)
+                : grouped ? grouped_gemm(request, *grouped)
+                          : matmul_gemm(request, std::get<op::MatMul>(op));
+  if (const std::optional<WeightEncoding>& encoding = result.b.encoding)
+    result.wide = !fits_32_bits(std::max(encoding->group_k, encoding->group_n));
   result.wide = result.wide || !fits_32_bits(result.a.view) || !fits_32_bits(result.b.view) ||
                 !fits_32_bits(result.m) || !fits_32_bits(result.n * result.batches);
   return result;
+}
+
+bool has_few_rows(const Gemm& gemm) {
+  constexpr std::int64_t most_rows = 64;
+  return !decide_less(most_rows, gemm.m);
+}
+
+double weight_bytes(const Gemm& gemm) {
+  const auto weights = static_cast<double>((gemm.batches * gemm.n * gemm.k).sample());
+  const std::optional<WeightEncoding>& encoding = gemm.b.encoding;
+  if (!encoding) return weights * static_cast<double>(size_of(gemm.b.dtype));
+  const double group = static_cast<double>(encoding->group_k) * static_cast<double>(encoding->group_n);
+  const auto group_bytes = static_cast<double>(size_of(encoding->scale) * (encoding->has_zeros ? 2 : 1));
+  return weights * (bits_of(encoding->code) / 8.0 + group_bytes / group);
 }
 
 DType accumulator_type(DType operand) {
@@ -168,6 +230,17 @@ DType accumulator_type(DType operand) {
 }
 
 std::string access_text(std::string_view name, const Operand& operand, const Step& step) {
+  if (const std::optional<WeightEncoding>& encoding = operand.encoding) {
+    return struct_text(name, {{"Type", operand.dtype},
+                              {"width", operand.width},
+                              {"k_major", true},
+                              {"Code", encoding->code},
+                              {"bits", bits_of(encoding->code)},
+                              {"Scale", encoding->scale},
+                              {"has_zeros", encoding->has_zeros},
+                              {"zero", encoding->zero},
+                              {"share_groups", encoding->group_n > 1}});
+  }
   if (operand.kind != Operand::Kind::im2col) {
     return struct_text(name,
                        {{"Type", operand.dtype}, {"width", operand.width}, {"k_major", operand.k_major}});
@@ -184,12 +257,13 @@ std::string access_text(std::string_view name, const Operand& operand, const Ste
 std::string source_text(const Operand& operand, const Step& step, const IndexWriter& sizes) {
   KernelWriter& writer = sizes.writer();
   const View& view = operand.view;
-  const std::string data = writer.pointer(view);
+  if (operand.encoding) return encoded_source_text(operand, step, sizes);
+  const std::string data = weights_text(view, operand.indexed, writer);
   switch (operand.kind) {
     case Operand::Kind::strided:
       return text("{{\n      .data = {}{},\n      .position_stride = {}, .k_stride = {}}}", data,
-                  batch_offset_text(view, writer), sizes.index(view.strides[view.rank() - 2]),
-                  sizes.index(view.strides.back()));
+                  operand.indexed ? "" : batch_offset_text(view, writer),
+                  sizes.index(view.strides[view.rank() - 2]), sizes.index(view.strides.back()));
     case Operand::Kind::im2col: {
       const auto& conv = std::get<op::Conv>(*step.op);
       const Dim& channels = step.inputs[1].shape[1];
@@ -197,11 +271,12 @@ std::string source_text(const Operand& operand, const Step& step, const IndexWri
                   conv.groups > 1 ? text(" + batch * {}", writer.argument(channels)) : "",
                   sizes.divisor(channels), sizes.window(conv, view));
     }
-    case Operand::Kind::four_bit:
-      return text("{{\n      .codes = {}, .scales = {}, .zeros = {},\n      .groups = {}, .group_size = {}}}",
-                  data, writer.pointer(step.inputs[2]), writer.pointer(step.inputs[3]),
-                  sizes.index(step.inputs[2].shape[1]),
-                  sizes.divisor(std::get<op::MatMul4Bit>(*step.op).group_size));
+    case Operand::Kind::gathered:
+      return text(
+          "{{\n      .data = {}, .order = {}, .slots = {},\n      .m_stride = {}, .slot_stride = {}}}", data,
+          writer.pointer(operand.order), writer.divisor(view.shape[1]), sizes.index(view.strides[0]),
+          sizes.index(view.strides[1]));
+    case Operand::Kind::encoded: break;
   }
   INGOT_UNREACHABLE();
 }

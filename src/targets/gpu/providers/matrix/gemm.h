@@ -14,7 +14,8 @@ struct Operand {
   enum class Kind : std::uint8_t {
     strided,   ///< `view` is [batch..., positions, K].
     im2col,    ///< `view` is a convolution's input.
-    four_bit,  ///< `view` holds the codes of a MatMul4Bit.
+    encoded,   ///< `view` holds the codes.
+    gathered,  ///< `view` is [m, slots, 1, K], whose rows are read in `order`.
   };
 
   Kind kind = Kind::strided;
@@ -27,9 +28,14 @@ struct Operand {
   bool constant = false;
   /// For im2col: whether to keep inputs in L1, for the taps that read them again.
   bool reread = false;
+  /// Whether the view's first axis is a GroupedMatMul's matrices.
+  bool indexed = false;
+  std::optional<WeightEncoding> encoding;
+  View order;
 };
 
-/// A MatMul, MatMul4Bit or Conv as a batched GEMM: C [m, n] = A [m, k] B [k, n].
+/// A MatMul, GroupedMatMul or Conv as a batched GEMM: C [m, n] = A [m, k] B [k, n]. Each row of a
+/// GroupedMatMul is a batch, until routing.h sorts them.
 struct Gemm {
   Dim batches = 1;
   Dim m;
@@ -46,13 +52,20 @@ struct Gemm {
 
 Gemm as_gemm(const StepRequest& request);
 
+/// Whether a MatMul by encoded weights is bound by reading them. Its kernels differ so much from those for
+/// many rows that the answer is guarded.
+bool has_few_rows(const Gemm& gemm);
+
+/// The bytes of B, with any scales, that all the batches read if they share none, at the samples.
+double weight_bytes(const Gemm& gemm);
+
 /// The type that a GEMM of `operand`s accumulates in.
 DType accumulator_type(DType operand);
 
 /// For a kernel's text: the struct `name` that describes how an operand is read.
 std::string access_text(std::string_view name, const Operand& operand, const Step& step);
-/// The braced initializer of its source: StridedMatrix, GemvOperand, Im2colInput or FourBitWeights. It may
-/// use the variable `batch`.
+/// The braced initializer of its source: StridedMatrix, GemvOperand, Im2colInput, EncodedWeights or
+/// GatheredRows. It may use the variable `batch`, or if it is indexed, `matrix`.
 std::string source_text(const Operand& operand, const Step& step, const IndexWriter& sizes);
 
 }  // namespace ingot::gpu

@@ -26,16 +26,12 @@ struct GemvTiling {
 };
 
 Kernel gemv_kernel(const StepRequest& request, const Gemm& gemm, const GemvTiling& tiling) {
-  const Step& step = request.step;
   KernelWriter writer(request.schedule);
   const IndexWriter sizes(writer, gemm.wide);
   const Dim n_blocks = ceil_div(gemm.n, tiling.block_n());
   const std::string shape =
       text("{{\n      .m = int({}), .n = {}, .k = {}, .n_blocks = {}}}", writer.argument(gemm.m),
            sizes.index(gemm.n), sizes.index(gemm.k), writer.divisor(n_blocks));
-  const std::string a = source_text(gemm.a, step, sizes);
-  const std::string b = source_text(gemm.b, step, sizes);
-  const EpilogueCode epilogue = write_epilogue(writer, step.fused, gemm.axes, 1);
   const std::string config = struct_text("Config", {Setting(sizes.definition()),
                                                     {"tile_m", tiling.tile_m},
                                                     {"tile_n", tiling.tile_n},
@@ -43,28 +39,13 @@ Kernel gemv_kernel(const StepRequest& request, const Gemm& gemm, const GemvTilin
                                                     {"threads", threads},
                                                     {"unroll", tiling.unroll},
                                                     {"constant_b", gemm.b.constant}});
-  Kernel kernel = writer.finish(
-      "gemv", text(R"({}#include "kernels/matrix/four_bit_weights.cuh"
-#include "kernels/matrix/gemv.cuh"
-
-{}
-{}{}{}
-INGOT_KERNEL({}, 2) {{
-  using Index = Config::Index;
-  const GemvShape<Index> shape{};
-  [[maybe_unused]] const int batch = shape.batch();
-  const GemvOperand<AccessA, Index> a{};
-  const {}<AccessB, Index> b{};
-  gemv<Config, Epilogue>(args, shape, a, b);
-}}
-)",
-                   includes_for(gemm.a.dtype), epilogue.source, config, access_text("AccessA", gemm.a, step),
-                   access_text("AccessB", gemm.b, step), threads, shape, a,
-                   gemm.b.kind == Operand::Kind::four_bit ? "FourBitWeights" : "GemvOperand", b));
-  kernel.grid = [blocks = gemm.batches * n_blocks](Bindings bindings) {
-    return Grid{blocks.evaluate(bindings), 1, 1};
-  };
-  kernel.threads = threads;
+  Kernel kernel = finish_gemv(request, gemm, sizes,
+                              {.name = "gemv",
+                               .config = config,
+                               .shape = text("GemvShape<Index> shape{}", shape),
+                               .threads = threads,
+                               .resident = 2,
+                               .blocks = gemm.batches * n_blocks});
   kernel.shared_bytes = threads / request.chip.wave_size * tiling.tile_m * tiling.tile_n *
                         static_cast<int>(size_of(accumulator_type(gemm.a.dtype)));
   return kernel;
@@ -80,16 +61,48 @@ double gemv_microseconds(const Gemm& gemm, const GemvTiling& tiling, const Chip&
   const double waiting =
       std::max(1.0, blocks / (chip.sms * resident_blocks)) * (iterations + 0.5) * load_latency;
   const double weights = static_cast<double>((gemm.batches * gemm.n * gemm.k).sample());
-  const bool four_bit = gemm.b.kind == Operand::Kind::four_bit;
-  const double reading = weights * (four_bit ? 0.6 : static_cast<double>(size_of(gemm.b.dtype))) /
-                         (chip.bytes_per_second * 1e-6);
+  const double reading = weight_bytes(gemm) / (chip.bytes_per_second * 1e-6);
   // Plain instructions run at about a thirtieth of the tensor cores' operations.
   const double computing =
-      weights * (1.5 * tiling.tile_m + (four_bit ? 2 : 1)) / (chip.flops_per_second * 1e-6 / 35);
+      weights * (1.5 * tiling.tile_m + (gemm.b.encoding ? 4 : 1)) / (chip.flops_per_second * 1e-6 / 35);
   return launch_microseconds + std::max({reading, computing, waiting}) + 0.05 * waiting;
 }
 
 }  // namespace
+
+Kernel finish_gemv(const StepRequest& request, const Gemm& gemm, const IndexWriter& sizes,
+                   const GemvText& parts) {
+  const Step& step = request.step;
+  KernelWriter& writer = sizes.writer();
+  const std::string a = source_text(gemm.a, step, sizes);
+  const std::string b = source_text(gemm.b, step, sizes);
+  const EpilogueCode epilogue = write_epilogue(writer, step.fused, gemm.axes, 1);
+  const std::string matrix = gemm.b.indexed ? text("\n  const i64 matrix = chosen_matrix({}, batch);",
+                                                   writer.pointer(step.inputs.back()))
+                                            : "";
+  Kernel kernel = writer.finish(
+      parts.name, text(R"({}{}#include "kernels/matrix/{}.cuh"
+
+{}
+{}{}{}
+INGOT_KERNEL({}, {}) {{
+  using Index = Config::Index;
+  const {};
+  [[maybe_unused]] const int batch = shape.batch();{}
+  const GemvOperand<AccessA, Index> a{};
+  const {}<AccessB, Index> b{};
+  {}<Config, Epilogue>(args, shape, a, b);
+}}
+)",
+                       includes_for(gemm.a.dtype),
+                       gemm.b.encoding ? "#include \"kernels/matrix/encoded_weights.cuh\"\n" : "", parts.name,
+                       epilogue.source, parts.config, access_text("AccessA", gemm.a, step),
+                       access_text("AccessB", gemm.b, step), parts.threads, parts.resident, parts.shape,
+                       matrix, a, gemm.b.encoding ? "EncodedWeights" : "GemvOperand", b, parts.name));
+  kernel.grid = [blocks = parts.blocks](Bindings bindings) { return Grid{blocks.evaluate(bindings), 1, 1}; };
+  kernel.threads = parts.threads;
+  return kernel;
+}
 
 void add_gemv_candidates(const StepRequest& request, const Gemm& whole, std::vector<Candidate>& candidates) {
   // A symbolic M may grow, and then needs tiles.
@@ -102,7 +115,7 @@ void add_gemv_candidates(const StepRequest& request, const Gemm& whole, std::vec
   const auto gemm = std::make_shared<const Gemm>(std::move(narrowed));
   const int tile_m = static_cast<int>(whole.m.sample());
   const std::int64_t vectors = divide_up(whole.k.sample(), whole.b.width);
-  const int unroll = whole.b.kind == Operand::Kind::four_bit ? 1 : 2;
+  const int unroll = whole.b.width > 16 ? 1 : 2;
   for (const int team : {16, 32, 64, 128, 256}) {
     if (team > 16 && team / 2 >= vectors) break;
     const GemvTiling tiling{.tile_m = tile_m, .tile_n = 4, .team = team, .unroll = unroll};

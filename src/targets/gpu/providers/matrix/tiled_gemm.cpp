@@ -2,10 +2,12 @@
 // factors. Split-K fills the SMs when M and N give too few tiles. Sizes, strides and the split are arguments,
 // so layers with the same tile and epilogue share one compiled kernel.
 #include <algorithm>
+#include <optional>
 
 #include "base/check.h"
 #include "targets/gpu/providers/matrix/cost_model.h"
 #include "targets/gpu/providers/matrix/families.h"
+#include "targets/gpu/providers/matrix/routing.h"
 #include "targets/gpu/providers/matrix/tiles.h"
 
 namespace ingot::gpu {
@@ -67,8 +69,16 @@ double epilogue_bytes(const Fused& epilogue) {
 }
 
 const char* source_type(const Operand& operand) {
-  constexpr const char* by_kind[] = {"StridedMatrix", "Im2colInput", "FourBitWeights"};
+  constexpr const char* by_kind[] = {"StridedMatrix", "Im2colInput", "EncodedWeights", "GatheredRows"};
   return by_kind[static_cast<int>(operand.kind)];
+}
+
+std::string source_includes(const Gemm& gemm) {
+  constexpr const char* by_kind[] = {"strided_matrix", "conv_window", "encoded_weights", "routing"};
+  const auto include = [&](const Operand& operand) {
+    return text("#include \"kernels/matrix/{}.cuh\"\n", by_kind[static_cast<int>(operand.kind)]);
+  };
+  return include(gemm.a) + (gemm.b.encoding ? include(gemm.b) : "");
 }
 
 std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma& mma, const Tile& tile,
@@ -96,7 +106,8 @@ std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma&
                  {"packed_accumulators", tile.packed_accumulators}});
 }
 
-Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma, const Tiling& tiling) {
+Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma, const Tiling& tiling,
+                    const std::optional<Routing>& routing) {
   const Step& step = request.step;
   const Tile& tile = tiling.tile;
   const int splits = tiling.splits;
@@ -122,30 +133,27 @@ Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma
       write_epilogue(writer, step.fused, gemm.axes, power_of_two_factor(gemm.n, epilogue_width));
 
   const bool im2col = gemm.a.kind == Operand::Kind::im2col;
-  const bool four_bit = gemm.b.kind == Operand::Kind::four_bit;
-  Kernel kernel =
-      writer.finish(text("{}_{}x{}", im2col ? "conv" : "matmul", tile.m, tile.n),
-                    text(R"({}{}#include "kernels/matrix/{}.cuh"
-#include "kernels/matrix/tiled_gemm.cuh"
+  const std::string routed_epilogue = routing ? routing->epilogue_text(writer) : "";
+  const std::string routed_tile = routing ? routing->tile_text(writer) : "";
+  Kernel kernel = writer.finish(
+      text("{}_{}x{}", im2col ? "conv" : "matmul", tile.m, tile.n),
+      text(R"({}{}{}#include "kernels/matrix/tiled_gemm.cuh"
 
-{}
+{}{}
 {}{}{}
 INGOT_KERNEL({}, {}) {{
   using Index = Config::Index;
-  const GemmShape<Index> shape{};
-  [[maybe_unused]] const int batch = shape.batch();
+  {}GemmShape<Index> shape{};
+  [[maybe_unused]] const int batch = shape.batch();{}
   const {}<AccessA, Index> a{};
   const {}<AccessB, Index> b{};
-  tiled_gemm<Config, Epilogue>(args, shape, a, b);
+  tiled_gemm<Config, {}Epilogue>(args, shape, a, b);
 }}
 )",
-                         includes_for(gemm.a.dtype), mma.include(),
-                         im2col     ? "conv_window"
-                         : four_bit ? "four_bit_weights"
-                                    : "strided_matrix",
-                         epilogue.source, config_text(request, gemm, mma, tile, sizes),
-                         access_text("AccessA", gemm.a, step), access_text("AccessB", gemm.b, step), threads,
-                         tile.blocks, shape, source_type(gemm.a), a, source_type(gemm.b), b));
+           includes_for(gemm.a.dtype), mma.include(), source_includes(gemm), epilogue.source, routed_epilogue,
+           config_text(request, gemm, mma, tile, sizes), access_text("AccessA", gemm.a, step),
+           access_text("AccessB", gemm.b, step), threads, tile.blocks, routing ? "" : "const ", shape,
+           routed_tile, source_type(gemm.a), a, source_type(gemm.b), b, routing ? "Routed" : ""));
   kernel.grid = grid;
   kernel.threads = threads;
   const bool fixed_split = is_static(Shape{grid.blocks_per_band, grid.bands});
@@ -155,6 +163,13 @@ INGOT_KERNEL({}, {}) {{
     kernel.shared_bytes = request.chip.shared_bytes_per_sm / (tiling.most_resident + 1);
   }
   return kernel;
+}
+
+std::vector<Launch> tiled_launches(const StepRequest& request, const Gemm& gemm, const Mma& mma,
+                                   const Tiling& tiling) {
+  if (!gemm.b.indexed) return {tiled_kernel(request, gemm, mma, tiling, std::nullopt)};
+  const Routing routing(request, tiling.tile.m);
+  return {routing.sorting_kernel(), tiled_kernel(request, routing.sorted(gemm), mma, tiling, routing)};
 }
 
 /// The ways of running a tile that are worth timing, with their costs.
@@ -186,18 +201,20 @@ std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Ge
 
 void add_tiled_candidates(const StepRequest& request, const Gemm& whole, std::vector<Candidate>& candidates) {
   Gemm narrowed = whole;
-
-  // Dequantized 4-bit weights are stored a vector at a time.
+  // Dequantized weights are stored a vector at a time.
   narrowed.b.width = std::min(whole.b.width, full_width(whole.b.dtype));
   const auto gemm = std::make_shared<const Gemm>(std::move(narrowed));
   const Mma mma = mma_for(request, gemm->a.dtype);
-  const CostModel model(*gemm, mma, request.chip, epilogue_bytes(request.step.fused));
-  for (const Tile& tile : tiles_for(*gemm, mma, request.chip)) {
-    for (const auto& [microseconds, tiling] : choose_tilings(tile, *gemm, model, request.chip)) {
-      candidates.push_back({.name = text("portable {}", tiling),
-                            .microseconds = microseconds,
+  const double result_bytes = epilogue_bytes(request.step.fused);
+  const bool is_routed = gemm->b.indexed;
+  for (const Tile& tile : tiles_for(is_routed ? typical_sorted_gemm(*gemm, 1) : *gemm, mma, request.chip)) {
+    const Gemm typical = is_routed ? typical_sorted_gemm(*gemm, tile.m) : *gemm;
+    const CostModel model(typical, mma, request.chip, result_bytes);
+    for (const auto& [microseconds, tiling] : choose_tilings(tile, typical, model, request.chip)) {
+      candidates.push_back({.name = text("portable {}{}", tiling, is_routed ? ", rows sorted" : ""),
+                            .microseconds = microseconds + (is_routed ? sorting_microseconds : 0),
                             .build = [request, gemm, mma, tiling = tiling] {
-                              return std::vector<Launch>{tiled_kernel(request, *gemm, mma, tiling)};
+                              return tiled_launches(request, *gemm, mma, tiling);
                             }});
     }
   }

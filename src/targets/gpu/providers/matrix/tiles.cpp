@@ -82,11 +82,9 @@ int copies_per_thread(const Operand& operand, int extent, const Tile& tile, int 
 }
 
 bool can_load(const Operand& operand, int extent, const Tile& tile, int threads) {
-  // More would take long to compile, and too many registers. im2col keeps a position for each copy, and 4-bit
-  // weights keep their codes.
-  const int most_copies = operand.kind == Operand::Kind::strided  ? 32
-                          : operand.kind == Operand::Kind::im2col ? 16
-                                                                  : 8;
+  // More would take long to compile, and too many registers. im2col and gathered rows keep a position for
+  // each copy, and encoded weights keep their codes.
+  const int most_copies = operand.kind == Operand::Kind::strided ? 32 : operand.encoding ? 8 : 16;
   const int line = operand.k_major ? tile.k : extent;
   return std::has_single_bit(static_cast<unsigned>(line)) && line / operand.width <= threads &&
          copies_per_thread(operand, extent, tile, threads) <= most_copies;
@@ -135,7 +133,7 @@ std::vector<Tile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip) 
   };
   for (Tile tile : tiles_of(mma.kind)) {
     if (on_tensor_cores) tile.k /= element_bytes;
-    if (element_bytes == 8 || gemm.b.kind == Operand::Kind::four_bit) tile.blocks = (tile.blocks + 1) / 2;
+    if (element_bytes == 8 || gemm.b.encoding) tile.blocks = (tile.blocks + 1) / 2;
     offer(tile);
   }
   if (on_tensor_cores && std::min(gemm.a.width, gemm.b.width) * element_bytes < 16) {

@@ -153,11 +153,14 @@ void check_random_cases(int quick, int slow, const Recipe& recipe) {
               });
 }
 
-void check_candidates(std::string_view part, const Recipe& recipe) {
+namespace {
+
+void check_candidates_on(const std::vector<std::string>& targets, std::string_view part,
+                         const Recipe& recipe) {
   // Compiling takes the time, so threads share out the candidates.
   const bool every = has_real_gpu() || is_slow();
   const int shares = every ? 8 : 1;
-  for (const std::string& target : available_gpu_targets()) {
+  for (const std::string& target : targets) {
     std::vector<std::vector<std::string>> tried(shares);
     in_parallel(shares, [&](std::int64_t share) {
       const auto filter = [&](const gpu::Candidate& candidate) {
@@ -168,6 +171,19 @@ void check_candidates(std::string_view part, const Recipe& recipe) {
     EXPECT_TRUE(std::ranges::any_of(tried, [](const auto& names) { return !names.empty(); }))
         << "no candidate on " << target << " has \"" << part << "\" in its name";
   }
+}
+
+}  // namespace
+
+void check_candidates(std::string_view part, const Recipe& recipe) {
+  check_candidates_on(available_gpu_targets(), part, recipe);
+}
+
+void check_tensor_core_candidates(std::string_view part, const Recipe& recipe) {
+  std::vector<std::string> targets = available_gpu_targets();
+  std::erase_if(targets,
+                [](const std::string& target) { return target != "sim" && !target.starts_with("cuda"); });
+  check_candidates_on(targets, part, recipe);
 }
 
 void check_best(const Recipe& recipe) {

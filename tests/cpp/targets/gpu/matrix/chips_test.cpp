@@ -16,9 +16,14 @@ TEST_P(ForChip, EveryFamilyCompiles) {
     return b.emit(
         op, {c.channels_last(DType::f16, {1, 32, 8, 8}), c.constant(DType::f16, {32, 32 / groups, 3, 3})});
   };
+  const WeightEncoding encoding{.scale = DType::f16, .has_zeros = true};
   const auto four_bit = [&](std::int64_t rows) {
-    return b.emit(op::MatMul4Bit{32},
+    return b.emit(op::MatMul{DType::f16, encoding},
                   {half({rows, 256}), c.constant(DType::u8, {32, 128}), half({32, 8}), half({32, 8})});
+  };
+  const auto experts = [&](std::int64_t rows) {
+    return b.emit(op::GroupedMatMul{DType::f16},
+                  {half({rows, 2, 64}), c.constant(DType::f16, {4, 64, 32}), c.input(DType::i64, {rows, 2})});
   };
   const Value heads = half({1, 2, 16, 32});
   const Value indices = c.input(DType::i64, {2});
@@ -26,7 +31,7 @@ TEST_P(ForChip, EveryFamilyCompiles) {
       {b.matmul(c.input(DType::i8, {32, 64}), c.constant(DType::u8, {64, 32}), DType::i32),
        b.matmul(c.input(DType::f32, {32, 64}), c.input(DType::f32, {64, 32})),
        b.matmul(c.input(DType::f8e4m3fn, {32, 64}), c.constant(DType::f8e4m3fn, {64, 32}), DType::f32),
-       conv(1), conv(32), four_bit(1), four_bit(16),
+       conv(1), conv(32), four_bit(1), four_bit(80), experts(1), experts(40),
        b.emit(op::PagedAttention{.sliding_window = 9, .softcap = 3, .has_table = true, .has_sinks = true},
               {half({2, 4, 32}), heads, heads, indices, indices, c.input(DType::i64, {1, 4}),
                c.input(DType::f32, {4})}),

@@ -1,4 +1,3 @@
-#include "support/tensors.h"
 #include "targets/gpu/codegen/kernel_writer.h"
 #include "targets/gpu/matrix/cases.h"
 
@@ -64,19 +63,6 @@ Recipe linear(Types types, std::int64_t m, std::int64_t n, std::int64_t k) {
   };
 }
 
-void random_four_bit(Case& c, std::int64_t rows) {
-  const DType type = c.pick({DType::f16, DType::f16, DType::f32, DType::bf16});
-  const std::int64_t group_size = c.pick({32, 32, 128, 16, 6});
-  const std::int64_t k = c.one_in(3) ? c.between(1, 300) : 64 * c.between(1, 10);
-  const std::int64_t n = c.between(1, 90);
-  const std::int64_t groups = (k + group_size - 1) / group_size;
-  const Value a = c.input(type, {rows, k});
-  const Value codes = c.b.constant(random_tensor(DType::u8, {n, groups * group_size / 2}, 1, 63));
-  const Value scales = c.constant(type, {n, groups}, 0.1);
-  const Value zeros = c.constant(type, {n, groups}, 4);
-  c.finish(c.random_epilogue(c.b.emit(op::MatMul4Bit{group_size}, {a, codes, scales, zeros}), 1));
-}
-
 TEST(MatMul, RandomSizesStridesTypesAndEpilogues) { check_random_cases(6, 64, random_matmul); }
 
 TEST(MatMul, EveryHalfTile) { check_candidates("stages", linear(all_types[0], 270, 264, 712)); }
@@ -112,7 +98,6 @@ TEST(MatMul, OneKernelServesOtherSizes) {
 TEST(MatMul, WideIndices) {
   gpu::force_wide_indices = true;
   check_random_cases(1, 8, random_matmul);
-  check_random_cases(1, 4, [](Case& c) { random_four_bit(c, c.pick({1, 20})); });
   gpu::force_wide_indices = false;
 }
 
@@ -127,15 +112,6 @@ TEST(Gemv, RandomSizesStridesAndTypes) {
         c.one_in(2) ? c.constant(types.b, {k, c.between(1, 70)}) : c.laid_out(types.b, {2, k, 33}, {0, 2, 1});
     c.finish(c.random_epilogue(c.b.matmul(a, b, types.result), 2));
   });
-}
-
-TEST(MatMul4Bit, FewRows) {
-  check_candidates("GEMV", [](Case& c) { random_four_bit(c, 2); });
-  check_random_cases(1, 10, [](Case& c) { random_four_bit(c, c.between(1, 4)); });
-}
-
-TEST(MatMul4Bit, ManyRows) {
-  check_random_cases(2, 12, [](Case& c) { random_four_bit(c, c.between(5, 150)); });
 }
 
 }  // namespace

@@ -1,0 +1,156 @@
+// Weights under a WeightEncoding, as operand B of the tiled GEMM or of a GEMV. They are dequantized in
+// registers, so global memory delivers only the codes. An integer code becomes a float by a shift and a mask
+// that put it in the fraction of a power of two, which is cheaper than a conversion instruction. That raises
+// it by a known amount, which is subtracted along with the zero point.
+#pragma once
+
+#include "kernels/matrix/conv_window.cuh"
+#include "kernels/narrow.cuh"
+
+/// (word & mask) ^ bits, for which a compiler spends two instructions when both are constants.
+INGOT_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 bits) {
+#if defined(__CUDA_ARCH__)
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+#else
+  return (word & mask) ^ bits;
+#endif
+}
+
+INGOT_DEVICE u32 shifted_left(u32 word, int shift) { return shift >= 0 ? word << shift : word >> -shift; }
+
+/// `Access` gives the activations' `Type`; the `Code` and its `bits`; the `Scale`; `has_zeros`, or else the
+/// one `zero`; whether columns `share_groups`; and the `width` of a load, in weights of one group.
+template <class Access_, class Index>
+struct EncodedWeights {
+  using Access = Access_;
+  using T = typename Access::Type;
+  using Code = typename Access::Code;
+  using Scale = typename Access::Scale;
+  static constexpr int width = Access::width;
+  static constexpr int bits = Access::bits;
+  static constexpr bool is_integer = !is_same<Value<Code>, float>;
+  /// Flipping this bit of a signed code adds as much to it.
+  static constexpr u32 sign = is_same<Value<Code>, i8> ? 1U << (bits - 1) : 0;
+  static constexpr u32 field = (1U << bits) - 1;
+  /// Whether anything has to be subtracted from a code.
+  static constexpr bool has_offset = is_integer || Access::has_zeros || Access::zero != 0;
+
+  const u8* codes;
+  const Scale* scales;
+  const Scale* zeros;
+  /// Of one column.
+  Index bytes;
+  Index groups;
+  DivisorOf<Index> group_k;
+  DivisorOf<Index> group_n;
+
+  struct Loaded {
+    Vector<u8, width * bits / 8> codes;
+    Scale scale;
+    Scale stored_zero;
+
+    INGOT_DEVICE u32 word(int i) const { return codes.words[i * bits / 32]; }
+    INGOT_DEVICE float code(int i) const {
+      return to_float(bit_cast<Code>(static_cast<u8>(word(i) >> (i * bits % 32) & field)));
+    }
+    INGOT_DEVICE float zero() const { return Access::has_zeros ? to_float(stored_zero) : Access::zero; }
+
+    INGOT_DEVICE float raised_code(int i) const {
+      if constexpr (!is_integer) return code(i);
+      constexpr int place = 23 - bits;
+      return bit_cast<float>(mask_and_flip(shifted_left(word(i), place - i * bits % 32), field << place,
+                                           (127U + bits) << 23 | sign << place));
+    }
+    INGOT_DEVICE float raised_zero() const { return zero() + (is_integer ? (1U << bits) + sign : 0); }
+
+    INGOT_DEVICE Vector<T, width> dequantized() const {
+      float values[width];
+      INGOT_UNROLL
+      for (int i = 0; i < width; ++i)
+        values[i] = (has_offset ? raised_code(i) - raised_zero() : code(i)) * to_float(scale);
+      return encode_vector<T, width>(values);
+    }
+  };
+
+  INGOT_DEVICE Loaded load(Index column, Index k) const {
+    const i64 group =
+        static_cast<i64>(Access::share_groups ? group_n.divide(column) : column) * groups + group_k.divide(k);
+    const u8* first = codes + static_cast<i64>(column) * bytes + (bits == 4 ? k >> 1 : k);
+    return {load_vector<width * bits / 8>(first), scales[group], Access::has_zeros ? zeros[group] : Scale{}};
+  }
+
+  /// The sum of `width` weights times `x`.
+  static INGOT_DEVICE float dot(const Loaded& loaded, const float* x, float sum) {
+    float coded = 0;
+    float plain = 0;
+    INGOT_UNROLL
+    for (int i = 0; i < width; ++i) {
+      coded += loaded.raised_code(i) * x[i];
+      plain += x[i];
+    }
+    return sum + (has_offset ? coded - loaded.raised_zero() * plain : coded) * to_float(loaded.scale);
+  }
+
+  /// Holds the next tile's codes in registers, and dequantizes them on their way into shared memory.
+  template <class Tile, int threads>
+  class Loader {
+   public:
+    INGOT_DEVICE Loader(const EncodedWeights& weights, const OperandRange<Index>& range)
+        : weights_(weights), range_(range), k_(range.k_begin + Share::element()) {
+      fetch();
+    }
+
+    /// Everything goes in the last part, which gives the codes the most time to arrive.
+    INGOT_DEVICE void copy(int tile, int part = 0, int parts = 1) const {
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        if (part == parts - 1 && Share::takes(pass, 0, 1))
+          store_vector(Share::place(tile, pass), loaded_[pass].dequantized());
+      }
+    }
+
+    INGOT_DEVICE void advance() {
+      k_ += Tile::k_extent;
+      fetch();
+    }
+
+   private:
+    using Share = TileShare<Tile, threads, width>;
+
+    INGOT_DEVICE void fetch() {
+      INGOT_UNROLL
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        const int column = Share::line() + pass * Share::lines_per_pass;
+        loaded_[pass] = {};
+        if (column < range_.count && k_ < range_.k_end)
+          loaded_[pass] = weights_.load(range_.first + column, k_);
+      }
+    }
+
+    const EncodedWeights& weights_;
+    OperandRange<Index> range_;
+    Index k_;
+    Loaded loaded_[Share::passes];
+  };
+};
+
+/// Writes the weights out as [n, k]. A thread takes `vectors` of them, and `per_column` make up a column.
+template <int threads, int vectors, class Weights>
+INGOT_DEVICE void dequantize_weights(const Weights& weights, Divisor per_column, int count,
+                                     typename Weights::T* out) {
+  pdl_launch_dependents();
+  pdl_wait();
+  const int first = block_id() * threads * vectors + thread_id();
+  typename Weights::Loaded loaded[vectors];
+  INGOT_UNROLL
+  for (int i = 0; i < vectors; ++i) {
+    const int number = smaller(first + i * threads, count - 1);
+    loaded[i] = weights.load(per_column.divide(number), per_column.remainder(number) * Weights::width);
+  }
+  INGOT_UNROLL
+  for (int i = 0; i < vectors; ++i) {
+    const int number = first + i * threads;
+    if (number < count) store_vector(out + number * Weights::width, loaded[i].dequantized());
+  }
+}
