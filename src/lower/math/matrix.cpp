@@ -1,5 +1,9 @@
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ir/matmul.h"
 #include "lower/idioms.h"
-#include "lower/layers/packing.h"
 #include "lower/math/reductions.h"
 
 namespace ingot::lowering {
@@ -23,36 +27,37 @@ Value gemm(Context& c) {
   return b.cast(y, left.dtype());
 }
 
-Value decoded_weights(Context& c, Value bytes, const Dim& k) {
-  Builder& b = c.b;
-  const int last = bytes.rank() - 1;
-  const DType code = c.dtype("code");
-  INGOT_REQUIRE(bytes.dtype() == DType::u8 && size_of(code) == 1, "{} cannot hold codes of {}", bytes.type(),
-                code);
-  const Value fields = bits_of(code) == 4 ? bit_fields(b, bytes, 4) : bytes;
-  const Value codes = b.cast(b.emit(op::Bitcast{code}, {b.slice(fields, last, 0, k)}), DType::f32);
-  const auto spread = [&](int input) {
-    const Value groups = b.cast(c.input(input, last + 1), DType::f32);
-    const Value rows = b.slice(repeat_each(b, groups, last, c.positive("group_k")), last, 0, k);
-    return b.slice(repeat_each(b, rows, last - 1, c.positive("group_n", 1)), last - 1, 0,
-                   codes.dim(last - 1));
-  };
-  const auto zero = static_cast<double>(c.integer("zero", 0));
-  return b.mul(c.has_input(3) ? b.sub(codes, spread(3)) : b.sub(codes, zero), spread(2));
+std::optional<WeightEncoding> encoding_of(const Context& c) {
+  if (!c.has_input(2)) return std::nullopt;
+  const std::int64_t zero = c.integer("zero", 0);
+  INGOT_REQUIRE(zero >= -128 && zero <= 255, "the zero point cannot be {}", zero);
+  WeightEncoding encoding = {.code = c.dtype("code"),
+                             .scale = c.input(2).dtype(),
+                             .group_k = c.positive("group_k"),
+                             .group_n = c.positive("group_n", 1),
+                             .has_zeros = c.has_input(3),
+                             .zero = c.has_input(3) ? 0 : static_cast<int>(zero)};
+  INGOT_REQUIRE(is_weight_code(encoding.code), "weights cannot be codes of {}", encoding.code);
+  const std::int64_t k = c.input(0).dim(-1).fix();
+  if (encoding.group_k >= k) encoding.group_k = round_up(k, codes_per_byte(encoding));
+  return encoding;
 }
 
-/// A product by weights as checkpoints hold them, [outputs, inputs].
+/// A product by weights as checkpoints hold them, [outputs, inputs], in floats or packed codes.
 Value linear(Context& c) {
   Builder& b = c.b;
-  const int rank = c.has_input(4) ? 3 : 2;
+  const bool is_grouped = c.has_input(4);
+  const int rank = is_grouped ? 3 : 2;
   const Value x = c.input(0, rank);
-  const Value stored = c.input(1, rank);
-  const Value weights =
-      transposed(b, b.cast(c.has_input(2) ? decoded_weights(c, stored, x.dim(-1)) : stored, x.dtype()));
+  const Value weights = c.input(1, rank);
   const DType result = c.dtype("output_type", x.dtype());
-  if (!c.has_input(4)) return b.matmul(x, weights, result);
-  const Value chosen = b.gather(weights, checked_position(b, c.input(4, 2), weights.dim(0)), 0);
-  return drop_axes(b, b.matmul(insert_axis(b, x, 2), chosen, result), {2});
+  const std::optional<WeightEncoding> encoding = encoding_of(c);
+  std::vector<Value> operands = {x, encoding ? weights : transposed(b, b.cast(weights, x.dtype()))};
+  if (encoding) operands.push_back(c.input(2));
+  if (encoding && encoding->has_zeros) operands.push_back(c.input(3));
+  if (!is_grouped) return b.emit(op::MatMul{result, encoding}, operands);
+  operands.push_back(checked_position(b, c.input(4, 2), weights.dim(0)));
+  return b.emit(op::GroupedMatMul{result, encoding}, operands);
 }
 
 Value fused_matmul(Context& c) {
