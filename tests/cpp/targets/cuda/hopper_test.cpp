@@ -132,6 +132,14 @@ class Hopper : public ::testing::TestWithParam<int> {
   }
 };
 
+TEST_P(Hopper, MatmulReadsLargeWeightsInPlace) {
+  Case c(GetParam());
+  const DType type = type_for_seed();
+  const int rows = c.between(1, 150);
+  const int k = 16 * c.between(65, 70);
+  EXPECT_TRUE(c.check(matmul(c, type, rows, k, 32 * c.between(32, 35)), type, 4));
+}
+
 TEST_P(Hopper, MatmulOfOddSizes) {
   Case c(GetParam());
   const DType type = GetParam() == 7 ? DType::u8 : type_for_seed();
