@@ -23,7 +23,7 @@ const std::map<std::string_view, Platform>& platforms() {
        {{.replay = Replay::off}, "the default on ROCm, where replaying a loop is known to crash the driver"}},
       // The simulator's times say nothing about a GPU's.
       {"sim",
-       {{.replay = Replay::all, .time_candidates = false, .isolate_buffers = true},
+       {{.replay = Replay::all, .time_candidates = false, .isolate_buffers = true, .least_branch_bytes = 0},
         "the default on the simulator"}},
   };
   return table;

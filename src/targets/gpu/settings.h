@@ -26,6 +26,9 @@ struct Settings {
   bool pdl = true;
   /// Whether a captured graph lets independent steps run at the same time.
   bool side_by_side = true;
+  /// It does so only if that can start a step of so many bytes early. A chain starts in constant time, but
+  /// each branch costs the host about 1.3 us, which is more than a small kernel takes.
+  std::int64_t least_branch_bytes = 256 << 10;
   /// For tests. If set, it picks the position of the candidate that runs each step, from all of them in the
   /// cost model's order, and a kernel that does not compile is an error rather than dropped.
   std::function<int(const Step& step, std::span<const Candidate> candidates)> choose;

@@ -23,6 +23,17 @@ std::uintptr_t address_in(const Call& call, const CompiledStage::Port& port) {
   return reinterpret_cast<std::uintptr_t>((port.is_output ? call.outputs : call.inputs)[port.number].data());
 }
 
+/// Whether a step that moves at least so much need not wait for the one before it.
+bool has_large_branch(const Schedule& schedule, const std::vector<std::vector<int>>& waits, Bindings bindings,
+                      std::int64_t least_bytes) {
+  for (int step = 1; step < std::ssize(waits); ++step) {
+    if (std::ranges::count(waits[step], step - 1) == 0 &&
+        work_of(schedule.steps[step], bindings).bytes >= least_bytes)
+      return true;
+  }
+  return false;
+}
+
 void raise_to(std::atomic<std::int64_t>& counter, std::int64_t value) {
   for (std::int64_t seen = counter; seen < value && !counter.compare_exchange_weak(seen, value);) {
   }
@@ -220,12 +231,14 @@ void BoundStage::capture() {
   // At the memory plan's own sizes, so that the order holds for all that fit in it.
   if (session.settings.side_by_side)
     waits = step_dependencies(*stage_.schedule, memory_plan_->scratch, memory_plan_->bindings);
+  const bool branches =
+      has_large_branch(*stage_.schedule, waits, placement_.bindings, session.settings.least_branch_bytes);
 
   std::unique_ptr<GraphCapture> graph = stage_.driver().begin_graph_capture();
   for (std::size_t step = 0; step + 1 < first_launch.size(); ++step) {
     for (int i = first_launch[step]; i < first_launch[step + 1]; ++i) {
       std::vector<int> after;
-      if (session.settings.side_by_side && i == first_launch[step]) {
+      if (branches && i == first_launch[step]) {
         for (const int earlier : waits[step]) after.push_back(first_launch[earlier + 1] - 1);
       } else if (i > 0) {
         after.push_back(i - 1);
