@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -11,7 +12,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ingot._compile import Path
 from ingot._core import Model, ModelBuilder
 from ingot._errors import FileError, ModelError, UnsupportedError
 from ingot.torch._graph import OPSET, SYMBOLIC, Graph, Value, dtype_of
@@ -24,7 +24,7 @@ _STATE_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _KNOWN_KINDS = (OutputKind.USER_OUTPUT, OutputKind.TOKEN, OutputKind.USER_INPUT_MUTATION, *_STATE_KINDS)
 
 
-def read_exported(file: Path) -> ExportedProgram:
+def read_exported(file: str | os.PathLike[str]) -> ExportedProgram:
     """Reads what `torch.export.save` wrote. PyTorch may unpickle parts of it."""
     try:
         with open(file, "rb") as contents:
