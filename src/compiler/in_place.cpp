@@ -119,7 +119,9 @@ std::pair<Value, Value> in_own_order(Builder& b, const Write& write) {
     coordinates[permutation[axis]] = b.map(Fn::rem, rest, b.size(shape[axis]));
     rest = b.div(rest, b.size(shape[axis]));
   }
-  const Value numbers = flattened(b, linear_index(b, coordinates, subshape(write.order.base, 0, end)));
+  const Value numbers =
+      flattened(b, masked(b, b.less_equal(0, insert_axis(b, rows, 1)),
+                          linear_index(b, coordinates, subshape(write.order.base, 0, end)), -1));
   return {numbers, b.reshape(updates, {numbers.dim(0), product(std::span(shape).subspan(end))})};
 }
 

@@ -189,7 +189,7 @@ struct Gather {
 /// order. Without `combine`, an update replaces the row.
 struct Scatter {
   std::optional<Combine> combine;
-  /// Promises that no index repeats.
+  /// Promises that no index repeats, but for -1, whose update is skipped. Not with `combine`.
   bool distinct = false;
   bool operator==(const Scatter&) const = default;
 };

@@ -108,11 +108,12 @@ Tensor compute(const op::Scan& op, const Evaluation& e) {
 Tensor compute(const op::Scatter& op, const Evaluation& e) {
   const std::vector<std::int64_t> rows = e.in[1].to_integers();
   const std::int64_t width = e.shape[1];
-  for (const std::int64_t row : rows) INGOT_CHECK(row >= 0 && row < e.shape[0]);
+  for (const std::int64_t row : rows) INGOT_CHECK(row >= (op.distinct ? -1 : 0) && row < e.shape[0]);
   Tensor result = e.blank();
   if (!op.combine) {
     copy(e.in[0], result);
     for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+      if (rows[i] < 0) continue;
       read_elements(e.in[2], i * width, width, e.dtype,
                     result.data_as<char>() + rows[i] * width * size_of(e.dtype));
     }
@@ -139,8 +140,8 @@ std::vector<Tensor> compute(const op::Update&, const Evaluation& e) {
   copy(e.in[0], result);
   std::vector<bool> is_written(result.elements() / width);
   for (auto i = std::ssize(rows) - 1; i >= 0; --i) {
-    INGOT_CHECK(rows[i] >= 0 && rows[i] < std::ssize(is_written));
-    if (is_written[rows[i]]) {
+    INGOT_CHECK(rows[i] >= -1 && rows[i] < std::ssize(is_written));
+    if (rows[i] < 0 || is_written[rows[i]]) {
       rows[i] = -1;
       continue;
     }

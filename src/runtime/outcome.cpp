@@ -31,6 +31,11 @@ std::string describe_late(const std::set<std::string>& alarms) {
 
 }  // namespace
 
+const std::shared_ptr<const void>& this_thread() {
+  thread_local const std::shared_ptr<const void> token = std::make_shared<int>();
+  return token;
+}
+
 void Failure::raise(std::string_view context) {
   is_raised = true;
   fail<InputError>("{}{}", context, message);
@@ -153,8 +158,7 @@ void Backlog::wait_for_unclaimed() {
     const std::lock_guard lock(mutex_);
     for (const auto& [stream, outcomes] : in_flight_) {
       for (const auto& outcome : outcomes) {
-        if (outcome->thread == std::this_thread::get_id() && outcome->is_unclaimed())
-          unclaimed.push_back(outcome);
+        if (outcome->thread.lock() == this_thread() && outcome->is_unclaimed()) unclaimed.push_back(outcome);
       }
     }
   }
@@ -170,12 +174,18 @@ std::vector<std::shared_ptr<Outcome>> Backlog::take_alarmed() {
 
 void Backlog::raise_unclaimed() {
   if (!has_failed_) return;
+  // Dropped after the lock, since the failure of a thread that has ended may then be logged.
+  std::vector<std::shared_ptr<Outcome>> dropped;
   const std::lock_guard lock(mutex_);
-  std::erase_if(failed_, [](const auto& outcome) { return outcome->wait()->is_raised.load(); });
+  std::erase_if(failed_, [&](const auto& outcome) {
+    const bool goes = outcome->wait()->is_raised || outcome->thread.expired();
+    if (goes) dropped.push_back(outcome);
+    return goes;
+  });
   has_failed_ = !failed_.empty() || !alarmed_.empty();
   std::shared_ptr<Failure> first;
   for (const auto& outcome : failed_) {
-    if (outcome->thread != std::this_thread::get_id() || !outcome->is_unclaimed()) continue;
+    if (outcome->thread.lock() != this_thread() || !outcome->is_unclaimed()) continue;
     // One error stands for them all, so that the caller's next request runs.
     outcome->wait()->is_raised = true;
     if (!first) first = outcome->wait();

@@ -3,7 +3,6 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include "compiler/alarms.h"
 #include "compiler/target.h"
@@ -21,6 +20,9 @@ struct Failure {
   /// Whether anyone has been told.
   std::atomic<bool> is_raised = false;
 };
+
+/// Lasts as long as the calling thread.
+const std::shared_ptr<const void>& this_thread();
 
 class Outcome;
 
@@ -57,7 +59,8 @@ class Outcome final : public gpu::Fence {
   /// reads.
   bool is_unclaimed() const { return event_claims == 0 && (is_exposed || outputs.expired()); }
 
-  const std::thread::id thread = std::this_thread::get_id();
+  /// Stands for the thread that made it, whose id may go to another once it has ended.
+  const std::weak_ptr<const void> thread = this_thread();
   const std::int64_t generation = 0;
   std::atomic<int> event_claims = 0;
   /// Set before it enters a Backlog.

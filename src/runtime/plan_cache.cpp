@@ -174,7 +174,7 @@ Values PlanCache::run(const Values& arguments, const Destinations& destinations,
       results->resize(tensor_count(plan->output_ports, plan->output_ports.size()));
       return {plan->output_ports, std::move(*results)};
     }
-    queue.roll_back(logged);
+    queue.start_again(logged);
     (attempt.bound > std::ssize(known) ? tried : fruitless).push_back(plan);
     if (fruitless.size() > most_fruitless_attempts) {
       fail<UnsupportedError>("the model's shapes depend on data that changes each time it is computed");

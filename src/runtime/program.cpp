@@ -165,8 +165,8 @@ Outputs Program::Impl::serve(runtime::Job& job, runtime::Queue& queue) {
                                            : plans.run(arguments, destinations, queue);
       if (job.state != nullptr) next_state = job.state->take_results(values, queue);
       waits = waits || ranges.is_on_trial(queue);
-      // A request can be repeated only while its inputs are intact.
-      if (waits && engine.is_watched && delivery.may_overwrite_inputs()) queue.wait();
+      // A request can be repeated, or fail without loss, only while its inputs are intact.
+      if (waits && delivery.may_overwrite_inputs()) queue.wait();
       results = delivery.deliver(std::move(values), queue);
       if (waits) queue.wait();
     } catch (...) {

@@ -363,6 +363,11 @@ void Queue::roll_back(std::size_t first) {
   undo_log_.resize(first);
 }
 
+void Queue::start_again(std::size_t first) {
+  roll_back(first);
+  if (recording_ != nullptr) recording_->runs.clear();
+}
+
 void Queue::stop_for_alarms() const {
   if (alarms_.any() && !gathers_alarms_) throw Alarm();
 }

@@ -154,6 +154,8 @@ class Queue {
   std::vector<Overwritten>& undo_log() { return undo_log_; }
   /// Puts back what the entries from `first` on hold, and forgets them.
   void roll_back(std::size_t first = 0);
+  /// The same before another attempt, which alone is then recorded.
+  void start_again(std::size_t first);
 
   /// Thrown by `run` and `wait` once an op::Watch is known to have gone off. It comes ahead of any fault,
   /// which may be only its consequence.

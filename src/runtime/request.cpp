@@ -2,6 +2,7 @@
 // that was nothing but running stages, later submits only start those stages again, each as one captured
 // graph, and look at no tensor.
 #include <algorithm>
+#include <utility>
 
 #include "base/check.h"
 #include "base/log.h"
@@ -110,11 +111,13 @@ struct Request::Impl {
       const std::string& name = program_->outputs[i].name;
       const DType dtype = plan->output_types[i].dtype;
       const Extents shape = evaluate(plan->output_types[i].shape, sizes);
+      if (!buffers_.contains(name)) own_outputs_.push_back(name);
       if (!buffers_.contains(name))
         buffers_[name] =
             device ? device->allocate(dtype, shape, Memory::device, 0) : Tensor::empty(dtype, shape);
       runtime::require_fit(name, dtype, shape, buffers_[name]);
     }
+    own_outputs_sizes_ = sizes;
     // Their memory may have just been freed by work on the default stream.
     if (device) device->synchronize(0);
     delivery_.emplace(program_->outputs, buffers_, arguments_);
@@ -122,6 +125,7 @@ struct Request::Impl {
 
   std::shared_ptr<Outcome> serve(runtime::Queue& queue) {
     replay_.reset();
+    drop_outputs_of_other_shapes();
     runtime::Recording recording;
     const std::int64_t state_version = state_ ? state_->version() : 0;
     if (may_record_ && !queue.is_capturing()) queue.start_recording(recording);
@@ -132,6 +136,7 @@ struct Request::Impl {
     } catch (const InputError& error) {
       if (!job.has_started) throw;
       const auto failed = std::make_shared<Outcome>(std::make_shared<runtime::Failure>(error.what()));
+      mark_failed(failed);
       program_->engine.backlog.add(failed);
       if (state_) state_->commit({}, failed, nullptr);
       return failed;
@@ -142,6 +147,26 @@ struct Request::Impl {
     if (may_record_)
       keep({std::move(recording), queue.identity(), queue.generation(), state_version, job.undo_log});
     return job.outcome;
+  }
+
+  /// A reset, or another request, may have given the State other shapes than the outputs were made for.
+  void drop_outputs_of_other_shapes() {
+    if (!state_ || own_outputs_.empty() ||
+        program_->plans.signature_of(program_->with_state(arguments_, *state_)).sizes == own_outputs_sizes_)
+      return;
+    for (const std::string& name : std::exchange(own_outputs_, {})) buffers_.erase(name);
+    delivery_.emplace(program_->outputs, buffers_, arguments_);
+  }
+
+  void mark_failed(const std::shared_ptr<Outcome>& failed) {
+    if (program_->engine.gpu == nullptr) return;
+    gpu::advance(*writer_, failed);
+    for (auto& [name, datum] : outputs_) {
+      auto* tensor = std::get_if<Tensor>(&datum);
+      if (tensor == nullptr || tensor->device() != program_->engine.device || tensor->on_host()) continue;
+      failed->outputs = writer_;
+      gpu::mark_written(*tensor, writer_);
+    }
   }
 
   void keep(Replay replay) {
@@ -200,6 +225,9 @@ struct Request::Impl {
   const std::shared_ptr<State::Impl> state_;
   const runtime::Values arguments_;
   std::map<std::string, Tensor> buffers_;
+  /// The buffers that are not the caller's, and the sizes that they suit.
+  std::vector<std::string> own_outputs_;
+  Extents own_outputs_sizes_;
   std::optional<runtime::Delivery> delivery_;
   const std::shared_ptr<gpu::Writer> writer_ = std::make_shared<gpu::Writer>();
 

@@ -176,6 +176,7 @@ void State::Impl::check_last(bool waits) {
     if (failure && before_last_ && before_last_->wait()) {
       lost_to_ = failure;
     } else if (failure) {
+      is_fresh_ = was_fresh_;
       if (undo_log_) runtime::undo(*undo_log_, 0);
       if (!replaced_.empty()) {
         tensors_ = std::move(replaced_);
@@ -247,7 +248,8 @@ std::vector<Tensor> State::Impl::take_results(runtime::Values& results, runtime:
 
 void State::Impl::commit(std::vector<Tensor> next, std::shared_ptr<Outcome> outcome,
                          std::shared_ptr<const std::vector<runtime::Overwritten>> undo_log) {
-  is_fresh_ = false;
+  was_fresh_ = is_fresh_;
+  is_fresh_ = is_fresh_ && outcome && outcome->verdict == Outcome::Verdict::failed;
   replaced_.clear();
   if (!next.empty()) {
     tensors_.swap(next);

@@ -71,6 +71,7 @@ struct State::Impl {
 
   /// The last request, until it is known to have succeeded, and how to take it back.
   std::shared_ptr<runtime::Outcome> last_;
+  bool was_fresh_ = true;
   std::vector<Tensor> replaced_;
   std::shared_ptr<const std::vector<runtime::Overwritten>> undo_log_;
   /// The one before it, if that was still in flight. Its failure cannot be taken back.

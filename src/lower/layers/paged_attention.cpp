@@ -14,6 +14,14 @@ Value indices_input(Context& c, int number, int rank, const Dim& limit) {
   return checked_position(c.b, indices, limit);
 }
 
+/// [tokens, 1]. Padding shares a slot, and so do indices that are out of range. All layers share this work,
+/// where a Scatter would search again in each.
+Value is_last_in_slot(Builder& b, Value slots) {
+  const Dim& tokens = slots.dim(0);
+  const Value sharers = masked(b, b.equal(insert_axis(b, slots, 1), slots), b.iota({tokens, tokens}, 1));
+  return b.equal(b.reduce(Combine::max, sharers, {1}), positions(b, tokens, 0, 2));
+}
+
 void paged_attention(Context& c) {
   Builder& b = c.b;
   const Value q = c.input(0, 3);
@@ -32,9 +40,10 @@ void paged_attention(Context& c) {
   const Value page = b.gather(
       flattened(b, table), linear_index(b, {sequences, b.div(places, b.size(page_size))}, table.shape()), 0);
   const Value slot = b.map(Fn::rem, places, b.size(page_size));
-  const Value rows = flattened(
-      b, linear_index(b, {insert_axis(b, page, 1), positions(b, pages[1], 1, 2), insert_axis(b, slot, 1)},
-                      pages));
+  Value rows = linear_index(
+      b, {insert_axis(b, page, 1), positions(b, pages[1], 1, 2), insert_axis(b, slot, 1)}, pages);
+  rows = flattened(
+      b, masked(b, is_last_in_slot(b, linear_index(b, {page, slot}, {pages[0], pages[2]})), rows, -1));
   std::vector<Value> operands = {q};
   for (int part = 1; part <= 2; ++part) {
     const Value cache = c.input(2 + part, 4);

@@ -115,7 +115,9 @@ TEST_F(Serving, EightStatesOnEightThreadsEachKeepTheirOwnSums) {
     bad["row"] = placed(scalar(7).reshaped({1, 1}));
     const Request request = program.prepare(good, {}, state);
     for (int step = 0; step < steps; ++step) {
-      if (step % 10 == 9) EXPECT_THROW(program.prepare(bad, {}, state).submit(stream).wait(), InputError);
+      if (step % 10 == 9) {
+        EXPECT_THROW(program.prepare(bad, {}, state).submit(stream).wait(), InputError);
+      }
       Outputs outputs;
       if (step % 5 < 3) {
         request.submit(stream);

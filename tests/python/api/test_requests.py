@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -209,3 +210,70 @@ def test_a_state_does_not_go_on_silently_after_a_fault(target):
         program.run(step),
         fed_its_own_outputs(ledger(), SUMS, {"sums": np.zeros((6, 4), np.float32)}, [step])[0][0],
     )
+
+
+def test_a_submit_that_has_waited_marks_its_outputs_too(target):
+    request = ingot.compile(lookup(), target, memory_limit=1 << 30).prepare(
+        resident({"i": index(99)}, target)
+    )
+    y = request.outputs["y"]
+    request.submit()
+    with pytest.raises(ingot.InputError, match="out of range"):
+        _ = request.outputs if target in ("ref", "cpu") else y.to_host()
+
+
+def test_a_new_thread_is_not_blamed_for_one_that_has_ended(target):
+    program = ingot.compile(lookup(), target)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: program.prepare(resident({"i": index(99)}, target)).submit() and None).result()
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(program.run, {"i": index(1)}).result(), {"y": TABLE[[1]]})
+
+
+def test_a_prepared_request_follows_its_state_to_other_shapes(target):
+    model = parse(
+        """g (float[1] x, float[length] past) => (float[kept] y, float[kept] present) {
+            all = Concat<axis = 0>(past, x)
+            present = Slice(all, start, end)
+            y = Neg(present)
+        }""",
+        start=index(-2),
+        end=index(99),
+    )
+    program, x = ingot.compile(model, target, state={"past": "present"}), {"x": np.ones(1, np.float32)}
+    state = program.new_state({"past": floats(0)})
+    for _ in range(2):
+        program.run(x, state=state)
+    request = program.prepare(resident(x, target), state=state)
+    state.reset()
+    for length in (1, 2, 2):
+        request.submit()
+        assert np.asarray(request.outputs["y"].to_host()).tolist() == [-1] * length
+
+
+def test_a_submit_that_started_again_is_not_replayed_twice(target):
+    """The branch is too long to merge, so the write comes before the size is read."""
+    chain = " ".join(f"h{i + 1} = Neg(h{i}) s{i} = Sin(h{i + 1})" for i in range(40))
+    model = parse(
+        f"""g (int64[1, 1] row, float[1, 4] x, bool flag, int64[1] n, float[6, 4] sums) => (y, new_sums) {{
+            old = GatherND(sums, row)
+            total = Add(old, x)
+            new_sums = ScatterND(sums, row, total)
+            chosen = If(flag)<
+                then_branch = a() => (float[1, 4] r) {{
+                    h0 = GatherND(new_sums, row) {chain} r = Sum({", ".join(f"s{i}" for i in range(40))})
+                }},
+                else_branch = b() => (float[1, 4] q) {{ q = GatherND(new_sums, row) }}>
+            shape = Concat<axis = 0>(n, rest)
+            y = Expand(chosen, shape)
+        }}""",
+        rest=index(1, 4),
+    )
+    program, n = ingot.compile(model, target, state=SUMS), index(1)
+    state = program.new_state()
+    inputs = resident({"row": index([0]), "x": np.ones((1, 4), np.float32)}, target)
+    request = program.prepare(inputs | {"flag": np.array(False), "n": n}, state=state)
+    for step, size in enumerate([1, 1, 3, 3, 0, 0, 0, 2, 2, 2]):
+        n[0] = size
+        request.submit().wait()
+        assert np.asarray(state.values()["sums"])[0, 0] == step + 1

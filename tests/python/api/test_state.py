@@ -305,3 +305,14 @@ def test_an_output_that_cannot_replace_its_input_is_refused():
     model = parse("g (float[2] a) => (float[4] y) { y = Concat<axis = 0>(a, a) }")
     with pytest.raises(ingot.InputError, match=r"'a' is float32\[2\].*float32\[4\]"):
         ingot.compile(model, "cpu", state={"a": "y"}).run({})
+
+
+def test_a_fault_leaves_an_input_that_is_replaced_whole(target):
+    model = parse(
+        "g (float[1, 4] c, int64[1] i) => (float[1, 4] d) { e = Gather(table, i) d = Add(c, e) }",
+        table=floats(5, 4),
+    )
+    c = resident(floats(1, 4), target)
+    with pytest.raises(ingot.InputError, match="out of range"):
+        ingot.compile(model, target).run({"c": c, "i": index(99)}, out={"d": c})
+    assert_close({"c": c}, {"c": floats(1, 4)})

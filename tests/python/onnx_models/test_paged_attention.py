@@ -103,3 +103,15 @@ def test_a_page_size_must_be_a_power_of_two():
             "cpu",
             shapes={"tokens": 1, "pages": 1, "sequences": 1, "columns": 1},
         )
+
+
+def test_the_last_token_keeps_a_shared_slot_and_a_fault_takes_back_every_write(target):
+    program = ingot.compile(paged_model(np.float32, 1, 1, 8, 4), target, state=PAGES)
+    state = program.new_state(dict.fromkeys(PAGES, np.zeros((1, 1, 4, 8), np.float32)))
+    tokens = np.arange(1, 5, dtype=np.float32).reshape(4, 1, 1).repeat(8, 2)
+    inputs = dict.fromkeys("qkv", tokens) | {"table": np.int32([[0]]), "sequence": np.zeros(4, np.int32)}
+    program.run(inputs | {"position": np.int32([0, 1, 1, 0])}, state=state)
+    with pytest.raises(ingot.InputError, match="out of range"):
+        program.run(inputs | {"position": np.int32([2, 3, 4, 5])}, state=state)
+    for pages in state.values().values():
+        assert np.asarray(pages)[0, 0, :, 0].tolist() == [4, 3, 0, 0]

@@ -88,6 +88,7 @@ class Ordered final : public Kernel {
     parallel_for(width, std::max(fewest_columns, elements_per_task / count),
                  [&](std::int64_t begin, std::int64_t end) {
                    for (std::int64_t i = 0; i < count; ++i) {
+                     if (indices[i] < 0) continue;
                      void* row = advance(rows, type, indices[i] * width + begin);
                      void* update = advance(new_rows, type, i * width + begin);
                      if (combine) {

@@ -28,7 +28,7 @@ class Scatterer {
     T* destination = Scatter::output(args) + target * Scatter::columns(args) + column;
     if constexpr (is_same<Combine, Replace>) {
       const i64 end = Scatter::sorted ? smaller(place + 2, count) : count;
-      const bool is_last = Scatter::distinct || !occurs(args, target, place + 1, end);
+      const bool is_last = Scatter::distinct ? target >= 0 : !occurs(args, target, place + 1, end);
       if constexpr (Scatter::keeps_undo_log) {
         if (column == 0) Scatter::logged_rows(args)[place] = is_last ? target : -1;
         store_vector(Scatter::replaced(args) + place * Scatter::columns(args) + column,
