@@ -49,16 +49,16 @@ CostModel::CostModel(const Gemm& gemm, const Mma& mma, const Chip& chip, double 
   memory_microseconds_ = bytes / (chip.bytes_per_second * 1e-6);
 }
 
-std::int64_t CostModel::k_tiles(const Tiling& tiling) const {
+std::int64_t CostModel::k_tiles(const GemmTiling& tiling) const {
   return divide_up(divide_up(gemm_.k.sample(), tiling.tile.k), tiling.splits);
 }
 
-int CostModel::resident(const Tiling& tiling) const {
+int CostModel::resident(const GemmTiling& tiling) const {
   if (tiling.most_resident > 0) return tiling.most_resident;
   return resident_blocks(chip_, shared_bytes(tiling.tile, gemm_, k_tiles(tiling)), tiling.tile.blocks);
 }
 
-double CostModel::stage_microseconds(const Tile& tile) const {
+double CostModel::stage_microseconds(const GemmTile& tile) const {
   const auto element_bytes = static_cast<double>(size_of(gemm_.a.dtype));
   const double line_bytes = tile.k * element_bytes;
   const auto fetched = [&](const Operand& operand, int extent, const Dim& size) {
@@ -76,8 +76,8 @@ double CostModel::stage_microseconds(const Tile& tile) const {
   return overlapped(multiplying + sharing + locating + dequantizing, fetching);
 }
 
-double CostModel::queued_blocks(const Tiling& tiling) const {
-  const Tile& tile = tiling.tile;
+double CostModel::queued_blocks(const GemmTiling& tiling) const {
+  const GemmTile& tile = tiling.tile;
   const double blocks =
       count(gemm_.batches) * count(gemm_.m, tile.m) * count(gemm_.n, tile.n) * tiling.splits;
   const double average = blocks / chip_.sms;
@@ -87,8 +87,8 @@ double CostModel::queued_blocks(const Tiling& tiling) const {
   return even + crowding * std::min(room - even, average);
 }
 
-double CostModel::microseconds(const Tiling& tiling) const {
-  const Tile& tile = tiling.tile;
+double CostModel::microseconds(const GemmTiling& tiling) const {
+  const GemmTile& tile = tiling.tile;
   const double queued = queued_blocks(tiling);
   const double together = std::min<double>(queued, resident(tiling));
   const auto stages = static_cast<double>(k_tiles(tiling));

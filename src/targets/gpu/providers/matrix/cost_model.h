@@ -10,16 +10,16 @@ class CostModel {
   /// `epilogue_bytes` is the memory that the epilogue moves for each result.
   CostModel(const Gemm& gemm, const Mma& mma, const Chip& chip, double epilogue_bytes);
 
-  double microseconds(const Tiling& tiling) const;
+  double microseconds(const GemmTiling& tiling) const;
   /// How many blocks an SM has room for.
-  int resident(const Tiling& tiling) const;
+  int resident(const GemmTiling& tiling) const;
 
  private:
-  std::int64_t k_tiles(const Tiling& tiling) const;
+  std::int64_t k_tiles(const GemmTiling& tiling) const;
   /// How long one stage of one block occupies its SM.
-  double stage_microseconds(const Tile& tile) const;
+  double stage_microseconds(const GemmTile& tile) const;
   /// How many blocks the busiest SM runs.
-  double queued_blocks(const Tiling& tiling) const;
+  double queued_blocks(const GemmTiling& tiling) const;
 
   const Gemm& gemm_;
   Mma mma_;

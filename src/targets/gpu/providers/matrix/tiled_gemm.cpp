@@ -33,7 +33,7 @@ struct TileGrid {
   int tile_k = 0;
   int most_splits = 1;
 
-  TileGrid(const Gemm& gemm, const Tile& tile, int splits)
+  TileGrid(const Gemm& gemm, const GemmTile& tile, int splits)
       : m_tiles(ceil_div(gemm.m, tile.m)), k(gemm.k), tile_k(tile.k), most_splits(splits) {
     const Dim n_tiles = ceil_div(gemm.n, tile.n);
     band = divide_up(n_tiles.sample(), divide_up(n_tiles.sample(), band_n / tile.n));
@@ -81,7 +81,7 @@ std::string source_includes(const Gemm& gemm) {
   return include(gemm.a) + (gemm.b.encoding ? include(gemm.b) : "");
 }
 
-std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma& mma, const Tile& tile,
+std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma& mma, const GemmTile& tile,
                         const IndexWriter& sizes) {
   // The epilogue's first loads wait in registers, which the largest waves' accumulators leave none of.
   const int threads = tile.waves() * request.chip.wave_size;
@@ -106,10 +106,10 @@ std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma&
                  {"packed_accumulators", tile.packed_accumulators}});
 }
 
-Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma, const Tiling& tiling,
+Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma, const GemmTiling& tiling,
                     const std::optional<Routing>& routing) {
   const Step& step = request.step;
-  const Tile& tile = tiling.tile;
+  const GemmTile& tile = tiling.tile;
   const int splits = tiling.splits;
   const TileGrid grid(gemm, tile, splits);
   const int threads = tile.waves() * request.chip.wave_size;
@@ -166,20 +166,20 @@ INGOT_KERNEL({}, {}) {{
 }
 
 std::vector<Launch> tiled_launches(const StepRequest& request, const Gemm& gemm, const Mma& mma,
-                                   const Tiling& tiling) {
+                                   const GemmTiling& tiling) {
   if (!gemm.b.indexed) return {tiled_kernel(request, gemm, mma, tiling, std::nullopt)};
   const Routing routing(request, tiling.tile.m);
   return {routing.sorting_kernel(), tiled_kernel(request, routing.sorted(gemm), mma, tiling, routing)};
 }
 
 /// The ways of running a tile that are worth timing, with their costs.
-std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Gemm& gemm,
-                                                      const CostModel& model, const Chip& chip) {
+std::vector<std::pair<double, GemmTiling>> choose_tilings(const GemmTile& tile, const Gemm& gemm,
+                                                          const CostModel& model, const Chip& chip) {
   const Dim tiles = gemm.batches * ceil_div(gemm.m, tile.m) * ceil_div(gemm.n, tile.n);
   const std::int64_t k_tiles = divide_up(gemm.k.sample(), tile.k);
-  std::vector<std::pair<double, Tiling>> choices;
+  std::vector<std::pair<double, GemmTiling>> choices;
   const auto add = [&](int splits) {
-    Tiling tiling{tile, splits};
+    GemmTiling tiling{tile, splits};
     choices.emplace_back(model.microseconds(tiling), tiling);
     const std::int64_t even_share = divide_up(tiles.sample() * splits, chip.sms);
     if (chip.pdl && tiles.is_constant() && gemm.k.is_constant() && even_share < model.resident(tiling)) {
@@ -191,7 +191,7 @@ std::vector<std::pair<double, Tiling>> choose_tilings(const Tile& tile, const Ge
     const bool all_have_work = divide_up(k_tiles, divide_up(k_tiles, splits)) == splits;
     if (tile.may_split() && all_have_work && tiles.sample() <= 4 * chip.sms / splits) add(splits);
   }
-  std::ranges::stable_sort(choices, {}, &std::pair<double, Tiling>::first);
+  std::ranges::stable_sort(choices, {}, &std::pair<double, GemmTiling>::first);
   choices.resize(std::min(choices.size(), splits_offered));
   add(1);
   return choices;
@@ -207,7 +207,8 @@ void add_tiled_candidates(const StepRequest& request, const Gemm& whole, std::ve
   const Mma mma = mma_for(request, gemm->a.dtype);
   const double result_bytes = epilogue_bytes(request.step.fused);
   const bool is_routed = gemm->b.indexed;
-  for (const Tile& tile : tiles_for(is_routed ? typical_sorted_gemm(*gemm, 1) : *gemm, mma, request.chip)) {
+  for (const GemmTile& tile :
+       tiles_for(is_routed ? typical_sorted_gemm(*gemm, 1) : *gemm, mma, request.chip)) {
     const Gemm typical = is_routed ? typical_sorted_gemm(*gemm, tile.m) : *gemm;
     const CostModel model(typical, mma, request.chip, result_bytes);
     for (const auto& [microseconds, tiling] : choose_tilings(tile, typical, model, request.chip)) {

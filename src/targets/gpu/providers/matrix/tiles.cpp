@@ -14,7 +14,7 @@ namespace {
 // Every tile is compiled once for each epilogue that it meets, so these lists stay short.
 // clang-format off
 /// K is in bytes here.
-constexpr Tile mma_tiles[] = {
+constexpr GemmTile mma_tiles[] = {
     // m, n, k, stages, waves (m, n, k), blocks
     {128, 256, 128, 3, 2, 4, 1, 1},
     {256, 128, 128, 3, 4, 2, 1, 1},
@@ -36,7 +36,7 @@ constexpr Tile mma_tiles[] = {
     { 16,  64, 256, 4, 1, 2, 2, 3},
 };
 /// A wave takes at least 128 bytes of K from a stage here, and 64 on WMMA.
-constexpr Tile mfma_tiles[] = {
+constexpr GemmTile mfma_tiles[] = {
     {256, 128, 128, 2, 4, 2, 1, 1},
     {128, 128, 128, 2, 2, 2, 1, 2},
     {128, 128, 128, 2, 2, 4, 1, 1},
@@ -50,7 +50,7 @@ constexpr Tile mfma_tiles[] = {
     { 32,  16, 512, 2, 1, 1, 4, 3},
     { 16,  32, 512, 2, 1, 1, 4, 3},
 };
-constexpr Tile wmma_tiles[] = {
+constexpr GemmTile wmma_tiles[] = {
     {128, 128,  64, 2, 2, 4, 1, 2},
     {128,  64,  64, 2, 2, 2, 1, 4},
     { 64, 128,  64, 2, 2, 2, 1, 4},
@@ -60,7 +60,7 @@ constexpr Tile wmma_tiles[] = {
     { 32,  32, 256, 2, 1, 1, 4, 4},
     { 16,  64, 128, 2, 1, 2, 2, 6},
 };
-constexpr Tile simt_tiles[] = {
+constexpr GemmTile simt_tiles[] = {
     {128, 128, 16, 3, 2, 4, 1, 1},
     {128,  64, 16, 3, 2, 2, 1, 2},
     { 64,  64, 16, 4, 2, 2, 1, 3},
@@ -70,18 +70,18 @@ constexpr Tile simt_tiles[] = {
 };
 // clang-format on
 
-std::span<const Tile> tiles_of(TensorCores kind) {
+std::span<const GemmTile> tiles_of(TensorCores kind) {
   if (kind == TensorCores::mma_sync) return mma_tiles;
   if (kind == TensorCores::mfma) return mfma_tiles;
   if (kind == TensorCores::wmma) return wmma_tiles;
   return simt_tiles;
 }
 
-int copies_per_thread(const Operand& operand, int extent, const Tile& tile, int threads) {
+int copies_per_thread(const Operand& operand, int extent, const GemmTile& tile, int threads) {
   return extent * tile.k / (operand.width * threads);
 }
 
-bool can_load(const Operand& operand, int extent, const Tile& tile, int threads) {
+bool can_load(const Operand& operand, int extent, const GemmTile& tile, int threads) {
   // More would take long to compile, and too many registers. im2col and gathered rows keep a position for
   // each copy, and encoded weights keep their codes.
   const int most_copies = operand.kind == Operand::Kind::strided ? 32 : operand.encoding ? 8 : 16;
@@ -90,31 +90,31 @@ bool can_load(const Operand& operand, int extent, const Tile& tile, int threads)
          copies_per_thread(operand, extent, tile, threads) <= most_copies;
 }
 
-int stage_bytes(const Tile& tile, const Gemm& gemm) {
+int stage_bytes(const GemmTile& tile, const Gemm& gemm) {
   return (tile.m + tile.n) * tile.k * static_cast<int>(size_of(gemm.a.dtype));
 }
 
 }  // namespace
 
-std::string to_string(const Tiling& tiling) {
-  const Tile& tile = tiling.tile;
+std::string to_string(const GemmTiling& tiling) {
+  const GemmTile& tile = tiling.tile;
   return text("{}x{}x{} in {} stages on {} waves{}{}", tile.m, tile.n, tile.k, tile.stages, tile.waves(),
               tiling.splits > 1 ? text(", split-K {}", tiling.splits) : "",
               tiling.most_resident > 0 ? ", spread" : "");
 }
 
-int shared_bytes(const Tile& tile, const Gemm& gemm, std::int64_t k_tiles) {
+int shared_bytes(const GemmTile& tile, const Gemm& gemm, std::int64_t k_tiles) {
   const int pipeline =
       static_cast<int>(std::min<std::int64_t>(tile.stages, k_tiles)) * stage_bytes(tile, gemm);
   const int accumulators = tile.waves_k * tile.m * (tile.n + (tile.packed_accumulators ? 0 : 8));
   return std::max(pipeline, accumulators * static_cast<int>(size_of(accumulator_type(gemm.a.dtype))));
 }
 
-std::vector<Tile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip) {
+std::vector<GemmTile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip) {
   const bool on_tensor_cores = mma.kind != TensorCores::none;
   const int element_bytes = static_cast<int>(size_of(gemm.a.dtype));
-  std::vector<Tile> tiles;
-  const auto offer = [&](Tile tile) {
+  std::vector<GemmTile> tiles;
+  const auto offer = [&](GemmTile tile) {
     if (!chip.async_copies) {
       // A third stage is in registers.
       tile.stages = 2;
@@ -131,7 +131,7 @@ std::vector<Tile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip) 
       tiles.push_back(tile);
     }
   };
-  for (Tile tile : tiles_of(mma.kind)) {
+  for (GemmTile tile : tiles_of(mma.kind)) {
     if (on_tensor_cores) tile.k /= element_bytes;
     if (element_bytes == 8 || gemm.b.encoding) tile.blocks = (tile.blocks + 1) / 2;
     offer(tile);

@@ -9,7 +9,7 @@
 namespace ingot::gpu {
 
 /// A configuration of kernels/matrix/tiled_gemm.cuh.
-struct Tile {
+struct GemmTile {
   int m = 0;
   int n = 0;
   int k = 0;
@@ -28,20 +28,20 @@ struct Tile {
 };
 
 /// A tile, and choices that need no other compiled kernel.
-struct Tiling {
-  Tile tile;
+struct GemmTiling {
+  GemmTile tile;
   int splits = 1;
   /// If not 0, blocks take so much shared memory that only this many share an SM. Under PDL a grid starts
   /// while an earlier one runs and goes wherever room appears, and so may crowd onto half of the SMs.
   int most_resident = 0;
 };
 
-std::string to_string(const Tiling& tiling);
+std::string to_string(const GemmTiling& tiling);
 
 /// The tiles that can run this GEMM on this chip; at least one.
-std::vector<Tile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip);
+std::vector<GemmTile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip);
 
 /// For a block whose mainloop has `k_tiles` iterations.
-int shared_bytes(const Tile& tile, const Gemm& gemm, std::int64_t k_tiles);
+int shared_bytes(const GemmTile& tile, const Gemm& gemm, std::int64_t k_tiles);
 
 }  // namespace ingot::gpu
