@@ -218,7 +218,11 @@ struct Request::Impl {
     if (!replay_ || last_->is_done()) return;
     std::vector<Tensor> tensors = arguments_.tensors;
     for (const auto& [name, buffer] : buffers_) tensors.push_back(buffer);
-    program_->engine.gpu->order().hold(std::move(tensors), last_->event, last_->stream);
+    // Holding one of Ingot's own would make it seem that the caller can still read it, and so hear of a
+    // fault.
+    gpu::StreamOrder& order = program_->engine.gpu->order();
+    std::erase_if(tensors, [&](const Tensor& tensor) { return order.protect(tensor, 0, last_->stream); });
+    if (!tensors.empty()) order.hold(std::move(tensors), last_->event, last_->stream);
   }
 
   const std::shared_ptr<Program::Impl> program_;

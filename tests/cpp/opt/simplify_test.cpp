@@ -59,8 +59,9 @@ TEST_F(Simplify, LargeQuantizedWeightsFoldOnlyForAConvolution) {
                                      b.full(i8, to_shape(shape), 0)});
   };
   const Value conv = b.emit(op::Conv{{{.output = 1}}}, {input({1, 640, 1}), dequantized({640, 640, 1})});
-  EXPECT_EQ(optimised({conv, b.matmul(input({1, 640}), dequantized({640, 640}))}), "conv dequantize matmul");
+  EXPECT_EQ(optimised({conv, b.matmul(input({1, 640}), dequantized({640, 640}))}), "conv matmul");
   EXPECT_TRUE(find("conv").input(1).as<op::Constant>());
+  EXPECT_TRUE(find("matmul").as<op::MatMul>()->encoding);
 }
 
 TEST_F(Simplify, ARepeatingConstantBecomesABroadcast) {

@@ -436,3 +436,10 @@ def test_each_launch_of_a_captured_request_advances_its_state(ledger):
     graph.launch()
     assert values_of(y) == [1]
     graph.destroy()
+
+
+def test_the_fault_of_a_request_that_was_dropped_in_flight_is_raised_by_the_next_call(ledger):
+    good = entry(1)
+    ledger.prepare(entry(9), state=ledger.new_state()).submit(new_stream())
+    with pytest.raises(ingot.InputError, match=r"earlier request.*out of range"):
+        ledger.run(good, state=ledger.new_state())
