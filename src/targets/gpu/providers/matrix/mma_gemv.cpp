@@ -76,8 +76,9 @@ double mma_gemv_microseconds(const Gemm& gemm, const MmaGemvTiling& tiling, cons
   const double queued = std::ceil(blocks / chip.sms);
   const double steps = count(gemm.k, 4 * gemm.b.width);
   const double decoding = is_integer(gemm.b.encoding->code) ? 14 : 30;
+  const int words = gemm.b.width / 8;
   const double instructions =
-      gemm.b.width / 8 * (tiling.n_tiles * (decoding + 3 * tiling.m_tiles) + 8 * tiling.m_tiles) +
+      words * (tiling.n_tiles * (decoding + 3 * tiling.m_tiles) + 8 * tiling.m_tiles) +
       tiling.n_tiles * (16 + 10 * tiling.m_tiles) + 20;
   const double rows = std::min<double>(tiling.block_m(), count(gemm.m, 1));
   const double computing =
