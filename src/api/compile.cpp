@@ -127,6 +127,9 @@ Program load(SavedProgram saved) {
   auto impl = make_program(std::move(saved.model), saved.options);
   impl->engine.target->preload(compiled->cache);
   impl->ranges.restore(compiled->cache);
+  for (const auto& entry : compiled->cache) {
+    if (entry.first.starts_with(runtime::weight_notes_prefix)) impl->weight_notes.insert(entry);
+  }
   impl->prepare_likely_plan();
   const runtime::ThreadCount threads(saved.options.threads);
   for (const runtime::SavedPlan& plan : compiled->plans) impl->plans.prepare(plan.signature, plan.observed);

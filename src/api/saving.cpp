@@ -37,7 +37,8 @@ bool copy_constant(const std::string& value, const ModelGraph& graph, const quan
 
 /// Training for quantization leaves float weights, each behind a QuantizeLinear. Their codes take their
 /// place.
-void fold_quantized_weights(Model& model, const Options& options, const quant::Names& wanted) {
+void fold_quantized_weights(Model& model, const Options& options, const quant::Names& wanted,
+                            CacheEntries& notes) {
   constexpr std::int64_t fewest_elements = 256;
   const quant::Links links(model.graph, wanted);
   Spool spool;
@@ -51,6 +52,9 @@ void fold_quantized_weights(Model& model, const Options& options, const quant::N
       return input.empty() || copy_constant(input, model.graph, links, options, part.graph);
     };
     if (!std::ranges::all_of(node.inputs, is_copied)) continue;
+    for (const auto& [name, tensor] : part.graph.initializers) {
+      if (name != node.inputs[0]) notes[std::string(runtime::frozen_prefix) + name] = node.inputs[0];
+    }
     part.graph.nodes.push_back(node);
     part.graph.outputs.push_back({.name = node.outputs[0]});
     Tensor codes = std::get<Tensor>(compile(std::move(part), {.target = "ref"}).run({}).at(0).second);
@@ -79,9 +83,14 @@ SavedProgram needed_contents(Program::Impl& program) {
   for (const auto& [input, output] : saved.options.state) names.insert({input, output});
   std::erase_if(graph.outputs, [&](const ValueInfo& output) { return !names.contains(output.name); });
   const quant::Names wanted(names.begin(), names.end());
+  const std::map<std::string, Tensor> all = graph.initializers;
   quant::prune(graph, wanted);
-  fold_quantized_weights(saved.model, saved.options, wanted);
+  fold_quantized_weights(saved.model, saved.options, wanted, compiled->cache);
   quant::prune(graph, wanted);
+  for (const auto& [name, tensor] : all) {
+    if (!graph.initializers.contains(name)) compiled->cache[std::string(runtime::unused_prefix) + name] = "";
+  }
+  compiled->cache.insert(program.weight_notes.begin(), program.weight_notes.end());
   return saved;
 }
 

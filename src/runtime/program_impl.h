@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "ingot/program.h"
@@ -14,6 +15,12 @@
 
 namespace ingot {
 namespace runtime {
+
+/// Keys of a saved program's cache, each followed by a weight's name: one that saving has left out, and a
+/// scale or zero point that it has made codes with.
+constexpr std::string_view weight_notes_prefix = "weights/";
+constexpr std::string_view unused_prefix = "weights/unused/";
+constexpr std::string_view frozen_prefix = "weights/frozen/";
 
 /// One request, checked.
 struct Job {
@@ -73,6 +80,8 @@ struct Program::Impl {
   runtime::ForkWatch forks;
   runtime::RangeGuard ranges{engine, plans};
   std::optional<runtime::AdmissionControl> admission;
+  /// For a loaded Program, the entries under `weight_notes_prefix`.
+  CacheEntries weight_notes;
   /// What this Program's States know it by.
   const std::shared_ptr<const void> token = std::make_shared<int>();
   /// Null if there is no state.

@@ -60,6 +60,22 @@ void check(const NamedWeights& weights, const Model& model, const Options& optio
   }
 }
 
+/// Without those that saving left out because nothing reads them.
+NamedWeights in_use(NamedWeights weights, const CacheEntries& notes) {
+  for (const auto& [name, tensor] : weights) {
+    if (const auto codes = notes.find(text("{}{}", runtime::frozen_prefix, name)); codes != notes.end()) {
+      fail<UnsupportedError>(
+          "'{}' cannot be updated, since this program was saved with '{}' already quantized by it: compile "
+          "the new model",
+          name, codes->second);
+    }
+  }
+  std::erase_if(weights, [&](const auto& entry) {
+    return notes.contains(text("{}{}", runtime::unused_prefix, entry.first));
+  });
+  return weights;
+}
+
 /// Replaces a host tensor by a copy that nothing else can write.
 void make_own(Tensor& tensor, const Tensor& callers, Spool& spool) {
   tensor = tensor.dense();
@@ -152,7 +168,8 @@ void PlanCache::update_weights(const std::map<std::string, Tensor>& weights) {
 
 }  // namespace runtime
 
-void Program::update_weights(const std::map<std::string, Tensor>& weights) const {
+void Program::update_weights(const std::map<std::string, Tensor>& given) const {
+  const NamedWeights weights = in_use(given, impl_->weight_notes);
   const runtime::ThreadCount threads(impl_->engine.options.threads);
   const std::shared_ptr<const Model> model = impl_->plans.model();
   check(weights, *model, impl_->engine.options);

@@ -283,3 +283,20 @@ def test_a_quantized_program_refuses():
     for each in (program, ingot.load(program.serialize())):
         with pytest.raises(ingot.UnsupportedError, match="in int8 cannot be updated"):
             each.update_weights({"w": OTHER})
+
+
+def test_a_loaded_program_ignores_unused_weights_and_refuses_a_scale_that_its_codes_hold():
+    graph = """g (float[3, 64] x) => (float[3, 64] y) {
+        q = QuantizeLinear (a, scale, zero)  w = DequantizeLinear (q, scale, zero)
+        p = MatMul (x, w)  y = Add (p, bias)
+    }"""
+    weights = {"a": normal(0, 64, 64), "scale": np.array(0.04, np.float32), "zero": np.array(0, np.int8)}
+    weights |= {"bias": normal(1, 64), "idle": normal(2, 4)}
+    loaded = ingot.load(ingot.compile(parse_model(graph, weights), "cpu").serialize())
+    update, inputs = {"bias": normal(3, 64), "idle": normal(4, 4)}, {"x": normal(5, 3, 64)}
+    expected = onnxruntime_outputs(parse_model(graph, weights | update), inputs)["y"]
+    for program in (ingot.load(loaded.serialize()), loaded):
+        with pytest.raises(ingot.UnsupportedError, match=r"'scale'.*'a' already quantized"):
+            program.update_weights({"scale": np.array(0.08, np.float32)})
+        program.update_weights(update)
+        assert relative_error(program.run(inputs)["y"], expected) < 1e-5
