@@ -48,8 +48,9 @@ int weight_operands(const Op& op) {
 
 std::string to_string(const WeightEncoding& encoding) {
   const std::string zero = encoding.zero != 0 ? text(" less {}", encoding.zero) : "";
-  return text("{}{} by {} in groups of {}{}", encoding.code, encoding.has_zeros ? " less zeros" : zero,
-              encoding.scale, encoding.group_k, encoding.group_n > 1 ? text("x{}", encoding.group_n) : "");
+  return text("{}{} by {} in groups of {}{}{}", encoding.code, encoding.has_zeros ? " less zeros" : zero,
+              encoding.scale, encoding.group_k, encoding.group_n > 1 ? text("x{}", encoding.group_n) : "",
+              encoding.rounds_activations ? ", for int8 activations" : "");
 }
 
 }  // namespace ingot

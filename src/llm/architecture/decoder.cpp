@@ -34,9 +34,9 @@ std::int64_t context_for(const Architecture& a, std::int64_t wanted) {
   return wanted > 0 ? wanted : a.context;
 }
 
-/// The type of the activations that products read, and of the pages.
+/// The type of a GPU's activations and pages.
 DType type_for(const DecoderSettings& settings, DType stored) {
-  if (!settings.on_gpu || settings.precision == Precision::fp32) return DType::f32;
+  if (settings.precision == Precision::fp32) return DType::f32;
   if (settings.precision == Precision::fp16) return DType::f16;
   if (settings.precision == Precision::bf16) return DType::bf16;
   if (stored == DType::f16 || stored == DType::bf16) return stored;
@@ -81,13 +81,19 @@ Decoder build_decoder(const fs::path& folder, const DecoderSettings& settings) {
                      .end_tokens = read_end_tokens(folder, architecture.end_tokens)};
   if (!architecture.ropes.empty() && architecture.ropes[0].short_context < decoder.max_context)
     decoder.short_context = architecture.ropes[0].short_context;
+  const Json quantization = config["quantization_config"] | config["compression_config"];
   ParameterLoader loader({open_safetensors_folder(folder), folder, architecture.family.names.root},
-                         config["quantization_config"] | config["compression_config"], settings.precision,
-                         settings.on_gpu ? Spool::small_model_bytes : 0);
+                         quantization, settings.precision, settings.on_gpu ? Spool::small_model_bytes : 0);
   const std::string table = embedding_name(architecture, loader.checkpoint());
   const DType stored = loader.tensor(table, {architecture.vocabulary, architecture.hidden}, true).dtype();
-  decoder.dtype = type_for(settings, stored);
+  const DType narrow = type_for(settings, stored);
+  decoder.dtype = decoder.page_dtype = settings.on_gpu ? narrow : DType::f32;
   if (!settings.calibration.empty()) calibrate(architecture, loader, settings, decoder);
+  // Beside codes, the CPU gives up float32 wherever a GPU would.
+  if (!settings.on_gpu && (quantization || is_quantized(settings.precision))) {
+    decoder.page_dtype = narrow;
+    decoder.rounds_activations = narrow != DType::f32;
+  }
 
   write_model(decoder, architecture, loader, settings);
   decoder.model.source = folder.string();
@@ -101,6 +107,8 @@ Decoder rebuild_decoder(const Decoder& decoder, const DecoderSettings& settings)
   check_settings(settings);
   Decoder result = {.options = decoder.options,
                     .dtype = decoder.dtype,
+                    .page_dtype = decoder.page_dtype,
+                    .rounds_activations = decoder.rounds_activations,
                     .vocabulary = decoder.vocabulary,
                     .max_context = decoder.max_context,
                     .short_context = decoder.short_context,

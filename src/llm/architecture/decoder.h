@@ -15,8 +15,8 @@
 namespace ingot::llm {
 
 struct DecoderSettings {
-  /// None: as stored. A float type is that of the products and the pages on a GPU; the CPU always computes in
-  /// float32. fp8, int8 and int4 quantize the weights alone.
+  /// None: as stored. A float type is that of the products and the pages on a GPU. The CPU computes in
+  /// float32, unless the weights are codes. fp8, int8 and int4 quantize the weights.
   std::optional<Precision> precision;
   std::int64_t page_size = 16;
   /// 0: the model's.
@@ -51,15 +51,17 @@ struct Decoder {
   ///  - with adapter slots, adapters int32 [tokens], where 0 is none, and adapter_weights [1 + slots,
   ///    adapter_elements] of `dtype`. Its row 0 must be zeros, and `read_adapter` gives any other;
   ///  - with a `short_context`, long_rope int32 [tokens]: 1 for every token of a longer sequence, else 0;
-  ///  - each layer's keys and values [pages, kv_heads, page_size, head_size] of `dtype`, which are the keys
-  ///  of
-  ///    `options.state`.
+  ///  - each layer's keys and values [pages, kv_heads, page_size, head_size] of `page_dtype`, which are the
+  ///    keys of `options.state`.
   ///
   /// Outputs: logits float32 [rows, vocabulary], and then the new pages.
   Model model;
   /// What to compile it with, once a target is added.
   Options options;
   DType dtype = DType::f32;
+  DType page_dtype = DType::f32;
+  /// Whether products by codes may round their activations to int8.
+  bool rounds_activations = false;
   std::int64_t vocabulary = 0;
   std::int64_t max_context = 0;
   /// 0, or the length past which LongRoPE changes the keys and values of all of a sequence's positions.

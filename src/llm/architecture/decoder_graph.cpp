@@ -117,7 +117,8 @@ std::string DecoderGraph::multiplied(const std::string& module, const Matrix& ma
     attributes.insert(attributes.end(), {{"code", matrix.code},
                                          {"group_k", matrix.group_inputs},
                                          {"group_n", matrix.group_outputs},
-                                         {"zero", std::int64_t{matrix.zero}}});
+                                         {"zero", std::int64_t{matrix.zero}},
+                                         {"rounds_activations", decoder_.rounds_activations ? 1 : 0}});
   }
   return b_.node("ingot.Linear",
                  {x, weight(matrix.values, ".weight"), weight(matrix.scales, ".scales"),
@@ -201,13 +202,13 @@ std::string DecoderGraph::attention(int number, const std::string& x) {
     if (part != 'v' && family_.has_qk_norm)
       y = normalized(text("{}self_attn.{}_norm", prefix_, part), cast(y, wide), size);
     if (part != 'v' && shape.rope) y = rotated(y, heads, *shape.rope);
-    inputs.push_back(cast(y, type_));
+    inputs.push_back(cast(y, decoder_.page_dtype));
   }
   for (const char* kind : {"keys", "values"}) {
-    inputs.push_back(
-        b_.input(text("{}.{}", kind, number), type_, {"pages", a_.kv_heads, settings_.page_size, size}));
+    inputs.push_back(b_.input(text("{}.{}", kind, number), decoder_.page_dtype,
+                              {"pages", a_.kv_heads, settings_.page_size, size}));
     decoder_.bytes_per_page +=
-        a_.kv_heads * settings_.page_size * size * static_cast<std::int64_t>(size_of(type_));
+        a_.kv_heads * settings_.page_size * size * static_cast<std::int64_t>(size_of(decoder_.page_dtype));
   }
   inputs.insert(inputs.end(), {"block_table", "sequences", "positions"});
   if (family_.has_sinks) inputs.push_back(parameter(prefix_ + "self_attn.sinks", {a_.heads}, wide));
@@ -219,7 +220,7 @@ std::string DecoderGraph::attention(int number, const std::string& x) {
       {{"scale", shape.scale}, {"window", window}, {"softcap", a_.attention_softcap}}, "attention");
   new_pages_.insert(new_pages_.end(), {{inputs[3], keys}, {inputs[4], values}});
   return linear(projection(family_.names.attention_output, a_.hidden, a_.heads * size),
-                reshaped(y, {0, a_.heads * size}), a_.has_attention_bias, wide);
+                cast(reshaped(y, {0, a_.heads * size}), type_), a_.has_attention_bias, wide);
 }
 
 std::string DecoderGraph::mlp(const std::string& x) {

@@ -10,10 +10,6 @@
 namespace ingot::llm {
 namespace {
 
-bool is_quantized(std::optional<Precision> precision) {
-  return precision == Precision::int4 || precision == Precision::int8 || precision == Precision::fp8;
-}
-
 bool has_precision(const Matrix& matrix, Precision precision) {
   if (bits_of(matrix.code) == 4) return precision == Precision::int4;
   return precision == (is_float(matrix.code) ? Precision::fp8 : Precision::int8);
@@ -39,6 +35,10 @@ void drop_uniform_zeros(Matrix& matrix) {
 }
 
 }  // namespace
+
+bool is_quantized(std::optional<Precision> precision) {
+  return precision == Precision::int4 || precision == Precision::int8 || precision == Precision::fp8;
+}
 
 ParameterLoader::ParameterLoader(Checkpoint checkpoint, const Json& quantization,
                                  std::optional<Precision> precision, std::int64_t heap_bytes)

@@ -13,6 +13,9 @@
 
 namespace ingot::llm {
 
+/// Whether the precision turns weights into codes.
+bool is_quantized(std::optional<Precision> precision);
+
 /// A decoder's weights as it runs them, by their names in the checkpoint.
 struct Parameters {
   struct Linear {

@@ -148,11 +148,13 @@ Value matmul_n_bits(Context& c) {
 
   Value y;
   if (bits >= 4 && !c.has_input(4) && multiplies_codes(x.dtype())) {
+    constexpr std::int64_t int8_level = 4;
     const WeightEncoding encoding{.code = bits == 4 ? DType::u4 : DType::u8,
                                   .scale = x.dtype(),
                                   .group_k = block,
                                   .has_zeros = c.has_input(3),
-                                  .zero = c.has_input(3) ? 0 : 1 << (bits - 1)};
+                                  .zero = c.has_input(3) ? 0 : 1 << (bits - 1),
+                                  .rounds_activations = c.integer("accuracy_level", 0) == int8_level};
     std::vector<Value> operands = {x.rank() == 1 ? insert_axis(b, x, 0) : x, packed, scales};
     if (encoding.has_zeros) operands.push_back(zeros);
     y = b.emit(op::MatMul{x.dtype(), encoding}, std::move(operands));

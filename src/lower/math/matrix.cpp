@@ -36,7 +36,8 @@ std::optional<WeightEncoding> encoding_of(const Context& c) {
                              .group_k = c.positive("group_k"),
                              .group_n = c.positive("group_n", 1),
                              .has_zeros = c.has_input(3),
-                             .zero = c.has_input(3) ? 0 : static_cast<int>(zero)};
+                             .zero = c.has_input(3) ? 0 : static_cast<int>(zero),
+                             .rounds_activations = c.flag("rounds_activations")};
   INGOT_REQUIRE(is_weight_code(encoding.code), "weights cannot be codes of {}", encoding.code);
   const std::int64_t k = c.input(0).dim(-1).fix();
   if (encoding.group_k >= k) encoding.group_k = round_up(k, codes_per_byte(encoding));
