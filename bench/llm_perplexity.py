@@ -1,11 +1,11 @@
 """A language model's perplexity on a text, with its weights as `ingot.LLM` quantizes them.
 
-Each model is saved, and transformers evaluates it in fp32. GPTQ's samples come from the first half of the
-text, and the perplexity from the second.
+Ingot runs each model, held to the text by token masks, so the figures include any rounding of activations and
+of the KV cache. The baseline is transformers in fp32. GPTQ's samples come from the first half of the text,
+and the perplexity from the second.
 """
 
 import argparse
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -25,13 +25,30 @@ def passages(tokens: list[int], count: int) -> list[list[int]]:
     ]
 
 
-def perplexity(folder: str, tests: list[list[int]], is_quantized: bool) -> float:
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    if is_quantized:
-        # Ingot multiplies by a tied head in int8, but only the embeddings are saved.
-        scales = model.lm_head.weight.abs().amax(1, keepdim=True) / 127
-        model.lm_head.weight = torch.nn.Parameter((model.lm_head.weight / scales).round() * scales)
+def exact_perplexity(name: str, tests: list[list[int]]) -> float:
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return float(np.exp(np.mean([model(row, labels=row).loss for row in torch.tensor(tests)[:, None]])))
+
+
+def perplexity(llm: ingot.LLM, tests: list[list[int]]) -> float:
+    engine = llm._engine
+    settings = {"max_tokens": LENGTH - 1, "ignore_eos": True, "logprobs": True, "is_constrained": True}
+    generation = engine.start([test[:1] for test in tests], settings)
+    rests = [iter(test[1:]) for test in tests]
+
+    def allow_next(number: int) -> None:
+        mask = 1 << next(rests[number])
+        generation.allow(number, mask.to_bytes(4 * -(-engine.vocabulary // 32), "little"))
+
+    for number in range(len(tests)):
+        allow_next(number)
+    logprobs = []
+    while news := generation.read():
+        for number, _, values, finish_reason in news:
+            logprobs += values
+            if not finish_reason:
+                allow_next(number)
+    return float(np.exp(-np.mean(logprobs)))
 
 
 def main() -> None:
@@ -50,16 +67,13 @@ def main() -> None:
     tokens = tokenizer(arguments.text.read_text())["input_ids"]
     samples = passages(tokens[: len(tokens) // 2], arguments.samples)
     tests = passages(tokens[len(tokens) // 2 :], arguments.tests)
-    exact = perplexity(arguments.model, tests, is_quantized=False)
+    exact = exact_perplexity(arguments.model, tests)
     print(f"fp32: {exact:.3f}", flush=True)
     for precision, calibration in (("int8", None), ("fp8", None), ("int4", None), ("int4", samples)):
-        with tempfile.TemporaryDirectory() as folder:
-            start = time.perf_counter()
-            ingot.LLM(arguments.model, arguments.target, precision=precision, calibration=calibration).save(
-                folder
-            )
-            seconds = time.perf_counter() - start
-            value = perplexity(folder, tests, is_quantized=True)
+        start = time.perf_counter()
+        llm = ingot.LLM(arguments.model, arguments.target, precision=precision, calibration=calibration)
+        seconds = time.perf_counter() - start
+        value = perplexity(llm, tests)
         method = " with GPTQ" if calibration else ""
         print(
             f"{precision}{method}: {value:.3f} ({value / exact - 1:+.1%}), made in {seconds:.0f} s",

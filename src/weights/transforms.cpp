@@ -8,6 +8,7 @@
 #include <memory>
 #include <numeric>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "base/check.h"
@@ -15,6 +16,7 @@
 #include "base/format.h"
 #include "base/hash.h"
 #include "base/parallel.h"
+#include "weights/recipe.h"
 #include "weights/statistics.h"
 
 namespace ingot {
@@ -98,6 +100,24 @@ Weight converted(const Weight& weight, DType to) {
                 [from = weight.dtype(), to](const char* source, char* destination, auto, std::int64_t count) {
                   convert_elements(from, source, to, destination, count);
                 });
+}
+
+std::optional<Weight> as_halves(const Weight& weight) {
+  if (weight.dtype() == DType::f16 || weight.dtype() == DType::bf16) return weight;
+  if (weight.dtype() != DType::f32) return std::nullopt;
+  const Recipe& recipe = *weight.recipe();
+  const std::string_view concat = "concat ";
+  const bool joins = recipe.name.starts_with(concat);
+  if (!joins && !recipe.name.starts_with("cast to ") && !recipe.name.starts_with("copy to "))
+    return std::nullopt;
+  std::vector<Weight> parts;
+  for (const Weight& operand : recipe.operands) {
+    const std::optional<Weight> part = as_halves(operand);
+    if (!part || (!parts.empty() && part->dtype() != parts[0].dtype())) return std::nullopt;
+    parts.push_back(*part);
+  }
+  const Weight whole = joins ? concatenated(parts, std::stoi(recipe.name.substr(concat.size()))) : parts[0];
+  return whole.dense().strided(weight.shape(), weight.strides(), weight.offset());
 }
 
 Weight clamped_to(const Weight& weight, DType to) {

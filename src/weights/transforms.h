@@ -13,6 +13,9 @@ namespace ingot {
 /// As `Tensor::cast`.
 Weight converted(const Weight& weight, DType to);
 
+/// The same numbers in a 16-bit float type, if they have one, or were only widened from one and then moved.
+std::optional<Weight> as_halves(const Weight& weight);
+
 /// float32 as a 16-bit float type. Finite values stay finite.
 Weight clamped_to(const Weight& weight, DType to);
 

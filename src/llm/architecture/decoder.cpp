@@ -90,7 +90,7 @@ Decoder build_decoder(const fs::path& folder, const DecoderSettings& settings) {
   decoder.dtype = decoder.page_dtype = settings.on_gpu ? narrow : DType::f32;
   if (!settings.calibration.empty()) calibrate(architecture, loader, settings, decoder);
   // Beside codes, the CPU gives up float32 wherever a GPU would.
-  if (!settings.on_gpu && (quantization || is_quantized(settings.precision))) {
+  if (!settings.on_gpu && !settings.is_exact && (quantization || is_quantized(settings.precision))) {
     decoder.page_dtype = narrow;
     decoder.rounds_activations = narrow != DType::f32;
   }

@@ -22,6 +22,8 @@ struct DecoderSettings {
   /// 0: the model's.
   std::int64_t max_context = 0;
   bool on_gpu = false;
+  /// For the target ref, which keeps to float32 beside codes too.
+  bool is_exact = false;
   /// Room for this many LoRA adapters, of at most this rank.
   int adapter_slots = 0;
   int adapter_rank = 0;

@@ -104,7 +104,7 @@ std::string DecoderGraph::multiplied(const std::string& module, const Matrix& ma
                                      DType result, const std::string& experts) {
   const auto weight = [&](const Tensor& tensor, const char* suffix) -> std::string {
     if (!tensor.defined()) return "";
-    const DType held = matrix.is_encoded() ? tensor.dtype() : type_;
+    const DType held = matrix.is_encoded() || !settings_.on_gpu ? tensor.dtype() : type_;
     decoder_.weight_bytes += tensor.elements() * static_cast<std::int64_t>(size_of(held));
     return b_.constant(tensor, module + suffix);
   };

@@ -120,7 +120,8 @@ LLM::LLM(const std::filesystem::path& folder, const LLMOptions& options) {
   std::shared_ptr<Device> device = open_device(options.target, options.device);
   const llm::DecoderSettings settings = {.precision = options.precision,
                                          .max_context = options.max_context.value_or(0),
-                                         .on_gpu = device != nullptr};
+                                         .on_gpu = device != nullptr,
+                                         .is_exact = options.target == "ref"};
   llm::DecoderSettings first = settings;
   for (const Tokens& sample : options.calibration)
     first.calibration.emplace_back(sample.begin(), sample.end());

@@ -1,7 +1,14 @@
 #include "targets/cpu/kernel.h"
 
-#include <cstdint>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include "base/check.h"
 #include "weights/recipe.h"
 #include "weights/spool.h"
 #include "weights/weight_store.h"
@@ -37,6 +44,29 @@ Tensor resident(const Weight& weight) {
 
 Tensor resident(const Tensor& made) {
   return found_or_made(made, [&] { return made; });
+}
+
+Tensor room_for_weight(DType dtype, const Extents& shape) {
+  constexpr std::int64_t chunk_bytes = 64 << 20;
+  static const std::int64_t page = sysconf(_SC_PAGESIZE);
+  const std::int64_t bytes =
+      round_up(product(to_shape(shape)).sample() * static_cast<std::int64_t>(size_of(dtype)), page);
+  if (bytes < 16 * page || bytes > chunk_bytes / 8) return Tensor::empty(dtype, shape);
+
+  static std::mutex mutex;
+  static std::weak_ptr<void> newest;
+  static std::int64_t used = 0;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<void> chunk = newest.lock();
+  if (!chunk || used + bytes > chunk_bytes) {
+    newest = chunk = Tensor::empty(DType::u8, {chunk_bytes}).owner();
+    used = 0;
+  }
+  void* data = static_cast<std::byte*>(chunk.get()) + used;
+  used += bytes;
+  // A piece's memory returns to the system at once, though its neighbours keep the addresses.
+  return {
+      dtype, shape, {}, data, {data, [chunk, bytes](void* piece) { madvise(piece, bytes, MADV_DONTNEED); }}};
 }
 
 bool Workshop::is_known(const View& view) const {

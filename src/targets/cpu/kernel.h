@@ -44,6 +44,10 @@ Tensor resident(const Weight& weight);
 /// The same for a dense tensor that has just been made: it becomes that copy, if there is none.
 Tensor resident(const Tensor& made);
 
+/// An unwritten tensor for a packed weight. Small ones share huge pages, from which they stream a third
+/// faster.
+Tensor room_for_weight(DType dtype, const Extents& shape);
+
 /// What kernels are made with.
 struct Workshop {
   Schedule& schedule;

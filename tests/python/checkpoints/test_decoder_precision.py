@@ -55,6 +55,13 @@ def rounded_in_groups(weights):
     return (((groups * (1 / scales) + zeros).round().clamp(0, 15) - zeros) * scales).flatten(1)
 
 
+def cost_of(dtype, model):
+    """The mean error of transformers' log-probabilities in a 16-bit type."""
+    tokens = torch.tensor(random_prompts([40]))
+    exact = model(tokens).logits.log_softmax(-1)
+    return (model.to(dtype)(tokens).logits.float().log_softmax(-1) - exact).abs().mean()
+
+
 ROUNDINGS = {
     "fp16": lambda weights: weights.half().float(),
     "bf16": lambda weights: weights.bfloat16().float(),
@@ -64,7 +71,9 @@ ROUNDINGS = {
 }
 
 
-@on_devices
+@pytest.mark.parametrize(
+    "target", ["ref", "cpu", pytest.param("sim", marks=pytest.mark.slow), "cuda", "hip"], indirect=True
+)
 @pytest.mark.parametrize("precision", ROUNDINGS)
 def test_a_precision_rounds_the_weights_as_documented(tmp_path, target, precision):
     model = random_model(tmp_path)
@@ -73,14 +82,11 @@ def test_a_precision_rounds_the_weights_as_documented(tmp_path, target, precisio
         if weights.ndim == 2 and (is_float or "embed" not in name):
             weights.copy_(ROUNDINGS[precision if is_float or "lm_head" not in name else "int8"](weights))
     differences = errors(ingot.LLM(tmp_path, target, precision=precision), model)
-    if target == "cpu":
+    if target == "ref" or (target == "cpu" and is_float):
         assert differences.max() < 2e-4
         return
-    # A GPU's activations have 16 bits too, so the bar is what those cost transformers.
-    tokens = torch.tensor(random_prompts([40]))
-    exact = model(tokens).logits.log_softmax(-1)
-    narrow = model.to(torch.float16 if precision == "fp16" else torch.bfloat16)(tokens).logits
-    assert differences.mean() < 1.5 * (narrow.float().log_softmax(-1) - exact).abs().mean()
+    # The activations are narrow too, so the bar is what 16-bit ones cost transformers.
+    assert differences.mean() < 1.5 * cost_of(torch.float16 if precision == "fp16" else torch.bfloat16, model)
 
 
 @on_devices
@@ -106,7 +112,7 @@ ALL_SAVED = [
 )
 def test_transformers_loads_what_is_saved(tmp_path, target, family, precision):
     random_model(tmp_path / "source", family, tie_word_embeddings=False, **FAMILIES[family])
-    llm = ingot.LLM(tmp_path / "source", target, precision=precision)
+    llm = ingot.LLM(tmp_path / "source", "ref", precision=precision)
     shutil.rmtree(tmp_path / "source")
     llm.save(tmp_path / "saved")
     assert (tmp_path / "saved" / "generation_config.json").exists()
@@ -114,6 +120,24 @@ def test_transformers_loads_what_is_saved(tmp_path, target, family, precision):
     again = ingot.LLM(tmp_path / "saved", target)
     assert errors(llm, model).max() < 2e-4
     assert errors(again, model).max() < 2e-4
+
+
+@on_cpu
+def test_stored_codes_meet_narrow_activations_unless_fp32_is_asked_for(tmp_path, target):
+    model = random_model(tmp_path / "source", dtype=torch.bfloat16, tie_word_embeddings=False)
+    ingot.LLM(tmp_path / "source", target, precision="int8").save(tmp_path / "saved")
+    for name, weights in model.named_parameters():
+        if weights.ndim == 2 and "embed" not in name:
+            rounded = ROUNDINGS["int8"](weights)
+            weights.copy_(
+                rounded.bfloat16() if "lm_head" in name else rounded
+            )  # The head is saved as floats.
+    assert errors(ingot.LLM(tmp_path / "saved", target, precision="fp32"), model).max() < 2e-4
+    assert (
+        2e-4
+        < errors(ingot.LLM(tmp_path / "saved", target), model).mean()
+        < 1.5 * cost_of(torch.bfloat16, model)
+    )
 
 
 @on_cpu

@@ -115,6 +115,21 @@ def test_projections_of_one_input_are_joined(bits, target, tmp_path):
         assert relative_error(outputs[name], expected) < 2e-6
 
 
+@pytest.mark.parametrize("level", [0, 3, 4])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_only_an_accuracy_level_of_4_rounds_activations(bits, level, tmp_path):
+    def model(level):
+        sizes = f"K = {K}, N = {N}, bits = {bits}, block_size = 32"
+        return model_of(
+            f"y = com.microsoft.MatMulNBits <{sizes}, accuracy_level = {level}> (x, q, s)", weights
+        )
+
+    weights = {"q": codes(np.uint8, N, 3, 4 * bits), "s": scales(N, 3)}
+    x, outputs, _ = run(model(level), "cpu", tmp_path, rows=20)
+    error = relative_error(outputs["y"], onnxruntime_outputs(model(0), {"x": x})["y"])
+    assert 1e-3 < error < 1e-2 if level == 4 else error < 2e-6
+
+
 @pytest.mark.parametrize(
     "follower",
     ["y = Mul (product, gain)", "chances = Softmax (product) y = MatMul (chances, values)"],

@@ -31,7 +31,8 @@ struct Blocking {
   explicit Blocking(const Gemm& gemm)
       : m(piece_size(gemm.m, most_m, gemm.arithmetic.panel_rows)),
         n(piece_size(gemm.n, most_n, gemm.arithmetic.panel_width)),
-        k(piece_size(gemm.k, most_k * gemm.arithmetic.k_multiple, 16)) {
+        k(piece_size(gemm.k, most_k * gemm.arithmetic.k_multiple,
+                     gemm.arithmetic.k_multiple == 4 ? RoundedBlock::size : 16)) {
     // Shrinks the blocks until the threads' shares are nearly equal.
     const std::int64_t threads = omp_get_max_threads();
     const auto is_balanced = [&] {
@@ -77,29 +78,10 @@ class Worker {
     const std::int64_t matrix = route != nullptr ? route->matrix : batch;
     const std::int64_t out_row = block.row + (gemm_.side_by_side ? 0 : batch * gemm_.m);
     const std::int64_t out_column = block.column + (gemm_.side_by_side ? batch * gemm_.n : 0);
-    for (std::int64_t first = 0; first < gemm_.k; first += blocking_.k) {
-      const std::int64_t k = std::min(blocking_.k, gemm_.k - first);
-      const Matrix a = read_a(batch, {block.row, block.rows, first, k});
-      for (std::int64_t done = 0; done < block.columns; done += arithmetic_.panel_width) {
-        const Panels::Panel panel = gemm_.b.read(frame_, matrix, block.column + done, first, k, panel_room_);
-        void* accumulators = accumulators_.from(0, done).data;
-        MultiplyCall call{.a = a.data,
-                          .a_stride = a.row_stride,
-                          .b = panel.data,
-                          .out = accumulators,
-                          .out_stride = accumulators_.row_stride,
-                          .m = block.rows,
-                          .n = std::min<std::int64_t>(arithmetic_.panel_width,
-                                                      round_up(block.columns - done, arithmetic_.lanes)),
-                          // A panel's padding is zero, so K may take in any integers after it.
-                          .k = round_up(k, arithmetic_.k_multiple),
-                          .initial = first > 0 ? accumulators : nullptr,
-                          .initial_stride = accumulators_.row_stride,
-                          .upcoming = panel.lasts ? next_panel(matrix, block, done, first) : nullptr};
-        if (!epilogue_)
-          add_plain_epilogue(call, out_row, out_column + done, first == 0, first + k == gemm_.k);
-        arithmetic_.multiply(call);
-      }
+    if (gemm_.b.multiplies(route != nullptr ? std::ssize(route->rows) : gemm_.m)) {
+      multiply_by_panels(batch, matrix, block);
+    } else {
+      multiply(batch, matrix, block, out_row, out_column);
     }
     if (route != nullptr) {
       for (std::int64_t i = 0; i < block.rows; ++i)
@@ -110,6 +92,56 @@ class Worker {
   }
 
  private:
+  void multiply(std::int64_t batch, std::int64_t matrix, const Submatrix& block, std::int64_t out_row,
+                std::int64_t out_column) const {
+    for (std::int64_t first = 0; first < gemm_.k; first += blocking_.k) {
+      const std::int64_t k = std::min(blocking_.k, gemm_.k - first);
+      const Matrix a = read_a(batch, {block.row, block.rows, first, k});
+      for (std::int64_t done = 0; done < block.columns; done += arithmetic_.panel_width) {
+        const void* panel = gemm_.b.read(frame_, matrix, block.column + done, first, k, panel_room_);
+        void* accumulators = accumulators_.from(0, done).data;
+        MultiplyCall call{.a = a.data,
+                          .a_stride = a.row_stride,
+                          .b = panel,
+                          .out = accumulators,
+                          .out_stride = accumulators_.row_stride,
+                          .m = block.rows,
+                          .n = std::min<std::int64_t>(arithmetic_.panel_width,
+                                                      round_up(block.columns - done, arithmetic_.lanes)),
+                          // A panel's padding is zero, so K may take in any integers after it.
+                          .k = round_up(k, arithmetic_.k_multiple),
+                          .initial = first > 0 ? accumulators : nullptr,
+                          .initial_stride = accumulators_.row_stride,
+                          .upcoming = next_panel(matrix, block, done, first)};
+        if (!epilogue_)
+          add_plain_epilogue(call, out_row, out_column + done, first == 0, first + k == gemm_.k);
+        arithmetic_.multiply(call);
+      }
+    }
+  }
+
+  void multiply_by_panels(std::int64_t batch, std::int64_t matrix, const Submatrix& block) const {
+    // Few rows stay in cache for all of K. Each panel is then finished before the next, so B is one stream.
+    const std::int64_t width = arithmetic_.panel_width;
+    const std::int64_t span = block.rows <= 4 * std::int64_t{arithmetic_.panel_rows} ? width : block.columns;
+    for (std::int64_t start = 0; start < block.columns; start += span) {
+      for (std::int64_t first = 0; first < gemm_.k; first += blocking_.k) {
+        const std::int64_t k = std::min(blocking_.k, gemm_.k - first);
+        const Matrix a = read_a(batch, {block.row, block.rows, first, k});
+        for (std::int64_t done = start; done < start + span; done += width) {
+          gemm_.b.multiply(frame_, matrix, block.column + done,
+                           {.a = a.data,
+                            .a_stride = a.row_stride,
+                            .out = static_cast<float*>(accumulators_.data) + done,
+                            .out_stride = accumulators_.row_stride,
+                            .m = block.rows,
+                            .first = first,
+                            .k = k});
+        }
+      }
+    }
+  }
+
   /// Rows that are not whole words are copied, since the last word would pass their end.
   Matrix read_a(std::int64_t batch, const Submatrix& block) const {
     const Matrix a = gemm_.a(batch, block, a_room_);
@@ -127,7 +159,7 @@ class Worker {
       if (first < gemm_.k) column = block.column;
       if (first >= gemm_.k) first = 0;
     }
-    return gemm_.b.read(frame_, batch, column < gemm_.n ? column : 0, first, 0, nullptr).data;
+    return gemm_.b.address(frame_, batch, column < gemm_.n ? column : 0, first);
   }
 
   void add_plain_epilogue(MultiplyCall& call, std::int64_t row, std::int64_t column, bool starts,
@@ -170,7 +202,7 @@ Matrix rows_of(const Matrix& source, const Submatrix& block, const Matrix& room)
 void Gemm::run(const Frame& frame) const {
   const Blocking blocking(*this);
   std::optional<Placement> placement;
-  if (!epilogue.plain() || n % arithmetic.lanes != 0 || !routes.empty())
+  if (!epilogue.plain() || n % arithmetic.lanes != 0 || !routes.empty() || b.multiplies(m))
     placement.emplace(epilogue.place(frame));
   const std::int64_t row_blocks = divide_up(m, blocking.m);
   const std::int64_t column_blocks = divide_up(n, blocking.n);

@@ -13,6 +13,7 @@
 #include "ir/matmul.h"
 #include "targets/cpu/matrix/encoded_panels.h"
 #include "targets/cpu/matrix/gemm.h"
+#include "targets/cpu/matrix/rounded_rows.h"
 
 namespace ingot::cpu {
 namespace {
@@ -29,25 +30,36 @@ class MatMul : public Kernel {
         n_(step.fused.shape.back()),
         encoding_(weight_encoding(*step.op) != nullptr ? text(", {} weights", weight_encoding(*step.op)->code)
                                                        : ""),
-        arithmetic_(a_.dtype, encoding_.empty() ? step.inputs[1].dtype : a_.dtype, shop.routines),
+        rounded_(rounds_activations(step, shop.routines) ? std::make_unique<RoundedRows>(shop, step)
+                                                         : nullptr),
+        arithmetic_(rounded_ ? Arithmetic::for_rounded_rows(shop.routines)
+                             : Arithmetic(a_.dtype, encoding_.empty() ? step.inputs[1].dtype : a_.dtype,
+                                          shop.routines)),
         b_(encoding_.empty() ? make_panels(shop, step.inputs[1], arithmetic_)
-                             : make_encoded_panels(shop, step)),
+                             : make_encoded_panels(shop, step, arithmetic_)),
         epilogue_(step.fused, static_cast<int>(step.fused.shape.size()) - 1, shop.routines) {}
 
-  std::string name() const override { return "matmul" + encoding_; }
+  std::string name() const override { return "matmul" + encoding_ + (rounded_ ? ", int8 activations" : ""); }
 
   void run(const Frame& frame) const override {
     Gemm gemm = prepared(frame);
-    gemm.a = [&](std::int64_t batch, const Submatrix& block, const Matrix& room) {
-      return rows_of(matrix_at(frame, a_, batch), block, room);
-    };
     gemm.m = frame(a_.shape.end()[-2]);
     for (int axis = 0; axis < a_.rank() - 2; ++axis) gemm.batches *= frame(a_.shape[axis]);
+    if (rounded_) {
+      rounded_->fill(
+          frame, [&](std::int64_t row) { return matrix_at(frame, a_, row / gemm.m).from(row % gemm.m, 0); });
+    }
+    gemm.a = [&](std::int64_t batch, const Submatrix& block, const Matrix& room) {
+      return rounded_ ? rounded_->part(frame, batch * gemm.m, block)
+                      : rows_of(matrix_at(frame, a_, batch), block, room);
+    };
     gemm.run(frame);
   }
 
  protected:
   const View& a() const { return a_; }
+  /// Null if the rows are multiplied as they are.
+  const RoundedRows* rounded() const { return rounded_.get(); }
 
   /// All of the GEMM but its rows.
   Gemm prepared(const Frame& frame) const {
@@ -55,7 +67,7 @@ class MatMul : public Kernel {
     return {.arithmetic = arithmetic_,
             .b = *b_,
             .epilogue = epilogue_,
-            .k = frame(a_.shape.back()),
+            .k = rounded_ ? rounded_->padded_k(frame) : frame(a_.shape.back()),
             .n = frame(n_)};
   }
 
@@ -63,6 +75,7 @@ class MatMul : public Kernel {
   View a_;
   Dim n_;
   std::string encoding_;
+  std::unique_ptr<RoundedRows> rounded_;
   Arithmetic arithmetic_;
   std::unique_ptr<Panels> b_;
   Epilogue epilogue_;
@@ -92,12 +105,16 @@ class GroupedMatMul final : public MatMul {
       first = end;
     }
     gemm.batches = std::ssize(gemm.routes);
+    const auto sorted_row = [&](std::int64_t number) {
+      return matrix_at(frame, a(), order[number] / slots).from(order[number] % slots, 0);
+    };
+    if (rounded() != nullptr) rounded()->fill(frame, sorted_row);
     gemm.a = [&](std::int64_t batch, const Submatrix& block, const Matrix& room) {
-      for (std::int64_t i = 0; i < block.rows; ++i) {
-        const std::int64_t row = gemm.routes[batch].rows[block.row + i];
-        copy_matrix(matrix_at(frame, a(), row / slots).from(row % slots, block.column), room.from(i, 0), 1,
+      const std::int64_t first = gemm.routes[batch].rows.data() - order.data();
+      if (rounded() != nullptr) return rounded()->part(frame, first, block);
+      for (std::int64_t i = 0; i < block.rows; ++i)
+        copy_matrix(sorted_row(first + block.row + i).from(0, block.column), room.from(i, 0), 1,
                     block.columns);
-      }
       return room;
     };
     gemm.run(frame);

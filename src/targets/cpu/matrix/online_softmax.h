@@ -56,6 +56,23 @@ class OnlineSoftmax {
   void score(const Matrix& keys, std::int64_t count) const {
     multiply(queries_, rows_, keys.transposed(), head_dim_, count, scores_, false);
   }
+  /// Their forms for float32 and a cache's rows, which are listed as a CacheCall has them.
+  void score(const CacheRoutines& cache, const void* const* keys, std::int64_t count) const {
+    cache.score(cache_call(queries_, scores_, keys, count, head_dim_));
+  }
+  void accumulate(const CacheRoutines& cache, const void* const* values, std::int64_t count) const {
+    cache.accumulate(cache_call(scores_, accumulators_, values, count, value_dim_));
+  }
+
+  /// Turns each of a query's scores s into limit * tanh(s / limit).
+  void cap(std::int64_t i, std::int64_t count, T limit) const {
+    const Block values{row(scores_, i)};
+    scale(scores_, i, count, 1 / limit);
+    // In whole vectors, since a last one that overlaps would read its own results.
+    const Map tanh = find_map(routines_, Fn::tanh, arithmetic_.accumulator);
+    tanh({.in = {values}, .out = values, .columns = round_up(count, routines_.lanes)});
+    scale(scores_, i, count, limit);
+  }
   T* scores(std::int64_t i) const { return row(scores_, i); }
 
   /// Turns the first `seen` of a query's `count` scores into weights, and the others into zeros.
@@ -92,6 +109,18 @@ class OnlineSoftmax {
  private:
   static T* row(const Matrix& matrix, std::int64_t i) {
     return static_cast<T*>(matrix.data) + i * matrix.row_stride;
+  }
+
+  CacheCall cache_call(const Matrix& a, const Matrix& out, const void* const* rows, std::int64_t count,
+                       std::int64_t width) const {
+    return {static_cast<const float*>(a.data),
+            a.row_stride,
+            static_cast<float*>(out.data),
+            out.row_stride,
+            rows_,
+            rows,
+            count,
+            width};
   }
 
   void scale(const Matrix& matrix, std::int64_t i, std::int64_t count, T factor) const {

@@ -1,8 +1,8 @@
 // Attention over a paged KV cache. A task takes a run of one sequence's tokens, with the query heads that
 // share a KV head as their rows, and gathers that head's keys and values a block at a time for the online
-// softmax.
+// softmax. A few rows, as in decoding, read them where they lie instead.
 #include <algorithm>
-#include <cmath>
+#include <cstdint>
 #include <vector>
 
 #include "base/check.h"
@@ -11,6 +11,9 @@
 
 namespace ingot::cpu {
 namespace {
+
+/// More rows than this are worth packing keys and values for.
+constexpr std::int64_t most_direct_rows = 16;
 
 /// Tokens that follow each other in one sequence.
 struct Run {
@@ -28,6 +31,7 @@ class PagedAttention final : public Kernel {
         out_(step.outputs[0]),
         routines_(shop.routines),
         arithmetic_(out_.dtype, shop.routines),
+        cache_(shop.routines.cache(in_[1].dtype)),
         heads_(out_.shape[1].fix()),
         sharing_(heads_ / in_[1].shape[1].fix()),
         group_(sharing_) {
@@ -63,22 +67,55 @@ class PagedAttention final : public Kernel {
     return op_.sliding_window > 0 ? std::max<std::int64_t>(position - op_.sliding_window + 1, 0) : 0;
   }
 
-  /// The keys or values from `first` on as one matrix, which is `room` if they lie in pages.
-  Matrix gathered(const Frame& frame, const View& cache, const Run& run, std::int64_t key_head,
-                  std::int64_t first, std::int64_t count, const Matrix& room) const {
+  /// Calls `body(key - first, rows, length)` for each stretch of one head's keys or values that lies in a
+  /// page.
+  template <class Body>
+  void for_each_page(const Frame& frame, const View& cache, const Run& run, std::int64_t key_head,
+                     std::int64_t first, std::int64_t count, Body body) const {
     const std::int64_t page_size = frame(cache.shape[2]);
-    const std::int64_t width = frame(cache.shape[3]);
-    const Matrix slots = {cache.dtype, frame.data(cache), width};
+    const Matrix slots = {cache.dtype, frame.data(cache), frame(cache.shape[3])};
     const auto from = [&](std::int64_t page, std::int64_t slot) {
       return slots.from((page * (heads_ / sharing_) + key_head) * page_size + slot, 0);
     };
-    if (!op_.has_table) return from(run.sequence, first);
-    const std::int64_t* pages = frame.data<std::int64_t>(in_[5]) + run.sequence * frame(in_[5].shape[1]);
-    for (std::int64_t key = first, length = 0; key < first + count; key += length) {
-      length = std::min(page_size - key % page_size, first + count - key);
-      copy_matrix(from(pages[key / page_size], key % page_size), room.from(key - first, 0), length, width);
+    if (!op_.has_table) return body(0, from(run.sequence, first), count);
+    const std::int64_t* page =
+        frame.data<std::int64_t>(in_[5]) + run.sequence * frame(in_[5].shape[1]) + first / page_size;
+    for (std::int64_t done = 0, slot = first % page_size; done < count; slot = 0) {
+      const std::int64_t length = std::min(page_size - slot, count - done);
+      body(done, from(*page++, slot), length);
+      done += length;
     }
+  }
+
+  /// The keys or values from `first` on as one matrix, which is `room` if they lie in several pages.
+  Matrix gathered(const Frame& frame, const View& cache, const Run& run, std::int64_t key_head,
+                  std::int64_t first, std::int64_t count, Matrix room) const {
+    for_each_page(frame, cache, run, key_head, first, count,
+                  [&](std::int64_t done, const Matrix& rows, std::int64_t length) {
+                    if (length == count) {
+                      room = rows;
+                    } else {
+                      copy_matrix(rows, room.from(done, 0), length, rows.row_stride);
+                    }
+                  });
     return room;
+  }
+
+  /// The addresses of a block's keys, then of its values, and then of what is read next.
+  void list_rows(const Frame& frame, const Run& run, std::int64_t key_head, std::int64_t first,
+                 std::int64_t count, const void** addresses) const {
+    const auto add = [&](std::int64_t /*done*/, const Matrix& rows, std::int64_t length) {
+      const std::int64_t stride = rows.row_stride * static_cast<std::int64_t>(size_of(rows.dtype));
+      for (std::int64_t i = 0; i < length; ++i)
+        addresses[i] = static_cast<const char*>(rows.data) + i * stride;
+      addresses += length;
+    };
+    for_each_page(frame, in_[1], run, key_head, first, count, add);
+    for_each_page(frame, in_[2], run, key_head, first, count, add);
+    std::fill_n(addresses, CacheCall::lookahead, addresses[-1]);
+    const std::int64_t left = run.first_position + run.tokens - first - count;
+    for_each_page(frame, in_[1], run, key_head, first + count,
+                  std::min<std::int64_t>(left, CacheCall::lookahead), add);
   }
 
   template <class T>
@@ -97,22 +134,25 @@ class PagedAttention final : public Kernel {
 
     const std::int64_t end = run.first_position + run.tokens;
     const std::int64_t key_head = first_head / sharing_;
+    const bool is_direct = cache_.score != nullptr && rows <= most_direct_rows &&
+                           head_dim % routines_.lanes == 0 && value_dim % routines_.lanes == 0;
+    const void* addresses[2 * most_keys + CacheCall::lookahead];
     for (std::int64_t key = first_key(run.first_position); key < end; key += most_keys) {
       const std::int64_t count = std::min(most_keys, end - key);
-      softmax.score(
-          gathered(frame, in_[1], run, key_head, key, count, {arithmetic_.accumulator, room, head_dim}),
-          count);
+      const auto block_of = [&](const View& cache, std::int64_t width) {
+        return gathered(frame, cache, run, key_head, key, count, {arithmetic_.accumulator, room, width});
+      };
+      if (is_direct) list_rows(frame, run, key_head, key, count, addresses);
+      is_direct ? softmax.score(cache_, addresses, count) : softmax.score(block_of(in_[1], head_dim), count);
       for (std::int64_t row = 0; row < rows; ++row) {
         T* scores = softmax.scores(row);
-        const auto cap = static_cast<T>(op_.softcap);
-        for (std::int64_t i = 0; cap != 0 && i < count; ++i) scores[i] = cap * std::tanh(scores[i] / cap);
+        if (op_.softcap != 0) softmax.cap(row, count, static_cast<T>(op_.softcap));
         const std::int64_t position = run.first_position + row / group_;
         std::fill_n(scores, std::clamp<std::int64_t>(first_key(position) - key, 0, count), -softmax.infinity);
         softmax.weigh(row, std::clamp<std::int64_t>(position + 1 - key, 0, count), count);
       }
-      softmax.accumulate(
-          gathered(frame, in_[2], run, key_head, key, count, {arithmetic_.accumulator, room, value_dim}),
-          count);
+      is_direct ? softmax.accumulate(cache_, addresses + count, count)
+                : softmax.accumulate(block_of(in_[2], value_dim), count);
     }
     for (std::int64_t row = 0; row < rows; ++row) {
       if (op_.has_sinks) softmax.add_sink(row, frame.data<float>(in_.back())[first_head + row % group_]);
@@ -144,6 +184,7 @@ class PagedAttention final : public Kernel {
   View out_;
   const Routines& routines_;
   Arithmetic arithmetic_;
+  CacheRoutines cache_;
   std::int64_t heads_;
   /// The query heads of a KV head, and as many of those as one task takes.
   std::int64_t sharing_;

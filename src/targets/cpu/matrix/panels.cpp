@@ -5,9 +5,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
+#include <utility>
 
 #include "base/check.h"
 #include "base/parallel.h"
+#include "weights/transforms.h"
 
 namespace ingot::cpu {
 namespace {
@@ -55,12 +58,12 @@ class ViewPanels final : public Panels {
  public:
   ViewPanels(View view, const Arithmetic& arithmetic) : view_(std::move(view)), arithmetic_(arithmetic) {}
 
-  Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
-             std::int64_t length, void* room) const override {
+  const void* read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
+                   std::int64_t length, void* room) const override {
     const std::int64_t n =
         std::min<std::int64_t>(arithmetic_.panel_width, frame(view_.shape.back()) - column);
     pack_panel(arithmetic_, matrix_at(frame, view_, batch).from(first, column), length, n, room);
-    return {room, false};
+    return room;
   }
 
  private:
@@ -77,7 +80,7 @@ Weight in_panels(const Weight& weights, const Arithmetic& arithmetic) {
   const Extents shape = {weights.elements() / (k * n), panels, round_up(k, arithmetic.k_multiple), width};
   const auto pack = [=](std::span<const Tensor> operands) {
     const Tensor& plain = operands[0];
-    Tensor packed = Tensor::empty(arithmetic.operand, shape);
+    Tensor packed = room_for_weight(arithmetic.operand, shape);
     const View whole{0, plain.dtype(), to_shape(plain.shape()), to_shape(plain.strides())};
     const Frame frame{{plain.data()}};
     parallel_for(shape[0] * panels, divide_up(1 << 16, k * width), [&](std::int64_t begin, std::int64_t end) {
@@ -93,7 +96,7 @@ Weight in_panels(const Weight& weights, const Arithmetic& arithmetic) {
   return {text("panels {}", arithmetic.k_multiple), {weights}, arithmetic.operand, shape, pack};
 }
 
-class PackedPanels final : public Panels {
+class PackedPanels : public Panels {
  public:
   /// `weights` has size 1 on the batch axes that `shape` repeats it along.
   PackedPanels(const Weight& weights, Shape shape, const Arithmetic& arithmetic)
@@ -101,8 +104,13 @@ class PackedPanels final : public Panels {
         distinct_(weights.shape().begin(), weights.shape().end() - 2),
         packed_(resident(in_panels(weights, arithmetic))) {}
 
-  Panel read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first, std::int64_t,
-             void*) const override {
+  const void* read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
+                   std::int64_t, void*) const override {
+    return address(frame, batch, column, first);
+  }
+
+  const void* address(const Frame& frame, std::int64_t batch, std::int64_t column,
+                      std::int64_t first) const final {
     const std::int64_t width = packed_.shape()[3];
     std::int64_t offset = column / width * packed_.strides()[1] + first * width;
     std::int64_t stride = packed_.strides()[0];
@@ -112,13 +120,42 @@ class PackedPanels final : public Panels {
       batch /= size;
       stride *= distinct_[axis];
     }
-    return {advance(packed_.data(), packed_.dtype(), offset), true};
+    return advance(packed_.data(), packed_.dtype(), offset);
   }
 
  private:
   Shape batch_shape_;
   Extents distinct_;
   Tensor packed_;
+};
+
+/// Packed 16-bit floats, for a GEMM in float32.
+class HalfPanels final : public PackedPanels {
+ public:
+  HalfPanels(const Weight& weights, Shape shape, const Arithmetic& arithmetic, const Routines& routines)
+      : PackedPanels(weights, std::move(shape), holding(weights.dtype(), arithmetic)),
+        routines_(routines.narrow(weights.dtype())) {}
+
+  const void* read(const Frame& frame, std::int64_t batch, std::int64_t column, std::int64_t first,
+                   std::int64_t length, void* room) const override {
+    routines_.expand({address(frame, batch, column, 0)}, first, length, static_cast<float*>(room));
+    return room;
+  }
+
+  bool multiplies(std::int64_t rows) const override { return rows <= few_rows; }
+
+  void multiply(const Frame& frame, std::int64_t batch, std::int64_t column,
+                const SliceCall& call) const override {
+    routines_.multiply({address(frame, batch, column, 0)}, call);
+  }
+
+ private:
+  static Arithmetic holding(DType type, Arithmetic arithmetic) {
+    arithmetic.operand = type;
+    return arithmetic;
+  }
+
+  NarrowRoutines routines_;
 };
 
 }  // namespace
@@ -151,13 +188,25 @@ Arithmetic::Arithmetic(DType a, DType b, const Routines& routines)
   }
 }
 
+Arithmetic Arithmetic::for_rounded_rows(const Routines& routines) {
+  Arithmetic arithmetic(DType::f32, routines);
+  arithmetic.operand = DType::i8;
+  arithmetic.multiply = nullptr;
+  arithmetic.k_multiple = 4;
+  arithmetic.panel_width = routines.strip_width;
+  return arithmetic;
+}
+
 std::unique_ptr<Panels> make_panels(Workshop& shop, const View& view, const Arithmetic& arithmetic) {
   View distinct = view;
   for (int axis = 0; axis < view.rank() - 2; ++axis) {
     if (view.strides[axis] == 0) distinct.shape[axis] = 1;
   }
   if (!shop.is_known(distinct)) return make_unpacked_panels(view, arithmetic);
-  return std::make_unique<PackedPanels>(shop.take(distinct), view.shape, arithmetic);
+  const Weight weights = shop.take(distinct);
+  if (const std::optional<Weight> halves = as_halves(weights))
+    return std::make_unique<HalfPanels>(*halves, view.shape, arithmetic, shop.routines);
+  return std::make_unique<PackedPanels>(weights, view.shape, arithmetic);
 }
 
 std::unique_ptr<Panels> make_unpacked_panels(const View& view, const Arithmetic& arithmetic) {

@@ -265,7 +265,7 @@ class Winograd final : public Kernel {
     const std::int64_t width = arithmetic_.panel_width;
     const std::int64_t count = span_ * span_;
     const auto panel = [&](std::int64_t product, std::int64_t done) {
-      return weights_->read(frame, product % count, block.column + done, 0, inputs_, nullptr).data;
+      return weights_->read(frame, product % count, block.column + done, 0, inputs_, nullptr);
     };
     const void* upcoming = panel(0, 0);
     for (std::int64_t product = 0; product < count; ++product) {

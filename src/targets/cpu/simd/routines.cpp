@@ -12,8 +12,10 @@ std::vector<const Routines*> usable_routines() {
     if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_vnni_routines);
     usable.push_back(&avx512_routines);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c"))
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
+    if (__builtin_cpu_supports("avxvnni")) usable.push_back(&avx2_vnni_routines);
     usable.push_back(&avx2_routines);
+  }
 #endif
   usable.push_back(&baseline_routines);
   return usable;

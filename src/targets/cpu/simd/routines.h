@@ -74,10 +74,70 @@ struct MultiplyCall {
 };
 using Multiply = void (*)(const MultiplyCall& call);
 
-/// Turns `rows` rows of a panel's bytes into a row of (code - zero) * scale for each code in a byte, lowest
-/// first.
-using Expansion = void (*)(const std::uint8_t* codes, std::int64_t rows, const float* scales,
-                           const float* zeros, float* out);
+/// A panel of weights that are narrower than float32, from its first row on.
+struct NarrowPanel {
+  /// Rows of 16-bit floats, or rows with a 32-bit word of codes for each column, the lowest bits first.
+  const void* weights = nullptr;
+  /// For codes: a row for each group, of float32, float16 or bfloat16. Without `zeros`, all have `zero`.
+  const void* scales = nullptr;
+  const void* zeros = nullptr;
+  DType scale_type = DType::f32;
+  float zero = 0;
+  std::int64_t group_k = 0;
+};
+
+/// out[M, the panel's width] = a[M, K] by the panel's rows from `first` on. Unless that is 0, it adds to
+/// `out`.
+struct SliceCall {
+  const void* a = nullptr;
+  std::int64_t a_stride = 0;
+  float* out = nullptr;
+  std::int64_t out_stride = 0;
+  std::int64_t m = 0;
+  std::int64_t first = 0;
+  std::int64_t k = 0;
+};
+using SliceRoutine = void (*)(const NarrowPanel& panel, const SliceCall& call);
+
+constexpr int few_rows = 4;
+
+struct NarrowRoutines {
+  /// Writes some rows as a panel of float32.
+  void (*expand)(const NarrowPanel& panel, std::int64_t first, std::int64_t length, float* out) = nullptr;
+  /// For at most `few_rows` of float32.
+  SliceRoutine multiply = nullptr;
+};
+
+/// Activations as `values` times `scale`.
+struct RoundedBlock {
+  static constexpr int size = 32;
+  /// For codes of 4 bits, each eight have their even ones first, to meet the low halves of a word's bytes.
+  std::int8_t values[size];
+  float scale;
+  /// In the last block that meets a group of weights, the sum of all the activations that do. Otherwise 0.
+  float group_sum;
+};
+
+/// A product of M rows of float32 with some keys or values, each a whole number of vectors wide.
+struct CacheCall {
+  static constexpr int lookahead = 32;
+  const float* a = nullptr;
+  std::int64_t a_stride = 0;
+  float* out = nullptr;
+  std::int64_t out_stride = 0;
+  std::int64_t m = 0;
+  /// The addresses of the keys or values, and then `lookahead` more to prefetch.
+  const void* const* rows = nullptr;
+  std::int64_t count = 0;
+  std::int64_t width = 0;
+};
+
+struct CacheRoutines {
+  /// out[M, count] = a[M, width] by the transposed keys. It may write on to the end of a vector.
+  void (*score)(const CacheCall& call) = nullptr;
+  /// out[M, width] += a[M, count] by the values.
+  void (*accumulate)(const CacheCall& call) = nullptr;
+};
 
 /// The pixels that one tap of a window reads, and its weights, which a pool does not read.
 struct Tap {
@@ -167,8 +227,16 @@ struct Routines {
   /// four, and b's rows are interleaved in fours.
   Multiply multiply_quads;
   Multiply multiply_signed_quads;
-  /// For a WeightEncoding's `code`.
-  Expansion (*expansion)(DType code);
+  /// For a 16-bit float type, or a WeightEncoding's `code`.
+  NarrowRoutines (*narrow)(DType type);
+  /// For any number of rows of RoundedBlocks, whose stride is in bytes, and panels of `strip_width` columns.
+  /// Slices and groups are whole blocks. Null if the code has no such routine.
+  SliceRoutine (*multiply_rounded)(DType code);
+  int strip_width;
+  void (*round_row)(const float* x, std::int64_t blocks, std::int64_t blocks_per_group, bool for_nibbles,
+                    RoundedBlock* out);
+  /// Both are null unless the cache's type is float32, float16 or bfloat16.
+  CacheRoutines (*cache)(DType type);
   /// For a convolution whose groups have this many inputs and outputs. Both give null if they have no
   /// routine.
   WindowRoutine (*weigh_taps)(std::int64_t group);
@@ -178,6 +246,7 @@ struct Routines {
 
 extern const Routines baseline_routines;
 extern const Routines avx2_routines;
+extern const Routines avx2_vnni_routines;
 extern const Routines avx512_routines;
 extern const Routines avx512_vnni_routines;
 

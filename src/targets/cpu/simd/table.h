@@ -7,6 +7,8 @@
 #include "targets/cpu/simd/maps.h"
 #include "targets/cpu/simd/moves.h"
 #include "targets/cpu/simd/multiply.h"
+#include "targets/cpu/simd/pages.h"
+#include "targets/cpu/simd/rounded.h"
 #include "targets/cpu/simd/windows.h"
 #include "targets/cpu/simd/winograd.h"
 
@@ -36,7 +38,11 @@ constexpr Routines routines_named(const char* name) {
           .multiply_floats = multiply<FloatProduct>,
           .multiply_doubles = multiply<DoubleProduct>,
           .multiply_pairs = multiply<PairProduct>,
-          .expansion = expansion,
+          .narrow = narrow_routines,
+          .multiply_rounded = rounded_routine<PlainDot>,
+          .strip_width = strip_width,
+          .round_row = round_row,
+          .cache = cache_routines,
           .weigh_taps = weigh_taps<>,
           .pool_taps = pool_taps,
           .winograd = {transforms<SmallTile>(), transforms<LargeTile>()}};

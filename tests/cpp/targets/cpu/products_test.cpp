@@ -1,12 +1,15 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <random>
+#include <tuple>
 
 #include "ir/matmul.h"
 #include "support/encoded_weights.h"
 #include "support/tensors.h"
 #include "targets/cpu/case.h"
 #include "targets/cpu/cpu_target.h"
+#include "weights/transforms.h"
 
 namespace ingot::testing {
 namespace {
@@ -97,12 +100,123 @@ TEST(CpuMatMul, EncodedWeights) {
           WeightEncoding{code, f8e8m0, 512, 1, false, 3}}) {
       Case c;
       const Value a = c.input(encoding.has_zeros ? f16 : f32, {2, c.size(4), 301});
-      const auto product = [&](std::size_t varying) {
+      const Value few = c.b.slice(c.b.slice(a, 0, 0, 1), 1, 0, 1 + encoding.group_k % 3);
+      const auto product = [&](Value rows, std::size_t varying) {
         return c.b.emit(op::MatMul{a.dtype(), encoding},
-                        with_encoded_weights(c, a, encoding, {301, 70}, varying));
+                        with_encoded_weights(c, rows, encoding, {301, 70}, varying));
       };
-      EXPECT_TRUE(c.agrees({product(0), product(1), product(2)})) << to_string(encoding);
+      EXPECT_TRUE(c.agrees({product(a, 0), product(a, 1), product(a, 2), product(few, 0)}))
+          << to_string(encoding);
     }
+  }
+}
+
+/// Activations that rounding leaves as they are: each block of 32 has a power of two as its scale.
+Tensor whole_blocks(DType dtype, const Extents& shape) {
+  std::mt19937 random(shape.back());
+  std::vector<double> values(product(to_shape(shape)).sample());
+  double scale = 0;
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    const bool starts = i % shape.back() % 32 == 0;
+    if (starts) scale = std::ldexp(random() % 8 == 0 ? 0 : 1, -static_cast<int>(random() % 6));
+    values[i] = scale * (starts ? -127 : static_cast<int>(random() % 255) - 127);
+  }
+  return Tensor::from_doubles(dtype, shape, values);
+}
+
+TEST(CpuMatMul, RoundedActivations) {
+  for (const DType code : {u4, i4, u8, i8, f4e2m1}) {
+    const int zero = is_signed(code) ? 1 : 7;
+    for (WeightEncoding encoding :
+         {WeightEncoding{code, bf16, 96, 1, true}, WeightEncoding{code, f8e8m0, 32, 5},
+          WeightEncoding{code, f16, 64}, WeightEncoding{code, f32, 1102, 1, false, zero}}) {
+      encoding.rounds_activations = true;
+      Case c;
+      const auto product = [&](Value rows, std::size_t varying = 0) {
+        return c.b.emit(op::MatMul{f32, encoding},
+                        with_encoded_weights(c, rows, encoding, {1101, 37}, varying));
+      };
+      const Value batches = c.b.transpose(c.input(whole_blocks(f16, {3, 2, 1101})), {1, 0, 2});
+      std::vector<Value> grouped =
+          with_encoded_weights(c, c.input(whole_blocks(f32, {5, 2, 1101})), encoding, {3, 1101, 37});
+      grouped.push_back(c.input(random_indices({5, 2}, 3, 1)));
+      const std::vector<Value> outputs = {product(c.input(whole_blocks(f32, {29, 1101}))),
+                                          product(batches, 1),
+                                          c.b.emit(op::GroupedMatMul{f32, encoding}, grouped)};
+      EXPECT_TRUE(c.agrees(outputs, 2e-6)) << to_string(encoding);
+    }
+  }
+}
+
+TEST(CpuMatMul, RoundsActivationsOnlyIfItMay) {
+  for (const auto& [code, group, may, does] : {std::tuple{u4, 32, true, true},
+                                               {u4, 32, false, false},
+                                               {u4, 16, true, false},
+                                               {f8e4m3fn, 32, true, false}}) {
+    Case c;
+    const WeightEncoding encoding{
+        .code = code, .group_k = group, .has_zeros = true, .rounds_activations = may};
+    const Value a = c.input(f32, {c.size(140), 128});
+    const Value y = c.b.emit(op::MatMul{f32, encoding}, with_encoded_weights(c, a, encoding, {128, 64}));
+    EXPECT_TRUE(c.agrees({y}, does ? 1e-2 : 1e-6)) << to_string(encoding);
+    EXPECT_EQ(c.kernels(c.graph->outputs()).find("int8 activations:") != std::string::npos, does);
+  }
+}
+
+TEST(CpuMatMul, RoundingKeepsWhatIsNotFiniteToItsRow) {
+  Case c;
+  const WeightEncoding encoding{.rounds_activations = true};
+  std::vector<double> values(128, 1e-42);
+  values[3] = std::nan("");
+  values[40] = HUGE_VAL;
+  values[70] = 1e30;
+  const Value a = c.input(Tensor::from_doubles(f32, {4, 32}, values));
+  const Value y = c.b.emit(op::MatMul{f32, encoding}, with_encoded_weights(c, a, encoding, {32, 1}));
+  const std::vector<double> results = c.run({y})[0].to_doubles();
+  for (int row = 0; row < 4; ++row) EXPECT_EQ(std::isfinite(results[row]), row >= 2) << row;
+}
+
+TEST(CpuMatMul, WidenedWeights) {
+  for (const DType type : {f16, bf16}) {
+    Case c;
+    const auto widened = [&](DType from, int seed) {
+      return converted(Weight(random_tensor(from, {35, 301}, seed)).transposed(std::array{1, 0}), f32);
+    };
+    const Weight joined = concatenated(std::array{widened(type, 1), widened(type, 2)}, 1);
+    const Weight mixed = concatenated(std::array{widened(f16, 1), widened(bf16, 2)}, 1);
+    EXPECT_EQ(as_halves(joined.dense()).value().to_doubles(), joined.to_doubles());
+    EXPECT_FALSE(as_halves(mixed));
+    std::vector<Value> outputs;
+    for (const std::int64_t m : {1, 2, 3, 4, 9})
+      outputs.push_back(c.b.matmul(c.input(f32, {m, 301}), c.b.constant(m == 2 ? widened(type, 3) : joined)));
+    EXPECT_TRUE(c.agrees(outputs)) << to_string(type);
+  }
+}
+
+TEST(CpuPagedAttention, FewRowsAndMany) {
+  for (const auto& [type, sharing, width] :
+       {std::tuple{f32, 1, 80}, {f32, 7, 16}, {bf16, 2, 64}, {f16, 3, 20}}) {
+    Case c;
+    std::vector<std::int64_t> sequences = {0, 1, 1, 2};
+    std::vector<std::int64_t> positions = {300, 15, 16, 0};
+    for (int position = 250; position < 270; ++position) {
+      sequences.push_back(3);
+      positions.push_back(position);
+    }
+    const auto integers = [&](const auto& values) {
+      return c.input(Tensor::from_integers(i64, {24}, values));
+    };
+    const std::vector<Value> operands = {c.input(type, {24, 2 * sharing, width}),
+                                         c.input(type, {30, 2, 16, width}),
+                                         c.input(type, {30, 2, 16, width + 16}),
+                                         integers(sequences),
+                                         integers(positions),
+                                         c.input(random_indices({4, 19}, 30, 1))};
+    EXPECT_TRUE(c.agrees(
+        {c.b.emit(op::PagedAttention{.scale = 0.2, .has_table = true}, operands),
+         c.b.emit(op::PagedAttention{.scale = 0.2, .sliding_window = 37, .softcap = 2, .has_table = true},
+                  operands)}))
+        << to_string(type);
   }
 }
 
