@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ingot._errors import Error, InputError
 from ingot.llm._chat_template import Messages
@@ -22,6 +22,7 @@ _MODEL_FLAGS: _Flags = {
     "device": (int, "N", "Which GPU"),
     "threads": (int, "N", "For CPU work"),
     "precision": (str, "NAME", "fp32, fp16, bf16, fp8, int8 or int4; by default, as stored"),
+    "calibration": (Path, "FILE", "For int4: a text, with which the weights are rounded by GPTQ"),
     "max_context": (int, "N", "The most tokens in a prompt and its completion together"),
     "memory_limit": (int, "BYTES", "The most that the KV cache may take"),
 }
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
                 spellings = [*_SHORT_FLAGS.get(name, []), "--" + name.replace("_", "-")]
                 action = "append" if name == "stop" else "store"
                 group.add_argument(*spellings, type=kind, metavar=form, help=text, action=action)
+        command.add_argument("--ignore-eos", action="store_true", help="Goes on past the model's end tokens")
     generate.add_argument("prompt", help="The text to continue, or - for standard input")
     chat.add_argument("--system", metavar="TEXT", help="A system message")
     return parser
@@ -71,7 +73,10 @@ def _note(text: str) -> None:
 def _load(arguments: argparse.Namespace) -> LLM:
     _note(f"Loading {arguments.model}")  # On a terminal, the download and the layers show their own progress.
     start = time.monotonic()
-    llm = LLM(arguments.model, **_given(arguments, _MODEL_FLAGS))
+    options = _given(arguments, _MODEL_FLAGS)
+    if arguments.calibration:
+        options["calibration"] = [read_text(arguments.calibration)]
+    llm = LLM(arguments.model, **options)
     if arguments.adapter:
         llm.add_adapter(arguments.adapter, arguments.adapter)
     _note(f"Loaded on {llm.target} in {time.monotonic() - start:.1f} s")
@@ -99,9 +104,13 @@ def _write(llm: LLM, prompt: str | Messages, settings: dict[str, Any], pieces: l
     )
 
 
+def _input() -> TextIO:
+    return open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False)
+
+
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from sys.stdin
+        yield from _input()
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  With it, input() can edit a line.
@@ -112,13 +121,29 @@ def _lines() -> Iterator[str]:
     print()
 
 
+def _make_room(llm: LLM, messages: list[dict[str, str]], turn: dict[str, str], reply_tokens: int) -> None:
+    """Forgets the oldest exchanges until the turn and a reply fit the context."""
+    first = sum(message["role"] == "system" for message in messages)
+    room = llm.max_context - min(reply_tokens, llm.max_context // 4)
+    kept = messages
+    while len(kept) > first and len(llm._chat_tokens([*kept, turn], None)) > room:
+        kept = kept[:first] + kept[first + 2 :]
+    # A turn that is too long by itself is refused, and costs nothing.
+    if kept != messages and len(llm._chat_tokens([*kept, turn], None)) < llm.max_context:
+        _note("The conversation has outgrown the context, so its start is forgotten.")
+        messages[:] = kept
+
+
 def _chat(llm: LLM, system: str | None, settings: dict[str, Any]) -> None:
     messages = [] if system is None else [{"role": "system", "content": system}]
+    settings = {"max_tokens": llm.max_context} | settings
     for line in filter(None, map(str.strip, _lines())):
         turn = {"role": "user", "content": line}
         pieces: list[str] = []
         try:
-            _write(llm, [*messages, turn], {"max_tokens": llm.max_context} | settings, pieces)
+            if sys.stdin.isatty():
+                _make_room(llm, messages, turn, settings["max_tokens"])
+            _write(llm, [*messages, turn], settings, pieces)
         except (KeyboardInterrupt, InputError) as error:
             if not sys.stdin.isatty():
                 raise
@@ -130,7 +155,7 @@ def _chat(llm: LLM, system: str | None, settings: dict[str, Any]) -> None:
 def main(words: list[str]) -> int:
     """Returns the exit status."""
     arguments = _parser().parse_args(words)
-    settings = _given(arguments, _SAMPLING_FLAGS)
+    settings = _given(arguments, _SAMPLING_FLAGS) | {"ignore_eos": arguments.ignore_eos}
     try:
         if arguments.json_schema:
             settings["json_schema"] = read_text(arguments.json_schema)
@@ -138,7 +163,7 @@ def main(words: list[str]) -> int:
         if arguments.command == "chat":
             _chat(llm, arguments.system, settings)
         else:
-            _write(llm, sys.stdin.read() if arguments.prompt == "-" else arguments.prompt, settings, [])
+            _write(llm, _input().read() if arguments.prompt == "-" else arguments.prompt, settings, [])
     except (Error, OSError, UnicodeError) as error:
         _note(f"ingot: {error}")
         return _EXIT_ERROR

@@ -36,7 +36,7 @@ def find_folder(model: str | os.PathLike[str]) -> Path:
 
 def read_text(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8")
+        return file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise FileError(f"cannot read '{file}': {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -12,15 +12,14 @@ from ingot._calibration import Progress
 from ingot._errors import Error, InputError, OptionError
 from ingot.llm._chat_template import ChatTemplate, Messages
 from ingot.llm._completion import Completion, Draft, follow
-from ingot.llm._folder import find_folder, read_settings
+from ingot.llm._defaults import Defaults
+from ingot.llm._folder import find_folder
 from ingot.llm._schema import Schema, SchemaCompiler
 from ingot.llm._tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
 _Part = TypeVar("_Part")
-
-_FILTERS = ("top_k", "top_p", "min_p")
 
 
 class LLM:
@@ -52,7 +51,7 @@ class LLM:
     ) -> None:
         options = dict(locals())  # The extension picks those that it knows.
         self._folder = find_folder(model)
-        self._defaults = read_settings(self._folder / "generation_config.json")
+        self._defaults = Defaults(self._folder)
         # These are read now, so that the folder may go, but only a call that needs one fails for it.
         self._tokenizer: Tokenizer | Error = InputError(
             f"'{self._folder}' has no tokenizer.json, so it works on lists of tokens, and not on text"
@@ -187,13 +186,7 @@ class LLM:
         return lists
 
     def _sampling(self, call: Mapping[str, Any]) -> dict[str, object]:
-        defaults = {name: self._defaults.get(name) for name in (*_FILTERS, "repetition_penalty")}
-        temperature = self._defaults.get("temperature")
-        samples = self._defaults.get("do_sample", temperature is not None)
-        if samples or any(call[name] is not None for name in _FILTERS):
-            defaults["temperature"] = 1.0 if temperature is None else temperature
-        given = {name: value for name, value in call.items() if value is not None}
-        return defaults | given | {"is_constrained": "json_schema" in given}
+        return self._defaults.complete(call) | {"is_constrained": call["json_schema"] is not None}
 
     @cached_property
     def _schemas(self) -> SchemaCompiler:

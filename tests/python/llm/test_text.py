@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 
 import ingot
+from ingot.llm import _command
 from ingot.llm._tokenizer import Detokenizer, Tokenizer
 from manual import blocks
 from tiny_llama import START, TinyLlama, byte_tokenizer
@@ -164,11 +165,52 @@ def test_the_commands(model, llm):
     first = llm.chat(HELLO, max_tokens=7).text
     more = [{"role": "assistant", "content": first}, {"role": "user", "content": "More"}]
     replies = f"{first}\n{llm.chat(HELLO + more, max_tokens=7).text}\n"
-    assert command("chat", model.folder, "-n", 7, text="Hé\n\nMore\n")[:2] == (0, replies)
+    assert command("chat", model.folder, "-n", 7, text="\ufeffHé\r\n\r\nMore\n")[:2] == (0, replies)
 
     status, _, notes = command("generate", model.folder, "x" * 30, "--max-context", 20)
     assert status == 2
     assert "ingot: prompt 0 has 31 tokens, but the context is 20" in notes
+
+
+def test_a_command_calibrates_on_a_file(model, tmp_path, capsys):
+    text = "The quick brown fox\njumps over the lazy dog. " * 4
+    (tmp_path / "samples.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    flags = ["-t", "cpu", "-p", "int4", "--calibration", str(tmp_path / "samples.txt"), "--ignore-eos"]
+    assert _command.main(["generate", str(model.folder), "x", "-n", "30", *flags]) == 0
+    llm = ingot.LLM(model.folder, "cpu", precision="int4", calibration=[text])
+    assert capsys.readouterr().out == llm.generate(["x"], 30, ignore_eos=True)[0].text + "\n"
+
+
+def test_a_chat_on_a_terminal_outlives_the_context(model, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr(_command, "_lines", lambda: ["Hello"] * 8 + ["x" * 200])
+    flags = ["-t", "cpu", "-n", "5", "--max-context", "120", "--system", "Hm", "--ignore-eos"]
+    assert _command.main(["chat", str(model.folder), *flags]) == 0
+    notes = capsys.readouterr().err
+    assert notes.count("5 tokens, the first") == 8
+    assert "its start is forgotten" in notes
+    assert notes.count("but the context is 120") == 1
+
+
+def test_files_as_windows_saves_them(tmp_path):
+    folder = TinyLlama(tmp_path).with_tokenizer().folder
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 5.0}')
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}\nassistant:")
+    expected = ingot.LLM(folder, "cpu").chat(HELLO, max_tokens=9, seed=1, logprobs=True)
+    for file in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert ingot.LLM(folder, "cpu").chat(HELLO, max_tokens=9, seed=1, logprobs=True) == expected
+
+
+def test_odd_generation_settings_name_their_file(tmp_path, caplog):
+    folder = TinyLlama(tmp_path).folder
+    settings = {"do_sample": True, "top_k": -1, "num_beams": 4, "typical_p": 1.0, "min_length": 0}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    llm = ingot.LLM(folder, "cpu")
+    assert "generation_config.json' sets num_beams, which Ingot does not apply" in caplog.text
+    with pytest.raises(ingot.ModelError, match=r"top_k is -1 in '.*generation_config\.json'"):
+        llm.generate([[1]])
+    assert llm.generate([[1]], 3, top_k=1) == llm.generate([[1]], 3, temperature=0)
 
 
 @pytest.mark.slow
