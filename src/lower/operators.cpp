@@ -12,10 +12,12 @@ const OperatorTable& operator_table() {
     add_activations(all);
     add_arithmetic(all);
     add_attention(all);
+    add_block_quantization(all);
     add_checks(all);
     add_control_flow(all);
     add_convolution(all);
     add_creation(all);
+    add_detections(all);
     add_einsum(all);
     add_experts(all);
     add_gguf(all);
@@ -44,12 +46,18 @@ const OperatorTable& operator_table() {
 }
 
 std::string qualified_name(const ModelNode& node) {
+  // TensorRT ignores the domain, so exporters give its operators any or none.
+  if (node.op_type.starts_with("TRT_") || node.op_type.ends_with("_TRT")) return "trt." + node.op_type;
   return node.domain.empty() ? node.op_type : node.domain + "." + node.op_type;
 }
 
 const char* reason_for_refusing(const ModelNode& node) {
   if (node.domain.ends_with(".training")) return "Ingot does not train";
   if (node.domain == "ai.onnx.ml") return "Ingot has no classical machine-learning operators";
+  if (node.domain == "com.microsoft.nchwc") {
+    return "its weights are laid out for one processor, which the file does not name: have ONNX Runtime save "
+           "the model at the level ORT_ENABLE_EXTENDED";
+  }
   if (!node.domain.empty()) return nullptr;
   if (node.op_type == "ImageDecoder") return "Ingot does not decode images";
   const bool is_text = node.op_type.starts_with("String") || node.op_type == "RegexFullMatch";

@@ -2,6 +2,9 @@
 // which run when the weight is placed. The reference evaluator computes the rest at once. A fold is refused
 // if its result is much larger than what it replaces, or if it would take long.
 #include <algorithm>
+#include <functional>
+#include <iterator>
+#include <span>
 
 #include "ingot/error.h"
 #include "opt/match.h"
@@ -146,6 +149,33 @@ Replacement fold_quantized_filters(Builder& b, Value conv) {
   return b.emit(conv.node->op, {conv.input(0), weights.applied_to(b, *floats)});
 }
 
+template <class Code>
+Tensor sums_of(const Tensor& codes, const Extents& shape, std::int64_t length, std::int64_t inner) {
+  const Tensor sums = Tensor::zeros(DType::i32, shape);
+  const Code* row = codes.data_as<Code>();
+  for (std::int64_t first = 0; first < sums.elements(); first += inner) {
+    std::uint32_t* totals = sums.data_as<std::uint32_t>() + first;
+    for (std::int64_t k = 0; k < length; ++k, row += inner)
+      std::transform(row, row + inner, totals, totals, std::plus<std::uint32_t>());
+  }
+  return sums;
+}
+
+// sum(cast(8-bit weights)) == a constant, though the cast alone is too large to fold
+Replacement fold_sums_of_codes(Builder& b, Value value) {
+  const auto* reduce = value.as<op::Reduce>();
+  if (reduce == nullptr || reduce->combine != Combine::sum || value.dtype() != DType::i32 ||
+      !value.input(0).as<op::Cast>() ||
+      reduce->axes.back() - reduce->axes.front() >= std::ssize(reduce->axes))
+    return std::nullopt;
+  const Weight* codes = constant_of(value.input(0).input(0));
+  if (codes == nullptr || (codes->dtype() != DType::i8 && codes->dtype() != DType::u8)) return std::nullopt;
+  const std::int64_t length = codes->elements() / value.type().elements().sample();
+  const std::int64_t inner = product(std::span(value.shape()).subspan(reduce->axes.back())).sample();
+  const auto sum = codes->dtype() == DType::i8 ? sums_of<std::int8_t> : sums_of<std::uint8_t>;
+  return b.constant(sum(codes->read().dense(), samples(value.shape()), length, inner));
+}
+
 /// Whether a broadcast as this operand costs nothing, and can move to after the node.
 bool takes_broadcast(Value value, std::size_t operand) {
   return value.as<op::Elementwise>() || (value.as<op::Gather>() && operand == 1) ||
@@ -170,7 +200,9 @@ Replacement broadcast_repeats(Builder& b, Value value) {
 
 }  // namespace
 
-Rules folding_rules() { return {fold_constants, fold_quantized_filters, broadcast_repeats}; }
+Rules folding_rules() {
+  return {fold_constants, fold_sums_of_codes, fold_quantized_filters, broadcast_repeats};
+}
 
 Rules folding_rules_sparing_weights() { return {fold_all_but_weights, fold_quantize}; }
 

@@ -6,6 +6,7 @@
 
 #include "base/parallel.h"
 #include "ir/matmul.h"
+#include "ir/padding.h"
 #include "opt/match.h"
 #include "opt/rules.h"
 
@@ -166,19 +167,6 @@ std::vector<double> center(Builder& b, Weights& weights) {
   return sums;
 }
 
-/// Moves a convolution's padding into its input, as the zero point that the padding stands for.
-Value padded_with(Builder& b, Value x, op::Conv& conv, double zero) {
-  op::Pad pad{{0, 0}, {0, 0}};
-  for (std::size_t i = 0; i < conv.window.size(); ++i) {
-    WindowAxis& axis = conv.window[i];
-    const Dim reach = (axis.output - 1) * axis.stride + (axis.size - 1) * axis.dilation + 1;
-    pad.before.push_back(decide_max(axis.pad, 0));
-    pad.after.push_back(decide_max(reach - axis.pad - x.dim(static_cast<int>(i) + 2), 0));
-    axis.pad = axis.pad - pad.before.back();
-  }
-  return b.emit(pad, {x, b.scalar(x.dtype(), zero)});
-}
-
 /// For each result of the product, the sum of the left operand's codes that it reads.
 Value sums_of_inputs(Builder& b, const Op& op, Value x, const Weights& weights, const Shape& shape) {
   const auto* conv = std::get_if<op::Conv>(&op);
@@ -240,7 +228,8 @@ Replacement product_of_codes(Builder& b, Value value, bool (*takes)(DType)) {
 
   result_type(op) = integers ? DType::i32 : DType::f32;
   Value x = value.input(0).input(0);
-  if (conv != nullptr && input->zero != 0) x = padded_with(b, x, *conv, input->zero);
+  if (conv != nullptr && input->zero != 0)
+    x = with_explicit_padding(b, x, conv->window, b.scalar(x.dtype(), input->zero));
   std::vector<double> shifts(weights->scales.size());
   if (has_zero_points || (can_center && weights->codes.dtype() == DType::u8)) shifts = center(b, *weights);
   if (takes == has_fnuz_form && x.dtype() == DType::f8e4m3fn) {

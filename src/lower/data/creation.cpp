@@ -193,6 +193,7 @@ void add_creation(OperatorTable& table) {
   table.add("Range", range);
   table.add("EyeLike", eye_like);
   table.add("Trilu", triangle);
+  table.add("com.microsoft.Trilu", triangle);
   table.add("OneHot", one_hot);
   table.add("RandomUniform", random<uniform>);
   table.add("RandomUniformLike", random_like<uniform>);

@@ -8,6 +8,7 @@
 
 #include "lower/control/recurrence.h"
 #include "lower/idioms.h"
+#include "lower/layers/caches.h"
 
 namespace ingot::lowering {
 
@@ -233,26 +234,33 @@ void linear_attention(Context& c) {
     return decide_less(own_heads, heads) ? repeat_each(b, x, 2, divided(heads, own_heads, "v_num_heads")) : x;
   };
   const Value query = by_token(0, query_heads);
-  const Value key = by_token(1, key_heads);
+  // ONNX Runtime lets the keys have fewer heads than the state.
+  const Value key = by_token(1, c.node.domain.empty()
+                                    ? key_heads
+                                    : divided(c.input(1, 3).dim(2), query.dim(3), "the width of the keys"));
   const Value value = by_token(2, heads);
   const std::string rule = c.choice("update_rule", {"gated_delta", "linear", "gated", "delta"});
   const Value decay =
       rule.starts_with("gated") ? insert_axis(b, b.map(Fn::exp, by_token(4, heads)), 4) : Value();
   const Value rate = rule.ends_with("delta") ? insert_axis(b, by_token(5, c.input(5, 3).dim(2)), 4) : Value();
   const Shape shape = {tokens[0], heads, key.dim(3), value.dim(3)};
-  const Value past = c.has_input(3) ? c.input(3) : b.full(c.input(0).dtype(), shape, 0);
+  const Value past = c.has_input(3) ? last_state(c, c.input(3)) : b.full(c.input(0).dtype(), shape, 0);
   require_shape(past, shape, "the past state");
 
   const Value queries = replace_axes(b, query, 2, 3, {heads, divided(query.dim(2), heads, "q_num_heads")});
+  const bool keeps_states = c.wants(2) || c.integer("state_window", 0) > 1;
   const Recurrence result = recur(
       b,
       {{b.cast(past, DType::f32)}, {queries, insert_axis(b, key, 4), insert_axis(b, value, 3), decay, rate}},
-      [&](Builder& body, const Recurrence& now) { return linear_attention_step(body, now, c.wants(2)); });
+      [&](Builder& body, const Recurrence& now) { return linear_attention_step(body, now, keeps_states); });
   const double scale =
       c.real("scale", 0) != 0 ? c.real("scale") : 1 / std::sqrt(static_cast<double>(key.dim(3).fix()));
   c.set_output(0, b.cast(b.move_axis(merge_axes(b, scaled(b, result.rows[0], scale), 2, 5), 0, 1),
                          c.input(0).dtype()));
-  c.set_output(1, b.cast(result.state[0], past.dtype()));
+  c.set_output(1, recent_states(c, tokens[1], [&](const Dim& count) {
+                 return b.cast(count == tokens[1] ? result.state[0] : pick(b, result.rows[1], 0, count - 1),
+                               past.dtype());
+               }));
   if (c.wants(2)) c.set_output(2, b.cast(b.move_axis(result.rows[1], 0, 1), past.dtype()));
 }
 
@@ -262,6 +270,7 @@ void add_attention(OperatorTable& table) {
   table.add("Attention", attention);
   table.add("RotaryEmbedding", rotary_embedding);
   table.add("LinearAttention", linear_attention);
+  table.add("com.microsoft.LinearAttention", linear_attention);
   table.add("ai.onnx.preview.FlexAttention", flex_attention);
 }
 

@@ -1,5 +1,7 @@
 #include "lower/idioms.h"
+#include "lower/layers/caches.h"
 #include "lower/layers/window.h"
+#include "lower/math/activations.h"
 
 namespace ingot::lowering {
 namespace {
@@ -11,6 +13,19 @@ Value convolved(Context& c, Value x, Value w) {
 Value channels_last_convolution(Context& c) {
   Builder& b = c.b;
   return b.move_axis(convolved(c, b.move_axis(c.input(0), -1, 1), b.move_axis(c.input(1), -1, 1)), 1, -1);
+}
+
+/// The convolution, plus any residual, and then an activation. Only the images have their channels last.
+template <int channel_axis>
+Value fused_convolution(Context& c) {
+  Builder& b = c.b;
+  require_rank_from(c.input(0), 3);
+  Value y = b.move_axis(convolved(c, b.move_axis(c.input(0), channel_axis, 1), c.input(1)), 1, channel_axis);
+  if (c.has_input(3)) {
+    require_shape(c.input(3), y.shape(), "the residual");
+    y = b.add(y, c.input(3));
+  }
+  return with_fused_activation(c, y);
 }
 
 std::vector<WindowAxis> transposed_window(Context& c, Value x, Value w) {
@@ -59,19 +74,36 @@ Value transposed_convolution(Context& c) {
 
 void causal_convolution(Context& c) {
   Builder& b = c.b;
-  const Value x = c.input(0, 3);
+  if (c.integer("ndim", 1) != 1 || c.flag("state_update_capacity") || c.flag("state_length") ||
+      c.flag("input_channel_offset") || c.flag("input_channels") ||
+      c.integer("state_channels_last", -1) != -1)
+    fail<UnsupportedError>(
+        "Ingot convolves causally along one axis, over all channels, with the usual state");
+  const bool channels_last = c.flag("channels_last");
+  const Value given = c.input(0);
+  require_rank_from(given, 3);
+  const auto channels_first = [&](Value x) {
+    return channels_last ? transposed(b, merge_axes(b, x, 2, x.rank())) : x;
+  };
+  const auto as_given = [&](Value x) {
+    return channels_last ? replace_axes(b, transposed(b, x), 2, 3, subshape(given.shape(), 2, given.rank()))
+                         : x;
+  };
+  const Value x = channels_first(channels_last ? given : c.input(0, 3));
   const Value w = c.input(1, 3);
   const WindowAxis axis{.size = w.dim(2).fix(), .dilation = c.positive("dilation", 1), .output = x.dim(2)};
   const Shape state = {x.dim(0), x.dim(1), Dim(axis.size - 1) * axis.dilation};
-  const Value past = c.has_input(3) ? c.input(3) : b.full(x.dtype(), state, 0);
+  const Value past = c.has_input(3) ? channels_first(last_state(c, c.input(3))) : b.full(x.dtype(), state, 0);
   require_shape(past, state, "the past state");
   const Value history = b.concat({past, x}, 2);
   const op::Conv conv{
       .window = {axis}, .groups = std::max<std::int64_t>(x.dim(1).fix(), 1), .result = wide_type(x.dtype())};
   Value y = with_bias(b, b.emit(conv, {history, w}), c.has_input(2) ? widened(b, c.input(2)) : Value(), 1);
   if (c.choice("activation", {"none", "silu", "swish"}) != "none") y = b.map(Fn::silu, y);
-  c.set_output(0, b.cast(y, x.dtype()));
-  c.set_output(1, b.slice(history, 2, x.dim(2), state[2]));
+  c.set_output(0, as_given(b.cast(y, x.dtype())));
+  c.set_output(1, recent_states(c, x.dim(2), [&](const Dim& tokens) {
+                 return as_given(b.slice(history, 2, tokens, state[2]));
+               }));
 }
 
 Value columns_to_image(Context& c) {
@@ -100,6 +132,9 @@ void add_convolution(OperatorTable& table) {
   table.add("ConvTranspose", transposed_convolution);
   table.add("CausalConvWithState", causal_convolution);
   table.add("Col2Im", columns_to_image);
+  table.add("com.microsoft.CausalConvWithState", causal_convolution);
+  table.add("com.microsoft.FusedConv", fused_convolution<1>);
+  table.add("com.microsoft.NhwcFusedConv", fused_convolution<-1>);
   table.add("com.microsoft.NhwcConv", channels_last_convolution);
 }
 

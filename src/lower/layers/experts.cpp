@@ -129,15 +129,33 @@ struct Routing {
   Value weights;
 };
 
+/// Phi-3.5-MoE's weights for the two best experts. Each is its share in a softmax over the experts whose
+/// scores are nearly as high, which for the second leaves out the first.
+Value sparse_mixer_weights(Builder& b, Value logits, Value best, Value chosen) {
+  // Twice the jitter that the model was trained with.
+  constexpr double margin = 0.02;
+  const Value all = insert_axis(b, logits, 1);
+  const Value own = insert_axis(b, best, 2);
+  const Value is_far = b.less(margin, b.div(b.sub(own, all), b.max(b.map(Fn::abs, all), own)));
+  const Value is_taken =
+      both(b, b.equal(positions(b, 2, 1, 3), 1),
+           b.equal(positions(b, logits.dim(1)), insert_axis(b, b.slice(chosen, 1, 0, 1), 2)));
+  const Value terms = masked(b, negated(b, either(b, is_far, is_taken)), b.map(Fn::exp, b.sub(all, own)));
+  return b.div(1, drop_axes(b, b.reduce(Combine::sum, terms, {2}), {2}));
+}
+
 Routing route(Context& c, const ExpertInputs& inputs, const Dim& tokens) {
   Builder& b = c.b;
-  if (c.flag("use_sparse_mixer")) fail<UnsupportedError>("Ingot does not route with the sparse mixer");
   const Value logits = widened(b, c.input(1, 2));
   require_shape(logits, {tokens, logits.dim(1)}, "the router's scores");
   const std::int64_t k = c.positive("k", 1);
   INGOT_REQUIRE(!decide_less(logits.dim(1), k), "it cannot choose {} of {} experts", k,
                 logits.dim(1).sample());
   const std::vector<Value> best = b.emit_all(op::Sort{.descending = true, .keep = k}, {logits});
+  if (c.flag("use_sparse_mixer")) {
+    INGOT_REQUIRE(k == 2, "the sparse mixer chooses 2 experts, not {}", k);
+    return {best[1], sparse_mixer_weights(b, logits, best[0], best[1])};
+  }
   const bool normalizes = c.flag("normalize_routing_weights");
   if (inputs.router_weights < 0 || !c.has_input(inputs.router_weights)) {
     return {best[1], normalizes ? b.emit(op::Softmax{1}, {best[0]})

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "lower/idioms.h"
+#include "lower/layers/quantization.h"
 #include "lower/layers/window.h"
 #include "lower/math/reductions.h"
 #include "ref/fold.h"
@@ -104,11 +105,48 @@ Value instance_normalization(Context& c) {
   return normalize_groups(c, c.input(0), c.input(0).dim(1));
 }
 
-Value group_norm_with_activation(Context& c) {
+/// GroupNorm, and SkipGroupNorm, which first adds a skip connection and a bias.
+void group_norm_with_activation(Context& c) {
   Builder& b = c.b;
+  require_rank_from(c.input(0), 2);
   const int channel_axis = c.flag("channels_last", true) ? -1 : 1;
-  const Value y = normalize_groups(c, b.move_axis(c.input(0), channel_axis, 1), c.positive("groups"));
-  return b.move_axis(c.flag("activation") ? b.map(Fn::silu, y) : y, 1, channel_axis);
+  Value x = b.move_axis(c.input(0), channel_axis, 1);
+  if (c.has_input(3)) {
+    const Value skip = c.input(3).rank() == 2 ? placed(b, c.input(3), 0, x.rank())
+                                              : b.move_axis(c.input(3, x.rank()), channel_axis, 1);
+    x = with_bias(b, b.add(x, b.broadcast(skip, x.shape())), c.optional_input(4), 1);
+  }
+  const Value y = normalize_groups(c, x, c.positive("groups"));
+  c.set_output(0, b.move_axis(c.flag("activation") ? b.map(Fn::silu, y) : y, 1, channel_axis));
+  c.set_output(1, b.move_axis(x, 1, channel_axis));
+}
+
+/// Normalises each run of the last axis that is as long as the scale.
+Value gated_rms_norm(Context& c) {
+  Builder& b = c.b;
+  const Value x = c.input(0);
+  require_rank_from(x, 1);
+  require_shape(c.input(2), x.shape(), "the gate");
+  const Value scale = widened(b, c.input(1, 1));
+  const Value runs = replace_axes(b, widened(b, x), x.rank() - 1, x.rank(),
+                                  {divided(x.dim(-1), scale.dim(0), "the last axis"), scale.dim(0)});
+  const Value y = b.mul(b.emit(op::Normalize{{x.rank()}, false, c.real("epsilon", 1e-5)}, {runs}), scale);
+  const Fn gate = c.choice("activation", {"silu", "swish", "sigmoid"}) == "sigmoid" ? Fn::sigmoid : Fn::silu;
+  return b.cast(b.mul(b.reshape(y, x.shape()), b.map(gate, widened(b, c.input(2)))), x.dtype());
+}
+
+/// Over all the axes from the node's on. The bias's rows repeat in turn, or else each in place.
+Value bias_softmax(Context& c) {
+  Builder& b = c.b;
+  const Value x = c.input(0);
+  const int axis = c.axis("axis", 1, x.rank());
+  const Dim width = product(subshape(x.shape(), axis, x.rank()));
+  const Dim rows = divided(c.input(1).type().elements(), width, "the size of the bias");
+  const Dim copies = divided(product(subshape(x.shape(), 0, axis)), rows, "the number of rows");
+  const bool in_place = c.flag("is_inner_broadcast");
+  const Value sum = b.add(b.reshape(x, in_place ? Shape{rows, copies, width} : Shape{copies, rows, width}),
+                          b.reshape(c.input(1), in_place ? Shape{rows, 1, width} : Shape{1, rows, width}));
+  return b.reshape(softmax(b, sum, 2), x.shape());
 }
 
 /// Sets output 0, and the mean and inverse deviation if they are wanted. A null shift is left out.
@@ -149,17 +187,24 @@ void skip_layer_normalization(Context& c) {
   c.set_output(3, sum);
 }
 
+/// In the quantized form, each of inputs 2 to 6 has its scale 6 inputs later, and its zero point 11.
+template <bool is_quantized>
 void embed_layer_normalization(Context& c) {
   Builder& b = c.b;
   const Value tokens = c.input(0, 2);
-  const auto looked_up = [&](int table, Value ids) {
-    return b.gather(c.input(table, 2), checked_position(b, ids, c.input(table, 2).dim(0)), 0);
+  const auto real = [&](int number, Value values) {
+    return is_quantized ? dequantized(b, {values, c.scalar_input(number + 6), c.scalar_input(number + 11)})
+                        : values;
   };
+  const auto looked_up = [&](int table, Value ids) {
+    return real(table, b.gather(c.input(table, 2), checked_position(b, ids, c.input(table, 2).dim(0)), 0));
+  };
+  const bool has_positions = !is_quantized && c.has_input(8);
   Value sum = b.add(looked_up(2, tokens),
-                    looked_up(3, c.has_input(8) ? c.input(8, 2) : positions(b, tokens.dim(1), 1, 2)));
+                    looked_up(3, has_positions ? c.input(8, 2) : positions(b, tokens.dim(1), 1, 2)));
   if (c.has_input(1)) sum = b.add(sum, looked_up(4, c.input(1, 2)));
-  c.set_output(0, b.add(b.mul(b.emit(op::Normalize{{2}, true, c.real("epsilon", 1e-12)}, {sum}), c.input(5)),
-                        c.input(6)));
+  const Value normalized = b.emit(op::Normalize{{2}, true, c.real("epsilon", 1e-12)}, {sum});
+  c.set_output(0, b.add(b.mul(normalized, real(5, c.input(5))), real(6, c.input(6))));
   const Value present =
       c.has_input(7) ? b.equal(c.input(7, 2), 1) : b.full(DType::boolean, tokens.shape(), 0);
   c.set_output(1, drop_axes(b, b.reduce(Combine::sum, b.cast(present, DType::i32), {1}), {1}));
@@ -226,7 +271,11 @@ void add_normalization(OperatorTable& table) {
   table.add("com.microsoft.SimplifiedLayerNormalization", layer_normalization<false>);
   table.add("com.microsoft.SkipLayerNormalization", skip_layer_normalization<true>);
   table.add("com.microsoft.SkipSimplifiedLayerNormalization", skip_layer_normalization<false>);
-  table.add("com.microsoft.EmbedLayerNormalization", embed_layer_normalization);
+  table.add("com.microsoft.EmbedLayerNormalization", embed_layer_normalization<false>);
+  table.add("com.microsoft.QEmbedLayerNormalization", embed_layer_normalization<true>);
+  table.add("com.microsoft.SkipGroupNorm", group_norm_with_activation);
+  table.add("com.microsoft.GatedRMSNorm", gated_rms_norm);
+  table.add("com.microsoft.BiasSoftmax", bias_softmax);
   table.add("com.microsoft.GroupNorm", group_norm_with_activation);
 }
 

@@ -35,6 +35,12 @@ void max_pool(Context& c) {
   if (c.wants(1)) c.set_output(1, positions_of_maxima(c, x, window, maxima));
 }
 
+Value channels_last_max_pool(Context& c) {
+  require_rank_from(c.input(0), 3);
+  const Value x = c.b.move_axis(c.input(0), -1, 1);
+  return c.b.move_axis(c.b.emit(op::Pool{Combine::max, pool_window(c, x).axes}, {x}), 1, -1);
+}
+
 Value max_unpool(Context& c) {
   Builder& b = c.b;
   const Value x = c.input(0);
@@ -73,6 +79,7 @@ Value lp_pool(Context& c) {
 
 void add_pooling(OperatorTable& table) {
   table.add("MaxPool", max_pool);
+  table.add("com.microsoft.NhwcMaxPool", channels_last_max_pool);
   table.add("MaxUnpool", max_unpool);
   table.add("AveragePool", +[](Context& c) { return average_pool(c, c.input(0)); });
   table.add("LpPool", lp_pool<false>);

@@ -1,58 +1,27 @@
 // RNN, GRU and LSTM. The input projection of all time steps is hoisted out of the loop as one GEMM, which
 // leaves the recurrent GEMM and the gates in each iteration. Sequences that have ended keep their state by a
 // select.
-#include <cctype>
 
 #include "lower/control/recurrence.h"
 #include "lower/idioms.h"
+#include "lower/layers/quantization.h"
 #include "lower/math/activations.h"
 
 namespace ingot::lowering {
 namespace {
 
-struct Activation {
-  std::string name;
-  double alpha = 0;
-  double beta = 0;
-  bool operator==(const Activation&) const = default;
-};
-
-Value activated(Builder& b, const Activation& f, Value x) {
-  if (f.name == "sigmoid") return b.map(Fn::sigmoid, x);
-  if (f.name == "tanh") return b.map(Fn::tanh, x);
-  if (f.name == "relu") return b.max(x, 0);
-  if (f.name == "affine") return b.add(b.mul(x, f.alpha), f.beta);
-  if (f.name == "leakyrelu") return leaky_relu(b, x, f.alpha);
-  if (f.name == "thresholdedrelu") return thresholded_relu(b, x, f.alpha);
-  if (f.name == "scaledtanh") return b.mul(b.map(Fn::tanh, b.mul(x, f.beta)), f.alpha);
-  if (f.name == "hardsigmoid") return hard_sigmoid(b, x, f.alpha, f.beta);
-  if (f.name == "elu") return elu(b, x, f.alpha);
-  if (f.name == "softsign") return softsign(b, x);
-  INGOT_REQUIRE(f.name == "softplus", "there is no activation '{}'", f.name);
-  return softplus(b, x);
-}
-
 /// The activations that take an alpha or a beta use up those lists in order.
 std::vector<Activation> with_parameters(const Context& c, const std::vector<std::string>& names) {
-  const std::map<std::string, double> alphas = {{"affine", 1},          {"leakyrelu", 0.01},
-                                                {"thresholdedrelu", 1}, {"scaledtanh", 1},
-                                                {"hardsigmoid", 0.2},   {"elu", 1}};
-  const std::map<std::string, double> betas = {{"affine", 0}, {"scaledtanh", 1}, {"hardsigmoid", 0.5}};
-  std::vector<Activation> activations;
-  for (std::string name : names) {
-    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    activations.push_back({name});
-  }
-  const auto hand_out = [&](const char* attribute, const std::map<std::string, double>& defaults,
-                            double Activation::* field) {
+  std::vector<Activation> activations(names.begin(), names.end());
+  const auto hand_out = [&](const char* attribute, int number, double Activation::* field) {
     const std::vector<double> given = c.reals(attribute);
     std::size_t used = 0;
     for (Activation& f : activations) {
-      if (defaults.contains(f.name)) f.*field = used < given.size() ? given[used++] : defaults.at(f.name);
+      if (f.parameters > number && used < given.size()) f.*field = given[used++];
     }
   };
-  hand_out("activation_alpha", alphas, &Activation::alpha);
-  hand_out("activation_beta", betas, &Activation::beta);
+  hand_out("activation_alpha", 0, &Activation::alpha);
+  hand_out("activation_beta", 1, &Activation::beta);
   return activations;
 }
 
@@ -70,13 +39,17 @@ class Network {
         direction_(c.choice("direction", {"forward", "reverse", "bidirectional"})),
         directions_(direction_ == "bidirectional" ? 2 : 1),
         x_(time_major(c.input(0, 3))),
-        hidden_(c.input(2, 3).dim(2)),
+        is_quantized_(c.node.op_type == "DynamicQuantizeLSTM"),
+        hidden_(c.input(2, 3).dim(is_quantized_ ? 1 : 2)),
         width_(hidden_ * gates),
         roles_(default_activations.size()) {
     INGOT_REQUIRE(decide_equal(hidden_, c.integer("hidden_size", hidden_.sample())),
                   "hidden_size is {}, but R is {}", c.integer("hidden_size"), c.input(2).type());
-    require_shape(c.input(1), {directions_, width_, x_.dim(2)}, "W");
-    require_shape(c.input(2), {directions_, width_, hidden_}, "R");
+    const auto shape_for = [&](const Dim& inputs) {
+      return is_quantized_ ? Shape{directions_, inputs, width_} : Shape{directions_, width_, inputs};
+    };
+    require_shape(c.input(1), shape_for(x_.dim(2)), "W");
+    require_shape(c.input(2), shape_for(hidden_), "R");
     if (c.has_input(3)) require_shape(c.input(3), {directions_, 2 * width_}, "B");
     const std::vector<std::string> names =
         c.has("activations") ? c.strings("activations") : default_activations;
@@ -89,6 +62,19 @@ class Network {
   int directions() const { return directions_; }
   /// [directions, hidden, gates * hidden]
   Value recurrent_weights() const { return transposed(b_, c_.input(2)); }
+
+  bool is_quantized() const { return is_quantized_; }
+
+  /// The codes of W (0) or R (1), with scales and zero points as [directions, 1, 1 or gates * hidden].
+  Quantized quantized_weights(int which) const {
+    const auto parameter = [&](int number) {
+      const Value given = c_.input(number);
+      require_shape(given, given.rank() == 1 ? Shape{directions_} : Shape{directions_, width_},
+                    "the weights' scales and zero points");
+      return b_.reshape(given, {directions_, 1, given.rank() == 1 ? 1 : width_});
+    };
+    return {c_.input(1 + which), parameter(8 + 2 * which), parameter(9 + 2 * which)};
+  }
 
   /// The input's bias (0) or the state's (1), as [directions, 1, gates * hidden].
   Value bias(int which) const {
@@ -107,17 +93,16 @@ class Network {
     if (clips && c_.has("clip")) x = clamped(b, x, -c_.real("clip"), c_.real("clip"));
     const Activation& first = activations_[role];
     const Activation& second = activations_[activations_.size() - roles_ + role];
-    if (directions_ == 1 || first == second) return activated(b, first, x);
-    return b.concat({activated(b, first, b.slice(x, 0, 0, 1)), activated(b, second, b.slice(x, 0, 1, 1))}, 0);
+    if (directions_ == 1 || first == second) return first(b, x);
+    return b.concat({first(b, b.slice(x, 0, 0, 1)), second(b, b.slice(x, 0, 1, 1))}, 0);
   }
 
   /// Sets the outputs: every step's hidden state, then each of the last states. `bias` joins the input's
   /// projection.
   void run(int state_count, Value bias, std::vector<Value> weights, const Cell& cell) const {
     Builder& b = b_;
-    const Value products = b.matmul(x_, transposed(b, merge_axes(b, c_.input(1), 0, 2)));
-    const Value projected =
-        b.move_axis(replace_axes(b, b.add(products, flattened(b, bias)), 2, 3, {directions_, width_}), 2, 1);
+    const Value projected = b.move_axis(
+        replace_axes(b, b.add(input_products(), flattened(b, bias)), 2, 3, {directions_, width_}), 2, 1);
     Recurrence start{.rows = {in_running_order(projected), active_steps()}, .weights = std::move(weights)};
     for (int i = 0; i < state_count; ++i) start.state.push_back(initial_state(5 + i));
 
@@ -135,6 +120,18 @@ class Network {
   }
 
  private:
+  /// [steps, batch, directions * gates * hidden]
+  Value input_products() const {
+    if (!is_quantized_) return b_.matmul(x_, transposed(b_, merge_axes(b_, c_.input(1), 0, 2)));
+    const Quantized x = quantized_dynamically(b_, x_);
+    const Quantized w = quantized_weights(0);
+    std::vector<Value> parts;
+    for (int i = 0; i < directions_; ++i)
+      parts.push_back(
+          real_product(b_, x, {pick(b_, w.values, 0, i), pick(b_, w.scale, 0, i), pick(b_, w.zero, 0, i)}));
+    return b_.concat(std::move(parts), 2);
+  }
+
   /// Undoes, or applies, the layout that has the batch first.
   Value time_major(Value x) const { return c_.flag("layout") ? b_.move_axis(x, 0, 1) : x; }
 
@@ -166,6 +163,7 @@ class Network {
   std::string direction_;
   int directions_;
   Value x_;
+  bool is_quantized_;
   Dim hidden_;
   Dim width_;
   std::size_t roles_;
@@ -209,9 +207,14 @@ void lstm(Context& c) {
   const Network net(c, 4, {"Sigmoid", "Tanh", "Tanh"});
   if (c.has_input(7)) require_shape(c.input(7), {net.directions(), 3 * net.hidden()}, "P");
   const Value peepholes = c.has_input(7) ? insert_axis(c.b, c.input(7), 1) : Value();
-  net.run(2, c.b.add(net.bias(0), net.bias(1)), {net.recurrent_weights(), peepholes},
+  const Quantized r = net.is_quantized() ? net.quantized_weights(1) : Quantized{net.recurrent_weights()};
+  net.run(2, c.b.add(net.bias(0), net.bias(1)), {r.values, peepholes, r.scale, r.zero},
           [&](Builder& b, const Values& state, Value input, const Values& weights) {
-            const Value gates = b.add(b.matmul(state[0], weights[0]), input);
+            const Value recurrent = net.is_quantized()
+                                        ? real_product(b, quantized_dynamically(b, state[0], /*kept_axes=*/1),
+                                                       {weights[0], weights[2], weights[3]})
+                                        : b.matmul(state[0], weights[0]);
+            const Value gates = b.add(recurrent, input);
             const auto opening = [&](Gate gate, Value cell) {
               const Value sum = net.gate(b, gates, gate);
               return net.activate(b, 0,
@@ -231,6 +234,7 @@ void add_recurrent(OperatorTable& table) {
   table.add("RNN", rnn);
   table.add("GRU", gru);
   table.add("LSTM", lstm);
+  table.add("com.microsoft.DynamicQuantizeLSTM", lstm);
 }
 
 }  // namespace ingot::lowering

@@ -3,6 +3,7 @@
 // whole factor is only a broadcast.
 #include "lower/layers/resize.h"
 
+#include <bit>
 #include <cmath>
 
 #include "lower/idioms.h"
@@ -33,6 +34,46 @@ struct AxisChange {
   double crop_end = 1;
 };
 
+/// Whether float32's product of `size` and `scale`, which stands for p / q, falls short of a whole size * p /
+/// q. It does from some point on between each two powers of two, so that stretch is guarded.
+bool falls_short(const Dim& size, float scale, std::int64_t p, std::int64_t q) {
+  if (static_cast<double>(scale) * static_cast<double>(q) >= static_cast<double>(p) * (1 - 0x1p-25) ||
+      !decide_equal(floor_mod(size, q), 0))
+    return false;
+  const Dim whole = floor_div(size, q);
+  const auto is_short = [&](std::int64_t count) {
+    return static_cast<float>(count * q) * scale < static_cast<float>(count * p);
+  };
+  const auto octave = [&](std::int64_t count) {
+    return std::bit_width(static_cast<std::uint64_t>(count * p - 1));
+  };
+  const auto is_alike = [&](std::int64_t count) {
+    return octave(count) == octave(whole.sample()) && is_short(count) == is_short(whole.sample());
+  };
+  std::int64_t first = whole.sample();
+  std::int64_t last = first;
+  while (first > 1 && is_alike(first - 1)) --first;
+  while (is_alike(last + 1)) ++last;
+  decide_less(whole, first);
+  decide_less(last, whole);
+  return is_short(whole.sample());
+}
+
+/// The size that ONNX Runtime computes in float32, kept symbolic if the scale is a rounded fraction.
+std::optional<Dim> scaled_by_fraction(const Dim& size, float scale) {
+  constexpr std::int64_t largest_denominator = 4096;
+  // Below this, rounding moves size * p / q by less than 1 / q, which takes it past no whole number.
+  constexpr std::int64_t exact_below = 1 << 22;
+  for (std::int64_t q = 1; q <= largest_denominator && !size.is_constant(); ++q) {
+    const std::int64_t p = std::llround(static_cast<double>(scale) * static_cast<double>(q));
+    if (p >= exact_below || static_cast<float>(static_cast<double>(p) / static_cast<double>(q)) != scale)
+      continue;
+    if (!decide_less(size * p, exact_below)) break;
+    return floor_div(size * p, q) - (falls_short(size, scale, p, q) ? 1 : 0);
+  }
+  return std::nullopt;
+}
+
 Dim scaled_size(const Dim& size, double scale) {
   INGOT_REQUIRE(scale > 0 && scale * static_cast<double>(size.sample() + 1) < 0x1p50,
                 "cannot scale a size by {}", scale);
@@ -41,6 +82,7 @@ Dim scaled_size(const Dim& size, double scale) {
   const double numerator = scale * denominator;
   if (numerator == std::floor(numerator))
     return floor_div(size * static_cast<std::int64_t>(numerator), denominator);
+  if (const std::optional<Dim> exact = scaled_by_fraction(size, static_cast<float>(scale))) return *exact;
   return static_cast<std::int64_t>(static_cast<float>(size.fix()) * static_cast<float>(scale));
 }
 

@@ -281,6 +281,7 @@ Value deformable_convolution(Context& c) {
 
 void add_sampling(OperatorTable& table) {
   table.add("GridSample", grid_sample);
+  table.add("com.microsoft.GridSample", grid_sample);
   table.add("AffineGrid", affine_grid);
   table.add("RoiAlign", roi_align);
   table.add("MaxRoiPool", max_roi_pool);

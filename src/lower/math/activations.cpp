@@ -1,10 +1,21 @@
 #include "lower/math/activations.h"
 
+#include <cctype>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
 #include "lower/idioms.h"
 
 namespace ingot::lowering {
 
 Value leaky_relu(Builder& b, Value x, double alpha) { return b.select(b.less(x, 0), b.mul(x, alpha), x); }
+Value softplus(Builder& b, Value x) {
+  return b.add(b.max(x, 0), b.map(Fn::log1p, b.map(Fn::exp, b.map(Fn::neg, b.map(Fn::abs, x)))));
+}
+
+namespace {
+
 Value thresholded_relu(Builder& b, Value x, double alpha) { return masked(b, b.less(alpha, x), x); }
 
 Value hard_sigmoid(Builder& b, Value x, double alpha, double beta) {
@@ -17,11 +28,27 @@ Value elu(Builder& b, Value x, double alpha) {
 
 Value softsign(Builder& b, Value x) { return b.div(x, b.add(b.map(Fn::abs, x), 1)); }
 
-Value softplus(Builder& b, Value x) {
-  return b.add(b.max(x, 0), b.map(Fn::log1p, b.map(Fn::exp, b.map(Fn::neg, b.map(Fn::abs, x)))));
+/// The defaults of each activation's parameters.
+const std::map<std::string, std::vector<double>>& activation_parameters() {
+  static const std::map<std::string, std::vector<double>> defaults = {
+      {"affine", {1, 0}},
+      {"clip", {-infinity, infinity}},
+      {"elu", {1}},
+      {"gelu", {}},
+      {"hardsigmoid", {0.2, 0.5}},
+      {"hardswish", {}},
+      {"leakyrelu", {0.01}},
+      {"parametricsoftplus", {1, 1}},
+      {"relu", {}},
+      {"scaledtanh", {1, 1}},
+      {"selu", {1.6732632423543772, 1.0507009873554805}},
+      {"sigmoid", {}},
+      {"softplus", {}},
+      {"softsign", {}},
+      {"tanh", {}},
+      {"thresholdedrelu", {1}}};
+  return defaults;
 }
-
-namespace {
 
 /// Applies a formula of several steps, rounding to a 16-bit type only once.
 template <Value (*formula)(Context&, Value)>
@@ -93,7 +120,91 @@ Value bias_split_gelu(Context& c) {
   return c.b.mul(chunk(c.b, x, x.rank() - 1, 0, 2), c.b.map(Fn::gelu, chunk(c.b, x, x.rank() - 1, 1, 2)));
 }
 
+Value gemm_fast_gelu(Context& c) {
+  const Value product = c.b.matmul(c.input(0), c.input(1));
+  return c.b.map(Fn::gelu_tanh, with_bias(c.b, product, c.optional_input(2), product.rank() - 1));
+}
+
+Value clamped_swiglu(Context& c) {
+  Builder& b = c.b;
+  const Value x = widened(b, c.input(0));
+  require_rank_from(x, 1);
+  Value gate = c.has_input(1) ? x : chunk(b, x, x.rank() - 1, 0, 2);
+  Value up = c.has_input(1) ? widened(b, c.input(1)) : chunk(b, x, x.rank() - 1, 1, 2);
+  require_shape(up, gate.shape(), "the value, like the gate,");
+  if (const double limit = c.real("limit", 0); limit > 0) {
+    gate = b.min(gate, limit);
+    up = clamped(b, up, -limit, limit);
+  }
+  if (const double beta = c.real("activation_beta", 0); beta != 0) up = b.add(up, beta);
+  return b.cast(b.mul(swish_by(b, gate, c.real("activation_alpha", 1)), up), c.input(0).dtype());
+}
+
+Value scaled_silu(Context& c, Value x) {
+  Builder& b = c.b;
+  return b.map(Fn::silu, c.has_input(1) ? b.mul(x, b.cast(c.scalar_input(1), x.dtype()))
+                                        : scaled(b, x, c.real("alpha", 1)));
+}
+
+Value gated_add(Context& c) {
+  Builder& b = c.b;
+  const Value x = c.input(0);
+  require_rank_from(x, 1);
+  const Value gate = c.has_input(3) ? b.map(Fn::sigmoid, b.matmul(c.input(2), c.input(3, 2))) : c.input(2);
+  require_shape(c.input(1), x.shape(), "the second summand");
+  require_shape(gate, joined(subshape(x.shape(), 0, x.rank() - 1), {1}), "the gate");
+  return b.add(x, b.mul(c.input(1), gate));
+}
+
+void linear_attention_gate(Context& c) {
+  Builder& b = c.b;
+  const Value x = widened(b, c.input(0, 3));
+  require_shape(c.input(2), {x.dim(2)}, "the scales of the decay");
+  const Value rate = softplus(b, with_bias(b, x, b.cast(c.input(1), x.dtype()), 2));
+  c.set_output(0, b.cast(b.mul(rate, b.cast(c.input(2), x.dtype())), c.input(0).dtype()));
+  if (c.wants(1)) c.set_output(1, b.map(Fn::sigmoid, c.input(3)));
+}
+
 }  // namespace
+
+Activation::Activation(std::string given) : name(std::move(given)) {
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const auto defaults = activation_parameters().find(name);
+  INGOT_REQUIRE(defaults != activation_parameters().end(), "there is no activation '{}'", name);
+  parameters = static_cast<int>(defaults->second.size());
+  if (parameters > 0) alpha = defaults->second[0];
+  if (parameters > 1) beta = defaults->second[1];
+}
+
+Value Activation::operator()(Builder& b, Value x) const {
+  if (name == "sigmoid") return b.map(Fn::sigmoid, x);
+  if (name == "tanh") return b.map(Fn::tanh, x);
+  if (name == "gelu") return b.map(Fn::gelu, x);
+  if (name == "relu") return b.max(x, 0);
+  if (name == "clip") return clamped(b, x, alpha, beta);
+  if (name == "affine") return b.add(b.mul(x, alpha), beta);
+  if (name == "leakyrelu") return leaky_relu(b, x, alpha);
+  if (name == "thresholdedrelu") return thresholded_relu(b, x, alpha);
+  if (name == "scaledtanh") return b.mul(b.map(Fn::tanh, b.mul(x, beta)), alpha);
+  if (name == "hardsigmoid") return hard_sigmoid(b, x, alpha, beta);
+  if (name == "hardswish") return b.mul(x, hard_sigmoid(b, x, 1.0 / 6, 0.5));
+  if (name == "elu") return elu(b, x, alpha);
+  if (name == "selu") return b.mul(elu(b, x, alpha), beta);
+  if (name == "softsign") return softsign(b, x);
+  if (name == "parametricsoftplus") return b.mul(softplus(b, b.mul(x, beta)), alpha);
+  return softplus(b, x);
+}
+
+Value with_fused_activation(const Context& c, Value x) {
+  if (c.string("activation", "").empty()) return x;
+  Activation f(c.string("activation"));
+  // Convolutions list their parameters, and GEMMs name them as the activation's own operator does.
+  const std::vector<double> listed = c.reals("activation_params");
+  f.alpha = listed.empty() ? c.real("activation_alpha", f.alpha) : listed[0];
+  f.beta = listed.size() < 2 ? c.real(f.name == "selu" ? "activation_gamma" : "activation_beta", f.beta)
+                             : listed[1];
+  return c.b.cast(f(c.b, widened(c.b, x)), x.dtype());
+}
 
 void add_activations(OperatorTable& table) {
   table.add("Relu", +[](Context& c) { return c.b.max(c.input(0), 0); });
@@ -119,6 +230,11 @@ void add_activations(OperatorTable& table) {
   table.add("com.microsoft.BiasGelu", +[](Context& c) { return c.b.map(Fn::gelu, biased_input(c)); });
   table.add("com.microsoft.FastGelu", +[](Context& c) { return c.b.map(Fn::gelu_tanh, biased_input(c)); });
   table.add("com.microsoft.QuickGelu", rounded_once<quick_gelu>);
+  table.add("com.microsoft.GemmFastGelu", gemm_fast_gelu);
+  table.add("com.microsoft.SwiGLU", clamped_swiglu);
+  table.add("com.microsoft.ScaledSiLU", rounded_once<scaled_silu>);
+  table.add("com.microsoft.GatedAdd", gated_add);
+  table.add("com.microsoft.LinearAttentionGate", linear_attention_gate);
   table.add("com.microsoft.BiasSplitGelu", bias_split_gelu);
   table.add("com.microsoft.BiasAdd", +[](Context& c) { return c.b.add(biased_input(c), c.input(2)); });
 }

@@ -1,15 +1,33 @@
 #pragma once
 
-#include "ir/builder.h"
+#include <string>
 
-/// The activations that recurrent networks and quantized operators share with the operators of their names.
+#include "ir/builder.h"
+#include "lower/context.h"
+
+/// The activations that recurrent networks, fused operators and quantized ones share with the operators of
+/// their names.
 namespace ingot::lowering {
 
 Value leaky_relu(Builder& b, Value x, double alpha);
-Value thresholded_relu(Builder& b, Value x, double alpha);
-Value hard_sigmoid(Builder& b, Value x, double alpha, double beta);
-Value elu(Builder& b, Value x, double alpha);
-Value softsign(Builder& b, Value x);
 Value softplus(Builder& b, Value x);
+
+/// An activation that an attribute names.
+struct Activation {
+  /// With the default parameters. The name may be in any case.
+  explicit Activation(std::string given);
+
+  std::string name;
+  /// How many of `alpha` and `beta` it takes.
+  int parameters = 0;
+  double alpha = 0;
+  double beta = 0;
+
+  Value operator()(Builder& b, Value x) const;
+  bool operator==(const Activation&) const = default;
+};
+
+/// Applies the attribute `activation` of ONNX Runtime's fused operators, if the node has it.
+Value with_fused_activation(const Context& c, Value x);
 
 }  // namespace ingot::lowering

@@ -4,6 +4,7 @@
 
 #include "ir/matmul.h"
 #include "lower/idioms.h"
+#include "lower/math/activations.h"
 #include "lower/math/reductions.h"
 
 namespace ingot::lowering {
@@ -120,6 +121,8 @@ void add_matrix(OperatorTable& table) {
   table.add("GroupedMatMul", grouped_matmul);
   table.add("Det", determinant);
   table.add("com.microsoft.FusedMatMul", fused_matmul);
+  table.add("com.microsoft.TransposeMatMul", fused_matmul);
+  table.add("com.microsoft.FusedGemm", +[](Context& c) { return with_fused_activation(c, gemm(c)); });
   table.add("ingot.Linear", linear);
 }
 

@@ -157,6 +157,8 @@ void add_reductions(OperatorTable& table) {
   table.add("ArgMin", arg_extreme<Combine::min>);
   table.add("CumSum", cumulative<Combine::sum>);
   table.add("CumProd", cumulative<Combine::product>);
+  table.add("ingot.CumMax", cumulative<Combine::max>);
+  table.add("ingot.CumMin", cumulative<Combine::min>);
   table.add("LogCumSumExp", log_cumulative_sum_exp);
   table.add("NegativeLogLikelihoodLoss", +[](Context& c) { return negative_log_likelihood(c, c.input(0)); });
   table.add("SoftmaxCrossEntropyLoss", softmax_cross_entropy);

@@ -5,7 +5,7 @@ import pytest
 
 import ingot
 from against_onnxruntime import Pair, assert_same, floats, parse
-from small_models import onnxruntime_outputs
+from small_models import onnxruntime_outputs, parse_model
 
 HEADS = """
 g (float[batch, length, 8] x, float[batch, length] mask, float[8, 8] w) => (float[batch, length, 8] y)
@@ -205,3 +205,18 @@ def test_only_models_whose_rows_cannot_mix_are_padded(nodes, is_padded):
 def test_a_bucket_must_be_positive():
     with pytest.raises(ingot.OptionError, match=r"batch_buckets is \[4, 0\]"):
         ingot.compile(parse(HEADS), "ref", batch_buckets=[4, 0])
+
+
+@pytest.mark.parametrize(("p", "q", "most"), [(1, 300, 1), (3, 5, 1), (1, 41, 10), (7, 10, 2)])
+def test_a_resize_by_a_rounded_fraction_keeps_its_plan(p, q, most):
+    """In float32, 1 / 41 of some multiples of 41 falls short of a whole number."""
+    text = 'g (float[1,1,n] x) => (float[1,1,?] y) { y = Resize <mode = "linear"> (x, "", scales) }'
+    model = parse_model(text, {"scales": np.array([1, 1, p / q], np.float32)})
+    program = ingot.compile(model, "cpu")
+    before = program.stats()["lowerings"]
+    for size in [count * q + extra for count in range(8, 40) for extra in (0, 1)]:
+        x = np.linspace(0, 1, size, dtype=np.float32)[None, None]
+        np.testing.assert_allclose(
+            program.run({"x": x})["y"], onnxruntime_outputs(model, {"x": x})["y"], atol=1e-5
+        )
+    assert program.stats()["lowerings"] - before <= most

@@ -122,7 +122,7 @@ def test_int4_experts_in_fp16(target):
     [
         (moe(k=6), ingot.InputError, "cannot choose 6 of 5 experts"),
         (moe(gated=True, bias=False, k=1), ingot.InputError, "the result of fc2 must have the shape"),
-        (moe(k=2, use_sparse_mixer=1), ingot.UnsupportedError, "sparse mixer"),
+        (moe(k=1, use_sparse_mixer=1), ingot.InputError, "sparse mixer chooses 2"),
         (quantized_moe(2), ingot.UnsupportedError, "of 2 bits"),
         (quantized_moe(4, weights_prepacked=1), ingot.UnsupportedError, "prepacked"),
     ],
@@ -130,6 +130,24 @@ def test_int4_experts_in_fp16(target):
 def test_what_cannot_be_mixed_is_refused(node, error, message):
     with pytest.raises(error, match=message):
         ingot.compile(node.model(), "cpu").run(node.feed(2, 3))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+def test_sparse_mixer_routes_as_phi_does(target):
+    torch = pytest.importorskip("torch")
+    phi = pytest.importorskip("transformers.models.phimoe.modeling_phimoe")
+
+    def oracle(x, logits, w1, b1, w2, b2):
+        weights, chosen = (t.numpy() for t in phi.sparsemixer(torch.tensor(logits), 0.01, training=False))
+        assert (weights < 1).any()
+        inner = np.maximum(np.einsum("tkoi,ti->tko", w1[chosen], x.reshape(-1, WIDTH)) + b1[chosen], 0)
+        y = np.einsum("tkoi,tki->tko", w2[chosen], inner) + b2[chosen]
+        return [np.einsum("tko,tk->to", y, weights).reshape(x.shape)]
+
+    node = moe(k=2, use_sparse_mixer=1, oracle=oracle)
+    usual = node.inputs
+    node.inputs = lambda d: [usual(d)[0], d.between(1, 1.08, d.n * d.m, EXPERTS), *usual(d)[2:]]
+    node.check(target)
 
 
 def adapters(is_quantized):

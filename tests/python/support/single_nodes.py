@@ -97,7 +97,10 @@ class Node:
                 if isinstance(x, Fixed)
             ],
         )
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(name, 1) for name in ("com.microsoft", "trt")),
+        ]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def expected(self, model, feed):
