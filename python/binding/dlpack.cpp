@@ -203,6 +203,17 @@ Tensor copy_of(const Tensor& tensor, bool to_host) {
   return result;
 }
 
+/// A view may start any way into a storage that has been freed, and its address is then that offset. Only an
+/// address that is low enough to be one costs a call.
+void require_storage(nb::handle object, const Tensor& tensor, const Use& use) {
+  constexpr std::uintptr_t beyond_any_offset = std::uintptr_t{1} << 44;
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data());
+  if (address >= beyond_any_offset || tensor.elements() == 0 || !nb::hasattr(object, "storage_offset"))
+    return;
+  if (address == nb::cast<std::uintptr_t>(object.attr("storage_offset")()) * size_of(tensor.dtype()))
+    throw InputError(fmt::format("{} '{}' has no memory of its own to share", use.role, use.name));
+}
+
 }  // namespace
 
 std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
@@ -211,6 +222,7 @@ std::optional<Tensor> borrow_directly(nb::handle object, const Use& use) {
   Loan* loan = nullptr;
   if (table->lend(object.ptr(), &loan) != 0) throw nb::python_error();
   Tensor tensor = adopt(loan, use);
+  require_storage(object, tensor, use);
   if (tensor.on_host()) return tensor;
   Consumer lone;
   Consumer& consumer = use.consumer != nullptr ? *use.consumer : lone;
@@ -252,6 +264,7 @@ Tensor borrow_capsule(nb::handle object, const Use& use) {
   const Tensor tensor = PyCapsule_IsValid(capsule.ptr(), Loan::capsule_name) != 0
                             ? consume<Loan>(capsule, use)
                             : consume<LegacyLoan>(capsule, use);
+  require_storage(source, tensor, use);
   return import_tensor(tensor);
 }
 

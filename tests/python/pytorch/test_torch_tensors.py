@@ -46,10 +46,11 @@ def test_tensors_that_only_claim_to_have_memory_are_refused(torch):
         def __torch_dispatch__(cls, *arguments, **keywords):
             raise NotImplementedError
 
-    freed = torch.ones(6, 4)[1:]
-    freed.untyped_storage().resize_(0)
+    freed = [torch.ones(rows + 5, 4)[rows:] for rows in (1, 100_000)]
+    for view in freed:
+        view.untyped_storage().resize_(0)
     program = ingot.compile(layer(), "ref")
-    for source in (freed, torch.Tensor._make_wrapper_subclass(Wrapper, (5, 4))):
+    for source in (*freed, torch.Tensor._make_wrapper_subclass(Wrapper, (5, 4))):
         with pytest.raises(ingot.InputError, match="input 'x' has no memory"):
             program.run({"x": source})
     assert program.run({"x": torch.ones(0, 4)})["y"].shape == (0, 3)
