@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <functional>
 
 #include "base/check.h"
+#include "base/team.h"
 
 namespace ingot {
 namespace {
@@ -22,22 +24,24 @@ namespace {
 void parallel_for(std::int64_t count, std::int64_t grain,
                   const std::function<void(std::int64_t, std::int64_t)>& body) {
   constexpr int pieces_per_thread = 8;
-  const std::int64_t threads = omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
-  if (count <= grain || threads == 1) {
+  if (count <= grain || !has_team()) {
     if (count > 0) body(0, count);
     return;
   }
-  const std::int64_t piece = std::max(grain, divide_up(count, threads * pieces_per_thread));
+  const std::int64_t piece =
+      std::max(grain, divide_up(count, std::int64_t{omp_get_max_threads()} * pieces_per_thread));
   std::exception_ptr failure;
   std::atomic<bool> has_failed = false;
-#pragma omp parallel for schedule(dynamic)
-  for (std::int64_t begin = 0; begin < count; begin += piece) {
+  std::atomic<std::int64_t> next = 0;
+  const auto take_pieces = [&] {
     try {
-      if (!has_failed) body(begin, std::min(count, begin + piece));
+      for (std::int64_t begin = 0; !has_failed && (begin = next.fetch_add(piece)) < count;)
+        body(begin, std::min(count, begin + piece));
     } catch (...) {
       if (!has_failed.exchange(true)) failure = std::current_exception();
     }
-  }
+  };
+  share_with_team(std::cref(take_pieces));
   if (failure) std::rethrow_exception(failure);
 }
 

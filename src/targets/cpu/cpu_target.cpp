@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/interrupt.h"
 #include "base/lru_cache.h"
+#include "base/team.h"
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/packing.h"
@@ -62,11 +63,14 @@ bool allows_only_vendor(const Options& options) {
   return !allows(options, KernelFamily::portable) && !allows(options, KernelFamily::native);
 }
 
-std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& options) {
+std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& options, bool& calls_vendor) {
   if (!step.op) return make_loop(shop, step.fused);
   if (blocked::takes(*step.op)) return make_triangles(shop, step);
   if (allows(options, KernelFamily::vendor)) {
-    if (auto kernel = make_onednn(shop, step, allows_only_vendor(options))) return kernel;
+    if (auto kernel = make_onednn(shop, step, allows_only_vendor(options))) {
+      calls_vendor = true;
+      return kernel;
+    }
   }
   if (allows(options, KernelFamily::native)) {
     if (auto kernel = make_winograd(shop, step)) return kernel;
@@ -95,7 +99,7 @@ class CpuExecutable final : public Executable {
     }
     Workshop shop{schedule_, resources_->routines};
     for (Step& step : schedule_.steps) {
-      kernels_.push_back(make_kernel(shop, step, resources_->options));
+      kernels_.push_back(make_kernel(shop, step, resources_->options, calls_vendor_));
       for (const int buffer : std::exchange(shop.taken, {})) {
         if (--readers[buffer] == 0) schedule_.buffers[buffer].value = {};
       }
@@ -110,10 +114,12 @@ class CpuExecutable final : public Executable {
   void run(const Call& call) override {
     std::shared_ptr<Tensor> arena;
     const Frame frame = start(call, arena);
-    for (const auto& kernel : kernels_) {
+    const auto run_step = [&](std::size_t number) {
       poll_interrupt();
-      kernel->run(frame);
-    }
+      kernels_[number]->run(frame);
+    };
+    if (!calls_vendor_) return run_with_team(kernels_.size(), run_step);
+    for (std::size_t number = 0; number < kernels_.size(); ++number) run_step(number);
   }
 
   std::vector<StepProfile> profile(const Call& call) override {
@@ -176,6 +182,8 @@ class CpuExecutable final : public Executable {
   Schedule schedule_;
   std::shared_ptr<Resources> resources_;
   std::vector<std::unique_ptr<Kernel>> kernels_;
+  /// oneDNN opens parallel regions of its own.
+  bool calls_vendor_ = false;
   /// By buffer number, for those that kernels read as they are.
   std::vector<Tensor> constants_;
   std::atomic<std::uint64_t> runs_ = 0;
