@@ -40,7 +40,7 @@ endif()
 
 if(INGOT_CHECK_THREADS)
   # The compiler runs under one lock, and is left out.
-  file(GLOB runtime_sources tensor/*.cpp runtime/*.cpp)
+  file(GLOB runtime_sources tensor/*.cpp runtime/*.cpp runtime/batching/*.cpp)
   set_source_files_properties(${runtime_sources} ${request_sources}
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
   target_link_options(ingot PUBLIC -fsanitize=thread -static-libtsan)

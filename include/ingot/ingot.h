@@ -17,4 +17,5 @@
 #include "ingot/program.h"
 #include "ingot/quantize.h"
 #include "ingot/saved_program.h"
+#include "ingot/serving/batcher.h"
 #include "ingot/tensor.h"

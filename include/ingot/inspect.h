@@ -10,6 +10,8 @@
 /// What can be said of a model without compiling it.
 namespace ingot {
 
+class Program;
+
 /// Every operator that Ingot compiles, as "Op" or "domain.Op", sorted.
 std::vector<std::string> supported_operators();
 /// The node's operator, in that form.
@@ -24,6 +26,7 @@ std::vector<ValueInfo> outputs_of(const Model& model, const Options& options);
 std::map<std::string, std::string> state_of(const Model& model, const Options& options);
 /// The types of that state, in the same order.
 std::vector<ValueInfo> state_inputs_of(const Model& model, const Options& options);
+std::vector<ValueInfo> state_inputs_of(const Program& program);
 
 /// "float32[batch, 3, ?]"
 std::string type_text(const ValueInfo& value);

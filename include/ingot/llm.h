@@ -64,6 +64,9 @@ struct Sampling {
   Tokens stop_tokens;
   /// A name that `LLM::add_adapter` has been given, or "" for the model itself.
   std::string adapter;
+  /// How many of the likeliest tokens to report at each position, whichever is chosen.
+  std::int64_t top_logprobs = 0;
+  static constexpr std::int64_t most_top_logprobs = 20;
 };
 
 enum class FinishReason : std::uint8_t { none, stop, length, cancelled };
@@ -77,6 +80,8 @@ struct Completion {
   /// The model's own log-probability of each token, before any setting of Sampling.
   std::vector<float> logprobs;
   FinishReason finish_reason = FinishReason::none;
+  /// For each token, if `Sampling::top_logprobs` is set: the likeliest in its place, with theirs.
+  std::vector<std::vector<std::pair<Token, float>>> top_logprobs;
 };
 
 /// Prompts that are being completed. Copies share them, and dropping the last copy cancels what is left. Safe
@@ -89,6 +94,8 @@ class Generation {
   /// Waits for news, and gives a piece for each prompt that has any. Empty once all have finished. An
   /// InterruptScope can stop the wait.
   std::vector<Completion> read() const;
+  /// The same without waiting, so it is also empty if there is no news yet.
+  std::vector<Completion> poll() const;
   /// Gives a constrained prompt the mask for its next token: bit t % 32 of word t / 32 allows token t. It
   /// needs one at the start, and one after each token that is read.
   void allow(std::size_t prompt, std::span<const std::uint32_t> mask) const;
@@ -115,6 +122,13 @@ class LLM {
   Generation start(std::vector<Tokens> prompts, const Sampling& sampling = {}) const;
   /// The whole completions, in the prompts' order.
   std::vector<Completion> generate(std::vector<Tokens> prompts, const Sampling& sampling = {}) const;
+
+  /// For an event loop: `signal` is called whenever some Generation has news to poll. It runs on the model's
+  /// thread, under its lock, so it must only wake another. It replaces any earlier one.
+  void on_news(std::function<void()> signal) const;
+  /// Compiles ahead of traffic: the model for every size of step, and the sampler for greedy decoding and for
+  /// these settings. Call it after adding adapters.
+  void warmup(std::span<const Sampling> samplings = {}) const;
 
   /// Reads a PEFT LoRA folder. The first adapter compiles the model again with room for several, as does any
   /// that outgrows that room. Choosing one for a prompt compiles nothing.

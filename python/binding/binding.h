@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
@@ -85,6 +86,9 @@ nb::list describe(const std::vector<ValueInfo>& values);
 /// A mapping of arrays as a request.
 Inputs read_inputs(nb::handle mapping, Consumer* consumer = nullptr);
 nb::dict to_dict(Outputs outputs);
+std::optional<State> read_state(nb::handle state);
+/// Python's exception for one of C++.
+nb::object to_exception(const std::exception_ptr& thrown);
 /// The keyword arguments of ingot.compile or ingot.quantize, which must outlive the callbacks in the result.
 Options read_options(const nb::dict& keywords);
 std::shared_ptr<const Quantization> read_quantization(const nb::dict& keywords);
@@ -98,5 +102,6 @@ void bind_linalg(nb::module_& module);
 void bind_migraphx(nb::module_& module);
 void bind_build(nb::module_& module);
 void bind_llm(nb::module_& module);
+void bind_serving(nb::module_& module);
 
 }  // namespace ingot::python

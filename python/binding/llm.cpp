@@ -4,37 +4,18 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
 #include <cstring>
-#include <tuple>
 
 #include "binding.h"
+#include "inbox.h"
 
 namespace ingot::python {
 namespace {
-
-/// Drops its value without the GIL: that may wait for the model's thread, which takes the GIL to log.
-/// Once the interpreter is ending, a thread that has asked for the GIL never returns, so the value is leaked.
-template <class T>
-class Held {
- public:
-  explicit Held(T value) : value_(std::make_unique<T>(std::move(value))) {}
-  Held(Held&&) noexcept = default;
-  ~Held() {
-    if (Py_IsInitialized() == 0) std::ignore = value_.release();
-    if (!value_) return;
-    const Unlocked unlocked;
-    value_.reset();
-  }
-
-  const T* operator->() const { return value_.get(); }
-
- private:
-  std::unique_ptr<T> value_;
-};
 
 /// Leaves `value` as it is if the keyword is absent or None.
 template <class T>
@@ -75,6 +56,7 @@ Sampling read_sampling(const nb::dict& keywords) {
   read(keywords, "min_p", sampling.min_p, "a number");
   read(keywords, "seed", sampling.seed, "an integer from 0 to 2**64 - 1");
   read(keywords, "ignore_eos", sampling.ignore_eos, "True or False");
+  read(keywords, "top_logprobs", sampling.top_logprobs, "an integer");
   read(keywords, "adapter", sampling.adapter, "a name");
   return sampling;
 }
@@ -91,20 +73,38 @@ Held<Generation> start(const Held<LLM>& self, const nb::list& given, const nb::d
   return Held(self->start(std::move(prompts), sampling));
 }
 
+/// None while the completion goes on.
+nb::object reason_of(const Completion& piece) {
+  constexpr std::array reasons = {"", "stop", "length", "cancelled"};
+  const auto reason = static_cast<std::size_t>(piece.finish_reason);
+  return reason == 0 ? nb::none() : nb::object(nb::str(reasons[reason]));
+}
+
 nb::list read_news(const Held<Generation>& self) {
   std::vector<Completion> pieces;
   {
     const Unlocked unlocked;
     pieces = self->read();
   }
-  constexpr std::array reasons = {"", "stop", "length", "cancelled"};
   nb::list news;
-  for (const Completion& piece : pieces) {
-    const auto reason = static_cast<std::size_t>(piece.finish_reason);
-    news.append(nb::make_tuple(piece.prompt, piece.tokens, piece.logprobs,
-                               reason == 0 ? nb::none() : nb::object(nb::str(reasons[reason]))));
-  }
+  for (const Completion& piece : pieces)
+    news.append(nb::make_tuple(piece.prompt, piece.tokens, piece.logprobs, reason_of(piece)));
   return news;
+}
+
+nb::list poll_news(const Held<Generation>& self) {
+  nb::list news;
+  for (const Completion& piece : self->poll())
+    news.append(
+        nb::make_tuple(piece.prompt, piece.tokens, piece.logprobs, reason_of(piece), piece.top_logprobs));
+  return news;
+}
+
+void warmup(const Held<LLM>& self, const nb::list& settings) {
+  std::vector<Sampling> samplings;
+  for (const nb::handle keywords : settings) samplings.push_back(read_sampling(nb::cast<nb::dict>(keywords)));
+  const Unlocked unlocked;
+  self->warmup(samplings);
 }
 
 void allow(const Held<Generation>& self, std::size_t prompt, const nb::bytes& mask) {
@@ -118,6 +118,7 @@ void allow(const Held<Generation>& self, std::size_t prompt, const nb::bytes& ma
 void bind_llm(nb::module_& module) {
   nb::class_<Held<Generation>>(module, "Generation")
       .def("read", read_news)
+      .def("poll", poll_news)
       .def("allow", allow)
       .def("cancel", [](const Held<Generation>& self, std::size_t prompt) { self->cancel(prompt); });
   nb::class_<Held<LLM>>(module, "LLM")
@@ -127,6 +128,11 @@ void bind_llm(nb::module_& module) {
       .def_prop_ro("max_context", [](const Held<LLM>& self) { return self->max_context(); })
       .def_prop_ro("end_tokens", [](const Held<LLM>& self) { return self->end_tokens(); })
       .def("start", start)
+      .def("warmup", warmup)
+      .def("ring",
+           [](const Held<LLM>& self, const InboxHandle& handle) {
+             self->on_news([inbox = handle.inbox] { inbox->ring(); });
+           })
       .def(
           "save", [](const Held<LLM>& self, const std::filesystem::path& folder) { self->save(folder); },
           nb::call_guard<Unlocked>())

@@ -19,6 +19,7 @@ const char* class_name(const std::exception& error) {
   if (is<UnsupportedError>(error)) return "UnsupportedError";
   if (is<ModelError>(error)) return "ModelError";
   if (is<FileError>(error) || is<std::filesystem::filesystem_error>(error)) return "FileError";
+  if (is<OverloadedError>(error)) return "OverloadedError";
   if (is<OptionError>(error)) return "OptionError";
   if (is<InputError>(error)) return "InputError";
   if (is<OutOfMemoryError>(error) || is<std::bad_alloc>(error)) return "OutOfMemoryError";
@@ -53,6 +54,14 @@ void write_bytes(const std::filesystem::path& file, const nb::bytes& contents) {
 
 }  // namespace
 
+nb::object to_exception(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::exception& error) {
+    return nb::module_::import_("ingot._errors").attr(class_name(error))(to_str(error.what()));
+  }
+}
+
 nb::object numpy_dtype(DType type) {
   return nb::module_::import_("ingot._arrays").attr("dtype_named")(to_string(type));
 }
@@ -77,6 +86,7 @@ NB_MODULE(_core, module) {
   bind_linalg(module);
   bind_migraphx(module);
   bind_build(module);
+  bind_serving(module);
   bind_llm(module);
   module.def("describe_target", describe_target, "target"_a = "auto", "device"_a = 0,
              nb::call_guard<Unlocked>(),

@@ -50,14 +50,6 @@ std::optional<Stream> read_stream(nb::handle stream) {
   return handle;
 }
 
-std::optional<State> read_state(nb::handle state) {
-  if (state.is_none()) return std::nullopt;
-  if (!nb::isinstance<State>(state))
-    throw InputError(
-        fmt::format("state is of type {}, but must come from new_state", nb::inst_name(state).c_str()));
-  return nb::cast<State>(state);
-}
-
 RunOptions read_run_options(nb::handle out, nb::handle stream, nb::handle state, Consumer& consumer) {
   RunOptions options = {.stream = read_stream(stream), .state = read_state(state)};
   consumer.stream = options.stream.value_or(0);
@@ -220,6 +212,14 @@ Inputs read_inputs(nb::handle mapping, Consumer* consumer) {
     inputs.emplace(name, read_datum(value, {"input", name, consumer}));
   });
   return inputs;
+}
+
+std::optional<State> read_state(nb::handle state) {
+  if (state.is_none()) return std::nullopt;
+  if (!nb::isinstance<State>(state))
+    throw InputError(
+        fmt::format("state is of type {}, but must come from new_state", nb::inst_name(state).c_str()));
+  return nb::cast<State>(state);
 }
 
 nb::dict to_dict(Outputs outputs) {

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from ingot import _setup, linalg
+from ingot._batcher import Batcher
 from ingot._compile import compile, load, read_onnx
 from ingot._core import (
     Event,
@@ -26,6 +27,7 @@ from ingot._errors import (
     ModelError,
     OptionError,
     OutOfMemoryError,
+    OverloadedError,
     UnsupportedError,
 )
 from ingot._quantize import Quantized, quantize
@@ -36,6 +38,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "Batcher",
     "Completion",
     "DeviceError",
     "Error",
@@ -49,6 +52,7 @@ __all__ = [
     "ModelError",
     "OptionError",
     "OutOfMemoryError",
+    "OverloadedError",
     "Program",
     "Quantized",
     "Request",
@@ -70,7 +74,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The modules that import another framework are loaded when first used."""
-    if name in ("ort", "ray", "torch"):
+    if name in ("ort", "ray", "serve", "torch"):
         return importlib.import_module(f"ingot.{name}")
     raise AttributeError(f"module 'ingot' has no attribute '{name}'")
 

@@ -25,6 +25,10 @@ class InputError(Error):
     """A request has the wrong names, types or shapes, or data that an operator rejects."""
 
 
+class OverloadedError(Error):
+    """A request is refused, because too many are waiting or it has waited too long. It has not been run."""
+
+
 class DeviceError(Error):
     """A device, its driver or one of its libraries is absent or has failed."""
 

@@ -6,6 +6,7 @@
 #include "ingot/model_node.h"
 #include "lower/operators.h"
 #include "runtime/interface.h"
+#include "runtime/program_impl.h"
 #include "runtime/state.h"
 
 namespace ingot {
@@ -78,6 +79,11 @@ std::map<std::string, std::string> state_of(const Model& model, const Options& o
 std::vector<ValueInfo> state_inputs_of(const Model& model, const Options& options) {
   const Interface all(model, options);
   return {all.inputs.end() - all.state_size, all.inputs.end()};
+}
+
+std::vector<ValueInfo> state_inputs_of(const Program& program) {
+  const Program::Impl& impl = Program::Impl::of(program);
+  return {impl.plan_inputs.begin() + std::ssize(impl.inputs), impl.plan_inputs.end()};
 }
 
 std::string type_text(const ValueInfo& value) { return runtime::describe_type(value); }

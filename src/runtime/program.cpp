@@ -59,7 +59,7 @@ Program::Impl::Impl(const std::shared_ptr<const Model>& model, const Options& op
       outputs(without_state(runtime::declared_outputs(*model, plan_options), options)),
       engine(checked(options), open),
       plans(engine, model, plan_inputs, plan_options),
-      buckets(options.batch_buckets, plan_inputs, plans),
+      buckets(options.batch_buckets, plan_inputs, plans, proofs),
       forks(options) {
   if (options.memory_limit) admission.emplace(*options.memory_limit);
   require_supported(*model, plan_options);

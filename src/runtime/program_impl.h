@@ -46,6 +46,12 @@ struct Program::Impl {
   /// Checks the options against the model, and opens the target. Prepares no plan.
   Impl(Model source, const Options& options, const runtime::OpenTarget& open);
 
+  static Impl& of(const Program& program) { return *program.impl_; }
+  /// The State that a request would use. Null if the Program has none.
+  static std::shared_ptr<State::Impl> state_of(const Program& program, const std::optional<State>& given) {
+    return program.state_for(given);
+  }
+
   /// Prepares the plan for plausible sizes, if the model lowers with them.
   void prepare_likely_plan();
   /// For a request without buffers. The signature covers the state.
@@ -76,6 +82,7 @@ struct Program::Impl {
   std::vector<ValueInfo> outputs;
   runtime::Engine engine;
   runtime::PlanCache plans;
+  runtime::RowProofs proofs{plans};
   runtime::Buckets buckets;
   runtime::ForkWatch forks;
   runtime::RangeGuard ranges{engine, plans};

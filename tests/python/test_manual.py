@@ -84,6 +84,12 @@ def test_state():
     assert np.asarray(names["results"][-1]).tolist() == names["last"].tolist() == [-4, -6]
 
 
+def test_batching():
+    assert (
+        relative_error(run_python("docs/batching.md", images=IMAGES)["results"][0]["logits"], EXPECTED) < 1e-5
+    )
+
+
 def test_saved_programs():
     assert (
         error_of(run_python("docs/saved-programs.md", program=ingot.compile("model.onnx"))["program"]) < 1e-5

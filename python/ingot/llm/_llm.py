@@ -63,6 +63,7 @@ class LLM:
         samples = None if options.pop("calibration") is None else self._tokens_of(calibration, "calibration")
         if samples == []:
             raise InputError("calibration has no samples")
+        self._adapters: list[str] = []
         with Progress() as progress:
             self._engine = _core.LLM(self._folder, options | {"samples": samples, "progress": progress})
 
@@ -76,6 +77,25 @@ class LLM:
         """The most tokens in a prompt and its completion together."""
         return self._engine.max_context
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names that `add_adapter` has been given."""
+        return list(self._adapters)
+
+    def warmup(self) -> None:
+        """Compiles ahead of traffic: the model for every size of step, and the usual kinds of sampling.
+
+        Call it after adding adapters.
+        """
+        unset = dict.fromkeys(("top_k", "top_p", "min_p", "json_schema"))
+        calls: list[dict[str, Any]] = [
+            {},
+            {"temperature": 1.0},
+            {"temperature": 1.0, "top_p": 0.9},
+            {"json_schema": {}},
+        ]
+        self._engine.warmup([self._sampling(unset | call) for call in calls] + [{"top_logprobs": 1}])
+
     def stats(self) -> dict[str, int]:
         """Counts of pages, sequences, steps and tokens."""
         return self._engine.stats()
@@ -88,6 +108,7 @@ class LLM:
         if not isinstance(name, str):
             raise OptionError(f"an adapter's name is {name!r}, but must be a string")
         self._engine.add_adapter(name, find_folder(folder))
+        self._adapters.append(name)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights as they are run, without adapters, as a checkpoint that transformers loads."""

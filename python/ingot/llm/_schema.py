@@ -54,6 +54,14 @@ class SchemaCompiler:
         except ValueError as error:
             raise ModelError(f"json_schema cannot be used with this model's tokenizer: {error}") from error
 
+    def bytes_of(self, token: int) -> bytes:
+        """They may be part of a character."""
+        return bytes(self._tokenizer.decode_bytes([token]))
+
+    def tokens_of(self, text: str) -> list[int]:
+        """Those that spell exactly this text."""
+        return list(self._tokenizer.tokenize_str(text))
+
     def compile(self, schema: Schema) -> Matcher:
         kind = self._library.LLMatcher
         try:

@@ -54,7 +54,8 @@ void resume_engines() {
 
 }  // namespace
 
-void Mailbox::post(std::size_t number, FinishReason reason, std::optional<std::pair<Token, float>> token) {
+void Mailbox::post(std::size_t number, FinishReason reason, std::optional<std::pair<Token, float>> token,
+                   const std::vector<std::pair<Token, float>>& alternatives) {
   if (is_over[number]) return;
   Completion& piece = unread[number];
   piece.prompt = number;
@@ -63,6 +64,7 @@ void Mailbox::post(std::size_t number, FinishReason reason, std::optional<std::p
     piece.tokens.push_back(token->first);
     piece.logprobs.push_back(token->second);
   }
+  if (!alternatives.empty()) piece.top_logprobs.push_back(alternatives);
   if (reason == FinishReason::none) return;
   is_over[number] = true;
   --open;
@@ -129,9 +131,15 @@ void Engine::update(AdapterUpdate update) {
       {.kind = Command::Kind::update, .update = std::make_unique<AdapterUpdate>(std::move(update))});
 }
 
-std::vector<Completion> Engine::read(Mailbox& mailbox) {
+void Engine::on_news(std::function<void()> signal) {
+  const Lock lock(mutex_);
+  signal_ = signal ? std::move(signal) : [] {};
+}
+
+std::vector<Completion> Engine::read(Mailbox& mailbox, bool waits) {
   Lock lock(mutex_);
-  wait_for(lock, [&] { return !mailbox.unread.empty() || mailbox.open == 0 || mailbox.error; });
+  if (!waits && broken_by_ && mailbox.open > 0) std::rethrow_exception(broken_by_);
+  wait_for(lock, [&] { return !waits || !mailbox.unread.empty() || mailbox.open == 0 || mailbox.error; });
   if (mailbox.error) std::rethrow_exception(mailbox.error);
   auto unread = std::exchange(mailbox.unread, {});
   lock.unlock();
@@ -205,6 +213,7 @@ void Engine::work() {
     if (!is_stopping_) broken_by_ = std::current_exception();
     is_stepping_ = false;
     for_callers_.notify_all();
+    signal_();
   }
 }
 
@@ -221,9 +230,11 @@ bool Engine::exchange(bool is_idle) {
     if (item.error) {
       mailbox.error = item.error;
     } else {
-      mailbox.post(item.sequence->number, item.reason, std::pair(item.token, item.logprob));
+      mailbox.post(item.sequence->number, item.reason, std::pair(item.token, item.logprob),
+                   item.alternatives);
     }
   }
+  if (!news.empty()) signal_();
   stats_ = scheduler_.stats();
   reported_ = taken_;
   is_stepping_ = false;
@@ -277,6 +288,7 @@ void Engine::read_oldest_step() {
     } else {
       const FinishReason reason = scheduler_.append(*sequence, results.tokens[row]);
       news_.push_back({sequence, reason, results.tokens[row], results.logprobs[row]});
+      news_.back().alternatives = runner_.alternatives(row, sequence->sampling->top_logprobs);
     }
   }
   in_flight_.pop_front();

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -20,7 +21,8 @@ struct Mailbox {
   explicit Mailbox(std::size_t count) : is_over(count), open(count) {}
 
   /// Adds to what the sequence of that number has to report, unless it is over.
-  void post(std::size_t number, FinishReason reason, std::optional<std::pair<Token, float>> token = {});
+  void post(std::size_t number, FinishReason reason, std::optional<std::pair<Token, float>> token = {},
+            const std::vector<std::pair<Token, float>>& alternatives = {});
 
   std::map<std::size_t, Completion> unread;
   std::vector<bool> is_over;
@@ -29,7 +31,8 @@ struct Mailbox {
 };
 
 /// The thread that plans steps, submits them and hands their tokens to the callers. Callers leave it commands
-/// and it leaves them news, so neither waits for the other's work, and no caller's code runs on it.
+/// and it leaves them news, so neither waits for the other's work, and no caller's code but a signal runs on
+/// it.
 class Engine {
  public:
   using Sequences = std::span<const std::shared_ptr<Sequence>>;
@@ -44,7 +47,8 @@ class Engine {
   void cancel(Sequences sequences);
   /// It takes effect before any sequence that is added later runs.
   void update(AdapterUpdate update);
-  std::vector<Completion> read(Mailbox& mailbox);
+  std::vector<Completion> read(Mailbox& mailbox, bool waits = true);
+  void on_news(std::function<void()> signal);
   std::map<std::string, std::int64_t> stats();
 
   /// Ends the thread for good, unless it stays in one kernel or compiler past `deadline`.
@@ -68,6 +72,7 @@ class Engine {
     Token token = 0;
     float logprob = 0;
     std::exception_ptr error;
+    std::vector<std::pair<Token, float>> alternatives;
   };
 
   void require_thread();
@@ -98,6 +103,7 @@ class Engine {
   std::int64_t taken_ = 0;
   std::int64_t reported_ = 0;
   std::map<std::string, std::int64_t> stats_;
+  std::function<void()> signal_ = [] {};
   bool is_stepping_ = false;
   bool is_forking_ = false;
   std::atomic<bool> is_stopping_ = false;

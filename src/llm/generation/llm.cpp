@@ -11,6 +11,7 @@
 #include "llm/generation/adapters.h"
 #include "llm/generation/cache_size.h"
 #include "llm/generation/engine.h"
+#include "llm/generation/warm_up.h"
 
 namespace ingot {
 
@@ -79,6 +80,8 @@ void check_sampling(const Sampling& s) {
   require_setting("max_tokens", s.max_tokens, s.max_tokens >= 1, "1 or more");
   require_setting("temperature", s.temperature, is_within(s.temperature, 0), "finite, and 0 or more");
   require_setting("top_k", s.top_k, s.top_k >= 0, "0 or more");
+  require_setting("top_logprobs", s.top_logprobs, is_within(s.top_logprobs, 0, Sampling::most_top_logprobs),
+                  "from 0 to 20");
   require_setting("top_p", s.top_p, is_within(s.top_p, 1e-30, 1), "above 0, and at most 1");
   require_setting("min_p", s.min_p, is_within(s.min_p, 0, 1), "from 0 to 1");
   require_setting("repetition_penalty", s.repetition_penalty, is_within(s.repetition_penalty, 1e-6, 1e6),
@@ -218,12 +221,22 @@ std::vector<Completion> LLM::generate(std::vector<Tokens> prompts, const Samplin
       whole.finish_reason = piece.finish_reason;
       std::ranges::copy(piece.tokens, std::back_inserter(whole.tokens));
       std::ranges::copy(piece.logprobs, std::back_inserter(whole.logprobs));
+      std::ranges::copy(piece.top_logprobs, std::back_inserter(whole.top_logprobs));
     }
   }
   return results;
 }
 
+void LLM::on_news(std::function<void()> signal) const { impl_->engine.on_news(std::move(signal)); }
+
+void LLM::warmup(std::span<const Sampling> samplings) const {
+  llm::warm_up(*this, impl_->capacity, impl_->settings.on_gpu, samplings);
+}
+
 std::vector<Completion> Generation::read() const { return impl_->model->engine.read(*impl_->mailbox); }
+std::vector<Completion> Generation::poll() const {
+  return impl_->model->engine.read(*impl_->mailbox, /*waits=*/false);
+}
 
 void Generation::cancel(std::size_t prompt) const {
   impl_->model->engine.cancel({&impl_->sequence(prompt), 1});

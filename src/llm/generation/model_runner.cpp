@@ -24,6 +24,15 @@ std::int64_t padded(std::int64_t count) {
                     : round_up(count, std::max<std::int64_t>(8, power_of_two(count) / 8));
 }
 
+Options place_of(const Decoder& decoder) {
+  return {
+      .target = decoder.options.target, .device = decoder.options.device, .threads = decoder.options.threads};
+}
+
+bool wants_alternatives(const Chunk& chunk) {
+  return chunk.samples && chunk.sequence->sampling->top_logprobs > 0;
+}
+
 /// In place of `tokens` the model takes `fed`, where a negative number is an index from the end of
 /// `previous`.
 Model with_feedback(Model model, std::int64_t most_rows) {
@@ -54,11 +63,8 @@ ModelRunner::ModelRunner(Decoder& decoder, const Capacity& capacity, std::shared
     : capacity_(capacity),
       has_long_rope_(decoder.short_context > 0),
       lane_(std::move(device)),
-      sampler_(lane_,
-               {.target = decoder.options.target,
-                .device = decoder.options.device,
-                .threads = decoder.options.threads},
-               decoder.vocabulary, capacity.rows),
+      sampler_(lane_, place_of(decoder), decoder.vocabulary, capacity.rows),
+      alternatives_(lane_, place_of(decoder), decoder.vocabulary, capacity.rows),
       program_(compile_decoder(decoder, capacity)),
       target_(program_.target()),
       pages_(program_.new_state()),
@@ -137,6 +143,9 @@ void ModelRunner::submit(const Step& step) {
   if (!is_remote()) flight.requests.back().wait();
   flight.requests.push_back(sampler_.submit(step, bucket.rows));
   lane_.copy(sampler_.results(), flight.results);
+  if (std::ranges::any_of(step, wants_alternatives))
+    flight.requests.push_back(
+        alternatives_.submit(sampler_.logits(bucket.rows), static_cast<int>((submitted_ - 1) % 2)));
   flight.arrival = lane_.mark();
 }
 

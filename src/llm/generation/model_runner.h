@@ -7,6 +7,7 @@
 
 #include "base/lru_cache.h"
 #include "llm/architecture/decoder.h"
+#include "llm/generation/alternatives.h"
 #include "llm/generation/sampler.h"
 #include "llm/generation/scheduler.h"
 
@@ -43,6 +44,10 @@ class ModelRunner {
   void submit(const Step& step);
   /// Waits for the oldest step that is unread.
   Results read();
+  /// For a chunk of that step, whose sampling asks for so many.
+  std::vector<std::pair<Token, float>> alternatives(std::int64_t row, std::int64_t count) const {
+    return alternatives_.read(static_cast<int>((read_ - 1) % 2), row, count);
+  }
   /// After a failure: drops the unread steps, and the contents of the pages.
   void reset();
   /// No step may be unread.
@@ -69,6 +74,7 @@ class ModelRunner {
   const bool has_long_rope_;
   const Lane lane_;
   Sampler sampler_;
+  Alternatives alternatives_;
   Program program_;
   const std::string target_;
   std::optional<State> pages_;

@@ -153,7 +153,8 @@ std::map<std::string, std::int64_t> Scheduler::stats() const {
           {"page_size", capacity_.page_size}, {"running", std::ssize(running_)},
           {"waiting", std::ssize(waiting_)},  {"steps", steps_},
           {"preemptions", preemptions_},      {"computed_tokens", computed_tokens_},
-          {"shared_tokens", shared_tokens_},  {"generated_tokens", generated_tokens_}};
+          {"shared_tokens", shared_tokens_},  {"generated_tokens", generated_tokens_},
+          {"max_running", capacity_.rows}};
 }
 
 }  // namespace ingot::llm
