@@ -240,7 +240,8 @@ class CommandLine {
         .single("--part", part_, "", "")
         ->group("");
     // Last, or each command would inherit it.
-    app_.footer("For language models, the Python package adds `ingot generate` and `ingot chat`.");
+    app_.footer(
+        "The Python package adds `ingot serve`, and for language models `ingot generate` and `ingot chat`.");
   }
 
   int run(int argc, char** argv) {
@@ -267,7 +268,7 @@ class CommandLine {
   using Command = std::function<Result(const Arguments&)>;
 
   void require_command(const std::string& word) const {
-    if (word == "generate" || word == "chat")
+    if (word == "generate" || word == "chat" || word == "serve")
       throw ingot::OptionError(fmt::format("'{0}' comes with the Python package: python -m ingot {0}", word));
     Words names;
     for (const CLI::App* command : app_.get_subcommands({})) names.push_back(command->get_name());

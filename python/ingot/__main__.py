@@ -6,10 +6,24 @@ import sys
 from pathlib import Path
 
 from ingot import _setup
+from ingot._errors import Error
 from ingot.llm import _command
 
 
+def _serve(words: list[str]) -> int:
+    try:
+        from ingot.serve import _command as serve
+
+        serve.main(words)
+    except Error as error:
+        print(f"ingot: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
 def main() -> None:
+    if sys.argv[1:2] == ["serve"]:  # Before the next line, or a client that left would kill the server.
+        sys.exit(_serve(sys.argv[2:]))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
     if sys.argv[1:2] in (["generate"], ["chat"]):  # Tokenizers and templates are Python's.
         sys.exit(_command.main(sys.argv[1:]))

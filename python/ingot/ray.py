@@ -1,8 +1,8 @@
 """Runs a Program on a Ray cluster, with one replica to a device."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
@@ -12,9 +12,15 @@ from ingot._compile import Path, load
 from ingot._core import Program
 from ingot._errors import InputError, OptionError, UnsupportedError
 
+if TYPE_CHECKING:
+    from ingot.serve import Access, Settings
+
 __all__ = ["deployment", "map_batches"]
 
 Batch = dict[str, NDArray[Any]]
+
+# Ray's own default of 5 would leave a replica nothing to batch.
+_MOST_ONGOING = 256
 
 
 def _stateless(program: Program) -> Program:
@@ -42,23 +48,19 @@ def _shipped(
     return [source], target, {"num_cpus": threads, "num_gpus": int(target in ("cuda", "hip"))}
 
 
-class _Replica:
+class _Rows:
     def __init__(self, source: list[Any], target: str) -> None:
         saved = source[0] if isinstance(source[0], str) else ray.get(source[0])
         self._program = _stateless(load(saved, target, device=0))  # Ray shows a replica its own GPU alone.
-        self._types = {each.name: each.dtype for each in self._program.inputs}
+        self._names = [each.name for each in self._program.inputs]
 
-    def run(self, inputs: Mapping[str, Any]) -> Batch:
-        return {name: np.asarray(value) for name, value in self._program.run(inputs).items()}
-
-
-class _Rows(_Replica):
     def __call__(self, batch: Batch) -> Batch:
-        if missing := [name for name in self._types if name not in batch]:
+        if missing := [name for name in self._names if name not in batch]:
             raise InputError(f"the dataset has the columns {list(batch)}, but the model needs {missing}")
         rows = len(next(iter(batch.values())))
-        outputs = self.run({name: batch[name] for name in self._types})
-        others = {name: column for name, column in batch.items() if name not in self._types}
+        results = self._program.run({name: batch[name] for name in self._names})
+        outputs = {name: np.asarray(value) for name, value in results.items()}
+        others = {name: column for name, column in batch.items() if name not in self._names}
         for name, output in outputs.items():
             if output.shape[:1] != (rows,):
                 raise InputError(
@@ -69,42 +71,38 @@ class _Rows(_Replica):
         return others | outputs
 
 
-class _Requests(_Replica):
+class _Requests:
+    """`sources` has, by name, the path of a model or a reference to a Program's bytes."""
+
+    def __init__(
+        self, sources: Mapping[str | None, Any], target: str, flags: list[str], settings: Any, access: Any
+    ) -> None:
+        from starlette.responses import Response
+
+        from ingot.serve._replica import Replica
+
+        models = {
+            name: x if isinstance(x, str) else load(ray.get(x), target, device=0)
+            for name, x in sources.items()
+        }
+        self._replica = Replica(models, [*flags, "--target", target, "--device", "0"], settings, access)
+        for served in self._replica.programs:
+            _stateless(served.program)
+        application = self._replica.application
+
+        class Delegated(Response):
+            """Ray calls a Response as an ASGI application."""
+
+            async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+                await application(scope, receive, send)
+
+        self._response = Delegated()
+
+    async def run(self, inputs: Mapping[str, Any]) -> Batch:
+        return await self._replica.run(inputs)
+
     async def __call__(self, request: Any) -> Any:
-        """Answers a JSON object of nested lists, by input name, with one by output name."""
-        from starlette.concurrency import run_in_threadpool
-        from starlette.responses import JSONResponse
-
-        try:
-            outputs = await run_in_threadpool(self.run, self._arrays(await request.json()))
-        except (InputError, ValueError, OverflowError) as error:
-            return JSONResponse({"error": str(error)}, status_code=400)
-        return JSONResponse({name: _as_json(output) for name, output in outputs.items()})
-
-    def _arrays(self, body: object) -> Batch:
-        if not isinstance(body, dict):
-            raise InputError(f"the body must be a JSON object with the keys {list(self._types)}")
-        arrays = {}
-        for name, value in body.items():
-            given = np.asarray(value)
-            if given.dtype.kind not in "biuf":
-                raise InputError(f"input '{name}' must hold numbers")
-            with np.errstate(over="ignore", invalid="ignore"):
-                array = arrays[name] = given.astype(self._types.get(name) or given.dtype)
-            is_lost = (
-                array != given if array.dtype.kind in "biu" else np.isfinite(given) & ~np.isfinite(array)
-            )
-            if is_lost.any():
-                raise InputError(f"input '{name}' holds numbers that {array.dtype} cannot")
-        return arrays
-
-
-def _as_json(array: NDArray[Any]) -> object:
-    """JSON has no NaN and no infinity, so those are null."""
-    if array.dtype.kind in "biu":
-        return array.tolist()
-    wide = array.astype(np.float64)
-    return np.where(np.isfinite(wide), wide.astype(object), np.array(None)).tolist()
+        return self._response
 
 
 def map_batches(
@@ -135,15 +133,43 @@ def map_batches(
 
 
 def deployment(
-    program: Program | Path, *, replicas: int = 1, target: str | None = None, threads: int = 1, **options: Any
+    program: Program | Path | Mapping[str, Program | Path],
+    *,
+    replicas: int = 1,
+    target: str | None = None,
+    threads: int = 1,
+    flags: Sequence[str] = (),
+    settings: "Settings | None" = None,
+    access: "Access | None" = None,
+    **options: Any,
 ) -> Any:
-    """An application for `ray.serve.run`, which answers `handle.run.remote(inputs)` and JSON over HTTP.
+    """An application for `ray.serve.run`, in which each replica runs what `ingot serve` does over HTTP.
 
-    The arguments are those of `map_batches`, and `options` go to `ray.serve.deployment`.
+    It also answers `handle.run.remote(inputs)`, and plain JSON at any other path, with its first Program.
+    The other arguments are those of `map_batches`, and `options` go to `ray.serve.deployment`.
+
+    Args:
+        program: A Program, anything that `ingot serve` takes for a model, or a dict of those by name.
+        flags: How files are compiled and language models loaded, as in ["--precision", "fp16"].
+        settings: By default, requests wait in a replica for as long as they must.
+        access: By default, any Host header is allowed, and there is no API key.
     """
     from ray import serve
 
-    source, target, resources = _shipped(program, target, threads)
+    from ingot.serve._flags import parse_flags
+
+    named = dict(program) if isinstance(program, Mapping) else {None: program}
+    if not named:
+        raise OptionError("there is no model to serve")
+    sources = {}
+    for name, model in named.items():
+        (source,), target, resources = _shipped(model, target, threads)
+        # A name on the Hugging Face hub is no path.
+        is_on_hub = isinstance(model, str) and "." not in model[:1] and not os.path.exists(model)
+        sources[name or (options.get("name", "ingot") if isinstance(model, Program) else None)] = (
+            model if is_on_hub else source
+        )
+    parse_flags(flags)  # A mistake is raised here, and not in each replica.
     options["ray_actor_options"] = resources | options.get("ray_actor_options", {})
-    options = {"name": "ingot", "num_replicas": replicas} | options
-    return serve.deployment(**options)(_Requests).bind(source, target)
+    options = {"name": "ingot", "num_replicas": replicas, "max_ongoing_requests": _MOST_ONGOING} | options
+    return serve.deployment(**options)(_Requests).bind(sources, target, list(flags), settings, access)

@@ -16,7 +16,9 @@ import pytest
 
 import ingot
 import manual
+from server_support import infer_body
 from small_models import assert_layer_output, layer, layer_input
+from tiny_llama import TinyLlama
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -67,7 +69,7 @@ def post(address, body):
         with direct.open(address, json.dumps(body).encode()) as response:
             return response.status, json.load(response)
     except urllib.error.HTTPError as error:
-        return error.code, json.load(error)
+        return error.code, json.load(error) if error.code < 500 else None
 
 
 @pytest.mark.slow
@@ -121,15 +123,36 @@ def test_serving_outlasts_a_replica_and_bad_requests(ray, serve, model):
         except ray.exceptions.RayActorError:
             outputs = handle.run.remote({"x": x}).result()
         assert_layer_output(outputs["y"], x)
+    replies = [post(address + "v2/models/ingot/infer", infer_body(x=x)) for _ in range(20)]
+    assert sum(status == 200 for status, _ in replies) >= 19
+    for answer in (answer for status, answer in replies if status == 200):
+        assert_layer_output(np.reshape(answer["outputs"][0]["data"], (5, 3)), x)
 
 
-def test_json_in_and_out(serve, model):
+def test_a_replica_speaks_plain_json_and_both_protocols(serve, model, tmp_path):
+    import openai
+    import tritonclient.http as triton
+
     serve, address = serve
-    serve.run(ingot.ray.deployment(ingot.compile(model, "cpu")))
-    status, answer = post(address, {"x": layer_input().tolist()})
+    folder = TinyLlama(tmp_path).with_tokenizer().folder
+    models = {"layer": ingot.compile(model, "cpu"), "tiny": folder}
+    handle = serve.run(ingot.ray.deployment(models, flags=["--max-context", "64"]), route_prefix="/app")
+    address, x = address + "app", layer_input()
+    assert_layer_output(handle.run.remote({"x": x}).result()["y"], x)
+    status, answer = post(address, {"x": x.tolist()})
     assert status == 200
-    assert_layer_output(answer["y"], layer_input())
-    assert post(address, {"x": [[float("nan")] * 4]}) == (200, {"y": [[None] * 3]})
+    assert_layer_output(answer["y"], x)
+    assert post(address + "/predict", {"x": [[float("nan")] * 4]}) == (200, {"y": [[None] * 3]})
+    assert post(address, {"x": [["a"]]})[0] == 400
+
+    with triton.InferenceServerClient(address.removeprefix("http://")) as client:
+        given = triton.InferInput("x", list(x.shape), "FP32").set_data_from_numpy(x)
+        assert_layer_output(client.infer("layer", [given]).as_numpy("y"), x)
+    messages = [{"role": "user", "content": "Hello"}]
+    with openai.OpenAI(base_url=address + "/v1", api_key="none") as client:
+        chunks = client.chat.completions.create(model="tiny", messages=messages, stream=True)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert text == ingot.LLM(folder, "cpu", max_context=64).chat(messages).text
 
 
 def test_the_example_for_ray_data(ray, model, tmp_path, monkeypatch):

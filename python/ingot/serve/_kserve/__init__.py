@@ -1,0 +1,1 @@
+"""The Open Inference Protocol (KServe v2), with the extensions that Triton's clients use."""
