@@ -3,9 +3,12 @@
 // one pass. Longer rows take one for each level of dependent reductions, and a last one to store.
 #include <algorithm>
 #include <cstdlib>
+#include <memory>
+#include <optional>
 
 #include "base/check.h"
 #include "base/parallel.h"
+#include "targets/cpu/loops/padding.h"
 #include "targets/cpu/loops/tile_runner.h"
 
 namespace ingot::cpu {
@@ -228,13 +231,20 @@ struct Sweep {
 class Loop final : public Kernel {
  public:
   Loop(const Fused& fused, const Routines& routines)
-      : program_(fused, routines), only_pass_(program_.pass(TileProgram::only_pass)) {
+      : program_(fused, routines),
+        only_pass_(program_.pass(TileProgram::only_pass)),
+        padding_(Padding::match(fused)) {
+    if (program_.levels > 1) {
+      by_rows_ = std::make_unique<TileProgram>(fused, routines, /*whole_rows=*/true);
+      row_pass_ = by_rows_->pass(TileProgram::only_pass);
+    }
     for (int level = 0; level <= program_.levels; ++level) passes_.push_back(program_.pass(level));
   }
 
   std::string name() const override { return program_.levels > 0 ? "reduction" : "loop"; }
 
   void run(const Frame& frame) const override {
+    if (padding_ && padding_->run(frame)) return;
     const Placement placement(program_, frame);
     const int rank = placement.spare_axis();
     const int kept_rank = rank - program_.reduced_rank;
@@ -247,11 +257,17 @@ class Loop final : public Kernel {
     constexpr std::int64_t enough_tasks = 64;
     const std::int64_t shares = std::min(enough_tasks, sweep.parts.count() / sweep.grain(1));
     if (sweep.parts.count() == 1) {
+      const auto is_reduced = [&](int axis) { return axis >= kept_rank && axis < rank; };
+      std::optional<Placement> by_rows;
+      if (by_rows_ && is_reduced(tiling.column_axis) && !is_reduced(tiling.row_axis) &&
+          tiling.columns >= program_.routines.lanes) {
+        by_rows.emplace(*by_rows_, frame);
+      }
       parallel_for(sweep.groups.count(), sweep.grain(1), [&](std::int64_t begin, std::int64_t end) {
-        TileRunner runner(placement, tiling);
+        TileRunner runner(by_rows ? *by_rows : placement, tiling);
         for (std::int64_t group = begin; group < end; ++group) {
           sweep.groups.move(runner, group);
-          runner.run(only_pass_, TileProgram::only_pass);
+          runner.run(by_rows ? row_pass_ : only_pass_, TileProgram::only_pass);
         }
       });
     } else if (shares > sweep.groups.count()) {
@@ -265,6 +281,10 @@ class Loop final : public Kernel {
   TileProgram program_;
   std::vector<int> only_pass_;
   std::vector<std::vector<int>> passes_;
+  std::optional<Padding> padding_;
+  /// For tiles of whole rows. Null if no reduction depends on another.
+  std::unique_ptr<TileProgram> by_rows_;
+  std::vector<int> row_pass_;
 };
 
 }  // namespace

@@ -1,9 +1,12 @@
 // Superinstructions for the tile interpreter. Quantizing and dequantizing are chains of cheap instructions,
 // each of which would be a pass over a tile of 32-bit values, so each chain is matched and run as one routine
-// on bytes.
+// on bytes. So are a softmax and a normalisation, on rows.
 #include "targets/cpu/loops/shortcuts.h"
 
+#include <algorithm>
 #include <cmath>
+#include <optional>
+#include <span>
 
 #include "schedule/instruction_builder.h"
 
@@ -23,9 +26,10 @@ class Matcher {
     for (const Store& store : fused.stores) ++uses_[store.value];
   }
 
-  Shortcuts find() && {
+  Shortcuts find(bool whole_rows) && {
     // From the end, so that no chain takes an instruction out of the middle of a later one.
     for (int number = static_cast<int>(readers_.size()) - 1; number >= 0; --number) {
+      if (whole_rows && (softmax(number) || normalization(number))) continue;
       if (!round_to_bytes(number) && !scale_sums(number)) dequantize(number);
     }
     return std::move(found_);
@@ -49,6 +53,65 @@ class Matcher {
   /// The operand of a cast to float32, or -1.
   int cast_from(int number) const {
     return at(number).kind == Kind::cast && at(number).dtype == DType::f32 ? at(number).operands[0] : -1;
+  }
+
+  // These four give -1, or false, for -1.
+
+  int operand(int number, Fn fn, int side) const {
+    return number >= 0 && is_float_map(number, fn) ? at(number).operands[side] : -1;
+  }
+
+  int reduced(int number, Combine combine) const {
+    const bool matches = number >= 0 && at(number).kind == Kind::reduce && at(number).combine == combine;
+    return matches ? at(number).operands[0] : -1;
+  }
+
+  bool is_literal(int number, float value) const {
+    return number >= 0 && at(number).kind == Kind::literal && *at(number).value.data_as<float>() == value;
+  }
+
+  bool is_row_length(int number) const {
+    const Dim length = product(std::span(fused_.shape).last(fused_.reduced_rank));
+    if (length.is_constant()) return is_literal(number, static_cast<float>(length.sample()));
+    if (number < 0 || cast_from(number) < 0) return false;
+    const Instruction& size = at(cast_from(number));
+    return size.kind == Kind::position && size.view.offset == length &&
+           std::ranges::count(size.view.strides, Dim(0)) == size.view.rank();
+  }
+
+  /// e * (1 / sum(e)), where e is exp(x - max(x)).
+  bool softmax(int number) {
+    const int weights = operand(number, Fn::mul, 0);
+    const int reciprocal = operand(number, Fn::mul, 1);
+    const int shifted = operand(weights, Fn::exp, 0);
+    const int x = operand(shifted, Fn::sub, 0);
+    if (x < 0 || reduced(operand(shifted, Fn::sub, 1), Combine::max) != x ||
+        !is_literal(operand(reciprocal, Fn::div, 0), 1) ||
+        reduced(operand(reciprocal, Fn::div, 1), Combine::sum) != weights) {
+      return false;
+    }
+    replace(number, {x}, {.map = routines_.softmax_rows, .takes_whole_rows = true});
+    return true;
+  }
+
+  /// c * rsqrt(mean(c * c) + epsilon) * gain + bias, where c is x - mean(x).
+  bool normalization(int number) {
+    const auto averaged = [&](int mean) {
+      return is_row_length(operand(mean, Fn::div, 1)) ? reduced(operand(mean, Fn::div, 0), Combine::sum) : -1;
+    };
+    const int scaled = operand(number, Fn::add, 0);
+    const int standard = operand(scaled, Fn::mul, 0);
+    const int centred = operand(standard, Fn::mul, 0);
+    const int x = operand(centred, Fn::sub, 0);
+    int variance = operand(operand(standard, Fn::mul, 1), Fn::rsqrt, 0);
+    if (x < 0 || variance < 0 || averaged(operand(centred, Fn::sub, 1)) != x) return false;
+    const std::optional<float> epsilon = peel_literal(variance, Fn::add);
+    const int squares = averaged(variance);
+    if (!epsilon || operand(squares, Fn::mul, 0) != centred || operand(squares, Fn::mul, 1) != centred)
+      return false;
+    replace(number, {x, operand(scaled, Fn::mul, 1), operand(number, Fn::add, 1)},
+            {.map = routines_.normalize_rows, .epsilon = *epsilon, .takes_whole_rows = true});
+    return true;
   }
 
   bool round_to_bytes(int number) {
@@ -104,6 +167,8 @@ class Matcher {
 
 }  // namespace
 
-Shortcuts take_shortcuts(Fused& fused, const Routines& routines) { return Matcher(fused, routines).find(); }
+Shortcuts take_shortcuts(Fused& fused, const Routines& routines, bool whole_rows) {
+  return Matcher(fused, routines).find(whole_rows);
+}
 
 }  // namespace ingot::cpu

@@ -7,10 +7,12 @@
 
 namespace ingot::cpu {
 
-/// One routine in place of a chain of instructions, with the same results.
+/// One routine in place of a chain of instructions, with the same results but for a fused multiply-add.
 struct Shortcut {
   Map map = nullptr;
   ByteEncoding encoding;
+  float epsilon = 0;
+  bool takes_whole_rows = false;
 };
 
 struct Shortcuts {
@@ -20,7 +22,8 @@ struct Shortcuts {
   std::vector<int> in_bytes;
 };
 
-/// Finds the chains that dequantize bytes, scale a GEMM's integer accumulators, or round to bytes.
-Shortcuts take_shortcuts(Fused& fused, const Routines& routines);
+/// Finds the chains that dequantize bytes, scale a GEMM's integer accumulators, or round to bytes. If
+/// tiles have `whole_rows`, also those of a softmax or a normalisation.
+Shortcuts take_shortcuts(Fused& fused, const Routines& routines, bool whole_rows);
 
 }  // namespace ingot::cpu

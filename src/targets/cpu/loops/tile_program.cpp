@@ -42,9 +42,9 @@ int assign_registers(std::vector<TileProgram::Operation>& operations, const std:
 
 }  // namespace
 
-TileProgram::TileProgram(Fused fused, const Routines& routines)
+TileProgram::TileProgram(Fused fused, const Routines& routines, bool whole_rows)
     : routines(routines), shape(fused.shape), reduced_rank(fused.reduced_rank) {
-  const Shortcuts shortcuts = take_shortcuts(fused, routines);
+  const Shortcuts shortcuts = take_shortcuts(fused, routines, whole_rows);
   skip_widening_casts(fused);
   const auto add_view = [&](const View& view, bool per_row) {
     views.push_back(view);
@@ -63,6 +63,8 @@ TileProgram::TileProgram(Fused fused, const Routines& routines)
     if (const auto shortcut = shortcuts.chains.find(number); shortcut != shortcuts.chains.end()) {
       operation.map = shortcut->second.map;
       operation.encoding = shortcut->second.encoding;
+      operation.epsilon = shortcut->second.epsilon;
+      operation.takes_whole_rows = shortcut->second.takes_whole_rows;
     } else if (instruction.kind == Kind::load || instruction.kind == Kind::position) {
       operation.view = add_view(instruction.view, false);
     } else if (instruction.kind == Kind::literal) {

@@ -9,7 +9,8 @@ namespace ingot::cpu {
 
 /// A fused loop, prepared to run one instruction at a time over tiles of its points.
 struct TileProgram {
-  TileProgram(Fused fused, const Routines& routines);
+  /// With `whole_rows`, each row of a tile must be a row of the loop, of at least a vector's elements.
+  TileProgram(Fused fused, const Routines& routines, bool whole_rows = false);
 
   struct Operation {
     Instruction instruction;
@@ -19,7 +20,10 @@ struct TileProgram {
     bool is_copy = false;
     /// The function of a `map`, or the one that a `reduce` combines with.
     Map map = nullptr;
+    /// As a Shortcut has them.
     ByteEncoding encoding;
+    float epsilon = 0;
+    bool takes_whole_rows = false;
     int register_number = 0;
     /// The number of its view, or -1.
     int view = -1;

@@ -177,8 +177,9 @@ Block TileRunner::positions(const Operation& operation) {
 Block TileRunner::map(const Operation& operation) {
   const Instruction& instruction = operation.instruction;
   const int count = static_cast<int>(instruction.operands.size());
-  MapCall call{.encoding = operation.encoding};
+  MapCall call{.encoding = operation.encoding, .epsilon = operation.epsilon};
   for (int i = 0; i < 3; ++i) call.in[i] = values_[instruction.operands[std::min(i, count - 1)]];
+  if (operation.takes_whole_rows) call.in[0] = written_out(operation.type, call.in[0]);
   const Extent extent = extent_of({&call.in[0], &call.in[1], &call.in[2]});
   if ((instruction.fn == Fn::div || instruction.fn == Fn::rem) && !is_float(operation.type)) {
     require_no_zero(instruction, operation.type, call.in[1], rows, columns);
@@ -187,7 +188,7 @@ Block TileRunner::map(const Operation& operation) {
   const Block out = call.out = home_of(operation, extent);
   call.rows = extent.rows;
   call.columns = extent.columns;
-  flatten(call, count);
+  if (!operation.takes_whole_rows) flatten(call, count);
   operation.map(call);
   if (operation.type != instruction.dtype && !gives_boolean(instruction.fn) && instruction.fn != Fn::select)
     wrap(instruction.dtype, out.data, extent.count());
@@ -278,15 +279,17 @@ Block TileRunner::reduced_block(const Operation& operation) const {
       operation, {is_reduced(tiling_.row_axis) ? 1 : rows, is_reduced(tiling_.column_axis) ? 1 : columns});
 }
 
+Block TileRunner::written_out(DType type, const Block& value) const {
+  if (!value.repeats) return value;
+  copy_matrix(as_matrix(type, value), {type, spare_register(), columns}, rows, columns);
+  return {spare_register(), columns};
+}
+
 Block TileRunner::reduce(const Operation& operation) {
   const Instruction& instruction = operation.instruction;
   const DType type = operation.type;
   const Block out = reduced_block(operation);
-  Block in = values_[instruction.operands[0]];
-  if (in.repeats) {
-    copy_matrix(as_matrix(type, in), {type, spare_register(), columns}, rows, columns);
-    in = {spare_register(), columns};
-  }
+  const Block in = written_out(type, values_[instruction.operands[0]]);
   const auto reduce_adjacent = [&](const void* first, std::int64_t count, void* total) {
     reduce_run(program_.routines, instruction.combine, type, first, count, total);
   };

@@ -66,6 +66,8 @@ class TileRunner {
   Block watch(const Operation& operation);
   Block convert_operand(const Operation& operation);
   void convert_run(const Operation& operation, void* in, void* out, std::int64_t count);
+  /// The value with an element for each column, in the spare register if it repeats.
+  Block written_out(DType type, const Block& value) const;
   Block reduce(const Operation& operation);
   Block reduce_by_totals(int number, int level);
   void add_to_total(const Operation& operation, void* total, void* more, std::int64_t count) const;

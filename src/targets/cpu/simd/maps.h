@@ -66,6 +66,12 @@ void map_many(const MapCall& call) {
     if (!(call.in[Operand].repeats || ...)) {
 #pragma GCC unroll 2
       for (; i + lanes <= columns; i += lanes) store(out + i, F{}(load(in[Operand].data + i)...));
+    } else if constexpr (sizeof...(Operand) == 2) {
+      if (!call.in[0].repeats) {
+        const Floats second = copies[1];
+#pragma GCC unroll 2
+        for (; i + lanes <= columns; i += lanes) store(out + i, F{}(load(in[0].data + i), second));
+      }
     }
     for (; i + lanes <= columns; i += lanes) store(out + i, F{}(in[Operand].template at<Floats>(i)...));
     for (; i < columns; ++i) store(out + i, F{}(in[Operand].template at<float>(i)...));
@@ -150,22 +156,27 @@ Map integer_map(Fn fn) {
   }
 }
 
-template <class F>
-INGOT_INLINE float fold(const float* x, std::int64_t count, float identity, F combine) {
+struct Itself {
+  INGOT_INLINE auto operator()(auto x) const { return x; }
+};
+
+/// Combines `term` of each element.
+template <class F, class Term = Itself>
+INGOT_INLINE float fold(const float* x, std::int64_t count, float identity, F combine, Term term = {}) {
   Floats a = splat(identity);
   Floats b = a;
   Floats c = a;
   Floats d = a;
   const float* end = x + count;
   for (; end - x >= 4 * lanes; x += 4 * lanes) {
-    a = combine(a, load(x));
-    b = combine(b, load(x + lanes));
-    c = combine(c, load(x + 2 * lanes));
-    d = combine(d, load(x + 3 * lanes));
+    a = combine(a, term(load(x)));
+    b = combine(b, term(load(x + lanes)));
+    c = combine(c, term(load(x + 2 * lanes)));
+    d = combine(d, term(load(x + 3 * lanes)));
   }
-  for (; end - x >= lanes; x += lanes) a = combine(a, load(x));
+  for (; end - x >= lanes; x += lanes) a = combine(a, term(load(x)));
   float total = fold_lanes(combine(combine(a, b), combine(c, d)), combine);
-  for (; x < end; ++x) total = combine(total, *x);
+  for (; x < end; ++x) total = combine(total, term(*x));
   return total;
 }
 

@@ -30,6 +30,8 @@ struct MapCall {
   std::int64_t columns = 1;
   /// For `quantize` and `dequantize`.
   ByteEncoding encoding;
+  /// For `normalize_rows`.
+  float epsilon = 0;
 };
 using Map = void (*)(const MapCall& call);
 
@@ -212,6 +214,10 @@ struct Routines {
   /// From bytes to float32: (in[0] - zero) * scale.
   Map dequantize;
   void (*requantize)(const RequantizeCall& call);
+  /// For whole rows of in[0], which must not repeat and have at least `lanes` elements. The second gives
+  /// (in[0] - mean) / sqrt(variance + epsilon) * in[1] + in[2].
+  Map softmax_rows;
+  Map normalize_rows;
   /// Both take at least one element.
   float (*reduce)(Combine combine, const float* x, std::int64_t count);
   std::int64_t (*reduce_longs)(Combine combine, const std::int64_t* x, std::int64_t count);

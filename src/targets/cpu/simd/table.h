@@ -9,6 +9,7 @@
 #include "targets/cpu/simd/multiply.h"
 #include "targets/cpu/simd/pages.h"
 #include "targets/cpu/simd/rounded.h"
+#include "targets/cpu/simd/rows.h"
 #include "targets/cpu/simd/windows.h"
 #include "targets/cpu/simd/winograd.h"
 
@@ -32,6 +33,8 @@ constexpr Routines routines_named(const char* name) {
           .quantize = quantize,
           .dequantize = dequantize,
           .requantize = requantize,
+          .softmax_rows = softmax_rows,
+          .normalize_rows = normalize_rows,
           .reduce = reduce,
           .reduce_longs = reduce_longs,
           .exponentiate = exponentiate,

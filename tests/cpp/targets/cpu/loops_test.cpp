@@ -206,6 +206,41 @@ TEST(CpuLoops, LongSumsStayAccurate) {
   }
 }
 
+TEST(CpuLoops, WholeRowsOfSoftmaxAndNormalization) {
+  for (const std::int64_t length : {3, 16, 37, 2100}) {
+    Case c;
+    const Dim columns = length == 16 ? Dim(length) : c.size(length);
+    const Value x = c.input(DType::f32, {c.size(21), columns}, 5);
+    const Value by_row = c.b.broadcast(c.input(DType::f32, {x.dim(0), 1}), x.shape());
+    const Value by_column = c.b.broadcast(c.input(DType::f32, {1, columns}), x.shape());
+    const auto affine = [&](Value rows, Value gain, Value bias) {
+      return c.b.add(c.b.mul(c.b.emit(op::Normalize{{1}, true, 0.5}, {rows}), gain), bias);
+    };
+    const Value masked =
+        c.b.select(c.b.less(by_column, by_row), x, c.b.full(DType::f32, x.shape(), -HUGE_VAL));
+    EXPECT_TRUE(c.agrees({c.b.emit(op::Softmax{1}, {x}), c.b.emit(op::Softmax{1}, {by_row}),
+                          c.b.emit(op::Softmax{1}, {masked}), c.b.emit(op::Softmax{1}, {c.b.map(Fn::log, x)}),
+                          affine(x, by_row, by_column), affine(by_column, x, by_row)}))
+        << length;
+  }
+}
+
+TEST(CpuLoops, PadsOfManyLongRows) {
+  for (const DType type : {DType::f32, DType::f16, DType::i8, DType::i64}) {
+    Case c;
+    const Value x = c.input(type, {3, c.size(9), c.size(20)}, 50);
+    const auto padded = [&](Value data, const Shape& before, const Shape& after, double fill) {
+      return c.b.emit(op::Pad{before, after}, {data, c.b.scalar(type, fill)});
+    };
+    const Value wide = padded(x, {0, 1, 30}, {0, 0, c.size(2)}, 3);
+    EXPECT_TRUE(c.agrees(
+        {padded(x, {1, 2, 3}, {0, 1, 4}, 0), padded(c.b.slice(x, 2, 1, 17), {0, 0, 0}, {2, 3, 0}, -7),
+         c.b.slice(wide, 2, 0, 25), c.b.slice(wide, 2, 32, 19)},
+        0))
+        << to_string(type);
+  }
+}
+
 TEST(CpuLoops, GathersPadsAndRandomNumbers) {
   for (const DType dtype : {f32, bf16, i64, boolean}) {
     Case c;
