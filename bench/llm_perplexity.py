@@ -32,7 +32,12 @@ def exact_perplexity(name: str, tests: list[list[int]]) -> float:
 
 def perplexity(llm: ingot.LLM, tests: list[list[int]]) -> float:
     engine = llm._engine
-    settings = {"max_tokens": LENGTH - 1, "ignore_eos": True, "logprobs": True, "is_constrained": True}
+    settings: dict[str, object] = {
+        "max_tokens": LENGTH - 1,
+        "ignore_eos": True,
+        "logprobs": True,
+        "is_constrained": True,
+    }
     generation = engine.start([test[:1] for test in tests], settings)
     rests = [iter(test[1:]) for test in tests]
 

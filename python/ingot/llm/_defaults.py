@@ -1,7 +1,7 @@
 """The sampling settings that a checkpoint's generation_config.json asks for."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from ingot._setup import log
 from ingot.llm._folder import read_settings
 
 _FILTERS = ("top_k", "top_p", "min_p")
-_RULES = {
+_RULES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("0 or more", lambda x: 0 <= x <= 1e30),
     "top_k": ("a whole number, 0 or more", lambda x: 0 <= x < 2**63 and x % 1 == 0),
     "top_p": ("above 0, and at most 1", lambda x: 0 < x <= 1),
