@@ -53,21 +53,43 @@ AttentionSteps attend_with_padding(Context& c, AttentionSpec spec, Value mask, V
   return attend(b, spec, shows_steps);
 }
 
+struct Cached {
+  /// The past rows that count, and then the new ones.
+  Value rows;
+  Value present;
+};
+
+/// `past` may be a buffer with room to spare, of which `used` rows count. The present then keeps its size.
+Cached after_past(Builder& b, Value past, const Dim& used, Value fresh, bool is_buffer) {
+  const Dim total = used + fresh.dim(2);
+  INGOT_REQUIRE(!is_buffer || (!decide_less(used, 0) && !decide_less(past.dim(2), total)),
+                "past_sequence_length is {}, but the past has room for {} rows, and {} are new", used,
+                past.dim(2), fresh.dim(2));
+  const Value rows = b.concat({is_buffer ? b.slice(past, 2, 0, used) : past, fresh}, 2);
+  return {rows, is_buffer ? b.concat({rows, b.slice(past, 2, total, past.dim(2) - total)}, 2) : rows};
+}
+
 /// What Attention and QAttention do once they have projected their input. Null values are left out.
 void attend_to_projections(Context& c, Value projected, Value mask, Value cache, Value bias) {
   Builder& b = c.b;
   refuse_if(c.flag("do_rotary"), "do_rotary in this operator");
-  refuse_if(c.flag("past_present_share_buffer"), "past_present_share_buffer");
+  const bool is_buffer = cache && c.flag("past_present_share_buffer");
+  refuse_if(is_buffer && c.node.op_type != "Attention", "past_present_share_buffer in this operator");
   Shape widths = to_shape(c.integers("qkv_hidden_sizes"));
   if (widths.empty()) widths.assign(3, divided(projected.dim(2), 3, "the width of the weights"));
   INGOT_REQUIRE(widths.size() == 3, "qkv_hidden_sizes must have 3 entries, unlike {}", widths);
   std::vector<Value> parts = split_into(b, projected, 2, widths);
   for (Value& part : parts) part = split_heads(b, part, c.positive("num_heads"));
-  const Dim past = cache ? cache.dim(3) : 0;
-  for (int i = 1; cache && i < 3; ++i) parts[i] = b.concat({pick(b, cache, 0, i - 1), parts[i]}, 2);
+  const Dim past = is_buffer ? c.size_of(c.input(6)) : cache ? cache.dim(3) : 0;
+  std::vector<Value> present = {parts[1], parts[2]};
+  for (int i = 0; cache && i < 2; ++i) {
+    const Cached cached = after_past(b, pick(b, cache, 0, i), past, parts[i + 1], is_buffer);
+    parts[i + 1] = cached.rows;
+    present[i] = cached.present;
+  }
   const AttentionSpec spec{parts[0], parts[1], parts[2]};
   c.set_output(0, join_heads(b, attend_with_padding(c, spec, mask, bias, past, false).output));
-  if (c.wants(1)) c.set_output(1, stacked(b, {spec.key, spec.value}, 0));
+  if (c.wants(1)) c.set_output(1, stacked(b, present, 0));
 }
 
 void attention(Context& c) {
@@ -146,18 +168,20 @@ AttentionSpec unpacked_heads(Context& c) {
 
 void multi_head_attention(Context& c) {
   Builder& b = c.b;
-  refuse_if(c.has_input(8) || c.has_input(9), "past_sequence_length and cache_indirection");
+  refuse_if(c.has_input(9), "cache_indirection");
   AttentionSpec spec = unpacked_heads(c);
-  const Dim past = c.has_input(6) ? c.input(6, 4).dim(2) : 0;
-  if (c.has_input(6)) {
-    spec.key = b.concat({c.input(6), spec.key}, 2);
-    spec.value = b.concat({c.input(7), spec.value}, 2);
+  const bool is_buffer = c.has_input(6) && c.has_input(8);
+  const Dim past = is_buffer ? c.size_of(c.input(8)) : c.has_input(6) ? c.input(6, 4).dim(2) : 0;
+  for (int i = 0; i < 2; ++i) {
+    Value& x = i == 0 ? spec.key : spec.value;
+    const Cached cached =
+        c.has_input(6) ? after_past(b, c.input(6 + i, 4), past, x, is_buffer) : Cached{x, x};
+    x = cached.rows;
+    c.set_output(1 + i, cached.present);
   }
   const AttentionSteps steps =
       attend_with_padding(c, spec, c.optional_input(4), c.optional_input(5), past, c.wants(3));
   c.set_output(0, join_heads(b, steps.output));
-  c.set_output(1, spec.key);
-  c.set_output(2, spec.value);
   if (c.wants(3)) c.set_output(3, b.cast(steps.scores, spec.query.dtype()));
 }
 
@@ -209,9 +233,10 @@ Value rotary_embedding(Context& c) {
                     c.integer("num_heads", 0) > 0 ? c.integer("num_heads")
                                                   : divided(x.dim(2), 2 * table_pairs, "the hidden size"));
   }
-  const Value places = is_multimodal            ? places_by_pair(c, pairs)
-                       : c.input(1).rank() == 2 ? c.input(1)
-                                                : b.add(positions(b, x.dim(2), 1, 2), c.scalar_input(1));
+  const Value places = is_multimodal ? places_by_pair(c, pairs)
+                       : c.input(1).rank() == 2
+                           ? c.input(1)
+                           : b.add(positions(b, x.dim(2), 1, 2), b.cast(c.scalar_input(1), DType::i64));
   const Value y = rotated_at(c, x, places, 2, pairs, c.flag("interleaved"));
   return is_joined ? join_heads(b, y) : y;
 }

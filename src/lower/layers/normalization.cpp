@@ -249,9 +249,23 @@ Value local_response_normalization(Context& c) {
   return b.cast(b.mul(x, b.map(Fn::pow, base, -c.real("beta", 0.75))), c.input(0).dtype());
 }
 
+/// An experimental operator that ONNX has dropped, and that converters from Core ML and Caffe wrote.
+Value image_scaler(Context& c) {
+  Builder& b = c.b;
+  const Value x = widened(b, c.input(0, 4));
+  Value y = b.mul(x, c.real("scale", 1));
+  if (const std::vector<double> bias = c.reals("bias"); !bias.empty()) {
+    const Value shifts = b.constant(Tensor::from_doubles(x.dtype(), {std::ssize(bias)}, bias));
+    require_shape(shifts, {x.dim(1)}, "the bias");
+    y = b.add(y, placed(b, shifts, 1, 4));
+  }
+  return b.cast(y, c.input(0).dtype());
+}
+
 }  // namespace
 
 void add_normalization(OperatorTable& table) {
+  table.add("ImageScaler", image_scaler);
   table.add("Softmax", along_axis<softmax>);
   table.add("LogSoftmax", along_axis<log_softmax>);
   table.add("Hardmax", along_axis<hardmax>);

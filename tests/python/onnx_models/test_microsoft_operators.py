@@ -8,6 +8,7 @@ import pytest
 
 import ingot
 from single_nodes import Draw, Fixed, Node, real, weights
+from small_models import onnxruntime_outputs
 
 HEADS, SIZE = 4, 16
 HIDDEN = HEADS * SIZE
@@ -591,6 +592,41 @@ def test_every_operator_is_compared():
     supported = {name.rpartition(".")[2] for name in ingot.supported_operators() if "microsoft" in name}
     # Two are the standard's own operators under another domain, and test_experts.py has the others.
     assert supported - {node.name for node in ALL} == {"QuantizeLinear", "DequantizeLinear", "MoE", "QMoE"}
+
+
+@pytest.mark.parametrize("name", ["Attention", "MultiHeadAttention"])
+def test_a_past_with_room_to_spare_acts_as_its_used_rows(name, target):
+    draw, is_packed = Draw(2, 3), name == "Attention"
+    x, cache = tokens(draw), draw.floats(2, 2, HEADS, 12, SIZE)
+    if is_packed:
+        start = [x, weights(HIDDEN, 3 * HIDDEN, scale=0.1), weights(3 * HIDDEN), None]
+    else:
+        start = [x, tokens(draw), tokens(draw), None, None, None]
+
+    def attention(past, *more, **attributes):
+        operands = [*start, *([past] if is_packed else past), *more]
+        return node(
+            name, lambda _: operands, outputs=3 - is_packed, num_heads=HEADS, unidirectional=1, **attributes
+        )
+
+    for used in (0, 4, 9, 10):
+        length = np.int32([used])
+        shared = (
+            attention(cache, None, length, past_present_share_buffer=1)
+            if is_packed
+            else attention(cache, length)
+        )
+        program = ingot.compile(shared.model(), target, tune="none")
+        if used == 10:
+            with pytest.raises(ingot.Error, match="room for 12 rows"):
+                program.run(shared.feed(2, 3))
+            continue
+        plain = attention(cache[:, :, :, :used])
+        y, *present = (np.asarray(each) for each in program.run(shared.feed(2, 3)).values())
+        expected, *rows = onnxruntime_outputs(plain.model(), plain.feed(2, 3)).values()
+        np.testing.assert_allclose(y, expected, atol=2e-5)
+        whole = np.concatenate([np.reshape(rows, (2, 2, HEADS, -1, SIZE)), cache[:, :, :, used + 3 :]], 3)
+        np.testing.assert_allclose(np.reshape(present, cache.shape), whole, atol=2e-5)
 
 
 def test_four_bit_weights_stay_packed(tmp_path):

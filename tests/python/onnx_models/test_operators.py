@@ -74,6 +74,7 @@ ARITHMETIC = [
     Node("LogCumSumExp", lambda d: [image(d) * 60], opset=29, axis=2, oracle="onnx"),
     Node("ReduceMean", lambda d: [np.full((d.n, 400 * d.m), 900, np.float16), Fixed([1])]),
     Node("ReduceLogSumExp", lambda d: [image(d) * 90, Fixed([0, 2])], keepdims=0),
+    Node("ImageScaler", lambda d: [image(d)], opset=8, scale=0.5, bias=[1.0, -2.0, 0.25, 4.0]),
     Node("LRN", lambda d: [image(d, 7)], size=3, alpha=0.4),
     Node("InstanceNormalization", lambda d: [image(d), weights(4), weights(4, scale=2)]),
     Node("GroupNormalization", lambda d: [image(d, 6), weights(6), weights(6, scale=2)], num_groups=2),
