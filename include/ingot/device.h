@@ -24,12 +24,17 @@ struct DeviceId {
 DeviceId automatic_device();
 /// The GPUs of "cuda" or "hip", without opening any. 0 if there is no driver that Ingot can use.
 int count_devices(const std::string& target);
+/// The GPU that the calling thread has chosen through the vendor's own API. 0 for the other targets.
+int current_device(const std::string& target);
 DeviceId id_of(const Device& device);
 
 /// A dense tensor in device or pinned memory, which is recycled in the order of the default stream.
 Tensor allocate_tensor(Device& device, DType dtype, const Extents& shape, Memory memory = Memory::device);
 /// Device memory that is not recycled, and so suits any stream.
 std::shared_ptr<void> allocate_bytes(Device& device, std::int64_t bytes);
+
+/// A new stream, whose handle is the pointer. It does not wait for the default one.
+std::shared_ptr<void> open_stream(const std::shared_ptr<Device>& device);
 
 /// The kind of memory at any address. What the device's driver does not know counts as the host's.
 Memory memory_at(Device& device, const void* address);

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "ingot/program.h"
 
@@ -22,6 +23,7 @@ struct SavedProgram {
 /// Whether the file begins as a saved program does. Throws a FileError if it cannot be read.
 bool is_saved_program(const std::filesystem::path& file);
 SavedProgram read_saved_program(const std::filesystem::path& file);
+SavedProgram parse_saved_program(std::string_view bytes);
 /// What `program.save` would write.
 SavedProgram contents_of(const Program& program);
 

@@ -118,6 +118,11 @@ SavedProgram read_saved_program(const std::filesystem::path& file) {
                          &input, &spool);
 }
 
+SavedProgram parse_saved_program(std::string_view bytes) {
+  Spool spool(Spool::small_model_bytes);
+  return runtime::decode(bytes, "the data", nullptr, &spool);
+}
+
 SavedProgram contents_of(const Program& program) {
   return runtime::decode(program.serialize(), "the program");
 }
@@ -143,8 +148,7 @@ Program load(const std::filesystem::path& file, const std::optional<std::string>
 
 Program deserialize(std::string_view bytes, const std::optional<std::string>& target,
                     std::optional<int> device) {
-  Spool spool(Spool::small_model_bytes);
-  return load(moved_to(runtime::decode(bytes, "the data", nullptr, &spool), target, device));
+  return load(moved_to(parse_saved_program(bytes), target, device));
 }
 
 }  // namespace ingot

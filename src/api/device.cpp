@@ -13,6 +13,10 @@ gpu::GpuDevice& gpu_of(Device& device) { return dynamic_cast<gpu::GpuDevice&>(de
 
 }  // namespace
 
+int current_device(const std::string& target) {
+  return target == "hip" ? hip::current_device() : target == "cuda" ? cuda::current_device() : 0;
+}
+
 DeviceId id_of(const Device& device) { return {device.platform(), device.ordinal()}; }
 
 Tensor allocate_tensor(Device& device, DType dtype, const Extents& shape, Memory memory) {
@@ -21,6 +25,13 @@ Tensor allocate_tensor(Device& device, DType dtype, const Extents& shape, Memory
 
 std::shared_ptr<void> allocate_bytes(Device& device, std::int64_t bytes) {
   return gpu_of(device).reserve(bytes);
+}
+
+std::shared_ptr<void> open_stream(const std::shared_ptr<Device>& device) {
+  gpu::Driver& driver = gpu_of(*device).driver();
+  const gpu::OnDevice scope(driver);
+  return {gpu::at_address(driver.create_stream()),
+          [device, &driver](void* stream) { driver.destroy_stream(reinterpret_cast<Stream>(stream)); }};
 }
 
 Memory memory_at(Device& device, const void* address) {

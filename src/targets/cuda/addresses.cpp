@@ -22,6 +22,13 @@ Memory memory_at(const void* address, int ordinal) {
   return Memory::device;
 }
 
+int current_device() {
+  const SharedLibrary& library = api().library;
+  static const INGOT_IMPORT(cuCtxGetDevice);
+  CUdevice device = 0;
+  return cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
+}
+
 std::int64_t free_memory() {
   const SharedLibrary& library = api().library;
   static const INGOT_IMPORT(cuMemGetInfo);

@@ -139,6 +139,12 @@ Memory memory_at(const void* address, int ordinal) {
   return Memory::device;
 }
 
+int current_device() {
+  int current = 0;
+  check(api().hipGetDevice(&current), "asking for the thread's GPU");
+  return current;
+}
+
 std::int64_t free_memory() {
   std::size_t free = 0;
   std::size_t total = 0;

@@ -74,6 +74,8 @@ std::unique_ptr<gpu::GraphCapture> make_graph_capture(HipDriver& driver);
 
 /// The kind of memory at any address. Throws an InputError if it belongs to a GPU other than `ordinal`.
 Memory memory_at(const void* address, int ordinal);
+/// The thread's GPU.
+int current_device();
 /// In bytes, on the thread's GPU.
 std::int64_t free_memory();
 
