@@ -10,6 +10,7 @@
 #include "ingot/error.h"
 #include "ingot/log.h"
 #include "ingot/option_table.h"
+#include "migraphx/driver.h"
 #include "output.h"
 
 namespace {
@@ -294,6 +295,8 @@ class CommandLine {
 }  // namespace
 
 int main(int argc, char** argv) try {
+  if (argc > 0 && std::filesystem::path(argv[0]).filename() == "migraphx-driver")
+    return ingot::driver::run({argv + 1, argv + argc});
   ingot::set_log_sink([](ingot::LogLevel level, const std::string& message) {
     constexpr std::array names = {"debug", "info", "warning", "error"};
     write_error_line(fmt::format("ingot {}: {}", names[static_cast<int>(level)], message));

@@ -13,7 +13,7 @@ file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(ingot_python NB_DOMAIN ingot NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP ${sources})
 set_target_properties(ingot_python PROPERTIES INGOT_FRONT_END ON)
 target_compile_options(nanobind-static PRIVATE -O2)
-target_link_libraries(ingot_python PRIVATE ingot ingot_flags)
+target_link_libraries(ingot_python PRIVATE ingot ingot_flags ingot_migraphx)
 target_link_options(ingot_python PRIVATE LINKER:--exclude-libs,ALL)
 # See the end of binding/gil.cpp.
 target_link_options(ingot_python PRIVATE LINKER:--wrap=__gxx_personality_v0)

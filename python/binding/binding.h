@@ -100,6 +100,7 @@ void bind_program(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_linalg(nb::module_& module);
 void bind_migraphx(nb::module_& module);
+void bind_migraphx_program(nb::module_& module);
 void bind_build(nb::module_& module);
 void bind_llm(nb::module_& module);
 void bind_serving(nb::module_& module);

@@ -1,4 +1,4 @@
-// What ingot.migraphx needs beyond the public API: raw memory, and a look inside a Model.
+// What ingot.migraphx needs beyond the public API: raw memory, and the buffer protocol.
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -51,33 +51,17 @@ void synchronize(const std::string& target) {
   if (device) synchronize_all_streams(*device);
 }
 
-/// `shapes` gives some inputs a size or a symbol's name for each axis. The outputs' shapes become unknown.
-Model redeclare_inputs(Model model, const nb::dict& shapes) {
-  for (ValueInfo& input : model.graph.inputs) {
-    const nb::str name = to_str(input.name);
-    if (!shapes.contains(name)) continue;
-    input.shape.emplace();
-    for (const nb::handle axis : shapes[name]) {
-      input.shape->push_back(nb::isinstance<nb::str>(axis)
-                                 ? DeclaredDim{.name = nb::cast<std::string>(axis)}
-                                 : DeclaredDim{.size = nb::cast<std::int64_t>(axis)});
-    }
-  }
-  for (ValueInfo& output : model.graph.outputs) output.shape.reset();
-  return model;
-}
-
-nb::list list_nodes(const Model& model) {
-  const auto names = [](const std::vector<std::string>& values) {
-    nb::list result;
-    for (const std::string& value : values) result.append(to_str(value));
-    return result;
+/// A base class that gives the buffer protocol to a class with `_exported`, which before Python 3.12 only an
+/// extension can do.
+void add_exporter(nb::module_& module) {
+  const getbufferproc get_buffer = [](PyObject* self, Py_buffer* view, int flags) {
+    view->obj = nullptr;
+    const nb::object array = nb::steal(PyObject_CallMethod(self, "_exported", nullptr));
+    return array.is_valid() ? PyObject_GetBuffer(array.ptr(), view, flags) : -1;
   };
-  nb::list nodes;
-  for (const ModelNode& node : model.graph.nodes)
-    nodes.append(
-        nb::make_tuple(to_str(node.name), to_str(node.op_type), names(node.inputs), names(node.outputs)));
-  return nodes;
+  PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}};
+  PyType_Spec spec = {"ingot._core.Exporter", 0, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  module.attr("Exporter") = nb::steal(PyType_FromSpec(&spec));
 }
 
 }  // namespace
@@ -90,8 +74,7 @@ void bind_migraphx(nb::module_& module) {
   module.def("allocate", allocate);
   module.def("copy", copy_tensor);
   module.def("synchronize", synchronize);
-  module.def("redeclare_inputs", redeclare_inputs);
-  module.def("list_nodes", list_nodes);
+  add_exporter(module);
 }
 
 }  // namespace ingot::python

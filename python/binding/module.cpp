@@ -85,6 +85,7 @@ NB_MODULE(_core, module) {
   bind_quantize(module);
   bind_linalg(module);
   bind_migraphx(module);
+  bind_migraphx_program(module);
   bind_build(module);
   bind_serving(module);
   bind_llm(module);

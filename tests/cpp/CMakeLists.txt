@@ -26,6 +26,10 @@ if(INGOT_CHECK_THREADS)
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O1;-g1;-fsanitize=thread")
 endif()
 
+# A test builds this against an installed copy. Here it only gets a compile command, for the linter.
+add_library(migraphx_client OBJECT EXCLUDE_FROM_ALL ../migraphx/api_test.cpp)
+target_link_libraries(migraphx_client PRIVATE migraphx::c GTest::gtest)
+
 # A folder that ROCM_PATH can name, whose HIP runtime and hiprtc work over the simulator.
 add_library(fake_rocm MODULE ../hip/fake_runtime.cpp ../hip/fake_hiprtc.cpp)
 ingot_compile(fake_rocm cold)

@@ -71,6 +71,14 @@ def test_the_command_reads_a_compressed_archive(call):
     assert_layer_output(np.load(call.folder / "unpacked" / "y.npy"), layer_input(7))
 
 
+def test_migraphxs_driver_and_scripts(call):
+    call("migraphx-driver", "compile", "layer.onnx", "--cpu", "--batch", "5", "--output", "layer.mxr")
+    script = "import migraphx, numpy, onnx_migraphx\n"
+    script += "print(memoryview(migraphx.load('layer.mxr').run({'x': numpy.load('x.npy')})[0]).tolist())"
+    (call.folder / "script.py").write_text(script)
+    assert_layer_output(json.loads(call("python", "-m", "ingot.migraphx", "script.py")), layer_input())
+
+
 def test_no_folder_of_the_build_is_a_load_path(call):
     (package,) = call.folder.glob("env/lib/python*/site-packages/ingot")
     binaries = [*package.glob("*.so*"), package / "bin" / "ingot"]

@@ -2,7 +2,6 @@
 
 from ingot.migraphx._argument import argument
 from ingot.migraphx._files import load, load_buffer, save, save_buffer
-from ingot.migraphx._instructions import instruction_ref, macro, op
 from ingot.migraphx._memory import (
     allocate_gpu,
     argument_from_pointer,
@@ -13,7 +12,8 @@ from ingot.migraphx._memory import (
     gpu_sync,
     to_gpu,
 )
-from ingot.migraphx._module import module
+from ingot.migraphx._module import instruction_ref, module
+from ingot.migraphx._operation import macro, op
 from ingot.migraphx._parse import get_onnx_operators, parse_onnx, parse_onnx_buffer, parse_tf
 from ingot.migraphx._program import program
 from ingot.migraphx._quantize import autocast_fp8, quantize_bf16, quantize_fp8, quantize_fp16, quantize_int8

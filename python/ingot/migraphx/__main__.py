@@ -1,4 +1,4 @@
-"""Runs a script whose `import migraphx` then gets Ingot."""
+"""Runs a script whose `import migraphx` and `import onnx_migraphx` then get Ingot."""
 
 import argparse
 import runpy
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ingot
 from ingot import migraphx
+from ingot.migraphx import onnx_migraphx
 
 
 def main() -> None:
@@ -23,6 +24,7 @@ def main() -> None:
         parser.error(str(error))
 
     sys.modules["migraphx"] = migraphx
+    sys.modules["onnx_migraphx"] = onnx_migraphx
     sys.argv = [options.script, *options.arguments]
     sys.path.insert(0, str(Path(options.script).resolve().parent))
     runpy.run_path(options.script, run_name="__main__")

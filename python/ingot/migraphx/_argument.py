@@ -1,6 +1,6 @@
 """Arrays, as MIGraphX passes them."""
 
-import io
+import contextlib
 import os
 from typing import Any
 
@@ -16,7 +16,7 @@ from ingot.migraphx._shape import dtype_of, shape
 from ingot.migraphx._target import gpu_or_cpu
 
 
-class argument:
+class argument(_core.Exporter):
     """A view of any array with the buffer protocol or DLPack, which it keeps alive."""
 
     _tensor: Tensor
@@ -42,19 +42,21 @@ class argument:
 
     @staticmethod
     def save(arg: "argument", filename: Path) -> None:
-        array, file = np.asarray(arg), io.BytesIO()
-        np.savez(file, type=arg.get_shape().type_string(), bits=array.view(f"u{array.itemsize}"))
-        _core.write_file(filename, file.getvalue())
+        """In MIGraphX's own format."""
+        tensor = live_tensor(arg, "the argument")
+        if tensor.device != "cpu":
+            _core.synchronize(gpu_or_cpu())
+        _core.mgx_save_argument(tensor, filename)
 
     @staticmethod
     def load(filename: Path) -> "argument":
-        try:
+        if not is_zip(filename):
+            return argument(_core.mgx_load_argument(filename))
+        try:  # Release 0.1 saved NumPy's archives.
             with np.load(filename) as saved:
                 return argument(saved["bits"].view(dtype_of(shape(type=str(saved["type"])).type())))
         except Exception as error:
-            raise FileError(
-                f"cannot read '{os.fspath(filename)}' as a file that Ingot's argument.save wrote: {error}"
-            ) from error
+            raise FileError(f"cannot read '{os.fspath(filename)}' as a saved argument: {error}") from error
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """A view of host memory, or a read-only copy of device memory."""
@@ -68,10 +70,10 @@ class argument:
         array.flags.writeable = bool(copy)
         return array
 
-    def __buffer__(self, flags: int, /) -> memoryview:
+    def _exported(self) -> NDArray[Any]:
         if self._tensor.dtype.isbuiltin != 1:
             raise BufferError(f"{self._tensor.dtype} has no buffer format: use numpy.asarray")
-        return self.__array__().data
+        return self.__array__()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._tensor.__dlpack__(**options)
@@ -86,6 +88,15 @@ class argument:
 
     def __repr__(self) -> str:
         return ", ".join(map(str, self.tolist()))
+
+
+def is_zip(filename: Path) -> bool:
+    """False too if the file cannot be read, which is left for its reader to report."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(filename):
+            with open(filename, "rb") as file:
+                return file.read(4) == b"PK\3\4"
+    return False
 
 
 def live_tensor(value: object, subject: str) -> Tensor:

@@ -23,7 +23,7 @@ def _span_of(s: shape) -> int:
     """In elements."""
     if min(s.strides()) < 0:
         raise InputError(f"the shape is {s}, but strides may not be negative here")
-    return s.bytes() // s.type_size()
+    return s._native.span
 
 
 def _allocate(s: shape, target: str, pinned: bool = False) -> argument:
@@ -69,12 +69,7 @@ def fill_argument(s: shape, value: float) -> argument:
 
 def generate_argument(s: shape, seed: int = 0) -> argument:
     """Seeded values. Floats are multiples of 1/16 in [-1, 1); integers use five bits for each byte."""
-    random, dtype = np.random.default_rng(seed), dtype_of(s.type())
-    if dtype.kind not in "biu":
-        return _on_host(s, random.integers(-16, 16, s.lens(), np.int8) / np.float32(16))
-    count = 2 if dtype.kind == "b" else 32**dtype.itemsize
-    lowest = -count // 2 if dtype.kind == "i" else 0
-    return _on_host(s, random.integers(lowest, lowest + count, s.lens()))
+    return argument(_core.mgx_generate(s._native, seed))
 
 
 def allocate_gpu(s: shape, host: bool = False) -> argument:

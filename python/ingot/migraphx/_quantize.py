@@ -1,40 +1,20 @@
 """Lowering a program's precision, in place."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import ingot
 from ingot import _core
 from ingot._calibration import Samples
 from ingot.migraphx._argument import argument, live_tensor, recorded_tensor
-from ingot.migraphx._executable import with_rank
-from ingot.migraphx._operators import onnx_operators_of
-from ingot.migraphx._program import Recipe, program
-from ingot.migraphx._shape import shape
+from ingot.migraphx._program import program
 from ingot.migraphx._target import checked_target, target
 
 _LAYERS = frozenset({"dot", "convolution"})
 
 
-def _patterns(model: ingot.Model, op_types: Collection[str], *, inverted: bool) -> list[str]:
-    """For `keep_float`: the nodes of these types or, if `inverted`, the others."""
-    return [
-        re.sub(r"[*?\[\\]", r"\\\g<0>", name or f"{op_type}:{next(filter(None, outputs), '')}")
-        for name, op_type, _, outputs in _core.list_nodes(model)
-        if (op_type in op_types) != inverted
-    ]
-
-
 def _halve(prog: program, precision: str, ins_names: Collection[str] | target) -> None:
-    recipe = prog._uncompiled(f"quantize_{precision}")
-    if recipe.precision in ("int8", "fp8"):  # What is left in float already takes the target's fastest type.
-        return
-    is_whole = isinstance(ins_names, target) or "all" in ins_names
-    names = [] if isinstance(ins_names, target) else ins_names
-    kept = [] if is_whole else _patterns(recipe.model, onnx_operators_of(names), inverted=True)
-    prog._adopt(replace(recipe, precision=precision, keep_float=kept))
+    prog._native.halve(precision, set() if isinstance(ins_names, target) else set(ins_names))
 
 
 def quantize_fp16(prog: program, ins_names: Collection[str] | target = ("all",)) -> None:
@@ -46,18 +26,25 @@ def quantize_bf16(prog: program, ins_names: Collection[str] | target = ("all",))
     _halve(prog, "bf16", ins_names)
 
 
-def _samples(recipe: Recipe, calibration: Iterable[Any]) -> Iterator[Any]:
+def _with_rank(tensor: ingot.Tensor, is_scalar: bool) -> ingot.Tensor:
+    """MIGraphX has no rank 0: a scalar comes as one element along one axis."""
+    return _core.strided(tensor, [], []) if is_scalar and tensor.shape == (1,) else tensor
+
+
+def _samples(model: ingot.Model, calibration: Iterable[Any]) -> Iterator[Any]:
     """One at a time. A list was filled before now, so its pointers are read from their snapshots."""
     read = recorded_tensor if isinstance(calibration, Sequence) else live_tensor
-    scalars = {info.name for info in recipe.model.inputs if info.shape == ()}
+    is_scalar = {info.name: info.shape == () for info in model.inputs}
     for number, sample in enumerate(calibration):
         if not isinstance(sample, Mapping):
             yield sample  # For the calibrator to refuse.
             continue
         # Beside a missing input, an unknown name is likely its misspelling, and worth reporting.
-        names = recipe.parameters if sample.keys() >= recipe.parameters.keys() else sample
+        names = is_scalar if sample.keys() >= is_scalar.keys() else sample
         yield {
-            name: with_rank(read(value, f"calibration sample {number}: input '{name}'"), name in scalars)
+            name: _with_rank(
+                read(value, f"calibration sample {number}: input '{name}'"), is_scalar.get(name, False)
+            )
             if isinstance(value := sample[name], argument)
             else value
             for name in names
@@ -72,20 +59,18 @@ def _calibrate(
     layers: Collection[str],
     options: dict[str, Any],
 ) -> None:
-    recipe = prog._uncompiled(f"quantize_{precision}")
-    if not set(layers) <= _LAYERS:
-        raise ingot.OptionError(f"ins_names is {layers}, but may hold only 'dot' and 'convolution'")
-    exempt = _patterns(recipe.model, onnx_operators_of(_LAYERS - set(layers)), inverted=False)
+    model = prog._native.uncompiled(f"quantize_{precision}")
+    exempt = prog._native.layers_other_than(set(layers))
     asked = options.pop("keep_float", None) or []
     result = ingot.quantize(
-        recipe.model,
+        model,
         precision,
-        calibration if isinstance(calibration, Mapping) else _samples(recipe, calibration),
+        calibration if isinstance(calibration, Mapping) else _samples(model, calibration),
         target=checked_target(t).ingot_target,
         keep_float=[*exempt, *([asked] if isinstance(asked, str) else asked)],
         **options,
     )
-    prog._adopt(replace(recipe, model=result.model, precision=precision, keep_float=result.keep_float))
+    prog._native.adopt(result.model, precision, result.keep_float)
     prog.quantization_report = result.report
 
 
@@ -103,13 +88,4 @@ def quantize_fp8(prog: program, t: target, calibration: Samples = (), **options:
 
 def autocast_fp8(prog: program) -> None:
     """Makes fp8 inputs and outputs float."""
-    recipe = prog._uncompiled("autocast_fp8")
-    infos = [*recipe.model.inputs, *recipe.model.outputs]
-    narrow = {info.name for info in infos if info.dtype is not None and info.dtype.name.startswith("float8")}
-    widened = {
-        name: shape(dyn_dims=s.dyn_dims()) if s.dynamic() else shape(lens=s.lens(), strides=s.strides())
-        for name, s in recipe.parameters.items()
-        if name in narrow
-    }
-    io_types = dict.fromkeys(sorted(narrow), "float32")
-    prog._adopt(replace(recipe, parameters=recipe.parameters | widened, io_types=io_types))
+    prog._native.autocast_fp8()

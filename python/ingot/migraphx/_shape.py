@@ -1,7 +1,6 @@
 """Element types, lengths and strides."""
 
 import enum
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ingot import _core
 from ingot._arrays import dtype_named
 from ingot._errors import InputError, OptionError
 
@@ -35,40 +35,17 @@ class type_t(enum.IntEnum):
     fp8e5m2fnuz_type = 16
 
 
-def _spellings(kind: type_t) -> tuple[str, str]:
-    """NumPy's name for the type, and C++'s."""
-    stem = kind.name.removesuffix("_type")
-    if stem.startswith("fp8"):
-        return f"float8_{stem[3:]}", f"migraphx::fp8::{stem}"
-    if "int" in stem:
-        return stem, f"{stem}_t"
-    return {"half": "float16", "float": "float32", "double": "float64", "bf16": "bfloat16"}.get(
-        stem, stem
-    ), stem
-
-
-_DTYPES = {kind: dtype_named(_spellings(kind)[0]) for kind in type_t}
-_TYPES: dict[object, type_t] = {
-    key: kind for kind in type_t for key in (kind, kind.name, *_spellings(kind), _DTYPES[kind])
-}
+_DTYPES = {kind: dtype_named(_core.mgx_dtype_name(kind)) for kind in type_t}
+_TYPES: dict[object, type_t] = {key: kind for kind in type_t for key in (kind, _DTYPES[kind])}
 
 
 def element_type(name: object) -> type_t:
     """From a member, its name or value, or a NumPy dtype."""
-    if name not in _TYPES:
-        raise OptionError(f"the type is {name!r}, but must be one of {', '.join(type_t.__members__)}")
-    return _TYPES[name]
+    return _TYPES[name] if name in _TYPES else type_t(_core.mgx_type_named(str(name)))
 
 
 def dtype_of(kind: type_t) -> np.dtype[Any]:
     return _DTYPES[kind]
-
-
-def _counts(values: Iterable[int], what: str) -> list[int]:
-    counts = [operator.index(value) for value in values]
-    if any(count < 0 for count in counts):
-        raise InputError(f"{what} are {counts}, but none may be negative")
-    return counts
 
 
 def _packed_strides(lens: Sequence[int], slowest_first: Sequence[int]) -> list[int]:
@@ -77,10 +54,6 @@ def _packed_strides(lens: Sequence[int], slowest_first: Sequence[int]) -> list[i
         strides[axis] = step
         step *= max(lens[axis], 1)
     return strides
-
-
-def _braces(values: Iterable[object]) -> str:
-    return "{" + ", ".join(map(str, values)) + "}"
 
 
 @dataclass
@@ -100,7 +73,10 @@ class dynamic_dimension:
         return self.min == self.max
 
     def __repr__(self) -> str:
-        return f"[ {self.min}, {self.max}, {_braces(sorted(self.optimals))} ]"
+        return f"[ {self.min}, {self.max}, {{{', '.join(map(str, sorted(self.optimals)))}}} ]"
+
+    def _fields(self) -> tuple[int, int, set[int]]:
+        return min(self.min, UNBOUNDED), min(self.max, UNBOUNDED), set(self.optimals)
 
 
 class shape:
@@ -122,90 +98,81 @@ class shape:
         dyn_dims: Iterable[Any] | None = None,
         **ignored: object,
     ) -> None:
-        self._type = element_type(type)
-        self._ranges = None if dyn_dims is None else list(dyn_dims)
-        if self._ranges is not None:
-            lens = [max(axis.min, 1) if axis.max == UNBOUNDED else axis.max for axis in self._ranges]
-            strides = permutation = None
-        self._lens = _counts([1] if lens is None else lens, "lens")
-        if not self._lens:
-            self._lens, self._strides = [1], [0]
-        elif strides is not None:
-            self._strides = [operator.index(stride) for stride in strides]
-            if len(self._strides) != len(self._lens):
-                raise InputError(f"lens are {self._lens}, but strides are {self._strides}")
-        else:
-            axes = list(range(len(self._lens)))
-            order = axes if permutation is None else list(permutation)
+        ranges = [axis._fields() for axis in dyn_dims or ()]
+        sizes = [operator.index(size) for size in ([1] if lens is None else lens)]
+        steps = [] if strides is None or not sizes else [operator.index(stride) for stride in strides]
+        if strides is None and permutation is not None:
+            order, axes = list(permutation), list(range(len(sizes)))
             if sorted(order) != axes:
                 raise InputError(f"the permutation is {order}, but must hold each of {axes} once")
-            self._strides = _packed_strides(self._lens, order)
+            steps = _packed_strides(sizes, order)
+        self._native = _core.MgxShape(int(element_type(type)), sizes, steps, ranges)
+
+    @staticmethod
+    def _of(native: _core.MgxShape) -> "shape":
+        result = object.__new__(shape)
+        result._native = native
+        return result
 
     def type(self) -> Any:
-        return self._type
+        return type_t(self._native.type)
 
     def type_string(self) -> str:
-        return self._type.name
+        return self._native.type_name
 
     def type_size(self) -> int:
-        return dtype_of(self._type).itemsize
+        return dtype_of(self.type()).itemsize
 
     def lens(self) -> list[int]:
-        return list(self._lens)
+        return self._native.lens
 
     def strides(self) -> list[int]:
-        return list(self._strides)
+        return self._native.strides
 
     def ndim(self) -> int:
-        return len(self._lens)
+        return len(self.lens())
 
     def elements(self) -> int:
-        return math.prod(self._lens)
+        return self._native.elements
 
     def bytes(self) -> int:
         """The size of the span that the elements lie in."""
-        return self._span() * self.type_size()
+        return self._native.bytes
 
     def packed(self) -> bool:
-        distinct = math.prod(size for size, stride in self._long_axes() if stride != 0)
-        return not self.dynamic() and min(self._strides) >= 0 and self._span() in (0, distinct)
+        return self._native.is_packed
 
     def transposed(self) -> bool:
-        strides = [stride for _, stride in self._long_axes() if stride != 0]
-        return strides != sorted(strides, reverse=True)
+        return self._native.is_transposed
 
     def broadcasted(self) -> bool:
-        return 0 in self._strides
+        return 0 in self.strides()
 
     def standard(self) -> bool:
-        return self.packed() and not self.transposed() and self._span() == self.elements()
+        return self._native.is_standard
 
     def scalar(self) -> bool:
-        return not any(self._strides)
+        return not any(self.strides())
 
     def dynamic(self) -> bool:
-        return self._ranges is not None
+        return bool(self._native.ranges)
 
     def dyn_dims(self) -> list[Any]:
-        if self._ranges is None:
+        if not self.dynamic():
             raise InputError(f"the shape {self} is not dynamic")
-        return list(self._ranges)
+        return [dynamic_dimension(*fields) for fields in self._native.ranges]
 
-    def _long_axes(self) -> list[tuple[int, int]]:
-        return [(size, stride) for size, stride in zip(self._lens, self._strides, strict=True) if size != 1]
+    def __getstate__(self) -> Any:
+        return self._native.type, self.lens(), self.strides(), self._native.ranges
 
-    def _span(self) -> int:
-        if 0 in self._lens:
-            return 0
-        return 1 + sum((size - 1) * abs(stride) for size, stride in self._long_axes())
+    def __setstate__(self, state: Any) -> None:
+        self._native = _core.MgxShape(*state)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, shape) and vars(self) == vars(other)
+        return isinstance(other, shape) and self._native == other._native
 
     def __hash__(self) -> int:
-        return hash((self._type, *self._lens))
+        return hash((self.type_string(), *self.lens()))
 
     def __repr__(self) -> str:
-        if self._ranges is not None:
-            return f"{self._type.name}, {_braces(self._ranges)}"
-        return f"{self._type.name}, {_braces(self._lens)}, {_braces(self._strides)}"
+        return str(self._native)

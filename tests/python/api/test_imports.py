@@ -26,5 +26,5 @@ def imported_by(file):
 
 def test_there_is_no_cycle():
     imports = {module: set(imported_by(file)) for module, file in FILES.items()}
-    assert "ingot.migraphx._emit" in imports["ingot.migraphx._module"]
+    assert "ingot.migraphx._argument" in imports["ingot.migraphx._module"]
     graphlib.TopologicalSorter(imports).prepare()

@@ -1,10 +1,15 @@
 """Shapes, arguments, running and saving through MIGraphX's API."""
 
 import gc
+import io
+import json
 import mmap
+import pickle
+import struct
 import subprocess
 import sys
 import weakref
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -42,6 +47,8 @@ def test_shape_properties(keywords, strides, size, properties):
 def test_shape_types_and_text():
     assert repr(migraphx.shape(lens=[2, 3], unknown=1)) == "float_type, {2, 3}, {3, 1}"
     assert migraphx.shape(type="migraphx::fp8::fp8e5m2").type() == migraphx.shape.type_t.fp8e5m2_type == 14
+    ranged = migraphx.shape(type="half", dyn_dims=[Range(1, 4, {2})])
+    assert pickle.loads(pickle.dumps(ranged)) == ranged
     assert migraphx.shape(lens=[2, 2]) != migraphx.shape(lens=[2, 2], strides=[1, 2])
     with pytest.raises(RuntimeError, match=r"'complex'.*float_type"):
         migraphx.shape(type="complex")
@@ -53,6 +60,7 @@ def test_an_argument_is_a_view_that_keeps_its_array_alive():
     array = np.arange(6, dtype=np.float32).reshape(2, 3).T
     argument, reference = migraphx.argument(array), weakref.ref(array)
     assert (argument.data_ptr(), argument.get_shape().strides()) == (array.ctypes.data, [1, 3])
+    assert memoryview(argument).strides == (4, 12)
     del array
     gc.collect()
     assert argument.tolist() == [0, 3, 1, 4, 2, 5]
@@ -181,13 +189,15 @@ def test_scalars_have_one_axis(gpu):
 
 
 @on_cpu
-def test_sizes(gpu, tmp_path):
+def test_sizes(gpu, tmp_path, caplog):
     file = tmp_path / "layer.onnx"
     onnx.save(layer(), file)
     for options in ({"default_dim_value": 7}, {"dim_params": {"batch": Range(7, 7)}}):
         assert migraphx.parse_onnx(file, **options).get_parameter_shapes()["x"] == migraphx.shape(lens=[7, 4])
-    with pytest.raises(RuntimeError, match=r"\['X'\].*\['x'\]"):
-        migraphx.parse_onnx(file, map_input_dims={"X": [1, 4]})
+    spare = migraphx.parse_onnx(file, map_input_dims={"x": [7, 4], "mask": [7]})
+    assert spare.get_parameter_shapes() == {"x": migraphx.shape(lens=[7, 4])} and not caplog.text
+    migraphx.parse_onnx(file, map_input_dims={"X": [1, 4]})
+    assert "sizes are given for 'X', but the model's inputs are 'x'" in caplog.text
     with pytest.raises(RuntimeError, match="not both"):
         migraphx.parse_onnx(file, map_input_dims={"x": [1, 4]}, map_dyn_input_dims={"x": [Range(1, 2)] * 2})
 
@@ -239,17 +249,60 @@ def test_other_files(tmp_path):
     (tmp_path / "theirs.mxr").write_bytes(b"\x84\xa7version\x08")
     with pytest.raises(RuntimeError, match=r"theirs\.mxr.*start from the ONNX file"):
         migraphx.load(tmp_path / "theirs.mxr")
-    with pytest.raises(RuntimeError, match="not a whole saved program"):
+    with pytest.raises(ingot.ModelError, match=r"truncated|damaged"):
         migraphx.load_buffer(migraphx.save_buffer(parse(layer()))[:100])
+    with pytest.raises(ingot.ModelError, match="starts as JSON"):
+        migraphx.load_buffer(b'{"instructions": [')
     with pytest.raises(ingot.FileError, match="absent"):
         migraphx.load(tmp_path / "absent")
+
+
+def archive(description, name, contents):
+    """As release 0.1 saved a program."""
+    file = io.BytesIO()
+    parameters = {"x": {"type": "float_type", "ranges": [[1, 8, []], [4, 4, []]]}}
+    with zipfile.ZipFile(file, "w") as parts:
+        parts.writestr("description.json", json.dumps({"format": 1, "parameters": parameters} | description))
+        parts.writestr(name, contents)
+    return file.getvalue()
+
+
+@on_cpu
+def test_the_files_of_the_first_release(gpu, tmp_path):
+    x, buffers = layer_input(), {"y": "main:#output_0"}
+    (tmp_path / "parsed").write_bytes(
+        archive({"options": ["fp32", [], {}]}, "model.onnx", layer().SerializeToString())
+    )
+    assert migraphx.load(tmp_path / "parsed") == parse(layer(), default_dyn_dim_value=Range(1, 8))
+    saved = ingot.compile(layer(), "cpu").serialize()
+    compiled = migraphx.load_buffer(
+        archive({"target": "gpu", "buffer_names": buffers}, "program.ingot", saved)
+    )
+    for program in (compiled, migraphx.load_buffer(migraphx.save_buffer(compiled))):
+        assert program.get_parameter_names() == ["x", "main:#output_0"]
+        assert_layer_output(run_with_buffers(program, {"x": x})[0], x)
+    np.savez(tmp_path / "x.npz", type="float_type", bits=x.view(np.uint32))
+    assert migraphx.argument.load(tmp_path / "x.npz") == migraphx.argument(x)
+
+
+def test_an_argument_in_migraphxs_own_format(tmp_path):
+    shape = b"\x83\xa4type\xaafloat_type\xa4lens\x91\x02\xa7strides\x91\x01"
+    file = tmp_path / "x.msgpack"
+    file.write_bytes(b"\x82\xa5shape" + shape + b"\xa4data\x91\xc4\x08" + struct.pack("2f", 1.5, -2))
+    assert migraphx.argument.load(file).tolist() == [1.5, -2]
+    for damaged in (
+        file.read_bytes()[:-1],
+        file.read_bytes().replace(b"\x91\x02", b"\x91\x03"),
+        b"\x91" * 10**6,
+    ):
+        file.write_bytes(damaged)
+        with pytest.raises(ingot.FileError, match="as a saved argument"):
+            migraphx.argument.load(file)
 
 
 def test_refusals():
     with pytest.raises(ingot.UnsupportedError, match="convert it to ONNX"):
         migraphx.parse_tf("graph.pb")
-    with pytest.raises(ingot.UnsupportedError, match="no macros"):
-        migraphx.macro("gemm")
     with pytest.raises(RuntimeError, match="'fpga'"):
         migraphx.get_target("fpga")
     with pytest.raises(RuntimeError, match="must be compiled"):
@@ -262,6 +315,7 @@ def test_the_runner_takes_an_unchanged_script(tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text("""
 import sys
 import migraphx, neighbour
+from onnx_migraphx.backend import MIGraphXBackend
 program = migraphx.parse_onnx(sys.argv[1])
 program.compile(migraphx.get_target("gpu"))
 x = migraphx.fill_argument(program.get_parameter_shapes()["x"], neighbour.VALUE)

@@ -1,8 +1,11 @@
 """Graphs built from MIGraphX's operators, against NumPy."""
 
+import json
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import erf
 
 import ingot
 from ingot import migraphx
@@ -14,6 +17,7 @@ A, B, IMAGE, FILTERS = normal(0, 3, 4), normal(1, 3, 4), normal(2, 1, 2, 6, 6), 
 BYTES, STEP = (20 * A).astype(np.int8), np.full((3, 4), 0.01, np.float32)
 WINDOWS = sliding_window_view(np.pad(IMAGE, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))[:, :, ::2, ::2]
 TILES = IMAGE.reshape(1, 2, 3, 2, 3, 2)
+BOXES = np.float32([[[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]]])
 POOL = {"lengths": [2, 2], "stride": [2, 2], "padding": [0, 0]}
 
 CASES = [
@@ -42,7 +46,7 @@ CASES = [
     ("transpose", {"permutation": [1, 0]}, [A], A.T),
     ("unsqueeze", {"axes": [1]}, [A], A[:, None]),
     ("squeeze", {"axes": [0]}, [IMAGE], IMAGE[0]),
-    ("squeeze", {}, [A[:1, :1]], A[0, :1]),
+    ("squeeze", {}, [A[:1, :1]], A[0, 0]),
     ("multibroadcast", {"out_lens": [2, 3, 4]}, [A], np.stack([A, A])),
     ("broadcast", {"axis": 0, "out_lens": [3, 4, 2]}, [A], np.stack([A, A], -1)),
     ("slice", {"axes": [1], "starts": [1], "ends": [3]}, [A], A[:, 1:3]),
@@ -68,6 +72,64 @@ CASES = [
     ("resize", {"scales": [1, 2], "coordinate_transformation_mode": "asymmetric"}, [A], A.repeat(2, 1)),
     ("quantizelinear", {}, [A, STEP, BYTES], np.clip(np.rint(A / STEP) + BYTES, -128, 127).astype(np.int8)),
     ("dequantizelinear", {}, [BYTES, STEP], BYTES * STEP),
+    ("gather", {"axis": 1}, [A, np.int32(2)], A[:, 2]),
+    ("unsqueeze", {"axes": [1], "steps": [2]}, [A], A.reshape(3, 2, 2)),
+    ("slice", {"axes": [1], "ends": [3]}, [A, np.int64([1])], A[:, 1:3]),
+    ("reshape", {}, [A, B.reshape(2, 6)], A.reshape(2, 6)),
+    ("reshape_lazy", {"dims": [12]}, [A], A.ravel()),
+    ("layout", {"permutation": [1, 0]}, [A], A),
+    ("multibroadcast", {}, [A[0], B], np.stack([A[0]] * 3)),
+    ("broadcast", {"axis": 0}, [A[:, 0], B], A[:, [0] * 4]),
+    ("broadcast_for_dot", {}, [A, np.stack([B.T, B.T])], np.stack([A, A])),
+    ("broadcast_with_dims", {}, [A[0], np.int64([2, 4])], A[[0, 0]]),
+    ("scalar", {"scalar_bcst_dims": [2, 2]}, [A[0, :1]], np.full((2, 2), A[0, 0])),
+    ("fill", {}, [A[0, :1], B], np.full((3, 4), A[0, 0])),
+    ("dimensions_of", {"start": 1, "end": 2}, [A], np.int64([4])),
+    ("bit_cast", {"target_type": "int32_type"}, [A], A.view(np.int32)),
+    ("onehot", {"depth": 3}, [np.int64([2, -3]), np.float32([0, 1])], np.eye(3, dtype=np.float32)[[2, 0]]),
+    ("nonzero", {}, [A > 0], np.pad(np.nonzero(A > 0), [(0, 0), (0, (A <= 0).sum())])),
+    ("multinomial", {}, [np.float32([[1, 3, 4]]), np.float32([[0.1, 0.5, 0.9]])], np.int32([[0, 1, 2]])),
+    (
+        "nonmaxsuppression",
+        {},
+        [BOXES, np.float32([[[0.9, 0.8, 0.7]]]), np.int64([3]), np.float32([0.5])],
+        np.int64([[0, 0, 0], [0, 0, 2], [0, 0, 0]]),
+    ),
+    (
+        "roialign",
+        {"output_height": 3, "output_width": 3, "sampling_ratio": 2},
+        [IMAGE, np.float32([[0, 0, 6, 6]]), np.int64([0])],
+        TILES.mean((3, 5)),
+    ),
+    ("pack_int4", {}, [np.int8([1, -2, 9, -9])], np.uint8([0xE1, 0x87]).view(np.int8)),
+    ("unpack_int4", {}, [np.uint8([0xE1, 0x87]).view(np.int8)], np.int8([1, -2, 7, -8])),
+    ("unpack_int4", {"axis": 0}, [np.uint8([[0xE1, 0x87]])], np.uint8([[1, 7], [14, 8]])),
+    ("hard_sigmoid", {"onnx": "HardSigmoid", "alpha": 0.5}, [A], np.clip(A / 2 + 0.5, 0, 1)),
+]
+GELU = A * (1 + erf(A / np.float32(2**0.5))) / 2
+MACROS = [
+    ("add", {}, [A, np.int32([1, 2, 3, 4])], A + np.float32([1, 2, 3, 4])),
+    ("sub", {"broadcasted_axis": 0}, [A, B[:, 0]], A - B[:, :1]),
+    ("clip", {}, [A, np.int32(0)], np.maximum(A, 0)),
+    ("gemm", {"alpha": 2.0, "transB": True}, [A, B, B[:, 0]], 2 * A @ B.T + B[:, 0]),
+    ("einsum", {"equation": "ij,ij->"}, [A, B], (A * B).sum()),
+    ("gelu_erf", {}, [A], GELU),
+    ("gelu_split", {}, [A], A[:, :2] * GELU[:, 2:]),
+    ("gelu_quick", {"alpha": 1.5}, [A], A / (1 + np.exp(-1.5 * A))),
+    (
+        "batchnorm",
+        {"epsilon": 1},
+        [A, B[0], B[1], B[2], B[0] ** 2],
+        (A - B[2]) / np.hypot(B[0], 1) * B[0] + B[1],
+    ),
+    (
+        "convolution",
+        {"paddings": [1, 1], "strides": [2, 2]},
+        [IMAGE, FILTERS, np.ones(5, np.float32)],
+        np.einsum("nchwij,kcij->nkhw", WINDOWS, FILTERS) + 1,
+    ),
+    ("dequantizelinear", {"axis": 0}, [BYTES, A[:, 0]], BYTES * A[:, :1]),
+    ("tile", {"repeats": [2, 1]}, [A], np.tile(A, (2, 1))),
 ]
 
 
@@ -86,8 +148,39 @@ def test_operator(name, attributes, arrays, expected):
     main = program.get_main_module()
     operands = [parameter(main, "x", arrays[0]), *map(main.add_literal, arrays[1:])]
     instruction = main.add_instruction(op(name, **attributes), operands)
-    assert instruction.shape() == migraphx.argument(np.ascontiguousarray(expected)).get_shape()
+    assert instruction.shape() == migraphx.argument(np.array(expected, order="C")).get_shape()
     np.testing.assert_allclose(results(program, {"x": arrays[0]})[0], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "options", "arrays", "expected"), MACROS, ids=[case[0] for case in MACROS])
+def test_macro(name, options, arrays, expected):
+    program, scope = migraphx.program(), {"migraphx": migraphx}
+    main = program.get_main_module()
+    operands = [parameter(main, "x", arrays[0]), *map(main.add_literal, arrays[1:])]
+    returned = main.add_return([main.add_instruction(op("neg"), operands[:1])])
+    inserted = main.insert_macro(returned.inputs()[0], migraphx.macro(name, **options), operands)
+    assert list(main)[-3:-2] == inserted
+    main.replace_return(inserted)
+    exec(program.to_py(), scope)
+    assert scope["p"] == program
+    np.testing.assert_allclose(results(program, {"x": arrays[0]})[0], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_loop_pads_its_rows():
+    program = migraphx.program()
+    main, body = program.get_main_module(), program.create_module("body")
+    start = [np.int64(9), np.bool_(True), A[0]]
+    step, _, total = (parameter(body, str(number), each) for number, each in enumerate(start))
+    doubled = body.add_instruction(op("add"), [total, total])
+    body.add_return(
+        [body.add_instruction(op("less"), [step, body.add_literal(np.int64(1))]), doubled, doubled]
+    )
+    operands = [*map(main.add_literal, start[:2]), parameter(main, "x", A[0])]
+    main.add_instruction(op("loop", max_iterations=3), operands, [body])
+    assert [each.lens() for each in program.get_output_shapes()] == [[4], [3, 4]]
+    last, rows = results(program, {"x": A[0]})
+    np.testing.assert_array_equal(last, 4 * A[0])
+    np.testing.assert_array_equal(rows, np.outer([2, 4, 0], A[0]))
 
 
 @pytest.mark.parametrize(("name", "gates"), [("rnn", 1), ("gru", 3), ("lstm", 4)])
@@ -98,13 +191,20 @@ def test_recurrent_layers(name, gates):
     declared = ", ".join(f"float[2,2,4] {each}" for each in selectors)
     text = f"""g (float[5,2,3] x) => (float[5,2,2,4] y, {declared}) {{ y, {", ".join(selectors)} =
         {name.upper()} <hidden_size = 4, direction = "bidirectional"> (x, w, r, , , first) }}"""
+    functions = ["Tanh", "Sigmoid", "Sigmoid"][: (gates + 2) // 2] * 2
+    text = text.replace("<hidden", f"<activations = {json.dumps(functions)}, hidden")
     expected = onnxruntime_outputs(parse_model(text, weights), {"x": x}).values()
 
     program = migraphx.program()
     main = program.get_main_module()
     w, r, first = map(main.add_literal, weights.values())
     absent = main.add_instruction(op("undefined"), [])
-    layer = op(name, hidden_size=4, direction=op.rnn_direction.bidirectional)
+    layer = op(
+        name,
+        hidden_size=4,
+        actv_func=[op(each.lower()) for each in functions],
+        direction=op.rnn_direction.bidirectional,
+    )
     y = main.add_instruction(layer, [parameter(main, "x", x), w, r, absent, absent, first])
     main.add_return([y, *(main.add_instruction(op(each), [y]) for each in selectors)])
     for got, wanted in zip(results(program, {"x": x}), expected, strict=True):
@@ -173,6 +273,6 @@ def test_mistakes_are_reported_on_insertion():
         main.add_instruction(op("dot"), [x, x])
     with pytest.raises(ingot.UnsupportedError, match="no operator 'Conv'"):
         op("Conv")
-    with pytest.raises(ingot.UnsupportedError, match=r"\['perm'\].*\['permutation'\]"):
+    with pytest.raises(ingot.UnsupportedError, match="'perm', but takes only: permutation"):
         op("transpose", perm=[1, 0])
     assert list(main) == [x]

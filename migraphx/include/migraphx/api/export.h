@@ -1,0 +1,3 @@
+#pragma once
+
+#define MIGRAPHX_C_EXPORT __attribute__((visibility("default")))
