@@ -5,12 +5,15 @@ python bench/server.py streams [--model FOLDER]        # 256 streaming clients b
 """
 
 import argparse
+import contextlib
+import itertools
 import json
+import multiprocessing
+import socket
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +21,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ingot
+import ingot.serve
 from server_load import (
     Arrays,
     connect,
     ending_of,
     infer_request,
+    is_ready,
     post,
     read_answer,
     run_clients,
-    serving,
     time_alone,
 )
 
 LENGTH, CONNECTIONS = 128, 64
-STREAMS, PROMPT_TOKENS, NEW_TOKENS = 256, 64, 256
+# Between lone requests. After the longer one, every thread has gone to sleep.
+PAUSES = (0, 0.003)
+STREAMS, PROMPT_TOKENS, NEW_TOKENS, TURNS = 256, 64, 256, 3
 # Llama 3.2 1B's sizes.
 LLAMA = {
     "model_type": "llama",
@@ -51,45 +57,57 @@ def bert_request(seed: int) -> dict[str, NDArray[Any]]:
     return {"input_ids": random.integers(1000, 30000, (1, LENGTH)), "attention_mask": mask.astype(np.int64)}
 
 
-def save_bert(given: argparse.Namespace) -> None:
-    """transformers' BERT-base with random weights, once for each output."""
-    import torch
-    from transformers import BertConfig, BertModel
+def bert(layers: int, output: str) -> ingot.Model:
+    """BERT-base with random weights. It gives the pooler's row, or the whole hidden state."""
+    b, width, heads = ingot.ModelBuilder(opset=20), 768, 12
+    noise, starts = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.02, itertools.count()
 
-    class Bert(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = BertModel(BertConfig(num_hidden_layers=given.layers or 12))
+    def weight(*shape: int, mean: float = 0) -> str:
+        return b.constant(np.resize(noise[next(starts) :], shape) + np.float32(mean))
 
-        def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-            result = self.model(input_ids=input_ids, attention_mask=attention_mask)
-            return result.pooler_output, result.last_hidden_state
+    def linear(x: str, inputs: int = width, outputs: int = width) -> str:
+        return b.node("Add", b.node("MatMul", x, weight(inputs, outputs)), weight(outputs))
 
-    sample = tuple(torch.from_numpy(x).repeat(2, 1) for x in bert_request(0).values())
-    rows = {0: torch.export.Dim("batch")}
-    model = ingot._compile.as_model(torch.export.export(Bert().eval(), sample, dynamic_shapes=[rows, rows]))
-    for output in given.output:
-        name = model.outputs[("pooled", "hidden").index(output)].name
-        program = ingot.compile(model, given.target, precision=given.precision, outputs=[name])
-        with ingot.Batcher(program) as batcher:
-            assert batcher.warmup(bert_request(0))
-        program.save(given.folder / f"{output}.ingot")
+    def normed_sum(x: str, y: str) -> str:
+        return b.node("LayerNormalization", b.node("Add", x, y), weight(width, mean=1), weight(width))
+
+    def by_head(x: str, *order: int) -> str:
+        return b.node(
+            "Transpose", b.node("Reshape", linear(x), b.integers([0, 0, heads, -1])), perm=list(order)
+        )
+
+    ids, mask = (b.input(name, "int64", ["batch", LENGTH]) for name in ("input_ids", "attention_mask"))
+    x = normed_sum(b.node("Gather", weight(30522, width), ids), weight(LENGTH, width))
+    is_seen = b.node("Unsqueeze", b.node("Cast", mask, to=9), b.integers([1, 2]))
+    bias = b.node("Where", is_seen, b.scalar(0, "float32"), b.scalar(-10000, "float32"))
+    for _ in range(layers):
+        scores = b.node("MatMul", by_head(x, 0, 2, 1, 3), by_head(x, 0, 2, 3, 1))
+        shares = b.node("Softmax", b.node("Add", b.node("Mul", scores, b.scalar(0.125, "float32")), bias))
+        mixed = b.node("Transpose", b.node("MatMul", shares, by_head(x, 0, 2, 1, 3)), perm=[0, 2, 1, 3])
+        x = normed_sum(x, linear(b.node("Reshape", mixed, b.integers([0, 0, width]))))
+        x = normed_sum(x, linear(b.node("Gelu", linear(x, outputs=4 * width)), inputs=4 * width))
+    if output == "pooled":
+        x = b.node("Tanh", linear(b.node("Gather", x, b.scalar(0, "int64"), axis=1)))
+    b.output(output, x)
+    return b.build()
 
 
-def run_in_process(file: Path, runs: int, pause: float) -> tuple[list[float], list[NDArray[Any]]]:
-    """The median seconds without a pause and with it, and each connection's answer."""
-    program, request, medians = ingot.load(file), bert_request(0), []
-    for wait in (0, pause):
-        seconds = []
-        for _ in range(runs):
-            if wait:
-                time.sleep(wait)
-            start = time.perf_counter()
-            program.run(request)
-            seconds.append(time.perf_counter() - start)
-        medians.append(statistics.median(seconds))
-    answers = [program.run(bert_request(seed)) for seed in range(CONNECTIONS)]
-    return medians, [np.asarray(*answer.values()) for answer in answers]
+def time_in_process(program: ingot.Program, runs: int, pause: float) -> float:
+    seconds, request = [], bert_request(0)
+    for _ in range(runs):
+        if pause:
+            time.sleep(pause)
+        start = time.perf_counter()
+        program.run(request)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def prepare_bert(given: argparse.Namespace, output: str) -> tuple[ingot.Program, object]:
+    """With the median seconds for each pause, and each connection's answer."""
+    program = ingot.compile(bert(given.layers or 12, output), given.target, precision="fp16", tune=given.tune)
+    answers = [np.asarray(program.run(bert_request(seed))[output]) for seed in range(CONNECTIONS)]
+    return program, ([time_in_process(program, given.runs, pause) for pause in PAUSES], answers)
 
 
 async def keep_asking(
@@ -110,36 +128,47 @@ async def keep_asking(
     return latencies
 
 
-def apart(function: Any, *arguments: object) -> Any:
-    """In a process of its own, which gives the GPU back, and leaves this one free to fork."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+@contextlib.contextmanager
+def hosting(prepare: Callable[..., tuple[Any, object]], *arguments: object) -> Iterator[tuple[int, Any]]:
+    """Another process prepares and measures a model, and serves it. Gives the port and the figures."""
+
+    def host() -> None:
+        model, figures = prepare(*arguments)
+        sending.send(figures)
+        ingot.serve.run({"model": model}, port=port, grpc_port=None)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    receiving, sending = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=host)
+    process.start()
+    sending.close()
+    try:
+        figures = receiving.recv()
+        while process.is_alive() and not is_ready(port):
+            time.sleep(0.05)
+        yield port, figures
+    finally:
+        process.terminate()
 
 
 def time_bert(given: argparse.Namespace) -> None:
-    pause = 0.003
-    if not all((given.folder / f"{output}.ingot").exists() for output in given.output):
-        apart(save_bert, given)
-    for output in given.output * (given.seconds > 0):
-        file = given.folder / f"{output}.ingot"
-        in_process, answers = apart(run_in_process, file, given.runs, pause)
-        with serving(file) as (_, port, _):
-            for wait, base in zip((0, pause), in_process, strict=True):
-                served = statistics.median(
-                    time_alone(port, infer_request(output, bert_request(0)), given.runs, wait)
-                )
-                print(
-                    f"{output}, alone, {1e3 * wait:.0f} ms apart: "
-                    f"{1e6 * served:.0f} us, and {1e6 * base:.0f} in process"
-                )
-            clients = [(port, output, bert_request(n), answers[n], given.seconds) for n in range(CONNECTIONS)]
+    for output in given.output:
+        with hosting(prepare_bert, given, output) as (port, (in_process, answers)):
+            clients = [
+                (port, "model", bert_request(n), answers[n], given.seconds) for n in range(CONNECTIONS)
+            ]
             latencies = np.concatenate(run_clients(keep_asking, clients, given.processes))
             median, worst = 1e3 * np.quantile(latencies, [0.5, 0.99])
-            print(
-                f"{output}, {CONNECTIONS} connections, answers of {answers[0].nbytes} bytes: "
-                f"{len(latencies) / given.seconds:.0f} a second, "
-                f"median {median:.2f} ms, 99% within {worst:.2f} ms"
-            )
+            print(f"{output}, with answers of {answers[0].nbytes} bytes:")
+            print(f"  {CONNECTIONS} connections: {len(latencies) / given.seconds:.0f} requests a second")
+            print(f"  their median takes {median:.2f} ms, and 99% at most {worst:.2f} ms")
+            for pause, base in zip(PAUSES, in_process, strict=True):
+                seconds = time_alone(port, infer_request("model", bert_request(0)), given.runs, pause)
+                served = 1e6 * statistics.median(seconds)
+                print(
+                    f"  alone, {1e3 * pause:.0f} ms apart: {served:.0f} us, and {1e6 * base:.0f} in process"
+                )
 
 
 def save_llama(folder: Path, layers: int) -> None:
@@ -166,7 +195,6 @@ def save_llama(folder: Path, layers: int) -> None:
         else np.ones(shape, noise.dtype)
         for number, (name, shape) in enumerate(shapes.items())
     }
-    folder.mkdir()
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({f"Ġw{n:x}": n for n in range(vocabulary)}, []))
@@ -179,20 +207,25 @@ def prompts_of(turn: int) -> list[list[int]]:
     return [row.tolist() for row in np.random.default_rng(turn).integers(2, 250, (STREAMS, PROMPT_TOKENS))]
 
 
-def generate_in_process(given: argparse.Namespace, turns: int) -> list[float]:
-    llm, rates = ingot.LLM(given.model, given.target), []
+def rate_in_process(llm: ingot.LLM, turn: int) -> float:
+    prompts, start = prompts_of(turn), time.monotonic()
+    llm.generate(prompts, NEW_TOKENS, temperature=0, ignore_eos=True)
+    return STREAMS * NEW_TOKENS / (time.monotonic() - start)
+
+
+def prepare_llm(given: argparse.Namespace) -> tuple[ingot.LLM, object]:
+    with tempfile.TemporaryDirectory() as folder:
+        if given.model is None:
+            save_llama(Path(folder), given.layers or 16)
+        llm = ingot.LLM(given.model or folder, given.target)
     llm.warmup()
-    for prompts in map(prompts_of, range(turns)):
-        start = time.monotonic()
-        llm.generate(prompts, NEW_TOKENS, temperature=0, ignore_eos=True)
-        rates.append(STREAMS * NEW_TOKENS / (time.monotonic() - start))
-    return rates
+    return llm, [round(rate_in_process(llm, turn)) for turn in range(TURNS)]
 
 
 async def stream(port: int, prompt: list[int]) -> tuple[float, float, int]:
     """Its start, its end, and its number of chunks."""
     fields = {
-        "model": "llm",
+        "model": "model",
         "prompt": prompt,
         "max_tokens": NEW_TOKENS,
         "temperature": 0,
@@ -209,24 +242,14 @@ async def stream(port: int, prompt: list[int]) -> tuple[float, float, int]:
 
 
 def time_streams(given: argparse.Namespace) -> None:
-    if given.model is None:
-        given.model = given.folder / "llama"
-        if not given.model.exists():
-            save_llama(given.model, given.layers or 16)
-    turns = 3 if given.seconds > 0 else 0
-    in_process, served = apart(generate_in_process, given, turns), []
-    if not turns:
-        return
-    with serving(f"llm={given.model}", "--target", given.target) as (_, port, _):
-        for prompts in map(prompts_of, range(turns)):
-            starts, ends, chunks = zip(
-                *run_clients(stream, [(port, x) for x in prompts], given.processes), strict=True
-            )
+    with hosting(prepare_llm, given) as (port, in_process):
+        print(f"llm.generate: {in_process} tokens a second")
+        served = []
+        for prompts in map(prompts_of, range(TURNS, 2 * TURNS)):
+            results = run_clients(stream, [(port, prompt) for prompt in prompts], given.processes)
+            starts, ends, chunks = zip(*results, strict=True)
             served.append(STREAMS * NEW_TOKENS / (max(ends) - min(starts)))
-    print(f"llm.generate: {[round(rate) for rate in in_process]} tokens a second")
-    print(
-        f"{STREAMS} streams: {[round(rate) for rate in served]}, each in {statistics.median(chunks)} chunks"
-    )
+            print(f"{STREAMS} streams: {served[-1]:.0f}, each in about {statistics.median(chunks)} chunks")
     print(f"the medians' ratio: {statistics.median(served) / statistics.median(in_process):.1%}")
 
 
@@ -234,23 +257,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("case", choices=["bert", "streams"])
     parser.add_argument("--target", default="auto")
-    parser.add_argument("--precision", default="fp16", help="BERT's")
+    parser.add_argument("--tune", default="quick", help="for BERT")
     parser.add_argument("--output", nargs="+", choices=["pooled", "hidden"], default=["pooled", "hidden"])
-    parser.add_argument(
-        "--model", type=Path, help="a language model; by default, a random one of Llama 3.2 1B's sizes"
-    )
+    parser.add_argument("--model", help="a language model; by default, a random one of Llama 3.2 1B's sizes")
     parser.add_argument("--layers", type=int, help="for a smaller random model")
-    parser.add_argument("--folder", type=Path, help="keeps the random models for the next run")
     parser.add_argument("--processes", type=int, default=8, help="for the clients")
     parser.add_argument("--runs", type=int, default=300, help="of a lone request")
-    parser.add_argument(
-        "--seconds", type=float, default=3, help="under load; 0 only makes and compiles the models"
-    )
+    parser.add_argument("--seconds", type=float, default=3, help="under load")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        given.folder = given.folder or Path(scratch)
-        given.folder.mkdir(exist_ok=True)
-        {"bert": time_bert, "streams": time_streams}[given.case](given)
+    {"bert": time_bert, "streams": time_streams}[given.case](given)
 
 
 if __name__ == "__main__":

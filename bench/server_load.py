@@ -39,6 +39,13 @@ def serving(*words: object) -> Iterator[tuple[int, int, int]]:
             print(process.communicate()[1], end="", file=sys.stderr)
 
 
+def is_ready(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.sendall(b"GET /v2/health/ready HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        return connection.recv(4096).startswith(b"HTTP/1.1 200")
+    return False
+
+
 def post(path: str, body: bytes, headers: str = "") -> bytes:
     return (
         f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n{headers}\r\n".encode()

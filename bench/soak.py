@@ -30,7 +30,7 @@ from numpy.typing import NDArray
 import ingot
 from server_load import connect, ending_of, infer_request, post, read_answer, serving
 
-ROWS, WIDTH, WORK = 1000, 256, 768
+ROWS, WIDTH, WORK = 1000, 256, 1024
 TABLE = np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)
 PATIENCE = 20
 MOST_GROWTH = 8 << 20

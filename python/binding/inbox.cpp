@@ -17,20 +17,20 @@ Inbox::~Inbox() { close(descriptor_); }
 
 void Inbox::ring() const { eventfd_write(descriptor_, 1); }
 
-void Inbox::post(std::uint64_t key, Reply reply) {
+void Inbox::post(std::uint64_t key, Result result) {
   std::unique_lock lock(mutex_);
-  replies_.emplace_back(key, std::move(reply));
-  const bool is_first = replies_.size() == 1;
+  results_.emplace_back(key, std::move(result));
+  const bool is_first = results_.size() == 1;
   lock.unlock();
   if (is_first) ring();
 }
 
-Inbox::Replies Inbox::take() {
-  // In this order, no reply is left behind a descriptor that is silent.
+Inbox::Results Inbox::take() {
+  // In this order, no result is left behind a descriptor that is silent.
   eventfd_t rings = 0;
   eventfd_read(descriptor_, &rings);
   const std::lock_guard lock(mutex_);
-  return std::exchange(replies_, {});
+  return std::exchange(results_, {});
 }
 
 }  // namespace ingot::python

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "ingot/serving/batcher.h"
@@ -14,7 +15,9 @@ namespace ingot::python {
 /// need the GIL for it.
 class Inbox {
  public:
-  using Replies = std::vector<std::pair<std::uint64_t, Reply>>;
+  /// A Batcher's reply, or a Sender's count of bytes.
+  using Result = std::variant<Reply, std::int64_t>;
+  using Results = std::vector<std::pair<std::uint64_t, Result>>;
 
   Inbox();
   Inbox(const Inbox&) = delete;
@@ -24,13 +27,13 @@ class Inbox {
   int descriptor() const { return descriptor_; }
   /// Makes the descriptor readable, until the next `take`.
   void ring() const;
-  void post(std::uint64_t key, Reply reply);
-  Replies take();
+  void post(std::uint64_t key, Result result);
+  Results take();
 
  private:
   const int descriptor_;
   std::mutex mutex_;
-  Replies replies_;
+  Results results_;
 };
 
 /// Python's Inbox. A shared_ptr that nanobind made would need the GIL to be dropped.

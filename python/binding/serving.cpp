@@ -12,6 +12,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "binding.h"
@@ -21,6 +22,7 @@
 #include "ingot/option_table.h"
 #include "ingot/saved_program.h"
 #include "ingot/serving/batcher.h"
+#include "sender.h"
 
 namespace ingot::python {
 namespace {
@@ -75,14 +77,26 @@ nb::tuple stats(const Held<Batcher>& self) {
   return nb::make_tuple(counts.waiting, batches);
 }
 
+nb::object to_python(Inbox::Result result) {
+  Reply* const reply = std::get_if<Reply>(&result);
+  if (reply == nullptr) return nb::int_(std::get<std::int64_t>(result));
+  if (reply->error) return to_exception(reply->error);
+  return nb::make_tuple(to_dict(std::move(reply->outputs)), reply->queue_time.count(),
+                        reply->compute_time.count());
+}
+
 nb::list take(const InboxHandle& self) {
-  nb::list replies;
-  for (auto& [key, reply] : self.inbox->take()) {
-    const nb::object result = reply.error ? to_exception(reply.error) : to_dict(std::move(reply.outputs));
-    replies.append(nb::make_tuple(key, result, reply.queue_time.count(), reply.compute_time.count()));
-  }
+  nb::list results;
+  for (auto& [key, result] : self.inbox->take())
+    results.append(nb::make_tuple(key, to_python(std::move(result))));
   release_dropped_owners();
-  return replies;
+  return results;
+}
+
+void send(Sender& self, int socket, const nb::list& buffers, const InboxHandle& handle, std::uint64_t key) {
+  std::vector<Tensor> parts;
+  for (const nb::handle buffer : buffers) parts.push_back(borrow(buffer, {"argument", "buffers"}).dense());
+  self.send(socket, std::move(parts), handle.inbox, key);
 }
 
 /// Each flag is an option's name, its spelling and its value.
@@ -115,6 +129,7 @@ void bind_serving(nb::module_& module) {
       .def(nb::init<>())
       .def("fileno", [](const InboxHandle& self) { return self.inbox->descriptor(); })
       .def("take", take);
+  nb::class_<Sender>(module, "Sender").def(nb::init<int>()).def("send", send);
   nb::class_<Held<Batcher>>(module, "Batcher")
       .def("__init__", open_batcher, "program"_a, "max_batch_size"_a, "max_queue_delay"_a,
            "preferred_batch_sizes"_a, "max_queue_size"_a, "workers"_a.none())

@@ -1,47 +1,14 @@
 """ingot.Batcher."""
 
-import itertools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from ingot import _core
 from ingot._core import Program, State, Tensor
 from ingot._errors import OptionError
 
-if TYPE_CHECKING:
-    import asyncio
-
 _LONGEST_WAIT = 24 * 3600
-
-
-class Reply(NamedTuple):
-    outputs: dict[str, Tensor | Any]
-    queue_ns: int
-    compute_ns: int
-
-
-class _Replies:
-    """Hands the replies of every Batcher to the futures of one event loop."""
-
-    def __init__(self, loop: "asyncio.AbstractEventLoop") -> None:
-        self.inbox = _core.Inbox()
-        self.keys = itertools.count()
-        self.futures: dict[int, asyncio.Future[Reply]] = {}
-        loop.add_reader(self.inbox.fileno(), self._deliver)
-
-    def _deliver(self) -> None:
-        for key, result, queue_ns, compute_ns in self.inbox.take():
-            future = self.futures.pop(key, None)
-            if future is None or future.cancelled():
-                continue
-            if isinstance(result, dict):
-                future.set_result(Reply(result, queue_ns, compute_ns))
-            else:
-                future.set_exception(result)
-
-
-_replies: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Replies]" = weakref.WeakKeyDictionary()
 
 
 def _microseconds(name: str, seconds: float) -> int:
@@ -99,24 +66,22 @@ class Batcher:
         self, inputs: Mapping[str, object], *, state: State | None = None, timeout: float | None = None
     ) -> dict[str, Tensor | Any]:
         """The same for asyncio. Cancelling the task cancels the request."""
-        return (await self._reply(inputs, state, _timeout(timeout))).outputs
+        return (await self._reply(inputs, state, _timeout(timeout)))[0]
 
     async def _reply(
         self, inputs: Mapping[str, object], state: State | None, timeout_us: int | None
-    ) -> Reply:
-        import asyncio  # Not at the top, as it would slow `import ingot`.
+    ) -> tuple[dict[str, Tensor | Any], int, int]:
+        """The outputs, and the nanoseconds in the queue and after it."""
+        import ingot._inbox  # Not at the top, as asyncio would slow `import ingot`.
 
-        loop = asyncio.get_running_loop()
-        replies = _replies.get(loop) or _replies.setdefault(loop, _Replies(loop))
-        key = next(replies.keys)
-        ticket = self._batcher.submit(inputs, state, timeout_us, replies.inbox, key)
-        replies.futures[key] = loop.create_future()
+        ticket, future = ingot._inbox.start(self._batcher.submit, inputs, state, timeout_us)
         try:
-            return await replies.futures[key]
-        except asyncio.CancelledError:
-            replies.futures.pop(key, None)
+            return await future  # type: ignore[no-any-return]
+        except BaseException:
             self._batcher.cancel(ticket)
             raise
+        finally:
+            del future  # Its error refers to this frame, and the cycle would keep the inputs.
 
     def warmup(self, sample: Mapping[str, object], *, state: State | None = None) -> bool:
         """Compiles and captures what batches of such requests need, and says whether they are joined."""

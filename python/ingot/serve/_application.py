@@ -26,7 +26,7 @@ _HEADERS: dict[int, list[tuple[bytes, bytes]]] = {
 
 
 async def _show_metrics(models: Models, exchange: Exchange) -> None:
-    await exchange.respond(await models.metrics.text(), _metrics.CONTENT_TYPE)
+    await exchange.respond([await models.metrics.text()], _metrics.CONTENT_TYPE)
 
 
 # A handler takes the models, the exchange, and the groups of its path. The first that matches is taken.

@@ -2,24 +2,63 @@
 
 import asyncio
 import itertools
+from collections.abc import Sequence, Sized
 from http import HTTPStatus
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from ingot import _core, _inbox
 from ingot.serve import _json
+from ingot.serve._http import SEND_AHEAD
 from ingot.serve._settings import Settings
 
 MOST_HEADER_BYTES = 64 << 10
 MOST_PIPELINED = 1024
 # Beside the idle timeout, a body has the time that this rate takes.
 LEAST_BYTES_A_SECOND = 10_000
+# With fewer in flight, waking a thread would only add to the latency.
+_LEAST_REQUESTS_FOR_SENDER = 4
+
+
+class _Writer:
+    """The transport, as a response sees it. A 200's head waits for its body, which saves a system call."""
+
+    def __init__(self, transport: asyncio.Transport, sender: _core.Sender, requests: Sized) -> None:
+        self._transport, self._sender, self._requests = transport, sender, requests
+        self._head = b""
+        # Of the body's bytes that have yet to be written.
+        self._sent_ahead = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes | memoryview) -> None:
+        if self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        elif self._sent_ahead:
+            rest, self._sent_ahead = data[self._sent_ahead :], max(self._sent_ahead - len(data), 0)
+            self._transport.write(rest)
+        elif type(data) is bytes and data.startswith(b"HTTP/1.1 200 "):  # No body or chunk starts so.
+            self._head = data
+        else:
+            self._transport.write(data)
+
+    async def send_ahead(self, parts: Sequence[bytes | memoryview]) -> None:
+        """If the loop has other work, another thread sends what it can of the body that is written next."""
+        transport, head = self._transport, self._head
+        is_busy = len(self._requests) >= _LEAST_REQUESTS_FOR_SENDER
+        if is_busy and head and not transport.is_closing() and not transport.get_write_buffer_size():
+            socket = transport.get_extra_info("socket").fileno()
+            sent = await _inbox.start(self._sender.send, socket, [head, *parts])[1]
+            self._head, self._sent_ahead = head[sent:], max(sent - len(head), 0)
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, settings: Settings, **arguments: Any) -> None:
+    def __init__(self, settings: Settings, sender: _core.Sender, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._settings = settings
+        self._settings, self._sender = settings, sender
         self._progress_due = self.loop.time() + settings.idle_timeout
         self._is_receiving = False
         # Since the last piece of a body.
@@ -29,6 +68,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
+        self._writer = _Writer(transport, self._sender, self.tasks)
         if len(self.connections) > (limit := self._settings.max_connections):
             self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, f"there are {limit} connections, which is the limit")
 
@@ -49,7 +89,9 @@ class Connection(HttpToolsProtocol):
         if len(self.url) + sum(map(len, itertools.chain.from_iterable(self.headers))) > MOST_HEADER_BYTES:
             self._refuse_headers()
             raise ValueError  # It stops the parser.
+        self.scope[SEND_AHEAD] = self._writer.send_ahead
         super().on_headers_complete()
+        self.cycle.transport = self._writer
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0

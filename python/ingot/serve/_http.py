@@ -2,7 +2,7 @@
 
 import asyncio
 import zlib
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -16,6 +16,11 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 Headers = Iterable[tuple[bytes, bytes]]
 
+# A key of the scope, by which a server offers to start on a large body, whose parts may then be memoryviews.
+SEND_AHEAD = "ingot.send_ahead"
+
+# From here, copying a part of a response costs more than sending it apart.
+_LEAST_BYTES_APART = 128 << 10
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 # Watching for a disconnection costs a task, which most requests are too short to need.
 _SECONDS_BEFORE_WATCHING = 0.02
@@ -66,6 +71,7 @@ class Exchange:
         self.has_started = False
         self.is_abandoned = False
         self._receive, self._send, self._traffic = receive, send, traffic
+        self._send_ahead = scope.get(SEND_AHEAD)
         self._held_bytes = 0
         self._task: asyncio.Task[Any] | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -121,19 +127,30 @@ class Exchange:
 
     def close(self) -> None:
         self._traffic.release(self._held_bytes)
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
         self._traffic.forget(self)
         if self._watcher:
             self._watcher.cancel()
         self._task = self._watcher = None
 
-    async def respond(self, body: bytes, kind: bytes, status: int = 200, headers: Headers = ()) -> None:
-        self.has_started = True
-        headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *headers]
+    async def respond(
+        self, parts: Sequence[bytes | memoryview], kind: bytes, status: int = 200, headers: Headers = ()
+    ) -> None:
+        self.has_started, length = True, sum(map(len, parts))
+        headers = [(b"content-type", kind), (b"content-length", b"%d" % length), *headers]
         await self._send({"type": "http.response.start", "status": int(status), "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        if length >= _LEAST_BYTES_APART and self._send_ahead:
+            self._stop_watching()  # A client that has all of it may leave before this returns.
+            await self._send_ahead(parts)
+        else:
+            parts = [b"".join(parts)]
+        for left, part in enumerate(parts, 1 - len(parts)):
+            await self._send({"type": "http.response.body", "body": part, "more_body": left < 0})
 
     async def respond_with_json(self, value: object, status: int = 200, headers: Headers = ()) -> None:
-        await self.respond(_json.encode(value), b"application/json", status, headers)
+        await self.respond([_json.encode(value)], b"application/json", status, headers)
 
     async def send_events(self, events: Iterable[bytes], is_last: bool = False) -> None:
         """Server-sent events, each of one line. The first call starts the response."""

@@ -26,9 +26,13 @@ def _nesting(text: bytes) -> int:
     return int(np.cumsum(_STEPS[marks[~is_quoted]], dtype=np.int32).max(initial=0))
 
 
-def parse(text: bytes, what: str = "the body") -> Any:
+def _check_nesting(text: bytes, what: str) -> None:
     if text.count(b"[") + text.count(b"{") > MOST_NESTING and _nesting(text) > MOST_NESTING:
         raise InputError(f"{what} is nested more than {MOST_NESTING} deep")
+
+
+def parse(text: bytes, what: str = "the body") -> Any:
+    _check_nesting(text, what)
     try:
         return json.loads(text.removeprefix(b"\xef\xbb\xbf").decode())
     except ValueError as error:
@@ -40,6 +44,15 @@ def convert(value: object, shape: type[_Shape]) -> _Shape:
         return msgspec.convert(value, shape)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"the request is not valid: {error}") from None
+
+
+def decode(text: bytes, decoder: "msgspec.json.Decoder[_Shape]") -> _Shape:
+    """As `parse` and `convert`, but several times quicker for a text that is strictly JSON."""
+    _check_nesting(text, "the body")
+    try:
+        return decoder.decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return convert(parse(text), decoder.type)
 
 
 def encode(value: object) -> bytes:

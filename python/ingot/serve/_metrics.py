@@ -1,13 +1,14 @@
 """What /metrics shows, in Prometheus's format."""
 
 import asyncio
+import bisect
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
 import prometheus_client
-from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from ingot.serve._errors import status_of
@@ -15,9 +16,14 @@ from ingot.serve._errors import status_of
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 _LABELS = ["model", "version"]
-_SECONDS = [round(step * 10.0**power, 5) for power in range(-4, 2) for step in (1, 2.5, 5)] + [100]
+_SECONDS = [round(step * 10.0**power, 5) for power in range(-4, 2) for step in (1, 2.5, 5)] + [100.0]
 _ROWS = [2**power for power in range(11)]
 _OUTCOMES = ("success", "invalid", "refused", "cancelled", "error")
+_DURATIONS = {
+    "request_duration": ("successes", "From a request's arrival to its answer, if it succeeds"),
+    "queue_duration": ("waits", "From a request's arrival in the queue to its start"),
+    "time_to_first_token": ("first_tokens", "From a request's arrival to its first token"),
+}
 # What a model reports when it is asked, by the name that follows "ingot_".
 _READINGS = {
     "queue_length": "Requests that are waiting",
@@ -42,37 +48,37 @@ def _outcome_of(error: BaseException) -> str:
     return "refused" if status == HTTPStatus.SERVICE_UNAVAILABLE else "invalid" if status < 500 else "error"
 
 
-class Meter:
-    """Counts the requests of one model. Times are in nanoseconds."""
+class Durations:
+    """A histogram of nanoseconds. It takes no lock, as only the event loop adds to it."""
 
-    def __init__(self, metrics: "Metrics", labels: list[str]) -> None:
-        self._metrics, self._labels = metrics, labels
-        self._outcomes = {outcome: metrics.requests.labels(*labels, outcome) for outcome in _OUTCOMES}
-        self._latency = metrics.latency.labels(*labels)
-        self._queue = metrics.queue.labels(*labels)
-        # For Triton's statistics: a count and a time.
-        self.successes, self.failures, self.waits = [0, 0], [0, 0], [0, 0]
-        self.last_success_ms = 0
+    def __init__(self) -> None:
+        self.total = 0
+        self._counts = [0] * (len(_SECONDS) + 1)
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
+    def add(self, elapsed: int) -> None:
+        self.total += elapsed
+        self._counts[bisect.bisect_left(_SECONDS, elapsed * 1e-9)] += 1
+
+    def buckets(self) -> list[tuple[str, int]]:
+        return list(zip([*map(str, _SECONDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
+
+
+class Meter:
+    """Counts the requests of one model. `read` gives any of `_READINGS`, and "batches" by their size."""
+
+    def __init__(self, labels: list[str], read: Callable[[], Readings]) -> None:
+        self.labels, self.read = labels, read
+        self.outcomes = dict.fromkeys(_OUTCOMES, 0)
+        self.successes, self.failures = Durations(), Durations()
+        self.waits, self.first_tokens = Durations(), Durations()
+        self.last_success = 0.0
 
     def request(self) -> "Timing":
         return Timing(self)
-
-    def note_end(self, elapsed: int, error: BaseException | None) -> None:
-        totals = self.failures if error else self.successes
-        totals[0] += 1
-        totals[1] += elapsed
-        self._outcomes[_outcome_of(error) if error else "success"].inc()
-        if not error:
-            self._latency.observe(elapsed * 1e-9)
-            self.last_success_ms = time.time_ns() // 1_000_000
-
-    def note_wait(self, elapsed: int) -> None:
-        self.waits[0] += 1
-        self.waits[1] += elapsed
-        self._queue.observe(elapsed * 1e-9)
-
-    def note_first_token(self, elapsed: int) -> None:
-        self._metrics.first_token.labels(*self._labels).observe(elapsed * 1e-9)
 
 
 class Timing:
@@ -88,31 +94,39 @@ class Timing:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._meter.note_end(time.perf_counter_ns() - self.start, error)
+        meter = self._meter
+        meter.outcomes[_outcome_of(error) if error else "success"] += 1
+        (meter.failures if error else meter.successes).add(time.perf_counter_ns() - self.start)
+        if not error:
+            meter.last_success = time.time()
 
 
 class Metrics:
     def __init__(self) -> None:
-        registry = self._registry = prometheus_client.CollectorRegistry()
-
-        def histogram(name: str, text: str) -> Any:
-            return Histogram(f"ingot_{name}_seconds", text, _LABELS, buckets=_SECONDS, registry=registry)
-
-        self.requests = Counter("ingot_requests", "Requests", [*_LABELS, "outcome"], registry=registry)
-        self.latency = histogram("request_duration", "From a request's arrival to its answer, if it succeeds")
-        self.queue = histogram("queue_duration", "From a request's arrival in the queue to its start")
-        self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
-        self._readers: list[tuple[list[str], Callable[[], Readings]]] = []
-        prometheus_client.ProcessCollector(registry=registry)
-        registry.register(self)
+        self._meters: list[Meter] = []
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(self)
+        prometheus_client.ProcessCollector(registry=self._registry)
 
     def add(self, name: str, version: str, read: Callable[[], Readings]) -> Meter:
-        """`read` gives any of `_READINGS`, and as "batches" the number of those of each size."""
-        self._readers.append(([name, version], read))
-        return Meter(self, [name, version])
+        self._meters.append(Meter([name, version], read))
+        return self._meters[-1]
 
     def collect(self) -> Iterator[Any]:
-        readings = [(labels, read()) for labels, read in self._readers]
+        meters = list(self._meters)
+        requests = CounterMetricFamily(
+            "ingot_requests", "Requests that have ended", labels=[*_LABELS, "outcome"]
+        )
+        for meter, outcome in itertools.product(meters, _OUTCOMES):
+            requests.add_metric([*meter.labels, outcome], meter.outcomes[outcome])
+        yield requests
+        for name, (member, text) in _DURATIONS.items():
+            histogram = HistogramMetricFamily(f"ingot_{name}_seconds", text, labels=_LABELS)
+            for meter in meters:
+                durations = getattr(meter, member)
+                histogram.add_metric(meter.labels, durations.buckets(), durations.total * 1e-9)
+            yield histogram
+        readings = [(meter.labels, meter.read()) for meter in meters]
         for name, text in _READINGS.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"ingot_{name}", text, labels=_LABELS)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import uvicorn
 import uvloop
 
-from ingot._core import Program
+from ingot._core import Program, Sender
 from ingot._errors import Error, OptionError
 from ingot.llm import LLM
 from ingot.serve._access import Access
@@ -26,6 +26,9 @@ from ingot.serve._models import Models
 from ingot.serve._settings import Settings
 
 _BACKLOG = 4096
+_SENDING_THREADS = 4
+# libuv accepts one connection for each listener in a turn of its loop, and a busy loop's turns are long.
+_COPIES_OF_LISTENER = 32
 
 
 def note(text: str) -> None:
@@ -92,7 +95,7 @@ class Server:
         settings = self.application.settings
         config = uvicorn.Config(
             self.application,
-            http=functools.partial(Connection, settings),
+            http=functools.partial(Connection, settings, Sender(_SENDING_THREADS)),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -141,7 +144,8 @@ class Server:
 
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop)
-        serving = asyncio.create_task(http.serve([self._listener]))
+        listeners = [self._listener, *(self._listener.dup() for _ in range(_COPIES_OF_LISTENER - 1))]
+        serving = asyncio.create_task(http.serve(listeners))
         serving.add_done_callback(lambda _: stopping.set())
         note(f"Listening on {places}")
         threading.Thread(target=load_all, name="ingot loader", daemon=True).start()

@@ -17,9 +17,17 @@ namespace {
 /// With two runners, fewer than an executable keeps captured graphs for.
 constexpr std::size_t most_sizes = 96;
 /// Capturing a graph costs more than it saves on sizes that seldom come again.
-constexpr int runs_before_preparing = 3;
+constexpr int usual_runs_before_preparing = 3;
+/// Pinned memory is scarce, and the device stages a larger transfer in pieces by itself.
+constexpr std::int64_t most_staged_bytes = 256 << 20;
 /// That of an allocation, so that kernels use each tensor where it is.
 constexpr std::int64_t alignment = 256;
+
+std::int64_t bytes_of(const std::vector<Tensor>& tensors) {
+  std::int64_t bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += tensor.bytes();
+  return bytes;
+}
 
 Tensor placed(const Tensor& block, std::int64_t offset, DType dtype, const Extents& shape) {
   return {dtype, shape, {}, block.data_as<char>() + offset, block.owner(), block.memory(), block.device()};
@@ -35,23 +43,35 @@ BatchRunner::BatchRunner(const Program& program)
 BatchRunner::~BatchRunner() = default;
 
 std::vector<Outputs> BatchRunner::run(const Batch& batch) {
-  if (!stream_) return batch.split(run_once(batch), impl_.outputs);
+  return batch.split(compute(batch, usual_runs_before_preparing), impl_.outputs);
+}
+
+void BatchRunner::warm(const Batch& batch) {
+  // The first run shows the outputs' shapes, the second is recorded, and the third is captured.
+  const int runs = stream_ ? 3 : 1;
+  std::int64_t bytes = 0;
+  for (int run = 0; run < runs && bytes <= most_staged_bytes; ++run) bytes = bytes_of(compute(batch, 1));
+}
+
+std::vector<Tensor> BatchRunner::compute(const Batch& batch, int runs_before_preparing) {
+  if (!stream_) return run_once(batch);
   if (const std::int64_t now = impl_.plans.generation(); std::exchange(generation_, now) != now)
     sizes_.clear();
   const Rows& first = *batch.members[0];
   const Signature signature = first.batch.resized(first.signature, batch.rows);
   Sizes* sizes = sizes_.find(signature);
   if (sizes == nullptr) sizes = &sizes_.emplace(signature);
-  if (sizes->runs < runs_before_preparing) {
-    // A proof rules out sizes that come from data, so the outputs always have these shapes.
-    const std::vector<Tensor> results = run_once(batch);
-    sizes->outputs.clear();
-    for (const Tensor& result : results) sizes->outputs.push_back({result.dtype(), result.shape()});
-    ++sizes->runs;
-    return batch.split(results, impl_.outputs);
-  }
-  if (!sizes->prepared) sizes->prepared = prepare(batch, sizes->outputs);
-  return batch.split(submit(batch, *sizes->prepared), impl_.outputs);
+  if (!sizes->prepared && sizes->runs >= runs_before_preparing)
+    sizes->prepared = prepare(batch, sizes->outputs);
+  if (sizes->prepared) return submit(batch, *sizes->prepared);
+
+  std::vector<Tensor> results = run_once(batch);
+  // A proof rules out sizes that come from data, so the outputs always have these shapes.
+  sizes->outputs.clear();
+  for (const Tensor& result : results) sizes->outputs.push_back({result.dtype(), result.shape()});
+  const std::int64_t input_bytes = bytes_of(first.arguments.tensors) / first.batch.rows * batch.rows;
+  if (std::max(input_bytes, bytes_of(results)) <= most_staged_bytes) ++sizes->runs;
+  return results;
 }
 
 std::vector<Tensor> BatchRunner::run_once(const Batch& batch) const {

@@ -19,14 +19,13 @@ namespace ingot::runtime {
 /// overlap another runner's kernels, and sizes that recur become a prepared Request.
 class BatchRunner {
  public:
-  /// A batch of the same sizes has been prepared and captured once it has run this often.
-  static constexpr int runs_to_warm = 5;
-
   explicit BatchRunner(const Program& program);
   ~BatchRunner();
 
   /// For each member.
   std::vector<Outputs> run(const Batch& batch);
+  /// Runs the batch until later ones of its sizes have nothing left to compile or capture.
+  void warm(const Batch& batch);
 
  private:
   /// Tensors side by side in pinned memory and on the device, so that they travel in one transfer.
@@ -50,11 +49,14 @@ class BatchRunner {
   };
   /// What is known of the batches with one signature.
   struct Sizes {
+    /// It stays 0 if they are too large to prepare.
     int runs = 0;
     std::vector<Layout> outputs;
     std::optional<Prepared> prepared;
   };
 
+  /// The whole batch's results, on the host. They last until the next call.
+  std::vector<Tensor> compute(const Batch& batch, int runs_before_preparing);
   std::vector<Tensor> run_once(const Batch& batch) const;
   Prepared prepare(const Batch& batch, const std::vector<Layout>& outputs);
   Staged stage(Staging& staging, const std::vector<Layout>& tensors);

@@ -20,6 +20,7 @@
 
 #include "base/check.h"
 #include "base/interrupt.h"
+#include "base/log.h"
 #include "ingot/interrupt.h"
 #include "runtime/batching/batch_runner.h"
 #include "runtime/program_impl.h"
@@ -143,10 +144,13 @@ struct Batcher::Impl {
         std::min(options_.max_batch_size, is_remote() ? INT64_MAX : rows.batch.rows + 1);
     for (std::int64_t count = most; count >= rows.batch.rows; --count) {
       if (!covers(*proof, rows, count) || padded(*proof, rows, count) != count) continue;
-      for (Worker& worker : workers_) {
-        const std::lock_guard lock(worker.running);
-        for (int run = 0; run < (is_remote() ? runtime::BatchRunner::runs_to_warm : 1); ++run)
-          worker.runner.run({{&rows}, proof.get(), count});
+      try {
+        for (Worker& worker : workers_) {
+          const std::lock_guard lock(worker.running);
+          worker.runner.warm({{&rows}, proof.get(), count});
+        }
+      } catch (const OutOfMemoryError& error) {
+        log_at(LogLevel::warning, "a batch of {} rows would be split: {}", count, error.what());
       }
     }
     return true;

@@ -157,8 +157,25 @@ def test_health_and_metadata(client):
 
 @pytest.mark.parametrize("model", ["layer", "other", "saved"])
 def test_answers_are_right(client, model):
-    for rows in (1, 5, 100, 0):
+    for rows in (1, 5, 100, 50_000, 0):
         assert_layer_output(client.infer(model, {"x": layer_input(rows)}), layer_input(rows))
+
+
+def test_large_answers_to_many_clients_are_whole(server):
+    """Some fit a socket's buffer and some do not. Requests without a body keep the server busy."""
+    client = Client(http, server)
+    busy = [server.send("/v2/models/layer/infer", b"", {"Content-Length": "1"}) for _ in range(4)]
+
+    def ask(seed):
+        with client.connect() as triton:
+            for columns in (20_000, 1_000_000, 3, 50_000):
+                x = np.arange(seed, seed + columns)[None]
+                np.testing.assert_array_equal(triton.infer("int64", client.inputs({"x": x})).as_numpy("y"), x)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(ask, range(3)))
+    for connection in busy:
+        connection.close()
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -38,6 +38,9 @@ class _Request(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
+_DECODER = msgspec.json.Decoder(_Request)
+
+
 def _read_inputs(request: _Request, body: bytes, offset: int) -> dict[str, Array]:
     """The binary tensors follow each other from `offset`."""
     inputs = {}
@@ -77,7 +80,7 @@ async def _infer(models: Models, exchange: Exchange, name: str, version: str | N
                 f"Inference-Header-Content-Length must be from 1 to the body's {len(body)} bytes"
             )
         offset = len(body) if length is None else int(length)
-        request = _json.convert(_json.parse(body[:offset]), _Request)
+        request = _json.decode(body[:offset], _DECODER)
         parameters = request.parameters or {}
         wanted = {each.name: each.parameters or {} for each in request.outputs or ()}
         results = await served.infer(_read_inputs(request, body, offset), wanted, parameters)
@@ -93,12 +96,16 @@ async def _infer(models: Models, exchange: Exchange, name: str, version: str | N
                 output["data"] = _json.to_numbers(array.reshape(-1))
             outputs.append(output)
         answer = {"model_name": name, "model_version": served.version, "outputs": outputs}
-        head = _json.encode(answer if request.id is None else answer | {"id": request.id})
+        if request.id is not None:
+            answer["id"] = request.id
+        # msgspec is the quicker, but writes neither NaN nor a lone surrogate.
+        is_plain = len(buffers) == len(outputs) and (request.id or "").isascii()
+        head = (msgspec.json.encode if is_plain else _json.encode)(answer)
         if buffers:
             headers = [(_HEADER_LENGTH, b"%d" % len(head))]
-            await exchange.respond(b"".join([head, *buffers]), b"application/octet-stream", 200, headers)
+            await exchange.respond([head, *buffers], b"application/octet-stream", 200, headers)
         else:
-            await exchange.respond(head, b"application/json")
+            await exchange.respond([head], b"application/json")
 
 
 def _answering(answer: Callable[..., object]) -> Callable[..., Awaitable[None]]:

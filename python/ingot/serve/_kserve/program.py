@@ -174,7 +174,7 @@ class ServedProgram:
         """In the model's own terms."""
         timeout_us = min(timeout_us or self._timeout_us, self._timeout_us)
         outputs, queue_ns, compute_ns = await self.batcher._reply(inputs, state, timeout_us)
-        self.meter.note_wait(queue_ns)
+        self.meter.waits.add(queue_ns)
         self.compute_ns += compute_ns
         return outputs
 

@@ -42,7 +42,7 @@ def checked_dtype(name: str, datatype: str, shape: Sequence[int]) -> np.dtype[An
     if len(shape) > MOST_AXES:
         raise InputError(f"input '{name}' has {len(shape)} axes, and the limit is {MOST_AXES}")
     # An empty tensor takes no bytes, but its other sizes would still ask for memory.
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+    if (shape and min(shape) < 0) or math.prod(filter(None, shape)) > MOST_ELEMENTS:
         raise InputError(
             f"input '{name}' has the shape {list(shape)}, but no size may be negative, and their product is "
             f"limited to {MOST_ELEMENTS}"

@@ -194,7 +194,7 @@ class Generator:
 
     def _start(self, job: Job, timing: Timing) -> Run:
         run = Run(
-            self._news, [], [], {}, lambda: self.meter.note_first_token(time.perf_counter_ns() - timing.start)
+            self._news, [], [], {}, lambda: self.meter.first_tokens.add(time.perf_counter_ns() - timing.start)
         )
         seed = job.settings["seed"]
         for copy in range(job.copies):
@@ -232,7 +232,7 @@ class Generator:
         count, queued = min(len(job.prompts) * job.copies, self._gate.room), time.perf_counter_ns()
         await self._gate.enter(count)
         try:
-            self.meter.note_wait(time.perf_counter_ns() - queued)
+            self.meter.waits.add(time.perf_counter_ns() - queued)
             # A schema may take long to compile.
             has_schema = job.settings["json_schema"] is not None
             run = (

@@ -5,6 +5,9 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
+from typing import TypeVar
+
+import msgspec
 
 from ingot._errors import InputError
 from ingot.serve import _json
@@ -21,6 +24,10 @@ from ingot.serve._openai.tools import CallReader
 # OpenAI's, for /v1/completions. A chat may fill the context.
 _USUAL_MAX_TOKENS = 16
 _TEMPLATE_VARIABLES = ("messages", "tools")
+# Below this, handing a prompt to another thread holds the loop up longer than tokenizing it does.
+_LEAST_BYTES_FOR_THREAD = 2048
+
+_Tokens = TypeVar("_Tokens")
 
 
 def describe_error(refusal: Refusal) -> Fields:
@@ -46,6 +53,12 @@ async def _list_models(models: Models, exchange: Exchange) -> None:
 
 async def _show_model(models: Models, exchange: Exchange, name: str) -> None:
     await exchange.respond_with_json(_describe_model(models, name))
+
+
+async def _tokenize(body: bytes, work: Callable[..., _Tokens], *arguments: object) -> _Tokens:
+    return (
+        work(*arguments) if len(body) < _LEAST_BYTES_FOR_THREAD else await asyncio.to_thread(work, *arguments)
+    )
 
 
 def _job(
@@ -91,7 +104,7 @@ async def _answer(
             for piece in await run.read():
                 deltas = choices[piece.choice].deltas(piece, run)
                 if request.stream:
-                    events += [b"%b%b]}" % (before, _json.encode(delta)) for delta in deltas]
+                    events += [b"%b%b]}" % (before, msgspec.json.encode(delta)) for delta in deltas]
                 else:
                     kept[piece.choice] += deltas
             if events:
@@ -107,7 +120,8 @@ async def _answer(
 
 
 async def _complete(models: Models, exchange: Exchange) -> None:
-    request = requests.read(await exchange.read(), CompletionRequest)
+    body = await exchange.read()
+    request = requests.read(body, CompletionRequest)
     generator, adapter = models.generator(request.model)
     with generator.meter.request() as timing:
         given, wants_logprobs = request.prompts(), request.logprobs is not None
@@ -117,7 +131,7 @@ async def _complete(models: Models, exchange: Exchange) -> None:
             raise unsupported("best_of", "is supported only if it equals n")
         if request.echo and wants_logprobs:
             raise unsupported("echo", "is not supported with logprobs, as a prompt's are not computed")
-        prompts = await asyncio.to_thread(generator.prompt_tokens, given)
+        prompts = await _tokenize(body, generator.prompt_tokens, given)
         more = {"adapter": adapter, "json_schema": request.schema(), "top_logprobs": request.logprobs}
         job = _job(request, generator, prompts, request.max_tokens, _USUAL_MAX_TOKENS, **more)
         choices = list[TextChoice]()
@@ -143,7 +157,8 @@ def _callable(request: ChatRequest) -> list[Function]:
 
 
 async def _chat(models: Models, exchange: Exchange) -> None:
-    request = requests.read(await exchange.read(), ChatRequest)
+    body = await exchange.read()
+    request = requests.read(body, ChatRequest)
     generator, adapter = models.generator(request.model)
     with generator.meter.request() as timing:
         if request.top_logprobs and not request.logprobs:
@@ -156,8 +171,8 @@ async def _chat(models: Models, exchange: Exchange) -> None:
         messages, variables = form.conversation(
             list(map(requests.plain_message, request.messages)), functions
         )
-        prompt = await asyncio.to_thread(
-            generator.chat_tokens, messages, variables | request.chat_template_kwargs
+        prompt = await _tokenize(
+            body, generator.chat_tokens, messages, variables | request.chat_template_kwargs
         )
 
         is_optional = request.tool_choice == "auto"

@@ -204,7 +204,10 @@ class CallReader:
             if not isinstance(name, str) or name not in self._names or not isinstance(arguments, dict):
                 break
             identifier = "".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH))
-            function = {"name": name, "arguments": _dumps(arguments)}
+            function = {
+                "name": name,
+                "arguments": _dumps(arguments).encode(errors="backslashreplace").decode(),
+            }
             calls.append({"id": identifier, "type": "function", "function": function})
             rest = closing.sub("", rest.lstrip()[end:], count=1)
         return rest, calls
