@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -39,6 +40,10 @@ class Sender {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Job> jobs_;
+  /// Counts the jobs that have come. It changes under the mutex.
+  std::atomic<std::uint64_t> arrivals_ = 0;
+  /// Whether a thread is watching that count, so that none need be woken.
+  bool is_polling_ = false;
   bool is_closed_ = false;
   /// Last, so that they are joined first.
   std::vector<std::jthread> threads_;

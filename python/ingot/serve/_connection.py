@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Sequence, Sized
 from http import HTTPStatus
 from typing import Any
@@ -19,6 +20,27 @@ MOST_PIPELINED = 1024
 LEAST_BYTES_A_SECOND = 10_000
 # With fewer in flight, waking a thread would only add to the latency.
 _LEAST_REQUESTS_FOR_SENDER = 4
+_POLLING_SECONDS = 1e-3
+
+
+class Poller:
+    """Keeps the event loop from sleeping for a moment, since waking takes as long as a small model does."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self._until = 0.0
+
+    def extend(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self.is_on:
+            if not self._until:
+                loop.call_soon(self._turn, loop)
+            self._until = time.perf_counter() + _POLLING_SECONDS
+
+    def _turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        if time.perf_counter() < self._until:
+            loop.call_soon(self._turn, loop)
+        else:
+            self._until = 0.0
 
 
 class _Writer:
@@ -56,9 +78,9 @@ class _Writer:
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, settings: Settings, sender: _core.Sender, **arguments: Any) -> None:
+    def __init__(self, settings: Settings, sender: _core.Sender, poller: Poller, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._settings, self._sender = settings, sender
+        self._settings, self._sender, self._poller = settings, sender, poller
         self._progress_due = self.loop.time() + settings.idle_timeout
         self._is_receiving = False
         # Since the last piece of a body.
@@ -102,10 +124,12 @@ class Connection(HttpToolsProtocol):
         self._is_receiving = False
         self._framing_bytes = 0
         self._unanswered += 1
+        self._poller.extend(self.loop)
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._unanswered -= 1
+        self._poller.extend(self.loop)
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:

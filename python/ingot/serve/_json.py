@@ -1,7 +1,7 @@
 """JSON bodies, and arrays in them. As in Triton, NaN and Infinity are numbers."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -52,7 +52,7 @@ def decode(text: bytes, decoder: "msgspec.json.Decoder[_Shape]") -> _Shape:
     try:
         return decoder.decode(text)
     except (msgspec.DecodeError, UnicodeError):
-        return convert(parse(text), decoder.type)
+        return convert(parse(text), cast(type[_Shape], decoder.type))
 
 
 def encode(value: object) -> bytes:

@@ -20,7 +20,7 @@ from ingot._errors import Error, OptionError
 from ingot.llm import LLM
 from ingot.serve._access import Access
 from ingot.serve._application import Application
-from ingot.serve._connection import Connection
+from ingot.serve._connection import Connection, Poller
 from ingot.serve._kserve import grpc
 from ingot.serve._models import Models
 from ingot.serve._settings import Settings
@@ -79,6 +79,7 @@ class Server:
         names += [host] if is_local else [host, socket.gethostname()]
         self.application = Application(None, settings, Access(api_key, names, any_address=not is_local))
         self._grpc_port = grpc_port
+        self._poller = Poller()
         try:
             self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
         except OSError as error:
@@ -95,7 +96,7 @@ class Server:
         settings = self.application.settings
         config = uvicorn.Config(
             self.application,
-            http=functools.partial(Connection, settings, Sender(_SENDING_THREADS)),
+            http=functools.partial(Connection, settings, Sender(_SENDING_THREADS), self._poller),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -139,6 +140,9 @@ class Server:
             # A full collection of all that loading has left would stall the loop.
             gc.collect()
             gc.freeze()
+            # Beside a model on the host, polling would take a processor from its kernels.
+            targets = {x.program.target for versions in models.programs.values() for x in versions.values()}
+            self._poller.is_on = bool(targets) and not targets & {"cpu", "ref"}
             models.is_loaded = True
             note(f"Ready on {places}")
 

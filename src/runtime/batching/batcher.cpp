@@ -112,8 +112,9 @@ struct Batcher::Impl {
     item->ticket = ++tickets_;
     waiting_.push_back(item);
     ++changes_;
+    std::condition_variable& taker = has_leader_ ? for_leader_ : for_followers_;
     lock.unlock();
-    for_leader_.notify_one();
+    taker.notify_one();
     return item->ticket;
   }
 
@@ -172,6 +173,7 @@ struct Batcher::Impl {
     const auto dropped = std::exchange(waiting_, {});
     lock.unlock();
     for_leader_.notify_one();
+    for_followers_.notify_all();
     for (const auto& item : dropped) reply_with_error(*item, cancellation());
     for (Worker& worker : workers_) {
       if (worker.thread.joinable()) worker.thread.join();
@@ -232,12 +234,9 @@ struct Batcher::Impl {
   }
 
   void work(Worker& worker) {
-    for (bool is_open = true; is_open;) {
+    while (true) {
       Gathered gathered;
-      {
-        const std::lock_guard leading(leading_);
-        is_open = gather(gathered);
-      }
+      if (!lead(gathered)) return;
       for (const auto& item : gathered.expired) {
         const std::chrono::duration<double> limit = item->deadline - item->arrival;
         reply_with_error(*item, std::make_exception_ptr(OverloadedError(
@@ -254,6 +253,19 @@ struct Batcher::Impl {
       ++changes_;
       for_leader_.notify_one();
     }
+  }
+
+  /// Waits for the role of leader, gathers, and gives the role up. Returns false once the Batcher is closed.
+  /// A follower is woken only for a request, so lone requests stay on one worker, whose caches are warm.
+  bool lead(Gathered& gathered) {
+    Lock lock(mutex_);
+    for_followers_.wait(lock, [&] { return !has_leader_ || is_closed_; });
+    if (is_closed_) return false;
+    has_leader_ = true;
+    gather(lock, gathered);
+    has_leader_ = false;
+    if (!waiting_.empty()) for_followers_.notify_one();
+    return true;
   }
 
   /// Until the queue changes, or the deadline.
@@ -307,30 +319,27 @@ struct Batcher::Impl {
            (!preferred.empty() && rows > std::ranges::max(preferred));
   }
 
-  /// The leader's work. Returns false once the Batcher is closed.
-  bool gather(Gathered& gathered) {
-    Lock lock(mutex_);
+  void gather(Lock& lock, Gathered& gathered) {
     for (take_first(gathered); gathered.members.empty(); take_first(gathered)) {
-      if (is_closed_ || !gathered.expired.empty()) return !is_closed_;
+      if (is_closed_ || !gathered.expired.empty()) return;
       wait(lock, Clock::time_point::max());
     }
     const Item& first = *gathered.members[0];
     // A proof costs a lowering, and on the host it gains a lone request nothing.
-    if (!is_remote() && waiting_.empty() && options_.max_queue_delay == 0us) return true;
+    if (!is_remote() && waiting_.empty() && options_.max_queue_delay == 0us) return;
     lock.unlock();
     gathered.generation = impl_.plans.generation();
     try {
       gathered.proof = proof_for(first.rows);
     } catch (const std::exception&) {
-      return true;  // Alone, the request meets the same error, and reports it.
+      // Alone, the request meets the same error, and reports it.
     }
-    if (!gathered.proof) return true;
     lock.lock();
+    if (!gathered.proof) return;
     const Clock::time_point end = first.arrival + options_.max_queue_delay;
     for (std::int64_t rows = first.rows.batch.rows;
          !take_others(gathered, rows) && !is_closed_ && Clock::now() < end;)
       wait(lock, end);
-    return true;
   }
 
   /// Replies to each member.
@@ -397,11 +406,12 @@ struct Batcher::Impl {
   const BatcherOptions options_;
   const pid_t process_ = getpid();
   std::list<Worker> workers_;
-  std::mutex leading_;
   std::mutex closing_;
 
   std::mutex mutex_;
   std::condition_variable for_leader_;
+  std::condition_variable for_followers_;
+  bool has_leader_ = false;
   /// Counts what a leader waits for. It changes under the mutex.
   std::atomic<std::uint64_t> changes_ = 0;
   std::list<std::shared_ptr<Item>> waiting_;

@@ -202,6 +202,17 @@ def test_it_is_live_while_it_loads_and_drains_on_sigterm(folder, tmp_path):
         assert server.process.wait(120) == 0
 
 
+@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
+def test_a_model_on_a_gpu(folder, target):
+    with serving(folder / "layer.onnx", "--target", target, "--max-batch-size", "4") as server:
+        inputs = [layer_input(1 + seed % 2, seed) for seed in range(12)]
+        connections = [server.send(LAYER, infer_body(x=x)) for x in inputs]
+        for x, (_, answer) in zip(inputs, map(answer_of, connections), strict=True):
+            assert_layer_output(np.reshape(answer["outputs"][0]["data"], (-1, 3)), x)
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+
+
 def test_a_model_that_cannot_be_loaded_ends_the_command(tmp_path):
     (tmp_path / "broken.onnx").write_text("<html>")
     done = subprocess.run(command_for(tmp_path / "broken.onnx"), capture_output=True, text=True, timeout=120)

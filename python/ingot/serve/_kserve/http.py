@@ -88,7 +88,11 @@ async def _infer(models: Models, exchange: Exchange, name: str, version: str | N
         outputs, buffers = [], []
         is_binary = parameters.get("binary_data_output", False)
         for key, array in results.items():
-            output = {"name": key, "datatype": tensors.datatype_of(array.dtype), "shape": array.shape}
+            output: dict[str, Any] = {
+                "name": key,
+                "datatype": tensors.datatype_of(array.dtype),
+                "shape": array.shape,
+            }
             if wanted[key].get("binary_data", is_binary) if wanted else is_binary:
                 buffers.append(tensors.to_bytes(array))
                 output["parameters"] = {"binary_data_size": len(buffers[-1])}

@@ -78,5 +78,5 @@ def classified(array: Array, count: int, is_batch: bool, labels: Sequence[str]) 
     texts = np.empty(best.shape, object)
     for (row, place), index in np.ndenumerate(best):
         value = f"{int(rows[row, index])}" if rows.dtype.kind in "biu" else f"{values[row, index]:f}"
-        texts[row, place] = ":".join([value, str(index), *labels[index : index + 1]])
+        texts[row, place] = ":".join([value, str(index), *labels[int(index) : int(index) + 1]])
     return texts if is_batch else texts[0]
