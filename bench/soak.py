@@ -34,6 +34,8 @@ ROWS, WIDTH, WORK = 1000, 256, 1024
 TABLE = np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)
 PATIENCE = 20
 MOST_GROWTH = 8 << 20
+# An attempt's name and its outcome.
+Kind = tuple[str, str]
 Attempt = Callable[[], Coroutine[Any, Any, str]]
 
 
@@ -146,8 +148,8 @@ async def measure_capacity(clients: Clients, seconds: float) -> float:
 
 
 async def soak(process: int, port: int, grpc_port: int, texts: dict[str, str], seconds: float) -> bool:
-    clients, outcomes = Clients(port, grpc_port, texts), collections.Counter[str]()
-    slowest, tasks = collections.defaultdict[str, float](float), set[asyncio.Task[None]]()
+    clients, outcomes = Clients(port, grpc_port, texts), collections.Counter[Kind]()
+    slowest, tasks = collections.defaultdict[Kind, float](float), set[asyncio.Task[None]]()
 
     async def attempt(action: Attempt) -> None:
         start = time.monotonic()
@@ -155,8 +157,9 @@ async def soak(process: int, port: int, grpc_port: int, texts: dict[str, str], s
             outcome = await asyncio.wait_for(action(), PATIENCE)
         except (asyncio.TimeoutError, OSError, EOFError) as error:
             outcome = type(error).__name__.upper()
-        outcomes[outcome] += 1
-        slowest[outcome] = max(slowest[outcome], time.monotonic() - start)
+        kind = (action.__name__, outcome)
+        outcomes[kind] += 1
+        slowest[kind] = max(slowest[kind], time.monotonic() - start)
 
     capacity = await measure_capacity(clients, 10)
     print(f"capacity: {capacity:.0f} requests a second", flush=True)
@@ -178,11 +181,12 @@ async def soak(process: int, port: int, grpc_port: int, texts: dict[str, str], s
     await clients.grpc.close()
     memory.append(resident_bytes(process))
 
-    for outcome, count in outcomes.most_common():
-        print(f"{outcome}: {count}, the slowest in {slowest[outcome]:.2f} s")
+    for kind, count in sorted(outcomes.items()):
+        print(f"{', '.join(kind)}: {count}, the slowest in {slowest[kind]:.2f} s")
     print(f"resident MiB at each tenth: {[round(size / 2**20, 1) for size in memory]}")
     is_flat = max(memory[2:]) - memory[2] < MOST_GROWTH
-    return is_flat and min(outcomes["right"], outcomes["refused"]) > 0 and not any(map(str.isupper, outcomes))
+    seen = {outcome for _, outcome in outcomes}
+    return is_flat and seen >= {"right", "refused"} and not any(map(str.isupper, seen))
 
 
 @contextlib.contextmanager

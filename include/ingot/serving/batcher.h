@@ -38,7 +38,7 @@ struct BatcherOptions {
 struct SubmitOptions {
   /// By default, the Program's own.
   std::optional<State> state;
-  /// If the request is still waiting after this long, it is refused.
+  /// If the request is still waiting after this long, it is refused. That is checked every 50 ms.
   std::optional<std::chrono::microseconds> timeout;
 };
 

@@ -36,6 +36,8 @@ using runtime::RowProof;
 /// Waking a thread takes as long as a small model does on a GPU, so the leader polls for this long before it
 /// sleeps. On the host it would take a processor from the kernels.
 constexpr auto polling_time = 1ms;
+/// How often the queue is searched for requests that have waited too long.
+constexpr auto expiry_period = 50ms;
 constexpr int most_workers = 64;
 constexpr std::chrono::microseconds longest_wait = 24h;
 
@@ -86,6 +88,7 @@ struct Batcher::Impl {
     for (int i = 0; i < options.workers.value_or(is_remote() ? 2 : 1); ++i) workers_.emplace_back(program);
     try {
       for (Worker& worker : workers_) worker.thread = std::thread([this, &worker] { work(worker); });
+      timer_ = std::thread([this] { expire_requests(); });
     } catch (...) {
       close();
       throw;
@@ -112,6 +115,7 @@ struct Batcher::Impl {
     item->ticket = ++tickets_;
     waiting_.push_back(item);
     ++changes_;
+    if (options.timeout && !std::exchange(has_deadlines_, true)) for_timer_.notify_one();
     std::condition_variable& taker = has_leader_ ? for_leader_ : for_followers_;
     lock.unlock();
     taker.notify_one();
@@ -126,7 +130,7 @@ struct Batcher::Impl {
       (*found)->is_cancelled = true;
     const auto found = std::ranges::find_if(waiting_, has_ticket);
     if (found == waiting_.end()) return;
-    const std::shared_ptr<Item> item = *found;
+    const std::shared_ptr<Item> item = std::move(*found);
     waiting_.erase(found);
     lock.unlock();
     reply_with_error(*item, cancellation());
@@ -174,10 +178,12 @@ struct Batcher::Impl {
     lock.unlock();
     for_leader_.notify_one();
     for_followers_.notify_all();
+    for_timer_.notify_one();
     for (const auto& item : dropped) reply_with_error(*item, cancellation());
     for (Worker& worker : workers_) {
       if (worker.thread.joinable()) worker.thread.join();
     }
+    if (timer_.joinable()) timer_.join();
   }
 
  private:
@@ -200,7 +206,6 @@ struct Batcher::Impl {
     std::shared_ptr<const RowProof> proof;
     /// Of the plans, before the proof was found.
     std::int64_t generation = 0;
-    Items expired;
   };
 
   bool is_remote() const { return impl_.engine.gpu != nullptr; }
@@ -233,16 +238,32 @@ struct Batcher::Impl {
     return covers(proof, like, size) ? size : rows;
   }
 
-  void work(Worker& worker) {
-    while (true) {
-      Gathered gathered;
-      if (!lead(gathered)) return;
-      for (const auto& item : gathered.expired) {
+  /// On a thread of its own, since every worker may be in a long batch.
+  void expire_requests() {
+    Lock lock(mutex_);
+    while (!is_closed_) {
+      for_timer_.wait(lock, [&] { return has_deadlines_ || is_closed_; });
+      for_timer_.wait_for(lock, expiry_period, [&] { return is_closed_; });
+      Items expired;
+      waiting_.remove_if([&, now = Clock::now()](const auto& item) {
+        if (item->deadline < now) expired.push_back(item);
+        return item->deadline < now;
+      });
+      has_deadlines_ = !waiting_.empty();
+      lock.unlock();
+      for (const auto& item : std::exchange(expired, {})) {
         const std::chrono::duration<double> limit = item->deadline - item->arrival;
         reply_with_error(*item, std::make_exception_ptr(OverloadedError(
                                     text("the request has waited for its limit of {} s", limit.count()))));
       }
-      if (gathered.members.empty()) continue;
+      lock.lock();
+    }
+  }
+
+  void work(Worker& worker) {
+    while (true) {
+      Gathered gathered;
+      if (!lead(gathered)) return;
       {
         const std::lock_guard running(worker.running);
         run(worker, gathered.members, gathered, Clock::now());
@@ -265,7 +286,7 @@ struct Batcher::Impl {
     gather(lock, gathered);
     has_leader_ = false;
     if (!waiting_.empty()) for_followers_.notify_one();
-    return true;
+    return !gathered.members.empty();
   }
 
   /// Until the queue changes, or the deadline.
@@ -280,31 +301,23 @@ struct Batcher::Impl {
     for_leader_.wait_until(lock, deadline, [&] { return changes_ != seen; });
   }
 
-  /// Takes the oldest request whose State is free, and the expired ones on the way to it.
-  void take_first(Gathered& gathered) {
-    const Clock::time_point now = Clock::now();
-    for (auto next = waiting_.begin(); next != waiting_.end() && gathered.members.empty();) {
-      const std::shared_ptr<Item>& item = *next;
-      if (item->deadline < now) {
-        gathered.expired.push_back(item);
-      } else if (!item->state || std::ranges::count(taken_, item->state, &Item::state) == 0) {
-        taken_.push_back(gathered.members.emplace_back(item));
-      } else {
-        ++next;
-        continue;
-      }
-      next = waiting_.erase(next);
-    }
+  /// Takes the oldest request whose State is free, if there is one.
+  bool take_first(Gathered& gathered) {
+    const auto first = std::ranges::find_if(waiting_, [&](const auto& item) {
+      return !item->state || std::ranges::count(taken_, item->state, &Item::state) == 0;
+    });
+    if (first == waiting_.end()) return false;
+    taken_.push_back(gathered.members.emplace_back(*first));
+    waiting_.erase(first);
+    return true;
   }
 
   /// Adds the waiting requests that fit. Returns whether the batch should wait for no more.
   bool take_others(Gathered& gathered, std::int64_t& rows) {
     const runtime::Rows& first = gathered.members[0]->rows;
-    const Clock::time_point now = Clock::now();
     for (auto next = waiting_.begin(); next != waiting_.end() && rows < options_.max_batch_size;) {
       const runtime::Rows& other = (*next)->rows;
-      if ((*next)->deadline < now || !first.is_like(other) ||
-          !gathered.proof->covers(other.signature.sizes)) {
+      if (!first.is_like(other) || !gathered.proof->covers(other.signature.sizes)) {
         ++next;
         continue;
       }
@@ -320,8 +333,8 @@ struct Batcher::Impl {
   }
 
   void gather(Lock& lock, Gathered& gathered) {
-    for (take_first(gathered); gathered.members.empty(); take_first(gathered)) {
-      if (is_closed_ || !gathered.expired.empty()) return;
+    while (!take_first(gathered)) {
+      if (is_closed_) return;
       wait(lock, Clock::time_point::max());
     }
     const Item& first = *gathered.members[0];
@@ -406,12 +419,16 @@ struct Batcher::Impl {
   const BatcherOptions options_;
   const pid_t process_ = getpid();
   std::list<Worker> workers_;
+  std::thread timer_;
   std::mutex closing_;
 
   std::mutex mutex_;
   std::condition_variable for_leader_;
   std::condition_variable for_followers_;
   bool has_leader_ = false;
+  std::condition_variable for_timer_;
+  /// Whether a waiting request may have one.
+  bool has_deadlines_ = false;
   /// Counts what a leader waits for. It changes under the mutex.
   std::atomic<std::uint64_t> changes_ = 0;
   std::list<std::shared_ptr<Item>> waiting_;

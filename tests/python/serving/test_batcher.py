@@ -135,17 +135,17 @@ def test_a_full_queue_refuses_and_cancelling_stops_the_work():
         running = start(ENDLESS)
         await asyncio.sleep(0)
         wait_until(lambda: batcher.stats()["waiting"] == 0)
-        dropped, impatient, patient, extra = start(ENDLESS), start(1, timeout=0), start(3), start(1)
-        with pytest.raises(ingot.OverloadedError, match="3 requests are waiting"):
+        with pytest.raises(ingot.OverloadedError, match="has waited"):
+            await start(1, timeout=0)
+        dropped, patient, extra = start(ENDLESS), start(3), start(1)
+        with pytest.raises(ingot.OverloadedError, match="2 requests are waiting"):
             await extra
         dropped.cancel()
         await asyncio.wait([dropped])
         running.cancel()
-        with pytest.raises(ingot.OverloadedError, match="has waited"):
-            await impatient
         assert np.asarray((await patient)["y"]) == 3
 
-    with ingot.Batcher(ingot.compile(spinner(), "cpu"), max_queue_size=3) as batcher:
+    with ingot.Batcher(ingot.compile(spinner(), "cpu"), max_queue_size=2) as batcher:
         asyncio.run(scenario(batcher))
     with pytest.raises(ingot.Error, match="closed"):
         batcher.run({"n": np.array(1)})
