@@ -135,6 +135,8 @@ Value converted(Context& c, DType to) {
   }
   const std::string rounding = c.choice("round_mode", {"up", "down", "nearest"});
   if (to == DType::f8e8m0 && rounding != "up") x = to_power_of_two(c.b, x, rounding == "nearest");
+  // ONNX rounds to its integers of 4 and 2 bits, and truncates to the others.
+  if (is_float(x.dtype()) && is_integer(to) && bits_of(to) < 8) x = c.b.map(Fn::round, x);
   return c.b.cast(x, to, is_float(to) && bits_of(to) == 8 && c.flag("saturate", true));
 }
 

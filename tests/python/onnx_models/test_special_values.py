@@ -99,14 +99,20 @@ def test_the_average_of_ones_is_one(target):
 
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "int2", "uint2"])
-def test_a_float_cast_to_a_few_bits_wraps(name, target):
+def test_a_float_cast_to_a_few_bits_rounds_and_wraps(name, target):
     limits = ml_dtypes.iinfo(getattr(ml_dtypes, name))
     model = parse_model(
         "g (float[160] x) => (y) { y = CastLike (x, like) }", {"like": np.zeros(1, limits.dtype)}, opset=25
     )
     x = np.arange(-80, 80, dtype=np.float32) / 4
-    wrapped = (np.trunc(x) - limits.min) % 2**limits.bits + limits.min
+    wrapped = (np.rint(x) - limits.min) % 2**limits.bits + limits.min
     np.testing.assert_array_equal(outputs(model, target, {"x": x})[0].astype(np.float32), wrapped)
+    model = parse_model(
+        "g (float[80] x) => (float[80] y) { narrow = CastLike (x, like)  y = Cast <to = 1> (narrow) }",
+        {"like": np.zeros(1, limits.dtype)},
+        opset=25,
+    )
+    check(model, target, {"x": x[1::2]})  # ONNX Runtime takes ties away from zero, against the standard.
 
 
 def test_a_wide_exponent_keeps_its_parity_and_its_sign(target):
