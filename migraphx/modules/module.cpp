@@ -1,12 +1,31 @@
 #include "modules/module.h"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include "data/argument.h"
 #include "data/text.h"
 
 namespace ingot::mgx {
+namespace {
+
+/// Operands that die with an instruction wait their turn, or a long chain would be freed by recursion.
+void destroy(const Instruction* instruction) {
+  thread_local std::vector<const Instruction*>* waiting = nullptr;
+  if (waiting != nullptr) return waiting->push_back(instruction);
+  std::vector<const Instruction*> dead = {instruction};
+  waiting = &dead;
+  while (!dead.empty()) {
+    const Instruction* last = dead.back();
+    dead.pop_back();
+    delete last;
+  }
+  waiting = nullptr;
+}
+
+}  // namespace
 
 bool Instruction::is_tuple() const {
   if (op.attributes.contains("onnx")) return std::max(shapes.size(), values.size()) > 1;
@@ -20,7 +39,7 @@ const Shape& Instruction::shape() const {
 }
 
 InstructionRef linked(Instruction instruction) {
-  auto shared = std::make_shared<Instruction>(std::move(instruction));
+  InstructionRef shared(new Instruction(std::move(instruction)), destroy);
   shared->self = shared;
   for (const InstructionRef& operand : shared->inputs) {
     if (operand->users.empty() || operand->users.back().lock() != shared) operand->users.push_back(shared);
@@ -33,31 +52,18 @@ Module::Module(Model source, Parameters parameters)
       parameters_(std::move(parameters)),
       source_(std::make_shared<const Model>(std::move(source))) {}
 
-Module& Module::operator=(const Module& other) {
-  if (this == &other) return *this;
-  clear();
-  name_ = other.name_;
-  parameters_ = other.parameters_;
-  source_ = other.source_;
-  body_ = other.body_;
-  return_ = other.return_;
-  is_edited_ = other.is_edited_;
-  is_sealed_ = other.is_sealed_;
-  return *this;
-}
-
-/// Last first, or a long chain of operands would be freed by recursion.
-void Module::clear() {
-  return_.reset();
-  while (!body_.empty()) body_.pop_back();
-}
-
 const Instructions& Module::body() const {
-  if (source_ && !return_) {
-    body_ = list_model(*source_, parameters_);
-    return_ = body_.back();
-    body_.pop_back();
-  }
+  // Threads that trace one program may all be the first to ask. Listing may log, so it holds no lock.
+  static std::mutex mutex;
+  std::unique_lock lock(mutex);
+  if (!source_ || return_) return body_;
+  lock.unlock();
+  Instructions listed = list_model(*source_, parameters_);
+  lock.lock();
+  if (return_) return body_;
+  body_ = std::move(listed);
+  return_ = body_.back();
+  body_.pop_back();
   return body_;
 }
 

@@ -45,9 +45,6 @@ class Module {
  public:
   explicit Module(std::string name) : name_(std::move(name)) {}
   Module(Model source, Parameters parameters);
-  Module(const Module&) = default;
-  Module& operator=(const Module& other);
-  ~Module() { clear(); }
 
   const std::string& name() const { return name_; }
   const Parameters& parameters() const { return parameters_; }
@@ -78,7 +75,6 @@ class Module {
  private:
   void begin_edit();
   InstructionRef insert(Instruction instruction, const InstructionRef& position = nullptr);
-  void clear();
 
   std::string name_;
   Parameters parameters_;

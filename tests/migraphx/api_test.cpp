@@ -211,6 +211,17 @@ TEST(Building, BranchesAndTraces) {
   EXPECT_EQ(traced[0].get_result().as_vector<float>(), (Floats{3, -2}));
 }
 
+TEST(Tracing, FromManyThreads) {
+  const mx::program program = compiled(layer());
+  std::vector<int> counts(4);
+  std::vector<std::thread> threads;
+  threads.reserve(counts.size());
+  for (int& count : counts)
+    threads.emplace_back([&] { program.run_trace({{"x", x()}}, [&](const mx::trace_info&) { ++count; }); });
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(counts, std::vector<int>(4, 2));
+}
+
 TEST(Files, HoldAProgramThatIsNotCompiled) {
   for (const char* name : {"msgpack", "json"}) {
     mx::file_options format;

@@ -58,7 +58,7 @@ def layer_files(tmp_path):
 @pytest.mark.parametrize("target", ["cpu", "sim", "cuda"], indirect=True)
 def test_the_cpp_api(client, target, layer_files, tmp_path):
     printed = call(client / "api_test", cwd=tmp_path, env=os.environ | {"INGOT_MIGRAPHX_GPU": target})
-    assert "[  PASSED  ] 9 tests" in printed
+    assert "[  PASSED  ] 10 tests" in printed
 
 
 def test_the_c_api(client):

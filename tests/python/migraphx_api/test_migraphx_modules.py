@@ -1,6 +1,8 @@
 """Graphs built from MIGraphX's operators, against NumPy."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -276,3 +278,20 @@ def test_mistakes_are_reported_on_insertion():
     with pytest.raises(ingot.UnsupportedError, match="'perm', but takes only: permutation"):
         op("transpose", perm=[1, 0])
     assert list(main) == [x]
+
+
+def test_a_long_chain_may_outlive_its_program():
+    def build_and_drop():
+        main = migraphx.program().get_main_module()
+        last, first_result = parameter(main, "x", A), op("get_tuple_elem", index=0)
+        for _ in range(20_000):
+            last = main.add_instruction(first_result, [last])
+        del main
+        return last.shape().lens()
+
+    usual = threading.stack_size(1 << 19)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(build_and_drop).result() == [3, 4]
+    finally:
+        threading.stack_size(usual)
