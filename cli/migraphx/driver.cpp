@@ -178,6 +178,7 @@ int run_command(const Words& words) {
     fail<OptionError>("'{}' is no command, and the first word must be one: see migraphx-driver --help",
                       command);
   const Flags flags(command, {words.begin() + 1, words.end()});
+  protect_files(flags, {});
   route_log(flags);
   if (flags.has("--help")) {
     cli::write_line(help_for(command));

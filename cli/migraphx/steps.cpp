@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <utility>
+#include <vector>
 
 #include "../arrays.h"
 #include "../output.h"
@@ -13,7 +14,6 @@
 #include "ingot/device.h"
 #include "ingot/files.h"
 #include "ingot/quantize.h"
-#include "ingot/saved_program.h"
 #include "modules/printing.h"
 #include "program/files.h"
 #include "program/relaxed_json.h"
@@ -93,19 +93,6 @@ mgx::Program trimmed(const mgx::Program& program, std::size_t dropped, std::size
   return excerpt(parsed, kept == 0 ? 0 : count - dropped - kept, count - dropped);
 }
 
-/// The output must not replace what the program was read from.
-void require_other_file(const fs::path& output, const mgx::Program& program, const Flags& flags) {
-  std::vector<fs::path> read =
-      program.main.source() ? program.main.source()->data_files : std::vector<fs::path>();
-  for (const auto& [name, words] : flags.by_name("--load-arg"))
-    read.insert(read.end(), words.begin(), words.end());
-  if (!flags.has("--test") && !is_saved_program(flags.subject())) read.emplace_back(flags.subject());
-  for (const fs::path& file : read) {
-    if (std::error_code absent; fs::equivalent(file, output, absent))
-      fail<OptionError>("--output is '{}', which would replace a file that is read", output.string());
-  }
-}
-
 std::string program_as(const std::string& form, const mgx::Program& program, const Flags& flags) {
   if (form == "--binary") return save_bytes(program);
   if (form == "--json") return save_json(program);
@@ -132,10 +119,30 @@ Tensor generate_input(const std::string& name, const mgx::Shape& shape) {
 
 }  // namespace
 
+void protect_files(const Flags& flags, std::vector<fs::path> read) {
+  read.emplace_back(flags.subject());
+  for (const std::string& file : flags.list("--compiled-model")) read.emplace_back(file);
+  for (const auto& [name, words] : flags.by_name("--load-arg"))
+    read.insert(read.end(), words.begin(), words.end());
+  const auto protect = [&](const char* flag, const fs::path& written) {
+    for (const fs::path& file : read) {
+      if (std::error_code absent; fs::equivalent(file, written, absent))
+        fail<OptionError>("{} would change '{}', which this command reads: give another name", flag,
+                          written.string());
+    }
+  };
+  for (const std::string& file : flags.list("--log-file")) protect("--log-file", file);
+  if (const std::optional<OptionText> output = flags.value("--output")) {
+    protect("--output", output->value);
+    if (flags.has("--netron")) protect("--output", data_file_for(output->value));
+  }
+}
+
 mgx::Program read_program(const Flags& flags, bool will_compile) {
   if (flags.has("--mlir"))
     fail<UnsupportedError>("Ingot has no MLIR: leave out --mlir, and it compiles its own kernels");
   mgx::Program program = read_file_of(flags);
+  if (program.main.source()) protect_files(flags, program.main.source()->data_files);
   if (flags.has("--strip-context") && program.executable)
     program = {mgx::Module(to_model(program.main), program.main.parameters()), program.precision,
                program.keep_float};
@@ -155,7 +162,6 @@ void write_program(const mgx::Program& program, const Flags& flags) {
   std::string form =
       flags.last_of({"--binary", "--json", "--text", "--graphviz", "--python", "--cpp", "--netron"});
   if (form.empty()) form = output ? "--binary" : "--text";
-  if (output) require_other_file(output->value, program, flags);
   if (output && form == "--binary") return save(program, output->value);
   if (output && form == "--netron") return write_onnx(to_model(program.main), output->value);
   const std::string contents = program_as(form, program, flags);
@@ -205,7 +211,7 @@ void compile_program(mgx::Program& program, const Flags& flags, const mgx::Argum
   if (flags.has("--int8") + flags.has("--fp8") + flags.has("--int4-weights") > 1)
     fail<OptionError>("give only one of --int8, --fp8 and --int4-weights");
   if (const std::string half = flags.last_of({"--fp16", "--bf16"}); !half.empty())
-    program.halve(parse_precision(half.substr(2)), {});
+    program.halve(parse_precision(half.substr(2)), {"all"});
   if (narrow == "--int4-weights") {
     Quantized result =
         quantize(program.uncompiled("quantizing"), {.target = target.backend, .precision = Precision::int4});

@@ -1,13 +1,17 @@
 // What the driver's commands are made of.
 #pragma once
 
+#include <filesystem>
 #include <string>
+#include <vector>
 
 #include "flags.h"
 #include "program/program.h"
 
 namespace ingot::driver {
 
+/// Refuses an --output or a --log-file that is one of `read`, or that a flag names for reading.
+void protect_files(const Flags& flags, std::vector<std::filesystem::path> read);
 /// Reads the file, and makes the changes that the flags ask for.
 mgx::Program read_program(const Flags& flags, bool will_compile);
 /// To --output, or else to standard output.

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -152,6 +153,33 @@ def test_inputs_are_filled_or_loaded():
     assert "zero" in driver("run model.onnx --cpu --load-arg @x x.msgpack", status=2)
 
 
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("read layer.onnx -o", "layer.onnx"),
+        ("read a.mxr --text -o", "a.mxr"),
+        ("compile a.mxr --trim 2 -o", "a.mxr"),
+        ("verify layer.onnx -c a.mxr -o", "a.mxr"),
+        ("run layer.onnx --log-file log", "layer.onnx"),
+        ("run layer.onnx --batch 5 --load-arg @x x.npy --log-file", "x.npy"),
+        ("compile split.onnx --int8 -o", "weights"),
+        ("run split.onnx --log-file", "weights"),
+    ],
+)
+def test_no_flag_changes_a_file_that_is_read(line, file):
+    migraphx.save(migraphx.parse_onnx("layer.onnx"), "a.mxr")
+    onnx.save(
+        onnx.load("layer.onnx"),
+        "split.onnx",
+        save_as_external_data=True,
+        location="weights",
+        size_threshold=0,
+    )
+    before = Path(file).read_bytes()
+    assert "which this command reads" in driver(f"{line} ./{file}", status=2)
+    assert Path(file).read_bytes() == before
+
+
 def test_lists_and_help():
     assert {"dot", "multibroadcast"} <= set(driver("op --list").split())
     assert driver("op transpose") == "transpose: permutation\n"
@@ -177,7 +205,6 @@ def test_lists_and_help():
         ("run layer.onnx --load-arg @x layer.onnx", "as a saved argument"),
         ("read layer.onnx --trim 5", "reach past"),
         ("read layer.onnx --output-names absent", "no such value"),
-        ("read layer.onnx -o layer.onnx", "would replace"),
         ("read layer.onnx -p fuse_pointwise", "none of"),
         ("read layer.onnx --mlir", "no MLIR"),
         ("read x.npy", "start from the ONNX file"),
