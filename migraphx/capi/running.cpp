@@ -31,6 +31,10 @@ std::vector<migraphx_argument> as_results(const std::vector<Tensor>& tensors) {
   return items;
 }
 
+void halve(migraphx_program_t program, Precision half, const std::set<std::string>& names) {
+  given(program).program.halve(half, names.empty() ? std::set<std::string>{"all"} : names);
+}
+
 void calibrate(migraphx_program_t program, Precision precision, const Target& target,
                std::vector<Arguments> samples, const std::set<std::string>& names) {
   for (Arguments& sample : samples) sample = located_all(sample, target);
@@ -58,21 +62,21 @@ migraphx_status migraphx_quantize_op_names_add(migraphx_quantize_op_names_t name
 }
 
 migraphx_status migraphx_quantize_fp16(migraphx_program_t program) {
-  return guarded([&] { given(program).program.halve(Precision::fp16, {}); });
+  return guarded([&] { halve(program, Precision::fp16, {}); });
 }
 
 migraphx_status migraphx_quantize_fp16_with_op_names(migraphx_program_t program,
                                                      migraphx_quantize_op_names_t names) {
-  return guarded([&] { given(program).program.halve(Precision::fp16, given(names).names); });
+  return guarded([&] { halve(program, Precision::fp16, given(names).names); });
 }
 
 migraphx_status migraphx_quantize_bf16(migraphx_program_t program) {
-  return guarded([&] { given(program).program.halve(Precision::bf16, {}); });
+  return guarded([&] { halve(program, Precision::bf16, {}); });
 }
 
 migraphx_status migraphx_quantize_bf16_with_op_names(migraphx_program_t program,
                                                      migraphx_quantize_op_names_t names) {
-  return guarded([&] { given(program).program.halve(Precision::bf16, given(names).names); });
+  return guarded([&] { halve(program, Precision::bf16, given(names).names); });
 }
 
 migraphx_status migraphx_quantize_int8_options_create(migraphx_quantize_int8_options_t* out) {

@@ -126,8 +126,7 @@ void Program::halve(Precision half, const std::set<std::string>& names) {
   const Model model = uncompiled(half == Precision::fp16 ? "quantize_fp16" : "quantize_bf16");
   // What is left in float already takes the target's fastest type.
   if (precision == Precision::int8 || precision == Precision::fp8) return;
-  keep_float =
-      names.empty() || names.contains("all") ? Names() : patterns_for(model, onnx_operators_of(names), false);
+  keep_float = names.contains("all") ? Names() : patterns_for(model, onnx_operators_of(names), false);
   precision = half;
 }
 

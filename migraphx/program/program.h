@@ -56,7 +56,7 @@ struct Program {
   using Observer = std::function<void(std::size_t, const Instruction&, const Tensor&)>;
   std::vector<Tensor> trace(const Arguments& arguments, const Observer& observe) const;
 
-  /// For fp16 and bf16. `names` are operators, or none or "all" for every one.
+  /// For fp16 and bf16. `names` are operators, or "all" for every one.
   void halve(Precision half, const std::set<std::string>& names);
   /// The patterns for `keep_float` that leave only these of "dot" and "convolution" to be quantized.
   std::vector<std::string> layers_other_than(const std::set<std::string>& names) const;

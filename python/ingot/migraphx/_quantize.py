@@ -14,7 +14,8 @@ _LAYERS = frozenset({"dot", "convolution"})
 
 
 def _halve(prog: program, precision: str, ins_names: Collection[str] | target) -> None:
-    prog._native.halve(precision, set() if isinstance(ins_names, target) else set(ins_names))
+    names = ["all"] if isinstance(ins_names, target) or "all" in ins_names else ins_names
+    prog._native.halve(precision, set(names))
 
 
 def quantize_fp16(prog: program, ins_names: Collection[str] | target = ("all",)) -> None:

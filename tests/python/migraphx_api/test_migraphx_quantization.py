@@ -146,6 +146,7 @@ def test_ins_names_choose_the_operators(gpu):
         return relative_error(program.run({"x": temporary(0)})[0], temporary(0) @ matrix(0, 32, 32))
 
     assert error(["convolution"]) < 1e-6 < 1e-4 < error(["dot"])
+    assert error([]) < 1e-6 < 1e-4 < error("all")
     program = parse(product())
     migraphx.quantize_int8(program, gpu, [{"x": temporary(0)}], ins_names={"convolution"})
     assert program.quantization_report[0].precision == "float"
