@@ -14,9 +14,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ingot._core import Model, ModelBuilder
 from ingot._errors import FileError, ModelError, UnsupportedError
-from ingot.torch._graph import OPSET, SYMBOLIC, Graph, Value, dtype_of
+from ingot.torch._graph import OPSET, SYMBOLIC, Complex, Graph, Value
 from ingot.torch._guards import add_guards
-from ingot.torch._importer import declare, example_of, inline, results_of
+from ingot.torch._importer import as_output, declare, example_of, inline, results_of, weight_of
 from ingot.torch._partition import find_lacking
 from ingot.torch._tracing import export_decompositions, keeping_checks
 
@@ -111,12 +111,12 @@ def _functional(exported: ExportedProgram) -> ExportedProgram:
         raise
 
 
-def _add_weight(graph: Graph, node: torch.fx.Node, name: str | None, tensor: torch.Tensor) -> Value:
+def _add_weight(graph: Graph, node: torch.fx.Node, name: str | None, tensor: torch.Tensor) -> Value | Complex:
     """Under its name, if it has one, for `update_weights`."""
     # Of a tied pair only one is read, and an update of the other must not pass for done. A batch norm's
     # counter is never read, but comes with every state_dict.
-    if name is None or (not node.users and tensor.numel() > 1):
-        return graph.weight(tensor)
+    if name is None or (not node.users and tensor.numel() > 1) or tensor.is_complex():
+        return weight_of(graph, tensor)
     return graph.named_weight(name, tensor)
 
 
@@ -135,6 +135,7 @@ def to_model(exported: ExportedProgram) -> Model:
     _refuse_sharing(buffers, _stored(program, is_used=True))
     lacking = set(find_lacking(module).values())
     lacking |= {"a side effect" for spec in signature.output_specs if spec.kind not in _KNOWN_KINDS}
+    lacking |= {f"a write to the complex buffer '{name}'" for name in buffers if stored[name].is_complex()}
     if lacking:
         listed = "".join(f"\n  {name}" for name in sorted(lacking))
         raise UnsupportedError(f"the exported program needs what Ingot lacks:{listed}")
@@ -164,12 +165,13 @@ def to_model(exported: ExportedProgram) -> Model:
             arguments.append(example)
     specs = zip(arguments, signature.input_specs, strict=True)
     # Decomposing adds guards on strides to `program`, which would refuse sizes that `exported` takes.
-    add_guards(graph, exported, [value for value, spec in specs if spec.kind == InputKind.USER_INPUT])
+    given = [value for value, spec in specs if spec.kind == InputKind.USER_INPUT]
+    add_guards(graph, exported, [value.real if isinstance(value, Complex) else value for value in given])
     results = zip(inline(graph, module, arguments), results_of(module), signature.output_specs, strict=True)
     for result, node, spec in sorted(results, key=lambda each: each[2].kind != OutputKind.USER_OUTPUT):
         if not isinstance(node, torch.fx.Node) or spec.kind == OutputKind.TOKEN:
             continue
-        value = graph.tensor(result, dtype_of(example_of(node)))
+        value = as_output(graph, result, example_of(node))
         if spec.kind == OutputKind.USER_OUTPUT:
             graph.output(f"output_{len(graph.outputs)}", value)
         elif spec.kind == OutputKind.USER_INPUT_MUTATION:

@@ -20,12 +20,17 @@ TYPE_CODES = {
 }  # fmt: skip
 
 _SCALAR_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+_PART_TYPES = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 SYMBOLIC = tuple(_SCALAR_TYPES)
 
 
 def dtype_of(example: Any) -> torch.dtype:
-    """The type in which a graph holds a tensor or a symbolic number."""
-    return _SCALAR_TYPES.get(type(example)) or example.dtype
+    """The type in which a graph holds a tensor or a symbolic number, or each part of a complex one."""
+    return _SCALAR_TYPES.get(type(example)) or _PART_TYPES.get(example.dtype, example.dtype)
+
+
+def is_complex(example: Any) -> bool:
+    return isinstance(example, complex) or (isinstance(example, torch.Tensor) and example.is_complex())
 
 
 def static(size: Any) -> int | None:
@@ -122,6 +127,21 @@ class Value:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+
+@dataclass
+class Complex:
+    """A complex tensor, as two real ones. Inputs and outputs have the two along a further last axis."""
+
+    real: Value
+    imag: Value
+
+    @staticmethod
+    def from_pairs(pairs: Value) -> "Complex":
+        return Complex(*(pairs.op("Gather", pairs.graph.constant(part), axis=-1) for part in (0, 1)))
+
+    def pairs(self) -> Value:
+        return self.real.graph.concat([self.real.unsqueeze(-1), self.imag.unsqueeze(-1)], -1)
 
 
 @dataclass

@@ -10,12 +10,22 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from ingot.torch._graph import SYMBOLIC, TYPE_CODES, Graph, Transcript, Value, dtype_of, static
+from ingot.torch._graph import (
+    SYMBOLIC,
+    TYPE_CODES,
+    Complex,
+    Graph,
+    Transcript,
+    Value,
+    dtype_of,
+    is_complex,
+    static,
+)
 from ingot.torch._operators.assertions import is_assertion
 from ingot.torch._operators.in_place import IN_PLACE, WRITERS
 from ingot.torch._operators.movement import inverse, memory_order
 from ingot.torch._operators.scalars import refusal
-from ingot.torch._operators.table import CONVERTERS, Call, Unsupported, name_of, require
+from ingot.torch._operators.table import COMPLEX_CONVERTERS, CONVERTERS, Call, Unsupported, name_of, require
 
 # PyTorch applies these to weights itself, so that a layer's operand stays an initializer.
 _FOLDED = {
@@ -54,15 +64,16 @@ def _traced_as(g: Graph, result: Any, example: Any) -> Any:
     """A converter's result, with the type that PyTorch gives it and with its example."""
     if isinstance(result, list):
         return [_traced_as(g, *pair) for pair in zip(result, example, strict=False)]
+    if isinstance(result, Complex):
+        return Complex(_traced_as(g, result.real, example), _traced_as(g, result.imag, example))
     if not isinstance(result, Value) or not isinstance(example, (torch.Tensor, *SYMBOLIC)):
         return result
     return dataclasses.replace(result.to(dtype_of(example)), example=example)
 
 
 def _require_plain(example: Any) -> None:
-    require(not isinstance(example, complex), "on complex numbers")
     if isinstance(example, torch.Tensor):
-        require(example.dtype in TYPE_CODES, f"on {example.dtype}")
+        require(dtype_of(example) in TYPE_CODES, f"on {example.dtype}")
         require(example.layout == torch.strided, f"on {example.layout}")
         require(not example.is_neg(), "on a lazily negated tensor")
         require(example.device.type in ("cpu", "cuda"), f"on the device {example.device.type}")
@@ -85,19 +96,22 @@ def _convert(g: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     if name_of(node.meta.get("original_aten") or node.target) == name:
         message = refusal(node.target, *fx.map_arg((node.args, node.kwargs), example_of))
         require(not message, f"with a scalar that PyTorch refuses ({message})")
-    require(name in CONVERTERS, "")
-    for each in tree_leaves([example, fx.map_arg(node.args, example_of)]):
+    examples = tree_leaves([example, fx.map_arg((node.args, node.kwargs), example_of)])
+    table = COMPLEX_CONVERTERS if any(map(is_complex, examples)) else CONVERTERS
+    require(name in table, "on complex numbers" if name in CONVERTERS else "")
+    for each in examples:
         _require_plain(each)
-    if name in _FOLDED and all(x.weight is not None for x in tree_leaves(args) if isinstance(x, Value)):
+    is_folded = name in _FOLDED and table is CONVERTERS
+    if is_folded and all(x.weight is not None for x in tree_leaves(args) if isinstance(x, Value)):
         return g.weight(node.target(*(x.weight if isinstance(x, Value) else x for x in args), **kwargs))
     g.label = _label(node)
     used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
     call = Call(g, example, used, lambda module, operands: inline(g, module, operands))
     operands = _in_schema_order(node.target, args, kwargs)
     first = operands[0] if operands and isinstance(operands[0], Value) else None
-    is_written = first is not None and first.is_written
+    is_written = first is not None and first.is_written and table is CONVERTERS
     result = IN_PLACE[name](call, *operands) if is_written and name in IN_PLACE else None
-    result = _traced_as(g, result or CONVERTERS[name](call, *operands), example)
+    result = _traced_as(g, result or table[name](call, *operands), example)
     if (
         first
         and isinstance(example, torch.Tensor)
@@ -109,9 +123,27 @@ def _convert(g: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def weight_of(g: Graph, tensor: torch.Tensor) -> Value | Complex:
+    if not tensor.is_complex():
+        return g.weight(tensor)
+    return Complex(*(g.weight(part.contiguous()) for part in as_pairs(tensor).unbind(-1)))
+
+
+def as_pairs(x: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as a graph's input or output holds it."""
+    return torch.view_as_real(x.resolve_conj())
+
+
+def as_output(g: Graph, result: Any, example: Any, order: Sequence[int] = ()) -> Value:
+    """A result of `inline`, with its axes in `order`."""
+    if isinstance(result, Complex):
+        return Complex(result.real.transpose(order), result.imag.transpose(order)).pairs()
+    return g.tensor(result, dtype_of(example)).transpose(order)
+
+
 def _attribute(g: Graph, node: fx.Node) -> Any:
     found = operator.attrgetter(node.target)(node.graph.owning_module)
-    return g.weight(found.detach()) if isinstance(found, torch.Tensor) else found
+    return weight_of(g, found.detach()) if isinstance(found, torch.Tensor) else found
 
 
 def inline(g: Graph, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
@@ -142,7 +174,8 @@ def what_is_lacking(node: fx.Node) -> str | None:
             return example
         if isinstance(example, torch.SymInt) and static(example) is not None:
             return static(example)
-        return Value(g, "", dtype_of(example), example)
+        value = Value(g, "", dtype_of(example), example)
+        return Complex(value, value) if is_complex(example) else value
 
     try:
         _convert(g, node, *fx.map_arg((node.args, node.kwargs), stand_in))
@@ -151,13 +184,16 @@ def what_is_lacking(node: fx.Node) -> str | None:
     return None
 
 
-def declare(g: Graph, name: str, example: Any, order: Sequence[int], *, is_checked: bool = True) -> Value:
+def declare(g: Graph, name: str, example: Any, order: Sequence[int], *, is_checked: bool = True) -> Any:
     """Adds an input, which the caller will pass with its axes in `order`.
 
     Unless it `is_checked` its type is left open, so that no plan is made for guessed sizes.
     """
     sizes = [example.shape[axis] for axis in order]
     shape = [str(size) if (known := static(size)) is None else known for size in sizes]
+    if is_complex(example):
+        pairs = g.input(name, dtype_of(example), [*shape, 2], is_checked=is_checked)
+        return _traced_as(g, Complex.from_pairs(pairs.transpose([*inverse(order), len(order)])), example)
     value = g.input(name, dtype_of(example), shape, is_checked=is_checked).transpose(inverse(order))
     return dataclasses.replace(value, example=example)
 

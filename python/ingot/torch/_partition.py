@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ingot.torch._graph import is_complex
 from ingot.torch._importer import NO_EFFECT, example_of, results_of, what_is_lacking
 from ingot.torch._operators.assertions import is_assertion
 from ingot.torch._operators.movement import layout_of
@@ -136,6 +137,7 @@ def overwritable(
         return [example_of(node).dtype, example_of(node).device, *layout_of(example_of(node))[:2]]
 
     pairs = [(results[result], placeholders[argument]) for result, argument in writes.items()]
+    pairs = [(new, old) for new, old in pairs if not is_complex(example_of(old))]
     return {
         new: old for new, old in pairs if counts[new] == 1 and new not in exposed and form(new) == form(old)
     }

@@ -10,8 +10,18 @@ from torch import fx
 
 import ingot
 from ingot.torch import _archive
-from ingot.torch._graph import OPSET, SYMBOLIC, Graph, Value, dtype_of, static
-from ingot.torch._importer import declare, example_of, has_fixed_shape, inline, permutation_of, results_of
+from ingot.torch._graph import OPSET, SYMBOLIC, Graph, Value, is_complex, static
+from ingot.torch._importer import (
+    as_output,
+    as_pairs,
+    declare,
+    example_of,
+    has_fixed_shape,
+    inline,
+    permutation_of,
+    results_of,
+    weight_of,
+)
 from ingot.torch._operators.movement import inverse, memory_order
 from ingot.torch._options import Settings
 
@@ -55,9 +65,10 @@ class Runner:
         def convert(graph: Graph, in_place: Collection[int] = ()) -> None:
             results = inline(graph, module, self._declare(graph, placeholders, arguments, frozen, in_place))
             for number, (result, example) in enumerate(zip(results, self._results, strict=True)):
-                value = graph.tensor(result, dtype_of(example))
-                graph.output(f"output {number}", value.transpose(memory_order(example)))
+                graph.output(f"output {number}", as_output(graph, result, example, memory_order(example)))
             self.has_checks = graph.has_checks
+            pairs = zip(graph.outputs, self._results, strict=True)
+            self._complex_outputs = [name for name, example in pairs if is_complex(example)]
             self._outputs = list(zip(graph.outputs, map(permutation_of, self._results), strict=True))
 
         def build() -> ingot.Model:
@@ -86,6 +97,7 @@ class Runner:
         # For each of the program's inputs: its name, the argument's number, and how the axes are ordered.
         self._tensors: list[tuple[str, int, list[int] | None]] = []
         self._numbers: list[tuple[str, int]] = []
+        self._complex_inputs: list[str] = []
         values: dict[int, Any] = {}
         axes: dict[str, tuple[Value, int]] = {}
         for number, node in enumerate(placeholders):
@@ -93,15 +105,18 @@ class Runner:
             if not node.users:
                 values[number] = None
             elif number in frozen:
-                values[number] = graph.weight(arguments[number].detach())
+                values[number] = weight_of(graph, arguments[number].detach())
             elif isinstance(example, torch.Tensor):
                 order = memory_order(example)
                 # A plan that is made in advance would not write in place, and so would never serve.
                 is_checked = has_fixed_shape(example) and number not in in_place
-                values[number] = declare(graph, node.name, example, order, is_checked=is_checked)
-                values[number].is_written = number in in_place
+                value = values[number] = declare(graph, node.name, example, order, is_checked=is_checked)
+                if is_complex(example):
+                    value = value.real
+                    self._complex_inputs.append(node.name)
+                value.is_written = number in in_place
                 self._tensors.append((node.name, number, permutation_of(example)))
-                axes |= {str(size): (values[number], axis) for axis, size in enumerate(example.shape)}
+                axes |= {str(size): (value, axis) for axis, size in enumerate(example.shape)}
         for number, node in enumerate(placeholders):
             example = example_of(node)
             if number in values:
@@ -123,6 +138,8 @@ class Runner:
             name: arguments[number].permute(order) if order else arguments[number]
             for name, number, order in self._tensors
         }
+        for name in self._complex_inputs:
+            inputs[name] = as_pairs(inputs[name])
         for name, number in self._numbers:
             inputs[name] = np.array(arguments[number])
         return inputs
@@ -145,6 +162,8 @@ class Runner:
             name: result.permute(order) if order else result
             for (name, order), result in zip(self._outputs, results, strict=True)
         }
+        for name in self._complex_outputs:
+            buffers[name] = as_pairs(buffers[name])
         self.program.run(inputs, buffers, stream)
         return results
 
@@ -164,6 +183,8 @@ class Runner:
                 allocators.append(None)
                 continue
             borrowed = torch.from_dlpack(outputs[name])
+            if is_complex(example):
+                borrowed = torch.view_as_complex(borrowed)
             if isinstance(example, torch.Tensor):
                 borrowed = borrowed.permute(inverse(order)) if order else borrowed
                 allocators.append(_allocator(example, borrowed.shape))

@@ -243,7 +243,7 @@ def test_outputs_share_memory_as_in_eager():
 
 def with_lacking_operators(x):
     y = torch.lgamma(x.exp() + 1)[:, 1:] * 2
-    return torch.fft.fft(y).abs() + torch.rand_like(y) + y.as_strided((3,), (2,), 1)
+    return torch.digamma(y + 2) + torch.rand_like(y) + y.as_strided((3,), (2,), 1)
 
 
 @on_devices
@@ -261,7 +261,7 @@ def test_lacking_operators_stay_in_pytorch_and_are_logged_once(target, caplog, c
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({}, ingot.UnsupportedError, "(?s)fallback is off.*aten._fft_r2c.*aten.lgamma"),
+        ({}, ingot.UnsupportedError, "(?s)fallback is off.*aten.digamma.*aten.lgamma"),
         ({"fp61": True}, ingot.OptionError, "no option 'fp61'.*fp16"),
         ({"fp16": True, "bf16": True}, ingot.OptionError, "both"),
     ],
@@ -431,7 +431,7 @@ def test_an_exported_program_compiles_with_its_dynamic_shapes(target):
 
 def test_an_exported_program_lists_all_that_it_lacks():
     model = nn.Sequential(nn.Dropout(), nn.FractionalMaxPool2d(2, output_size=3))
-    with pytest.raises(ingot.UnsupportedError, match=r"(?s)fractional_max_pool2d.*dropout"):
+    with pytest.raises(ingot.UnsupportedError, match=r"(?s)dropout.*rand"):
         ingot.compile(torch.export.export(model, (image(),)), "ref")
 
 

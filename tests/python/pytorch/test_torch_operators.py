@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+import ingot
 from torch_support import compiled, fresh_compiler, on_devices, torch  # noqa: F401
 
 F = torch.nn.functional
@@ -234,6 +235,116 @@ def corners(x, y, n):
     }
 
 
+def complex_numbers(x, y, n):
+    z, w = torch.complex(x, y), torch.polar(y.abs(), y)
+    window = torch.hann_window(8, device=x.device)
+    spectrum = torch.stft(x.flatten(1), 8, 2, window=window, return_complex=True)
+    fft = torch.fft
+    return {
+        "arithmetic": (
+            z * w + 1j,
+            z / w - x,
+            2 / z,
+            z * x,
+            z**2,
+            z**1.5,
+            z.conj() * w,
+            z.sgn(),
+            z == z.flip(0),
+        ),
+        "functions": (z.abs(), z.angle(), z.exp(), z.log(), z.sqrt(), z.real, z.imag, x.cfloat()),
+        "moves": (
+            torch.cat([z, x], 1)[:, 1::2].mT,
+            z.where(n > 0, 2j),
+            F.pad(z, (1, 2)),
+            z.roll(1, 2),
+            z.sum(1),
+        ),
+        "pairs": torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (3, 2))) * w[:3]).flatten(-2),
+        "products": (z @ z.mT, torch.einsum("bij,j->bi", z, w), F.linear(z, z[0], w[:4])),
+        "transforms": [
+            f(z, norm=norm) for f in (fft.fft, fft.ifft2, fft.irfft2, fft.hfft) for norm in (None, "ortho")
+        ],
+        "real transforms": (
+            fft.rfft(x, 9),
+            fft.rfftn(x, dim=(2, 1), norm="forward"),
+            fft.fft2(x),
+            fft.irfft(z, 7),
+        ),
+        "short-time": (spectrum, fft.fftshift(z, -1)),
+    }
+
+
+def searches(x, y, n):
+    holed, ordered = x.where(n > -7, math.nan), y.sort().values
+    return {
+        "searchsorted": (
+            torch.searchsorted(ordered, holed),
+            torch.searchsorted(n.sort().values, n, right=True, out_int32=True),
+            torch.searchsorted(y, 0.3, sorter=y.argsort()),
+        ),
+        "running": (holed.cummax(2), n.cummin(1), x.logcumsumexp(0), y[0].cummax(0)),
+        "medians": (
+            x.median(),
+            holed.median(2)[0],
+            holed.nanmedian(1, keepdim=True)[0],
+            x.median(1),
+            holed.nanmedian(),
+        ),
+        "ranks": (x.kthvalue(2, 1), y[0].sort(), y[0].topk(1)),
+        "nonzero_static": [torch.nonzero_static(n > 5, size=size) for size in (3, 40)],
+        "distances": [torch.cdist(x, x[:, :3] + 1, p) for p in (0, 1, 2, 3, math.inf)] + [F.pdist(x[0])],
+        "signs": (
+            x.copysign(y),
+            (x * 0).signbit(),
+            x.hypot(y),
+            holed.fmax(y),
+            x.round(decimals=1),
+            x.angle(),
+        ),
+    }
+
+
+def segments(x, y, n):
+    rows, places = x.flatten(0, 1), n.abs() % 4
+    ids, offsets = places[0].flatten(), torch.tensor([0, 5, 5, 9], device=x.device)
+    reductions = [(kind, own) for kind in ("sum", "prod", "mean", "amax", "amin") for own in (True, False)]
+    return {
+        "bags": [
+            F.embedding_bag(ids, rows, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")
+        ],
+        "weighted bags": F.embedding_bag(places[0], rows, mode="sum", per_sample_weights=x[0]),
+        "scatter_reduce": [
+            x.scatter_reduce(2, places, x * 2, kind, include_self=own) for kind, own in reductions
+        ],
+        "integer means": n.scatter_reduce(1, places, n + 3, "mean"),
+        "index_reduce": [
+            x.index_reduce(2, ids[:6], x * 2, kind, include_self=own) for kind, own in reductions[2:]
+        ],
+        "put": x.put(ids[:6], y, accumulate=True),
+        "histc": (x.histc(5, -1, 1), x.histc(4), places.float().histc(4, 0, 3)),
+        "repeats": y[:3].repeat_interleave(offsets[1:] - 4, output_size=7),
+    }
+
+
+def pools(x, y, n):
+    image, volume = x.repeat(1, 1, 2).unsqueeze(1), x.unflatten(2, (2, 3)).unsqueeze(1)
+    samples = x[:, :1, :3].sigmoid()
+    return {
+        "adaptive": (
+            F.adaptive_max_pool1d(x, 4, return_indices=True),
+            F.adaptive_max_pool2d(image, (3, 5), return_indices=True),
+            F.adaptive_max_pool3d(volume, (3, 1, 2), return_indices=True),
+        ),
+        "fractional": (
+            F.fractional_max_pool2d(image, 2, (3, 7), return_indices=True, _random_samples=samples[..., :2]),
+            F.fractional_max_pool3d(volume, 1, (2, 1, 2), _random_samples=samples),
+        ),
+        "divisors": F.avg_pool2d(image, 3, 2, 1, ceil_mode=True, divisor_override=5),
+        "bilinear": F.bilinear(x, x, x[:2].mT @ x[:2]),
+    }
+
+
 def operands(device, batch=3):
     x, y, n = torch.randn(batch, 4, 6), torch.randn(6), torch.randint(-9, 9, (batch, 4, 6))
     return x.to(device), y.to(device), n.to(device)
@@ -249,7 +360,21 @@ def assert_agree(actual, expected):
     assert not failures, "\n".join(failures)
 
 
-FAMILIES = (pointwise, movement, indexing, reductions, layers, images, triangles, sized_by_data, corners)
+FAMILIES = (
+    pointwise,
+    movement,
+    indexing,
+    reductions,
+    layers,
+    images,
+    triangles,
+    sized_by_data,
+    corners,
+    complex_numbers,
+    searches,
+    segments,
+    pools,
+)
 
 
 @on_devices
@@ -261,12 +386,51 @@ def test_agrees_with_eager(family, target):
 
 @on_devices
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [movement, indexing, reductions, layers, images, corners])
+@pytest.mark.parametrize(
+    "family", [movement, indexing, reductions, layers, images, corners, searches, segments, pools]
+)
 def test_agrees_with_symbolic_sizes(family, target):
     function = compiled(family, dynamic=True)
     for batch in (3, 5, 5):
         arguments = operands(target, batch)
         assert_agree(function(*arguments), family(*arguments))
+
+
+@on_devices
+def test_unique_values_and_counts(target):
+    def function(x, n):
+        both = {"return_inverse": True, "return_counts": True}
+        return {
+            "unique": (n.unique(**both), x.unique(), (n[0] // 9).unique(dim=1, **both)),
+            "consecutive": (
+                (n // 5).unique_consecutive(**both),
+                (n[0] // 9).unique_consecutive(dim=1, **both),
+            ),
+            "counts": (n.abs().flatten().bincount(), x[0, 0].repeat_interleave(n[0, 0].abs())),
+        }
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = compiled(function)
+        for _ in range(2):
+            x, _, n = operands(target)
+            assert_agree(fast(x.where(n > -7, math.nan), n), function(x.where(n > -7, math.nan), n))
+
+
+@on_devices
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_complex_inputs_weights_and_outputs(dynamic, target):
+    layer = torch.nn.Linear(4, 3, dtype=torch.complex64, device=target).requires_grad_(False)
+    fast = compiled(layer, dynamic=dynamic)
+    for rows in (5, 5, 6):
+        z = torch.randn(4, rows, dtype=torch.complex64, device=target).mH
+        torch.testing.assert_close(fast(z), layer(z))
+
+
+def test_an_exported_program_has_complex_numbers_as_pairs():
+    layer, z = torch.nn.Linear(4, 3, dtype=torch.complex64), torch.randn(5, 4, dtype=torch.complex64)
+    program = ingot.compile(torch.export.export(layer, (z,)), "cpu")
+    y = torch.from_dlpack(program.run({"input": torch.view_as_real(z)})["output_0"])
+    torch.testing.assert_close(torch.view_as_complex(y), layer(z).detach())
 
 
 def test_settings_keep_the_precision_of_float64():

@@ -304,7 +304,7 @@ def returning_a_view(a, b):
 def reading_the_old_value_after_a_fallback(a, b):
     old = a.clone()
     a[1] = b[0]
-    return torch.fft.fft(a).real + old
+    return torch.special.i0(a) + old
 
 
 @on_devices

@@ -2,6 +2,7 @@
 
 from ingot.torch._operators import (  # noqa: F401  Each fills the table.
     assertions,
+    complex_numbers,
     control_flow,
     images,
     indexing,
@@ -10,5 +11,7 @@ from ingot.torch._operators import (  # noqa: F401  Each fills the table.
     pointwise,
     quantized,
     reductions,
+    searching,
+    segments,
     triangles,
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, _decomp
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 aten = torch.ops.aten
@@ -121,3 +122,129 @@ def _masked_scatter(_: Rule, x: Tensor, mask: Tensor, source: Tensor) -> Any:
     x, mask = torch.broadcast_tensors(x, mask)
     places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.flatten()[places].view(x.shape), x).contiguous()
+
+
+@_replaces(aten.index_reduce.default)
+def _index_reduce(
+    _: Rule, x: Tensor, axis: int, indices: Tensor, source: Tensor, *rest: Any, **keywords: Any
+) -> Tensor:
+    shape = [-1 if i == axis % x.dim() else 1 for i in range(x.dim())]
+    return x.scatter_reduce(axis, indices.long().reshape(shape).expand_as(source), source, *rest, **keywords)
+
+
+@_replaces(aten.put.default)
+def _put(_: Rule, x: Tensor, indices: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put([indices.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+@_replaces(aten._cdist_forward.default)
+def _distances(_: Rule, x: Tensor, y: Tensor, p: float, mode: int | None) -> Tensor:
+    """The differences fuse into the reduction, so they are never stored."""
+    return _norms(x.unsqueeze(-2) - y.unsqueeze(-3), p)
+
+
+@_replaces(aten._pdist_forward.default)
+def _pairwise_distances(_: Rule, x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(x.size(0), x.size(0), 1, device=x.device)
+    return _norms(x[first] - x[second], p)
+
+
+def _norms(x: Tensor, p: float) -> Tensor:
+    norms: Tensor = x.sum(-1) if x.size(-1) == 0 else torch.linalg.vector_norm(x, p, -1)
+    return norms
+
+
+@_replaces(aten._trilinear.default)
+def _trilinear(_: Rule, a: Tensor, b: Tensor, c: Tensor, *settings: Any) -> Any:
+    """Only the form that `bilinear` takes."""
+    if [list(axes) for axes in settings[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
+        return NotImplemented
+    return (torch.einsum("ni,oij->noj", a, b) * c.unsqueeze(1)).sum(-1)
+
+
+@_replaces(aten.addbmm.default)
+def _addbmm(_: Rule, bias: Tensor, x: Tensor, y: Tensor, **factors: float) -> Tensor:
+    return torch.addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), **factors)
+
+
+def _window_maxima(x: Tensor, places: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Max pooling of the last axes. Each has the positions [..., outputs, taps] that its windows read."""
+    count = len(places)
+    index = x.new_zeros((), dtype=torch.int64)
+    for axis, place in enumerate(places):
+        sizes = [1] * (2 * count)
+        sizes[axis], sizes[count + axis] = place.shape[-2:]
+        index = index * x.size(axis - count) + place.reshape(*place.shape[:-2], *sizes)
+    index = index.flatten(-count)
+    index = index.expand(*x.shape[:-count], *index.shape[-count - 1 :])
+    windows = x.flatten(-count).gather(-1, index.flatten(-count - 1)).view(index.shape)
+    maxima, taps = windows.max(-1, keepdim=True)
+    return maxima.squeeze(-1), index.gather(-1, taps).squeeze(-1)
+
+
+@_replaces(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def _adaptive_max_pool(_: Rule, x: Tensor, outputs: list[int]) -> Any:
+    pairs = list(zip(x.shape[-len(outputs) :], outputs, strict=True))
+    if 0 in outputs:
+        return NotImplemented
+    if all(statically_known_true(size % count == 0) for size, count in pairs):
+        pool = aten.max_pool2d_with_indices if len(pairs) == 2 else aten.max_pool3d_with_indices
+        return pool(x, [size // count for size, count in pairs])
+    places = []
+    for size, count in pairs:
+        number = torch.arange(count, device=x.device).unsqueeze(1)
+        last = ((number + 1) * size - 1) // count
+        # A short window repeats its last element.
+        places.append(last.minimum(number * size // count + torch.arange(size // count + 2, device=x.device)))
+    return _window_maxima(x, places)
+
+
+@_replaces(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def _fractional_max_pool(_: Rule, x: Tensor, window: list[int], outputs: list[int], samples: Tensor) -> Any:
+    count = len(outputs)
+    if x.dtype not in (torch.float32, torch.float64):  # The devices round the windows' starts differently.
+        return NotImplemented
+    samples = samples[: x.size(0)] if x.dim() == count + 2 else samples[0]
+    places = []
+    for axis, (taps, length) in enumerate(zip(window, outputs, strict=True)):
+        # Two axes have their samples in reverse order, and three do not.
+        shift = samples[..., 1 - axis if count == 2 else axis].unsqueeze(-1)
+        room, number = x.size(axis - count) - taps, torch.arange(length, device=x.device)
+        step = x.new_full((), room) / x.new_full((), max(length - 1, 1))
+        starts = ((number + shift) * step).long() - (shift * step).long()
+        places.append(
+            starts.where(number < length - 1, room).unsqueeze(-1) + torch.arange(taps, device=x.device)
+        )
+    return _window_maxima(x, places)
+
+
+def _cosine_window(terms: list[float], length: int, periodic: bool, options: dict[str, Any]) -> Tensor:
+    """The sum of terms[k] cos(k angle), over one turn."""
+    steps = torch.arange(length, dtype=torch.float64, device=options.get("device"))
+    angles = steps * (2 * torch.pi) / torch.sym_max(length - 1 + periodic, 1)
+    window = sum((term * (k * angles).cos() for k, term in enumerate(terms)), torch.zeros_like(steps))
+    return window.where(steps.new_full((), length) > 1, 1).to(
+        options.get("dtype") or torch.get_default_dtype()
+    )
+
+
+@_replaces(aten.hann_window.default, aten.hann_window.periodic)
+def _hann_window(_: Rule, length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return _cosine_window([0.5, -0.5], length, periodic, options)
+
+
+@_replaces(
+    *(
+        getattr(aten.hamming_window, name)
+        for name in ("default", "periodic", "periodic_alpha", "periodic_alpha_beta")
+    )
+)
+def _hamming_window(
+    _: Rule, length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
+) -> Tensor:
+    return _cosine_window([alpha, -beta], length, periodic, options)
+
+
+@_replaces(aten.blackman_window.default, aten.blackman_window.periodic)
+def _blackman_window(_: Rule, length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return _cosine_window([0.42, -0.5, 0.08], length, periodic, options)

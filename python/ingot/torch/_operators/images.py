@@ -44,10 +44,28 @@ def _max_pool(count: int, c: Call, x: Value, *settings: Any) -> list[Value]:
 
 def _average_pool(count: int, c: Call, x: Value, *settings: Any) -> Value:
     sizes, strides, pads, ceil, counts_pads, divisor = settings
-    require(divisor is None and x.dtype.is_floating_point, "of integers, or with divisor_override")
     images, restore = _batched(x, count)
     window = _window(count, sizes, strides, pads, ceil)
-    return restore(images.op("AveragePool", count_include_pad=counts_pads, **window))
+    is_real = x.dtype.is_floating_point
+    if divisor is None and is_real:
+        return restore(images.op("AveragePool", count_include_pad=counts_pads, **window))
+    means = images.to(widened(x.dtype) if is_real else torch.float64).op("AveragePool", **window)
+
+    def taps(with_pads: bool) -> Value:
+        """How many elements each window covers."""
+        total = c.g.constant(1)
+        for i, axis in enumerate(range(-count, 0)):
+            pad, size = window["pads"][i], c.g.tensor(x.size(axis))
+            starts = (
+                c.g.positions(means.sizes().op("Gather", c.g.constant(axis))) * window["strides"][i] - pad
+            )
+            ends = (starts + window["kernel_shape"][i]).op("Min", size + pad * with_pads)
+            total = total.unsqueeze(-1) * (ends - starts.op("Max", -pad * with_pads))
+        return total
+
+    sums = means * taps(False).to(means.dtype)
+    sums = sums if is_real else sums.op("Round").to(torch.int64)
+    return restore(sums / c.g.tensor(divisor or taps(counts_pads), sums.dtype))
 
 
 def _adaptive_average_pool(c: Call, x: Value, outputs: list[Size]) -> Value:

@@ -1,15 +1,24 @@
 """Operators that read or write at positions given by tensors."""
 
+import math
 from functools import reduce
 from typing import Any
 
 import torch
 
 from ingot.torch._graph import Operand, Size, Value, Write
-from ingot.torch._operators.movement import END, inverse
-from ingot.torch._operators.table import Call, converts, require
+from ingot.torch._operators.movement import END, all_sizes, inverse
+from ingot.torch._operators.table import Call, also_on_scalars, converts, require
 
-_REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+_REDUCTIONS = {
+    "sum": "add",
+    "add": "add",
+    "prod": "mul",
+    "multiply": "mul",
+    "amax": "max",
+    "amin": "min",
+    "mean": "add",
+}
 
 
 def not_negative(indices: Value, size: Size) -> Value:
@@ -31,21 +40,21 @@ def _one_hot(c: Call, indices: Value, count: Size) -> Value:
 
 
 @converts("index_select")
+@also_on_scalars
 def _index_select(c: Call, x: Value, axis: int, indices: Value) -> Value:
-    require(x.rank, "of a scalar")
-    checked = not_negative(indices, x.size(axis))
-    return x.op("Gather", checked if indices.rank else checked.unsqueeze(0), axis=axis)
+    return x.op("Gather", not_negative(indices, x.size(axis)), axis=axis)
 
 
 @converts("gather")
+@also_on_scalars
 def _gather(c: Call, x: Value, axis: int, indices: Value, *_: Any) -> Value:
-    require(x.rank and x.rank == indices.rank, "of a scalar")
+    if 0 in indices.shape:
+        return c.g.full(all_sizes(indices), 0, x.dtype)
     return x.op("GatherElements", not_negative(indices, x.size(axis)), axis=axis)
 
 
 @converts("nonzero")
 def _nonzero(c: Call, x: Value) -> Value:
-    require(x.rank, "of a scalar")
     return x.op("NonZero", dtype=torch.int64).transpose([1, 0])
 
 
@@ -112,22 +121,46 @@ def _index_put(c: Call, x: Value, indices: list[Value | None], values: Value, ac
     return y
 
 
+def neutral(reduction: str, dtype: torch.dtype) -> float:
+    """The element that changes nothing under one of ONNX's reductions."""
+    if reduction in ("add", "mul"):
+        return int(reduction == "mul")
+    if dtype == torch.bool:
+        return int(reduction == "min")
+    if dtype.is_floating_point:
+        return math.inf if reduction == "min" else -math.inf
+    return int(torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min)
+
+
 @converts("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+@also_on_scalars
 def _scatter(
     c: Call, x: Value, axis: int, indices: Value, source: Operand, reduction: str = "", with_self: bool = True
 ) -> Value:
-    require(x.rank and x.rank == indices.rank, "of a scalar")
-    require(with_self and reduction != "mean", "as a mean, or without include_self")
+    if 0 in indices.shape:
+        return x
     updates = c.g.tensor(source, x.dtype)
     if updates.rank:
         updates = updates.op("Slice", c.g.sizes([0] * x.rank), indices.sizes())
-    updates = updates.op("Expand", indices.sizes())
-    indices = not_negative(indices, x.size(axis))
-    return x.op("ScatterElements", indices, updates, axis=axis, reduction=_REDUCTIONS.get(reduction, "none"))
+    sizes, places, kind = (
+        indices.sizes(),
+        not_negative(indices, x.size(axis)),
+        _REDUCTIONS.get(reduction, "none"),
+    )
+
+    def scattered(base: Value, values: Operand, kind: str) -> Value:
+        spread = c.g.tensor(values, base.dtype).op("Expand", sizes)
+        return base.op("ScatterElements", places, spread, axis=axis, reduction=kind)
+
+    y = scattered(x if with_self else scattered(x, neutral(kind, x.dtype), "none"), updates, kind)
+    if reduction != "mean":
+        return y
+    counts = scattered(c.g.full(all_sizes(x), int(with_self), torch.int64), 1, "add").op("Max", 1).to(x.dtype)
+    return y / counts if x.dtype.is_floating_point else y // counts
 
 
 @converts("scatter_add")
-def _scatter_add(c: Call, x: Value, axis: int, indices: Value, source: Value) -> Value:
+def _scatter_add(c: Call, x: Value, axis: int, indices: Value, source: Value) -> Any:
     return _scatter(c, x, axis, indices, source, "sum")
 
 

@@ -138,7 +138,8 @@ def _roll(c: Call, x: Value, shifts: list[Size], axes: list[int]) -> Value:
 
 @converts("unfold")
 def _unfold(c: Call, x: Value, axis: int, size: int, step: int) -> Value:
-    require(x.rank, "of a scalar")
+    if not x.rank:
+        return x.unsqueeze(0).slice(0, 0, size)
     axis %= x.rank
     starts = c.g.positions((x.size(axis) - size) // step + 1) * step
     windows = x.op("Gather", starts.unsqueeze(1) + c.g.positions(size), axis=axis)

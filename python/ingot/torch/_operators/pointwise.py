@@ -262,17 +262,71 @@ def _rsqrt(c: Call, x: Value) -> Value:
     return x.to(c.dtype).op("Sqrt").op("Reciprocal")
 
 
-@converts("atan2")
-def _atan2(c: Call, y: Value, x: Value) -> Value:
-    def is_negative(z: Value) -> Value:  # Minus zero too.
-        return (z + z.op("Reciprocal")).compare("Less", 0)
+def is_negative(x: Value) -> Value:
+    """Minus zero is too."""
+    return (x + x.op("Reciprocal")).compare("Less", 0)
 
-    y, x = y.to(widened(c.dtype)), x.to(widened(c.dtype))
+
+def angle_of(y: Value, x: Value) -> Value:
     rise, run = y.op("Abs"), x.op("Abs")
     diagonal = rise.compare("Greater", 0).to(y.dtype)  # For 0 / 0 and infinity / infinity.
     angle = rise.compare("Equal", run).where(diagonal, rise / run).op("Atan")
     angle = is_negative(x).where(math.pi - angle, angle)
     return is_negative(y).where(angle.op("Neg"), angle)
+
+
+def hypotenuse(x: Value, y: Value) -> Value:
+    """Squares only the ratio of the sides, which cannot overflow."""
+    x, y = x.op("Abs"), y.op("Abs")
+    longer = x.op("Max", y)
+    ratio = x.compare("Equal", y).op("Not").where(x.op("Min", y) / longer, 1)
+    is_finite = x.compare("Equal", math.inf).op("Or", y.compare("Equal", math.inf)).op("Not")
+    return is_finite.where(longer * (ratio * ratio + 1).op("Sqrt"), math.inf)
+
+
+def _of_two_sides(formula: Callable[[Value, Value], Value], c: Call, x: Value, y: Value) -> Value:
+    return formula(x.to(widened(c.dtype)), y.to(widened(c.dtype)))
+
+
+converts("atan2")(partial(_of_two_sides, angle_of))
+converts("hypot")(partial(_of_two_sides, hypotenuse))
+
+
+@converts("angle")
+def _real_angle(c: Call, x: Value) -> Value:
+    x = x.to(c.dtype)
+    return _is_nan(c, x).where(x, x.compare("Less", 0).to(c.dtype) * math.pi)
+
+
+@converts("signbit")
+def _sign_bit(c: Call, x: Value) -> Value:
+    if not x.dtype.is_floating_point:
+        return x.to(torch.int64).compare("Less", 0)
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]
+    return x.op("BitCast", to=TYPE_CODES[bits], dtype=bits).compare("Less", 0)
+
+
+@converts("copysign.Tensor", "copysign.Scalar")
+def _copy_sign(c: Call, x: Operand, y: Operand) -> Value:
+    size, sign = _promoted(c, x, y)
+    return _sign_bit(c, sign).where(size.op("Abs").op("Neg"), size.op("Abs"))
+
+
+def _ignoring_nan(op_type: str, c: Call, x: Value, y: Value) -> Value:
+    x, y = _promoted(c, x, y)
+    return _is_nan(c, x).where(y, _is_nan(c, y).where(x, _combine(op_type, x, y)))
+
+
+converts("fmax")(partial(_ignoring_nan, "Max"))
+converts("fmin")(partial(_ignoring_nan, "Min"))
+
+
+@converts("round.decimals")
+def _round_to_decimals(c: Call, x: Value, decimals: int) -> Value:
+    require_static(decimals)
+    require(x.dtype.is_floating_point, "of integers")
+    x, unit = x.to(widened(x.dtype)), 10.0 ** abs(decimals)
+    return (x * unit).op("Round") / unit if decimals >= 0 else (x / unit).op("Round") * unit
 
 
 @converts("silu")

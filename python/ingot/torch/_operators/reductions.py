@@ -1,7 +1,7 @@
 """Reductions, scans and sorting."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from ingot.torch._graph import Size, Value
 from ingot.torch._operators.pointwise import widened
-from ingot.torch._operators.table import Call, converts, require, require_static
+from ingot.torch._operators.table import Call, also_on_scalars, converts, require_static
 
 Axes = int | Sequence[int] | None
 
@@ -47,12 +47,28 @@ def _extreme(kind: str, c: Call, x: Value, axis: int, keeps: bool) -> list[Value
     return [_reduce(f"Reduce{kind}", c, x, axis, keeps), _position(f"Arg{kind}", c, x, axis, keeps)]
 
 
-def _along(op_type: str, c: Call, x: Value, axis: int, *_: Any) -> Value:
-    y = x.to(c.dtype) if x.rank else x.to(c.dtype).unsqueeze(0)
-    y = y.op(op_type, axis=axis) if "Softmax" in op_type else y.op(op_type, c.g.constant(axis))
-    return y if x.rank else y.reshape([])
+@also_on_scalars
+def _along(c: Call, x: Value, axis: int, op_type: str) -> Value:
+    y = x.to(c.dtype)
+    return y.op(op_type, c.g.constant(axis)) if op_type.startswith("Cum") else y.op(op_type, axis=axis)
 
 
+@also_on_scalars
+def _running_extreme(c: Call, x: Value, axis: int, op_type: str) -> list[Value]:
+    """The position is that of the last element to equal the extreme, or of the last NaN."""
+    x, along = _orderable(x), c.g.constant(axis)
+    extremes = x.op(op_type, along)
+    is_best = x.compare("Equal", extremes).op("Or", x.compare("Equal", x).op("Not"))
+    places = c.g.positions(x.size(axis)).unsqueeze(*range(1, x.rank - axis % x.rank))
+    return [extremes, is_best.where(places, 0).op("ingot.CumMax", along)]
+
+
+def _with_operator(converter: Callable[..., Any], op_type: str, c: Call, x: Value, axis: int, *_: Any) -> Any:
+    return converter(c, x, axis, op_type)
+
+
+converts("cummax")(partial(_with_operator, _running_extreme, "ingot.CumMax"))
+converts("cummin")(partial(_with_operator, _running_extreme, "ingot.CumMin"))
 for _name in ("sum", "mean", "prod"):
     converts(_name)(partial(_reduce_all, f"Reduce{_name.capitalize()}"))
 converts("sum.dim_IntList")(partial(_reduce, "ReduceSum"))
@@ -64,8 +80,9 @@ for _name in ("max", "min"):
     converts(f"{_name}.dim")(partial(_extreme, _name.capitalize()))
 for _name, _op_type in {
     "_softmax": "Softmax", "_log_softmax": "LogSoftmax", "cumsum": "CumSum", "cumprod": "CumProd",
+    "logcumsumexp": "LogCumSumExp", "_logcumsumexp": "LogCumSumExp",
 }.items():  # fmt: skip
-    converts(_name)(partial(_along, _op_type))
+    converts(_name)(partial(_with_operator, _along, _op_type))
 
 
 @converts("any", "any.dim", "any.dims")
@@ -112,17 +129,17 @@ def _deviation(c: Call, *arguments: Any) -> Value:
 
 
 @converts("topk")
+@also_on_scalars
 def _top(c: Call, x: Value, count: Size, axis: int, largest: bool, *_: Any) -> list[Value]:
-    require(x.rank, "of a scalar")
     x = _orderable(x)
     return c.g.ops("TopK", [x, c.g.sizes([count])], [x.dtype, torch.int64], axis=axis, largest=largest)
 
 
 @converts("sort")
-def _sort(c: Call, x: Value, axis: int, descending: bool) -> list[Value]:
+def _sort(c: Call, x: Value, axis: int, descending: bool) -> Any:
     return _top(c, x, x.size(axis) if x.rank else 1, axis, descending)
 
 
 @converts("sort.stable")
-def _stable_sort(c: Call, x: Value, stable: bool, axis: int, descending: bool) -> list[Value]:
+def _stable_sort(c: Call, x: Value, stable: bool, axis: int, descending: bool) -> Any:
     return _sort(c, x, axis, descending)

@@ -1,7 +1,8 @@
 """The table of PyTorch's operators that Ingot has."""
 
+import functools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -38,17 +39,41 @@ class Call:
 # A converter takes a Call and then every argument of the operator's schema, in order.
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
+# Those for a node that has a complex operand or result.
+COMPLEX_CONVERTERS: dict[str, Callable[..., Any]] = {}
 
 
-def converts(*names: str, library: str = "aten") -> Callable[[Converter], Converter]:
+def converts(
+    *names: str, library: str = "aten", table: dict[str, Callable[..., Any]] = CONVERTERS
+) -> Callable[[Converter], Converter]:
     """Registers a converter. A name is "operator.overload", or "operator" for the default overload."""
 
     def register(converter: Converter) -> Converter:
         for name in names:
-            CONVERTERS[f"{library}.{name.removesuffix('.default')}"] = converter
+            table[f"{library}.{name.removesuffix('.default')}"] = converter
         return converter
 
     return register
+
+
+def also_on_scalars(converter: Callable[..., Any]) -> Callable[..., Any]:
+    """For an operator along an axis, to which a tensor without axes is a vector of one element."""
+
+    def as_vector(x: Any) -> Any:
+        if not isinstance(x, Value) or x.rank or not isinstance(x.example, torch.Tensor):
+            return x
+        return replace(x.unsqueeze(0), example=x.example.unsqueeze(0))
+
+    def as_traced(y: Any, example: Any) -> Any:
+        if isinstance(y, list):
+            return [as_traced(*pair) for pair in zip(y, example, strict=False)]
+        return y if example.dim() else y.reshape([])
+
+    @functools.wraps(converter)
+    def convert(c: Call, *arguments: Any) -> Any:
+        return as_traced(converter(c, *map(as_vector, arguments)), c.result)
+
+    return convert
 
 
 def name_of(target: Any) -> str:
