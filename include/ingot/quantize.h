@@ -72,6 +72,9 @@ Quantized quantize(Model model, const Options& options);
 /// fp8. The other layers are added to `options.keep_float`.
 void quantize_from_ranges(Model& model, Options& options, const std::map<std::string, double>& ranges);
 
+/// The pattern for `keep_float` that matches this name alone.
+std::string literal_pattern(const std::string& name);
+
 /// Whether the graph, or one nested in it, has an operator that works on quantized values.
 bool has_quantized_operators(const ModelGraph& graph);
 

@@ -88,6 +88,12 @@ Weight sliced(const Weight& weight, const op::Slice& slice) {
 Weight folded_weight(Value value, const std::vector<Weight>& operands) {
   if (const auto* cast = value.as<op::Cast>(); cast && !cast->saturate)
     return converted(operands[0], cast->to);
+  const auto is_byte_integer = [](DType type) { return type == DType::u8 || type == DType::i8; };
+  if (value.as<op::Bitcast>() && is_byte_integer(value.dtype()) && is_byte_integer(operands[0].dtype()))
+    return with_bits_flipped(operands[0], 0, value.dtype());
+  if (value.is(Fn::bit_xor) && value.dtype() == DType::u8 && constant_of(value.input(0)) &&
+      scalar_of(value.input(1)))
+    return with_bits_flipped(operands[0], static_cast<std::uint8_t>(*scalar_of(value.input(1))), DType::u8);
   if (const auto* concat = value.as<op::Concat>()) return concatenated(operands, concat->axis);
   if (const auto* transpose = value.as<op::Transpose>())
     return operands[0].transposed(transpose->permutation);

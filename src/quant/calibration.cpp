@@ -202,7 +202,7 @@ class Calibrator {
     const Outputs outputs = runner_->run(sample);
     auto output = outputs.begin();
     const std::string culprit = check_inputs(output);
-    const bool is_held_out = number % holding_period == holding_period - 1;
+    const bool is_held_out = quant::is_held_out(number);
     const bool is_wanted = job_.has_state()
                                ? result_.kept.size() < most_kept_of_stream
                                : result_.kept.size() < most_kept && (is_held_out || number < holding_period);
@@ -239,6 +239,8 @@ class Calibrator {
 };
 
 }  // namespace
+
+bool is_held_out(std::int64_t sample) { return sample % holding_period == holding_period - 1; }
 
 Inputs copy_to_host(Inputs sample) {
   const auto detach = [](Tensor& tensor) {

@@ -41,6 +41,9 @@ using Observer = std::function<void(const Inputs& sample, bool counts)>;
 Calibration calibrate(const Model& model, const std::vector<Probe>& probes, const Job& job,
                       const Observer& observe = {});
 
+/// Whether an error budget may keep this sample aside from the ranges.
+bool is_held_out(std::int64_t sample);
+
 /// The start of a model that probes its own values.
 Model without_outputs(Model model);
 

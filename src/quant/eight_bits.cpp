@@ -1,10 +1,14 @@
 // Static post-training quantization to int8 or fp8 (W8A8), with a scale for each activation tensor and for
-// each output channel of the weights. After calibration, the GEMMs that read one value choose its smoothing
-// and range together, and each layer's weights are rounded and its bias corrected. All of that is done once.
-// Only the ranges that convolutions share depend on which layers are chosen, so the error budget can try many
-// subsets without running the samples again.
+// each output channel of the weights. After calibration, convolutions' channels are equalised, the GEMMs that
+// read one value choose its smoothing and range together, and each layer's weights are rounded and its bias
+// corrected. All of that is done once. Only the ranges that convolutions share depend on which layers are
+// chosen, so the error budget can try many subsets without running the samples again.
 #include <numeric>
+#include <optional>
 
+#include "quant/channels/equalisation.h"
+#include "quant/channels/splitting.h"
+#include "quant/feedback/refinement.h"
 #include "quant/overflows.h"
 #include "quant/qdq.h"
 #include "quant/scheme.h"
@@ -61,12 +65,25 @@ double largest_magnitude(const Statistics& statistics) {
 class EightBits final : public Scheme {
  public:
   EightBits(const Model& model, const Links& links, std::vector<Layer> layers, const Job& job)
-      : model_(model), links_(links), job_(job), layers_(std::move(layers)), fitted_(layers_.size()) {
+      : model_(model),
+        links_(links),
+        job_(job),
+        layers_(std::move(layers)),
+        fitted_(layers_.size()),
+        rewritten_(model, links, layers_) {
+    for (const int i : candidates()) fitted_[i].probes = probes_of(layers_[i]);
+    const std::vector<ScalableSet> sets =
+        evens_channels() ? scalable_sets(model.graph, rewritten_) : std::vector<ScalableSet>();
+    FirstSamples samples;
+    const auto observe = [&](const Inputs& sample, bool counts) {
+      if (!job.settings.plain) samples.offer(sample, counts);
+    };
     Calibration calibration =
-        calibrate(model, with_overflow_probes(model.graph, links, choose_probes()), job);
+        calibrate(model, with_overflow_probes(model.graph, links, choose_probes(sets)), job, observe);
     kept = std::move(calibration.kept);
     overflows_ = find_overflows(model.graph, links, calibration);
     statistics_ = std::move(calibration.statistics);
+    for (const ScalableSet& set : sets) equalise(set, rewritten_, statistics_);
     for (const int i : candidates()) weigh(i);
     std::map<std::string, std::vector<int>> projections;
     for (const int i : candidates()) {
@@ -80,6 +97,12 @@ class EightBits final : public Scheme {
       job.report_progress("rounding weights", i);
       layers_[i].kind == Kind::product || layers_[i].attention ? fit_product(i) : round_weights(i);
     }
+    std::vector<RoundedLayer> rounded;
+    for (const int i : candidates()) {
+      if (fitted_[i].plan.weights != nullptr && !job.settings.plain)
+        rounded.push_back({layers_[i], whole_input_of(i), smoothing_of(fitted_[i].plan), fitted_[i].weights});
+    }
+    refine(rounded, rewritten_.model(), samples, job);
   }
 
   std::vector<int> candidates() const override { return unexempted(layers_); }
@@ -107,7 +130,7 @@ class EightBits final : public Scheme {
       // With no layer left in 8 bits, this is what tells `compile` that the model needs no samples.
       if (chosen.empty()) result.keep_float.push_back(literal_pattern(report.name));
     }
-    result.model = insert_qdq(model_, links_, plan, job_.exposed);
+    result.model = insert_qdq(model_.graph, rewritten_.model(), links_, plan, job_.exposed);
     keep_wide(overflows_, result);
     return result;
   }
@@ -116,6 +139,9 @@ class EightBits final : public Scheme {
   struct Fitted {
     QuantizedLayer plan;
     QuantizedWeights weights;
+    std::vector<Probe> probes;
+    /// Set if splitting has given the input further channels, and has them too.
+    std::optional<Statistics> wider_input;
     /// For each channel of the input.
     std::vector<double> importance;
     /// Operands that cannot be scaled are not entrusted to float16 either.
@@ -124,8 +150,15 @@ class EightBits final : public Scheme {
 
   bool is_fp8() const { return job_.options.precision == Precision::fp8; }
   const Statistics& input_of(const Layer& layer, int number = 0) const {
-    return statistics_.at(probes_of(layer)[number]);
+    return statistics_.at(fitted_[&layer - layers_.data()].probes[number]);
   }
+
+  const Statistics& whole_input_of(int i) const {
+    return fitted_[i].wider_input ? *fitted_[i].wider_input : input_of(layers_[i]);
+  }
+
+  /// A float's relative error is the same in a narrow channel as in a wide one.
+  bool evens_channels() const { return !is_fp8() && !job_.settings.plain; }
 
   Encoding encode(const Distribution& distribution, DType real, bool allows_zero_point) const {
     const EncodingRules rules = {is_fp8(), real, allows_zero_point};
@@ -157,13 +190,15 @@ class EightBits final : public Scheme {
 
   Families families_of(const std::vector<int>& chosen) const {
     const auto span = [&](const std::string& value) {
-      const Statistics::Channel& whole = statistics_.at({value}).channels[0];
-      return whole.high - whole.low;
+      const auto& channels = statistics_.at(member_probes_.at(value)).channels;
+      return std::ranges::max(channels, {}, &Statistics::Channel::high).high -
+             std::ranges::min(channels, {}, &Statistics::Channel::low).low;
     };
     Names rounded = convolved(chosen);
     for (const auto& [first, second] : added_pairs(chosen)) {
       const std::string& smaller = span(first) <= span(second) ? first : second;
-      if (!would_vanish(largest_magnitude(statistics_.at({smaller})))) rounded.push_back(smaller);
+      if (!would_vanish(largest_magnitude(statistics_.at(member_probes_.at(smaller)))))
+        rounded.push_back(smaller);
     }
     return {model_.graph, links_, rounded};
   }
@@ -175,21 +210,29 @@ class EightBits final : public Scheme {
                        [&](const ModelNode* node) { return !families.movers.contains(node); });
   }
 
-  std::vector<Probe> choose_probes() {
+  std::vector<Probe> choose_probes(const std::vector<ScalableSet>& sets) {
+    std::map<std::string, Probe> by_channel;
+    for (const ScalableSet& set : sets) {
+      for (const std::string& value : set.values) by_channel[value] = {value, set.channels, set.spatial_axes};
+    }
+    const auto probe_for = [&](const std::string& value) {
+      return by_channel.try_emplace(value, Probe{value}).first->second;
+    };
     std::vector<Probe> probes;
     for (const int i : candidates()) {
       for (const Probe& probe : probes_of(layers_[i])) probes.push_back(probe);
       if (layers_[i].kind == Kind::convolution) member_probes_[probes.back().value] = probes.back();
     }
     for (const auto& [first, second] : added_pairs(candidates())) {
-      for (const std::string& term : {first, second}) probes.push_back(member_probes_[term] = {term});
+      for (const std::string& term : {first, second})
+        probes.push_back(member_probes_[term] = probe_for(term));
     }
     const Families families(model_.graph, links_, convolved(candidates()));
     for (const auto& [value, family] : families.family_of) {
       // Sparing a layer can take a mover out of its family, and that mover then consumes what it reads.
       const bool may_be_consumed = job_.settings.max_error && links_.readers(value).size() > 1;
       if (may_be_consumed || is_consumed(value, families))
-        probes.push_back(member_probes_.try_emplace(value, Probe{value}).first->second);
+        probes.push_back(member_probes_.try_emplace(value, probe_for(value)).first->second);
     }
     return probes;
   }
@@ -246,9 +289,16 @@ class EightBits final : public Scheme {
     for (const int i : readers) {
       matrices.push_back(layers_[i].weights);
       for (std::size_t c = 0; c < importance.size(); ++c) importance[c] += fitted_[i].importance[c];
-      smooths = smooths && has_adjustable_bias(model_.graph, layers_[i]);
+      smooths = smooths && has_adjustable_bias(rewritten_.model().graph, layers_[i]);
     }
-    if (smooths) smoothing = choose_smoothing(input, matrices, {is_fp8(), input.dtype});
+    const std::optional<Splitting> splitting =
+        smooths && evens_channels() ? Splitting::plan(layers_[readers[0]], input, rewritten_) : std::nullopt;
+    if (smooths) {
+      smoothing = choose_smoothing(input, matrices, {is_fp8(), input.dtype},
+                                   splitting ? splitting->copies() : std::vector<double>());
+    }
+    if (splitting && !smoothing.factors.empty())
+      fitted_[readers[0]].wider_input = splitting->apply(rewritten_, input, smoothing);
     Distribution distribution;
     distribution.add(input, smoothing, importance);
     const Encoding encoding = encode(distribution, input.dtype, true);
@@ -270,7 +320,7 @@ class EightBits final : public Scheme {
 
   void round_weights(int i) {
     Fitted& fitted = fitted_[i];
-    fitted.weights = quantize_weights(layers_[i].weights, input_of(layers_[i]), smoothing_of(fitted.plan),
+    fitted.weights = quantize_weights(layers_[i].weights, whole_input_of(i), smoothing_of(fitted.plan),
                                       {is_fp8(), !job_.settings.plain});
     if (job_.settings.plain) fitted.weights.corrections.clear();
     fitted.plan.weights = &fitted.weights;
@@ -328,6 +378,7 @@ class EightBits final : public Scheme {
   std::vector<Layer> layers_;
   /// In step with `layers_`.
   std::vector<Fitted> fitted_;
+  Rewritten rewritten_;
   std::map<Probe, Statistics> statistics_;
   std::map<std::string, Probe> member_probes_;
   std::map<std::string, Smoothing> smoothings_;

@@ -14,7 +14,7 @@
 namespace ingot::quant {
 namespace {
 
-/// The values that follow from initializers by plain arithmetic, and that a layer or a norm reads.
+/// The values that follow from initializers by plain arithmetic, and that a layer, a norm or a body reads.
 Names computed_weights(const ModelGraph& graph) {
   std::set<std::string> computed;
   std::set<std::string> wanted;
@@ -26,8 +26,9 @@ Names computed_weights(const ModelGraph& graph) {
                       "Split", "Concat", "Add", "Sub", "Mul", "Div", "Sqrt", "ReduceL2"}) &&
         std::all_of(node.inputs.begin(), node.inputs.end(), is_constant)) {
       computed.insert(node.outputs.begin(), node.outputs.end());
-    } else if (is_any(node, {"Conv", "Gemm", "MatMul", "BatchNormalization", "LayerNormalization"})) {
-      for (const std::string& name : node.inputs) {
+    } else if (is_any(node, {"Conv", "Gemm", "MatMul", "BatchNormalization", "LayerNormalization", "If",
+                             "Loop", "Scan"})) {
+      for (const std::string& name : names_read(node)) {
         if (!name.empty() && computed.contains(name)) wanted.insert(name);
       }
     }

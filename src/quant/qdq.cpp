@@ -35,8 +35,12 @@ const Tensor* bias_of(const ModelGraph& graph, const std::string& name, const La
 /// readers choose between the two, and whatever is left unread is dropped at the end.
 class Writer {
  public:
-  Writer(const Model& source, const Links& links, const QdqPlan& plan)
-      : source_(source.graph), links_(links), plan_(plan), builder_(source, opset_for(plan)) {}
+  Writer(const ModelGraph& source, const Model& model, const Links& links, const QdqPlan& plan)
+      : source_(source),
+        constants_(model.graph),
+        links_(links),
+        plan_(plan),
+        builder_(model, opset_for(plan)) {}
 
   Model run(const Names& exposed) {
     builder_.take_nodes();
@@ -183,7 +187,7 @@ class Writer {
     const ModelNode* reader = links_.only_reader(result);
     if (reader != nullptr && is_any(*reader, {"Add"}) && reader->inputs.size() == 2) {
       const int side = reader->inputs[0] == result ? 1 : 0;
-      if (const Tensor* bias = bias_of(source_, reader->inputs[side], *layer.layer)) {
+      if (const Tensor* bias = bias_of(constants_, reader->inputs[side], *layer.layer)) {
         new_biases_[reader] = {side, corrected(bias, layer)};
         builder_.append(std::move(node));
         return;
@@ -205,16 +209,17 @@ class Writer {
     const bool is_convolution = layer.layer->kind == Layer::Kind::convolution;
     node.inputs[0] = is_convolution ? member(node.inputs[0]) : projection_input(node.inputs[0], layer);
     node.inputs[1] = dequantized_weights(node.inputs[1], layer);
-    if (!layer.weights->corrections.empty() && has_adjustable_bias(source_, *layer.layer)) {
+    if (!layer.weights->corrections.empty() && has_adjustable_bias(constants_, *layer.layer)) {
       if (node.op_type == "MatMul") return write_corrected_matmul(std::move(node), layer);
       node.inputs.resize(3);
-      node.inputs[2] = corrected(bias_of(source_, node.inputs[2], *layer.layer), layer,
+      node.inputs[2] = corrected(bias_of(constants_, node.inputs[2], *layer.layer), layer,
                                  attribute_or(node, "alpha", 1.0F) / attribute_or(node, "beta", 1.0F));
     }
     builder_.append(std::move(node));
   }
 
   const ModelGraph& source_;
+  const ModelGraph& constants_;
   const Links& links_;
   const QdqPlan& plan_;
   ModelBuilder builder_;
@@ -237,8 +242,9 @@ bool has_adjustable_bias(const ModelGraph& graph, const Layer& layer) {
          (bias.empty() || bias_of(graph, bias, layer) != nullptr);
 }
 
-Model insert_qdq(const Model& model, const Links& links, const QdqPlan& plan, const Names& exposed) {
-  return Writer(model, links, plan).run(exposed);
+Model insert_qdq(const ModelGraph& source, const Model& model, const Links& links, const QdqPlan& plan,
+                 const Names& exposed) {
+  return Writer(source, model, links, plan).run(exposed);
 }
 
 }  // namespace ingot::quant

@@ -32,8 +32,10 @@ struct QdqPlan {
   std::set<const ModelNode*> spared;
 };
 
-/// Writes the plan into a copy of the model, as QuantizeLinear and DequantizeLinear nodes.
-Model insert_qdq(const Model& model, const Links& links, const QdqPlan& plan, const Names& exposed);
+/// Writes the plan into the model, as QuantizeLinear and DequantizeLinear nodes. The plan and the links point
+/// into `source`, which has the same nodes.
+Model insert_qdq(const ModelGraph& source, const Model& model, const Links& links, const QdqPlan& plan,
+                 const Names& exposed);
 
 /// Whether the layer's bias is absent or is a constant that can take a correction for each channel.
 bool has_adjustable_bias(const ModelGraph& graph, const Layer& layer);

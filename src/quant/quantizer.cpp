@@ -4,9 +4,12 @@
 // arrived quantized.
 #include "quant/quantizer.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/check.h"
+#include "base/log.h"
+#include "quant/bodies/body.h"
 #include "quant/folding.h"
 #include "quant/scheme.h"
 #include "runtime/program_impl.h"
@@ -87,27 +90,31 @@ bool has_work(const Model& model, const Options& options) {
          (options.precision == Precision::int4 && !has_quantized_operators(model.graph));
 }
 
+bool has_candidates(const Model& model, const Job& job) {
+  return !unexempted(find_layers(model.graph, Links(model.graph, {}), job)).empty() ||
+         std::ranges::any_of(bodies_with_layers(model.graph),
+                             [&](const Body& body) { return has_candidates(as_model(body, model), job); });
+}
+
 /// Throws unless the model arrived quantized, or has no layer that samples would change.
 void require_no_need_of_samples(const Model& model, const Options& options) {
-  if (!has_eight_bits(options.precision) || has_quantized_operators(model.graph)) return;
-  const Job job = {options, settings_of(options)};
-  for (const Layer& layer : find_layers(model.graph, Links(model.graph, {}), job)) {
-    if (layer.exemption.empty())
-      fail<InputError>("{} needs calibration samples, as the model is not already quantized",
-                       options.precision);
-  }
+  if (has_eight_bits(options.precision) && !has_quantized_operators(model.graph) &&
+      has_candidates(model, {options, settings_of(options)}))
+    fail<InputError>("{} needs calibration samples, as the model is not already quantized",
+                     options.precision);
+}
+
+/// Warns if 4 or 8 bits were asked for, and the result has no layer in any.
+void report_if_idle(const Model& model, const Options& options, const std::vector<LayerReport>& layers = {}) {
+  const bool quantizes = has_eight_bits(options.precision) || options.precision == Precision::int4;
+  if (!quantizes || has_quantized_operators(model.graph)) return;
+  log_at(LogLevel::warning, "the precision {} changes no layer: {}", options.precision,
+         layers.empty()
+             ? "the model has no Conv, Gemm or MatMul that it suits, and that keep_float leaves to it"
+             : text("the first, '{}', stays in float because {}", layers[0].name, layers[0].reason));
 }
 
 }  // namespace
-
-std::string literal_pattern(const std::string& name) {
-  std::string pattern;
-  for (const char letter : name) {
-    if (std::string_view("*?[\\").find(letter) != std::string_view::npos) pattern += '\\';
-    pattern += letter;
-  }
-  return pattern;
-}
 
 Quantized quantize(Model model, const Options& options, const runtime::OpenTarget& open) {
   if (!has_eight_bits(options.precision) && options.precision != Precision::fp16 &&
@@ -117,6 +124,7 @@ Quantized quantize(Model model, const Options& options, const runtime::OpenTarge
   check_settings(settings_of(options));
   if (!has_work(model, options)) {
     require_no_need_of_samples(model, options);
+    report_if_idle(model, options);
     return {.model = std::move(model), .keep_float = options.keep_float};
   }
   const FirstValues first_values(model, options);
@@ -125,14 +133,15 @@ Quantized quantize(Model model, const Options& options, const runtime::OpenTarge
   const bool is_half = options.precision == Precision::fp16;
   if (!is_half) fold_weights(model, job);
   const Links links(model.graph, job.exposed);
-  const auto make_scheme = is_half                             ? half_scheme
-                           : has_eight_bits(options.precision) ? eight_bit_scheme
-                                                               : four_bit_scheme;
-  const auto scheme = make_scheme(model, links, find_layers(model.graph, links, job), job);
+  const auto scheme =
+      is_half ? half_scheme(model, links, find_layers(model.graph, links, job), job)
+              : nested_scheme(model, links, job,
+                              has_eight_bits(options.precision) ? eight_bit_scheme : four_bit_scheme);
   const std::vector<int> all = scheme->candidates();
   Quantized result =
       job.settings.max_error ? fit_budget(model, *scheme, job) : scheme->apply({all.begin(), all.end()});
   first_values.restore(result.model);
+  report_if_idle(result.model, options, result.report);
   return result;
 }
 
@@ -144,8 +153,22 @@ void apply_quantization(Model& model, Options& options, const runtime::OpenTarge
     options.keep_float = std::move(result.keep_float);
   } else {
     require_no_need_of_samples(model, options);
+    report_if_idle(model, options);
   }
   options.quantization = nullptr;
 }
 
 }  // namespace ingot::quant
+
+namespace ingot {
+
+std::string literal_pattern(const std::string& name) {
+  std::string pattern;
+  for (const char letter : name) {
+    if (std::string_view("*?[\\").find(letter) != std::string_view::npos) pattern += '\\';
+    pattern += letter;
+  }
+  return pattern;
+}
+
+}  // namespace ingot

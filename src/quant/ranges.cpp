@@ -69,7 +69,7 @@ void quantize_from_ranges(Model& model, Options& options, const std::map<std::st
     if (layer.kind == quant::Layer::Kind::product || range == ranges.end() || !std::isnormal(range->second) ||
         range->second < 0) {
       unranged.push_back(label_of(*layer.node));
-      options.keep_float.push_back(quant::literal_pattern(unranged.back()));
+      options.keep_float.push_back(literal_pattern(unranged.back()));
       continue;
     }
     const std::string activation = rounder.activation(inputs[0], range->second, layer.weights.values.dtype());

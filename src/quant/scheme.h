@@ -26,10 +26,13 @@ std::unique_ptr<Scheme> four_bit_scheme(const Model& model, const Links& links, 
 std::unique_ptr<Scheme> half_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
                                     const Job& job);
 
+using MakeScheme = decltype(&eight_bit_scheme);
+
+/// One of those for the outermost graph, and one for each If, Loop and Scan body that has layers.
+std::unique_ptr<Scheme> nested_scheme(const Model& model, const Links& links, const Job& job,
+                                      MakeScheme make);
+
 /// Spares the fewest of the most harmful layers that bring the error within the job's budget.
 Quantized fit_budget(const Model& model, const Scheme& scheme, const Job& job);
-
-/// The shell pattern that matches this name alone.
-std::string literal_pattern(const std::string& name);
 
 }  // namespace ingot::quant

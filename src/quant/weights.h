@@ -48,7 +48,7 @@ std::vector<double> channel_importance(const Weights& weights);
 /// At most `count` of a matrix's output channels, evenly spread.
 Weights some_outputs(const Weights& weights, std::int64_t count);
 
-/// Multiplies each position of the first axis by its factor.
+/// Cuts the elements into as many runs as there are factors, and multiplies each by its own.
 Tensor scaled_rows(const Tensor& weights, std::span<const double> factors);
 
 }  // namespace ingot::quant

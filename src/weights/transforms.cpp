@@ -94,6 +94,14 @@ bool repeats_along(const Tensor& packed, int axis) {
 
 }  // namespace
 
+Weight with_bits_flipped(const Weight& weight, std::uint8_t mask, DType to) {
+  return mapped(text("xor {}", mask), weight, to,
+                [mask](const char* source, char* destination, auto, std::int64_t count) {
+                  std::transform(source, source + count, destination,
+                                 [mask](char byte) { return static_cast<char>(byte ^ mask); });
+                });
+}
+
 Weight converted(const Weight& weight, DType to) {
   if (weight.dtype() == to) return weight;
   return mapped("cast", weight, to,

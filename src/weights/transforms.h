@@ -13,6 +13,9 @@ namespace ingot {
 /// As `Tensor::cast`.
 Weight converted(const Weight& weight, DType to);
 
+/// Elements of one byte, each with the bits of `mask` flipped, read as the type `to`.
+Weight with_bits_flipped(const Weight& weight, std::uint8_t mask, DType to);
+
 /// The same numbers in a 16-bit float type, if they have one, or were only widened from one and then moved.
 std::optional<Weight> as_halves(const Weight& weight);
 

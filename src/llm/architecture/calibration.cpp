@@ -13,7 +13,8 @@
 #include "base/log.h"
 #include "ingot/program.h"
 #include "llm/architecture/decoder_graph.h"
-#include "quant/int4/hessians.h"
+#include "quant/feedback/hessians.h"
+#include "quant/int4/four_bit_grid.h"
 
 namespace ingot::llm {
 namespace {
@@ -164,15 +165,19 @@ class Calibrator {
         widths[input] = spec.inputs;
       }
     }
-    quant::HessianSums sums(model, widths, job_);
+    std::vector<quant::HessianRows> wanted;
+    wanted.reserve(widths.size());
+    for (const auto& [value, width] : widths) wanted.push_back({value, width});
+    quant::HessianSums sums(model, wanted, job_);
     for (const Batch& batch : batches_) sums.add(inputs_for(model, batch));
-    for (const auto& entry : widths) {
-      const std::optional<quant::Curvature> curvature = feedback_.factor(sums.take(entry.first));
-      if (!curvature) fail<InputError>("the squares of '{}' add up to more than float32 holds", entry.first);
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      const std::optional<quant::Curvature> curvature = feedback_.factor(sums.take(i));
+      if (!curvature)
+        fail<InputError>("the squares of '{}' add up to more than float32 holds", wanted[i].value);
       const Feedback feedback = {curvature->diagonal,
                                  [&](quant::FourBitGrid& grid) { feedback_.round(grid, *curvature); }};
       for (const auto& [spec, input] : products) {
-        if (input == entry.first) loader_.round(spec, &feedback);
+        if (input == wanted[i].value) loader_.round(spec, &feedback);
       }
     }
   }

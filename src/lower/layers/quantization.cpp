@@ -63,6 +63,12 @@ Value for_rows(Builder& b, Value parameter) {
   return parameter.rank() == 1 ? insert_axis(b, parameter, 1) : parameter;
 }
 
+/// Makes constant uint8 weights and their zero points int8, 128 lower, which processors multiply faster.
+void make_signed(Builder& b, Value& w, Value& zero) {
+  if (w.dtype() != DType::u8 || !w.node->is_constant) return;
+  for (Value* x : {&w, &zero}) *x = b.emit(op::Bitcast{DType::i8}, {b.map(Fn::bit_xor, *x, 128)});
+}
+
 /// (a - za)(w - zw) = aw - za sum(w) - zw sum(a - za), which keeps the product itself in 8 bits.
 Value integer_product(Builder& b, Value a, Value a_zero, Value w, Value w_zero) {
   INGOT_REQUIRE(a.rank() > 0 && w.rank() > 0, "cannot multiply {} by {} as matrices", a.type(), w.type());
@@ -73,6 +79,7 @@ Value integer_product(Builder& b, Value a, Value a_zero, Value w, Value w_zero) 
     return drop_axes(b, y, {y.rank() - (is_row && w.rank() > 1 ? 2 : 1)});
   }
   const auto wide = [&](Value x) { return b.cast(x, DType::i32); };
+  make_signed(b, w, w_zero);
   Value y = b.matmul(a, w, DType::i32);
   const Shape shape = y.shape();
   const Value row_zero = wide(for_rows(b, a_zero));
@@ -125,6 +132,7 @@ Value integer_convolution(Context& c, Value x, Value x_zero, Value w, Value w_ze
   op::Conv conv = convolution_of(c, x, w, DType::i32);
   const auto wide = [&](Value value) { return b.cast(value, DType::i32); };
   const bool is_centered = uniform_value(x_zero) == 0;
+  make_signed(b, w, w_zero);
   x_zero = b.reshape(x_zero, {});
   if (!is_centered) x = with_explicit_padding(b, x, conv.window, x_zero);
   Value y = b.emit(conv, {x, w});

@@ -17,10 +17,6 @@ namespace ingot::quant {
 namespace {
 
 constexpr float highest_code = 15;
-/// The output channels that are worked on together, in vectors.
-constexpr std::int64_t strip = 64;
-using Strip = std::array<float, strip>;
-
 float nearest_code(float value, float reciprocal_scale, float zero) {
   // Floats this large are whole numbers, so the sum does the rounding.
   constexpr float whole = 0x1p23F;
@@ -38,26 +34,15 @@ void shorten(Strip& scales, DType type) {
   }
 }
 
-void for_each_strip(std::int64_t outputs, const std::function<void(std::int64_t, std::int64_t)>& body) {
-  parallel_for(divide_up(outputs, strip), 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t first = begin * strip; first < end * strip; first += strip)
-      body(first, std::min(strip, outputs - first));
-  });
-}
-
 }  // namespace
 
 FourBitGrid::FourBitGrid(const Weights& weights, std::int64_t group_size, std::span<const float> importance)
-    : dtype_(weights.values.dtype()),
-      depth_(weights.depth()),
-      outputs_(weights.outputs()),
+    : Grid(weights),
+      dtype_(weights.values.dtype()),
       group_size_(group_size),
-      weights_((weights.axis == 0 ? weights.values.transposed(std::array{1, 0}) : weights.values)
-                   .cast(DType::f32)),
       codes_(depth_ * outputs_),
       scales_(divide_up(depth_, group_size) * outputs_),
       zeros_(scales_.size()),
-      errors_(outputs_),
       energies_(outputs_) {
   for (std::int64_t row = 0; row < depth_; ++row) {
     const float* values = weights_.data_as<float>() + row * outputs_;
@@ -144,36 +129,6 @@ void FourBitGrid::round_to_nearest() {
       for (std::int64_t i = 0; i < count; ++i) {
         const double error = values[i] - levels[i];
         errors_[first + i] += error * error;
-      }
-    }
-  });
-}
-
-// The layer's squared error is |factor' errors|^2. Row j of that product holds only the errors of rows j and
-// after, so going backwards, each row's levels can bring it as near to zero as they allow.
-void FourBitGrid::round_with_feedback(std::span<const std::int64_t> rows, const Tensor& factor,
-                                      const Tensor& carried) {
-  const std::int64_t size = std::ssize(rows);
-  for_each_strip(outputs_, [&](std::int64_t first, std::int64_t count) {
-    const auto carried_at = [&](std::int64_t j) { return carried.data_as<float>() + j * outputs_ + first; };
-    std::vector<Strip> sums(size);
-    for (std::int64_t j = 0; j < size; ++j) std::copy_n(carried_at(j), count, sums[j].begin());
-    for (std::int64_t j = size - 1; j >= 0; --j) {
-      const float* values = weights_.data_as<float>() + rows[j] * outputs_ + first;
-      const float* factors = factor.data_as<float>() + j * size;
-      Strip levels = {};
-      for (std::int64_t i = 0; i < count; ++i) levels[i] = values[i] + sums[j][i] / factors[j];
-      round_row(rows[j], first, std::span(levels).first(count));
-      Strip own = {};
-      for (std::int64_t i = 0; i < count; ++i) {
-        own[i] = values[i] - levels[i];
-        const double left = sums[j][i] + factors[j] * own[i];
-        errors_[first + i] += left * left;
-      }
-      std::copy_n(own.begin(), count, carried_at(j));
-      for (std::int64_t k = 0; k < j; ++k) {
-        const float share = factors[k];
-        for (std::int64_t i = 0; i < strip; ++i) sums[k][i] += share * own[i];
       }
     }
   });

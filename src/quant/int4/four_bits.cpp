@@ -6,17 +6,16 @@
 
 #include "base/check.h"
 #include "ingot/model_builder.h"
-#include "quant/int4/hessians.h"
+#include "quant/feedback/hessians.h"
+#include "quant/int4/four_bit_grid.h"
 #include "quant/overflows.h"
 #include "quant/scheme.h"
 
 namespace ingot::quant {
 namespace {
 
-/// The inputs whose Hessians are summed in one pass over the samples, with their widths.
-using Pass = std::map<std::string, std::int64_t>;
-
-constexpr std::int64_t default_hessian_bytes = std::int64_t{4} << 30;
+/// The inputs whose Hessians are summed in one pass over the samples.
+using Pass = std::vector<HessianRows>;
 
 class FourBits final : public Scheme {
  public:
@@ -83,23 +82,13 @@ class FourBits final : public Scheme {
 
   /// Layers that read one value share its Hessian.
   std::vector<Pass> plan_passes() const {
-    const std::int64_t most_bytes = job_.options.memory_limit.value_or(default_hessian_bytes);
-    std::vector<Pass> passes(1);
+    Pass all;
     std::set<std::string> seen;
-    std::int64_t bytes = 0;
     for (const int layer : candidates()) {
       const std::string& value = layers_[layer].node->inputs[0];
-      if (!seen.insert(value).second) continue;
-      const std::int64_t width = layers_[layer].weights.depth();
-      const std::int64_t own_bytes = checked_mul(checked_mul(width, width), sizeof(float));
-      if (bytes > 0 && bytes + own_bytes > most_bytes) {
-        passes.emplace_back();
-        bytes = 0;
-      }
-      passes.back()[value] = width;
-      bytes += own_bytes;
+      if (seen.insert(value).second) all.push_back({value, layers_[layer].weights.depth()});
     }
-    return passes;
+    return in_passes(std::move(all), job_);
   }
 
   void round_with_samples() {
@@ -120,7 +109,7 @@ class FourBits final : public Scheme {
           sums.add(samples[i].first, samples[i].second);
         }
       }
-      for (const auto& entry : pass) round_readers(entry.first, feedback, sums.take(entry.first));
+      for (std::size_t i = 0; i < pass.size(); ++i) round_readers(pass[i].value, feedback, sums.take(i));
     }
   }
 

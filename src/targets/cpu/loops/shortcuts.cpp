@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <optional>
 #include <span>
 
@@ -30,7 +31,7 @@ class Matcher {
     // From the end, so that no chain takes an instruction out of the middle of a later one.
     for (int number = static_cast<int>(readers_.size()) - 1; number >= 0; --number) {
       if (whole_rows && (softmax(number) || normalization(number))) continue;
-      if (!round_to_bytes(number) && !scale_sums(number)) dequantize(number);
+      if (!round_to_bytes(number) && !divide_to_bytes(number) && !scale_sums(number)) dequantize(number);
     }
     return std::move(found_);
   }
@@ -121,6 +122,35 @@ class Matcher {
     const float scale = peel_literal(value, Fn::mul).value_or(1);
     replace(number, {value},
             {routines_.quantize, {scale, static_cast<float>(rounded->zero), is_signed(at(number).dtype)}});
+    found_.in_bytes.push_back(number);
+    return true;
+  }
+
+  /// Whether the instruction is a literal or one element of memory, or a cast of either.
+  bool is_uniform(int number) const {
+    const Instruction& value = at(number);
+    if (value.kind == Kind::cast) return is_uniform(value.operands[0]);
+    return value.kind == Kind::literal ||
+           (value.kind == Kind::load && value.index < 0 && value.guard < 0 &&
+            std::ranges::count(value.view.strides, Dim(0)) == std::ssize(value.view.strides));
+  }
+
+  /// Quantize with one scale and one zero point, which dynamic quantization has only at run time.
+  bool divide_to_bytes(int number) {
+    const DType type = at(number).dtype;
+    if (at(number).kind != Kind::cast || (type != DType::u8 && type != DType::i8)) return false;
+    const float lowest = type == DType::u8 ? 0 : -128;
+    int sum = at(number).operands[0];
+    if (peel_literal(sum, Fn::min) != lowest + 255 || peel_literal(sum, Fn::max) != lowest ||
+        !is_float_map(sum, Fn::add) || !is_float_map(at(sum).operands[0], Fn::round) || readers_[number] > 0)
+      return false;
+    const int zero = at(sum).operands[1];
+    const int quotient = at(at(sum).operands[0]).operands[0];
+    if (cast_from(zero) < 0 || at(cast_from(zero)).dtype != type || !is_uniform(zero) ||
+        !is_float_map(quotient, Fn::div) || !is_uniform(at(quotient).operands[1]))
+      return false;
+    replace(number, {at(quotient).operands[0], at(quotient).operands[1], zero},
+            {routines_.quantize_by_dividing, {.is_signed = is_signed(type)}});
     found_.in_bytes.push_back(number);
     return true;
   }

@@ -120,6 +120,22 @@ void quantize(const MapCall& call) {
   }
 }
 
+void quantize_by_dividing(const MapCall& call) {
+  for (std::int64_t row = 0; row < call.rows; ++row) {
+    const float zero = *row_of(call.in[2], row);
+    const float divisor = *row_of(call.in[1], row);
+    const Encoder encoder({.zero = zero, .is_signed = call.encoding.is_signed});
+    const float* in = row_of(call.in[0], row);
+    std::uint8_t* out = bytes_of(call.out, row);
+    for_each_column(call.columns, [&]<class V>(std::int64_t i, V) {
+      const V quotient = load<V>(in + i) / divisor;
+      // NaN gives the code 0.
+      encoder.write(out + i,
+                    quotient == quotient ? quotient : V{} - zero);  // NOLINT(misc-redundant-expression)
+    });
+  }
+}
+
 void dequantize(const MapCall& call) {
   const Decoder decoder(call.encoding);
   for (std::int64_t row = 0; row < call.rows; ++row) {

@@ -211,6 +211,8 @@ struct Routines {
   Map scale_sums;
   /// From float32 to bytes: round(in[0] * scale) + zero, saturating.
   Map quantize;
+  /// The same for round(in[0] / in[1]) + in[2], where each row has one divisor and one zero point.
+  Map quantize_by_dividing;
   /// From bytes to float32: (in[0] - zero) * scale.
   Map dequantize;
   void (*requantize)(const RequantizeCall& call);

@@ -31,6 +31,7 @@ constexpr Routines routines_named(const char* name) {
           .multiply_add = ternary([](auto sum, auto a, auto b) { return sum + a * b; }),
           .scale_sums = ternary(scaled_sum),
           .quantize = quantize,
+          .quantize_by_dividing = quantize_by_dividing,
           .dequantize = dequantize,
           .requantize = requantize,
           .softmax_rows = softmax_rows,

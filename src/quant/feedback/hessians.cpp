@@ -3,11 +3,16 @@
 // are read from the Cholesky factor of the damped Hessian itself, walked backwards, which needs no inverse.
 // They are batched: a block of rows is rounded on the host, and one GEMM on the target carries all earlier
 // errors into the next block.
-#include "quant/int4/hessians.h"
+#include "quant/feedback/hessians.h"
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <functional>
 #include <numeric>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "base/check.h"
 #include "ingot/model_builder.h"
@@ -57,44 +62,98 @@ Model carrying_model() {
   return b.build();
 }
 
+/// im2col, as a convolution of each channel by filters that each pick one tap. -> [batch, spatial..., width]
+std::string windows_of(ModelBuilder& b, const std::string& x, const HessianRows& rows) {
+  const std::int64_t taps =
+      std::accumulate(rows.kernel.begin(), rows.kernel.end(), std::int64_t{1}, std::multiplies());
+  Extents shape = {rows.width, 1};
+  shape.insert(shape.end(), rows.kernel.begin(), rows.kernel.end());
+  const Tensor filters = Tensor::zeros(DType::f32, shape);
+  for (std::int64_t i = 0; i < rows.width; ++i) filters.data_as<float>()[i * taps + i % taps] = 1;
+  Extents strides = attribute_or(*rows.convolution, "strides", Extents(rows.kernel.size(), 1));
+  for (std::int64_t& stride : strides) stride *= rows.spacing;
+  ModelBuilder::Attributes attributes = {{"group", rows.width / taps}, {"strides", strides}};
+  for (const char* name : {"pads", "auto_pad", "dilations"}) {
+    if (const auto found = rows.convolution->attributes.find(name);
+        found != rows.convolution->attributes.end())
+      attributes.emplace_back(name, found->second);
+  }
+  Extents channels_last(shape.size());
+  std::iota(channels_last.begin(), channels_last.end(), 0);
+  std::rotate(channels_last.begin() + 1, channels_last.begin() + 2, channels_last.end());
+  return b.node("Transpose", {b.node("Conv", {x, b.constant(filters)}, attributes)},
+                {{"perm", channels_last}});
+}
+
+/// float32 [rows, width].
+std::string matrix_of(ModelBuilder& b, const HessianRows& rows) {
+  std::string x = b.node("Cast", {rows.value}, {{"to", DType::f32}});
+  if (rows.convolution != nullptr) x = windows_of(b, x, rows);
+  x = b.node("Reshape", {x, b.integers({-1, rows.width})});
+  const auto apply = [&](const char* op_type, const std::vector<double>& by_channel) {
+    if (by_channel.empty()) return;
+    std::vector<double> values;
+    for (const double value : by_channel) values.insert(values.end(), rows.width / by_channel.size(), value);
+    x = b.node(op_type, {x, b.constant(Tensor::from_doubles(DType::f32, {rows.width}, values))});
+  };
+  apply("Sub", rows.centers);
+  apply("Mul", rows.gains);
+  return x;
+}
+
 }  // namespace
 
-HessianSums::HessianSums(const Model& model, const std::map<std::string, std::int64_t>& widths,
-                         const Job& job) {
+std::vector<std::vector<HessianRows>> in_passes(std::vector<HessianRows> all, const Job& job) {
+  const std::int64_t most_bytes = job.options.memory_limit.value_or(std::int64_t{4} << 30);
+  std::vector<std::vector<HessianRows>> passes(1);
+  std::int64_t bytes = 0;
+  for (HessianRows& rows : all) {
+    const std::int64_t own_bytes = checked_mul(checked_mul(rows.width, rows.width), sizeof(float));
+    if (bytes > 0 && bytes + own_bytes > most_bytes) {
+      passes.emplace_back();
+      bytes = 0;
+    }
+    passes.back().push_back(std::move(rows));
+    bytes += own_bytes;
+  }
+  return passes;
+}
+
+HessianSums::HessianSums(const Model& model, const std::vector<HessianRows>& wanted, const Job& job) {
   ModelBuilder b(without_outputs(model), opset);
-  for (const auto& [value, width] : widths) {
-    const Sum& sum = sums_[value] = {b.input(b.fresh("hessian"), DType::f32, {width, width}),
-                                     allocate(job, {width, width})};
+  for (const HessianRows& rows : wanted) {
+    const std::int64_t width = rows.width;
+    const Sum& sum = sums_.emplace_back(Sum{b.input(b.fresh("hessian"), DType::f32, {width, width}),
+                                            allocate(job, {width, width}), rows.value});
     copy(Tensor::zeros(DType::f32, {}).strided({width, width}, {0, 0}), sum.total);
-    const std::string wide = b.node("Cast", {value}, {{"to", DType::f32}});
-    const std::string x = b.node("Reshape", {wide, b.integers({-1, width})});
+    const std::string x = matrix_of(b, rows);
     b.output(b.node("Gemm", {x, x, sum.input}, {{"transA", 1}}));
     b.output(b.node("ReduceSumSquare", {x}));
+    b.output(b.node("Shape", {x}));
   }
   runner_.emplace(job.compile, b.build(), probing_options(model, job));
 }
 
 void HessianSums::add(const Inputs& sample, bool counts) {
   Inputs inputs = sample;
-  for (const auto& [value, sum] : sums_) inputs[sum.input] = sum.total;
+  for (const Sum& sum : sums_) inputs[sum.input] = sum.total;
   const Outputs outputs = runner_->run(std::move(inputs));
   if (!counts) return;
   std::size_t number = 0;
-  for (auto& [value, sum] : sums_) {
+  for (Sum& sum : sums_) {
     sum.total = result(outputs, number++);
     if (!std::isfinite(result(outputs, number++).to_doubles()[0]))
-      fail<InputError>("the value '{}' is not finite, or is too large to quantize", value);
+      fail<InputError>("the value '{}' is not finite, or is too large to quantize", sum.value);
+    sum.rows += result(outputs, number++).to_integers()[0];
   }
 }
-
-Tensor HessianSums::take(const std::string& value) { return std::move(sums_.extract(value).mapped().total); }
 
 ErrorFeedback::ErrorFeedback(const Job& job)
     : job_(job),
       factoring_(compile_helper(job, factoring_model())),
       carrying_(compile_helper(job, carrying_model())) {}
 
-std::optional<Curvature> ErrorFeedback::factor(const Tensor& hessian) const {
+std::optional<Curvature> ErrorFeedback::factor(const Tensor& hessian, double least_damping) const {
   const std::int64_t width = hessian.shape()[0];
   const std::vector<double> diagonal = hessian.strided({width}, {width + 1}).to_doubles();
   Curvature curvature = {{diagonal.begin(), diagonal.end()}, std::vector<std::int64_t>(width)};
@@ -108,7 +167,7 @@ std::optional<Curvature> ErrorFeedback::factor(const Tensor& hessian) const {
   // A Hessian of zeros says nothing, so all channels count alike.
   if (mean == 0) std::ranges::fill(curvature.diagonal, 1.0F);
   for (const double share : {0.01, 0.1, 1.0}) {
-    const double damping = mean > 0 ? share * mean : 1;
+    const double damping = mean > 0 ? std::max(share, least_damping) * mean : 1;
     const Outputs outputs =
         factoring_.run({{"hessian", hessian},
                         {"order", order},
@@ -119,7 +178,7 @@ std::optional<Curvature> ErrorFeedback::factor(const Tensor& hessian) const {
   return std::nullopt;
 }
 
-void ErrorFeedback::round(FourBitGrid& grid, const Curvature& curvature) const {
+void ErrorFeedback::round(Grid& grid, const Curvature& curvature) const {
   constexpr std::int64_t block = 128;
   const std::int64_t depth = std::ssize(curvature.order);
   const std::int64_t outputs = grid.outputs();
