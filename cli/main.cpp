@@ -93,7 +93,9 @@ class Flags {
   /// The file, and what changes its inputs and outputs.
   Flags& model() {
     DriverFlags& driver = arguments_.driver;
-    single("model", arguments_.model, "FILE", "An ONNX file or a saved program")->required();
+    single("model", arguments_.model, "FILE",
+           "An ONNX or .pt2 file, a saved program, or OWNER/REPOSITORY/FILE.onnx")
+        ->required();
     option("shapes", "--shape");
     group_ = compiling_group;
     option("io_types", "--io-type");

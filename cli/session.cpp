@@ -14,6 +14,7 @@
 #include "inputs.h"
 #include "output.h"
 #include "samples.h"
+#include "sources/foreign.h"
 
 namespace ingot::cli {
 namespace {
@@ -114,13 +115,14 @@ Source read_source(const Arguments& arguments) {
   if (arguments.driver.is_tensorflow)
     throw UnsupportedError(
         fmt::format("TensorFlow models are not supported: convert '{}' with tf2onnx", arguments.model));
-  if (std::filesystem::path(arguments.model).extension() == ".pt2") {
-    throw UnsupportedError(
-        fmt::format("only PyTorch reads '{}': in Python, compile it and save the program", arguments.model));
-  }
+  const ModelFile file(arguments.model);
   const Progress progress("reading");
-  if (is_saved_program(arguments.model)) return read_saved(arguments);
-  Model model = read_onnx_for(arguments.model, chosen_target(arguments).value_or("auto"));
+  if (file.path() == arguments.model && is_saved_program(arguments.model)) return read_saved(arguments);
+  Model model = read_onnx_for(file.path(), chosen_target(arguments).value_or("auto"));
+  if (file.path() != arguments.model) {
+    model.source = arguments.model;
+    model.data_files.push_back(file.path());
+  }
   UsedFiles files(arguments, model);
   Options options = options_for(arguments, model.graph.inputs);
   options.state = state_of(model, options);

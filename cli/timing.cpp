@@ -2,6 +2,13 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
 
 #include "commands.h"
 #include "ingot/device.h"
@@ -62,19 +69,66 @@ Json show_latency(const Latency& latency) {
                       {"runs", latency.runs}};
 }
 
+/// Steps that do the same work under names that differ only in their numbers, as repeated layers do.
+struct Row {
+  StepProfile sum;
+  /// In pieces, with a star for each number that differs.
+  std::vector<std::string> name;
+  int count = 0;
+};
+
+/// Cuts a name before and after each number.
+std::vector<std::string> pieces_of(const std::string& name) {
+  std::vector<std::string> pieces = {""};
+  for (const char letter : name) {
+    if ((letter >= '0' && letter <= '9') != (pieces.size() % 2 == 0)) pieces.emplace_back();
+    pieces.back() += letter;
+  }
+  return pieces;
+}
+
+std::vector<Row> joined_rows(const std::vector<StepProfile>& steps) {
+  std::vector<Row> rows;
+  std::map<std::tuple<std::vector<std::string>, std::string, std::int64_t, std::int64_t>, std::size_t> places;
+  for (const StepProfile& step : steps) {
+    const std::vector<std::string> pieces = pieces_of(step.name);
+    std::vector<std::string> words = pieces;
+    for (std::size_t i = 1; i < words.size(); i += 2) words[i].clear();
+    const auto [place, is_new] =
+        places.try_emplace({words, step.kernel, step.flops, step.bytes}, rows.size());
+    if (is_new) rows.push_back({.sum = {.kernel = step.kernel}, .name = pieces});
+    Row& row = rows[place->second];
+    for (std::size_t i = 1; i < pieces.size(); i += 2) {
+      if (row.name[i] != pieces[i]) row.name[i] = "*";
+    }
+    row.sum.milliseconds += step.milliseconds;
+    row.sum.floor_milliseconds += step.floor_milliseconds;
+    row.sum.flops += step.flops;
+    row.sum.bytes += step.bytes;
+    ++row.count;
+  }
+  return rows;
+}
+
 Json show_steps(const std::vector<StepProfile>& steps) {
   const StepProfile total = sum_of(steps);
   const auto floor = [&](const StepProfile& step) {
     return total.floor_milliseconds > 0 ? fmt::format("{:.4f}", step.floor_milliseconds) : "-";
   };
-  print("\n{:>10} {:>8} {:>6} {:>8} {:>8}  {:<32}  {}", "ms", "floor", "share", "TFLOP/s", "GB/s", "kernel",
-        "nodes");
-  Json::List listed;
-  for (const StepProfile& step : steps) {
-    print("{:10.4f} {:>8} {:5.1f}% {:8.3f} {:8.1f}  {:<32}  {}", step.milliseconds, floor(step),
+  std::size_t width = std::string_view("kernel").size();
+  for (const StepProfile& step : steps) width = std::max(width, step.kernel.size());
+  print("\n{:>10} {:>10} {:>6} {:>8} {:>8} {:>5}  {:<{}}  {}", "ms", "floor", "share", "TFLOP/s", "GB/s",
+        "steps", "kernel", width, "nodes");
+  for (const auto& [step, name, count] : joined_rows(steps)) {
+    print("{:10.4f} {:>10} {:5.1f}% {:8.3f} {:8.1f} {:5}  {:<{}}  {}", step.milliseconds, floor(step),
           100 * ratio(step.milliseconds, total.milliseconds),
           ratio(static_cast<double>(step.flops), step.milliseconds) / 1e9,
-          ratio(static_cast<double>(step.bytes), step.milliseconds) / 1e6, step.kernel, step.name);
+          ratio(static_cast<double>(step.bytes), step.milliseconds) / 1e6, count, step.kernel, width,
+          joined(name, ""));
+  }
+  print("{:10.4f} {:>10} for {} steps, each timed alone\n", total.milliseconds, floor(total), steps.size());
+  Json::List listed;
+  for (const StepProfile& step : steps) {
     listed.emplace_back(Json::Fields{{"name", step.name},
                                      {"kernel", step.kernel},
                                      {"ms", step.milliseconds},
@@ -84,7 +138,6 @@ Json show_steps(const std::vector<StepProfile>& steps) {
                                      {"live_bytes", step.live_bytes},
                                      {"sources", step.sources}});
   }
-  print("{:10.4f} {:>8} for {} steps, each timed alone\n", total.milliseconds, floor(total), steps.size());
   return listed;
 }
 

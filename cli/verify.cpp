@@ -1,4 +1,8 @@
 #include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <vector>
 
 #include "bisect.h"
 #include "commands.h"
@@ -62,7 +66,6 @@ Json blame_rounding(const std::vector<LayerReport>& layers) {
   const LayerReport& worst = *std::ranges::max_element(layers, {}, &LayerReport::error);
   print("the cause is the quantized model, in which '{}' ({}) adds the most on the samples, {:.2e}",
         worst.name, worst.op_type, worst.error);
-  print("give samples that are more like the request, or use --max-error or --keep-float");
   return Json::Fields{{"cause", "quantization"}, {"node", worst.name}, {"op_type", worst.op_type}};
 }
 
@@ -81,6 +84,48 @@ Json show_culprit(const Culprit& culprit) {
                       {"node", culprit.node},
                       {"op_type", culprit.op_type},
                       {"rewrite", culprit.rewrite}};
+}
+
+/// As a shell takes it.
+std::string keep_float_flag(const std::string& pattern) {
+  std::string quoted;
+  for (const char letter : pattern)
+    quoted += letter == '\'' ? std::string(R"('\'')") : std::string(1, letter);
+  return fmt::format("--keep-float '{}'", quoted);
+}
+
+/// Tries changes to the options, from the cheapest at run time, and names the first after which the results
+/// agree.
+std::string find_remedy(const Source& source, const Model& original, const std::string& node,
+                        const std::function<bool(const Model&, const Options&)>& agrees) {
+  const Progress progress("trying remedies");
+  const Options& usual = source.options;
+  const char* verb = source.compiled ? "compile the model again with" : "use";
+  const auto works = [&](const Model& model, const auto& change) {
+    Options options = usual;
+    options.dump.clear();
+    change(options);
+    return agrees(model, options);
+  };
+  if (usual.precision != Precision::fp32 && !node.empty()) {
+    std::vector<std::string> patterns = {literal_pattern(node)};
+    if (const std::size_t end = node.rfind('/'); end != std::string::npos && end > 0)
+      patterns.push_back(literal_pattern(node.substr(0, end + 1)) + "*");
+    for (const std::string& pattern : patterns) {
+      if (works(source.model, [&](Options& options) { options.keep_float.push_back(pattern); }))
+        return fmt::format("{} {}", verb, keep_float_flag(pattern));
+    }
+  }
+  if (works(source.model, [](Options& options) { options.kernels = {KernelFamily::portable}; }))
+    return fmt::format("{} --kernels portable", verb);
+  for (const Precision precision : {Precision::fp16, Precision::fp32}) {
+    if (default_tolerance(precision) < default_tolerance(usual.precision) &&
+        works(original, [&](Options& options) { options.precision = precision; }))
+      return fmt::format("{} --precision {}", verb, to_string(precision));
+  }
+  return "no option avoids it. If the model magnifies rounding errors there, raise --tolerance; otherwise "
+         "report it, "
+         "with what --dump writes";
 }
 
 }  // namespace
@@ -109,15 +154,28 @@ Result verify_command(const Arguments& arguments) {
         to_string(tolerance));
   if (has_quantized_operators(original.graph))
     print("the model arrived quantized, so this says nothing of how far it is from its float original");
-  if (agrees || arguments.skips_bisecting) return {fields, agrees};
-
+  if (agrees) return {fields, true};
+  const auto ending_with = [&](const std::string& remedy) {
+    print("remedy: {}", remedy);
+    fields.emplace_back("remedy", remedy);
+    return Result{fields, false};
+  };
+  if (arguments.skips_bisecting) return ending_with("leave out --no-bisect to look for one");
   const Outputs rounded = source.layers.empty() ? expected : on_ref(source.model);
   const std::vector<std::string> wrong = wrong_outputs(got, rounded, tolerance);
   const bool is_rounding = wrong.empty() || !agree(rounded, expected, tolerance);
-  fields.emplace_back(
-      "culprit", is_rounding ? blame_rounding(source.layers)
-                             : show_culprit(bisect(source.model, source.options, request, tolerance, wrong)));
-  return {fields, false};
+  if (is_rounding) {
+    fields.emplace_back("culprit", blame_rounding(source.layers));
+    return ending_with(
+        fmt::format("calibrate on samples that are more like the request, or use --max-error {}",
+                    tolerance.relative.value_or(default_tolerance(session.options.precision))));
+  }
+  const Culprit culprit = bisect(source.model, source.options, request, tolerance, wrong);
+  fields.emplace_back("culprit", show_culprit(culprit));
+  return ending_with(
+      find_remedy(source, original, culprit.node, [&](const Model& model, const Options& options) {
+        return agree(results_of(compile(model, options), options, request), expected, tolerance);
+      }));
 }
 
 }  // namespace ingot::cli

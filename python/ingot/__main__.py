@@ -39,6 +39,7 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
     if sys.argv[1:2] in (["generate"], ["chat"]):  # Tokenizers and templates are Python's.
         sys.exit(_command.main(sys.argv[1:]))
+    os.environ["INGOT_PYTHON"] = sys.executable  # For .pt2 files, and names on the hub.
     _execute("ingot")
 
 

@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import onnx
 import pytest
@@ -34,7 +36,12 @@ def test_a_loss_of_digits_is_traced_to_its_node_and_to_narrowing(target):
     one = np.eye(4, dtype=np.float32)
     weights = {"one": one, "offset": np.full(4, 3000, np.float32), "differences": one - np.roll(one, 1, 0)}
     onnx.save(parse_model(text, weights), "cancel.onnx")
-    culprit = facts("verify", "cancel.onnx", "-t", target, "-p", "fp16", "-i", "x.npy", status=1)["culprit"]
+    words = ("verify", "cancel.onnx", "-t", target, "-i", "x.npy")
+    found = facts(*words, "-p", "fp16", status=1)
+    culprit, remedy = found["culprit"], shlex.split(found["remedy"].removeprefix("use "))
+    assert facts(
+        *words, *([] if "--precision" in remedy else ["-p", "fp16"]), *remedy, "--tolerance", "3e-3"
+    )["agrees"]
     assert culprit["node"] == "cancel"
     assert (culprit["cause"], culprit["rewrite"]) == ("rewrite", "the whole pass mixed_precision")
 
@@ -50,6 +57,10 @@ def test_a_kernels_rounding_is_not_blamed_on_a_rewrite():
     np.save("x.npy", np.float32([[1e9, 1, -1e9]]))
     culprit = facts("verify", "cancel.onnx", "--cpu", "-i", "x.npy", status=1)["culprit"]
     assert (culprit["node"], culprit["cause"]) == ("cancel", "kernel")
+    assert (
+        "remedy: no option avoids it"
+        in command("verify", "cancel.onnx", "--cpu", "-i", "x.npy", status=1).splitlines()[-1]
+    )
 
 
 def test_samples_unlike_the_request_are_blamed_on_quantization():
@@ -63,3 +74,4 @@ def test_samples_unlike_the_request_are_blamed_on_quantization():
     assert facts(*words, "x.npy")["agrees"]
     culprit = facts(*words, "faint.npy", status=1)["culprit"]
     assert (culprit["node"], culprit["cause"]) == ("project", "quantization")
+    assert command(*words, "faint.npy", status=1).endswith("or use --max-error 0.05\n")
