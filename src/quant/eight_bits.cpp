@@ -4,10 +4,8 @@
 // corrected. All of that is done once. Only the ranges that convolutions share depend on which layers are
 // chosen, so the error budget can try many subsets without running the samples again.
 #include <numeric>
-#include <optional>
 
 #include "quant/channels/equalisation.h"
-#include "quant/channels/splitting.h"
 #include "quant/feedback/refinement.h"
 #include "quant/overflows.h"
 #include "quant/qdq.h"
@@ -71,7 +69,6 @@ class EightBits final : public Scheme {
         layers_(std::move(layers)),
         fitted_(layers_.size()),
         rewritten_(model, links, layers_) {
-    for (const int i : candidates()) fitted_[i].probes = probes_of(layers_[i]);
     const std::vector<ScalableSet> sets =
         evens_channels() ? scalable_sets(model.graph, rewritten_) : std::vector<ScalableSet>();
     FirstSamples samples;
@@ -100,7 +97,8 @@ class EightBits final : public Scheme {
     std::vector<RoundedLayer> rounded;
     for (const int i : candidates()) {
       if (fitted_[i].plan.weights != nullptr && !job.settings.plain)
-        rounded.push_back({layers_[i], whole_input_of(i), smoothing_of(fitted_[i].plan), fitted_[i].weights});
+        rounded.push_back(
+            {layers_[i], input_of(layers_[i]), smoothing_of(fitted_[i].plan), fitted_[i].weights});
     }
     refine(rounded, rewritten_.model(), samples, job);
   }
@@ -139,9 +137,6 @@ class EightBits final : public Scheme {
   struct Fitted {
     QuantizedLayer plan;
     QuantizedWeights weights;
-    std::vector<Probe> probes;
-    /// Set if splitting has given the input further channels, and has them too.
-    std::optional<Statistics> wider_input;
     /// For each channel of the input.
     std::vector<double> importance;
     /// Operands that cannot be scaled are not entrusted to float16 either.
@@ -150,11 +145,7 @@ class EightBits final : public Scheme {
 
   bool is_fp8() const { return job_.options.precision == Precision::fp8; }
   const Statistics& input_of(const Layer& layer, int number = 0) const {
-    return statistics_.at(fitted_[&layer - layers_.data()].probes[number]);
-  }
-
-  const Statistics& whole_input_of(int i) const {
-    return fitted_[i].wider_input ? *fitted_[i].wider_input : input_of(layers_[i]);
+    return statistics_.at(probes_of(layer)[number]);
   }
 
   /// A float's relative error is the same in a narrow channel as in a wide one.
@@ -291,14 +282,7 @@ class EightBits final : public Scheme {
       for (std::size_t c = 0; c < importance.size(); ++c) importance[c] += fitted_[i].importance[c];
       smooths = smooths && has_adjustable_bias(rewritten_.model().graph, layers_[i]);
     }
-    const std::optional<Splitting> splitting =
-        smooths && evens_channels() ? Splitting::plan(layers_[readers[0]], input, rewritten_) : std::nullopt;
-    if (smooths) {
-      smoothing = choose_smoothing(input, matrices, {is_fp8(), input.dtype},
-                                   splitting ? splitting->copies() : std::vector<double>());
-    }
-    if (splitting && !smoothing.factors.empty())
-      fitted_[readers[0]].wider_input = splitting->apply(rewritten_, input, smoothing);
+    if (smooths) smoothing = choose_smoothing(input, matrices, {is_fp8(), input.dtype});
     Distribution distribution;
     distribution.add(input, smoothing, importance);
     const Encoding encoding = encode(distribution, input.dtype, true);
@@ -320,7 +304,7 @@ class EightBits final : public Scheme {
 
   void round_weights(int i) {
     Fitted& fitted = fitted_[i];
-    fitted.weights = quantize_weights(layers_[i].weights, whole_input_of(i), smoothing_of(fitted.plan),
+    fitted.weights = quantize_weights(layers_[i].weights, input_of(layers_[i]), smoothing_of(fitted.plan),
                                       {is_fp8(), !job_.settings.plain});
     if (job_.settings.plain) fitted.weights.corrections.clear();
     fitted.plan.weights = &fitted.weights;

@@ -23,19 +23,12 @@ constexpr double outlier_quantiles[] = {0.9, 0.99};
 
 class Judge {
  public:
-  Judge(const Statistics& input, const std::vector<Weights>& readers, const EncodingRules& rules,
-        const std::vector<double>& copies)
+  Judge(const Statistics& input, const std::vector<Weights>& readers, const EncodingRules& rules)
       : input_(input), rules_(rules), importance_(input.channels.size()) {
     for (const Weights& reader : readers) {
       const std::vector<double> part =
           channel_importance(readers_.emplace_back(some_outputs(reader, judged_outputs)));
       for (std::size_t c = 0; c < part.size(); ++c) importance_[c] += part[c];
-      if (copies.empty()) continue;
-      Weights& shared = readers_.back();
-      std::vector<double> shares;
-      for (std::int64_t i = 0; i < (shared.axis == 0 ? shared.values.elements() : std::ssize(copies)); ++i)
-        shares.push_back(1 / copies[i % copies.size()]);
-      shared.values = scaled_rows(shared.values, shares);
     }
   }
 
@@ -108,11 +101,11 @@ std::vector<float> centers(const Statistics& input, const EncodingRules& rules) 
 }  // namespace
 
 Smoothing choose_smoothing(const Statistics& input, const std::vector<Weights>& readers,
-                           const EncodingRules& rules, const std::vector<double>& copies) {
+                           const EncodingRules& rules) {
   // The ranges of single channels mean little until each has had this many values.
   constexpr std::int64_t fewest_rows = 64;
   if (input.elements < fewest_rows * std::ssize(input.channels)) return {};
-  const Judge judge(input, readers, rules, copies);
+  const Judge judge(input, readers, rules);
   Smoothing best;
   double least = worthwhile * judge.error(best);
   const auto offer = [&](Smoothing candidate) {

@@ -7,8 +7,7 @@ namespace ingot::quant {
 
 /// Evens out the channels of a tensor that these matrices read, where that clearly lowers their error: the
 /// weights then carry what made some channels stand out, and the biases each channel's offset.
-/// `copies`, unless empty, says how many equal channels will share each one's weights.
 Smoothing choose_smoothing(const Statistics& input, const std::vector<Weights>& readers,
-                           const EncodingRules& rules, const std::vector<double>& copies = {});
+                           const EncodingRules& rules);
 
 }  // namespace ingot::quant

@@ -22,6 +22,8 @@ namespace {
 /// At 1 the ranges would become equal, and leave a channel no room for more than the samples showed.
 constexpr double strength = 0.75;
 constexpr double least_factor = 1.0 / 32;
+/// Fewer values than this understate a channel's range, so it is given room in proportion to the root.
+constexpr double enough_values = 8192;
 /// No channel is magnified further than leaves its noise at this share of the average channel's.
 constexpr double least_share_of_noise = 0.25;
 
@@ -161,10 +163,16 @@ void equalise(const ScalableSet& set, Rewritten& model, std::map<Probe, Statisti
     if (values.contains(probe.value) && probe.channels == set.channels) rounded.push_back(&seen);
   }
   std::vector<double> factors(set.channels);
-  for (const Statistics* seen : rounded) take_in(factors, *seen);
+  double values_seen = 1;
+  for (const Statistics* seen : rounded) {
+    take_in(factors, *seen);
+    values_seen =
+        std::max(values_seen, static_cast<double>(seen->elements) / static_cast<double>(set.channels));
+  }
+  const double room = std::sqrt(std::max(enough_values / values_seen, 1.0));
   std::vector<double> noises(set.channels);
   for (std::size_t c = 0; c < factors.size(); ++c) {
-    factors[c] = std::pow(factors[c], strength);
+    factors[c] = std::pow(std::min(room * factors[c], 1.0), strength);
     noises[c] = factors[c] * factors[c] * importance[c];
   }
   const double least_noise = least_share_of_noise * mean_of(noises);

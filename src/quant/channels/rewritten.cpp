@@ -41,23 +41,6 @@ void Rewritten::scale_outputs(const Layer& layer, std::span<const double> factor
   }
 }
 
-void Rewritten::take(const std::string& name, int axis, std::span<const std::int64_t> positions) {
-  const Tensor source = model_.graph.initializers.at(name).dense();
-  if (axis < 0) axis += source.rank();
-  Extents shape = source.shape();
-  const std::int64_t length = shape[axis];
-  std::size_t bytes = size_of(source.dtype());
-  for (int inner = axis + 1; inner < source.rank(); ++inner) bytes *= shape[inner];
-  shape[axis] = std::ssize(positions);
-  const Tensor result = Tensor::empty(source.dtype(), shape);
-  char* next = result.data_as<char>();
-  const char* end = source.data_as<char>() + source.elements() * size_of(source.dtype());
-  for (const char* run = source.data_as<char>(); run < end; run += length * bytes) {
-    for (const std::int64_t position : positions) next = std::copy_n(run + position * bytes, bytes, next);
-  }
-  replace(name, result);
-}
-
 void Rewritten::replace(const std::string& name, const Tensor& tensor) {
   model_.graph.initializers[name] = tensor;
   for (Layer& layer : layers_) {

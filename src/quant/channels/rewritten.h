@@ -28,8 +28,6 @@ class Rewritten {
   /// Multiplies the weights that read each input channel, or that make each output channel.
   void scale_inputs(const Layer& layer, std::span<const double> factors);
   void scale_outputs(const Layer& layer, std::span<const double> factors);
-  /// Replaces an axis of a constant with these of its positions. A negative axis counts from the end.
-  void take(const std::string& name, int axis, std::span<const std::int64_t> positions);
 
  private:
   void replace(const std::string& name, const Tensor& tensor);

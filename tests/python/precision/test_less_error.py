@@ -1,4 +1,4 @@
-"""What lowers the error of 8 bits: error feedback, equalised channels and split neurons."""
+"""What lowers the error of 8 bits: error feedback and equalised channels."""
 
 import numpy as np
 import pytest
@@ -71,20 +71,3 @@ def test_narrow_channels_are_magnified(target):
     uneven = np.geomspace(1, 0.01, 32)
     assert error(uneven) < 0.25 * error(uneven, plain=True)
     assert error(uneven) < 4 * error(np.ones(32))
-
-
-@on_targets
-def test_outlying_neurons_are_split(target, tmp_path):
-    text = """g (float[n,32] x) => (float[n,32] y) {
-        u = MatMul (x, up) a = Add (u, bias) s = Sigmoid (a) v = MatMul (x, gate)
-        t = Mul (a, s) h = Mul (t, v)
-        y = MatMul (h, down) }"""
-    weights = {"up": matrix(0, 32, 1024), "gate": matrix(1, 32, 1024), "down": matrix(2, 1024, 32)}
-    weights["gate"][:, 7:10] *= 40
-    model = parse_model(text, weights | {"bias": normal(3, 1024)})
-    samples = [{"x": normal(seed, 128, 32)} for seed in range(5)]
-    result = ingot.quantize(model, "int8", samples[1:], target=target)
-    assert [len(layer.weight_scales) for layer in result.report] == [1056, 1056, 32]
-    assert error_of(model, result, samples[0], target) < 0.05
-    y = onnxruntime_outputs(exported(result, tmp_path), samples[0])["y"]
-    assert relative_error(y, onnxruntime_outputs(model, samples[0])["y"]) < 0.05

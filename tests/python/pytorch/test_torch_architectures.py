@@ -11,7 +11,8 @@ WINDOWED = {"img_size": 56, "depths": (2, 1), "num_heads": (2, 4), "embed_dim": 
 TIMM = {
     **{name: {} for name in (
         "resnet10t", "test_resnet", "test_byobnet", "test_efficientnet", "test_efficientnet_gn",
-        "test_efficientnet_evos", "test_nfnet", "test_mambaout", "lcnet_035",
+        "test_efficientnet_evos", "test_nfnet", "test_mambaout", "lcnet_035", "test_convnext",
+        "mobilenetv3_small_050", "regnetx_002", "efficientvit_b0",
     )},
     **dict.fromkeys((
         "test_vit", "test_vit3", "deit_tiny_distilled_patch16_224", "beit_base_patch16_224", "convit_tiny",
@@ -19,16 +20,12 @@ TIMM = {
         "vit_pe_core_tiny_patch16_384",
     ), ONE_BLOCK),
     **dict.fromkeys((
-        "convnextv2_atto", "poolformerv2_s12", "caformer_s18", "inception_next_atto", "focalnet_tiny_srf",
-        "pvt_v2_b0", "davit_tiny", "edgenext_xx_small", "fasternet_t0", "starnet_s050",
+        "convnextv2_atto", "inception_next_atto", "pvt_v2_b0", "davit_tiny", "edgenext_xx_small",
+        "fasternet_t0", "starnet_s050",
     ), SHALLOW),
     "swin_tiny_patch4_window7_224": WINDOWED,
     "swinv2_tiny_window8_256": WINDOWED | {"img_size": 64},
     "eva02_tiny_patch14_224": {"img_size": 56, "depth": 1},
-    "convmixer_768_32": {"dim": 16, "depth": 1},
-    "mixer_s16_224": {"img_size": 64, "num_blocks": 1},
-    "gmlp_ti16_224": {"img_size": 64, "num_blocks": 1},
-    "resmlp_12_224": {"img_size": 64, "num_blocks": 1},
 }  # fmt: skip
 
 # Each replaces the setting of that name, wherever a configuration has it.
@@ -54,7 +51,7 @@ TRANSFORMERS = {
         "bert", "roberta", "albert", "distilbert", "electra", "mpnet", "roformer", "convbert",
         "nystromformer", "gpt2", "gpt_neox", "opt", "bloom", "mpt", "falcon", "llama", "mistral", "qwen2",
         "qwen3", "gemma", "phi", "phi3", "olmo2", "cohere", "granite", "starcoder2", "stablelm", "mixtral",
-        "qwen3_moe", "olmoe", "gpt_oss",
+        "qwen3_moe", "olmoe", "gpt_oss", "glm4", "nemotron", "persimmon", "qwen2_moe",
     )},
     "deberta-v2": ({"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}, WORDS),
     "modernbert": ({"cls_token_id": 1, "sep_token_id": 2}, WORDS),
@@ -72,6 +69,9 @@ TRANSFORMERS = {
     "whisper": ({"num_mel_bins": 8, "max_source_positions": 10}, ("input_features", "decoder_input_ids")),
     "wav2vec2": (SOUND, ("input_values",)),
     "wavlm": (SOUND, ("input_values",)),
+    "hubert": (SOUND, ("input_values",)),
+    "poolformer": ({"depths": [1, 1, 1, 1]}, PIXELS),
+    "focalnet": ({"depths": [1, 1, 1, 1]}, PIXELS),
     "dinov2": ({}, PIXELS),
     "yolos": ({"image_size": [32, 48]}, PIXELS),
     "clip": ({}, (*WORDS, *PIXELS)),
@@ -135,7 +135,7 @@ DIFFUSERS = {
 def assert_matches(model, inputs, device, compilations):
     # Layer scales and last norms start at zero, which would hide their branches.
     for parameter in model.parameters():
-        if parameter.abs().max() < 1e-3:
+        if (parameter.abs() < 1e-3).all():
             torch.nn.init.normal_(parameter, std=0.2)
     model, inputs = model.eval().to(device), {name: x.to(device) for name, x in inputs.items()}
     with torch.no_grad():

@@ -416,6 +416,14 @@ def test_unique_values_and_counts(target):
             assert_agree(fast(x.where(n > -7, math.nan), n), function(x.where(n > -7, math.nan), n))
 
 
+def test_the_counts_of_unique_floats_are_integers():
+    """PyTorch may trace them as floats, and then the operator is left to it."""
+    x = torch.tensor([1.0, 2.0, 1.0])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        counts = compiled(lambda x: (x + 1).unique(return_counts=True)[1], fallback=True)(x)
+    torch.testing.assert_close(counts, torch.tensor([2, 1]))
+
+
 @on_devices
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_complex_inputs_weights_and_outputs(dynamic, target):

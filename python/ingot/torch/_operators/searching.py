@@ -8,7 +8,7 @@ import torch
 
 from ingot.torch._graph import Operand, Size, Value
 from ingot.torch._operators.movement import END, all_sizes
-from ingot.torch._operators.table import Call, also_on_scalars, converts
+from ingot.torch._operators.table import Call, also_on_scalars, converts, require
 
 # A search halves its range this often if the length varies, which no tensor outlasts.
 _MOST_HALVINGS = 40
@@ -101,9 +101,17 @@ def _as_asked(c: Call, results: list[Value]) -> list[Value]:
     return [c.g.sizes([]) if str(list(example.shape)) == "[0]" else y for y, example in pairs]
 
 
+def _require_true_types(c: Call, *asked: bool) -> None:
+    """Some versions of PyTorch trace the inverse and the counts as having the type of the input."""
+    require(
+        not any(asked) or c.result[1].dtype == torch.int64, "with indices that are traced as another type"
+    )
+
+
 @converts("_unique", "_unique2")
-def _unique(c: Call, x: Value, *_: Any) -> list[Value]:
+def _unique(c: Call, x: Value, _sorts: bool, *asked: bool) -> list[Value]:
     """Unlike ONNX's operator, this keeps each NaN."""
+    _require_true_types(c, *asked)
     length = x.op("Size", dtype=torch.int64)
     values, order = _sorted(x.reshape([-1]), length, 0)
     starts, numbers, counts = _runs(values, length, [])
@@ -112,13 +120,15 @@ def _unique(c: Call, x: Value, *_: Any) -> list[Value]:
 
 
 @converts("unique_dim")
-def _unique_slices(c: Call, x: Value, axis: int, *_: Any) -> list[Value]:
+def _unique_slices(c: Call, x: Value, axis: int, _sorts: bool, *asked: bool) -> list[Value]:
+    _require_true_types(c, *asked)
     values, _first, inverse, counts = c.g.ops("Unique", [x], [x.dtype, *[torch.int64] * 3], axis=axis)
     return [values, inverse, counts]
 
 
 @converts("unique_consecutive")
-def _unique_consecutive(c: Call, x: Value, _inverse: bool, _counts: bool, axis: int | None) -> list[Value]:
+def _unique_consecutive(c: Call, x: Value, inverts: bool, counts_them: bool, axis: int | None) -> list[Value]:
+    _require_true_types(c, inverts, counts_them)
     if axis is None or not x.rank:
         flat = x.reshape([-1])
         starts, numbers, counts = _runs(flat, x.op("Size", dtype=torch.int64), [])
