@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _DECOMPOSED = (
     "_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm",
     "_batch_norm_no_update", "_weight_norm_interface", "bucketize", "dot",
-    "_euclidean_dist", "linalg_vector_norm", "logical_xor", "mv", "squeeze",
+    "_euclidean_dist", "logical_xor", "mv", "squeeze",
     "isinf", "arange", "as_strided_scatter", "tril_indices", "triu_indices", "dist", "trace",
     "multi_margin_loss", "multilabel_margin_loss_forward", "nll_loss2d_forward",
 )  # fmt: skip

@@ -313,6 +313,14 @@ def segments(x, y, n):
         "bags": [
             F.embedding_bag(ids, rows, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")
         ],
+        "copies": (
+            torch.view_copy(x, [-1]),
+            torch.narrow_copy(x, 1, 1, 2),
+            torch.permute_copy(x, [2, 0, 1]),
+            torch.unbind_copy(x),
+        ),
+        "ldexp": x.ldexp(y),
+        "norms of one element": (torch.linalg.vector_norm(x[..., :1], 2, -1), torch.pdist(rows[:, :1])),
         "weighted bags": F.embedding_bag(places[0], rows, mode="sum", per_sample_weights=x[0]),
         "scatter_reduce": [
             x.scatter_reduce(2, places, x * 2, kind, include_self=own) for kind, own in reductions

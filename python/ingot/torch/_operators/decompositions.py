@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, _decomp
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
@@ -88,6 +89,22 @@ def _addmv(_: Rule, bias: Tensor, matrix: Tensor, vector: Tensor, **factors: flo
     return torch.addmm(bias.unsqueeze(-1), matrix, vector.unsqueeze(-1), **factors).squeeze(-1)
 
 
+def _as_view(view: Rule, _: Rule, *arguments: Any) -> Any:
+    return tree_map(lambda y: y.clone(memory_format=torch.contiguous_format), view(*arguments))
+
+
+_replaces(aten.view_copy.default)(functools.partial(_as_view, aten.reshape))
+_replaces(aten.narrow_copy.default)(functools.partial(_as_view, aten.narrow))
+_replaces(aten.permute_copy.default)(functools.partial(_as_view, aten.permute))
+_replaces(aten.unbind_copy.int)(functools.partial(_as_view, aten.unbind))
+
+
+@_replaces(aten.ldexp.Tensor)
+def _ldexp(_: Rule, x: Tensor, exponents: Tensor) -> Any:
+    """With integer exponents the kernel avoids forming the power, which could overflow."""
+    return x * torch.pow(2.0, exponents) if exponents.is_floating_point() else NotImplemented
+
+
 def _refusing_negatives(indices: Tensor) -> Tensor:
     """For a rule that uses `index_put`, which would count a negative index from the end."""
     return indices.long().where(indices >= 0, _PAST_ANY_END)
@@ -147,6 +164,14 @@ def _distances(_: Rule, x: Tensor, y: Tensor, p: float, mode: int | None) -> Ten
 def _pairwise_distances(_: Rule, x: Tensor, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(x.size(0), x.size(0), 1, device=x.device)
     return _norms(x[first] - x[second], p)
+
+
+@_replaces(aten.linalg_vector_norm.default)
+def _vector_norm(
+    rule: Rule, x: Tensor, p: float = 2, axes: list[int] | None = None, *rest: Any, **keywords: Any
+) -> Any:
+    """The rule keeps an axis of one element if it is counted from the end."""
+    return rule(x, p, axes and [axis % max(x.dim(), 1) for axis in axes], *rest, **keywords)
 
 
 def _norms(x: Tensor, p: float) -> Tensor:
