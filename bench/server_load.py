@@ -36,7 +36,9 @@ def serving(*words: object) -> Iterator[tuple[int, int, int]]:
             raise RuntimeError("the server has not started")
         finally:
             process.terminate()
-            print(process.communicate()[1], end="", file=sys.stderr)
+            print(
+                f"{process.communicate()[1]}The server's exit status is {process.returncode}", file=sys.stderr
+            )
 
 
 def is_ready(port: int) -> bool:
