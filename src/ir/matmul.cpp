@@ -1,5 +1,7 @@
 #include "ir/matmul.h"
 
+#include <algorithm>
+#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
@@ -23,6 +25,18 @@ WeightEncoding* weight_encoding(Op& op) {
 }
 
 bool is_plain_matmul(const Node& node) { return node.as<op::MatMul>() && !node.as<op::MatMul>()->encoding; }
+
+std::optional<int> lane_of(const Node& node) {
+  const auto* slice = node.as<op::Slice>();
+  if (slice == nullptr || slice->shape.empty() || slice->steps.back() != 2) return std::nullopt;
+  Shape whole = slice->shape;
+  whole.back() *= 2;
+  if (whole != node.inputs[0].shape() || (slice->starts.back() != 0 && slice->starts.back() != 1))
+    return std::nullopt;
+  // Any other axis is whole, but may be reversed.
+  if (std::ranges::count(slice->steps, 1) + 1 != std::ssize(whole)) return std::nullopt;
+  return static_cast<int>(slice->starts.back().sample());
+}
 
 DType& result_type(Op& product) {
   if (auto* conv = std::get_if<op::Conv>(&product)) return conv->result;
@@ -50,7 +64,7 @@ std::string to_string(const WeightEncoding& encoding) {
   const std::string zero = encoding.zero != 0 ? text(" less {}", encoding.zero) : "";
   return text("{}{} by {} in groups of {}{}{}", encoding.code, encoding.has_zeros ? " less zeros" : zero,
               encoding.scale, encoding.group_k, encoding.group_n > 1 ? text("x{}", encoding.group_n) : "",
-              encoding.rounds_activations ? ", for int8 activations" : "");
+              encoding.rounds_activations ? ", for 8-bit activations" : "");
 }
 
 }  // namespace ingot

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "ir/graph.h"
 
 /// What MatMul and GroupedMatMul share.
@@ -13,6 +15,9 @@ WeightEncoding* weight_encoding(Op& op);
 
 /// Whether the node is a MatMul of two tensors of numbers, without an encoding.
 bool is_plain_matmul(const Node& node);
+
+/// 0 for a Slice that takes the even positions of the last axis, and 1 for one that takes the odd ones.
+std::optional<int> lane_of(const Node& node);
 
 /// The `result` of a MatMul, a GroupedMatMul or a Conv.
 DType& result_type(Op& product);

@@ -115,10 +115,14 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
           "mixed_precision",
           [&mixed_precision](Graph& graph) { return apply_mixed_precision(graph, mixed_precision); }),
       applying("join_summands", summand_rules()),
-      then_simplifying("horizontal_fusion", fuse_horizontally),
+      in_turn(
+          at_once("pair_columns", [&](Graph& graph) { return goals.paired_columns && pair_columns(graph); }),
+          then_simplifying("horizontal_fusion", fuse_horizontally)),
       then_simplifying("align",
                        [&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); }),
       if_quantized("quick_quantize", is_exact ? Rules() : quick_quantize_rules(quantizes)),
+      {"quantize_rows",
+       [&](Graph& graph) { return goals.fp8_products && !goals.fp8_is_fnuz && quantize_rows(graph); }},
   };
 }
 

@@ -19,6 +19,8 @@ struct OptimizeGoals {
   bool fp8_is_fnuz = false;
   /// Whether attention over 8-bit floats is faster than over 16-bit ones.
   bool fp8_attention = false;
+  /// Whether a GEMM's epilogue can take two adjacent columns at once.
+  bool paired_columns = false;
   /// In a model compiled for int8 or fp8, the type of the work that stays in floats.
   DType beside_eight_bits = DType::f32;
 };

@@ -39,6 +39,13 @@ bool apply_mixed_precision(Graph& graph, MixedPrecisionJob& job);
 /// Joins GEMMs or convolutions of one input with constant weights into one that is then sliced.
 bool fuse_horizontally(Graph& graph);
 
+/// Where two GEMMs of one input, or the halves of one GEMM, meet point for point, makes them the even and the
+/// odd columns of one.
+bool pair_columns(Graph& graph);
+
+/// Many rows by fp8 codes that allow it become a product in fp8, with a scale for each row.
+bool quantize_rows(Graph& graph);
+
 /// Makes each ungrouped convolution's input channels fill a multiple of `alignment` bytes, or, in a stem
 /// of stride 2, a half or a quarter of that.
 bool align_convolutions(Graph& graph, int alignment);

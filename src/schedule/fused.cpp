@@ -1,6 +1,7 @@
 #include "schedule/fused.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/check.h"
 
@@ -51,7 +52,7 @@ std::string instruction_text(const Instruction& instruction) {
           instruction.guard >= 0 ? text(" if v{}", instruction.guard) : "");
     case Kind::position: return text("position {} + {}", instruction.view.offset, instruction.view.strides);
     case Kind::literal: return text("literal {}", instruction.value.to_doubles()[0]);
-    case Kind::result: return "result";
+    case Kind::result: return instruction.lane == 0 ? "result" : "odd result";
     case Kind::random: return text("random {}", instruction.seed);
     case Kind::map: return to_string(instruction.fn);
     case Kind::cast: return instruction.saturate ? "cast saturating" : "cast";
@@ -136,25 +137,40 @@ Fused copy_loop(const View& from, const View& to) {
   return loop;
 }
 
+Shape result_shape(const Fused& epilogue) {
+  Shape shape = epilogue.shape;
+  if (epilogue.is_paired) shape.back() *= 2;
+  return shape;
+}
+
 Fused standalone_epilogue(Fused epilogue, const View& results) {
-  const Instruction load = {.kind = Kind::load, .dtype = results.dtype, .view = results};
+  std::vector<Instruction> loads = {{.kind = Kind::load, .dtype = results.dtype, .view = results}};
+  if (std::exchange(epilogue.is_paired, false)) {
+    loads[0].view.shape = epilogue.shape;
+    loads[0].view.strides.back() *= 2;
+    loads.push_back(loads[0]);
+    loads[1].view.offset += results.strides.back();
+  }
+  const int added = static_cast<int>(loads.size());
   for (Instruction& instruction : epilogue.instructions) {
-    for (int& operand : instruction.operands) ++operand;
-    if (instruction.index >= 0) ++instruction.index;
-    if (instruction.guard >= 0) ++instruction.guard;
+    for (int& operand : instruction.operands) operand += added;
+    if (instruction.index >= 0) instruction.index += added;
+    if (instruction.guard >= 0) instruction.guard += added;
     if (instruction.kind != Kind::result) continue;
     const DType dtype = instruction.dtype;
-    instruction =
-        dtype == results.dtype ? load : Instruction{.kind = Kind::cast, .dtype = dtype, .operands = {0}};
+    instruction = dtype == results.dtype
+                      ? loads[instruction.lane]
+                      : Instruction{.kind = Kind::cast, .dtype = dtype, .operands = {instruction.lane}};
   }
-  epilogue.instructions.insert(epilogue.instructions.begin(), load);
-  for (Store& store : epilogue.stores) ++store.value;
+  epilogue.instructions.insert(epilogue.instructions.begin(), loads.begin(), loads.end());
+  for (Store& store : epilogue.stores) store.value += added;
   canonicalize(epilogue);
   return epilogue;
 }
 
 bool only_stores_result(const Fused& epilogue) {
-  return epilogue.stores.size() == 1 && epilogue.instructions[epilogue.stores[0].value].kind == Kind::result;
+  return !epilogue.is_paired && epilogue.stores.size() == 1 &&
+         epilogue.instructions[epilogue.stores[0].value].kind == Kind::result;
 }
 
 std::string to_string(const Fused& fused) {

@@ -40,6 +40,9 @@ struct Instruction {
   /// address may be invalid and must not be read.
   int guard = -1;
 
+  /// For a result of a `paired` epilogue: 0 in the even column, and 1 in the odd one.
+  int lane = 0;
+
   Tensor value;
   Fn fn = Fn::add;
   Combine combine = Combine::sum;
@@ -67,6 +70,8 @@ struct Fused {
   int reduced_rank = 0;
   std::vector<Instruction> instructions;
   std::vector<Store> stores;
+  /// Whether it is an epilogue each of whose points takes two adjacent columns of a GEMM's result.
+  bool is_paired = false;
 
   /// The views of the loads, positions and stores, for rewriting them all alike.
   std::vector<View*> views();
@@ -87,6 +92,9 @@ void canonicalize(Fused& fused);
 
 /// A canonical loop that copies between views of one shape, casting if their types differ.
 Fused copy_loop(const View& from, const View& to);
+
+/// The shape of the result that an epilogue reads.
+Shape result_shape(const Fused& epilogue);
 
 /// An epilogue as a canonical loop of its own, which reads the operator's results, of any type, from
 /// `results`.

@@ -51,8 +51,9 @@ std::pair<int, int> subject_of(const Node& reduction) {
 /// roots.
 class Grouping {
  public:
-  Grouping(const Graph& graph, Fusion& fusion)
+  Grouping(const Graph& graph, Fusion& fusion, bool pairs_columns)
       : fusion_(fusion),
+        lanes_read_(graph.nodes().size()),
         feeds_window_(graph.nodes().size()),
         last_user_(graph.nodes().size()),
         last_anchor_(graph.nodes().size(), -1) {
@@ -63,6 +64,8 @@ class Grouping {
     }
     for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
       const Node& node = **entry;
+      if (const auto lane = lane_of(node); lane && pairs_columns)
+        lanes_read_[node.inputs[0].node->id] |= 1 << *lane;
       const bool passes_wish = feeds_window_[node.id] && (node.as<op::Slice>() || node.as<op::Concat>());
       for (std::size_t i = 0; i < node.inputs.size(); ++i) {
         if (passes_wish || (i == 0 && is_windowed(node))) feeds_window_[node.inputs[i].node->id] = true;
@@ -85,6 +88,16 @@ class Grouping {
     for (const Value& input : node.inputs) role.group = std::max(role.group, fusion_.role(input).group);
     if (node.as<op::Input>() || node.as<op::Constant>()) {
       role.layout = dense_view(-1, node.types[0]);
+    } else if (is_paired(node)) {
+      Shape points = node.types[0].shape;
+      points.back() = last_user_[node.id]->types[0].shape.back();
+      role.layout = dense_view(-1, {node.types[0].dtype, points});
+      start_group(node, role);
+      fusion_.groups.back().is_paired = true;
+    } else if (node.as<op::Slice>() && is_paired(*node.inputs[0].node)) {
+      role.kind = Kind::member;
+      role.layout = fusion_.groups[role.group].space;
+      fusion_.groups[role.group].members.push_back(&node);
     } else if (is_view(node.op)) {
       visit_view(node, role);
     } else if (!join_group(node, role) && !join_sibling(node, role)) {
@@ -92,6 +105,10 @@ class Grouping {
       role.kind = Kind::root;
       if (!is_pointwise(node)) start_group(node, role);
     }
+  }
+
+  bool is_paired(const Node& node) const {
+    return is_matmul(node.op) && node.uses == 2 && lanes_read_[node.id] == 3;
   }
 
   View layout_of(Value value) const {
@@ -264,6 +281,8 @@ class Grouping {
   }
 
   Fusion& fusion_;
+  /// A bit for each lane that some Slice takes of the node.
+  std::vector<int> lanes_read_;
   std::vector<bool> feeds_window_;
   std::vector<const Node*> last_user_;
   /// The id of the last node, neither a view nor pointwise, that each depends on or is.
@@ -305,6 +324,7 @@ class Inlining {
 
   /// Whether computing the node again costs no more than reading it.
   bool is_cheap(const Node& node) const {
+    if (node.as<op::Cast>() && size_of(node.types[0].dtype) > size_of(node.inputs[0].dtype())) return true;
     constexpr int deepest = 3;
     const Node* step = &node;
     for (int depth = 0; depth < deepest && (step->as<op::Cast>() || step->as<op::CheckIndex>()); ++depth) {
@@ -381,9 +401,9 @@ class Inlining {
 
 }  // namespace
 
-Fusion plan_fusion(const Graph& graph) {
+Fusion plan_fusion(const Graph& graph, bool pairs_columns) {
   Fusion fusion{.roles = std::vector<Role>(graph.nodes().size())};
-  const Grouping grouping(graph, fusion);
+  const Grouping grouping(graph, fusion, pairs_columns);
   const Inlining inlining(graph, fusion);
   for (const Value& output : graph.outputs()) fusion.roles[fusion.source(output).node->id].escapes = true;
   return fusion;

@@ -17,6 +17,9 @@ struct Group {
   View space;
   /// The reduced axes of `space`, for an anchor that reduces.
   std::optional<std::vector<int>> reduced_axes;
+  /// Whether the anchor is a GEMM that only two Slices read, one for each `lane_of`. Those are then members,
+  /// and `space` has their shape.
+  bool is_paired = false;
 };
 
 /// What has been decided about one node.
@@ -57,7 +60,7 @@ struct Fusion {
 };
 
 /// Decides which nodes share a step, and how their results would best be laid out.
-Fusion plan_fusion(const Graph& graph);
+Fusion plan_fusion(const Graph& graph, bool pairs_columns = false);
 
 /// Whether each element of the result can be computed alone, inside any loop.
 bool is_pointwise(const Node& node);

@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "ir/builder.h"
+#include "ir/matmul.h"
 
 namespace ingot {
 
@@ -37,6 +38,9 @@ int LoopBuilder::compute_member(const Node& node) {
   name_after(node);
   if (takes_epilogue(node))
     return members_[node.id] = code_.append({.kind = Kind::result, .dtype = node.types[0].dtype});
+  if (const std::optional<int> lane = lane_of(node))
+    return members_[node.id] =
+               code_.append({.kind = Kind::result, .dtype = node.types[0].dtype, .lane = *lane});
 
   const Frame* frame = node.as<op::Reduce>() ? nullptr : member_frame(node);
   std::vector<int> operands;

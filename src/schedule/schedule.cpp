@@ -159,7 +159,7 @@ Work work_of(const Step& step, Bindings bindings) {
   } else if (blocked::takes(*step.op)) {
     work.flops = static_cast<std::int64_t>(blocked::flops_of(step, bindings));
   } else {
-    work.flops = 2 * (product(step.fused.shape) * depth_of(step)).evaluate(bindings);
+    work.flops = 2 * (product(result_shape(step.fused)) * depth_of(step)).evaluate(bindings);
   }
   return work;
 }

@@ -41,7 +41,8 @@ struct Buffer {
 ///   In 8 bits it has an epilogue instead.
 /// - Any other: dense `inputs` and `outputs`.
 ///
-/// An epilogue has the shape of the operator's result, no reduced axes, and views with any strides.
+/// An epilogue has no reduced axes, and views with any strides. Unless it is paired, it has the shape of the
+/// operator's result.
 struct Step {
   /// The names of the model's nodes that it computes, the main one first.
   std::string name;
@@ -49,6 +50,8 @@ struct Step {
   std::vector<View> inputs;
   std::vector<View> outputs;
   Fused fused;
+  /// Whether the target has repacked a product's 4-bit codes, as `with_interleaved_codes` does.
+  bool has_interleaved_codes = false;
   /// A region's steps, in order, and the scratch that only they touch. Its kernels need not store that.
   std::vector<Step> parts;
   std::vector<int> private_buffers;
@@ -74,8 +77,9 @@ struct Schedule {
   bool is_constant(const View& view) const { return buffers[view.buffer].kind == Buffer::Kind::constant; }
 };
 
-/// Fuses a tidy graph without control flow into steps, and lays out its values.
-Schedule make_schedule(const Graph& graph);
+/// Fuses a tidy graph without control flow into steps, and lays out its values. With `pairs_columns`, a
+/// GEMM whose even and odd columns are read apart gets a paired epilogue.
+Schedule make_schedule(const Graph& graph, bool pairs_columns = false);
 
 /// The last part of a region that has an operator, or else its last. Any other step is its own.
 const Step& main_part(const Step& step);

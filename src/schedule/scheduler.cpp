@@ -43,7 +43,8 @@ void release_unread_constants(Schedule& schedule) {
 
 class Scheduler final : private Storage {
  public:
-  explicit Scheduler(const Graph& graph) : graph_(graph), fusion_(plan_fusion(graph)) {}
+  Scheduler(const Graph& graph, bool pairs_columns)
+      : graph_(graph), fusion_(plan_fusion(graph, pairs_columns)) {}
 
   Schedule run() {
     schedule_.symbols = graph_.symbols();
@@ -264,6 +265,7 @@ class Scheduler final : private Storage {
 
     step.name = loop.name();
     step.fused = std::move(loop.fused());
+    step.fused.is_paired = group.is_paired;
     if (const auto& reduced = group.reduced_axes) {
       AxisOrder order = row_major_order(group.space.rank());
       std::ranges::stable_partition(
@@ -347,6 +349,8 @@ class Scheduler final : private Storage {
 
 }  // namespace
 
-Schedule make_schedule(const Graph& graph) { return Scheduler(graph).run(); }
+Schedule make_schedule(const Graph& graph, bool pairs_columns) {
+  return Scheduler(graph, pairs_columns).run();
+}
 
 }  // namespace ingot

@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "weights/weight.h"
@@ -16,6 +17,9 @@ class Recipe {
   Recipe(const Recipe&) = delete;
   Recipe& operator=(const Recipe&) = delete;
   ~Recipe();
+
+  /// Starts the name of a transform that changes only the type of its dense operand.
+  static constexpr std::string_view same_bits = "same bits";
 
   /// A tensor whose first element is the recipe's. With `keeps`, a result may be kept for the next call.
   Tensor elements(bool keeps) const;

@@ -160,6 +160,52 @@ Weight concatenated(std::span<const Weight> parts, int axis) {
   return order.restored({text("concat {}", along), std::move(stored), parts[0].dtype(), shape, transform});
 }
 
+Weight reinterpreted(const Weight& weight, DType to) {
+  INGOT_CHECK(size_of(to) == size_of(weight.dtype()));
+  return {std::string(Recipe::same_bits),
+          {weight.dense()},
+          to,
+          weight.shape(),
+          [to](std::span<const Tensor> operands) {
+            const Tensor& bits = operands[0];
+            return Tensor(to, bits.shape(), {}, bits.data(), bits.owner());
+          }};
+}
+
+Weight interleaved_rows(const Weight& even, const Weight& odd) {
+  Extents shape = even.shape();
+  shape.end()[-2] *= 2;
+  const auto transform = [shape](std::span<const Tensor> operands) {
+    Tensor result = faulted_in(operands[0].dtype(), shape);
+    Extents strides = result.strides();
+    strides.end()[-2] = 2 * shape.back();
+    for (const int lane : {0, 1})
+      copy(operands[lane], result.strided(operands[lane].shape(), strides, lane * shape.back()));
+    return result;
+  };
+  return {"interleave rows", {even, odd}, even.dtype(), shape, transform};
+}
+
+Weight with_interleaved_codes(const Weight& bytes) {
+  const auto transform = [](std::span<const Tensor> operands) {
+    const Tensor codes = operands[0].dense();
+    Tensor result = Tensor::empty(DType::u8, codes.shape());
+    const auto* from = codes.data_as<std::uint8_t>();
+    auto* to = result.data_as<std::uint32_t>();
+    parallel_for(codes.elements() / 16, 1 << 12, [=](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t run = begin; run < end; ++run) {
+        for (int word = 0; word < 4; ++word) {
+          std::uint32_t pairs = 0;
+          for (int c = 0; c < 4; ++c) pairs |= (from[16 * run + 4 * c + word] * 0x1001U & 0xf000fU) << 4 * c;
+          to[4 * run + word] = pairs;
+        }
+      }
+    });
+    return result;
+  };
+  return {"interleave codes", {bytes}, DType::u8, bytes.shape(), transform};
+}
+
 Weight zero_padded(const Weight& weight, const Extents& shape) {
   return {"pad", {weight}, weight.dtype(), shape, [shape](std::span<const Tensor> operands) {
             Tensor result = Tensor::zeros(operands[0].dtype(), shape);

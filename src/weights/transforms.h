@@ -24,6 +24,16 @@ Weight clamped_to(const Weight& weight, DType to);
 
 Weight concatenated(std::span<const Weight> parts, int axis);
 
+/// The same bits as another type of that size. It has the same key, and so shares a device's copy.
+Weight reinterpreted(const Weight& weight, DType to);
+
+/// Two stacks of matrices of one shape as one, in which their rows take turns.
+Weight interleaved_rows(const Weight& even, const Weight& odd);
+
+/// 4-bit codes in runs of 16 bytes, in the order that a tensor core's fragments want. Code 8c + 2w + h of a
+/// run moves to nibble 4h + c of its 32-bit word w.
+Weight with_interleaved_codes(const Weight& bytes);
+
 /// Dense, with zeros after the elements on each axis, up to `shape`.
 Weight zero_padded(const Weight& weight, const Extents& shape);
 

@@ -56,6 +56,8 @@ Tensor Weight::read() const { return recipe_->elements(true).strided(shape(), st
 Tensor Weight::make() const { return recipe_->elements(false).strided(shape(), strides(), offset_); }
 
 std::string Weight::key() const {
+  if (recipe_->name.starts_with(Recipe::same_bits))
+    return recipe_->operands[0].strided(shape(), strides(), offset_).key();
   // Axes that are walked as one are merged, so that reshapes and undone transposes leave no trace.
   Extents sizes;
   Extents steps;

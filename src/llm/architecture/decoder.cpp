@@ -89,6 +89,7 @@ Decoder build_decoder(const fs::path& folder, const DecoderSettings& settings) {
   const DType narrow = type_for(settings, stored);
   decoder.dtype = decoder.page_dtype = settings.on_gpu ? narrow : DType::f32;
   if (!settings.calibration.empty()) calibrate(architecture, loader, settings, decoder);
+  decoder.rounds_activations = settings.on_gpu && settings.precision == Precision::fp8;
   // Beside codes, the CPU gives up float32 wherever a GPU would.
   if (!settings.on_gpu && !settings.is_exact && (quantization || is_quantized(settings.precision))) {
     decoder.page_dtype = narrow;

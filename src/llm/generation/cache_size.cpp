@@ -28,7 +28,7 @@ struct Defaults {
   double share;
 };
 constexpr Defaults host_defaults = {64, 512, 16 << 10, 0.25};
-constexpr Defaults gpu_defaults = {512, 2048, 1 << 20, 0.7};
+constexpr Defaults gpu_defaults = {1024, 2048, 1 << 20, 0.7};
 /// The part that it takes if it is asked to. The rest is for logits, scratch and tuning.
 constexpr double greatest_share = 0.9;
 

@@ -51,6 +51,7 @@ SamplerKind kind_for(const Step& step, std::int64_t vocabulary) {
     if (!is_random(chunk)) continue;
     const Sampling& sampling = *chunk.sequence->sampling;
     const double p = sampling.top_p;
+    kind.has_min_p |= sampling.min_p > 0;
     if (const std::int64_t k = top_k_of(sampling, vocabulary); k > 0) {
       kind.head = std::max(kind.head, k);
     } else if (ranks_top_p(sampling, vocabulary)) {
@@ -164,7 +165,7 @@ void Sampler::stage_masks(StagedRequest& request, const Step& step) const {
 
 void Sampler::stage_draws(StagedRequest& request, const Step& step, const SamplerKind& kind) const {
   const auto inverse_temperature = request.stage("inverse_temperature", 1.0F);
-  const auto log_min_p = request.stage("log_min_p", 0.0F);
+  const auto log_min_p = kind.has_min_p ? request.stage("log_min_p", 0.0F) : std::span<float>();
   const auto greedy = kind.has_greedy ? request.stage("is_greedy", 1.0F) : std::span<float>();
   const auto keys = request.stage("keys", std::uint32_t{0});
   const auto top_k = kind.head > 0 ? request.stage("top_k", 0) : std::span<int>();
@@ -175,7 +176,7 @@ void Sampler::stage_draws(StagedRequest& request, const Step& step, const Sample
     const Sequence& sequence = *step[row].sequence;
     const Sampling& sampling = *sequence.sampling;
     inverse_temperature[row] = static_cast<float>(1 / sampling.temperature);
-    log_min_p[row] = static_cast<float>(std::log(sampling.min_p));
+    if (kind.has_min_p) log_min_p[row] = static_cast<float>(std::log(sampling.min_p));
     if (kind.has_greedy) greedy[row] = 0;
     for (const int which : {0, 1})
       keys[2 * row + which] = noise_key(sequence.seed, step[row].end - sequence.prompt_length, which);

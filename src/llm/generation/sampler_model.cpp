@@ -8,6 +8,7 @@
 #include "llm/generation/sampler_model.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <string>
 #include <utility>
@@ -31,8 +32,10 @@ class SamplerBuilder {
     const Value logits = b_.input("logits", DType::f32, {"rows", vocabulary_});
     Value adjusted = kind_.penalises ? penalised(logits) : logits;
     if (kind_.masks) adjusted = masked(adjusted);
-    const Value token = kind_.has_random ? sampled(adjusted) : argmax(adjusted);
-    const Value logprob = op("Sub", {pick(logits, token), reduce("ReduceLogSumExp", logits)});
+    const Value token = kind_.has_random ? sampled(adjusted) : likeliest(adjusted);
+    const Chunks plain = chunks_of(logits, "");
+    const Value total = op("Add", {op("Log", {reduce("ReduceSum", plain.weights)}), plain.largest});
+    const Value logprob = op("Sub", {pick(logits, token), total});
     b_.output("tokens", reshape(cast(token, DType::i32), {-1}));
     b_.output("logprobs", reshape(logprob, {-1}));
     return b_.build();
@@ -60,11 +63,48 @@ class SamplerBuilder {
   }
   Value unless(const Value& holds, const Value& x) { return op("Where", {holds, x, real(-infinity)}); }
 
-  /// [rows, chunks]. `fill` completes the last chunk.
-  Value reduce_chunks(std::string_view type, const Value& x, double fill) {
+  /// [rows, chunks, chunk_width], completed with minus infinity.
+  Value in_chunks(const Value& x) {
     const Value padded =
-        op("Pad", {x, b_.integers({0, 0, 0, chunks_ * chunk_width - vocabulary_}), real(fill)});
-    return reshape(reduce(type, reshape(padded, {0, -1, chunk_width})), {0, -1});
+        op("Pad", {x, b_.integers({0, 0, 0, chunks_ * chunk_width - vocabulary_}), real(-infinity)});
+    return reshape(padded, {0, -1, chunk_width});
+  }
+  Value reduce_chunks(std::string_view type, const Value& chunks) {
+    return reshape(reduce(type, chunks), {0, -1});
+  }
+
+  struct Chunks {
+    /// [rows, 1].
+    Value largest;
+    /// [rows, chunks]: the sums of exp((x - largest) * factor).
+    Value weights;
+  };
+
+  /// Each chunk is first weighed against its own maximum, so that one pass over x serves every `factor`,
+  /// which is [rows, 1] or empty.
+  Chunks chunks_of(const Value& x, const Value& factor) {
+    const auto weight = [&](const Value& value, const Value& pivot, const Extents& shape) {
+      const Value difference = op("Sub", {value, pivot});
+      return op("Exp", {factor.empty() ? difference : op("Mul", {difference, reshape(factor, shape)})});
+    };
+    const Value chunks = in_chunks(x);
+    const Value own = op("Max", {reduce("ReduceMax", chunks), real(std::numeric_limits<float>::lowest())});
+    const Value sums = reduce_chunks("ReduceSum", weight(chunks, own, {0, 1, 1}));
+    const Value maxima = reshape(own, {0, -1});
+    const Value largest = reduce("ReduceMax", maxima);
+    return {largest, op("Mul", {sums, weight(maxima, largest, {0, 1})})};
+  }
+
+  /// A place in a chunk as a token. Weights that are NaN may pick the padding.
+  Value token_at(const Value& chunk, const Value& place) {
+    return reshape(
+        op("Min", {op("Add", {op("Mul", {chunk, index(chunk_width)}), place}), index(vocabulary_ - 1)}),
+        {0, -1});
+  }
+
+  Value likeliest(const Value& x) {
+    const Value chunk = argmax(reduce_chunks("ReduceMax", in_chunks(x)));
+    return token_at(chunk, argmax(pick_chunks(x, reshape(chunk, {0, 1, 1}), -infinity)));
   }
 
   /// [rows, n * chunk_width], for the numbers of chunks [rows, n, 1].
@@ -80,7 +120,7 @@ class SamplerBuilder {
   Value largest(Value x, std::int64_t count) {
     const Value k = b_.integers({count});
     if (2 * count <= chunks_) {
-      const Value best = b_.node<2>("TopK", {reduce_chunks("ReduceMax", x, -infinity), k})[1];
+      const Value best = b_.node<2>("TopK", {reduce_chunks("ReduceMax", in_chunks(x)), k})[1];
       x = pick_chunks(x, reshape(best, {0, 0, 1}), -infinity);
     }
     return b_.node<2>("TopK", {x, k})[0];
@@ -134,16 +174,13 @@ class SamplerBuilder {
     return op("Where", {op("Less", {u, real(0x1p-8)}), series, direct});
   }
 
-  /// [rows, draws]: independent tokens, in proportion to their weights.
-  Value draw(const Value& weights) {
+  /// [rows, draws]: independent tokens, in proportion to the weights that `weigh` gives their logits.
+  /// `totals` has those of each chunk.
+  Value draw(const Value& logits, const Value& totals, const std::function<Value(const Value&)>& weigh) {
     const Value keys = b_.input("keys", DType::u32, {"rows", 2});
-    const Value totals = reshape(reduce_chunks("ReduceSum", weights, 0), {0, 1, -1});
-    const Value chunk = argmax(op("Div", {totals, exponential_noise(keys, 0, chunks_)}));
-    const Value within = reshape(pick_chunks(weights, chunk, 0), {0, -1, chunk_width});
-    const Value place = argmax(op("Div", {within, exponential_noise(keys, chunks_, chunk_width)}));
-    const Value token = op("Add", {op("Mul", {chunk, index(chunk_width)}), place});
-    // Weights that are NaN may pick the padding.
-    return reshape(op("Min", {token, index(vocabulary_ - 1)}), {0, -1});
+    const Value chunk = argmax(op("Div", {reshape(totals, {0, 1, -1}), exponential_noise(keys, 0, chunks_)}));
+    const Value within = reshape(weigh(pick_chunks(logits, chunk, -infinity)), {0, -1, chunk_width});
+    return token_at(chunk, argmax(op("Div", {within, exponential_noise(keys, chunks_, chunk_width)})));
   }
 
   /// The floor that top-k and a ranked top-p put under `z`, whose largest is 0.
@@ -168,27 +205,40 @@ class SamplerBuilder {
   /// draw is taken.
   Value first_in_nucleus(const Value& tokens, const Value& weights, const Value& nucleus) {
     const Value own = pick(weights, tokens);
-    const Value all = reshape(weights, {0, 1, -1});
-    const Value likelier = op("Where", {op("Greater", {all, reshape(own, {0, 0, 1})}), all, real(0)});
-    const Value above = reshape(reduce("ReduceSum", likelier), {0, -1});
-    // Above any weight, and the higher the earlier.
-    const Value priority = cast(op("Sub", {index(draws_ + 1), range(draws_)}), DType::f32);
-    return pick(tokens, argmax(op("Where", {op("Less", {above, nucleus}), priority, own})));
+    // All the draws meet a chunk at once, so it comes from memory once.
+    const Value all = reshape(weights, {0, chunks_, 1, chunk_width});
+    const Value likelier = op("Where", {op("Greater", {all, reshape(own, {0, 1, -1, 1})}), all, real(0)});
+    const Value above = reshape(
+        op("ReduceSum", {reshape(reduce("ReduceSum", likelier), {0, 0, -1}), b_.integers({1})}), {0, -1});
+    // The earlier the higher, and above any that is outside.
+    const Value priority = cast(op("Sub", {index(draws_), range(draws_)}), DType::f32);
+    return pick(tokens, argmax(op("Where", {op("Less", {above, nucleus}), priority, op("Neg", {above})})));
   }
 
   Value sampled(const Value& logits) {
     const Value inverse_temperature = setting("inverse_temperature");
-    const Value z = op("Mul", {op("Sub", {logits, reduce("ReduceMax", logits)}), inverse_temperature});
-    Value floor = setting("log_min_p");
-    if (kind_.head > 0) floor = op("Max", {floor, ranked_floor(z)});
-    const Value weights = weights_from(floor, z);
-    Value token = draw(weights);
+    const Chunks chunks = chunks_of(logits, inverse_temperature);
+    const auto scaled = [&](const Value& x) {
+      return op("Mul", {op("Sub", {x, chunks.largest}), inverse_temperature});
+    };
+    Value floor = kind_.has_min_p ? setting("log_min_p") : "";
+    if (kind_.head > 0)
+      floor = op("Max", {floor.empty() ? real(-infinity) : floor, ranked_floor(scaled(logits))});
+    const auto weigh = [&](const Value& x) {
+      return floor.empty() ? op("Exp", {scaled(x)}) : weights_from(floor, scaled(x));
+    };
+    const Value totals =
+        floor.empty()
+            ? chunks.weights
+            : reduce_chunks("ReduceSum", weights_from(reshape(floor, {0, 1, 1}), in_chunks(scaled(logits))));
+    Value token = draw(logits, totals, weigh);
     if (kind_.draws > 0) {
-      const Value nucleus = op("Mul", {reduce("ReduceSum", op("Exp", {z})), setting("drawn_top_p")});
-      token = first_in_nucleus(token, weights, nucleus);
+      const Value nucleus = op("Mul", {reduce("ReduceSum", chunks.weights), setting("drawn_top_p")});
+      token = first_in_nucleus(token, op("Exp", {scaled(reshape(in_chunks(logits), {0, -1}))}), nucleus);
     }
-    return kind_.has_greedy ? op("Where", {cast(setting("is_greedy"), DType::boolean), argmax(logits), token})
-                            : token;
+    return kind_.has_greedy
+               ? op("Where", {cast(setting("is_greedy"), DType::boolean), likeliest(logits), token})
+               : token;
   }
 
   const std::int64_t vocabulary_;

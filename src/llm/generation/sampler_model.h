@@ -13,6 +13,7 @@ struct SamplerKind {
   bool masks = false;
   bool has_random = false;
   bool has_greedy = false;
+  bool has_min_p = false;
   /// How many of the largest logits are ranked, for top-k and for a small top-p.
   std::int64_t head = 0;
   /// How many draws are tested against any other top-p.
@@ -30,7 +31,8 @@ struct SamplerKind {
 ///               previous int32 [m], fed_by int32 [rows, 1]: previous[fed_by] has been generated too, unless
 ///                   fed_by is -1
 ///   masks       mask uint32 [rows, ceil(vocabulary / 32)]
-///   has_random  inverse_temperature, log_min_p; keys uint32 [rows, 2]; with has_greedy, is_greedy (0 or 1)
+///   has_random  inverse_temperature; keys uint32 [rows, 2]; with has_greedy, is_greedy (0 or 1)
+///   has_min_p   log_min_p
 ///   head        top_k int32 [rows, 1], at most `head`, where 0 keeps all; ranked_top_p, where 2 does
 ///   draws       drawn_top_p, where 2 keeps all
 Model sampler_model(std::int64_t vocabulary, const SamplerKind& kind);

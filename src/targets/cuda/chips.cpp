@@ -48,6 +48,7 @@ gpu::Chip chip_of_capability(int capability) {
           .tensor_cores = gpu::TensorCores::mma_sync,
           .fp8_tensor_cores = capability >= 89,
           .fp8_attention = capability == hopper,
+          .interleaves_codes = capability == hopper,
           .pdl = capability >= hopper,
           .flops_per_second = nearest->teraflops * 1e12,
           .bytes_per_second = nearest->terabytes_per_second * 1e12};

@@ -8,6 +8,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "targets/gpu/execution/executable.h"
+#include "targets/gpu/providers/matrix/gemm.h"
 #include "targets/gpu/tuning/directions.h"
 #include "targets/gpu/tuning/select_kernels.h"
 
@@ -53,6 +54,7 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   goals.fp8_products = session_->chip().fp8_tensor_cores;
   goals.fp8_is_fnuz = session_->chip().fp8_tensor_cores && session_->chip().fp8_is_fnuz;
   goals.fp8_attention = session_->chip().fp8_attention && allows_native_kernels(session_->options);
+  goals.paired_columns = true;
   goals.beside_eight_bits = DType::f16;
   return goals;
 }
@@ -63,7 +65,8 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
     const auto start = std::exchange(last, std::chrono::steady_clock::now());
     return std::chrono::duration<double>(last - start).count();
   };
-  auto schedule = std::make_unique<Schedule>(make_schedule(*graph));
+  auto schedule = std::make_unique<Schedule>(make_schedule(*graph, /*pairs_columns=*/true));
+  if (session_->chip().interleaves_codes) interleave_codes(*schedule);
   const std::vector<Weight> weights = weights_of(*graph);
   graph.reset();
   const double scheduling = lap();

@@ -79,6 +79,7 @@ gpu::Chip simulated_chip(std::string_view name) {
           .shared_bytes_per_sm = (has_tensor_cores ? 164 : 64) << 10,
           .tensor_cores = has_tensor_cores ? gpu::TensorCores::mma_sync : gpu::TensorCores::none,
           .fp8_tensor_cores = has_tensor_cores,
+          .interleaves_codes = has_tensor_cores,
           .flops_per_second = has_tensor_cores ? 10e12 : 1e12,
           .bytes_per_second = 100e9};
 }

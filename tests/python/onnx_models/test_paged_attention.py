@@ -46,6 +46,7 @@ CASES = {
     "window": (np.float32, 3, 3, 20, 4, {"window": 37, "scale": 0.3}),
     "softcap": (ml_dtypes.bfloat16, 6, 2, 128, 32, {"softcap": 2.0, "window": 130}),
     "sinks": (np.float16, 4, 1, 40, 16, {"sinks": np.array([-1, 0, 3, 60], np.float32)}),
+    "two_groups": (np.float16, 12, 1, 256, 16, {"window": 100}),
     "many_heads": (np.float32, 140, 1, 8, 16, {"sinks": np.linspace(-2, 4, 140, dtype=np.float32)}),
 }
 
@@ -82,6 +83,25 @@ def test_prompts_and_decoding_share_batches_and_pages(target, case):
         np.testing.assert_allclose(
             np.asarray(y).astype(np.float64), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype]
         )
+
+
+def test_decoding_shares_out_sequences_of_any_lengths(target):
+    """One is long enough for a wave to look up its pages twice."""
+    lengths = np.array([1, 16, 17, 64, 65, 300, 2, 15000, 129, 5], np.int32)
+    rng = np.random.default_rng(1)
+    pages = rng.standard_normal((2, 50, 2, 16, 64)).astype(np.float16)
+    # Each sequence has a last page of its own, and shares the others.
+    table = rng.integers(len(lengths), 50, (len(lengths), 1000), np.int32)
+    rows = np.arange(len(lengths), dtype=np.int32)
+    table[rows, (lengths - 1) // 16] = rows
+    q, k, v = (rng.standard_normal((len(lengths), n, 64)).astype(np.float16) for n in (6, 2, 2))
+    inputs = {"q": q, "k": k, "v": v, "table": table, "sequence": rows, "position": lengths - 1}
+    program = ingot.compile(paged_model(np.float16, 6, 2, 64, 16), target)
+    y = program.run(inputs | dict(zip(PAGES, pages, strict=True)))["y"]
+    pages[:, rows, :, (lengths - 1) % 16] = np.stack([k, v], 1)
+    for row, length in enumerate(lengths):
+        keys, values = pages[:, table[row]].swapaxes(2, 3).reshape(2, -1, 2, 64)[:, :length]
+        np.testing.assert_allclose(np.asarray(y)[row], attend(q[row], keys, values), atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,14 @@ bool can_load(const GemmProblem& problem, const GemmTiling& tiling, int run) {
          (problem.n % (4 * run) == 0 && columns_loaded(tiling) % (4 * run) == 0);
 }
 
-/// A thread that stores bytes holds enough for a whole vector, if it has the registers for their scales.
+/// A thread that stores a byte for each column holds enough for a whole vector, if it has the registers for
+/// their scales.
 int run_for(const Step& step, const GemmProblem& problem, const GemmTiling& tiling, int spare_registers) {
   constexpr int long_run = 2 * usual_run;
   constexpr int fewest_spare_registers = 24;
-  const auto stores_bytes = [](const Store& store) { return size_of(store.view.dtype) == 1; };
+  const auto stores_bytes = [&](const Store& store) {
+    return size_of(store.view.dtype) <= (step.fused.is_paired ? 2 : 1);
+  };
   const bool fits = problem.n % long_run == 0 && tiling.n % (4 * long_run) == 0 &&
                     spare_registers >= fewest_spare_registers && can_load(problem, tiling, long_run);
   return fits && std::ranges::all_of(step.fused.stores, stores_bytes) ? long_run : usual_run;

@@ -1,6 +1,7 @@
 #include "targets/cuda/hopper/hopper.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "base/check.h"
 #include "ir/matmul.h"
@@ -18,11 +19,12 @@ class HopperProvider final : public gpu::KernelProvider {
     if (!op) return {};
     if (blocked::takes(*op)) return hopper_triangle_candidates(request);
     if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
-    if (weight_encoding(*op) != nullptr) return {};
-    if (std::holds_alternative<op::MatMul>(*op) || std::holds_alternative<op::Conv>(*op)) {
-      return hopper_gemm_candidates(request);
-    }
-    return {};
+    if (std::holds_alternative<op::Conv>(*op)) return hopper_gemm_candidates(request);
+    if (!is_matmul(*op)) return {};
+    std::vector<gpu::Candidate> candidates = hopper_gemv_candidates(request);
+    if (std::holds_alternative<op::MatMul>(*op) && weight_encoding(*op) == nullptr)
+      std::ranges::move(hopper_gemm_candidates(request), std::back_inserter(candidates));
+    return candidates;
   }
 
   std::vector<Region> regions(const Dataflow& flow) const override { return prologue_regions(flow); }

@@ -10,6 +10,7 @@ namespace ingot::cuda {
 std::shared_ptr<const gpu::KernelProvider> hopper_provider();
 
 std::vector<gpu::Candidate> hopper_gemm_candidates(const gpu::StepRequest& request);
+std::vector<gpu::Candidate> hopper_gemv_candidates(const gpu::StepRequest& request);
 /// For one of `prologue_regions`.
 std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request);

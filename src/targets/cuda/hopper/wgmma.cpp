@@ -37,7 +37,8 @@ std::string define_wgmma(const std::string& name, const Wgmma& instruction) {
   }
   // Floats take a sign for each operand, and 16-bit ones say which of those in shared memory are transposed.
   std::string modifiers = integers ? "" : ", 1, 1";
-  if (size_of(instruction.a) == 2) modifiers += instruction.from_registers ? ", 1" : ", 0, 0";
+  if (size_of(instruction.a) == 2)
+    modifiers += !instruction.from_registers ? ", 0, 0" : instruction.k_major ? ", 0" : ", 1";
   const std::string a_text = instruction.from_registers
                                  ? text("{{%{}, %{}, %{}, %{}}}", count + 2, count + 3, count + 4, count + 5)
                                  : text("%{}", count + 2);

@@ -11,9 +11,10 @@ struct Wgmma {
   DType a = DType::f16;
   DType b = DType::f16;
   int n = 0;
-  /// If set, `a` is four registers, and a 16-bit `b` is N-major. Otherwise both operands are K-major, in
-  /// shared memory.
+  /// If set, `a` is four registers, and a 16-bit `b` is N-major unless `k_major`. Otherwise both operands are
+  /// K-major, in shared memory.
   bool from_registers = false;
+  bool k_major = false;
 };
 
 /// Whether the instruction takes this type; float32 stands for tf32.

@@ -32,6 +32,39 @@ INGOT_DEVICE u32 in_block(u32 address, int rank) {
   return mapped;
 }
 
+INGOT_DEVICE int cluster_id() {
+  int number;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(number));
+  return number;
+}
+
+INGOT_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+INGOT_DEVICE int cluster_size() {
+  int blocks;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+  return blocks;
+}
+
+/// A barrier for all the cluster's threads that have not left. It publishes the block's shared memory, and
+/// waits for no store to global memory.
+INGOT_DEVICE void share_with_cluster() {
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; "
+      "barrier.cluster.wait;" ::
+          : "memory");
+}
+
+INGOT_DEVICE void load_from_block(float (&values)[4], u32 remote_address) {
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+               : "r"(remote_address));
+}
+
 /// An mbarrier, in 8 bytes of shared memory. A phase ends once its arrivals, and the transaction bytes that
 /// it expects, have come.
 struct Mbarrier {
@@ -154,6 +187,14 @@ INGOT_DEVICE void tma_load_im2col(u32 to, Mbarrier done, const Descriptor& map, 
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
       "l"(&map), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(static_cast<u16>(tap_x)),
       "h"(static_cast<u16>(tap_y))
+      : "memory");
+}
+
+/// Adjacent bytes, in multiples of 16, with no tensor map.
+INGOT_DEVICE void bulk_load(u32 to, Mbarrier done, const void* from, int bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address)
       : "memory");
 }
 

@@ -72,20 +72,23 @@ int bytes_per_column(const Fused& epilogue, const MatrixAxes& axes) {
   int bytes = 0;
   for (const int load : MatrixLoop(epilogue, axes).plain_loads(false))
     bytes += static_cast<int>(size_of(epilogue.instructions[load].dtype));
-  return bytes;
+  return epilogue.is_paired ? (bytes + 1) / 2 : bytes;
 }
 
 EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest) {
   const MatrixLoop loop(epilogue, axes);
-  const int width = power_of_two_in(epilogue.shape[axes.column], widest);
+  const int lanes = epilogue.is_paired ? 2 : 1;
+  INGOT_CHECK(widest >= lanes);
+  const int width = lanes * power_of_two_in(epilogue.shape[axes.column], widest / lanes);
   Tile tile{std::vector<int>(loop.fused.shape.size(), 1)};
-  if (loop.has_column_axis()) tile.extents.back() = width;
+  if (loop.has_column_axis()) tile.extents.back() = width / lanes;
   Indexing indexing(writer, Indexing::Sizes::argument, fits_32_bits(loop.fused));
   TileCode code(loop.fused, tile, loop.outer_rank, indexing);
 
   const std::vector<int> column_loads = loop.plain_loads(false);
   const std::vector<int> input_loads = loop.plain_loads(true);
   const std::string column = coordinate(loop.outer_rank);
+  const std::string to_point = epilogue.is_paired ? text("    {} >>= 1;\n", column) : "";
   std::string source =
       text(R"({}
 struct Epilogue {{
@@ -107,24 +110,24 @@ struct Epilogue {{
 {}    return columns;
   }}
 )",
-                 column, code.load(column_loads));
+                 column, to_point + code.load(column_loads));
   source += text(R"(  static INGOT_DEVICE Inputs inputs(const Arguments& args, const Row& row, Index {}) {{
     Inputs inputs;
 {}    return inputs;
   }}
 )",
-                 column, code.load(input_loads));
+                 column, to_point + code.load(input_loads));
   source += text(R"(  static constexpr int widest_input_bytes = {};
   static INGOT_DEVICE void prefetch_inputs(const Arguments& args, const Row& row, Index {}) {{
 {}  }}
 )",
-                 loop.widest_element(input_loads), column, code.prefetch(input_loads));
+                 loop.widest_element(input_loads), column, to_point + code.prefetch(input_loads));
   source += text(R"(  static INGOT_DEVICE void store(const Arguments& args, const Row& row, Index {},
                                  const Columns& columns, const Inputs& inputs, const Result* results) {{
 {}  }}
 }};
 )",
-                 column, code.store(/*per_row=*/false));
+                 column, to_point + code.store(/*per_row=*/false));
   return {std::move(source), width};
 }
 

@@ -43,6 +43,7 @@ struct EpilogueCode {
   int width = 1;
 };
 
+/// Columns and widths are those of the operator's result, so a paired epilogue needs a `widest` of 2 or more.
 EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest);
 
 /// The bytes that `Epilogue::Columns` holds for each column, padding aside.

@@ -175,7 +175,8 @@ std::string PointCode::definition(int number) {
   switch (instruction.kind) {
     case Kind::load:
     case Kind::position: return define(sources_.at(number));
-    case Kind::result: return define("results[e]");
+    case Kind::result:
+      return define(fused_.is_paired ? text("results[2 * e + {}]", instruction.lane) : "results[e]");
     case Kind::reduce: return define(text("totals.{}.values[e / {}]", variable(number), row_points_));
     case Kind::bitcast: return define(text("bit_cast<{}>({})", stored, element(first)));
     case Kind::random:

@@ -27,6 +27,8 @@ struct Chip {
   bool async_copies = true;
   /// Whether it has a native kernel for attention in fp8.
   bool fp8_attention = false;
+  /// Whether it has a kernel that takes 4-bit codes fastest when they are interleaved.
+  bool interleaves_codes = false;
   /// Programmatic dependent launch: whether a kernel may start while the one before it finishes.
   bool pdl = false;
   /// For cost models: dense 16-bit matrix arithmetic, and memory bandwidth.

@@ -121,6 +121,18 @@ INGOT_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
+/// The same for whole multiples of 16 bytes. A whole wave calls it.
+INGOT_DEVICE void prefetch_range([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if (thread_id() % wave_size == 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#elif defined(__CUDA_ARCH__)
+  for (int byte = thread_id() % wave_size * prefetched_bytes; byte < bytes;
+       byte += wave_size * prefetched_bytes)
+    prefetch(static_cast<const char*>(first) + byte);
+#endif
+}
+
 /// A GPU faults on a misaligned access, which a host would let pass.
 template <int bytes>
 INGOT_DEVICE void require_aligned([[maybe_unused]] const void* address) {

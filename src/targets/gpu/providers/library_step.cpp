@@ -84,7 +84,7 @@ class EpilogueMatcher {
 }  // namespace
 
 std::optional<LibraryEpilogue> as_library_epilogue(const StepRequest& request, int bias_axis) {
-  if (request.step.fused.stores.size() != 1) return std::nullopt;
+  if (request.step.fused.stores.size() != 1 || request.step.fused.is_paired) return std::nullopt;
   return EpilogueMatcher(request, bias_axis).match();
 }
 
@@ -122,7 +122,7 @@ View LibraryStep::output(const View& view, const Accepts& accepts, const AxisOrd
 
 View LibraryStep::results(DType dtype, const AxisOrder& order) {
   const Fused& epilogue = request_.step.fused;
-  const View place = request_.schedule.add_scratch({dtype, epilogue.shape}, order);
+  const View place = request_.schedule.add_scratch({dtype, result_shape(epilogue)}, order);
   add_loop(standalone_epilogue(epilogue, place), after_);
   return place;
 }

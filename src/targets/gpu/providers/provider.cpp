@@ -4,6 +4,7 @@
 
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
+#include "schedule/chains.h"
 
 namespace ingot::gpu {
 namespace {
@@ -13,6 +14,8 @@ class PortableProvider final : public KernelProvider {
   std::vector<Candidate> candidates(const StepRequest& request) const override {
     return is_matrix_step(request.step) ? matrix_candidates(request) : general_candidates(request);
   }
+
+  std::vector<Region> regions(const Dataflow& flow) const override { return chain_regions(flow); }
 };
 
 }  // namespace

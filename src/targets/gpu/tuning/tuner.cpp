@@ -41,7 +41,9 @@ double tolerance_for(const Step& step, bool allow_tf32) {
   double tolerance = allow_tf32 ? 5e-3 : 1e-4;
   for (const auto& views : {reads_of(step), writes_of(step)}) {
     for (const View* view : views) {
-      if (view->dtype == DType::f16) tolerance = std::max(tolerance, 5e-3);
+      // Tensor cores add products of 8-bit floats with about as many bits as a float16 has.
+      if (view->dtype == DType::f16 || (is_float(view->dtype) && bits_of(view->dtype) == 8))
+        tolerance = std::max(tolerance, 5e-3);
       if (view->dtype == DType::bf16) tolerance = std::max(tolerance, 3e-2);
     }
   }
@@ -74,8 +76,6 @@ bool can_be_timed(const Step& step) {
   const auto is_indexed = [](const Instruction& instruction) { return instruction.index >= 0; };
   const std::vector<Instruction>& instructions = step.fused.instructions;
   if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
-  // Noise would name matrices that do not exist.
-  if (step.op && std::holds_alternative<op::GroupedMatMul>(*step.op)) return false;
   return !step.op ||
          !(std::holds_alternative<op::Scatter>(*step.op) || std::holds_alternative<op::Update>(*step.op) ||
            std::holds_alternative<op::PagedAttention>(*step.op) ||
@@ -124,6 +124,11 @@ class Tuner::Trial {
       if (tuner.schedule_.is_constant(*view) || memory_.contains(view->buffer)) continue;
       tuner.fill_with_noise(view->dtype, place(view->buffer));
     }
+    if (step.op && std::holds_alternative<op::GroupedMatMul>(*step.op)) {
+      routes_ = step.inputs.back().buffer;
+      matrices_ = step.inputs[1].shape[0].sample();
+      draw_routes(place(routes_), 0);
+    }
     for (const View* view : writes_of(step)) written_.emplace(view->buffer, view->dtype);
     for (const auto& [buffer, dtype] : written_) place(buffer);
   }
@@ -153,8 +158,13 @@ class Tuner::Trial {
     if (calls_library(contender)) run_once(contender);
     place_all(contender);
     std::vector<Placement> placements(repeats, placement_);
-    const std::vector<Tensor> copies =
+    std::vector<Tensor> copies =
         tuner_.weights_are_cold_ ? give_own_weights(contender, placements) : std::vector<Tensor>();
+    // Each repeat reads other matrices, as each layer would.
+    for (int repeat = 1; routes_ >= 0 && repeat < repeats; ++repeat) {
+      draw_routes(copies.emplace_back(allocate_for(routes_)), repeat);
+      placements[repeat].addresses[routes_] = reinterpret_cast<std::uintptr_t>(copies.back().data());
+    }
     std::vector<BoundLaunch> launches;
     for (const Placement& placement : placements) {
       for (const ReadyLaunch& launch : contender.launches) launches.emplace_back(launch, placement);
@@ -166,6 +176,14 @@ class Tuner::Trial {
 
  private:
   const Buffer& buffer_at(int number) const { return tuner_.schedule_.buffers[number]; }
+
+  /// Noise would name matrices that do not exist.
+  void draw_routes(const Tensor& bytes, int draw) const {
+    std::vector<std::int64_t> indices(bytes.bytes() / sizeof(std::int64_t));
+    for (std::int64_t i = 0; i < std::ssize(indices); ++i)
+      indices[i] = static_cast<std::int64_t>(random_unit(2, draw, i) * static_cast<double>(matrices_));
+    driver_.copy(indices.data(), bytes.data(), bytes.bytes(), CopyDirection::to_device, tuner_.stream_);
+  }
 
   void run_once(const Contender& contender) {
     place_all(contender);
@@ -244,6 +262,9 @@ class Tuner::Trial {
   Placement placement_;
   std::map<int, Tensor> memory_;
   std::map<int, DType> written_;
+  /// The buffer of a GroupedMatMul's indices, and its number of matrices.
+  int routes_ = -1;
+  std::int64_t matrices_ = 0;
 };
 
 Tuner::Tuner(Session& session, const Schedule& schedule)

@@ -9,16 +9,11 @@
 #include "ir/builder.h"
 #include "support/targets.h"
 #include "support/tensors.h"
+#include "targets/cuda/has_hopper.h"
 #include "targets/gpu/settings.h"
 
 namespace ingot::testing {
 namespace {
-
-bool has_hopper() {
-  if (available_gpu_targets()[0] != "cuda") return false;
-  const std::string name = describe_target("cuda");
-  return name.find("H100") != std::string::npos || name.find("H200") != std::string::npos;
-}
 
 /// A graph under construction, with random values for its inputs.
 struct Case {

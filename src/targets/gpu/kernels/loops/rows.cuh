@@ -35,12 +35,20 @@ struct Total {
 template <class Loop>
 class RowTeam {
  public:
+  using Index = typename Loop::Index;
+
   INGOT_DEVICE explicit RowTeam(const Arguments& args)
+      : RowTeam(args, static_cast<Index>(block_id()) * teams + own_team(), Loop::row_count(args)) {}
+
+  /// For the tile of rows with this number. One that is at or past `end` repeats the last, and stores
+  /// nothing.
+  INGOT_DEVICE RowTeam(const Arguments& args, Index number, Index end)
       : args_(args),
         member_(Loop::team_is_adjacent ? thread() % Loop::team : thread() / teams),
-        team_(Loop::team_is_adjacent ? thread() / Loop::team : thread() % teams),
-        number_(static_cast<Index>(block_id()) * teams + team_),
-        row_(Loop::row(args, smaller<Index>(number_, Loop::row_count(args) - 1))) {}
+        team_(own_team()),
+        number_(number),
+        end_(end),
+        row_(Loop::row(args, smaller<Index>(number, end - 1))) {}
 
   INGOT_DEVICE void run() {
     if constexpr (Loop::held) load_constants(member_);
@@ -50,13 +58,15 @@ class RowTeam {
   }
 
  private:
-  using Index = typename Loop::Index;
   static constexpr int teams = Loop::threads / Loop::team;
   /// From one of a thread's chunks to its next.
   static constexpr int stride = Loop::team * Loop::parts;
 
   static INGOT_DEVICE unsigned thread() { return static_cast<unsigned>(thread_id()) % Loop::threads; }
-  INGOT_DEVICE bool has_rows() const { return number_ < Loop::row_count(args_); }
+  static INGOT_DEVICE int own_team() {
+    return Loop::team_is_adjacent ? thread() / Loop::team : thread() % teams;
+  }
+  INGOT_DEVICE bool has_rows() const { return number_ < end_; }
   /// Threads past the end load the last chunk again, which needs no branch.
   INGOT_DEVICE Index clamped(Index chunk) const {
     return smaller<Index>(chunk, Loop::chunk_count(args_) - 1);
@@ -190,6 +200,7 @@ class RowTeam {
   const int member_;
   const int team_;
   const Index number_;
+  const Index end_;
   const typename Loop::Row row_;
   typename Loop::Inputs inputs_[Loop::unroll];
   typename Loop::Totals totals_;

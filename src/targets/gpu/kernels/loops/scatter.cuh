@@ -18,7 +18,11 @@ class Scatterer {
   static INGOT_DEVICE void run(const Arguments& args) {
     pdl_launch_dependents();
     pdl_wait();
-    const i64 number = static_cast<i64>(block_id()) * Scatter::threads + thread_id();
+    run_item(args, static_cast<i64>(block_id()) * Scatter::threads + thread_id());
+  }
+
+  /// An item is one vector of one update.
+  static INGOT_DEVICE void run_item(const Arguments& args, i64 number) {
     const i64 vectors = Scatter::columns(args) / width;
     const i64 place = number / vectors;
     const i64 column = number % vectors * width;
@@ -49,6 +53,17 @@ class Scatterer {
       }
       store_vector(destination, encode_vector<T, width>(values));
     }
+  }
+
+  /// Asks the cache for what an item replaces. Its target may not have been written yet, which does no harm.
+  static INGOT_DEVICE void prefetch_item([[maybe_unused]] const Arguments& args,
+                                         [[maybe_unused]] i64 number) {
+#if defined(__CUDA_ARCH__)
+    const i64 vectors = Scatter::columns(args) / width;
+    const i64 target = static_cast<const volatile i64*>(Scatter::targets(args))[number / vectors];
+    if (target >= 0 && target < Scatter::rows(args))
+      prefetch(Scatter::output(args) + target * Scatter::columns(args) + number % vectors * width);
+#endif
   }
 
  private:

@@ -119,6 +119,26 @@ class Sorter {
     if (lane_id() < kept) write_from_piece(args, row, piece, lane_id(), picked);
   }
 
+  /// For a few short rows, where only latency counts: a block takes a row, and each thread counts the entries
+  /// that precede its own.
+  static INGOT_DEVICE void rank_by_counting(const Arguments& args) {
+    pdl_launch_dependents();
+    pdl_wait();
+    auto* entries = reinterpret_cast<Entry*>(shared_memory());
+    const bool is_real = thread_id() < Sort::length(args);
+    const Entry own = is_real ? entry_at(args, block_id(), thread_id()) : Entry::padding();
+    entries[thread_id()] = own;
+    sync_block();
+    constexpr int unroll = 32;
+    int rank = 0;
+    INGOT_NO_UNROLL
+    for (int first = 0; first < Sort::threads; first += unroll) {
+      INGOT_UNROLL
+      for (int i = 0; i < unroll; ++i) rank += entries[first + i] < own ? 1 : 0;
+    }
+    if (is_real && rank < Sort::keep(args)) write_result(args, block_id(), rank, own);
+  }
+
   /// Merges each `ways` neighbouring runs, which stand for `covered` elements each. A thread finds one
   /// entry's rank by searching the other runs.
   static INGOT_DEVICE void merge_runs(const Arguments& args) {

@@ -20,7 +20,8 @@ INGOT_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 bits) {
 INGOT_DEVICE u32 shifted_left(u32 word, int shift) { return shift >= 0 ? word << shift : word >> -shift; }
 
 /// `Access` gives the activations' `Type`; the `Code` and its `bits`; the `Scale`; `has_zeros`, or else the
-/// one `zero`; whether columns `share_groups`; and the `width` of a load, in weights of one group.
+/// one `zero`; whether columns `share_groups`; whether the codes are `interleaved`, as
+/// `with_interleaved_codes` leaves them; and the `width` of a load, in weights of one group.
 template <class Access_, class Index>
 struct EncodedWeights {
   using Access = Access_;
@@ -32,6 +33,7 @@ struct EncodedWeights {
   static constexpr bool is_integer = !is_same<Value<Code>, float>;
   /// Flipping this bit of a signed code adds as much to it.
   static constexpr u32 sign = is_same<Value<Code>, i8> ? 1U << (bits - 1) : 0;
+  static_assert(!Access::interleaved || width % 8 == 0);
   static constexpr u32 field = (1U << bits) - 1;
   /// Whether anything has to be subtracted from a code.
   static constexpr bool has_offset = is_integer || Access::has_zeros || Access::zero != 0;
@@ -46,20 +48,29 @@ struct EncodedWeights {
   DivisorOf<Index> group_n;
 
   struct Loaded {
-    Vector<u8, width * bits / 8> codes;
+    Vector<u8, Access::interleaved ? 16 : width * bits / 8> codes;
     Scale scale;
     Scale stored_zero;
+    /// Interleaved codes come in whole runs, of whose words a narrow load skips so many bits.
+    int skipped;
 
-    INGOT_DEVICE u32 word(int i) const { return codes.words[i * bits / 32]; }
+    /// Code i lies in this word, from this bit on.
+    INGOT_DEVICE u32 word(int i) const {
+      return Access::interleaved ? codes.words[i % 8 / 2] >> (width < 32 ? skipped : 0)
+                                 : codes.words[i * bits / 32];
+    }
+    static INGOT_DEVICE constexpr int bit(int i) {
+      return Access::interleaved ? i / 8 * 4 + i % 2 * 16 : i * bits % 32;
+    }
     INGOT_DEVICE float code(int i) const {
-      return to_float(bit_cast<Code>(static_cast<u8>(word(i) >> (i * bits % 32) & field)));
+      return to_float(bit_cast<Code>(static_cast<u8>(word(i) >> bit(i) & field)));
     }
     INGOT_DEVICE float zero() const { return Access::has_zeros ? to_float(stored_zero) : Access::zero; }
 
     INGOT_DEVICE float raised_code(int i) const {
       if constexpr (!is_integer) return code(i);
       constexpr int place = 23 - bits;
-      return bit_cast<float>(mask_and_flip(shifted_left(word(i), place - i * bits % 32), field << place,
+      return bit_cast<float>(mask_and_flip(shifted_left(word(i), place - bit(i)), field << place,
                                            (127U + bits) << 23 | sign << place));
     }
     INGOT_DEVICE float raised_zero() const { return zero() + (is_integer ? (1U << bits) + sign : 0); }
@@ -76,8 +87,12 @@ struct EncodedWeights {
   INGOT_DEVICE Loaded load(Index column, Index k) const {
     const i64 group =
         static_cast<i64>(Access::share_groups ? group_n.divide(column) : column) * groups + group_k.divide(k);
-    const u8* first = codes + static_cast<i64>(column) * bytes + (bits == 4 ? k >> 1 : k);
-    return {load_vector<width * bits / 8>(first), scales[group], Access::has_zeros ? zeros[group] : Scale{}};
+    const u8* first = codes + static_cast<i64>(column) * bytes +
+                      (Access::interleaved ? k >> 5 << 4
+                       : bits == 4         ? k >> 1
+                                           : k);
+    return {load_vector<sizeof(Loaded::codes)>(first), scales[group],
+            Access::has_zeros ? zeros[group] : Scale{}, static_cast<int>(k & 24) / 2};
   }
 
   /// The sum of `width` weights times `x`.

@@ -134,15 +134,17 @@ INGOT_DEVICE void gemv(const Arguments& args, const GemvShape<typename Config::I
   }
   reduce_over_team<Config::team>(acc);
 
-  // The first members each finish one accumulator.
-  static_assert(Epilogue::width == 1 && tile_m * tile_n <= smaller(Config::team, 32));
-  Accumulator mine = 0;
+  // The first members each finish one call's accumulators.
+  constexpr int run = Epilogue::width;
+  static_assert(tile_n % run == 0 && tile_m * tile_n <= smaller(Config::team, 32));
+  typename Epilogue::Result results[run] = {};
   INGOT_UNROLL
-  for (int i = 0; i < tile_m * tile_n; ++i) mine = member == i ? acc[i] : mine;
-  const Index column = first_column + member % tile_n;
-  if (member / tile_n >= shape.m || column >= shape.n) return;
-  const auto result = static_cast<typename Epilogue::Result>(mine);
-  const auto row = Epilogue::row(args, shape.batch(), member / tile_n);
+  for (int i = 0; i < tile_m * tile_n; ++i) {
+    if (member == i / run) results[i % run] = static_cast<typename Epilogue::Result>(acc[i]);
+  }
+  const Index column = first_column + member * run % tile_n;
+  if (member * run / tile_n >= shape.m || column >= shape.n) return;
+  const auto row = Epilogue::row(args, shape.batch(), member * run / tile_n);
   Epilogue::store(args, row, column, Epilogue::columns(args, column), Epilogue::inputs(args, row, column),
-                  &result);
+                  results);
 }

@@ -37,7 +37,7 @@ struct CodePairs {
   static constexpr int fraction_bits = is_same<T, f16> ? 10 : 7;
   /// A mask then takes one code from each half of a word.
   static constexpr bool by_masks = Weights::is_integer && bits <= fraction_bits;
-  static constexpr int spacing = by_masks ? 16 / bits : 1;
+  static constexpr int spacing = by_masks && !Weights::Access::interleaved ? 16 / bits : 1;
 
   /// Pair p holds this code, and the one `spacing` after it.
   static INGOT_DEVICE constexpr int first(int p) { return p / spacing * 2 * spacing + p % spacing; }
@@ -47,10 +47,11 @@ struct CodePairs {
     const int i = start + first(p);
     if constexpr (by_masks) {
       // High in the fraction, a code is raised least. In float16 two pairs share a shift.
-      const int place = bits == 8 ? 0 : is_same<T, f16> ? 2 + p % 2 * 4 : 3;
+      const int bit = Weights::Loaded::bit(i);
+      const int place = bits == 8 ? 0 : is_same<T, f16> ? 2 + bit % 8 : 3;
       const u32 power = ((is_same<T, f16> ? 15 : 127) + fraction_bits - place) << fraction_bits;
-      return mask_and_flip(shifted_left(loaded.word(i), place - i * bits % 32),
-                           (Weights::field << place) * 0x10001U, (power | Weights::sign << place) * 0x10001U);
+      return mask_and_flip(shifted_left(loaded.word(i), place - bit), (Weights::field << place) * 0x10001U,
+                           (power | Weights::sign << place) * 0x10001U);
     }
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     if constexpr (is_same<T, f16> && is_same<typename Weights::Code, f8e4m3fn>) {
@@ -67,14 +68,8 @@ struct CodePairs {
 
   /// The activations that meet pair p.
   static INGOT_DEVICE u32 pair(const Vector<T, 8>& x, int p) {
-    if constexpr (!by_masks) return x.words[p];
-    const u32 low = x.words[first(p) / 2];
-    const u32 high = x.words[(first(p) + spacing) / 2];
-#if defined(__CUDA_ARCH__)
-    return __byte_perm(low, high, p % 2 == 0 ? 0x5410 : 0x7632);
-#else
-    return p % 2 == 0 ? (low & 0xffffU) | high << 16 : low >> 16 | (high & 0xffff0000U);
-#endif
+    if constexpr (spacing == 1) return x.words[p];
+    return halves_of(x.words[first(p) / 2], x.words[(first(p) + spacing) / 2], p % 2);
   }
 };
 
@@ -179,7 +174,8 @@ class MmaGemv {
           for (int i = 0; i < m_tiles; ++i) add(coded[i][j], codes, i);
         }
         if constexpr (Weights::has_offset) {
-          const u32 raises[4] = {Pairs::pair(Loaded{}, 0, p), ones, Pairs::pair(Loaded{}, 0, p + 1), ones};
+          const u32 raises[4] = {Pairs::pair(Loaded{}, first, p), ones, Pairs::pair(Loaded{}, first, p + 1),
+                                 ones};
           INGOT_UNROLL
           for (int i = 0; i < m_tiles; ++i) add(plain[i], raises, i);
         }

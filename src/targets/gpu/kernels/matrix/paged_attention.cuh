@@ -2,12 +2,16 @@
 // another kind of block. The lengths are on the device, so one captured graph serves every mix of prompts and
 // decoding.
 //
-// The grid has a block for each token and KV head. Tokens that continue one sequence form a run, which is cut
-// at every multiple of `tokens_per_tile`. The block of a run's first token takes all of it, as causal
-// attention, and the others leave at once. Split-KV divides the keys that the run really has.
+// Tokens that continue one sequence form a run, which is cut at every multiple of `tokens_per_tile`. A block
+// takes a run for one KV head, as causal attention. Split-KV divides the keys that the run really has.
+//
+// Where kernels/matrix/paged_decoding.cuh takes the tokens that are alone, a block goes through the other
+// runs of a tile. Otherwise there is a block for each token, which leaves at once unless the token starts a
+// run.
 //
 // Config gives, beyond what attention.cuh reads:
 //   tokens_per_tile    with `group`, it fills the tile's rows;
+//   skips_alone        whether there is that other kernel;
 //   groups_per_head    1, unless a KV head has more query heads than a tile has rows;
 //   page_size          a power of two, or 0 if each sequence is one page and there is no table;
 //   window, has_sinks  and, only if scores are capped, softcap.
@@ -24,6 +28,28 @@ struct PagedAttention : Attention<Config> {
   i64 table_columns;
   const float* sinks;
   int tokens;
+
+  /// Whether the token is in one run with the one before it. It may be one past the last.
+  INGOT_DEVICE bool continues(int token) const {
+    if constexpr (Config::tokens_per_tile == 1) return false;
+    const int own = smaller(token, tokens - 1);
+    const int before = larger(own - 1, 0);
+    return (token % Config::tokens_per_tile != 0) & (token < tokens) & (sequences[own] == sequences[before]) &
+           (positions[own] == positions[before] + 1);
+  }
+  INGOT_DEVICE bool is_alone(int token) const { return !continues(token) & !continues(token + 1); }
+
+  INGOT_DEVICE int run_length(int first_token) const {
+    // So many loads overlap.
+    constexpr int at_once = Config::tokens_per_tile < 8 ? Config::tokens_per_tile : 8;
+    int length = 1;
+    for (int first = 1; length == first && first < Config::tokens_per_tile; first += at_once) {
+      INGOT_UNROLL
+      for (int offset = first; offset < first + at_once; ++offset)
+        length += (length == offset) & continues(first_token + offset);
+    }
+    return length;
+  }
 };
 
 template <class Config>
@@ -46,21 +72,17 @@ struct PagedBlock {
   Index first_value;
   int values;
 
-  INGOT_DEVICE explicit PagedBlock(const PagedAttention<Config>& p) : problem(p) {
-    pdl_launch_dependents();
-    pdl_wait();
-    // A prompt's last tokens take longest, so they start first.
-    first_token = p.tokens - 1 - p.key_heads.divide(block_id());
+  /// For a run, which at most so many blocks share.
+  INGOT_DEVICE PagedBlock(const PagedAttention<Config>& p, int first, int tokens, int most_splits)
+      : problem(p), first_token(first) {
     first_head = p.key_heads.remainder(block_id()) * Config::group;
     sequence = p.sequences[first_token];
     first_position = static_cast<Index>(p.positions[first_token]);
-    if (first_token % Config::tokens_per_tile != 0 && is_in_run(-1)) return;
-    const int tokens = run_length();
 
     const Index begin = first_key(0);
     const Index end = first_position + tokens;
     const Index tiles = (end - begin + Config::keys - 1) / Config::keys;
-    const Index tiles_per_split = (tiles + block_count(2) - 1) / block_count(2);
+    const Index tiles_per_split = (tiles + most_splits - 1) / most_splits;
     splits = static_cast<int>((tiles + tiles_per_split - 1) / tiles_per_split);
     if (block_id(2) >= splits) return;
     rows = tokens * Config::group;
@@ -153,30 +175,25 @@ struct PagedBlock {
  private:
   INGOT_DEVICE Index position(int row) const { return first_position + row / Config::group; }
   INGOT_DEVICE int head(int row) const { return first_head + row % Config::group; }
-
-  /// Whether the token so far from the first is as far along the same sequence.
-  INGOT_DEVICE bool is_in_run(int offset) const {
-    return (problem.sequences[first_token + offset] == sequence) &
-           (problem.positions[first_token + offset] == first_position + offset);
-  }
-
-  INGOT_DEVICE int run_length() const {
-    // So many loads overlap.
-    constexpr int at_once = Config::tokens_per_tile < 8 ? Config::tokens_per_tile : 8;
-    const int most = smaller(Config::tokens_per_tile - first_token % Config::tokens_per_tile,
-                             problem.tokens - first_token);
-    int length = 1;
-    for (int first = 1; length == first && first < most; first += at_once) {
-      INGOT_UNROLL
-      for (int offset = first; offset < first + at_once; ++offset)
-        length += (length == offset) & (offset < most) & is_in_run(smaller(offset, most - 1));
-    }
-    return length;
-  }
 };
 
 template <class Config>
 INGOT_DEVICE void paged_attention(const PagedAttention<Config>& problem) {
-  const PagedBlock<Config> block(problem);
-  if (block.rows > 0) AttentionKernel<Config, PagedBlock<Config>>(block).run();
+  constexpr int span = Config::skips_alone ? Config::tokens_per_tile : 1;
+  pdl_launch_dependents();
+  pdl_wait();
+  // A prompt's last tokens take longest, so they start first.
+  const int first = ((problem.tokens - 1) / span - problem.key_heads.divide(block_id())) * span;
+  if (!Config::skips_alone && problem.continues(first)) return;
+  // The block has room for the parts of one run.
+  int most_splits = block_count(2);
+  INGOT_NO_UNROLL
+  for (int token = first, length = 0; token < smaller(first + span, problem.tokens); token += length) {
+    length = Config::skips_alone && !problem.continues(token + 1) ? 1 : problem.run_length(token);
+    if (Config::skips_alone && length == 1) continue;
+    const PagedBlock<Config> block(problem, token, length, most_splits);
+    if (block.rows > 0) AttentionKernel<Config, PagedBlock<Config>>(block).run();
+    most_splits = 1;
+    if constexpr (Config::skips_alone) sync_block();
+  }
 }

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "targets/gpu/codegen/kernel_writer.h"
+#include "targets/gpu/codegen/tile.h"
 #include "targets/gpu/providers/candidate.h"
 
 /// The kernel families behind `general_candidates`.
@@ -13,6 +15,16 @@ constexpr double launch_microseconds = 1.5;
 /// For a canonical loop without reductions, and for one with them. The best by the cost model comes first.
 std::vector<Candidate> pointwise_candidates(const Fused& loop, Schedule& schedule, const Chip& chip);
 std::vector<Candidate> row_candidates(const Fused& loop, Schedule& schedule, const Chip& chip);
+
+/// For one of `chain_regions`.
+std::vector<Candidate> chain_candidates(const StepRequest& request);
+
+/// A tile that gives the widest store one full vector, so that a wave's stores leave no gaps. It spans short
+/// trailing axes, whose coordinates are then known to the compiler.
+Tile tile_along_stores(const Fused& loop);
+/// Defines the `Scatter` of an Update with distinct rows, which takes vectors of `update_width`.
+std::string update_source(KernelWriter& writer, const Step& step);
+int update_width(const Step& step);
 
 std::vector<Launch> pool_launches(const StepRequest& request);
 std::vector<Launch> scan_launches(const StepRequest& request);

@@ -53,6 +53,7 @@ std::string accessor(std::string_view name, std::string_view value) {
 
 std::vector<Candidate> general_candidates(const StepRequest& request) {
   const Step& step = request.step;
+  if (!step.parts.empty()) return chain_candidates(request);
   if (!step.op) return loop_candidates(step.fused, request.schedule, request.chip);
   const Bindings samples = request.schedule.symbols ? request.schedule.symbols->samples() : Bindings();
   const double seconds = static_cast<double>(work_of(step, samples).bytes) / request.chip.bytes_per_second;

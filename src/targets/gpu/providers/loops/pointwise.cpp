@@ -16,24 +16,6 @@ constexpr double most_instructions = 1500;
 
 int elements_per_vector(DType type) { return std::min(16 / static_cast<int>(size_of(type)), 8); }
 
-/// A tile that gives the widest store one full vector, so that a wave's stores leave no gaps. It spans short
-/// trailing axes, whose coordinates are then known to the compiler.
-Tile tile_along_stores(const Fused& loop) {
-  int wanted = 8;
-  for (const Store& store : loop.stores) wanted = std::min(wanted, elements_per_vector(store.view.dtype));
-  Tile tile{std::vector<int>(loop.shape.size(), 1)};
-  for (int axis = static_cast<int>(loop.shape.size()) - 1; axis >= 0; --axis) {
-    const int points = tile.points();
-    const int lacking = wanted / std::gcd(wanted, points);
-    const Dim& size = loop.shape[axis];
-    tile.extents[axis] = power_of_two_in(size, std::min(lacking, most_points / points));
-    const bool is_short = size.is_constant() && size.sample() * points < 8;
-    if (tile.extents[axis] < lacking && is_short) tile.extents[axis] = static_cast<int>(size.sample());
-    if (size != tile.extents[axis]) break;
-  }
-  return tile;
-}
-
 /// The largest view that runs through memory along an axis that the tile and its neighbours do not.
 const View* crossing_view(const Fused& loop, const Tiling& tiling) {
   if (tiling.row_digits.empty()) return nullptr;
@@ -102,6 +84,22 @@ std::vector<Launch> build(const Fused& loop, const Schedule& schedule, const Til
 }
 
 }  // namespace
+
+Tile tile_along_stores(const Fused& loop) {
+  int wanted = 8;
+  for (const Store& store : loop.stores) wanted = std::min(wanted, elements_per_vector(store.view.dtype));
+  Tile tile{std::vector<int>(loop.shape.size(), 1)};
+  for (int axis = static_cast<int>(loop.shape.size()) - 1; axis >= 0; --axis) {
+    const int points = tile.points();
+    const int lacking = wanted / std::gcd(wanted, points);
+    const Dim& size = loop.shape[axis];
+    tile.extents[axis] = power_of_two_in(size, std::min(lacking, most_points / points));
+    const bool is_short = size.is_constant() && size.sample() * points < 8;
+    if (tile.extents[axis] < lacking && is_short) tile.extents[axis] = static_cast<int>(size.sample());
+    if (size != tile.extents[axis]) break;
+  }
+  return tile;
+}
 
 std::vector<Candidate> pointwise_candidates(const Fused& loop, Schedule& schedule, const Chip& chip) {
   const Tiling tiling = choose_tiling(loop);

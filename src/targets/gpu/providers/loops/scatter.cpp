@@ -20,51 +20,28 @@ bool sorting_pays(const Dim& count, const Dim& columns) {
   return columns.sample() > most_comparisons / (few * few) || decide_less(most_unsorted, count);
 }
 
-}  // namespace
+bool is_distinct(const Step& step) {
+  const auto* scatter = std::get_if<op::Scatter>(&step.op.value());
+  return scatter != nullptr ? scatter->distinct : std::get<op::Update>(*step.op).distinct;
+}
 
-std::vector<Launch> scatter_launches(const StepRequest& request) {
-  const auto* scatter = std::get_if<op::Scatter>(&request.step.op.value());
-  const std::optional<Combine> combine = scatter != nullptr ? scatter->combine : std::nullopt;
-  const bool distinct =
-      scatter != nullptr ? scatter->distinct : std::get<op::Update>(*request.step.op).distinct;
-  Schedule& schedule = request.schedule;
-  const View& indices = request.step.inputs[1];
-  const View& updates = request.step.inputs[2];
-  const View& output = request.step.outputs[0];
-  const Dim count = indices.shape[0];
-  const Dim columns = updates.shape[1];
-  std::vector<Launch> launches;
-  if (scatter != nullptr)
-    launches = loop_launches(copy_loop(request.step.inputs[0], output), schedule, request.chip);
-
-  KernelWriter writer(schedule);
-  std::string members;
-  View targets = indices;
-  const bool sorted = !distinct && sorting_pays(count, columns);
-  if (sorted) {
-    targets = schedule.add_scratch({DType::i64, {count}}, {0});
-    const View order = schedule.add_scratch({DType::i64, {count}}, {0});
-    for (Launch& launch : sort_launches(request, indices, targets, order, /*descending=*/false)) {
-      launches.push_back(std::move(launch));
-    }
-    members += accessor("order", writer.pointer(order));
-  }
+/// Defines `Scatter`. If there is an `order`, the targets are sorted.
+std::string scatter_source(KernelWriter& writer, const Step& step, const View& targets, const View* order) {
+  const auto* scatter = std::get_if<op::Scatter>(&step.op.value());
+  const View& updates = step.inputs[2];
+  const View& output = step.outputs[0];
+  std::string members = order != nullptr ? accessor("order", writer.pointer(*order)) : "";
   members += accessor("targets", writer.pointer(targets));
   members += accessor("updates", writer.pointer(updates));
   members += accessor("output", writer.pointer(output));
-  members += accessor("count", writer.argument(count));
-  members += accessor("columns", writer.argument(columns));
-
+  members += accessor("count", writer.argument(targets.shape[0]));
+  members += accessor("columns", writer.size(updates.shape[1]));
   if (scatter == nullptr) {
-    members += accessor("logged_rows", writer.pointer(request.step.outputs[1]));
-    members += accessor("replaced", writer.pointer(request.step.outputs[2]));
+    members += accessor("rows", writer.argument(floor_div(product(output.shape), updates.shape[1])));
+    members += accessor("logged_rows", writer.pointer(step.outputs[1]));
+    members += accessor("replaced", writer.pointer(step.outputs[2]));
   }
-
-  // An Update's outputs start their buffers, so their rows are aligned if those of the updates are.
-  int width = vector_width(updates, 1, 16 / static_cast<int>(size_of(output.dtype)));
-  if (scatter != nullptr) width = vector_width(output, 1, width);
-  const std::string body =
-      text(R"({}#include "kernels/loops/scatter.cuh"
+  return text(R"({}#include "kernels/loops/scatter.cuh"
 
 struct Scatter {{
   using Type = {};
@@ -72,12 +49,50 @@ struct Scatter {{
   static constexpr int threads = {}, width = {};
   static constexpr bool sorted = {}, distinct = {}, keeps_undo_log = {};
 {}}};
-{})",
-           include_for(output.dtype), storage_type(output.dtype),
-           combine ? combine_type(*combine) : "loops::Replace", threads, width, sorted, distinct,
-           scatter == nullptr, members, entry_point(threads, "Scatterer<Scatter>::run"));
-  launches.emplace_back(with_grid(writer.finish("scatter", body), threads,
-                                  ceil_div(count * floor_div(columns, width), threads)));
+)",
+              include_for(output.dtype), storage_type(output.dtype),
+              scatter != nullptr && scatter->combine ? combine_type(*scatter->combine) : "loops::Replace",
+              threads, update_width(step), order != nullptr, is_distinct(step), scatter == nullptr, members);
+}
+
+}  // namespace
+
+int update_width(const Step& step) {
+  const View& output = step.outputs[0];
+  // An Update's outputs start their buffers, so their rows are aligned if those of the updates are.
+  const int width = vector_width(step.inputs[2], 1, 16 / static_cast<int>(size_of(output.dtype)));
+  return std::holds_alternative<op::Scatter>(step.op.value()) ? vector_width(output, 1, width) : width;
+}
+
+std::string update_source(KernelWriter& writer, const Step& step) {
+  return scatter_source(writer, step, step.inputs[1], nullptr);
+}
+
+std::vector<Launch> scatter_launches(const StepRequest& request) {
+  const Step& step = request.step;
+  Schedule& schedule = request.schedule;
+  const View& indices = step.inputs[1];
+  const Dim count = indices.shape[0];
+  const Dim columns = step.inputs[2].shape[1];
+  std::vector<Launch> launches;
+  if (std::holds_alternative<op::Scatter>(step.op.value()))
+    launches = loop_launches(copy_loop(step.inputs[0], step.outputs[0]), schedule, request.chip);
+
+  KernelWriter writer(schedule);
+  std::string body;
+  if (!is_distinct(step) && sorting_pays(count, columns)) {
+    const View targets = schedule.add_scratch({DType::i64, {count}}, {0});
+    const View order = schedule.add_scratch({DType::i64, {count}}, {0});
+    for (Launch& launch : sort_launches(request, indices, targets, order, /*descending=*/false)) {
+      launches.push_back(std::move(launch));
+    }
+    body = scatter_source(writer, step, targets, &order);
+  } else {
+    body = scatter_source(writer, step, indices, nullptr);
+  }
+  launches.emplace_back(
+      with_grid(writer.finish("scatter", body + entry_point(threads, "Scatterer<Scatter>::run")), threads,
+                ceil_div(count * floor_div(columns, update_width(step)), threads)));
   return launches;
 }
 

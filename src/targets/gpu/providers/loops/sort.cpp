@@ -95,6 +95,15 @@ struct Sort {{
     KernelWriter writer(schedule_);
     const std::string members =
         accessor("runs_out", runs != nullptr ? writer.pointer(*runs) : "static_cast<Number*>(nullptr)");
+    constexpr std::int64_t longest_counted = 256;
+    constexpr std::int64_t most_counted_rows = 4096;
+    if (length_.is_constant() && length_.sample() <= longest_counted && rows_.sample() <= most_counted_rows &&
+        fits_32_bits(rows_)) {
+      const auto threads = static_cast<int>(round_up(length_.sample(), wave_size_));
+      Kernel kernel = with_grid(finish(writer, members, threads, "rank_by_counting"), threads, rows_);
+      kernel.shared_bytes = threads * 2 * static_cast<int>(size_of(number_type_));
+      return kernel;
+    }
     const Dim& keep = values_.shape.back();
     // Each lane holds one of the picked entries, and should have several of its own to offer.
     const bool picks_few = keep.is_constant() && keep.sample() <= 32 && length_.sample() >= 4 * wave_size_;

@@ -61,6 +61,7 @@ std::vector<Candidate> dequantized_candidates(const StepRequest& request, const 
   const View wide = request.schedule.add_scratch({type, {gemm.k, gemm.n}}, {1, 0});
   const auto plain = std::make_shared<Step>(request.step);
   plain->op = op::MatMul{matmul->result};
+  plain->has_interleaved_codes = false;
   plain->inputs = {request.step.inputs[0], wide};
   std::vector<Candidate> candidates =
       provider.candidates({request.schedule, *plain, request.chip, request.allow_tf32});

@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "ir/matmul.h"
+#include "weights/transforms.h"
 
 namespace ingot::gpu {
 namespace {
@@ -49,7 +50,7 @@ Gemm with_operand_a(const StepRequest& request, bool shared_b) {
   result.batches = flat ? 1 : batches;
   result.m = result.a.view.shape[batch_rank];
   result.k = a.shape.back();
-  result.n = request.step.fused.shape.back();
+  result.n = result_shape(request.step.fused).back();
   result.axes = {axis_range(0, batch_rank), axis_range(batch_rank, rank - 1), rank - 1};
   return result;
 }
@@ -90,7 +91,8 @@ Gemm matmul_gemm(const StepRequest& request, const op::MatMul& op) {
 
 Gemm grouped_gemm(const StepRequest& request, const op::GroupedMatMul& op) {
   View a = request.step.inputs[0];
-  Gemm result{.batches = a.shape[0] * a.shape[1], .m = 1, .n = request.step.fused.shape[2], .k = a.shape[2]};
+  Gemm result{
+      .batches = a.shape[0] * a.shape[1], .m = 1, .n = result_shape(request.step.fused)[2], .k = a.shape[2]};
   a.shape.insert(a.shape.begin() + 2, 1);
   a.strides.insert(a.strides.begin() + 2, 0);
   result.a = strided_operand(a, request.schedule);
@@ -196,6 +198,22 @@ std::string encoded_source_text(const Operand& operand, const Step& step, const 
 
 }  // namespace
 
+void interleave_codes(Schedule& schedule) {
+  constexpr std::int64_t run = 32;
+  for (Step& step : schedule.steps) {
+    const WeightEncoding* encoding = step.op ? weight_encoding(*step.op) : nullptr;
+    if (encoding == nullptr || bits_of(encoding->code) != 4 || size_of(step.inputs[0].dtype) != 2) continue;
+    View& codes = step.inputs[1];
+    if (!schedule.is_constant(codes) || !is_static(codes.shape) || !codes.offset.is_constant() ||
+        encoding->group_k % run != 0 || step.inputs[0].shape.back().known_divisor() % run != 0 ||
+        codes.shape.back().sample() % (run / 2) != 0) {
+      continue;
+    }
+    codes = schedule.add_constant(with_interleaved_codes(schedule.weight(codes)));
+    step.has_interleaved_codes = true;
+  }
+}
+
 Gemm as_gemm(const StepRequest& request) {
   const Op& op = request.step.op.value();
   const auto* conv = std::get_if<op::Conv>(&op);
@@ -239,7 +257,8 @@ std::string access_text(std::string_view name, const Operand& operand, const Ste
                               {"Scale", encoding->scale},
                               {"has_zeros", encoding->has_zeros},
                               {"zero", encoding->zero},
-                              {"share_groups", encoding->group_n > 1}});
+                              {"share_groups", encoding->group_n > 1},
+                              {"interleaved", step.has_interleaved_codes}});
   }
   if (operand.kind != Operand::Kind::im2col) {
     return struct_text(name,

@@ -50,6 +50,10 @@ struct Gemm {
   bool wide = false;
 };
 
+/// Repacks the constant 4-bit codes that 16-bit activations meet in whole runs of 32. It depends on no other
+/// size, so every plan and every kernel reads the same copy.
+void interleave_codes(Schedule& schedule);
+
 Gemm as_gemm(const StepRequest& request);
 
 /// Whether a MatMul by encoded weights is bound by reading them. Its kernels differ so much from those for

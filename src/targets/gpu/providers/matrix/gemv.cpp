@@ -76,7 +76,7 @@ Kernel finish_gemv(const StepRequest& request, const Gemm& gemm, const IndexWrit
   KernelWriter& writer = sizes.writer();
   const std::string a = source_text(gemm.a, step, sizes);
   const std::string b = source_text(gemm.b, step, sizes);
-  const EpilogueCode epilogue = write_epilogue(writer, step.fused, gemm.axes, 1);
+  const EpilogueCode epilogue = write_epilogue(writer, step.fused, gemm.axes, step.fused.is_paired ? 2 : 1);
   const std::string matrix = gemm.b.indexed ? text("\n  const i64 matrix = chosen_matrix({}, batch);",
                                                    writer.pointer(step.inputs.back()))
                                             : "";

@@ -1,7 +1,12 @@
-// Offers kernels/matrix/paged_attention.cuh. Its time depends on lengths that only the device knows, so the
-// tuner cannot time it, and the tile follows from whether the batch can hold a prompt.
+// Offers kernels/matrix/paged_attention.cuh, and paged_decoding.cuh for the tokens that are alone. Their time
+// depends on lengths that only the device knows, so the tuner cannot time them, and the tile follows from
+// whether the batch can hold a prompt.
 #include <algorithm>
 #include <bit>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
 
 #include "base/check.h"
 #include "targets/gpu/providers/matrix/attention_tiles.h"
@@ -55,19 +60,82 @@ AttentionTile choose_tile(const Paged& paged, bool has_prompts, const Mma& mma, 
   INGOT_UNREACHABLE();
 }
 
-Kernel paged_kernel(const StepRequest& request, const Mma& mma, bool has_prompts) {
+/// Lowers the problem's group until it fits so many rows, and gives the number of groups.
+Dim split_groups(AttentionProblem& problem, int rows) {
+  const int heads_per_key_head = problem.group;
+  while (problem.group > rows || heads_per_key_head % problem.group != 0) --problem.group;
+  return problem.q.shape[1].fix() / problem.group;
+}
+
+bool has_narrow_indices(const Paged& paged) {
+  // A page's own offset is always 64 bits.
+  return fits_32_bits(paged.capacity) && fits_32_bits(paged.problem.q) && fits_32_bits(paged.problem.out);
+}
+
+/// The Config of either kernel, and the start of its body, which defines `problem`.
+std::string kernel_text(const StepRequest& request, const Paged& paged, const Mma& mma,
+                        const AttentionTile& tile, std::vector<Setting> settings, int resident,
+                        const SplitBuffers& buffers, KernelWriter& writer) {
+  const AttentionProblem& problem = paged.problem;
+  const bool narrow = has_narrow_indices(paged);
+  const IndexWriter sizes(writer, !narrow);
+  const std::int64_t groups = problem.q.shape[1].fix() / problem.group;
+  const std::vector<Setting> common = attention_settings(problem, mma, tile, /*may_split=*/true, sizes);
+  settings.insert(settings.begin(), common.begin(), common.end());
+  settings.insert(
+      settings.end(),
+      {{"groups_per_head", static_cast<int>(groups / problem.k.shape[1].fix())},
+       {"page_size", paged.table != nullptr ? static_cast<int>(problem.keys().fix()) : 0},
+       Setting(text("static constexpr Index window = {};",
+                    narrow && paged.op.sliding_window >= INT32_MAX ? 0 : paged.op.sliding_window)),
+       {"has_sinks", paged.op.has_sinks}});
+  if (paged.op.softcap != 0) settings.push_back(exact_setting("softcap", paged.op.softcap));
+
+  const auto pointer = [&](const View* view) { return view != nullptr ? writer.pointer(*view) : "nullptr"; };
+  const std::vector<std::string> operands = {".q = " + heads_text(problem.q, sizes),
+                                             ".k = " + heads_text(problem.k, sizes),
+                                             ".v = " + heads_text(problem.v, sizes),
+                                             ".out = " + heads_text(problem.out, sizes),
+                                             ".keys = " + sizes.index(problem.keys()),
+                                             text(".head_dim = Index({})", writer.size(problem.head_dim())),
+                                             text(".value_dim = Index({})", writer.size(problem.value_dim())),
+                                             ".key_heads = " + writer.divisor(groups),
+                                             ".partials = " + buffers.partials,
+                                             ".counters = " + buffers.counters};
+  const std::vector<std::string> indices = {
+      pointer(&request.step.inputs[3]),
+      pointer(&request.step.inputs[4]),
+      pointer(paged.table),
+      writer.argument(paged.table != nullptr ? paged.table->shape[1] : 0),
+      pointer(paged.sinks),
+      writer.narrow_argument(paged.tokens)};
+  return text(R"(
+{}
+INGOT_KERNEL({}, {}) {{
+  using Index = Config::Index;
+  const Attention<Config> operands{{
+      {}}};
+  const PagedAttention<Config> problem{{operands, {}}};
+)",
+              struct_text("Config", settings), tile.waves * request.chip.wave_size, resident,
+              join(operands, ",\n      "), join(indices));
+}
+
+/// `tokens_per_tile` is set to how many a run may have.
+Kernel paged_kernel(const StepRequest& request, const Mma& mma, bool has_prompts, bool skips_alone,
+                    int& tokens_per_tile) {
   Paged paged(request.step);
   AttentionProblem& problem = paged.problem;
   const Chip& chip = request.chip;
   const AttentionTile tile = choose_tile(paged, has_prompts, mma, chip);
-  const int heads_per_key_head = problem.group;
-  while (problem.group > tile.rows || heads_per_key_head % problem.group != 0) --problem.group;
-  const Dim groups = problem.q.shape[1].fix() / problem.group;
+  const Dim groups = split_groups(problem, tile.rows);
+  tokens_per_tile = has_prompts ? tile.rows / problem.group : 1;
 
-  const std::int64_t most_blocks =
-      std::int64_t{chip.sms} * std::min(2, blocks_per_sm(tile, problem, mma, chip));
-  const auto grid = [blocks = paged.tokens * groups, chunks = ceil_div(problem.value_dim(), tile.v_dim),
-                     keys = paged.capacity, tile, most_blocks](Bindings bindings) {
+  const int resident = blocks_per_sm(tile, problem, mma, chip);
+  const std::int64_t most_blocks = std::int64_t{chip.sms} * std::min(2, resident);
+  const auto grid = [blocks = ceil_div(paged.tokens, skips_alone ? tokens_per_tile : 1) * groups,
+                     chunks = ceil_div(problem.value_dim(), tile.v_dim), keys = paged.capacity, tile,
+                     most_blocks](Bindings bindings) {
     Grid sizes = {blocks.evaluate(bindings), chunks.evaluate(bindings), 1};
     const std::int64_t room = most_blocks / (sizes[0] * sizes[1]);
     sizes[2] = std::clamp<std::int64_t>(std::min(room, divide_up(keys.evaluate(bindings), tile.keys)), 1,
@@ -75,52 +143,117 @@ Kernel paged_kernel(const StepRequest& request, const Mma& mma, bool has_prompts
     return sizes;
   };
 
-  // A page's own offset is always 64 bits.
-  const bool narrow = fits_32_bits(paged.capacity) && fits_32_bits(problem.q) && fits_32_bits(problem.out);
   KernelWriter writer(request.schedule);
-  const IndexWriter sizes(writer, !narrow);
   const SplitBuffers buffers =
       add_split_buffers(request.schedule, writer, accumulator_type(problem.q.dtype),
                         most_blocks * tile.rows * (tile.v_dim + 4), most_blocks, problem.q.buffer);
-  std::vector<Setting> settings = attention_settings(problem, mma, tile, /*may_split=*/true, sizes);
-  settings.insert(
-      settings.end(),
-      {{"tokens_per_tile", has_prompts ? tile.rows / problem.group : 1},
-       {"groups_per_head", heads_per_key_head / problem.group},
-       {"page_size", paged.table != nullptr ? static_cast<int>(problem.keys().fix()) : 0},
-       Setting(text("static constexpr Index window = {};",
-                    narrow && paged.op.sliding_window >= INT32_MAX ? 0 : paged.op.sliding_window)),
-       {"has_sinks", paged.op.has_sinks}});
-  if (paged.op.softcap != 0) settings.push_back(exact_setting("softcap", paged.op.softcap));
+  const std::string start = kernel_text(request, paged, mma, tile,
+                                        {{"tokens_per_tile", tokens_per_tile}, {"skips_alone", skips_alone}},
+                                        resident, buffers, writer);
+  Kernel kernel = writer.finish(
+      "paged_attention",
+      text("{}#include \"kernels/matrix/paged_attention.cuh\"\n{}  paged_attention(problem);\n}}\n",
+           mma.include(), start));
+  kernel.grid = grid;
+  kernel.threads = tile.waves * chip.wave_size;
+  kernel.shared_bytes = shared_bytes(tile, problem, mma);
+  return kernel;
+}
 
-  const int threads = tile.waves * chip.wave_size;
-  const auto pointer = [&](const View* view) { return view != nullptr ? writer.pointer(*view) : "nullptr"; };
-  const std::string body = text(
-      R"({}#include "kernels/matrix/paged_attention.cuh"
+/// The decoding kernel keeps a number for each token in shared memory.
+int most_tokens(bool has_prompts) { return has_prompts ? 2048 : 1024; }
 
-{}
-INGOT_KERNEL({}, {}) {{
-  using Index = Config::Index;
-  const Attention<Config> operands{{
-      .q = {},
-      .k = {},
-      .v = {},
-      .out = {},
-      .head_dim = {}, .value_dim = {}, .key_heads = {}, .partials = {}, .counters = {}}};
-  paged_attention(PagedAttention<Config>{{operands, {}, {}, {}, {}, {}, {}}});
+int padded_dim(const AttentionProblem& problem) {
+  return static_cast<int>(round_up(std::max(problem.head_dim().sample(), problem.value_dim().sample()), 64));
+}
+
+int decoding_bytes(int dim, int waves, int stages, bool has_prompts) {
+  return waves * (stages * 64 * dim + 8) + 4 * (most_tokens(has_prompts) + 1);
+}
+
+bool suits_decoding(const Paged& paged, const Mma& mma, bool has_prompts, const Chip& chip) {
+  const AttentionProblem& problem = paged.problem;
+  const auto is_short = [](const Dim& size) { return size.is_constant() && size.sample() <= 256; };
+  return mma.kind == TensorCores::mma_sync && problem.element_bytes() == 2 && problem.width == 8 &&
+         is_short(problem.head_dim()) && is_short(problem.value_dim()) &&
+         decoding_bytes(padded_dim(problem), 4, 2, has_prompts) <= chip.shared_bytes_per_block &&
+         vector_width(problem.out, 3, 4) == 4 && (paged.table == nullptr || problem.keys().fix() >= 16) &&
+         has_narrow_indices(paged) && !decide_less(most_tokens(has_prompts), paged.tokens) &&
+         fits_32_bits(paged.tokens * problem.q.shape[1] * ceil_div(paged.capacity, 16)) &&
+         fits_32_bits(problem.k.shape[0]);
+}
+
+/// Whether the step depends on an earlier one of the same kind that read the same indices.
+bool follows_a_layer(const StepRequest& request) {
+  constexpr std::ptrdiff_t farthest = 128;
+  const Step& step = request.step;
+  const std::vector<Step>& steps = request.schedule.steps;
+  const auto own = std::ranges::find_if(steps, [&](const Step& other) { return &other == &step; });
+  if (own == steps.end()) return false;
+  const auto is_alike = [&](const Step& other) {
+    if (!other.op || other.op->index() != step.op->index() || other.inputs.size() != step.inputs.size())
+      return false;
+    for (std::size_t i = 0; i < std::min<std::size_t>(step.inputs.size(), 6); ++i) {
+      View view = other.inputs[i];
+      if (i < 3 || view.dtype != DType::i64) view.buffer = step.inputs[i].buffer;
+      if (view != step.inputs[i]) return false;
+    }
+    return true;
+  };
+  std::set<int> needed = {step.inputs[0].buffer};
+  for (auto earlier = own; earlier != steps.begin() && own - earlier < farthest;) {
+    --earlier;
+    if (std::ranges::none_of(writes_of(*earlier),
+                             [&](const View* view) { return needed.contains(view->buffer); }))
+      continue;
+    if (is_alike(*earlier)) return true;
+    for (const View* view : reads_of(*earlier)) needed.insert(view->buffer);
+  }
+  return false;
+}
+
+Kernel decoding_kernel(const StepRequest& request, const Mma& mma, bool has_prompts, int tokens_per_tile) {
+  Paged paged(request.step);
+  AttentionProblem& problem = paged.problem;
+  const Dim groups = split_groups(problem, 8);
+  const int dim = padded_dim(problem);
+  // With few heads latency counts, and a block does better with one long tile than with two.
+  const Chip& chip = request.chip;
+  const bool has_few_heads = (paged.tokens * groups).sample() <= chip.sms / 2 &&
+                             decoding_bytes(dim, 8, 2, has_prompts) <= chip.shared_bytes_per_block;
+  const int waves = has_few_heads ? 8 : 4;
+  const AttentionTile tile = {.rows = 16, .keys = 16 * waves, .waves = waves, .qk_dim = dim, .v_dim = dim};
+  const int stages =
+      !has_few_heads && resident_blocks(chip, decoding_bytes(dim, waves, 3, has_prompts), 2) == 2 ? 3 : 2;
+  const int bytes = decoding_bytes(dim, waves, stages, has_prompts);
+  const int resident = resident_blocks(chip, bytes, 16 / waves);
+  const std::int64_t sms = request.chip.sms;
+  const std::int64_t most_blocks = sms * resident;
+  const int part_floats = problem.group * (dim + 4);
+
+  KernelWriter writer(request.schedule);
+  const SplitBuffers buffers = add_split_buffers(
+      request.schedule, writer, DType::f32, 2 * most_blocks * part_floats, most_blocks, problem.q.buffer);
+  const std::string start = kernel_text(request, paged, mma, tile,
+                                        {{"tokens_per_tile", tokens_per_tile},
+                                         {"dim", dim},
+                                         {"key_heads", static_cast<int>(problem.k.shape[1].fix())},
+                                         {"stages", stages},
+                                         {"follows", follows_a_layer(request)}},
+                                        std::max(resident, dim <= 128 ? 16 / waves : 1), buffers, writer);
+  Kernel kernel = writer.finish("paged_decoding", text(R"({}#include "kernels/matrix/paged_decoding.cuh"
+{}  PagedDecoding<Config>(problem).run();
 }}
 )",
-      mma.include(), struct_text("Config", settings), threads, blocks_per_sm(tile, problem, mma, chip),
-      heads_text(problem.q, sizes), heads_text(problem.k, sizes), heads_text(problem.v, sizes),
-      heads_text(problem.out, sizes), sizes.index(problem.head_dim()), sizes.index(problem.value_dim()),
-      writer.divisor(groups), buffers.partials, buffers.counters, writer.pointer(request.step.inputs[3]),
-      writer.pointer(request.step.inputs[4]), pointer(paged.table),
-      writer.argument(paged.table != nullptr ? paged.table->shape[1] : 0), pointer(paged.sinks),
-      writer.narrow_argument(paged.tokens));
-  Kernel kernel = writer.finish("paged_attention", body);
-  kernel.grid = grid;
-  kernel.threads = threads;
-  kernel.shared_bytes = shared_bytes(tile, problem, mma);
+                                                       mma.include(), start));
+  // Blocks that turn out idle would keep the next kernel from starting early.
+  kernel.grid = [tiles = paged.tokens * groups * ceil_div(paged.capacity, tile.keys), sms,
+                 most_blocks](Bindings bindings) {
+    const std::int64_t most_tiles = tiles.evaluate(bindings);
+    return Grid{std::min({most_tiles, round_up(divide_up(most_tiles, 2), sms), most_blocks}), 1, 1};
+  };
+  kernel.threads = 32 * waves;
+  kernel.shared_bytes = bytes;
   return kernel;
 }
 
@@ -131,13 +264,20 @@ void add_paged_attention_candidates(const StepRequest& request, std::vector<Cand
   const Mma mma = mma_for(request, paged.problem.q.dtype);
   const bool has_prompts =
       decide_less((paged.table != nullptr ? *paged.table : paged.problem.k).shape[0], paged.tokens);
+  const bool decodes_apart = suits_decoding(paged, mma, has_prompts, request.chip);
   const auto bytes = static_cast<double>(work_of(request.step, request.schedule.symbols->samples()).bytes);
+  const auto build = [request, mma, has_prompts, decodes_apart] {
+    std::vector<Launch> launches;
+    int tokens_per_tile = 1;
+    if (has_prompts || !decodes_apart)
+      launches.emplace_back(paged_kernel(request, mma, has_prompts, decodes_apart, tokens_per_tile));
+    if (decodes_apart) launches.emplace_back(decoding_kernel(request, mma, has_prompts, tokens_per_tile));
+    return launches;
+  };
   candidates.push_back(
       {.name = text("portable paged attention, {}", has_prompts ? "with prompts" : "decoding"),
        .microseconds = launch_microseconds + bytes / (request.chip.bytes_per_second * 1e-6),
-       .build = [request, mma, has_prompts] {
-         return std::vector<Launch>{paged_kernel(request, mma, has_prompts)};
-       }});
+       .build = build});
 }
 
 }  // namespace ingot::gpu

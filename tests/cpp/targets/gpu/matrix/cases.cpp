@@ -6,6 +6,7 @@
 
 #include "base/check.h"
 #include "base/parallel.h"
+#include "ir/matmul.h"
 #include "schedule/view.h"
 #include "support/tensors.h"
 #include "targets/gpu/settings.h"
@@ -126,6 +127,12 @@ Value Case::random_epilogue(Value product, int column) {
                                         : channels_last(type, product.shape(), pick({0, 8, 1}));
   };
   if (one_in(4)) return product;
+  if (is_matmul(product.node->op) && product.dim(-1).known_divisor() % 2 == 0 && one_in(3)) {
+    const auto lane = [&](int which) {
+      return b.slice(product, column, which, floor_div(product.dim(-1), 2), 2);
+    };
+    product = b.max(lane(0), b.add(lane(1), lane(1)));
+  }
   Value result = b.add(product, along(product, column));
   if (one_in(2)) result = is_float(type) ? b.map(pick({Fn::silu, Fn::gelu}), result) : b.max(result, 0.0);
   if (one_in(2)) result = b.add(result, residual());

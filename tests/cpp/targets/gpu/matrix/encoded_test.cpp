@@ -89,6 +89,20 @@ TEST(EncodedMatMul, EveryCodeOnTheTensorCores) {
   }
 }
 
+TEST(EncodedMatMul, EveryFamilyTakesPairedColumns) {
+  const auto gated = [](std::int64_t m) {
+    return [m](Case& c) {
+      const Value both =
+          c.b.emit(op::MatMul{f16, int4}, with_weights(c, c.input(f16, {m, 320}), int4, {320, 44}));
+      const Value gate = c.b.slice(both, 1, 0, 22, 2);
+      c.finish(c.b.mul(c.b.map(Fn::silu, c.b.add(gate, c.along(gate, 1))), c.b.slice(both, 1, 1, 22, 2)));
+    };
+  };
+  check_candidates("portable GEMV", gated(3));
+  check_tensor_core_candidates("MMA GEMV", gated(9));
+  check_candidates("dequantized first", gated(70));
+}
+
 TEST(EncodedMatMul, OneKernelServesOtherRows) {
   check_random_cases(2, 24, [](Case& c) {
     const Value a = c.input(f16, {c.size(c.pick({2, 12}), c.between(1, 64)), 256});

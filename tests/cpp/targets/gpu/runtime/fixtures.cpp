@@ -11,10 +11,11 @@ std::shared_ptr<Graph> branching_graph(bool symbolic_rows) {
   Builder b(*graph);
   const Dim rows = symbolic_rows ? graph->symbols()->add_size("rows", 10) : Dim(10);
   const Value x = graph->add_input({DType::f32, {rows, 24}}, "x");
-  const Value by_row = b.reduce(Combine::max, x, {1});
-  const Value by_column = b.reduce(Combine::sum, x, {0});
+  // Scans keep the small loops from becoming one chain.
+  const Value by_row = b.slice(b.emit(op::Scan{Combine::max}, {x}), 1, 23, 1);
+  const Value by_column = b.emit(op::Scan{Combine::sum}, {b.reduce(Combine::sum, x, {0})});
   const Value y = b.add(b.mul(by_row, by_column), b.constant(random_tensor(DType::f32, {24}, 1)));
-  graph->set_outputs({y, b.reduce(Combine::sum, y, {0, 1})});
+  graph->set_outputs({y, b.reduce(Combine::sum, b.emit(op::Scan{Combine::max}, {y}), {0, 1})});
   graph->tidy();
   return graph;
 }

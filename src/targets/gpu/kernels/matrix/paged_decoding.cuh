@@ -1,0 +1,447 @@
+// Attention for tokens that are alone in their sequence, as in decoding. Reading the KV cache once is the
+// bound, and only the device knows the lengths. So every block counts the tiles of all the tokens and KV
+// heads, and takes an equal run of them, as in stream-K: one long sequence spreads over the chip, and many
+// short ones share a block. The last block to finish a head that was cut combines its parts, in a fixed
+// order. Where whole heads share out about as evenly, none is cut.
+//
+// A wave takes 16 keys of each tile, and has its own software pipeline and its own online softmax. The query
+// heads of a group are the rows of S = Q K', and the columns of O' = V' P'.
+//
+// All layers read the same indices. The first lets no later kernel start until they are written, so the
+// others plan their work and ask L2 for their first keys before their PDL wait.
+//
+// Config gives what paged_attention.cuh reads, with a `group` of at most 8; `dim`, a multiple of 64 that
+// holds a head; the pipeline's `stages`; the number of `key_heads`; and whether it `follows` such a first
+// layer. With `tokens_per_tile` above 1, it leaves the longer runs to that kernel.
+#pragma once
+
+#include "kernels/matrix/mma_instructions.cuh"
+#include "kernels/matrix/paged_attention.cuh"
+
+template <class Config>
+class PagedDecoding {
+ public:
+  INGOT_DEVICE explicit PagedDecoding(const PagedAttention<Config>& problem) : p_(problem) {}
+
+  INGOT_DEVICE void run() {
+    if constexpr (!plans_early) pdl_wait();
+    pdl_launch_dependents();
+    plan();
+    if (begin_ >= end_) return pdl_wait();
+    INGOT_NO_UNROLL
+    for (int tile = begin_; tile < end_;) {
+      const Piece piece = piece_at(tile);
+      attend(piece);
+      sync_block();
+      finish(piece);
+      tile += piece.end - piece.begin;
+      if (tile < end_) sync_block();
+    }
+  }
+
+ private:
+  using T = typename Config::Type;
+  using Softmax = OnlineSoftmax<Config>;
+  static constexpr int waves = Config::waves;
+  static constexpr int threads = 32 * waves;
+  static constexpr int tile_keys = 16 * waves;
+  static constexpr int dim = Config::dim;
+  static constexpr int chunk_bytes = 16 * dim * sizeof(T);
+  /// A head's unnormalised O is followed by its maximum score and its sum of weights.
+  static constexpr int pitch = dim + 4;
+  static constexpr int part_floats = Config::group * pitch;
+  // The simulator lets nothing be read before the wait.
+#if defined(INGOT_SIMULATED)
+  static constexpr bool plans_early = false;
+#else
+  static constexpr bool plans_early = Config::follows;
+#endif
+  static_assert(wave_size == 32 && Config::group <= 8 && Config::page_size % 16 == 0);
+
+  /// The tiles from `begin` to `end`, of the `tiles` that one token has for one group of heads.
+  struct Piece {
+    int token;
+    int head_group;
+    int sequence;
+    int position;
+    int begin;
+    int end;
+    int tiles;
+    /// Those that share all its tiles.
+    int first_block;
+    int blocks;
+    /// Whether it is the block's first.
+    bool is_first;
+
+    INGOT_DEVICE int key_head() const { return head_group / Config::groups_per_head; }
+  };
+
+  static INGOT_DEVICE int quad() { return lane_id() / 4; }
+  static INGOT_DEVICE int member() { return lane_id() % 4; }
+  /// A wave's part takes the place of its pipeline.
+  static INGOT_DEVICE char* own_memory(int wave) {
+    return shared_memory() + wave * Config::stages * 2 * chunk_bytes;
+  }
+  static INGOT_DEVICE float* part_of(int wave) { return reinterpret_cast<float*>(own_memory(wave)); }
+  /// Where 16 bytes of a key lie in a chunk of keys or of values. The swizzle spares ldmatrix bank conflicts.
+  static INGOT_DEVICE int place_of(int key, int piece) { return key * 2 * dim + 16 * (piece ^ key % 8); }
+  /// Two words for each wave.
+  static INGOT_DEVICE int* notes() { return reinterpret_cast<int*>(own_memory(waves)); }
+  /// For each token and one more, the tiles that one group of heads has before it.
+  static INGOT_DEVICE int* starts() { return notes() + 2 * waves; }
+
+  static INGOT_DEVICE int first_key(int position) {
+    return Config::window > 0 ? larger<int>(position - (Config::window - 1), 0) : 0;
+  }
+
+  INGOT_DEVICE int tiles_of(int token) const {
+    const auto position = static_cast<int>(p_.positions[token]);
+    return p_.is_alone(token) ? (position - first_key(position) / 16 * 16) / tile_keys + 1 : 0;
+  }
+
+  /// Fills `starts`, and returns the most tiles that a token has.
+  INGOT_DEVICE int count_tiles() const {
+    constexpr int at_once = Config::tokens_per_tile > 1 ? 4 : 1;
+    INGOT_NO_UNROLL
+    for (int first = thread_id(); first < p_.tokens; first += at_once * threads) {
+      int tiles[at_once];
+      INGOT_UNROLL
+      for (int i = 0; i < at_once; ++i) tiles[i] = tiles_of(smaller(first + i * threads, p_.tokens - 1));
+      INGOT_UNROLL
+      for (int i = 0; i < at_once; ++i) {
+        if (first + i * threads < p_.tokens) starts()[first + i * threads] = tiles[i];
+      }
+    }
+    sync_block();
+    const int run = (p_.tokens + threads - 1) / threads;
+    const int first = smaller(thread_id() * run, p_.tokens);
+    const int end = smaller(first + run, p_.tokens);
+    int own = 0;
+    int most = 0;
+    INGOT_NO_UNROLL
+    for (int token = first; token < end; ++token) {
+      own += starts()[token];
+      most = larger(most, starts()[token]);
+    }
+    int through = own;
+    INGOT_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = shuffle(through, (lane_id() - distance) & 31);
+      through += lane_id() >= distance ? earlier : 0;
+      most = larger(most, shuffle_xor(most, distance));
+    }
+    if (lane_id() == 31) {
+      notes()[wave_id()] = through;
+      notes()[waves + wave_id()] = most;
+    }
+    sync_block();
+    int before = through - own;
+    INGOT_UNROLL
+    for (int wave = 0; wave < waves; ++wave) {
+      before += wave < wave_id() ? notes()[wave] : 0;
+      most = larger(most, notes()[waves + wave]);
+    }
+    INGOT_NO_UNROLL
+    for (int token = first; token < end; ++token) {
+      const int tiles = starts()[token];
+      starts()[token] = before;
+      before += tiles;
+    }
+    if (thread_id() == threads - 1) starts()[p_.tokens] = before;
+    sync_block();
+    return most;
+  }
+
+  INGOT_DEVICE void plan() {
+    // What cutting heads costs a block, in tiles.
+    constexpr int cost_of_cuts = 192 / tile_keys + 1;
+    const int most = count_tiles();
+    const int groups = p_.key_heads.value;
+    const int total = starts()[p_.tokens] * groups;
+    share_ = static_cast<u32>(total + block_count() - 1) / block_count();
+    begin_ = block_id() * share_;
+    end_ = smaller(begin_ + share_, total);
+    const int heads = static_cast<u32>(p_.tokens * groups + block_count() - 1) / block_count();
+    if (heads * most > share_ + share_ / 8 + cost_of_cuts) return;
+    const auto start_of = [&](int head) {
+      const int token = p_.key_heads.divide(head);
+      if (token >= p_.tokens) return total;
+      return starts()[token] * groups + (head - token * groups) * (starts()[token + 1] - starts()[token]);
+    };
+    begin_ = start_of(block_id() * heads);
+    end_ = start_of((block_id() + 1) * heads);
+  }
+
+  INGOT_DEVICE Piece piece_at(int tile) const {
+    const int place = p_.key_heads.divide(tile);
+    Piece piece = {.is_first = tile == begin_};
+    INGOT_NO_UNROLL
+    for (int end = p_.tokens; end - piece.token > 1;) {
+      const int middle = (piece.token + end) / 2;
+      const bool is_before = starts()[middle] <= place;
+      piece.token = is_before ? middle : piece.token;
+      end = is_before ? end : middle;
+    }
+    piece.sequence = static_cast<int>(p_.sequences[piece.token]);
+    piece.position = static_cast<int>(p_.positions[piece.token]);
+    piece.tiles = starts()[piece.token + 1] - starts()[piece.token];
+    const u32 within = tile - starts()[piece.token] * p_.key_heads.value;
+    piece.head_group = within / piece.tiles;
+    piece.begin = within - piece.head_group * piece.tiles;
+    piece.end = smaller(piece.tiles, piece.begin + end_ - tile);
+    const bool is_whole = piece.end - piece.begin == piece.tiles;
+    piece.first_block = static_cast<u32>(tile - piece.begin) / share_;
+    piece.blocks =
+        is_whole ? 1
+                 : static_cast<u32>(tile - piece.begin + piece.tiles - 1) / share_ - piece.first_block + 1;
+    return piece;
+  }
+
+  /// The first of this wave's keys in a tile.
+  static INGOT_DEVICE int key_in(const Piece& piece, int tile) {
+    return first_key(piece.position) / 16 * 16 + tile * tile_keys + 16 * wave_id();
+  }
+
+  static INGOT_DEVICE bool has_chunk(const Piece& piece, int tile) {
+    return tile < piece.end && key_in(piece, tile) <= piece.position;
+  }
+
+  /// Each lane finds the page of one tile, from this one on.
+  INGOT_DEVICE int pages_from(const Piece& piece, int tile) const {
+    if constexpr (Config::page_size == 0) {
+      return piece.sequence;
+    } else {
+      if (!has_chunk(piece, tile + lane_id())) return 0;
+      const int column = static_cast<u32>(key_in(piece, tile + lane_id())) / Config::page_size;
+      return static_cast<int>(p_.table[piece.sequence * p_.table_columns + column]);
+    }
+  }
+
+  /// The number of a key among the rows of the whole cache, which is dense.
+  INGOT_DEVICE i64 line_of(const Piece& piece, int key, int page) const {
+    const i64 head = static_cast<i64>(page) * Config::key_heads + piece.key_head();
+    return Config::page_size > 0 ? head * Config::page_size + (key & (Config::page_size - 1))
+                                 : head * p_.keys + key;
+  }
+
+  INGOT_DEVICE void prefetch_chunk(const Piece& piece, int tile, int page) const {
+    if (!has_chunk(piece, tile)) return;
+    const int key = key_in(piece, tile);
+    const int keys = smaller(piece.position + 1 - key, 16);
+    const i64 line = line_of(piece, key, page);
+    prefetch_range(p_.k.data + line * p_.head_dim, keys * p_.head_dim * sizeof(T));
+    prefetch_range(p_.v.data + line * p_.value_dim, keys * p_.value_dim * sizeof(T));
+  }
+
+  /// A slot that the token does not see may hold NaN, and arrives as zeros.
+  INGOT_DEVICE void copy_chunk(const Piece& piece, int tile, int page, int stage) const {
+    if (has_chunk(piece, tile)) {
+      const int key = key_in(piece, tile);
+      const i64 line = line_of(piece, key, page);
+      const T* const keys = p_.k.data + line * p_.head_dim;
+      const T* const values = p_.v.data + line * p_.value_dim;
+      char* const to = own_memory(wave_id()) + stage * 2 * chunk_bytes;
+      INGOT_UNROLL
+      for (int i = 0; i < dim / 16; ++i) {
+        const int offset = static_cast<u32>(32 * i + lane_id()) / (dim / 8);
+        const int element = static_cast<u32>(32 * i + lane_id()) % (dim / 8) * 8;
+        const bool is_seen = sees(piece, key + offset);
+        copy_async<16>(to + place_of(offset, element / 8), keys + offset * p_.head_dim + element,
+                       is_seen && (p_.head_dim == dim || element < p_.head_dim));
+        copy_async<16>(to + chunk_bytes + place_of(offset, element / 8),
+                       values + offset * p_.value_dim + element,
+                       is_seen && (p_.value_dim == dim || element < p_.value_dim));
+      }
+    }
+    commit_copies();
+  }
+
+  static INGOT_DEVICE bool sees(const Piece& piece, int key) {
+    return key <= piece.position && (Config::window == 0 || key >= first_key(piece.position));
+  }
+
+  static INGOT_DEVICE float scaled(float score) {
+    if constexpr (is_capped<Config>) {
+      constexpr auto cap = static_cast<float>(Config::softcap);
+      return cap * tanh(score * (Softmax::scale / cap));
+    } else {
+      return score * Softmax::scale;
+    }
+  }
+
+  /// Leaves each wave's part in shared memory.
+  INGOT_DEVICE void attend(const Piece& piece) const {
+    constexpr int stages = Config::stages;
+    int pages = pages_from(piece, piece.begin);
+    const T* query =
+        p_.q.at(0, piece.head_group * Config::group + smaller(quad(), Config::group - 1), piece.token);
+    if (plans_early && piece.is_first) {
+      INGOT_NO_UNROLL
+      for (int i = 0; i < stages; ++i) prefetch_chunk(piece, piece.begin + i, shuffle(pages, i));
+      pdl_wait();
+    }
+    u32 q[dim / 8];
+    INGOT_UNROLL
+    for (int i = 0; i < dim / 8; ++i)
+      q[i] = 8 * i < p_.head_dim ? load_vector<2>(query + 8 * i + 2 * member()).words[0] : 0;
+    INGOT_NO_UNROLL
+    for (int i = 0; i < stages; ++i) copy_chunk(piece, piece.begin + i, shuffle(pages, i), i);
+    // For the quad's element of each eight, of heads 2 * member and the next.
+    float o[dim / 16][4] = {};
+    // For the quad's head.
+    float largest = -infinity;
+    float sum = 0;
+
+    INGOT_NO_UNROLL
+    for (int tile = piece.begin, stage = 0; has_chunk(piece, tile);
+         ++tile, stage = stage + 1 == stages ? 0 : stage + 1) {
+      const int turn = (tile + stages - piece.begin) % 32;
+      if (turn == 0) pages = pages_from(piece, tile + stages);
+      const char* const keys = own_memory(wave_id()) + stage * 2 * chunk_bytes;
+      wait_for_copies<stages - 1>();
+      sync_wave();
+      float s[2][4] = {};
+      INGOT_UNROLL
+      for (int i = 0; i < dim / 16; ++i) {
+        u32 k[4];
+        ldmatrix<false>(k, keys + place_of(lane_id() / 16 * 8 + lane_id() % 8, 2 * i + lane_id() / 8 % 2));
+        const u32 a[4] = {q[2 * i], 0, q[2 * i + 1], 0};
+        mma<T, T, float>(s[0], a, k[0], k[1]);
+        mma<T, T, float>(s[1], a, k[2], k[3]);
+      }
+      float weights[4];
+      float found = largest;
+      INGOT_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        weights[j] = sees(piece, key_in(piece, tile) + j / 2 * 8 + 2 * member() + j % 2)
+                         ? scaled(s[j / 2][j % 2])
+                         : -infinity;
+        found = fmaxf(found, weights[j]);
+      }
+      found = fmaxf(found, shuffle_xor(found, 1));
+      found = fmaxf(found, shuffle_xor(found, 2));
+      const float rescale = Softmax::weight(largest - Softmax::pivot(found));
+      largest = found;
+      INGOT_UNROLL
+      for (int j = 0; j < 4; ++j) weights[j] = Softmax::weight(weights[j] - Softmax::pivot(found));
+      // The sum is that of the rounded weights.
+      const Vector<T, 4> b = encode_vector<T, 4>(weights);
+      decode_vector(b, weights);
+      sum = sum * rescale + (weights[0] + weights[1]) + (weights[2] + weights[3]);
+
+      const float factors[2] = {shuffle(rescale, 8 * member()), shuffle(rescale, 8 * member() + 4)};
+      INGOT_UNROLL
+      for (int i = 0; i < dim / 16; ++i) {
+        u32 v[4];
+        ldmatrix<true>(
+            v, keys + chunk_bytes + place_of(lane_id() / 16 * 8 + lane_id() % 8, 2 * i + lane_id() / 8 % 2));
+        INGOT_UNROLL
+        for (int e = 0; e < 4; ++e) o[i][e] *= factors[e % 2];
+        mma<T, T, float>(o[i], v, b.words[0], b.words[1]);
+      }
+      sync_wave();
+      copy_chunk(piece, tile + stages, shuffle(pages, turn), stage);
+    }
+
+    sum += shuffle_xor(sum, 1);
+    sum += shuffle_xor(sum, 2);
+    float* const part = part_of(wave_id());
+    const float statistics[2] = {largest, sum};
+    if (member() == 0 && quad() < Config::group)
+      store_vector(part + quad() * pitch + dim, encode_vector<float, 2>(statistics));
+    INGOT_UNROLL
+    for (int i = 0; i < dim / 4; ++i) {
+      const int head = 2 * member() + i % 2;
+      if (head < Config::group) part[head * pitch + i / 2 * 8 + quad()] = o[i / 4][i % 4];
+    }
+  }
+
+  /// Each thread finishes so many adjacent elements.
+  static constexpr int width = Config::group * dim > 2 * threads ? 4 : 2;
+
+  /// Some elements of a head's O, with its statistics.
+  struct Combined {
+    float o[width] = {};
+    float statistics[2] = {-infinity, 0};
+  };
+
+  /// `line(i)` gives the head's line in each of `count` parts.
+  template <int at_once, class Line>
+  static INGOT_DEVICE Combined combined(int count, int column, Line line) {
+    Combined all;
+    auto& [largest, sum] = all.statistics;
+    INGOT_NO_UNROLL
+    for (int first = 0; first < count; first += at_once) {
+      Vector<float, width> o[at_once];
+      Vector<float, 2> statistics[at_once];
+      float found = largest;
+      INGOT_UNROLL
+      for (int i = 0; i < at_once; ++i) {
+        const float* own = line(smaller(first + i, count - 1));
+        o[i] = load_vector<width>(own + column);
+        statistics[i] = load_vector<2>(own + dim);
+        found = fmaxf(found, statistics[i][0]);
+      }
+      const float rescale = first == 0 ? 0 : Softmax::weight(largest - Softmax::pivot(found));
+      largest = found;
+      sum *= rescale;
+      INGOT_UNROLL
+      for (int e = 0; e < width; ++e) all.o[e] *= rescale;
+      INGOT_UNROLL
+      for (int i = 0; i < at_once; ++i) {
+        const float weight =
+            first + i < count ? Softmax::weight(statistics[i][0] - Softmax::pivot(found)) : 0;
+        sum += statistics[i][1] * weight;
+        INGOT_UNROLL
+        for (int e = 0; e < width; ++e) all.o[e] += o[i][e] * weight;
+      }
+    }
+    return all;
+  }
+
+  INGOT_DEVICE void store(const Piece& piece, int head, int column, Combined all) const {
+    if (column >= p_.value_dim) return;
+    head += piece.head_group * Config::group;
+    float sum = all.statistics[1];
+    if constexpr (Config::has_sinks) {
+      constexpr auto unit = static_cast<float>(Softmax::in_base_two ? Softmax::log2_e : 1);
+      sum += Softmax::weight(p_.sinks[head] * unit - Softmax::pivot(all.statistics[0]));
+    }
+    INGOT_UNROLL
+    for (int e = 0; e < width; ++e) all.o[e] *= quick_reciprocal(sum);
+    store_vector(p_.out.at(0, head, piece.token) + column, encode_vector<T, width>(all.o));
+  }
+
+  template <class Visit>
+  static INGOT_DEVICE void for_own_elements(Visit visit) {
+    INGOT_NO_UNROLL
+    for (u32 item = thread_id(); item < Config::group * dim / width; item += threads)
+      visit(static_cast<int>(item / (dim / width)), static_cast<int>(item % (dim / width) * width));
+  }
+
+  /// A block has two parts in global memory: for a head that it continues, and then for one that it starts.
+  INGOT_DEVICE void finish(const Piece& piece) const {
+    const auto line_in = [&](int i, int head) {
+      return p_.partials + 2 * piece.first_block * part_floats +
+             (larger(2 * i, 1) * part_floats + head * pitch);
+    };
+    for_own_elements([&](int head, int column) {
+      const Combined all =
+          combined<waves>(waves, column, [&](int wave) { return part_of(wave) + head * pitch; });
+      if (piece.blocks == 1) return store(piece, head, column, all);
+      float* const line = line_in(block_id() - piece.first_block, head);
+      store_vector(line + column, encode_vector<float, width>(all.o));
+      if (column == 0) store_vector(line + dim, encode_vector<float, 2>(all.statistics));
+    });
+    if (piece.blocks == 1 || !arrives_last(p_.counters + piece.first_block, piece.blocks, notes())) return;
+    for_own_elements([&](int head, int column) {
+      store(piece, head, column, combined<10>(piece.blocks, column, [&](int i) { return line_in(i, head); }));
+    });
+  }
+
+  const PagedAttention<Config>& p_;
+  /// Tiles: each block's, and this block's run of them.
+  int share_;
+  int begin_;
+  int end_;
+};

@@ -1,0 +1,140 @@
+// Hopper's kernel for few rows, with each kind of weights.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/parallel.h"
+#include "ir/builder.h"
+#include "ir/matmul.h"
+#include "support/encoded_weights.h"
+#include "support/targets.h"
+#include "support/tensors.h"
+#include "targets/cuda/has_hopper.h"
+#include "targets/gpu/settings.h"
+
+namespace ingot::testing {
+namespace {
+
+using enum DType;
+
+struct Product {
+  DType type = f16;
+  std::optional<WeightEncoding> encoding;
+  std::int64_t m = 1;
+  std::int64_t n = 64;
+  std::int64_t k = 64;
+  /// For a GroupedMatMul, whose rows have two slots.
+  std::int64_t matrices = 0;
+  bool is_gated = false;
+  bool has_nan = false;
+};
+
+struct Built {
+  std::shared_ptr<Graph> graph = std::make_shared<Graph>();
+  std::vector<Tensor> inputs;
+};
+
+Built build(const Product& p) {
+  Built built;
+  Builder b(*built.graph);
+  const auto input = [&](const Tensor& value) {
+    built.inputs.push_back(value);
+    return built.graph->add_input({value.dtype(), to_shape(value.shape())}, "x");
+  };
+  const auto noise = [&](const Extents& shape) { return random_tensor(p.type, shape, built.inputs.size()); };
+  const bool is_grouped = p.matrices > 0;
+  const Extents shape = is_grouped ? Extents{p.matrices, p.k, p.n} : Extents{p.k, p.n};
+  std::vector<Value> operands = {
+      is_grouped ? b.broadcast(input(noise({p.m, p.is_gated ? 1 : 2, p.k})), {p.m, 2, p.k})
+                 : input(noise({p.m, p.k}))};
+  const std::vector<Tensor> weights =
+      p.encoding ? random_encoded_weights(*p.encoding, shape, 1) : std::vector{noise(shape)};
+  if (p.has_nan) weights[0].data_as<std::uint8_t>()[3 * p.k + 77] = 0xff;
+  for (const Tensor& tensor : weights) operands.push_back(b.constant(tensor));
+  if (is_grouped) operands.push_back(input(random_indices({p.m, 2}, p.matrices, 2)));
+  Value y =
+      b.emit(is_grouped ? Op(op::GroupedMatMul{f32, p.encoding}) : Op(op::MatMul{f32, p.encoding}), operands);
+  const auto lane = [&](int which) { return b.slice(y, y.rank() - 1, which, p.n / 2, 2); };
+  if (p.is_gated) y = b.mul(b.map(Fn::abs, lane(0)), lane(1));
+  built.graph->set_outputs({b.add(b.cast(y, p.type), input(noise(samples(y.shape()))))});
+  built.graph->tidy();
+  return built;
+}
+
+std::vector<Product> products() {
+  constexpr WeightEncoding int4 = {.code = u4, .scale = bf16, .group_k = 128, .has_zeros = true};
+  const auto by_column = [](DType code, std::int64_t k) {
+    return WeightEncoding{.code = code, .group_k = k};
+  };
+  std::vector<Product> all = {
+      {bf16, int4, 1, 300, 2304},
+      {bf16, int4, 31, 520, 1056, 0, true},
+      {bf16, std::nullopt, 5, 130, 1000, 6, true},
+      {bf16, by_column(f8e4m3fn, 1040), 7, 201, 1040, 0, false, true},
+      {f16, WeightEncoding{.code = f8e4m3fn, .group_k = 128, .group_n = 128}, 40, 260, 640},
+      {bf16, by_column(i8, 528), 300, 262, 528},
+      {f16, std::nullopt, 3, 77, 1096},
+      {bf16, std::nullopt, 100, 520, 520, 0, true},
+      {f16, by_column(f8e4m3fn, 256), 12, 64, 256, 0, false, true},
+      {bf16, WeightEncoding{.code = f4e2m1, .scale = f8e8m0}, 150, 140, 576, 3},
+      {bf16, int4, 9, 200, 768, 20},
+      {bf16, WeightEncoding{.code = u4, .scale = f16, .group_k = 64, .zero = 8}, 2, 90, 576},
+      {f16, WeightEncoding{.code = i4, .scale = f32, .group_k = 512}, 20, 90, 1536},
+      {bf16, WeightEncoding{.code = u8, .scale = f32, .group_k = 512, .zero = 128}, 4, 70, 512},
+      {bf16, WeightEncoding{.code = i8, .scale = f32, .group_k = 512, .has_zeros = true}, 4, 70, 512}};
+  std::int64_t turn = 0;
+  for (const DType type : {f16, bf16}) {
+    for (const DType code : {u4, i4, f4e2m1, u8, i8, f8e4m3fn}) {
+      const WeightEncoding encoding = {
+          .code = code, .scale = type, .group_k = 32 << turn % 4, .has_zeros = turn % 5 < 3};
+      all.push_back({type, encoding, 1 + turn * 7 % 37, 150, 1184});
+      ++turn;
+    }
+  }
+  return all;
+}
+
+bool is_gemv(const gpu::Candidate& candidate) { return candidate.name.starts_with("hopper GEMV"); }
+
+TEST(HopperGemv, AgreesWithRef) {
+  if (!has_hopper()) GTEST_SKIP();
+  const std::vector<Product> all = products();
+  parallel_for(std::ssize(all), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      const auto [graph, inputs] = build(all[i]);
+      std::vector<std::string> tried;
+      EXPECT_TRUE(check_against_ref(graph, options_for("cuda"), inputs, {}, all[i].type == bf16 ? 8e-3 : 1e-3,
+                                    {.every_candidate = true, .filter = is_gemv, .tried = &tried}))
+          << "product " << i;
+      EXPECT_FALSE(tried.empty()) << "product " << i;
+    }
+  });
+}
+
+TEST(HopperGemv, CompilesWithoutADevice) {
+  const gpu::SettingsOverride choose_or_fail([](gpu::Settings& settings) {
+    settings.choose = [](const Step&, std::span<const gpu::Candidate> candidates) {
+      const auto found = std::ranges::find_if(candidates, is_gemv);
+      EXPECT_NE(found, candidates.end());
+      return static_cast<int>((found - candidates.begin()) % std::ssize(candidates));
+    };
+  });
+  const std::vector<Product> all = products();
+  for (const Product& product :
+       std::span(all).first(std::getenv("INGOT_TEST_SLOW") != nullptr ? all.size() : 6)) {
+    Counters counters;
+    const Options options = options_for("cuda:sm_90");
+    EXPECT_NO_THROW(open_gpu_target(options, counters)->compile(build(product).graph));
+  }
+}
+
+}  // namespace
+}  // namespace ingot::testing
