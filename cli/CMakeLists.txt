@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp migraphx/*.cpp sources/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp doctor/*.cpp migraphx/*.cpp sources/*.cpp)
 add_executable(ingot_cli ${sources})
 ingot_compile(ingot_cli cold)
 ingot_use_header(ingot_cli cli11 CLI/CLI.hpp)

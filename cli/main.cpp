@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include "commands.h"
-#include "doctor.h"
+#include "doctor/doctor.h"
 #include "ingot/error.h"
 #include "ingot/log.h"
 #include "ingot/option_table.h"
@@ -236,12 +236,12 @@ class CommandLine {
     add("info", "Show each target's device, and its settings with their reasons", info_command).settings();
     const auto examine = [this](const Arguments& arguments) {
       const ingot::Options options = options_for(arguments, {});
-      return part_.empty() ? doctor(options, INGOT_VERSION) : Result{{}, doctor_part(options, part_)};
+      return part_.empty() ? doctor(options, speed_, INGOT_VERSION) : Result{{}, doctor_part(options, part_)};
     };
-    add("doctor", "Test a GPU's kernels and replay, and print a report", examine)
-        .target()
-        .single("--part", part_, "", "")
-        ->group("");
+    Flags examining = add("doctor", "Test a GPU's kernels and replay, and print a report", examine).target();
+    examining.toggle("--speed", speed_, "Also times the main kernels, against the chip's peak");
+    examining.option("tune");
+    examining.single("--part", part_, "", "")->group("");
     // Last, or each command would inherit it.
     app_.footer(
         "The Python package adds `ingot serve`, and for language models `ingot generate` and `ingot chat`.");
@@ -292,6 +292,7 @@ class CommandLine {
   Arguments arguments_;
   bool prints_json_ = false;
   std::string part_;
+  bool speed_ = false;
 };
 
 }  // namespace

@@ -9,12 +9,14 @@
 #include <cstdio>
 #include <cstring>
 #include <sstream>
+#include <vector>
 
+#include "../output.h"
 #include "ingot/device.h"
 #include "ingot/doctor.h"
 #include "ingot/error.h"
 #include "ingot/program.h"
-#include "output.h"
+#include "speed.h"
 
 namespace ingot::cli {
 namespace {
@@ -86,6 +88,7 @@ struct PartResult {
 
 PartResult run_part(const Options& options, const char* part) {
   const std::string device = std::to_string(options.device);
+  const std::string tune = to_string(options.tune);
   // A file, where a pipe would stay open for as long as anything that the child starts.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> log(std::tmpfile(), std::fclose);
   const pid_t child = log ? fork() : -1;
@@ -93,7 +96,7 @@ PartResult run_part(const Options& options, const char* part) {
     dup2(fileno(log.get()), STDOUT_FILENO);
     dup2(STDOUT_FILENO, STDERR_FILENO);
     execl("/proc/self/exe", "ingot", "doctor", "--target", options.target.c_str(), "--device", device.c_str(),
-          "--part", part, nullptr);
+          "--tune", tune.c_str(), "--part", part, nullptr);
     std::perror("/proc/self/exe");
     _exit(EXIT_FAILURE);
   }
@@ -117,7 +120,7 @@ void print_indented(const std::string& lines, const char* indent) {
 }
 
 /// Nothing if the target has no GPU to test, and otherwise whether it passed.
-std::optional<bool> examine(const Options& options, Json::List& parts) {
+std::optional<bool> examine(const Options& options, bool speed, Json::List& parts) {
   const auto run_and_record = [&](const char* part) {
     const PartResult result = run_part(options, part);
     parts.emplace_back(Json::Fields{{"target", options.target},
@@ -133,7 +136,10 @@ std::optional<bool> examine(const Options& options, Json::List& parts) {
   print_indented(device.output, "  ");
   if (!device.failure.empty()) return std::nullopt;
   bool passed = true;
-  for (const char* part : {"kernels", "replay", "replay of a loop"}) {
+  // Replay comes last, since it may leave the driver in a bad state.
+  std::vector<const char*> wanted = {"kernels", "replay", "replay of a loop"};
+  if (speed) wanted.insert(wanted.begin() + 1, "speed");
+  for (const char* part : wanted) {
     const PartResult result = run_and_record(part);
     print("  {}: {}", part,
           result.failure.empty() ? "passed" : fmt::format("FAILED, its process {}", result.failure));
@@ -145,7 +151,7 @@ std::optional<bool> examine(const Options& options, Json::List& parts) {
 
 }  // namespace
 
-Result doctor(const Options& options, const char* version) {
+Result doctor(const Options& options, bool speed, const char* version) {
   utsname system = {};
   uname(&system);
   print("Ingot {} on {} {} {}", version, system.sysname, system.release, system.machine);
@@ -153,7 +159,8 @@ Result doctor(const Options& options, const char* version) {
   Json::List parts;
   for (const std::string& target :
        options.target == "auto" ? std::vector<std::string>{"cuda", "hip"} : std::vector{options.target}) {
-    if (const std::optional<bool> its = examine({.target = target, .device = options.device}, parts))
+    if (const std::optional<bool> its =
+            examine({.target = target, .device = options.device, .tune = options.tune}, speed, parts))
       passed = passed.value_or(true) && *its;
   }
   return {{{"version", version}, {"passed", passed.value_or(false)}, {"parts", parts}},
@@ -172,6 +179,8 @@ bool doctor_part(const Options& options, const std::string& part) {
       print("{}: {}", check.name, check.failure.empty() ? "passed" : "FAILED, " + check.failure);
       passed = passed && check.failure.empty();
     }
+  } else if (part == "speed") {
+    print_speeds(options);
   } else {
     try_replay(options, part != "replay");
   }
