@@ -22,15 +22,15 @@ class SelfTest {
     }
     for (const DType type : types) add_gemm(text("{} GEMM", type), type, type, 160, "64x64x");
     add_gemm("uint8 by int8 GEMM", DType::u8, DType::i8, 160, "64x64x");
-    add("float16 attention", 2e-3, "64x32", [&] {
-      const Shape heads = {1, 1, 40, 32};
-      return b_.emit(op::Attention{.scale = 0.125},
-                     {input(DType::f16, heads), input(DType::f16, heads), input(DType::f16, heads)});
-    });
+    for (const DType type : {DType::f16, DType::i8})
+      add_gemm(text("{} GEMM with narrow loads", type), type, type, 75, "64x64x");
+    add_attention("float16 attention", "64x32");
   }
 
   void add_other_checks() {
     add_gemm("GEMM in large tiles", DType::f16, DType::f16, 160, "128x128x");
+    add_gemm("GEMM in the largest tiles", DType::f16, DType::f16, 160, "256x256x");
+    add_attention("attention in large tiles", "128x64");
     add_gemm("GEMM with split-K", DType::f16, DType::f16, 2048, "split");
     add("GEMM of transposed operands", 0, "64x64x", [&] {
       return b_.matmul(b_.transpose(input(DType::f16, {96, 40}), {1, 0}), input(DType::f16, {96, 48}),
@@ -109,6 +109,14 @@ class SelfTest {
     add(name, 0, candidate, [&] {
       return b_.matmul(input(a, {37, depth}), b_.constant(values(b, {depth, 40})),
                        is_integer(a) ? DType::i32 : DType::f32);
+    });
+  }
+
+  void add_attention(const std::string& name, const char* candidate) {
+    add(name, 2e-3, candidate, [&] {
+      const Shape heads = {1, 1, 40, 32};
+      return b_.emit(op::Attention{.scale = 0.125},
+                     {input(DType::f16, heads), input(DType::f16, heads), input(DType::f16, heads)});
     });
   }
 

@@ -6,15 +6,25 @@ namespace {
 using enum Generation;
 
 constexpr KnownChip known_chips[] = {
+    {"gfx908", cdna1, 600, 120, 8, 185, 1.2},     // MI100
     {"gfx90a", cdna2, 600, 110, 8, 191, 1.6},     // Half of an MI250X
     {"gfx942", cdna3, 600, 304, 256, 1307, 5.3},  // MI300X
     {"gfx950", cdna4, 700, 256, 256, 2500, 8.0},  // MI355X
+    {"gfx1030", rdna2, 600, 40, 128, 46, 0.51},   // RX 6900 XT
+    {"gfx1031", rdna2, 600, 20, 96, 26, 0.38},    // RX 6700 XT
+    {"gfx1032", rdna2, 600, 16, 32, 21, 0.26},    // RX 6600 XT
+    {"gfx1033", rdna2, 600, 4, 1, 3.2, 0.09},     // Steam Deck
+    {"gfx1034", rdna2, 600, 8, 16, 12, 0.14},     // RX 6500 XT
+    {"gfx1035", rdna2, 600, 6, 2, 7, 0.08},       // 680M
+    {"gfx1036", rdna2, 600, 1, 1, 1.1, 0.08},     // 610M, and in desktop Ryzens
     {"gfx1100", rdna3, 600, 48, 96, 123, 0.96},   // RX 7900 XTX
     {"gfx1101", rdna3, 600, 30, 64, 75, 0.62},    // RX 7800 XT
     {"gfx1102", rdna3, 600, 16, 32, 43, 0.29},    // RX 7600
     {"gfx1103", rdna3, 600, 6, 2, 17, 0.09},      // 780M
     {"gfx1150", rdna3, 600, 8, 2, 24, 0.12},      // 890M
     {"gfx1151", rdna3, 600, 20, 32, 59, 0.26},    // 8060S
+    {"gfx1152", rdna3, 600, 4, 1, 12, 0.12},      // 860M
+    {"gfx1153", rdna3, 600, 2, 1, 6, 0.09},       // 840M
     {"gfx1200", rdna4, 604, 16, 32, 103, 0.32},   // RX 9060 XT
     {"gfx1201", rdna4, 604, 32, 64, 195, 0.64},   // RX 9070 XT
 };
@@ -22,15 +32,17 @@ constexpr KnownChip known_chips[] = {
 }  // namespace
 
 gpu::Chip KnownChip::chip() const {
-  const bool is_rdna = generation >= rdna3;
+  const bool is_rdna = generation >= rdna2;
   const int shared_bytes = (generation == cdna4 ? 160 : 64) << 10;
   return {.architecture = std::string(architecture),
           .wave_size = is_rdna ? 32 : 64,
           .sms = sms,
           .shared_bytes_per_block = shared_bytes,
           .shared_bytes_per_sm = is_rdna ? 2 * shared_bytes : shared_bytes,
-          .tensor_cores = is_rdna ? gpu::TensorCores::wmma : gpu::TensorCores::mfma,
-          .fp8_tensor_cores = generation != cdna2 && generation != rdna3,
+          .tensor_cores = generation == rdna2 ? gpu::TensorCores::none
+                          : is_rdna           ? gpu::TensorCores::wmma
+                                              : gpu::TensorCores::mfma,
+          .fp8_tensor_cores = generation == cdna3 || generation == cdna4 || generation == rdna4,
           .fp8_is_fnuz = generation == cdna3,
           .async_copies = false,
           .flops_per_second = teraflops * 1e12,
@@ -38,7 +50,7 @@ gpu::Chip KnownChip::chip() const {
 }
 
 std::string KnownChip::generation_flag() const {
-  constexpr const char* macros[] = {"CDNA=2", "CDNA=3", "CDNA=4", "RDNA=3", "RDNA=4"};
+  constexpr const char* macros[] = {"CDNA=1", "CDNA=2", "CDNA=3", "CDNA=4", "RDNA=2", "RDNA=3", "RDNA=4"};
   return std::string("-DINGOT_") + macros[static_cast<int>(generation)];
 }
 

@@ -7,7 +7,7 @@
 
 namespace ingot::hip {
 
-enum class Generation : std::uint8_t { cdna2, cdna3, cdna4, rdna3, rdna4 };
+enum class Generation : std::uint8_t { cdna1, cdna2, cdna3, cdna4, rdna2, rdna3, rdna4 };
 
 /// An architecture, with the figures of its largest product. On RDNA, HIP counts a pair of compute units as
 /// one SM.
@@ -18,6 +18,7 @@ struct KnownChip {
   int first_rocm;
   int sms;
   int cache_megabytes;
+  /// In float16, on the matrix cores if it has any.
   double teraflops;
   double terabytes_per_second;
 

@@ -48,7 +48,7 @@ std::vector<fs::path> device_library_parts(const fs::path& functions, const Know
               parts);
   const fs::path version = folder / text("oclc_isa_version_{}.bc", chip.architecture.substr(3));
   const char* older =
-      chip.generation < Generation::rdna3 ? "oclc_isa_version_90a.bc" : "oclc_isa_version_1030.bc";
+      chip.generation < Generation::rdna2 ? "oclc_isa_version_90a.bc" : "oclc_isa_version_1030.bc";
   parts.push_back(fs::exists(version) ? version : folder / older);
   return parts;
 }

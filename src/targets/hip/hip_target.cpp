@@ -74,7 +74,16 @@ std::shared_ptr<gpu::GpuDevice> open_gpu(int ordinal) {
 
 int count_hip_devices() { return hip::count_devices(); }
 
-void require_hip_device(int ordinal) { hip::HipDriver(ordinal, MatrixInstructions::used).compiler_name(); }
+void require_hip_device(int ordinal) {
+  const hip::HipDriver driver(ordinal, MatrixInstructions::used);
+  // The integrated RDNA 2 chips, which often sit beside a real GPU, are no faster than their own CPUs.
+  const gpu::Chip& chip = driver.chip();
+  if (chip.tensor_cores == gpu::TensorCores::none && hip::find_chip(chip.architecture)->teraflops < 10) {
+    fail<DeviceError>("GPU {} is a {}, which is so slow that only the target 'hip' takes it", ordinal,
+                      chip.architecture);
+  }
+  driver.compiler_name();
+}
 
 std::unique_ptr<Target> make_hip_target(const Options& options, Counters& counters) {
   const std::size_t colon = options.target.find(':');

@@ -32,11 +32,13 @@ namespace ingot_kernels {{
 
 /// Needs the chip, its matrix builtins, the device library and the linker.
 constexpr const char* trial_kernel = R"(#include "kernels/matrix/amd_instructions.cuh"
-struct Arguments { amd::Operand* operands; float* results; };
+struct Arguments { amd::OperandOf<f16>* operands; float* results; };
 INGOT_KERNEL(wave_size, 1) {
   float acc[amd::lane_accumulators] = {};
+#if INGOT_RDNA != 2
   amd::multiply<f16, f16>(acc, args.operands[thread_id()], args.operands[0]);
-  args.results[thread_id()] = erff(acc[0]);
+#endif
+  args.results[thread_id()] = erff(acc[0] + args.results[0]);
 }
 )";
 

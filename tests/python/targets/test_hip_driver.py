@@ -64,7 +64,9 @@ def test_the_gpu_flag_finds_a_gpu_that_it_can_use(tmp_path):
     status, printed = command(*words, FAKE_HIP_CHIPS="gfx1036,gfx942")
     assert status == 0 and "gfx942" in printed, printed
     status, printed = command(*words, "--device", "0", FAKE_HIP_CHIPS="gfx1036,gfx942")
-    assert status != 0 and "GPU 0 is a gfx1036" in printed, printed
+    assert status == 0 and "gfx1036" in printed, printed
+    status, printed = command(*words, "--device", "0", FAKE_HIP_CHIPS="gfx906,gfx942")
+    assert status != 0 and "GPU 0 is a gfx906" in printed, printed
 
 
 def test_stalled_streams_and_captures():
@@ -113,7 +115,7 @@ def test_a_failed_self_test_falls_back_and_is_remembered(tmp_path):
         ({"ROCM_PATH": "/nowhere"}, "libamdhip64.so was not found: install ROCm, or set ROCM_PATH"),
         ({"FAKE_HIP_VERSION": "50731921"}, "ROCm 5.7 is installed, but Ingot needs ROCm 6 or 7"),
         ({"FAKE_HIP_CHIPS": ""}, "needs an AMD GPU, but ROCm 7.1 finds none"),
-        ({"FAKE_HIP_CHIPS": "gfx906:xnack-"}, "GPU 0 is a gfx906:xnack-, but Ingot runs on gfx90a, gfx942"),
+        ({"FAKE_HIP_CHIPS": "gfx906:xnack-"}, "GPU 0 is a gfx906:xnack-, but Ingot runs on gfx908, gfx90a"),
         (
             {"FAKE_HIP_CHIPS": "gfx950", "FAKE_HIP_VERSION": "60342134"},
             "GPU 0 is a gfx950, which needs ROCm 7.0 or later, but ROCm 6.3 is in use",
@@ -146,8 +148,16 @@ def test_clang_takes_over_from_a_hiprtc_that_crashes(tmp_path):
 def test_the_doctor_passes_a_sound_gpu():
     status, printed = command("doctor")
     assert status == 0, printed
-    for line in ("ROCm 7.1", "float8_e4m3fnuz product: passed", "sort: passed", "replay of a loop: passed"):
+    for line in ("ROCm 7.1", "float8_e4m3fnuz GEMM: passed", "sort: passed", "replay of a loop: passed"):
         assert line in printed
+
+
+@pytest.mark.slow
+def test_the_doctor_times_each_kind_of_kernel():
+    status, printed = command("doctor", "-t", "hip", "--speed", "--tune", "none")
+    assert status == 0 and "speed: passed" in printed, printed
+    for work in ("fp16 GEMM", "bf16 GEMM", "int8 GEMM", "fp32 GEMM", "GEMV", "conv", "attention"):
+        assert re.search(rf"{work} [\dx]+ +[\d.]+ +[\d.]+ +\d+ +\d+% +none  portable", printed), printed
 
 
 @pytest.mark.slow

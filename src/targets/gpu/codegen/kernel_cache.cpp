@@ -141,6 +141,8 @@ void KernelCache::build(const Kernel& kernel, Entry& entry) {
   const std::string dumped = (dump_ / text("{}-{}", symbol, key.substr(0, 8))).string();
   if (!dump_.empty()) {
     write_file(dumped + ".cu", source);
+    write_file(dumped + ".json",
+               text(R"({{"threads": {}, "shared_bytes": {}}})", kernel.threads, kernel.shared_bytes));
     for (const EmbeddedHeader& header : headers) write_file(dump_ / header.name, header.text);
   }
   std::optional<std::string> code = kept_code(key);

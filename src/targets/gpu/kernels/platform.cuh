@@ -139,6 +139,20 @@ constexpr bool has_async_copies = false;
 constexpr bool has_async_copies = true;
 #endif
 
+/// Once round the banks of shared memory.
+#if INGOT_CDNA >= 4
+constexpr unsigned bank_bytes = 256;
+#else
+constexpr unsigned bank_bytes = 128;
+#endif
+
+/// Consecutive blocks go in turn to this many dies (AMD's XCDs), each with an L2 cache of its own.
+#if INGOT_CDNA >= 3
+constexpr unsigned dies = 8;
+#else
+constexpr unsigned dies = 1;
+#endif
+
 /// 128 bytes that describe a buffer to the chip: a TMA tensor map.
 struct alignas(64) Descriptor {
   unsigned long long words[16];

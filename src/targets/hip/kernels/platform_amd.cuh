@@ -7,13 +7,19 @@
 #define INGOT_DEVICE __attribute__((device, always_inline)) inline
 // Two waves to a SIMD leave a thread 256 registers, all that ordinary instructions can name. Within that the
 // compiler aims for occupancy by itself, and a tighter bound would only make it spill.
+// CDNA 1 keeps half of them for accumulators alone, and so needs the registers of a single wave.
+#if INGOT_CDNA == 1
+#define INGOT_WAVES amdgpu_waves_per_eu(1)
+#else
+#define INGOT_WAVES amdgpu_waves_per_eu(2)
+#endif
 // The body reads its arguments in place: a copy would load them all at once, into too few scalar registers.
-#define INGOT_KERNEL(threads, blocks)                                                                      \
-  INGOT_DEVICE void kernel_body(const Arguments& args);                                                    \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(2))) void \
-  ingot_kernel(Arguments) {                                                                                \
-    kernel_body(*(const Arguments*)__builtin_amdgcn_kernarg_segment_ptr());                                \
-  }                                                                                                        \
+#define INGOT_KERNEL(threads, blocks)                                                           \
+  INGOT_DEVICE void kernel_body(const Arguments& args);                                         \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads), INGOT_WAVES)) void \
+  ingot_kernel(Arguments) {                                                                     \
+    kernel_body(*(const Arguments*)__builtin_amdgcn_kernarg_segment_ptr());                     \
+  }                                                                                             \
   INGOT_DEVICE void kernel_body(const Arguments& args)
 #define INGOT_UNROLL _Pragma("unroll")
 #define INGOT_NO_UNROLL _Pragma("unroll 1")

@@ -1,5 +1,6 @@
-// The builtins for AMD's MFMA and WMMA instructions, lane by lane. The layouts are those of AMD's Matrix
-// Instruction Calculator, and nothing here is shared with the kernels that they check.
+// The builtins for AMD's MFMA and WMMA instructions, lane by lane, and for its buffer loads and byte
+// permutations. The layouts are those of AMD's Matrix Instruction Calculator, and nothing here is shared with
+// the kernels that they check.
 #pragma once
 
 #include "kernels/platform_simulated.cuh"
@@ -17,6 +18,8 @@ struct Place {
 #if defined(INGOT_CDNA)
 constexpr int lane_k(int k_extent) { return k_extent / 4; }
 constexpr Place operand_place(int k_extent, int /*bytes*/, int position, int k) {
+  // f8f6f4's bytes are two halves of K, each laid out as a K of 64 is.
+  if (k_extent == 128) return {position + 16 * (k / 16 % 4), 16 * (k / 64) + k % 16};
   return {position + 16 * (k / (k_extent / 4)), k % (k_extent / 4)};
 }
 constexpr Place sum_place(int row, int column) { return {16 * (row / 4) + column, row % 4}; }
@@ -109,7 +112,69 @@ __attribute__((noinline)) Accumulators multiply(Format format_a, Operand a, Form
   return acc;
 }
 
+/// A raw buffer: one with no stride.
+struct Buffer {
+  const char* base;
+  unsigned bytes;
+};
+
+/// The offset is unsigned, and what lies past the end reads as zero.
+template <class Words>
+Words buffer_load(Buffer buffer, unsigned offset, int scalar_offset) {
+  if (scalar_offset != 0 || (offset < buffer.bytes && buffer.bytes - offset < sizeof(Words)))
+    __builtin_trap();
+  return offset < buffer.bytes ? *reinterpret_cast<const Words*>(buffer.base + offset) : Words{};
+}
+
+typedef unsigned TwoWords __attribute__((vector_size(8)));
+typedef unsigned FourWords __attribute__((vector_size(16)));
+
 }  // namespace amd_model
+
+inline amd_model::Buffer __builtin_amdgcn_make_buffer_rsrc(void* base, short stride, unsigned bytes,
+                                                           int flags) {
+#if defined(INGOT_CDNA)
+  // DATA_FORMAT is not INVALID, and ADD_TID_ENABLE is off.
+  const bool is_raw = (flags >> 15 & 15) != 0 && (flags >> 23 & 1) == 0;
+#else
+  // FORMAT is not INVALID, ADD_TID_ENABLE is off, and OOB_SELECT is 3.
+  const bool is_raw = (flags >> 12 & 63) != 0 && (flags >> 23 & 1) == 0 && (flags >> 28 & 3) == 3;
+#endif
+  if (stride != 0 || !is_raw) __builtin_trap();
+  return {static_cast<const char*>(base), bytes};
+}
+
+#define INGOT_LOAD_MODEL(bits, Words)                                                              \
+  inline Words __builtin_amdgcn_raw_buffer_load_b##bits(amd_model::Buffer buffer, unsigned offset, \
+                                                        int scalar_offset, int /*caching*/) {      \
+    return amd_model::buffer_load<Words>(buffer, offset, scalar_offset);                           \
+  }
+INGOT_LOAD_MODEL(8, unsigned char)
+INGOT_LOAD_MODEL(16, unsigned short)
+INGOT_LOAD_MODEL(32, unsigned)
+INGOT_LOAD_MODEL(64, amd_model::TwoWords)
+INGOT_LOAD_MODEL(128, amd_model::FourWords)
+
+/// V_PERM_B32, without the selectors from 8 on, which give signs and constants.
+inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  if ((selectors & 0xf8f8f8f8) != 0) __builtin_trap();
+  unsigned result = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    result |= (bytes >> (selectors >> shift & 7) * 8 & 0xff) << shift;
+  return result;
+}
+
+/// Only with 8-bit formats, and with the scales of 0 for which the compiler takes the unscaled instruction.
+template <class Operand, class Accumulators>
+Accumulators __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(Operand a, Operand b, Accumulators acc,
+                                                              int format_a, int format_b, int, int scale_a,
+                                                              int, int scale_b) {
+  using namespace amd_model;
+  if (format_a > 1 || format_b > 1 || scale_a != 0 || scale_b != 0) __builtin_trap();
+  return multiply<128, 1>(format_a == 0 ? Format::fp8 : Format::bf8, a,
+                          format_b == 0 ? Format::fp8 : Format::bf8, b, acc);
+}
 
 #define INGOT_MODEL(name, format, k_extent, ...)                                                            \
   template <class Operand, class Accumulators>                                                              \
@@ -131,6 +196,7 @@ __attribute__((noinline)) Accumulators multiply(Format format_a, Operand a, Form
 
 INGOT_MFMA_MODEL(f32_16x16x4f32, f32, 4)
 INGOT_MFMA_MODEL(f32_16x16x16f16, f16, 16)
+INGOT_MFMA_MODEL(f32_16x16x8bf16, bf16, 8)
 INGOT_MFMA_MODEL(f32_16x16x16bf16_1k, bf16, 16)
 INGOT_MFMA_MODEL(f32_16x16x32_f16, f16, 32)
 INGOT_MFMA_MODEL(f32_16x16x32_bf16, bf16, 32)

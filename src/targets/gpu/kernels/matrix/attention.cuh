@@ -10,6 +10,7 @@
 //   long_head                     whether a key is longer than that, and is taken in chunks;
 //   width, out_width, mask_width  the vectors that the inputs, the output and the mask allow;
 //   masked, mask_per_key          whether there is a mask, and whether it is the same for every row;
+//   in_registers                  present if queries stay in registers, and results leave from there;
 //   few_keys, group, scale, causal, may_split, and what kernels/matrix/attention_rules.cuh reads.
 #pragma once
 
@@ -27,6 +28,7 @@ class AttentionKernel {
   INGOT_DEVICE void run() {
     if (block_.key_begin < block_.key_end) {
       copy_queries(0);
+      if constexpr (in_registers) load_queries();
       copy_keys(block_.key_begin, 0);
       if constexpr (!holds_in_registers) copy_values(block_.key_begin);
       commit_copies();
@@ -37,6 +39,7 @@ class AttentionKernel {
     } else {
       mainloop<false>();
     }
+    if constexpr (in_registers) return store_from_registers();
 
     sync_block();
     Results::Accumulators::write_wave(output_, 0, wave_row(), 0);
@@ -64,6 +67,9 @@ class AttentionKernel {
   using Results = AttentionResults<Config, threads>;
   /// Whether keys and values wait in registers on their way to shared memory.
   static constexpr bool holds_in_registers = !has_async_copies && !Config::long_head;
+  /// Shared memory then holds only keys and values, which leaves room for another block.
+  static constexpr bool in_registers = requires { Config::in_registers; };
+  static_assert(!in_registers || (holds_in_registers && !Config::may_split));
 
   template <int n>
   static constexpr int line_length = n <= 16    ? 16
@@ -80,6 +86,7 @@ class AttentionKernel {
   using Output = typename Config::template Mma<TileP, TileV, wave_rows, Config::v_dim>;
   static constexpr int lane_rows = Scores::lane_rows;
   static constexpr int lane_keys = Scores::lane_columns;
+  static constexpr int query_steps = in_registers ? Config::qk_dim / Scores::step : 1;
 
   static constexpr int mask_width = Config::mask_width < Scores::run ? Config::mask_width : Scores::run;
   static constexpr int mask_rows = Config::mask_per_key ? 1 : lane_rows;
@@ -88,7 +95,7 @@ class AttentionKernel {
   };
 
   static constexpr int tile_q = 0;
-  static constexpr int tile_k = tile_q + TileQ::bytes;
+  static constexpr int tile_k = in_registers ? 0 : tile_q + TileQ::bytes;
   static constexpr int tile_v = tile_k + TileK::bytes;
   static constexpr int tile_p = tile_v + TileV::bytes;
 
@@ -105,24 +112,34 @@ class AttentionKernel {
     }
   }
 
-  /// For `count` elements, from `first`, of each of a tile's keys or values.
-  template <int length>
-  INGOT_DEVICE auto loader_of(const Heads<const T, Index>& heads, Index key, Index first, int count) const {
-    return block_.template loader<SharedTile<T, length, Config::keys, false>, threads>(heads, key, first,
-                                                                                       count);
+  INGOT_DEVICE void load_queries() {
+    commit_copies();
+    await_tiles();
+    INGOT_UNROLL
+    for (int step = 0; step < query_steps; ++step)
+      queries_[step].load(tile_q, Scores::FragmentA::start(wave_row(), 0), step * Scores::step);
+    sync_tiles();
   }
 
   INGOT_DEVICE auto key_loader(Index key, Index first) const {
     const auto count = static_cast<int>(smaller<Index>(block_.problem.head_dim - first, Config::qk_dim));
-    return loader_of<TileK::line_length>(block_.problem.k, key, first, count);
+    using Lines = SharedTile<T, TileK::line_length, Config::keys, false>;
+    return block_.template loader<Lines, threads>(block_.problem.k, key, first, count);
   }
 
   INGOT_DEVICE auto value_loader(Index key) const {
-    return loader_of<TileV::line_length>(block_.problem.v, key, block_.first_value, block_.values);
+    using Lines = typename StoredTile<Output, TileV, Scores::chains>::Type;
+    return block_.template loader<Lines, threads>(block_.problem.v, key, block_.first_value, block_.values);
   }
 
   INGOT_DEVICE void copy_keys(Index key, Index first) const { key_loader(key, first).copy(tile_k); }
-  INGOT_DEVICE void copy_values(Index key) const { value_loader(key).copy(tile_v); }
+  INGOT_DEVICE void copy_values(Index key) const {
+    if constexpr (has_async_copies) {
+      value_loader(key).copy(tile_v);
+    } else {
+      value_loader(key).fetched().store(tile_v);
+    }
+  }
 
   static INGOT_DEVICE void await_tiles() {
     wait_for_copies<0>();
@@ -172,14 +189,22 @@ class AttentionKernel {
 
   template <bool has_rows>
   INGOT_DEVICE void take_keys_through_registers(Index key) {
-    await_tiles();
+    wait_for_copies<0>();
+    sync_tiles();
     const auto values = value_loader(key).fetched();
     MaskTile mask;
     if constexpr (Config::masked && has_rows) load_mask(mask, key);
     Scores scores;
-    if constexpr (has_rows) multiply<Config::qk_dim>(scores, tile_q, tile_k);
+    if constexpr (has_rows && in_registers) {
+      INGOT_UNROLL
+      for (int step = 0; step < query_steps; ++step)
+        add_step(scores, tile_k, step * Scores::step, [&] { return queries_[step]; });
+      compute_all_by_now(scores);
+    } else if constexpr (has_rows) {
+      multiply<Config::qk_dim>(scores, tile_q, tile_k);
+    }
     values.store(tile_v);
-    sync_block();
+    sync_tiles();
     const auto next_keys = key_loader(key + Config::keys, 0).fetched();
     if constexpr (has_rows) take_scores(scores, mask, key);
     next_keys.store(tile_k);
@@ -222,6 +247,11 @@ class AttentionKernel {
       INGOT_NO_UNROLL
       for (int k = 0; k < k_extent; k += Mma::step) take_step(k);
     }
+    compute_all_by_now(mma);
+  }
+
+  template <class Mma>
+  static INGOT_DEVICE void compute_all_by_now(Mma& mma) {
     INGOT_UNROLL
     for (int n = 0; n < Mma::lane_rows * Mma::lane_columns; ++n)
       compute_by_now(mma.at(n / Mma::lane_columns, n % Mma::lane_columns));
@@ -332,7 +362,29 @@ class AttentionKernel {
     }
   }
 
+  INGOT_DEVICE void store_from_registers() {
+    constexpr int width = smaller(Config::out_width, Output::run);
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const Real row_sum = Scores::across_row(row_sum_[i], [](Real a, Real b) { return a + b; });
+      const int row = wave_row() + Output::row(i);
+      T* out = block_.row_of(block_.problem.out, row) + block_.first_value;
+      // With no weight at all this gives zero times infinity.
+      const Real factor = quick_reciprocal(row_sum);
+      INGOT_UNROLL
+      for (int j = 0; j < Output::lane_columns; j += width) {
+        Real values[width];
+        INGOT_UNROLL
+        for (int e = 0; e < width; ++e)
+          values[e] = gives_zeros<Config>(row_sum) ? 0 : output_.at(i, j + e) * factor;
+        if (row < block_.rows && Output::column(j) < block_.values)
+          store_vector(out + Output::column(j), encode_vector<T, width>(values));
+      }
+    }
+  }
+
   const Block block_;
+  typename Scores::FragmentA queries_[query_steps];
   Output output_;
   Real row_max_[lane_rows];
   Real row_sum_[lane_rows] = {};

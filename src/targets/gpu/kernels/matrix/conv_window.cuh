@@ -135,7 +135,11 @@ struct Im2colInput {
       for (int pass = 0; pass < Share::passes; ++pass) {
         Index offset;
         const bool inside = input_.window.locate(pixels_[pass], tap_, offset);
-        elements.load(pass, input_.data + offset, inside & (k_ < k_end_));
+        if constexpr (is_buffered<Access>) {
+          elements.load(pass, input_.data, offset, inside & (k_ < k_end_));
+        } else {
+          elements.load(pass, input_.data + offset, inside & (k_ < k_end_));
+        }
       }
       return elements;
     }

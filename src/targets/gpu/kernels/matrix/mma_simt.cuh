@@ -9,7 +9,9 @@
 //   row(i), column(j)     where those lie in the wave tile. Columns come in aligned runs of `run`;
 //   across_row(x, join)   reduces one value from each of the lanes that share a row;
 //   chains                whether `as_fragment_a` can make the accumulators operand A of another GEMM;
-//   add_from_tile         optionally, an `add` that loads fragment B itself.
+//   add_from_tile         optionally, an `add` that loads fragment B itself;
+//   Stored                optionally, another layout for a tile in shared memory;
+//   mainloop              if it `has_mainloop`, the tiled GEMM's, prologue included.
 #pragma once
 
 #include "kernels/matrix/shared_tile.cuh"

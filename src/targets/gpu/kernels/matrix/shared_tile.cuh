@@ -31,6 +31,46 @@ INGOT_DEVICE char* opaque_shared(char* address) {
 #endif
 }
 
+/// `sync_block` that orders only shared memory. RDNA's would otherwise wait for the loads in flight.
+INGOT_DEVICE void sync_tiles() {
+#if defined(__HIP__) && __clang_major__ >= 20
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#else
+  sync_block();
+#endif
+}
+
+// Only chips without asynchronous copies define these.
+
+/// Neither reads memory if not `valid`. The second takes a `base` that the whole wave shares, and an offset
+/// in elements that comes to less than 2 GiB.
+template <int n, class T>
+INGOT_DEVICE Vector<T, n> load_or_zeros(const T* from, bool valid);
+template <int n, class T>
+INGOT_DEVICE Vector<T, n> buffer_load(const T* base, int offset, bool valid);
+/// `store_vector` to shared memory, as one instruction.
+template <class T, int n>
+INGOT_DEVICE void store_piece(T* to, const Vector<T, n>& vector);
+
+#if defined(INGOT_CDNA) || defined(INGOT_RDNA)
+#include "kernels/matrix/amd_loads.cuh"
+#endif
+
+/// Whether all of an operand lies within the reach of `buffer_load`.
+template <class Access>
+constexpr bool is_buffered = requires { Access::buffered; };
+
+/// The element at the sum of two coordinates, from the offset of each, in the tile that begins `tile` bytes
+/// into shared memory. The coordinates must have no bit in common. With a constant `step`, most of it folds
+/// into the instruction's address.
+template <class T, int swizzled_bits>
+INGOT_DEVICE T* swizzled_at(int tile, int start, int step) {
+  char* base = opaque_shared(shared_memory() + (opaque(tile + start) ^ (step & swizzled_bits)));
+  return reinterpret_cast<T*>(base + (step & ~swizzled_bits));
+}
+
 /// `extent` positions, along M for operand A or N for operand B, by `k_extent` along K. A line is the
 /// elements that are adjacent in memory, which run along K if `k_major`. The swizzle permutes each line's
 /// 16-byte pieces, so that the same piece of eight consecutive lines falls in different banks.
@@ -46,23 +86,22 @@ struct SharedTile {
   static constexpr int bytes = lines * line_bytes;
   static_assert(line_bytes >= 16 && (line_bytes & (line_bytes - 1)) == 0);
 
+  /// How many lines the swizzle spreads over the banks.
+  static constexpr unsigned period = line_bytes < bank_bytes ? 8 : bank_bytes / 16;
+
   /// In bytes.
   static INGOT_DEVICE constexpr int line_offset(unsigned line, unsigned element) {
-    constexpr unsigned pieces = line_bytes < 128 ? line_bytes / 16 : 8;
-    return (line * line_bytes + element * static_cast<unsigned>(sizeof(T))) ^ (line % 8 / (8 / pieces) * 16);
+    constexpr unsigned pieces = line_bytes < 128 ? line_bytes / 16 : period;
+    return (line * line_bytes + element * static_cast<unsigned>(sizeof(T))) ^
+           (line % period / (period / pieces) * 16);
   }
 
   static INGOT_DEVICE constexpr int offset(int position, int k) {
     return k_major ? line_offset(position, k) : line_offset(k, position);
   }
 
-  /// The element at the sum of two coordinates, from the offset of each, in the tile that begins `tile` bytes
-  /// into shared memory. The sum must carry no bit within a line, nor within eight lines. With a constant
-  /// `step`, most of it folds into the instruction's address.
   static INGOT_DEVICE T* at(int tile, int start, int step) {
-    constexpr int swizzled_bits = 0x70;
-    char* base = opaque_shared(shared_memory() + (opaque(tile + start) ^ (step & swizzled_bits)));
-    return reinterpret_cast<T*>(base + (step & ~swizzled_bits));
+    return swizzled_at<T, (period - 1) * 16>(tile, start, step);
   }
 };
 
@@ -122,14 +161,45 @@ struct TileShare {
     Vector<T, width> vectors[passes] = {};
 
     INGOT_DEVICE void load(int pass, const T* from, bool valid) {
-      if (valid && takes(pass, 0, 1)) vectors[pass] = load_vector<width>(from);
+      vectors[pass] = load_or_zeros<width>(from, valid & takes(pass, 0, 1));
+    }
+    INGOT_DEVICE void load(int pass, const T* base, int offset, bool valid) {
+      vectors[pass] = buffer_load<width>(base, offset, valid & takes(pass, 0, 1));
     }
 
     INGOT_DEVICE void store(int tile) const {
       INGOT_UNROLL
       for (int pass = 0; pass < passes; ++pass) {
-        if (takes(pass, 0, 1)) store_vector(place(tile, pass), vectors[pass]);
+        if (takes(pass, 0, 1)) store_piece(place(tile, pass), vectors[pass]);
       }
     }
   };
 };
+
+/// The layout in which an MMA wants a SharedTile: that one, unless it names another as `Stored`.
+template <class Mma, class Tile, bool chained = false>
+struct StoredTile {
+  using Type = Tile;
+};
+template <class Mma, class Tile, bool chained>
+  requires requires { typename Mma::template Stored<Tile, chained>; }
+struct StoredTile<Mma, Tile, chained> {
+  using Type = typename Mma::template Stored<Tile, chained>;
+};
+
+/// Stands in for a tile in registers, for a loader that needs none.
+template <class Loader>
+struct Unfetched {
+  const Loader* loader;
+  INGOT_DEVICE void store(int tile) const { loader->copy(tile); }
+};
+
+/// Without asynchronous copies, a tile waits in registers while the one before it is multiplied.
+template <class Loader>
+INGOT_DEVICE auto fetch_tile(const Loader& loader) {
+  if constexpr (!has_async_copies && requires { loader.fetched(); }) {
+    return loader.fetched();
+  } else {
+    return Unfetched<Loader>{&loader};
+  }
+}

@@ -14,7 +14,7 @@ struct OperandRange {
 };
 
 /// `Access` gives the element `Type`, whether memory is `k_major`, and the `width` of the aligned vectors
-/// that lie along that axis.
+/// that lie along that axis. It may also say that the operand is `buffered`.
 template <class Access_, class Index>
 struct StridedMatrix {
   using Access = Access_;
@@ -58,10 +58,17 @@ struct StridedMatrix {
     /// The first half of a `copy` that passes through registers.
     INGOT_DEVICE auto fetched() const -> typename TileShare<Tile, threads, Access::width>::Fetched {
       typename Share::Fetched elements;
+      Index left = lines_left();
+      // The compiler would keep a mask for each pass, in more scalar registers than there are.
+      if constexpr (Share::passes > 8) compute_by_now(left);
       INGOT_UNROLL
       for (int pass = 0; pass < Share::passes; ++pass) {
         const int line = pass * Share::lines_per_pass;
-        elements.load(pass, address(line), line < lines_left());
+        if constexpr (is_buffered<Access>) {
+          elements.load(pass, data_, offset_ + line * line_stride_, line < left);
+        } else {
+          elements.load(pass, address(line), line < left);
+        }
       }
       return elements;
     }

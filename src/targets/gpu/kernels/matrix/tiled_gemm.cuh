@@ -15,7 +15,8 @@
 //   grouped                    whether batches are a convolution's groups, side by side in the result;
 //   may_split                  whether the grid's third axis may divide K;
 //   early_epilogue             whether the epilogue's first loads start before the mainloop;
-//   packed_accumulators        whether the accumulators take no padding in shared memory.
+//   packed_accumulators        whether the accumulators take no padding in shared memory;
+//   in_rounds                  present if they pass through it a part at a time.
 #pragma once
 
 #include "kernels/matrix/accumulators.cuh"
@@ -36,11 +37,24 @@ struct GemmShape {
   void* partials;
   int* counters;
   bool backwards;
+  /// Whether each die takes a run of neighbouring tiles, which then share its L2 cache.
+  bool by_die = false;
 
+  /// This block's place along the grid's first axis.
+  INGOT_DEVICE int block() const {
+    if (dies == 1 || !by_die) return block_id();
+    // About as many as run at once.
+    constexpr unsigned together = 32 * dies;
+    const unsigned number = block_id() % together;
+    const unsigned first = block_id() - number;
+    const unsigned count = smaller(block_count() - first, together);
+    const unsigned die = number % dies;
+    return first + die * (count / dies) + smaller(die, count % dies) + number / dies;
+  }
   /// How many of the batch's tiles along M start before this block's.
-  INGOT_DEVICE int m_order() const { return m_tiles.remainder(band.divide(block_id())); }
+  INGOT_DEVICE int m_order() const { return m_tiles.remainder(band.divide(block())); }
   INGOT_DEVICE int m_tile() const { return backwards ? m_tiles.value - 1 - m_order() : m_order(); }
-  INGOT_DEVICE int batch() const { return m_tiles.divide(band.divide(block_id())); }
+  INGOT_DEVICE int batch() const { return m_tiles.divide(band.divide(block())); }
 };
 
 template <class Config, class Epilogue, class SourceA, class SourceB>
@@ -53,7 +67,7 @@ class TiledGemm {
     pdl_launch_dependents();
     const Index row = static_cast<Index>(shape.m_tile()) * Config::tile_m;
     const Index column =
-        (static_cast<Index>(block_id(1)) * shape.band.value + shape.band.remainder(block_id())) *
+        (static_cast<Index>(block_id(1)) * shape.band.value + shape.band.remainder(shape.block())) *
         Config::tile_n;
     if (column >= shape.n) return pdl_wait();
     const int rows = static_cast<int>(smaller<Index>(shape.m - row, Config::tile_m));
@@ -62,20 +76,27 @@ class TiledGemm {
     const Index end = Config::may_split ? smaller<Index>(begin + shape.k_per_split, shape.k) : shape.k;
     const int k_tiles = static_cast<int>((end - begin + Config::tile_k - 1) / Config::tile_k);
 
-    Results results(args, {Config::grouped ? 0 : shape.batch(), row,
-                           Config::grouped ? shape.batch() * shape.n + column : column, rows, columns});
-    if constexpr (!Config::constant_b) pdl_wait();
+    const ResultRange<Index> range{Config::grouped ? 0 : shape.batch(), row,
+                                   Config::grouped ? shape.batch() * shape.n + column : column, rows,
+                                   columns};
+    Results results(args, range);
+    if constexpr (!Config::constant_b || mma_has_mainloop) pdl_wait();
     LoaderA loader_a(a, {row, rows, begin, end});
     LoaderB loader_b(b, {column, columns, begin, end});
-    fill_pipeline(loader_a, loader_b, k_tiles, shape.m_order() == 0);
+    if constexpr (!mma_has_mainloop) fill_pipeline(loader_a, loader_b, k_tiles, shape.m_order() == 0);
     if constexpr (Config::early_epilogue) results.begin();
 
     Mma mma;
-    if (!spares_idle_waves || (wave_row() < rows && wave_column() < columns)) {
+    if constexpr (mma_has_mainloop) {
+      mma.template mainloop<stages, steps>(
+          loader_a, loader_b, Mma::FragmentA::start(wave_row(), wave_slice() * wave_tile_k),
+          Mma::FragmentB::start(wave_column(), wave_slice() * wave_tile_k), k_tiles);
+    } else if (!spares_idle_waves || (wave_row() < rows && wave_column() < columns)) {
       mainloop<true>(mma, loader_a, loader_b, k_tiles);
     } else if constexpr (spares_idle_waves) {
       mainloop<false>(mma, loader_a, loader_b, k_tiles);
     }
+    if constexpr (in_rounds) return store_in_rounds(args, mma, range);
     if constexpr (!Config::early_epilogue) results.begin();
     sync_block();
     Accumulators::write_wave(mma, wave_slice(), wave_row(), wave_column());
@@ -103,18 +124,21 @@ class TiledGemm {
   static constexpr int wave_tile_k = Config::tile_k / Config::waves_k;
   using TileA = TileOf<SourceA, Config::tile_m>;
   using TileB = TileOf<SourceB, Config::tile_n>;
-  using LoaderA = typename SourceA::template Loader<TileA, threads>;
-  using LoaderB = typename SourceB::template Loader<TileB, threads>;
   using Mma = typename Config::template Mma<TileA, TileB, wave_tile_m, wave_tile_n>;
-  using Accumulators = SharedAccumulators<typename Mma::Accumulator, Config::tile_m, Config::tile_n,
-                                          Config::waves_k, Config::packed_accumulators>;
+  using LoaderA = typename SourceA::template Loader<typename StoredTile<Mma, TileA>::Type, threads>;
+  using LoaderB = typename SourceB::template Loader<typename StoredTile<Mma, TileB>::Type, threads>;
+  static constexpr bool mma_has_mainloop = requires { Mma::has_mainloop; };
+  static constexpr bool in_rounds = requires { Config::in_rounds; };
+  using Accumulators = SharedAccumulators<typename Mma::Accumulator, in_rounds ? wave_tile_m : Config::tile_m,
+                                          Config::tile_n, Config::waves_k, Config::packed_accumulators>;
   using Results = TileEpilogue<Epilogue, Accumulators, threads, Index>;
   static constexpr int stage_bytes = TileA::bytes + TileB::bytes;
   static constexpr int steps = wave_tile_k / Mma::step;
   /// In a large tile at the edge, the waves that have no results only load, and leave the tensor cores to the
   /// others.
   static constexpr bool spares_idle_waves = Config::tile_m * Config::tile_n >= 128 * 128;
-  static_assert(stages >= 2 && steps >= 2 && steps % 2 == 0);
+  static_assert(mma_has_mainloop ? steps >= 1 : stages >= 2 && steps >= 2 && steps % 2 == 0);
+  static_assert(!in_rounds || (Config::waves_k == 1 && !Config::may_split && !Config::early_epilogue));
 
   static INGOT_DEVICE int wave_row() {
     return static_cast<unsigned>(wave_id()) / Config::waves_n % Config::waves_m * wave_tile_m;
@@ -150,20 +174,17 @@ class TiledGemm {
     }
   }
 
-  /// Stands in for a tile in registers, for a loader that needs none.
-  template <class Loader>
-  struct Unfetched {
-    const Loader* loader;
-    INGOT_DEVICE void store(int tile) const { loader->copy(tile); }
-  };
-
-  /// Without asynchronous copies, a tile waits in registers while the one before it is multiplied.
-  template <class Loader>
-  static INGOT_DEVICE auto fetched(const Loader& loader) {
-    if constexpr (!has_async_copies && requires { loader.fetched(); }) {
-      return loader.fetched();
-    } else {
-      return Unfetched<Loader>{&loader};
+  /// For a tile whose accumulators would take too much shared memory: one row of waves leaves at a time.
+  static INGOT_DEVICE void store_in_rounds(const Arguments& args, Mma& mma, const ResultRange<Index>& range) {
+    INGOT_NO_UNROLL
+    for (int first = 0; first < range.rows; first += wave_tile_m) {
+      Results results(args, {range.batch, range.first_row + first, range.first_column,
+                             smaller(range.rows - first, wave_tile_m), range.columns});
+      sync_tiles();
+      if (wave_row() == first) Accumulators::write_wave(mma, 0, 0, wave_column());
+      results.begin();
+      sync_tiles();
+      results.finish();
     }
   }
 
@@ -185,8 +206,8 @@ class TiledGemm {
 
     wait_for_copies<stages - 2>();
     sync_block();
-    auto next_a = fetched(a);
-    auto next_b = fetched(b);
+    auto next_a = fetch_tile(a);
+    auto next_b = fetch_tile(b);
     load_step(0);
     INGOT_NO_UNROLL
     do {
@@ -210,8 +231,8 @@ class TiledGemm {
       if (k_tiles_left > 1) reading = reading == (stages - 1) * stage_bytes ? 0 : reading + stage_bytes;
       wait_for_copies<stages - 2>();
       sync_block();
-      next_a = fetched(a);
-      next_b = fetched(b);
+      next_a = fetch_tile(a);
+      next_b = fetch_tile(b);
       load_step(0);
       if constexpr (has_results) mma.add(left[1], right[1]);
     } while (--k_tiles_left > 0);

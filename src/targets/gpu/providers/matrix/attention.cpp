@@ -65,6 +65,8 @@ Kernel attention_kernel(const StepRequest& request, const Mma& mma, const Attent
     return std::clamp(offset.evaluate(bindings), -queries.evaluate(bindings), keys.evaluate(bindings));
   };
   const int threads = tile.waves * request.chip.wave_size;
+  std::vector<Setting> settings = attention_settings(problem, mma, tile, split_blocks > 0, sizes);
+  if (narrow && mma.buffers(problem.k) && mma.buffers(problem.v)) settings.emplace_back("buffered", true);
   const std::string body = text(
       R"({}#include "kernels/matrix/attention.cuh"
 
@@ -84,8 +86,8 @@ INGOT_KERNEL({}, {}) {{
   attention(problem);
 }}
 )",
-      mma.include(), struct_text("Config", attention_settings(problem, mma, tile, split_blocks > 0, sizes)),
-      threads, blocks_per_sm(tile, problem, mma, request.chip), heads_text(problem.q, sizes),
+      mma.include(), struct_text("Config", settings), threads,
+      blocks_per_sm(tile, problem, mma, request.chip), heads_text(problem.q, sizes),
       heads_text(problem.k, sizes), heads_text(problem.v, sizes), heads_text(problem.out, sizes),
       problem.mask ? heads_text(*problem.mask, sizes) : "{}",
       sizes.index(problem.mask ? problem.mask->strides[3] : 0), sizes.index(problem.rows()),
@@ -151,7 +153,14 @@ void add_attention_candidates(const StepRequest& request, std::vector<Candidate>
     if (!candidates.empty()) break;
     for (const AttentionTile& shape : shapes) {
       const std::optional<AttentionTile> tile = fitted(shape, problem, mma, chip, last_resort);
-      if (!tile) continue;
+      // CDNA has far more room in its registers than in shared memory.
+      AttentionTile in_registers = shape;
+      in_registers.in_registers = mma.kind == TensorCores::mfma && problem.element_bytes() == 2;
+      const std::optional<AttentionTile> unsplit = fitted(in_registers, problem, mma, chip, last_resort);
+      if (!tile) {
+        if (unsplit) offer(*unsplit, 0);
+        continue;
+      }
       const std::int64_t split_blocks =
           std::int64_t{chip.sms} * std::min(2, blocks_per_sm(*tile, problem, mma, chip));
       const AttentionGrid grid(problem, *tile, split_blocks);
@@ -160,7 +169,7 @@ void add_attention_candidates(const StepRequest& request, std::vector<Candidate>
       const bool grows = !problem.keys().is_constant();
       if (has_room && (grows || problem.keys().sample() >= 2 * fewest_keys_per_split))
         offer(*tile, split_blocks);
-      if (!has_room || !grows) offer(*tile, 0);
+      if (!has_room || !grows) offer(unsplit.value_or(*tile), 0);
     }
   }
   INGOT_CHECK(!candidates.empty());

@@ -18,6 +18,10 @@ bool passes_weights_in_registers(const AttentionProblem& problem, const Mma& mma
   return mma.kind != TensorCores::none && problem.element_bytes() == 2;
 }
 
+bool has_long_head(const AttentionTile& tile, const AttentionProblem& problem) {
+  return !problem.head_dim().is_constant() || problem.head_dim().sample() > tile.qk_dim;
+}
+
 /// An estimate of a thread's registers.
 int registers(const AttentionTile& tile, const AttentionProblem& problem, const Mma& mma, const Chip& chip) {
   const int threads = tile.waves * chip.wave_size;
@@ -30,7 +34,8 @@ int registers(const AttentionTile& tile, const AttentionProblem& problem, const 
                                                  problem.element_bytes() / 4;
   // A WMMA fragment takes up to eight registers.
   const int operands = mma.kind == TensorCores::none ? 120 : mma.kind == TensorCores::wmma ? 130 : 60;
-  return accumulators + mask + in_transit + operands;
+  const int queries = tile.in_registers ? tile.rows * tile.qk_dim / 2 / threads : 0;
+  return accumulators + mask + in_transit + operands + queries;
 }
 
 }  // namespace
@@ -61,6 +66,10 @@ Setting exact_setting(std::string_view name, double value) {
 }
 
 int shared_bytes(const AttentionTile& tile, const AttentionProblem& problem, const Mma& mma) {
+  if (tile.in_registers) {
+    const int keys_and_values = tile.keys * (line_length(tile.qk_dim) + line_length(tile.v_dim));
+    return std::max(tile.rows * line_length(tile.qk_dim), keys_and_values) * problem.element_bytes();
+  }
   const int weights = passes_weights_in_registers(problem, mma) ? 0 : tile.rows * tile.keys;
   const int operands =
       (tile.rows + tile.keys) * line_length(tile.qk_dim) + tile.keys * line_length(tile.v_dim) + weights;
@@ -79,6 +88,7 @@ std::optional<AttentionTile> fitted(AttentionTile tile, const AttentionProblem& 
   for (int limit = longest; limit >= (last_resort ? shortest : longest); limit /= 2) {
     tile.qk_dim = chunk(problem.head_dim(), limit);
     tile.v_dim = chunk(problem.value_dim(), limit);
+    if (tile.in_registers && has_long_head(tile, problem)) return std::nullopt;
     if (shared_bytes(tile, problem, mma) <= chip.shared_bytes_per_block &&
         registers(tile, problem, mma, chip) <= 255)
       return tile;
@@ -88,7 +98,10 @@ std::optional<AttentionTile> fitted(AttentionTile tile, const AttentionProblem& 
 
 int blocks_per_sm(const AttentionTile& tile, const AttentionProblem& problem, const Mma& mma,
                   const Chip& chip) {
-  const int by_registers = 64 * 1024 / (tile.waves * chip.wave_size * registers(tile, problem, mma, chip));
+  // AMD's register files are twice as large as NVIDIA's.
+  const int register_file = (mma.has_mainloop() ? 128 : 64) * 1024;
+  const int by_registers =
+      register_file / (tile.waves * chip.wave_size * registers(tile, problem, mma, chip));
   return resident_blocks(chip, shared_bytes(tile, problem, mma), std::clamp(by_registers, 1, 4));
 }
 
@@ -101,27 +114,30 @@ std::string heads_text(const View& view, const IndexWriter& sizes) {
 std::vector<Setting> attention_settings(const AttentionProblem& problem, const Mma& mma,
                                         const AttentionTile& tile, bool may_split, const IndexWriter& sizes) {
   const DType type = problem.q.dtype;
-  return {Setting(sizes.definition()),
-          {"Type", type},
-          {"Mask", problem.mask ? problem.mask->dtype : type},
-          mma.setting(),
-          {"rows", tile.rows},
-          {"keys", tile.keys},
-          {"waves", tile.waves},
-          {"qk_dim", tile.qk_dim},
-          {"v_dim", tile.v_dim},
-          {"long_head", !problem.head_dim().is_constant() || problem.head_dim().sample() > tile.qk_dim},
-          {"width", problem.width},
-          {"out_width", vector_width(problem.out, 3, full_width(type))},
-          {"mask_width", problem.mask ? vector_width(*problem.mask, 3, 2) : 1},
-          {"masked", problem.mask.has_value()},
-          {"mask_per_key", problem.mask_per_key},
-          {"few_keys", problem.element_bytes() == 2 && problem.keys().sample() <= few_keys},
-          {"group", problem.group},
-          exact_setting("scale", problem.op.scale),
-          {"causal", problem.op.causal_offset.has_value()},
-          Setting(attention_rules_text(problem.op)),
-          {"may_split", may_split}};
+  std::vector<Setting> settings = {
+      Setting(sizes.definition()),
+      {"Type", type},
+      {"Mask", problem.mask ? problem.mask->dtype : type},
+      mma.setting(),
+      {"rows", tile.rows},
+      {"keys", tile.keys},
+      {"waves", tile.waves},
+      {"qk_dim", tile.qk_dim},
+      {"v_dim", tile.v_dim},
+      {"long_head", has_long_head(tile, problem)},
+      {"width", problem.width},
+      {"out_width", vector_width(problem.out, 3, full_width(type))},
+      {"mask_width", problem.mask ? vector_width(*problem.mask, 3, 2) : 1},
+      {"masked", problem.mask.has_value()},
+      {"mask_per_key", problem.mask_per_key},
+      {"few_keys", problem.element_bytes() == 2 && problem.keys().sample() <= few_keys},
+      {"group", problem.group},
+      exact_setting("scale", problem.op.scale),
+      {"causal", problem.op.causal_offset.has_value()},
+      Setting(attention_rules_text(problem.op)),
+      {"may_split", may_split}};
+  if (tile.in_registers) settings.emplace_back("in_registers", true);
+  return settings;
 }
 
 }  // namespace ingot::gpu

@@ -19,6 +19,8 @@ struct AttentionTile {
   /// How much of a key and of a value it holds.
   int qk_dim = 0;
   int v_dim = 0;
+  /// Whether the queries stay in registers, and the results leave from there. It rules out split-KV.
+  bool in_registers = false;
 };
 
 /// What the kernel needs to know of a step.

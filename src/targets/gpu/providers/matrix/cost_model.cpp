@@ -98,9 +98,9 @@ double CostModel::microseconds(const GemmTiling& tiling) const {
                          results * (tiling.splits > 1 ? 4 : epilogue_bytes_) / store_rate;
   const double occupied = queued * (stages * stage + leaving);
   // Blocks that run together fill each other's stalls.
-  const double stalls =
-      load_latency + block_latency +
-      stages * std::max(stage_latency / together, load_latency / (tile.stages - 1) - stage * together);
+  const double stalls = load_latency + block_latency +
+                        stages * std::max(stage_latency / together,
+                                          load_latency / std::max(tile.stages - 1, 1) - stage * together);
   const double stalled = stalls * (1 + (queued / together - 1) / together);
   const double reducing = tiling.splits > 1 ? split_latency + results * 4 * tiling.splits / fetch_rate +
                                                   results * epilogue_bytes_ / store_rate

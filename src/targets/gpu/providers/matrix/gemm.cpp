@@ -260,17 +260,16 @@ std::string access_text(std::string_view name, const Operand& operand, const Ste
                               {"share_groups", encoding->group_n > 1},
                               {"interleaved", step.has_interleaved_codes}});
   }
-  if (operand.kind != Operand::Kind::im2col) {
-    return struct_text(name,
-                       {{"Type", operand.dtype}, {"width", operand.width}, {"k_major", operand.k_major}});
+  std::vector<Setting> settings = {
+      {"Type", operand.dtype}, {"width", operand.width}, {"k_major", operand.k_major}};
+  if (operand.kind == Operand::Kind::im2col) {
+    const auto& conv = std::get<op::Conv>(*step.op);
+    settings.insert(settings.end(), {{"rank", static_cast<int>(conv.window.size())},
+                                     {"transposed", conv.transposed},
+                                     {"reread", operand.reread}});
   }
-  const auto& conv = std::get<op::Conv>(*step.op);
-  return struct_text(name, {{"Type", operand.dtype},
-                            {"width", operand.width},
-                            {"k_major", true},
-                            {"rank", static_cast<int>(conv.window.size())},
-                            {"transposed", conv.transposed},
-                            {"reread", operand.reread}});
+  if (operand.buffered) settings.emplace_back("buffered", true);
+  return struct_text(name, settings);
 }
 
 std::string source_text(const Operand& operand, const Step& step, const IndexWriter& sizes) {

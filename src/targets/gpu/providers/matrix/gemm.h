@@ -28,6 +28,8 @@ struct Operand {
   bool constant = false;
   /// For im2col: whether to keep inputs in L1, for the taps that read them again.
   bool reread = false;
+  /// Whether buffer loads fetch it: see `Mma::buffers`.
+  bool buffered = false;
   /// Whether the view's first axis is a GroupedMatMul's matrices.
   bool indexed = false;
   std::optional<WeightEncoding> encoding;

@@ -28,6 +28,16 @@ bool suits_tensor_cores(const StepRequest& request, DType operand) {
 
 }  // namespace
 
+bool Mma::buffers(const View& view) const {
+  if (!has_mainloop()) return false;
+  Dim reach = 1;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (decide_less(view.strides[axis], 0)) return false;
+    reach += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  return fits_32_bits(reach * size_of(view.dtype));
+}
+
 std::string Mma::include() const {
   constexpr const char* by_kind[] = {"simt", "sync", "amd", "amd"};
   return text("#include \"kernels/matrix/mma_{}.cuh\"\n", by_kind[static_cast<int>(kind)]);

@@ -16,6 +16,10 @@ struct Mma {
 
   /// How much of K the tensor cores take at once.
   int step_bytes() const { return kind == TensorCores::mfma ? 64 : 32; }
+  /// Whether it comes with its own mainloop, which has buffer loads and may take a single stage.
+  bool has_mainloop() const { return kind == TensorCores::mfma || kind == TensorCores::wmma; }
+  /// Whether buffer loads fetch this view. Their offsets are bytes, and cannot be negative.
+  bool buffers(const View& view) const;
   /// The #include line, and the `Mma` of a kernel's configuration.
   std::string include() const;
   Setting setting() const;

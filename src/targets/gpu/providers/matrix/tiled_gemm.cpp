@@ -86,24 +86,26 @@ std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma&
   // The epilogue's first loads wait in registers, which the largest waves' accumulators leave none of.
   const int threads = tile.waves() * request.chip.wave_size;
   const int lane_accumulators = tile.m * tile.n * tile.waves_k / threads;
-  const bool early_epilogue =
-      mma.kind != TensorCores::none && lane_accumulators * threads * tile.blocks <= 24 * 1024;
-  return struct_text(
-      "Config", {Setting(sizes.definition()),
-                 mma.setting(),
-                 {"tile_m", tile.m},
-                 {"tile_n", tile.n},
-                 {"tile_k", tile.k},
-                 {"stages", tile.stages},
-                 {"waves_m", tile.waves_m},
-                 {"waves_n", tile.waves_n},
-                 {"waves_k", tile.waves_k},
-                 {"constant_b", gemm.b.constant},
-                 {"prefetch_b", gemm.b.constant && gemm.b.kind == Operand::Kind::strided && tile.may_split()},
-                 {"grouped", gemm.grouped},
-                 {"may_split", tile.may_split()},
-                 {"early_epilogue", early_epilogue},
-                 {"packed_accumulators", tile.packed_accumulators}});
+  const bool early_epilogue = mma.kind != TensorCores::none && !tile.in_rounds &&
+                              lane_accumulators * threads * tile.blocks <= 24 * 1024;
+  std::vector<Setting> settings = {
+      Setting(sizes.definition()),
+      mma.setting(),
+      {"tile_m", tile.m},
+      {"tile_n", tile.n},
+      {"tile_k", tile.k},
+      {"stages", tile.stages},
+      {"waves_m", tile.waves_m},
+      {"waves_n", tile.waves_n},
+      {"waves_k", tile.waves_k},
+      {"constant_b", gemm.b.constant},
+      {"prefetch_b", gemm.b.constant && gemm.b.kind == Operand::Kind::strided && tile.may_split()},
+      {"grouped", gemm.grouped},
+      {"may_split", tile.may_split()},
+      {"early_epilogue", early_epilogue},
+      {"packed_accumulators", tile.packed_accumulators}};
+  if (tile.in_rounds) settings.emplace_back("in_rounds", true);
+  return struct_text("Config", settings);
 }
 
 Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma, const GemmTiling& tiling,
@@ -122,11 +124,13 @@ Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma
                         partial_tiles * tile.m * tile.n, partial_tiles, gemm.a.view.buffer);
   const std::string shape = text(
       "{{\n      .m = {}, .n = {}, .k = {},\n      .band = {}, .m_tiles = {},\n"
-      "      .k_per_split = {}, .partials = {}, .counters = {}, .backwards = {}}}",
+      "      .k_per_split = {}, .partials = {}, .counters = {}, .backwards = {}{}}}",
       sizes.index(gemm.m), sizes.index(gemm.n), sizes.index(gemm.k), writer.divisor(grid.band),
       writer.divisor(grid.m_tiles),
       sizes.index([grid](Bindings bindings) { return grid.k_per_split(bindings); }), buffers.partials,
-      buffers.counters, writer.backwards());
+      buffers.counters, writer.backwards(),
+      // The spare blocks of a routed GEMM come last, and would leave whole dies idle.
+      mma.kind == TensorCores::mfma && !routing ? ", .by_die = true" : "");
   const std::string a = source_text(gemm.a, step, sizes);
   const std::string b = source_text(gemm.b, step, sizes);
   const EpilogueCode epilogue =
@@ -203,8 +207,10 @@ void add_tiled_candidates(const StepRequest& request, const Gemm& whole, std::ve
   Gemm narrowed = whole;
   // Dequantized weights are stored a vector at a time.
   narrowed.b.width = std::min(whole.b.width, full_width(whole.b.dtype));
+  const Mma mma = mma_for(request, whole.a.dtype);
+  for (Operand* operand : {&narrowed.a, &narrowed.b})
+    operand->buffered = !whole.wide && !operand->encoding && mma.buffers(operand->view);
   const auto gemm = std::make_shared<const Gemm>(std::move(narrowed));
-  const Mma mma = mma_for(request, gemm->a.dtype);
   const double result_bytes = epilogue_bytes(request.step.fused);
   const bool is_routed = gemm->b.indexed;
   for (const GemmTile& tile :

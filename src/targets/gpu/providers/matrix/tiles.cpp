@@ -37,6 +37,7 @@ constexpr GemmTile mma_tiles[] = {
 };
 /// A wave takes at least 128 bytes of K from a stage here, and 64 on WMMA.
 constexpr GemmTile mfma_tiles[] = {
+    {256, 256, 128, 2, 4, 2, 1, 1},
     {256, 128, 128, 2, 4, 2, 1, 1},
     {128, 128, 128, 2, 2, 2, 1, 2},
     {128, 128, 128, 2, 2, 4, 1, 1},
@@ -94,20 +95,55 @@ int stage_bytes(const GemmTile& tile, const Gemm& gemm) {
   return (tile.m + tile.n) * tile.k * static_cast<int>(size_of(gemm.a.dtype));
 }
 
+int accumulator_bytes(const GemmTile& tile, const Gemm& gemm) {
+  const int rows = tile.in_rounds ? tile.m / tile.waves_m : tile.m;
+  return tile.waves_k * rows * (tile.n + (tile.packed_accumulators ? 0 : 8)) *
+         static_cast<int>(size_of(accumulator_type(gemm.a.dtype)));
+}
+
+/// Sizes a tile's shared memory so that each of an SM's four SIMDs has two waves, of which one can multiply
+/// while the other waits.
+void make_room_for_eight_waves(GemmTile& tile, const Gemm& gemm, const Chip& chip) {
+  const int room = std::min(chip.shared_bytes_per_block, chip.shared_bytes_per_sm * tile.waves() / 8);
+  tile.fills_every_stage = true;
+  tile.in_rounds = !tile.may_split() || (tile.waves_k == 1 && accumulator_bytes(tile, gemm) > room);
+  tile.packed_accumulators = tile.in_rounds;
+  if (2 * stage_bytes(tile, gemm) > room) tile.stages = 1;
+}
+
+/// What a thread of kernels/matrix/amd_mainloop.cuh holds, apart from addresses, on MFMA.
+int mfma_registers(const GemmTile& tile, const Gemm& gemm, const Chip& chip) {
+  const int threads = tile.waves() * chip.wave_size;
+  const auto of_operand = [&](const Operand& operand, int extent, int waves) {
+    // f8f6f4's fragments are twice as long, and unsigned bytes need totals to correct their sums.
+    const bool is_long = is_float(operand.dtype) && size_of(operand.dtype) == 1 && !chip.fp8_is_fnuz;
+    const bool has_totals = gemm.a.dtype == DType::u8 || gemm.b.dtype == DType::u8;
+    const int fragment = extent / waves / 16 * (is_long || has_totals ? 8 : 4);
+    const int copy = std::max(1, operand.width * static_cast<int>(size_of(operand.dtype)) / 4);
+    const int place = operand.kind == Operand::Kind::im2col ? operand.view.rank() - 1
+                      : operand.buffered                    ? 1
+                                                            : 2;
+    const int transposing = !operand.k_major && size_of(operand.dtype) == 1 ? 8 : 0;
+    return fragment + transposing + copies_per_thread(operand, extent, tile, threads) * (copy + place);
+  };
+  return tile.m * tile.n * tile.waves_k / threads + of_operand(gemm.a, tile.m, tile.waves_m) +
+         of_operand(gemm.b, tile.n, tile.waves_n);
+}
+
 }  // namespace
 
 std::string to_string(const GemmTiling& tiling) {
   const GemmTile& tile = tiling.tile;
-  return text("{}x{}x{} in {} stages on {} waves{}{}", tile.m, tile.n, tile.k, tile.stages, tile.waves(),
+  return text("{}x{}x{} in {} stage{} on {} waves{}{}", tile.m, tile.n, tile.k, tile.stages,
+              tile.stages > 1 ? "s" : "", tile.waves(),
               tiling.splits > 1 ? text(", split-K {}", tiling.splits) : "",
               tiling.most_resident > 0 ? ", spread" : "");
 }
 
 int shared_bytes(const GemmTile& tile, const Gemm& gemm, std::int64_t k_tiles) {
-  const int pipeline =
-      static_cast<int>(std::min<std::int64_t>(tile.stages, k_tiles)) * stage_bytes(tile, gemm);
-  const int accumulators = tile.waves_k * tile.m * (tile.n + (tile.packed_accumulators ? 0 : 8));
-  return std::max(pipeline, accumulators * static_cast<int>(size_of(accumulator_type(gemm.a.dtype))));
+  const auto stages =
+      tile.fills_every_stage ? tile.stages : static_cast<int>(std::min<std::int64_t>(tile.stages, k_tiles));
+  return std::max(stages * stage_bytes(tile, gemm), accumulator_bytes(tile, gemm));
 }
 
 std::vector<GemmTile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& chip) {
@@ -122,11 +158,14 @@ std::vector<GemmTile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& ch
       // That leaves the SIMT MMA room for 32 accumulators in a thread.
       if (!on_tensor_cores && tile.m * tile.n > 32 * tile.waves() * chip.wave_size) tile.waves_m *= 2;
     }
+    if (mma.has_mainloop()) make_room_for_eight_waves(tile, gemm, chip);
+    constexpr int most_registers = 216;
+    if (mma.kind == TensorCores::mfma && mfma_registers(tile, gemm, chip) > most_registers) return;
     const int threads = tile.waves() * chip.wave_size;
-    const int accumulator_bytes =
+    const int register_bytes =
         tile.m * tile.n * tile.waves_k * static_cast<int>(size_of(accumulator_type(gemm.a.dtype)));
     if (can_load(gemm.a, tile.m, tile, threads) && can_load(gemm.b, tile.n, tile, threads) &&
-        accumulator_bytes / threads <= (on_tensor_cores ? 512 : 256) &&
+        register_bytes / threads <= (on_tensor_cores ? 512 : 256) &&
         shared_bytes(tile, gemm, tile.stages) <= chip.shared_bytes_per_block) {
       tiles.push_back(tile);
     }

@@ -21,10 +21,14 @@ struct GemmTile {
   int blocks = 1;
   /// Whether the accumulators go without padding in shared memory, so that 128 by 128 of them fit in 64 KiB.
   bool packed_accumulators = false;
+  /// Whether they pass through shared memory one row of waves at a time.
+  bool in_rounds = false;
+  /// Whether the mainloop writes to every stage, however short K is.
+  bool fills_every_stage = false;
 
   int waves() const { return waves_m * waves_n * waves_k; }
   /// Whether split-K is compiled in. Large tiles are for GEMMs with tiles enough to fill the chip.
-  bool may_split() const { return m * n <= 128 * 64; }
+  bool may_split() const { return m * n <= 128 * 64 && !in_rounds; }
 };
 
 /// A tile, and choices that need no other compiled kernel.

@@ -25,8 +25,9 @@ constexpr bool groups_repeat = false;
 #endif
 
 /// A lane's share of one step of K, which may take several instructions.
+template <int word_count>
 struct Operand {
-  unsigned words[groups_repeat ? 8 : 4];
+  unsigned words[word_count];
 };
 
 #if defined(INGOT_CDNA)
@@ -41,6 +42,15 @@ using E5m2 = f8e5m2fnuz;
 #else
 using E4m3 = f8e4m3fn;
 using E5m2 = f8e5m2;
+#endif
+
+#if INGOT_CDNA >= 4
+/// Only f8f6f4, which takes 32 bytes from a lane, multiplies 8-bit floats at the full rate.
+template <class T>
+using OperandOf = Operand<is_same<T, E4m3> || is_same<T, E5m2> ? 8 : 4>;
+#else
+template <class T>
+using OperandOf = Operand<groups_repeat ? 8 : 4>;
 #endif
 
 #if defined(INGOT_SIMULATED)
@@ -59,7 +69,7 @@ template <class T, int n>
 using Registers = typename RegistersOf<T, n>::Type;
 
 /// Runs `instruction` on each Piece of the operands.
-template <class Piece, class Accumulator, class Instruction>
+template <class Piece, class Accumulator, class Operand, class Instruction>
 INGOT_DEVICE void by_pieces(Accumulator (&acc)[lane_accumulators], const Operand& a, const Operand& b,
                             Instruction instruction) {
   constexpr int words = sizeof(Piece) / 4;
@@ -90,6 +100,11 @@ INGOT_DEVICE void by_pieces(Accumulator (&acc)[lane_accumulators], const Operand
               __VA_ARGS__)
 #define INGOT_WMMA(T, name, ...) \
   INGOT_WHERE((is_same<A, T> && is_same<B, T>), __builtin_amdgcn_wmma_##name(x, y, total), __VA_ARGS__)
+// The formats are 0 for E4M3 and 1 for E5M2. Scales that are the constant 0 select the form without scales.
+#define INGOT_F8F6F4(T, format)                                                                          \
+  INGOT_WHERE((is_same<A, T> && is_same<B, T>),                                                          \
+              __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(x, y, total, format, format, 0, 0, 0, 0), \
+              Registers<int, 8>)
 // The flags say whether each operand is signed, and that accumulators wrap.
 #define INGOT_WMMA_BYTES(name, ...)                                                               \
   INGOT_WHERE((is_same<Accumulator, int>),                                                        \
@@ -98,26 +113,30 @@ INGOT_DEVICE void by_pieces(Accumulator (&acc)[lane_accumulators], const Operand
 
 /// Adds the product of `a`, whose elements are A, and `b`.
 template <class A, class B, class Accumulator>
-INGOT_DEVICE void multiply(Accumulator (&acc)[lane_accumulators], const Operand& a, const Operand& b) {
+INGOT_DEVICE void multiply(Accumulator (&acc)[lane_accumulators], const OperandOf<A>& a,
+                           const OperandOf<B>& b) {
   // clang-format off
 #if defined(INGOT_CDNA)
   INGOT_MFMA(f32, f32_16x16x4f32, float)
 #endif
-#if INGOT_CDNA == 2 || INGOT_CDNA == 3
+#if INGOT_CDNA == 1
+  INGOT_MFMA(f16, f32_16x16x16f16, Registers<Half, 4>)
+  INGOT_MFMA(bf16, f32_16x16x8bf16, Registers<short, 2>)
+#elif INGOT_CDNA == 2 || INGOT_CDNA == 3
   INGOT_MFMA(f16, f32_16x16x16f16, Registers<Half, 4>)
   INGOT_MFMA(bf16, f32_16x16x16bf16_1k, Registers<short, 4>)
 #endif
-#if INGOT_CDNA >= 3
-  INGOT_MFMA(E4m3, f32_16x16x32_fp8_fp8, long)
-  INGOT_MFMA(E5m2, f32_16x16x32_bf8_bf8, long)
-#endif
-#if INGOT_CDNA == 2
+#if INGOT_CDNA == 1 || INGOT_CDNA == 2
   INGOT_MFMA(i8, i32_16x16x16i8, int)
 #elif INGOT_CDNA == 3
+  INGOT_MFMA(E4m3, f32_16x16x32_fp8_fp8, long)
+  INGOT_MFMA(E5m2, f32_16x16x32_bf8_bf8, long)
   INGOT_MFMA(i8, i32_16x16x32_i8, long)
 #elif INGOT_CDNA == 4
   INGOT_MFMA(f16, f32_16x16x32_f16, Registers<Half, 8>)
   INGOT_MFMA(bf16, f32_16x16x32_bf16, Registers<Bfloat, 8>)
+  INGOT_F8F6F4(E4m3, 0)
+  INGOT_F8F6F4(E5m2, 1)
   INGOT_MFMA(i8, i32_16x16x64_i8, Registers<int, 4>)
 #elif INGOT_RDNA == 3
   INGOT_WMMA(f16, f32_16x16x16_f16_w32, Registers<Half, 16>)
@@ -138,5 +157,28 @@ INGOT_DEVICE void multiply(Accumulator (&acc)[lane_accumulators], const Operand&
 #undef INGOT_MFMA
 #undef INGOT_WMMA
 #undef INGOT_WMMA_BYTES
+#undef INGOT_F8F6F4
+
+/// Stops the compiler from moving instructions past this point, such as loads into registers of their own.
+INGOT_DEVICE void keep_order() {
+#if defined(__HIP__)
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+/// Asks the compiler to spread a tile's copies, and their arithmetic, among `count` matrix instructions.
+template <int count>
+INGOT_DEVICE void interleave_with_copies() {
+#if defined(__HIP__)
+  enum Kind { arithmetic = 0x2, matrix = 0x8, global_load = 0x20, shared_store = 0x200 };
+  INGOT_UNROLL
+  for (int i = 0; i < count; ++i) {
+    __builtin_amdgcn_sched_group_barrier(matrix, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(arithmetic, 3, 0);
+    __builtin_amdgcn_sched_group_barrier(shared_store, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(global_load, 1, 0);
+  }
+#endif
+}
 
 }  // namespace amd

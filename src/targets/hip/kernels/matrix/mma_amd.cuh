@@ -6,20 +6,13 @@
 // GEMM.
 #pragma once
 
-#include "kernels/matrix/amd_instructions.cuh"
-#include "kernels/matrix/shared_tile.cuh"
+#include "kernels/matrix/amd_mainloop.cuh"
+#include "kernels/matrix/transposed_tile.cuh"
 
 namespace amd {
 
 INGOT_DEVICE int group() { return static_cast<unsigned>(lane_id()) / 16; }
 INGOT_DEVICE int member() { return static_cast<unsigned>(lane_id()) % 16; }
-
-/// Stops the compiler from moving loads up past this point, each into registers of its own.
-INGOT_DEVICE void keep_order() {
-#if defined(__HIP__)
-  __builtin_amdgcn_sched_barrier(0);
-#endif
-}
 
 /// A lane's accumulators are runs of this many of an instruction's 16 columns, interleaved by group.
 constexpr int column_run = groups_repeat ? 4 : lane_accumulators;
@@ -34,62 +27,48 @@ constexpr bool is_lowered = is_same<T, u8> && !takes_unsigned_bytes;
 template <class T>
 using Multiplied = Choose<is_lowered<T>, i8, T>;
 
-/// `extent` positions of a tile, over one step of K. A lane's elements lie along K in pieces of `piece`,
+/// `extent` positions of a tile, over one step of K. A lane's elements lie along K in pieces of 16 bytes,
 /// interleaved by group.
-template <class Tile, int extent, int piece, bool is_left>
+template <class Tile, int extent, bool is_left>
 struct Fragment {
   using T = typename Tile::Type;
+  static constexpr int tile_bytes = Tile::bytes;
   static constexpr int count = extent / 16;
-  static constexpr int elements = sizeof(Operand) / sizeof(T);
-  static constexpr int per_word = 4 / sizeof(T);
-  /// Where memory runs along the positions, a lane takes this many adjacent ones, for as many instructions.
-  static constexpr int spread = Tile::k_major ? 1 : count % 4 == 0 ? 4 : count % 2 == 0 ? 2 : 1;
+  static constexpr int piece = 16 / sizeof(T);
+  static constexpr int pieces = sizeof(OperandOf<T>) / 16;
+  /// How much of K the wave takes with each of a lane's pieces.
+  static constexpr int piece_pitch = groups_repeat ? piece : groups * piece;
 
-  Operand operands[count];
+  OperandOf<T> operands[count];
 
-  /// Of one of the 16 places of operand `i`.
-  static INGOT_DEVICE constexpr int position(int i, int place) {
-    return (i / spread * 16 + place) * spread + i % spread;
-  }
-  static INGOT_DEVICE constexpr int k_of(int element) {
-    return groups_repeat ? element : element / piece * piece * groups + element % piece;
-  }
+  /// With one operand, half 1 is empty.
+  static INGOT_DEVICE constexpr int half_of(int i) { return 2 * i / count; }
 
   static INGOT_DEVICE int start(int first, int k) {
     const unsigned lane = member();
     const int place = groups_repeat && !is_left ? column_of(lane % groups, lane / groups) : lane;
-    return Tile::offset(first + position(0, place), groups_repeat ? k : k + group() * piece);
+    return Tile::offset(first + place, groups_repeat ? k : k + group() * piece);
   }
 
   INGOT_DEVICE void load(int tile, int start, int k) {
     INGOT_UNROLL
-    for (int i = 0; i < count; i += spread) load_some(i, tile, start, k);
+    for (int i = 0; i < count; ++i) load_one(i, tile, start, k);
   }
 
-  /// The `spread` operands from `i`.
-  INGOT_DEVICE void load_some(int i, int tile, int start, int k) {
+  INGOT_DEVICE void load_half(int half, int tile, int start, int k) {
     INGOT_UNROLL
-    for (int element = 0; element < elements; element += Tile::k_major ? piece : per_word) {
-      const auto address = [&](int next) {
-        return Tile::at(tile, start, Tile::offset(position(i, 0), k + k_of(element + next)));
-      };
-      if constexpr (Tile::k_major) {
-        const auto vector = load_vector<piece>(address(0));
-        INGOT_UNROLL
-        for (int word = 0; word < piece / per_word; ++word)
-          set(i, element / per_word + word, vector.words[word]);
-      } else {
-        Registers<Unsigned<sizeof(T)>, per_word> words[spread];
-        INGOT_UNROLL
-        for (int next = 0; next < per_word; ++next) {
-          const auto line =
-              bit_cast<Registers<Unsigned<sizeof(T)>, spread>>(load_vector<spread>(address(next)));
-          INGOT_UNROLL
-          for (int j = 0; j < spread; ++j) words[j][next] = line[j];
-        }
-        INGOT_UNROLL
-        for (int j = 0; j < spread; ++j) set(i + j, element / per_word, bit_cast<unsigned>(words[j]));
-      }
+    for (int i = 0; i < count; ++i) {
+      if (half_of(i) == half) load_one(i, tile, start, k);
+    }
+  }
+
+  INGOT_DEVICE void load_one(int i, int tile, int start, int k) {
+    INGOT_UNROLL
+    for (int part = 0; part < pieces; ++part) {
+      const auto words = *reinterpret_cast<const Loaded<16>*>(
+          Tile::at(tile, start, Tile::offset(16 * i, k + part * piece_pitch)));
+      INGOT_UNROLL
+      for (int word = 0; word < 4; ++word) set(i, 4 * part + word, words[word]);
     }
   }
 
@@ -106,11 +85,12 @@ struct AmdMma {
   using B = typename TileB::Type;
   using Accumulator = Choose<is_same<Value<A>, float>, float, int>;
   static constexpr bool chains = sizeof(A) == 2;
-  /// Attention's values are read in the order in which `as_fragment_a` has their weights.
-  static constexpr int piece = chains && !TileB::k_major ? amd::lane_accumulators : 16 / sizeof(A);
-  using FragmentA = amd::Fragment<TileA, tile_m, piece, true>;
-  using FragmentB = amd::Fragment<TileB, tile_n, piece, false>;
-  static constexpr int step = FragmentA::elements * (amd::groups_repeat ? 1 : amd::groups);
+  template <class Tile, bool chained = false>
+  using Stored = Choose<Tile::k_major, Tile,
+                        amd::TransposedTile<typename Tile::Type, Tile::extent, Tile::k_extent, chained>>;
+  using FragmentA = amd::Fragment<Stored<TileA>, tile_m, true>;
+  using FragmentB = amd::Fragment<Stored<TileB>, tile_n, false>;
+  static constexpr int step = FragmentA::pieces * FragmentA::piece_pitch;
   static constexpr int run = 4;
   static constexpr int lane_rows = FragmentA::count;
   static constexpr int lane_columns = FragmentB::count * amd::lane_accumulators;
@@ -122,12 +102,8 @@ struct AmdMma {
   int column_totals[FragmentB::count][amd::lane_accumulators] = {};
   unsigned k_added = 0;
 
-  static INGOT_DEVICE constexpr int operand_of(int j) {
-    return j / (amd::lane_accumulators * FragmentB::spread) * FragmentB::spread + j % FragmentB::spread;
-  }
-  static INGOT_DEVICE constexpr int accumulator_of(int j) {
-    return j / FragmentB::spread % amd::lane_accumulators;
-  }
+  static INGOT_DEVICE constexpr int operand_of(int j) { return j / amd::lane_accumulators; }
+  static INGOT_DEVICE constexpr int accumulator_of(int j) { return j % amd::lane_accumulators; }
 
   INGOT_DEVICE decltype(auto) at(int i, int j) {
     if constexpr (amd::is_lowered<A> || amd::is_lowered<B>) {
@@ -138,42 +114,55 @@ struct AmdMma {
       return acc[i][operand_of(j)][accumulator_of(j)];
     }
   }
-  static INGOT_DEVICE int row(int i) { return FragmentA::position(i, amd::member()); }
+  static INGOT_DEVICE int row(int i) { return 16 * i + amd::member(); }
   static INGOT_DEVICE int column(int j) {
-    return FragmentB::position(operand_of(j), amd::column_of(amd::group(), accumulator_of(j)));
+    return 16 * operand_of(j) + amd::column_of(amd::group(), accumulator_of(j));
   }
 
   INGOT_DEVICE void add(const FragmentA& left, const FragmentB& right) {
-    constexpr amd::Operand ones = {{0x01010101, 0x01010101, 0x01010101, 0x01010101}};
     INGOT_UNROLL
-    for (int i = 0; i < FragmentA::count; ++i) {
-      INGOT_UNROLL
-      for (int j = 0; j < FragmentB::count; ++j) {
-        amd::multiply<amd::Multiplied<B>, amd::Multiplied<A>>(acc[i][j], right.operands[j], left.operands[i]);
+    for (int quadrant = 0; quadrant < 4; ++quadrant) add_quadrant(left, right, quadrant / 2, quadrant % 2);
+  }
+
+  /// The part of `add` that needs one half of each fragment.
+  INGOT_DEVICE void add_quadrant(const FragmentA& left, const FragmentB& right, int left_half,
+                                 int right_half) {
+    constexpr amd::OperandOf<i8> ones = {{0x01010101, 0x01010101, 0x01010101, 0x01010101}};
+    INGOT_UNROLL
+    for (int n = 0; n < FragmentA::count * FragmentB::count; ++n) {
+      const int i = n / FragmentB::count;
+      const int j = n % FragmentB::count;
+      if (FragmentA::half_of(i) != left_half || FragmentB::half_of(j) != right_half) continue;
+      amd::multiply<amd::Multiplied<B>, amd::Multiplied<A>>(acc[i][j], right.operands[j], left.operands[i]);
+      if constexpr (amd::is_lowered<B>) {
+        if (j == 0) amd::multiply<i8, i8>(row_totals[i], ones, left.operands[i]);
       }
-      if constexpr (amd::is_lowered<B>) amd::multiply<i8, i8>(row_totals[i], ones, left.operands[i]);
-    }
-    if constexpr (amd::is_lowered<A>) {
-      INGOT_UNROLL
-      for (int j = 0; j < FragmentB::count; ++j)
-        amd::multiply<i8, i8>(column_totals[j], right.operands[j], ones);
-      if constexpr (amd::is_lowered<B>) k_added += step;
+      if constexpr (amd::is_lowered<A>) {
+        if (i == 0) amd::multiply<i8, i8>(column_totals[j], right.operands[j], ones);
+      }
+      if (amd::is_lowered<A> && amd::is_lowered<B> && n == 0) k_added += step;
     }
   }
+  static constexpr int quadrant_instructions = (FragmentA::count * FragmentB::count + 3) / 4;
+
+  template <int stages, int steps, class LoaderA, class LoaderB>
+  INGOT_DEVICE void mainloop(LoaderA& a, LoaderB& b, int start_a, int start_b, int k_tiles) {
+    amd::mainloop<stages, steps>(*this, a, b, start_a, start_b, k_tiles);
+  }
+  static constexpr bool has_mainloop = true;
 
   /// `add` that loads fragment B a little at a time, where all of it would take too many registers.
   INGOT_DEVICE void add_from_tile(const FragmentA& left, int tile, int k)
     requires(amd::groups_repeat && chains)
   {
-    constexpr int at_once = FragmentB::spread == 1 && FragmentB::count % 2 == 0 ? 2 : FragmentB::spread;
     FragmentB right;
     INGOT_UNROLL
     for (int j = 0; j < FragmentB::count; ++j) {
-      if (j % FragmentB::spread == 0) right.load_some(j, tile, FragmentB::start(0, 0), k);
+      right.load_one(j, tile, FragmentB::start(0, 0), k);
       INGOT_UNROLL
       for (int i = 0; i < FragmentA::count; ++i)
         amd::multiply<B, A>(acc[i][j], right.operands[j], left.operands[i]);
-      if ((j + 1) % at_once == 0) amd::keep_order();
+      if (j % 2 == 1 || j + 1 == FragmentB::count) amd::keep_order();
     }
   }
 
@@ -187,7 +176,6 @@ struct AmdMma {
   /// The accumulators of the columns from `k`, in 16 bits, as fragment A of another GEMM with these rows.
   template <class Fragment>
   INGOT_DEVICE Fragment as_fragment_a(int k) const {
-    static_assert(FragmentB::spread == 1);
     Fragment fragment;
     INGOT_UNROLL
     for (int i = 0; i < FragmentA::count; ++i) {

@@ -1,6 +1,8 @@
 // AMD's matrix instructions, as the simulator models them. INGOT_TEST_TARGETS=sim:gfx942 runs every other
 // test on one of these chips too.
 #include <set>
+#include <string>
+#include <vector>
 
 #include "ingot/error.h"
 #include "support/tensors.h"
@@ -17,6 +19,19 @@ bool is_slow() { return std::getenv("INGOT_TEST_SLOW") != nullptr; }
 
 class OnAmd : public ::testing::TestWithParam<const char*> {
  protected:
+  static bool is_left_out() {
+    const std::set<std::string> in_every_run = {"sim:gfx942", "sim:gfx950", "sim:gfx1102"};
+    return !is_slow() && !in_every_run.contains(GetParam());
+  }
+
+  static void expect_candidate_agrees(const Case& c, const std::string& part, double tolerance) {
+    std::vector<std::string> tried;
+    const auto has_part = [&](const gpu::Candidate& one) { return one.name.find(part) != std::string::npos; };
+    EXPECT_TRUE(check_against_ref(c.graph, options_for(GetParam()), c.inputs, {}, tolerance,
+                                  {.filter = has_part, .tried = &tried}));
+    EXPECT_FALSE(tried.empty()) << part;
+  }
+
   void expect_self_test_passes(gpu::Coverage coverage) {
     const Options options = options_for(GetParam());
     Counters counters;
@@ -29,11 +44,27 @@ class OnAmd : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(OnAmd, EveryInstructionAgreesWithRefInWideKernels) {
-  const std::set<std::string> in_every_run = {"sim:gfx942", "sim:gfx950", "sim:gfx1102"};
-  if (!is_slow() && !in_every_run.contains(GetParam())) GTEST_SKIP() << why_skipped;
+  if (is_left_out()) GTEST_SKIP() << why_skipped;
   gpu::force_wide_indices = true;
   expect_self_test_passes(gpu::Coverage::instructions);
   gpu::force_wide_indices = false;
+}
+
+TEST_P(OnAmd, TheLargestTileLeavesInRounds) {
+  if (is_left_out()) GTEST_SKIP() << why_skipped;
+  Case c(0);
+  const Value product = c.b.matmul(c.input(DType::f16, {330, 136}), c.constant(DType::f16, {136, 200}));
+  c.finish(c.b.add(product, c.input(DType::f16, {330, 200})));
+  expect_candidate_agrees(c, std::string(GetParam()).starts_with("sim:gfx9") ? "256x256x" : "128x128x", 1e-3);
+}
+
+TEST_P(OnAmd, LargeAttentionTilesAgreeWithRef) {
+  if (is_left_out()) GTEST_SKIP() << why_skipped;
+  Case c(0);
+  const Value keys = c.input(DType::f16, {1, 1, 150, 64});
+  c.finish(c.b.emit(op::Attention{.scale = 0.25, .causal_offset = 80},
+                    {c.input(DType::f16, {1, 2, 70, 64}), keys, c.input(DType::f16, {1, 1, 150, 40})}));
+  expect_candidate_agrees(c, "128x64", 1e-3);
 }
 
 TEST_P(OnAmd, TheWholeSelfTestPasses) {
@@ -58,8 +89,20 @@ TEST_P(OnAmd, ACholeskyInverseOnTheMatrixCoresAgreesWithRef) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Simulated, OnAmd,
-                         ::testing::Values("sim:gfx90a", "sim:gfx942", "sim:gfx950", "sim:gfx1102",
-                                           "sim:gfx1201"));
+                         ::testing::Values("sim:gfx908", "sim:gfx90a", "sim:gfx942", "sim:gfx950",
+                                           "sim:gfx1102", "sim:gfx1201"));
+
+TEST(Dies, EveryTileIsComputedWhateverTheNumberOfBlocks) {
+  for (const std::int64_t batches : {3, 21, 256 + 13}) {
+    Case c(0);
+    c.finish(c.b.matmul(c.input(DType::f16, {batches, 8, 8}), c.input(DType::f16, {batches, 8, 8})));
+    const auto is_small = [](const gpu::Candidate& one) { return one.name.starts_with("portable 32x32x"); };
+    std::vector<std::string> tried;
+    EXPECT_TRUE(check_against_ref(c.graph, options_for("sim:gfx950"), c.inputs, {}, 1e-3,
+                                  {.filter = is_small, .tried = &tried}));
+    EXPECT_FALSE(tried.empty());
+  }
+}
 
 TEST(Fnuz, TheInstructionsReadEveryCodeAsRefDoes) {
   for (const DType type : {DType::f8e4m3fnuz, DType::f8e5m2fnuz}) {

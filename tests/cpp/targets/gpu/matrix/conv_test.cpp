@@ -58,7 +58,7 @@ void layer(Case& c, const Shape& x, std::int64_t outputs, std::int64_t groups, s
 TEST(Conv, RandomWindowsGroupsTypesAndEpilogues) { check_random_cases(6, 56, random_dense_conv); }
 
 TEST(Conv, EveryTile) {
-  check_candidates("stages", [](Case& c) { layer(c, {2, 80, 13, 11}, 136, 1, 1); });
+  check_candidates(" stage", [](Case& c) { layer(c, {2, 80, 13, 11}, 136, 1, 1); });
 }
 
 TEST(Conv, TransposedInPhases) {

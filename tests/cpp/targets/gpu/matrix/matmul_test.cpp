@@ -65,9 +65,9 @@ Recipe linear(Types types, std::int64_t m, std::int64_t n, std::int64_t k) {
 
 TEST(MatMul, RandomSizesStridesTypesAndEpilogues) { check_random_cases(6, 64, random_matmul); }
 
-TEST(MatMul, EveryHalfTile) { check_candidates("stages", linear(all_types[0], 270, 264, 712)); }
+TEST(MatMul, EveryHalfTile) { check_candidates(" stage", linear(all_types[0], 270, 264, 712)); }
 
-TEST(MatMul, EveryFloatTile) { check_candidates("stages", linear(all_types[1], 140, 136, 200)); }
+TEST(MatMul, EveryFloatTile) { check_candidates(" stage", linear(all_types[1], 140, 136, 200)); }
 
 TEST(MatMul, Int8IsExactUnderSplitK) { check_candidates("split-K", linear(all_types[2], 20, 40, 2000)); }
 
