@@ -30,8 +30,12 @@ class CodeObject:
         return [f"{self.name} {fault}" for fault, found in checks.items() if found]
 
 
+def disassemble(file: Path) -> str:
+    return subprocess.check_output([TOOLS[0], "--disassemble", file], text=True)
+
+
 def read_code_object(file: Path) -> CodeObject:
-    code = subprocess.check_output([TOOLS[0], "--disassemble", file], text=True)
+    code = disassemble(file)
     notes = subprocess.check_output([TOOLS[1], "--notes", file], text=True)
     numbers = {key: int(value) for key, value in re.findall(r"\.(\w+): +(\d+)$", notes, re.MULTILINE)}
     return CodeObject(
@@ -40,7 +44,7 @@ def read_code_object(file: Path) -> CodeObject:
         registers=numbers["vgpr_count"],
         spilled_registers=numbers["vgpr_spill_count"] + numbers["sgpr_spill_count"],
         scratch_bytes=numbers["private_segment_fixed_size"],
-        is_on_matrix_unit="AmdProduct" in file.with_suffix(".cu").read_text(),
+        is_on_matrix_unit="AmdMma" in file.with_suffix(".cu").read_text(),
     )
 
 

@@ -15,7 +15,9 @@ from small_models import layer, parse_model
 
 ROOT = Path(__file__).parents[3]
 sys.path.append(str(ROOT / "bench"))
+import amd_kernels  # noqa: E402
 import code_objects  # noqa: E402
+import main_loop  # noqa: E402
 
 MATRIX_FAMILIES = """
 g (float16[1,16,16,16] image, float16[1,2,64,64] heads, float[64,128] wide, uint8[64,128] bytes,
@@ -45,9 +47,10 @@ g (float[8,300] x, int64[4,1] places, float[1,16,9,9] image, float[1,20,4] boxes
     kept = NonMaxSuppression (boxes, scores, four)
 }"""
 INSTRUCTIONS = {
+    "gfx908": "mfma_f32_16x16x16f16 mfma_f32_16x16x4f32 mfma_i32_16x16x16i8",
     "gfx90a": "mfma_f32_16x16x16f16 mfma_f32_16x16x4f32 mfma_i32_16x16x16i8",
     "gfx942": "mfma_f32_16x16x16_f16 mfma_f32_16x16x4_f32 mfma_i32_16x16x32_i8 mfma_f32_16x16x32_fp8_fp8",
-    "gfx950": "mfma_f32_16x16x32_f16 mfma_f32_16x16x4_f32 mfma_i32_16x16x64_i8 mfma_f32_16x16x32_fp8_fp8",
+    "gfx950": "mfma_f32_16x16x32_f16 mfma_f32_16x16x4_f32 mfma_i32_16x16x64_i8 mfma_f32_16x16x128_f8f6f4",
     "gfx1102": "wmma_f32_16x16x16_f16 wmma_i32_16x16x16_iu8",
     "gfx1201": "wmma_f32_16x16x16_f16 wmma_i32_16x16x16_iu8 wmma_f32_16x16x16_fp8_fp8",
 }
@@ -55,7 +58,7 @@ CHIPS = [
     "gfx942",
     "gfx950",
     "gfx1102",
-    *(pytest.param(c, marks=pytest.mark.slow) for c in ("gfx90a", "gfx1201")),
+    *(pytest.param(c, marks=pytest.mark.slow) for c in ("gfx908", "gfx90a", "gfx1201")),
 ]
 needs_llvm = pytest.mark.skipif(
     not all(map(shutil.which, ("clang-22", *code_objects.TOOLS))), reason="LLVM 22 is not installed"
@@ -97,6 +100,44 @@ def test_matrix_kernels_hold_matrix_instructions_and_spill_nothing(chip, tmp_pat
 
 
 @needs_llvm
+@pytest.mark.parametrize("chip", amd_kernels.CHIPS)
+def test_large_kernels_leave_the_matrix_cores_room_to_work(chip, tmp_path):
+    amd_kernels.dump_large_kernels(tmp_path, chip)
+    attention, conv, matmul = reports = amd_kernels.reports_on(tmp_path, chip)
+    assert [fault for report in reports for fault in report.faults] == []
+    assert min(report.waves for report in reports) >= 2
+    assert conv.mix["branch"] == matmul.mix["branch"] == 1
+    assert min(conv.matrix_share, matmul.matrix_share) >= 0.8
+    assert attention.matrix_share >= 0.6
+
+
+@pytest.mark.parametrize(("shift", "cycles"), [(4, 8), (5, 16), (7, 64)])
+def test_bank_conflicts_are_found_in_a_disassembly(shift, cycles):
+    """Each lane reads 16 bytes, 2^shift bytes after its neighbour. gfx942 serves eight lanes at a time."""
+    disassembly = f"""
+\tv_lshlrev_b32_e32 v1, {shift}, v0 // 100: 0
+\tds_read_b128 v[4:7], v1 offset:16 // 104: 0
+\tv_mfma_f32_16x16x16_f16 v[8:11], v[4:5], v[6:7], v[8:11] // 10C: 0
+\tv_add_u32_e32 v1, v1, v4 // 114: 0
+\tds_write_b32 v1, v8 // 118: 0
+\ts_cbranch_scc1 65530 // 120: 0 <kernel+0x4>
+\ts_endpgm // 124: 0"""
+    read, write = main_loop.lds_accesses(*main_loop.Kernel(disassembly).main_loop(), 64, 64)
+    assert amd_kernels.lds_cycles(read, amd_kernels.CHIPS["gfx942"]) == (cycles, 8)
+    assert write.addresses is None
+
+
+@needs_llvm
+@pytest.mark.parametrize("chip", ["gfx1030", pytest.param("gfx1036", marks=pytest.mark.slow)])
+def test_chips_without_matrix_cores_get_plain_kernels(chip, tmp_path, caplog):
+    kernels = compiled(matrix_families(), chip, tmp_path, caplog)
+    for family in ("conv", "matmul", "attention"):
+        assert any(family in kernel.name for kernel in kernels)
+    assert not any(kernel.matrix_instructions for kernel in kernels)
+    assert [fault for kernel in kernels for fault in kernel.faults()] == []
+
+
+@needs_llvm
 @pytest.mark.parametrize("chip", CHIPS)
 def test_general_kernels_compile(chip, tmp_path, caplog):
     weights = {"four": np.array([4]), "zero": np.array([0]), "axis": np.array(1)}
@@ -131,7 +172,7 @@ def test_every_workload_compiles():
 
 
 def test_an_unknown_chip_is_refused():
-    with pytest.raises(ingot.OptionError, match="'hip:gfx906' is unknown: it must be one of gfx90a, gfx942"):
+    with pytest.raises(ingot.OptionError, match="'hip:gfx906' is unknown: it must be one of gfx908, gfx90a"):
         ingot.compile(layer(), target="hip:gfx906")
 
 
