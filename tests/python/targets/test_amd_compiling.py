@@ -36,10 +36,11 @@ g (float16[1,16,16,16] image, float16[1,2,64,64] heads, float[64,128] wide, uint
 }"""
 GENERAL_FAMILIES = """
 g (float[8,300] x, int64[4,1] places, float[1,16,9,9] image, float[1,20,4] boxes, float[1,1,20] scores)
-  => (float soft, float best, int64 order, float totals, float pooled, int64 kept) {
+  => (float soft, float best, int64 order, float totals, float pooled, int64 kept, float sorted) {
     waves = Sin (x)
     soft = Softmax (waves)
     best, order = TopK (x, four)
+    sorted, ranks = TopK (x, many)
     rows = Slice (x, zero, four)
     scattered = ScatterND (x, places, rows)
     totals = CumSum (scattered, axis)
@@ -140,9 +141,9 @@ def test_chips_without_matrix_cores_get_plain_kernels(chip, tmp_path, caplog):
 @needs_llvm
 @pytest.mark.parametrize("chip", CHIPS)
 def test_general_kernels_compile(chip, tmp_path, caplog):
-    weights = {"four": np.array([4]), "zero": np.array([0]), "axis": np.array(1)}
+    weights = {"four": np.array([4]), "many": np.array([100]), "zero": np.array([0]), "axis": np.array(1)}
     kernels = compiled(parse_model(GENERAL_FAMILIES, weights), chip, tmp_path, caplog)
-    for family in ("pointwise", "rows", "sort", "scatter", "scan", "pool", "nms"):
+    for family in ("pointwise", "rows", "sort", "rank", "select", "scatter", "scan", "pool", "nms"):
         assert any(family in kernel.name for kernel in kernels), family
 
 
