@@ -167,6 +167,19 @@ def test_response_format(client):
     assert reply.choices[0].message.content.startswith("{")
 
 
+@pytest.mark.parametrize(
+    "schema", [{"$ref": "#"}, {"type": "object", "properties": {"secret": UNIT}, "required": ["secret"]}]
+)
+def test_a_schema_that_leads_nowhere_is_refused_and_not_logged(server, schema):
+    form = {"type": "json_schema", "json_schema": {"schema": schema | {"$defs": {"unit": UNIT}}}}
+    status, answer = server.call(
+        "/v1/chat/completions", {"model": "tiny", "messages": HELLO, "response_format": form}
+    )
+    assert status == 400 and "json_schema" in answer["error"]["message"]
+    assert "json_schema" not in server.log()
+    wait_until(lambda: server.metric("ingot_kv_cache_usage_ratio", "tiny") == 0)
+
+
 def test_a_tool_is_called_and_its_result_goes_back(client):
     named = {"type": "function", "function": {"name": "weather"}}
     call = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "temperature": 1}

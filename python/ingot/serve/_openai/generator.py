@@ -51,6 +51,11 @@ class Piece(NamedTuple):
     finish_reason: str | None
 
 
+def _unfollowable(error: Error) -> InputError:
+    """For a schema that leads nowhere. It is the client's fault, and the later lines quote the reply."""
+    return InputError(str(error).partition("\n")[0])
+
+
 class _Gate:
     """Admits as many sequences as a step holds. The others wait here, where they can be refused."""
 
@@ -120,15 +125,19 @@ class Run:
                 draft, choice = self.drafts[copy][number], number * len(self.generations) + copy
                 if draft.finish_reason:
                     continue
-                text = draft.extend(tokens, logprobs, reason)
+                try:
+                    text = draft.extend(tokens, logprobs, reason)
+                    mask = draft.matcher.mask() if draft.matcher and not draft.finish_reason else None
+                except Error as error:
+                    raise (_unfollowable(error) if draft.matcher else error) from None
                 if draft.finish_reason:
                     generation.cancel(number)
                     self.finished += 1
                     # Those after a stop string do not count.
                     kept = len(draft.completion(False).tokens) - self.token_counts[choice]
                     tokens, logprobs = tokens[:kept], logprobs[:kept]
-                elif draft.matcher:
-                    generation.allow(number, draft.matcher.mask())
+                elif mask is not None:
+                    generation.allow(number, mask)
                 self.token_counts[choice] += len(tokens)
                 pieces.append(Piece(choice, text, tokens, logprobs, ranked, draft.finish_reason))
         return pieces
@@ -215,7 +224,12 @@ class Generator:
                     )
                     draft.matcher = run.strict[number * job.copies + copy] = strict  # type: ignore[assignment]
                 if draft.matcher:
-                    generation.allow(number, draft.matcher.mask())
+                    try:
+                        mask = draft.matcher.mask()
+                    except Error as error:
+                        run.cancel()
+                        raise _unfollowable(error) from None
+                    generation.allow(number, mask)
         return run
 
     def _wake_readers(self) -> None:
