@@ -1,7 +1,9 @@
 """Uvicorn's HTTP connection, with the limits that it lacks."""
 
 import asyncio
+import collections
 import itertools
+import select
 import time
 from collections.abc import Sequence, Sized
 from http import HTTPStatus
@@ -87,12 +89,21 @@ class Connection(HttpToolsProtocol):
         self._framing_bytes = 0
         self._unanswered = 0
         self._unsent_bytes = 0
+        # Those without a whole response. Uvicorn minds only the last, which may still wait in a pipeline.
+        self._cycles: collections.deque[Any] = collections.deque()
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
         self._writer = _Writer(transport, self._sender, self.tasks)
         if len(self.connections) > (limit := self._settings.max_connections):
             self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, f"there are {limit} connections, which is the limit")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        for cycle in self._cycles:
+            cycle.disconnected = True
+            cycle.message_event.set()
+        self._cycles.clear()
 
     def data_received(self, data: bytes) -> None:
         self._framing_bytes += len(data)
@@ -114,6 +125,7 @@ class Connection(HttpToolsProtocol):
         self.scope[SEND_AHEAD] = self._writer.send_ahead
         super().on_headers_complete()
         self.cycle.transport = self._writer
+        self._cycles.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
@@ -129,14 +141,27 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._unanswered -= 1
+        if self._cycles:
+            self._cycles.popleft()
         self._poller.extend(self.loop)
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(HTTPStatus.BAD_REQUEST, "the request is not valid HTTP")
 
+    def _has_left_unnoticed(self) -> bool:
+        """Behind a pipelined request nothing is read, so the end of the stream is not either."""
+        if len(self._cycles) < 2 or self.transport.is_closing():
+            return False
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
+        return bool(poll.poll(0))
+
     def close_if_stalled(self, now: float) -> None:
         """A connection makes progress while the server works for it, or the client reads."""
+        if self._has_left_unnoticed():
+            self.transport.abort()
+            return
         unsent = self.transport.get_write_buffer_size()
         if unsent < self._unsent_bytes or (self._unanswered > 0 and not unsent):
             self._progress_due = now + self._settings.idle_timeout

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import onnx
@@ -141,6 +142,24 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_cancels_its_work(server):
         n = triton.InferInput("n", [], "INT64").set_data_from_numpy(np.array(ENDLESS))
         with pytest.raises(triton.InferenceServerException, match="DEADLINE_EXCEEDED"):
             client.infer("spinner", [n], headers=KEY, client_timeout=0.2)
+    assert wait_until(lambda: server.call(SPINNER, spin(4))[1].get("outputs"))[0]["data"] == [4]
+
+
+@pytest.mark.parametrize("pause", [0, 0.2])
+def test_a_client_that_leaves_cancels_its_pipelined_work(server, pause):
+    def request(n):
+        body = json.dumps(spin(n)).encode()
+        return HEAD.replace(b"layer", b"spinner") + b"content-length: %d\r\n\r\n%b" % (len(body), body)
+
+    def cancelled():
+        return server.metric("ingot_requests_total", "spinner", outcome="cancelled")
+
+    before = cancelled()
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(request(ENDLESS))
+        time.sleep(pause)  # After it, the server has stopped reading when the client leaves.
+        connection.sendall(request(1))
+    wait_until(lambda: cancelled() > before)
     assert wait_until(lambda: server.call(SPINNER, spin(4))[1].get("outputs"))[0]["data"] == [4]
 
 
