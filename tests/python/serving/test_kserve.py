@@ -15,7 +15,7 @@ import pytest
 
 import ingot
 from manual import blocks, classifier, images
-from server_support import infer_body, lookup, mixer, serving, summer, wait_until
+from server_support import ENDLESS, infer_body, lookup, mixer, serving, spinner, summer, wait_until
 from small_models import (
     assert_layer_output,
     identity,
@@ -63,6 +63,7 @@ REPOSITORY = {
         f"""sequence_batching {{ {STATE} control_input [{{ name: "first"
             control [{{ kind: CONTROL_SEQUENCE_START fp32_false_true: [ 0, 100 ] }}] }}] }}""",
     ),
+    "counter": (spinner(), "sequence_batching {}"),
     "versions": (layer(), "version_policy { all {} }"),
 }
 
@@ -275,6 +276,18 @@ def test_each_sequence_has_a_state(client, server):
     wait_until(lambda: server.metric("ingot_sequences", "forgetful") == 0)
     with pytest.raises(Refused, match="expired"):
         add(9, 1, "forgetful")
+
+
+def test_the_wait_for_a_turn_in_a_sequence_is_limited(server):
+    def body(n, **parameters):
+        return infer_body(n=np.array(n)) | {"parameters": {"sequence_id": 1} | parameters}
+
+    endless = server.send("/v2/models/counter/infer", body(ENDLESS, sequence_start=True))
+    wait_until(lambda: server.metric("ingot_sequences", "counter") == 1)
+    status, answer = server.call("/v2/models/counter/infer", body(1, timeout=1000))
+    assert status == 503 and "limit of 0.001 s" in answer["error"]
+    endless.close()
+    wait_until(lambda: server.metric("ingot_sequences", "counter") == 0)
 
 
 def test_a_stream_keeps_its_order_and_outlives_an_error(server):

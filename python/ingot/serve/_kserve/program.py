@@ -168,12 +168,14 @@ class ServedProgram:
                     inputs[name] = _reshaped(array, config.shape, config.model_shape)
         return inputs
 
+    def _limited(self, timeout_us: int) -> int:
+        return min(timeout_us or self._timeout_us, self._timeout_us)
+
     async def run(
         self, inputs: Mapping[str, Any], state: State | None = None, timeout_us: int = 0
     ) -> dict[str, Any]:
         """In the model's own terms."""
-        timeout_us = min(timeout_us or self._timeout_us, self._timeout_us)
-        outputs, queue_ns, compute_ns = await self.batcher._reply(inputs, state, timeout_us)
+        outputs, queue_ns, compute_ns = await self.batcher._reply(inputs, state, self._limited(timeout_us))
         self.meter.waits.add(queue_ns)
         self.compute_ns += compute_ns
         return outputs
@@ -196,7 +198,8 @@ class ServedProgram:
         else:
             step = Step.of(parameters)
             inputs |= self._controls(step)
-            async with self.sequences.turn(step, lambda: self._new_state(inputs)) as state:
+            patience = self._limited(timeout_us) / 1e6
+            async with self.sequences.turn(step, lambda: self._new_state(inputs), patience) as state:
                 outputs = await self.run(inputs, state, timeout_us)
 
         results = {}

@@ -44,6 +44,17 @@ class _Sequence:
         self.is_broken = False
         self.expiry: asyncio.TimerHandle | None = None
 
+    @contextlib.asynccontextmanager
+    async def in_turn(self, patience: float) -> AsyncIterator[None]:
+        try:
+            await asyncio.wait_for(self.turn.acquire(), patience if self.requests > 1 else None)
+        except asyncio.TimeoutError:
+            raise OverloadedError(f"the request has waited for its limit of {patience} s") from None
+        try:
+            yield
+        finally:
+            self.turn.release()
+
 
 class Sequences:
     def __init__(self, settings: Settings, timeout: float) -> None:
@@ -56,8 +67,8 @@ class Sequences:
         return len(self._sequences)
 
     @contextlib.asynccontextmanager
-    async def turn(self, step: Step, new_state: Callable[[], State]) -> AsyncIterator[State]:
-        """The requests of a sequence take turns in the order of their arrival.
+    async def turn(self, step: Step, new_state: Callable[[], State], patience: float) -> AsyncIterator[State]:
+        """The requests of a sequence take turns in the order of their arrival, within `patience` seconds.
 
         One that fails leaves the State as it was. One that is cancelled may or may not have run, so it ends
         the sequence.
@@ -72,7 +83,7 @@ class Sequences:
         sequence.requests += 1
         self._requests += 1
         try:
-            async with sequence.turn:
+            async with sequence.in_turn(patience):
                 if step.starts:
                     sequence.state, sequence.is_broken = None, False
                 state = await asyncio.to_thread(new_state) if step.starts else sequence.state
