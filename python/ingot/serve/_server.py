@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import ipaddress
+import os
 import resource
 import signal
 import socket
@@ -194,7 +195,8 @@ def run(
     Args:
         port: 0 takes any that is free.
         grpc_port: Likewise, and None is no gRPC.
-        api_key: Needed for a host that other machines can reach, unless `allow_unauthenticated` is set.
+        api_key: By default, INGOT_API_KEY. It is needed for a host that other machines can reach, unless
+            `allow_unauthenticated` is set.
         allowed_hosts: More names that the Host header may have. "*" allows any.
     """
 
@@ -202,6 +204,8 @@ def run(
         for name, model in models.items():
             served.add(name, model)
 
+    if api_key is None:
+        api_key = os.environ.get("INGOT_API_KEY") or None
     Server(host, port, grpc_port, api_key, allow_unauthenticated, allowed_hosts, settings or Settings()).run(
         load
     )

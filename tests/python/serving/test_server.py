@@ -81,6 +81,12 @@ def test_the_key_is_needed_for_all_but_health(server):
             client.infer("layer", [])
 
 
+def test_run_takes_the_key_from_the_environment_too():
+    script = "import ingot; ingot.serve.run({}, port=0, grpc_port=None)"
+    with running([sys.executable, "-c", script], INGOT_API_KEY="sesame") as server:
+        assert [server.call("/v2", None, headers)[0] for headers in ({}, KEY)] == [401, 200]
+
+
 def test_other_hosts_and_origins_are_refused(server):
     for host in ("localhost:1", "[::1]:80", "127.0.0.1", "models.example:8000"):
         assert server.call("/v2", None, {"Host": host, "Origin": f"http://{host}"})[0] == 200
