@@ -71,8 +71,15 @@ class Application:
             except Exception as error:
                 await self._refuse(exchange, report(error))
         except asyncio.CancelledError:
-            if not exchange.is_abandoned:
+            if exchange.is_abandoned:
+                return
+            if not self.models.is_draining:
                 raise
+            # The time for draining is over.
+            if not exchange.has_started or exchange.is_streaming:
+                await self._refuse(
+                    exchange, Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping")
+                )
         finally:
             exchange.close()
 

@@ -69,6 +69,7 @@ class Exchange:
         self.path: str = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.has_started = False
+        self.is_streaming = False
         self.is_abandoned = False
         self._receive, self._send, self._traffic = receive, send, traffic
         self._send_ahead = scope.get(SEND_AHEAD)
@@ -155,7 +156,7 @@ class Exchange:
     async def send_events(self, events: Iterable[bytes], is_last: bool = False) -> None:
         """Server-sent events, each of one line. The first call starts the response."""
         if not self.has_started:
-            self.has_started = True
+            self.has_started = self.is_streaming = True
             headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         body = b"".join([b"data: %b\n\n" % event for event in events])

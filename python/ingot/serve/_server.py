@@ -28,6 +28,7 @@ from ingot.serve._settings import Settings
 
 _BACKLOG = 4096
 _SENDING_THREADS = 4
+_SECONDS_TO_REFUSE = 0.5
 # libuv accepts one connection for each listener in a turn of its loop, and a busy loop's turns are long.
 _COPIES_OF_LISTENER = 32
 
@@ -162,6 +163,7 @@ class Server:
         models.is_draining = http.should_exit = True
         draining = asyncio.create_task(rpc.drain(settings.drain_timeout)) if rpc else None
         await serving
+        await self._end_requests(http)
         if rpc and draining:
             await (rpc.drain(0) if http.force_exit else asyncio.sleep(0))
             await draining
@@ -170,6 +172,16 @@ class Server:
             models.close()
         if failures:
             raise failures[0]
+
+    async def _end_requests(self, http: uvicorn.Server) -> None:
+        """Those that have outlasted the draining get a moment to tell their clients."""
+        if tasks := list(http.server_state.tasks):
+            for task in tasks if http.force_exit else ():  # Otherwise Uvicorn has cancelled them.
+                task.cancel()
+            await asyncio.wait(tasks, timeout=_SECONDS_TO_REFUSE)
+            for connection in list(http.server_state.connections):
+                connection.transport.abort()
+            await asyncio.wait(tasks, timeout=_SECONDS_TO_REFUSE)
 
     async def _close_stalled_connections(self, http: uvicorn.Server) -> None:
         while True:

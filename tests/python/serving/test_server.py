@@ -227,6 +227,19 @@ def test_it_is_live_while_it_loads_and_drains_on_sigterm(folder, tmp_path):
         assert server.process.wait(120) == 0
 
 
+@pytest.mark.parametrize("seconds", [0, 3600])
+def test_a_request_that_outlasts_the_draining_is_refused(folder, seconds):
+    with serving(folder / "spinner.onnx", "--cpu", "--drain-timeout", seconds) as server:
+        endless = server.send(SPINNER, spin(ENDLESS))
+        server.call("/v2")
+        server.process.terminate()
+        server.wait_for("Draining")
+        if seconds:
+            server.process.terminate()
+        assert answer_of(endless) == (503, {"error": "the server is stopping"})
+        assert server.process.wait(120) == 0
+
+
 @pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
 def test_a_model_on_a_gpu(folder, target):
     with serving(folder / "layer.onnx", "--target", target, "--max-batch-size", "4") as server:
