@@ -205,6 +205,15 @@ def test_a_tool_is_called_and_its_result_goes_back(client):
     assert offered.usage.prompt_tokens > withheld.usage.prompt_tokens > 100
 
 
+def test_the_values_in_a_tools_schema_are_not_taken_for_schemas(client):
+    value = {"$id": "a", "$ref": "#/b"}
+    parameters = WEATHER | {"properties": {"a": {"const": value}, "enum": UNIT}, "required": ["a", "enum"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    reply = client.chat.completions.create(model="tiny", messages=HELLO, tools=tools, tool_choice="required")
+    arguments = json.loads(reply.choices[0].message.tool_calls[0].function.arguments)
+    assert arguments["a"] == value and arguments["enum"] in ("C", "F")
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -219,6 +228,12 @@ def test_a_tool_is_called_and_its_result_goes_back(client):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"stream_options": {"include_usage": True}}, "needs stream"),
         ({"tool_choice": "required"}, "not among the tools"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}}]},
+            "type object",
+        ),
+        ({"messages": [HELLO[0] | {"images": ["a"]}]}, "'images'"),
+        ({"messages": [{"role": "user", "content": [{"type": ""}]}]}, "must be text"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "a" * 2**20}]}, "characters"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),

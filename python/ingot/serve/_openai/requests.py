@@ -78,7 +78,7 @@ class Part(msgspec.Struct):
 
 
 class Message(msgspec.Struct):
-    """Clients send a reply back whole, so it may have other fields."""
+    """Clients send a reply back whole, so the assistant's may have other fields."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
@@ -170,6 +170,10 @@ def read(body: bytes, kind: type[_Kind]) -> _Kind:
             raise unsupported(name, "is not supported")
         fields[name] = value
     request = _json.convert(fields, kind)
+    for message in fields.get("messages", ()):
+        for name, value in message.items():
+            if value is not None and name not in Message.__struct_fields__ and message["role"] != "assistant":
+                raise unsupported("messages", f"has the field '{name}', which is not supported")
     if request.stream_options and not request.stream:
         raise unsupported("stream_options", "needs stream")
     return request
@@ -179,8 +183,8 @@ def plain_message(message: Message) -> dict[str, Any]:
     """As chat templates take it."""
     content = message.content
     if isinstance(content, list):
-        if other := next((part.type for part in content if part.type != "text" or part.text is None), None):
-            raise unsupported("messages", f"has a part of type '{other}', but each must be text")
+        if other := next((part for part in content if part.type != "text" or part.text is None), None):
+            raise unsupported("messages", f"has a part of type '{other.type}', but each must be text")
         content = "\n".join(part.text or "" for part in content)
     if content is None and not message.tool_calls:
         raise InputError(f"a message of the {message.role} has no content")

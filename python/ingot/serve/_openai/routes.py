@@ -149,6 +149,9 @@ def _callable(request: ChatRequest) -> list[Function]:
     functions, choice = [tool.function for tool in request.tools], request.tool_choice
     if len({function.name for function in functions}) < len(functions):
         raise InputError("two tools have one name")
+    for function in functions:
+        if (function.parameters or {}).get("type", "object") not in ("object", ["object"]):
+            raise unsupported("tools", f"has '{function.name}', whose parameters must be of type object")
     if isinstance(choice, requests.Tool):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions and choice not in ("none", "auto"):

@@ -27,6 +27,9 @@ To call one, write:
 <tool_call>{{"name": FUNCTION, "arguments": OBJECT}}</tool_call>
 Its result comes back between <tool_response> and </tool_response>."""
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+# The keywords of a schema that hold plain values, and those whose keys are no keywords.
+_VALUES = ("const", "enum", "default", "examples")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 # Mistral's templates take no other form.
 _ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
 
@@ -116,7 +119,12 @@ def _moved(schema: Any, root: str) -> Any:
         return [_moved(item, root) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {key: _moved(value, root) for key, value in schema.items()}
+    moved = dict(schema)
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            moved[key] = {name: _moved(each, root) for name, each in value.items()}
+        elif key not in _VALUES:
+            moved[key] = _moved(value, root)
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
         moved["$ref"] = root + reference[1:]
     return {
