@@ -91,8 +91,14 @@ def check(sources: Sequence[Source], flags: Flags) -> None:
         raise OptionError(f"--adapter needs one language model, but there are {count}")
 
 
+def _options_for(source: Source, flags: Flags) -> list[list[str]]:
+    """A flag overrides the repository's choice."""
+    options = [entry for entry in source.config.options if flags.value_of(entry[0]) is None] + flags.options
+    return [entry for entry in options if source.takes(entry[0])]
+
+
 def _open_language_model(source: Source, flags: Flags) -> LLM:
-    words = {name: word for name in _FOR_LANGUAGE if (word := flags.value_of(name)) is not None}
+    words = {name: word for name, _, word in _options_for(source, flags)}
     options: dict[str, Any] = {
         name: word if name in ("target", "precision") else int(word) for name, word in words.items()
     }
@@ -118,9 +124,7 @@ def _calibrate(file: Path, options: list[list[str]], flags: Flags) -> Program:
 
 def _open_program(source: Source, flags: Flags) -> Program:
     file = Path(source.path)
-    # A flag overrides the repository's choice.
-    options = [entry for entry in source.config.options if flags.value_of(entry[0]) is None] + flags.options
-    options = [entry for entry in options if source.takes(entry[0])]
+    options = _options_for(source, flags)
     if (flags.calibration or flags.max_error) and source.takes("calibration"):
         return _calibrate(file, options, flags)
     if file.suffix == ".pt2":

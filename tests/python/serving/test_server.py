@@ -302,6 +302,20 @@ def test_the_flags_of_run_apply(folder, tmp_path):
     np.testing.assert_array_equal(*(each.run({"x": layer_input()})["y"] for each in (quantized, expected)))
 
 
+def test_a_repository_places_its_language_model(tmp_path, monkeypatch):
+    (tmp_path / "chat/1").mkdir(parents=True)
+    (tmp_path / "chat/1/config.json").touch()
+    monkeypatch.setattr(_sources, "LLM", lambda path, **options: options)
+
+    def opened(group, *flags):
+        (tmp_path / "chat/config.pbtxt").write_text(f"instance_group {{ {group} }}")
+        return _sources._open_language_model(_sources.find(str(tmp_path))[0], parse_flags(flags))
+
+    assert opened("kind: KIND_CPU").get("target") == "cpu"
+    assert opened("gpus: [3]").get("device") == 3
+    assert opened("kind: KIND_CPU", "--target", "ref").get("target") == "ref"
+
+
 def test_an_exported_program_is_served_and_batched(tmp_path):
     torch = pytest.importorskip("torch")
     module, x = torch.nn.Linear(4, 3), torch.from_numpy(layer_input(1))
