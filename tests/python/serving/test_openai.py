@@ -208,6 +208,7 @@ def test_a_tool_is_called_and_its_result_goes_back(client):
 def test_the_values_in_a_tools_schema_are_not_taken_for_schemas(client):
     value = {"$id": "a", "$ref": "#/b"}
     parameters = WEATHER | {"properties": {"a": {"const": value}, "enum": UNIT}, "required": ["a", "enum"]}
+    parameters["type"] = ["null", "object"]  # Arguments are an object all the same.
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     reply = client.chat.completions.create(model="tiny", messages=HELLO, tools=tools, tool_choice="required")
     arguments = json.loads(reply.choices[0].message.tool_calls[0].function.arguments)

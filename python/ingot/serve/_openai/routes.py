@@ -150,7 +150,8 @@ def _callable(request: ChatRequest) -> list[Function]:
     if len({function.name for function in functions}) < len(functions):
         raise InputError("two tools have one name")
     for function in functions:
-        if (function.parameters or {}).get("type", "object") not in ("object", ["object"]):
+        kind = (function.parameters or {}).get("type", "object")
+        if "object" not in (kind if isinstance(kind, list) else [kind]):
             raise unsupported("tools", f"has '{function.name}', whose parameters must be of type object")
     if isinstance(choice, requests.Tool):
         functions = [function for function in functions if function.name == choice.function.name]

@@ -101,7 +101,7 @@ class CallFormat:
 
     def schema(self, functions: Sequence[Function], reply: Schema | None = None) -> Schema:
         """Of one call, or else of the reply."""
-        parts = [{"type": "object"} | (each.parameters or _NO_ARGUMENTS) for each in functions]
+        parts = [(each.parameters or _NO_ARGUMENTS) | {"type": "object"} for each in functions]
         parts += [] if reply is None else [reply]
         options: list[Schema] = [{"$ref": f"#/$defs/{number}"} for number in range(len(parts))]
         for number, function in enumerate(functions):
