@@ -55,8 +55,8 @@ struct WeightEncoding {
   bool has_zeros = false;
   /// Without zeros, the zero point of every group.
   int zero = 0;
-  /// If set, a kernel may round the activations to int8, with a scale for each 32 along k. It may then give
-  /// NaN for an infinite one.
+  /// If set, the activations may be rounded: to int8 with a scale for each 32 along k, or for fp8 codes to
+  /// fp8 with a scale for each row. An infinite one may then give NaN.
   bool rounds_activations = false;
   bool operator==(const WeightEncoding&) const = default;
 };

@@ -143,11 +143,13 @@ std::vector<int> rows_of_tiles(const GemvProblem& problem) {
   if (is_at_most(8)) return {8};
   if (problem.rows.is_constant() && is_at_most(16)) return {16};
   if (is_at_most(32)) return {32};
-  if (problem.rows.is_constant() && is_at_most(64)) return {64};
-  if (is_at_most(128)) return {64, 128};
-  // Up to here, few of the other GEMM's tilings fill the chip.
+  // Up to each of these, few of the tilings for more rows fill the chip.
+  const bool is_short = is_at_most(128);
   is_at_most(512);
-  return problem.bits < 16 ? std::vector{128, 256} : std::vector<int>();
+  // The other GEMM can be faster here, and these tilings would crowd it off the tuner's shortlist.
+  if (problem.bits == 16) return {};
+  if (problem.rows.is_constant() && is_at_most(64)) return {64};
+  return is_short ? std::vector{64, 128} : std::vector{128, 256};
 }
 
 /// How much of K shares a scale within a stage, or 0 if the groups do not suit it.

@@ -82,7 +82,7 @@ std::vector<Product> products() {
       {f16, WeightEncoding{.code = f8e4m3fn, .group_k = 128, .group_n = 128}, 40, 260, 640},
       {bf16, by_column(i8, 528), 300, 262, 528},
       {f16, std::nullopt, 3, 77, 1096},
-      {bf16, std::nullopt, 100, 520, 520, 0, true},
+      {bf16, std::nullopt, 30, 520, 520, 0, true},
       {f16, by_column(f8e4m3fn, 256), 12, 64, 256, 0, false, true},
       {bf16, WeightEncoding{.code = f4e2m1, .scale = f8e8m0}, 150, 140, 576, 3},
       {bf16, int4, 9, 200, 768, 20},
