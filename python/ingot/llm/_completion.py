@@ -28,14 +28,16 @@ class Draft:
     def __init__(
         self,
         tokenizer: Tokenizer | None,
+        continued: Sequence[int],
         stop: Sequence[str],
         end_tokens: Collection[int],
         matcher: Matcher | None,
     ) -> None:
         self.matcher = matcher
         self.finish_reason: str | None = None
-        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer, continued)
         self._stop = stop
+        self._stop_tokens = set() if tokenizer is None else tokenizer.special_tokens(stop)
         self._end_tokens = end_tokens
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
@@ -48,6 +50,9 @@ class Draft:
         for token, logprob in zip(tokens, logprobs, strict=True):
             self._tokens.append(token)
             self._logprobs.append(logprob)
+            if token in self._stop_tokens:
+                finish_reason = "stop"
+                break
             if self._detokenizer and token not in self._end_tokens:
                 self._write(self._detokenizer.add(token))
             if self.finish_reason:

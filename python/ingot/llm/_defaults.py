@@ -54,7 +54,7 @@ class Defaults:
             raise ModelError(f"do_sample is {samples!r} in '{self._file}', but must be true or false")
         if "temperature" not in given and (samples or given.keys() & _FILTERS):
             temperature = self._number("temperature")
-            given["temperature"] = 1.0 if temperature is None else temperature
+            given["temperature"] = 1.0 if temperature is None or not (samples or temperature) else temperature
         is_greedy = isinstance(given.get("temperature", 0), int | float) and not given.get("temperature")
         wanted = ("repetition_penalty",) if is_greedy else ("repetition_penalty", *_FILTERS)
         return {name: self._number(name) for name in wanted if name not in given} | given

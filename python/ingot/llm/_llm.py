@@ -141,7 +141,7 @@ class LLM:
             max_tokens: A completion also ends where the context does.
             temperature: 0 takes the likeliest token. If it is None and a filter is given, it is 1.
             top_k: Keeps this many of the likeliest tokens; 0 keeps all.
-            top_p: Keeps the fewest of those whose probability reaches this.
+            top_p: Keeps the fewest of those whose probability reaches this, and any that tie with the last.
             min_p: Keeps the tokens that are at least this share as likely as the likeliest.
             repetition_penalty: As in transformers, for the tokens in the prompt or after it; 1 is none.
             presence_penalty: Is taken from the logit of each token that has been generated.
@@ -179,6 +179,8 @@ class LLM:
         given: Any = prompt
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
             given = self._chat_tokens(given, template_variables)
+        elif template_variables:
+            raise OptionError("template_variables are for messages, but this prompt is none")
         call = inspect.signature(self.generate).bind([given], **settings)
         call.apply_defaults()
         return follow(*self._start(call.arguments))
@@ -186,7 +188,9 @@ class LLM:
     def _chat_tokens(self, messages: Messages, variables: Mapping[str, object] | None) -> list[int]:
         tokenizer = _present(self._tokenizer)
         # The template writes the special tokens itself.
-        return tokenizer.encode(_present(self._template).render(messages, variables or {}), False)
+        return _Conversation(
+            tokenizer.encode(_present(self._template).render(messages, variables or {}), False)
+        )
 
     def _tokens_of(self, given: object, argument: str) -> list[list[int]]:
         prompts = [given] if isinstance(given, str) else given
@@ -203,7 +207,7 @@ class LLM:
                 raise InputError(
                     f"{argument}[{number}] is of type {kind}, but must be a text or a list of tokens"
                 )
-            lists.append(list(tokens))
+            lists.append(tokens if isinstance(tokens, _Conversation) else list(tokens))
         return lists
 
     def _sampling(self, call: Mapping[str, Any]) -> dict[str, object]:
@@ -220,8 +224,15 @@ class LLM:
         tokenizer = _present(self._tokenizer) if stop or isinstance(self._tokenizer, Tokenizer) else None
         matcher = None if call["json_schema"] is None else self._schemas.compile(call["json_schema"])
         ends = () if call["ignore_eos"] else self._engine.end_tokens
-        drafts = [Draft(tokenizer, stop, ends, matcher and matcher.copy()) for _ in prompts]
-        return self._engine.start(prompts, self._sampling(call)), drafts
+        generation = self._engine.start(prompts, self._sampling(call))  # It checks the tokens.
+        continued = [[] if isinstance(prompt, _Conversation) else prompt for prompt in prompts]
+        return generation, [
+            Draft(tokenizer, each, stop, ends, matcher and matcher.copy()) for each in continued
+        ]
+
+
+class _Conversation(list[int]):
+    """A chat's tokens. The reply is a text of its own, and not the rest of theirs."""
 
 
 def _stop_strings(stop: object) -> list[str]:

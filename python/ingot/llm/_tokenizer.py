@@ -7,6 +7,8 @@ from ingot._errors import InputError, ModelError
 from ingot.llm._extra import require
 from ingot.llm._folder import read_text
 
+_MOST_CONTEXT = 8
+
 
 class Tokenizer:
     """A folder's tokenizer.json. Safe from many threads."""
@@ -32,16 +34,29 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
+    def special_tokens(self, texts: Sequence[str]) -> set[int]:
+        """The tokens that these texts name and that `decode` leaves out."""
+        added = self._tokenizer.get_added_tokens_decoder() if texts else {}
+        return {number for number, token in added.items() if token.special and token.content in texts}
+
 
 class Detokenizer:
-    """Gives the text that each token adds, and holds a character back until all its bytes have come."""
+    """Gives the text that each token adds, and holds a character back until all its bytes have come.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    SentencePiece drops the space that starts a text, so a continuation needs the tokens `before` it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         # A token's text depends on what precedes it, so the last piece is decoded again with it.
         self._window: list[int] = []
         self._given_tokens = 0
         self._given_length = 0
+        for count in range(1, min(len(before), _MOST_CONTEXT) + 1):
+            window = [int(token) for token in before[-count:]]
+            if (text := tokenizer.decode(window)) and "\N{REPLACEMENT CHARACTER}" not in text:
+                self._window, self._given_tokens, self._given_length = window, count, len(text)
+                break
 
     def add(self, token: int) -> str:
         self._window.append(token)

@@ -228,3 +228,37 @@ def test_a_trained_model_replies_as_in_transformers(target):
         assert reply.tokens == expected.tolist()
         assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
         assert "".join(llm.stream(messages, max_tokens=40)) == reply.text
+
+
+def test_a_completion_keeps_its_first_space_and_a_reply_has_none(tmp_path):
+    words = ["<s>", "</s>", "<unk>", "▁is", "▁Paris", "a", "b", "c"]
+    model = TinyLlama(tmp_path, logits=[0, 0, 0, 0, 9.0, 0, 0, 0])
+    pieces = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    steps = tokenizers.decoders
+    pieces.decoder = steps.Sequence([steps.Replace("▁", " "), steps.Fuse(), steps.Strip(" ", 1, 0)])
+    pieces.add_special_tokens(words[:2])
+    pieces.save(str(tmp_path / "tokenizer.json"))
+    model.write("tokenizer_config.json", {"chat_template": "{{ messages[0].content }}"})
+    llm = ingot.LLM(tmp_path, "cpu")
+    assert "is" + llm.generate(["is"], 2)[0].text == pieces.decode([3, 4, 4]) == "is Paris Paris"
+    assert llm.generate([[3, 0]], 3, stop=" Paris")[0].tokens == [4]
+    assert llm.chat([{"role": "user", "content": "is"}], max_tokens=2).text == "Paris Paris"
+
+
+def test_a_special_token_can_stop_a_completion(tmp_path):
+    model = TinyLlama(tmp_path, logits=9.0 * (np.arange(270) == START)).with_tokenizer()
+    (result,) = ingot.LLM(model.folder, "cpu").generate(["x"], 5, stop=BYTES.id_to_token(START))
+    assert (result.text, result.tokens, result.finish_reason) == ("", [START], "stop")
+
+
+def test_a_filter_samples_though_the_file_is_greedy(tmp_path):
+    model = TinyLlama(tmp_path)
+    model.write("generation_config.json", {"do_sample": False, "temperature": 0.0})
+    llm, call = ingot.LLM(tmp_path, "cpu"), {"top_p": 0.95, "seed": 1, "ignore_eos": True}
+    assert llm.generate([[2]], 20, **call) == llm.generate([[2]], 20, temperature=1, **call)
+
+
+def test_template_variables_need_messages(llm):
+    with pytest.raises(ingot.OptionError, match="template_variables"):
+        llm.stream("x", template_variables={"a": 1})
