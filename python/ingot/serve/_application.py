@@ -88,13 +88,12 @@ class Application:
         self.access.check_host(headers)
         if path not in _HEALTH_PATHS:
             self.access.check_key(headers.get(b"authorization", b""))
+        self.access.check_origin(headers)
         for method, pattern, handler in _ROUTES:
             if method == exchange.method and (match := pattern.fullmatch(path)):
-                self.access.check_origin(headers)
                 return handler, match.groups()
         if self.default_handler and exchange.method == "POST":
             return self.default_handler, ()
-        self.access.check_origin(headers)
         if any(pattern.fullmatch(path) for _, pattern, _ in _ROUTES):
             raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, f"{path} does not take {exchange.method}")
         raise Refusal(HTTPStatus.NOT_FOUND, f"there is nothing at {path}")

@@ -63,10 +63,10 @@ def processes_of(ray, word):
     return [each["Pid"] for each in actors if each["State"] == "ALIVE" and word in each["ActorClassName"]]
 
 
-def post(address, body):
+def post(address, body, **headers):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(address, json.dumps(body).encode()) as response:
+        with direct.open(urllib.request.Request(address, json.dumps(body).encode(), headers)) as response:
             return response.status, json.load(response)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error) if error.code < 500 else None
@@ -144,6 +144,7 @@ def test_a_replica_speaks_plain_json_and_both_protocols(serve, model, tmp_path):
     assert_layer_output(answer["y"], x)
     assert post(address + "/predict", {"x": [[float("nan")] * 4]}) == (200, {"y": [[None] * 3]})
     assert post(address, {"x": [["a"]]})[0] == 400
+    assert post(address, {"x": x.tolist()}, Origin="http://other.invalid")[0] == 403
 
     with triton.InferenceServerClient(address.removeprefix("http://")) as client:
         given = triton.InferInput("x", list(x.shape), "FP32").set_data_from_numpy(x)
