@@ -16,6 +16,7 @@
 #include "base/log.h"
 #include "targets/gpu/codegen/disk_cache.h"
 #include "targets/gpu/tuning/shortlist.h"
+#include "targets/gpu/tuning/turn.h"
 
 namespace ingot::gpu {
 namespace {
@@ -60,15 +61,19 @@ bool prefer_winner(StepChoice& choice, const std::string& key, Session& session)
 
 /// Times the first of each group of equal steps, and gives its winner to them all.
 void tune(const StepGroups& groups, const Schedule& schedule, Session& session) {
+  const TuningTurn turn;
   const auto start = std::chrono::steady_clock::now();
   try {
     Tuner tuner(session, schedule);
     for (const bool of_regions : {false, true}) {
       for (const auto& [key, group] : groups) {
         if (group.front()->parts().empty() == of_regions) continue;
-        const std::string winner = session.winners[key] = group.front()->tune(tuner);
-        write_cache("choices", disk_key(key, session), winner);
-        for (StepChoice* choice : group) choice->prefer(winner);
+        // Another process may have timed the step while this one waited for its turn.
+        if (!prefer_winner(*group.front(), key, session)) {
+          session.winners[key] = group.front()->tune(tuner);
+          write_cache("choices", disk_key(key, session), session.winners[key]);
+        }
+        for (StepChoice* choice : group) choice->prefer(session.winners[key]);
       }
     }
   } catch (const OutOfMemoryError& error) {
