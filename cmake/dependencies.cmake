@@ -12,7 +12,7 @@ function(ingot_fetch name)
   if(failure)
     message(FATAL_ERROR "Ingot needs the headers of ${name}, which were not found and could not be fetched. Install "
       "them where CMAKE_PREFIX_PATH leads, or let a Python with py-rattler reach conda-forge and PyPI. "
-      "See Dependencies in docs/development.md.")
+      "See Dependencies in docs/internals/development.md.")
   endif()
 endfunction()
 

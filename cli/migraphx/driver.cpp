@@ -38,7 +38,7 @@ constexpr const char* overview = R"(Usage: migraphx-driver COMMAND [FLAG...]
   onnx     Lists the ONNX operators
   tf       Refused: Ingot does not read TensorFlow graphs
 
-Each has --help. This is Ingot's command: see docs/migraphx.md.
+Each has --help. This is Ingot's command: see docs/guide/migraphx.md.
 )";
 
 /// Ingot's own messages below a warning still need INGOT_LOG.

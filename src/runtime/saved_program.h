@@ -18,7 +18,7 @@ struct SavedPlan {
   std::vector<std::int64_t> observed;
 };
 
-/// How a file begins. docs/saved-programs.md gives the format.
+/// How a file begins. docs/reference/saved-programs.md gives the format.
 constexpr std::string_view saved_magic = "INGOTPRG";
 
 /// In the newest format.

@@ -12,7 +12,8 @@
 #include "ingot/tensor.h"
 #include "weights/spool.h"
 
-/// The records that end a saved program, one for each large tensor. docs/saved-programs.md gives the format.
+/// The records that end a saved program, one for each large tensor. docs/reference/saved-programs.md gives
+/// the format.
 namespace ingot::runtime {
 
 /// Writes each in the narrowest type that holds it exactly, and equal ones once.

@@ -51,12 +51,12 @@ def error_of(program):
 
 
 def test_the_quick_start():
-    run_commands("docs/quick-start.md")
-    assert run_python("docs/quick-start.md")["best"] == EXPECTED.argmax(1)
+    run_commands("docs/guide/quick-start.md")
+    assert run_python("docs/guide/quick-start.md")["best"] == EXPECTED.argmax(1)
 
 
 def test_the_command():
-    run_commands("docs/command.md")
+    run_commands("docs/reference/command.md")
     assert relative_error(np.load("out/logits.npy"), EXPECTED) < 3e-3
 
 
@@ -65,14 +65,14 @@ def test_the_readme():
 
 
 def test_python():
-    names = run_python("docs/python.md")
+    names = run_python("docs/reference/python.md")
     assert names["logits"].shape == (8, 10)
     assert np.asarray(names["chosen"]).tolist() == [[0], [1]]
 
 
 def test_quantization():
     samples = [{"image": image} for image in IMAGES]
-    names = run_python("docs/quantization.md", images=IMAGES, samples=samples, passages=samples)
+    names = run_python("docs/guide/quantization.md", images=IMAGES, samples=samples, passages=samples)
     assert error_of(ingot.compile("model-int8.onnx")) < 0.02
     assert names["disagreement"]({"logits": EXPECTED}, {"logits": -EXPECTED}) == 1
 
@@ -80,19 +80,23 @@ def test_quantization():
 def test_state():
     graph = "g (float[2] x, float[2] past) => (y, present) { present = Add(past, x) y = Neg(present) }"
     onnx.save(parse_model(graph), "stream.onnx")
-    names = run_python("docs/state.md", chunks=np.float32([[1, 2], [3, 4]]))
+    names = run_python("docs/guide/state.md", chunks=np.float32([[1, 2], [3, 4]]))
     assert np.asarray(names["results"][-1]).tolist() == names["last"].tolist() == [-4, -6]
 
 
 def test_batching():
     assert (
-        relative_error(run_python("docs/batching.md", images=IMAGES)["results"][0]["logits"], EXPECTED) < 1e-5
+        relative_error(run_python("docs/guide/batching.md", images=IMAGES)["results"][0]["logits"], EXPECTED)
+        < 1e-5
     )
 
 
 def test_saved_programs():
     assert (
-        error_of(run_python("docs/saved-programs.md", program=ingot.compile("model.onnx"))["program"]) < 1e-5
+        error_of(
+            run_python("docs/reference/saved-programs.md", program=ingot.compile("model.onnx"))["program"]
+        )
+        < 1e-5
     )
 
 
@@ -100,14 +104,16 @@ def test_saved_programs():
 def test_migraphx(gpu):
     model, pictures = classifier("x", "side"), images(640)
     onnx.save(model, "detector.onnx")
-    (logits,) = run_python("docs/migraphx.md", images=pictures, image=pictures[0])["results"]
+    (logits,) = run_python("docs/guide/migraphx.md", images=pictures, image=pictures[0])["results"]
     assert relative_error(np.array(logits), onnxruntime_outputs(model, {"x": pictures[0]})["logits"]) < 0.05
 
 
 def test_linear_algebra():
     matrix = np.float32([[4, 1], [1, 3]])
     np.testing.assert_allclose(
-        run_python("docs/linalg.md", hessian=matrix.copy())["hessian"] @ matrix, np.eye(2), atol=1e-6
+        run_python("docs/reference/linalg.md", hessian=matrix.copy())["hessian"] @ matrix,
+        np.eye(2),
+        atol=1e-6,
     )
 
 
@@ -115,14 +121,16 @@ def test_linear_algebra():
     not Path(ingot.__file__).with_name("libingot_ort.so").exists(), reason="the provider is not built"
 )
 def test_onnxruntime():
-    session = run_python("docs/onnxruntime.md", onnxruntime=onnxruntime, options={})["session"]
+    session = run_python("docs/guide/onnxruntime.md", onnxruntime=onnxruntime, options={})["session"]
     assert session.get_providers()[0] == ingot.ort.PROVIDER
     assert relative_error(session.run(None, {"image": IMAGES[0]})[0], EXPECTED) < 1e-5
 
 
 def test_pytorch_export():
     torch = pytest.importorskip("torch")
-    (example,) = (block for block in blocks("docs/pytorch.md", "python") if "torch.export.export" in block)
+    (example,) = (
+        block for block in blocks("docs/guide/pytorch.md", "python") if "torch.export.export" in block
+    )
 
     class Layer(torch.nn.Linear):
         def forward(self, x):
@@ -134,7 +142,7 @@ def test_pytorch_export():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name
 )
 def test_links_between_pages_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*\.md|)(?:#([^)]+))?\)", page.read_text()):

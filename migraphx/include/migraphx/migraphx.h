@@ -1,4 +1,4 @@
-/* MIGraphX's C API, on Ingot. See docs/migraphx.md.
+/* MIGraphX's C API, on Ingot. See docs/guide/migraphx.md.
  *
  * A call gives its result through its first parameter. The caller destroys each handle that it is given, but
  * for those that are const, which live as long as their owner, and a program's modules and context. A call

@@ -1,5 +1,5 @@
 // Ingot's own operator for generation: writes a flat batch's keys and values into a paged KV cache, and
-// attends over it. docs/operators.md defines it.
+// attends over it. docs/reference/operators.md defines it.
 #include <bit>
 #include <cmath>
 

@@ -28,7 +28,7 @@ def build_example(source, language, folder):
     call("cmake", "--install", BUILD, "--prefix", folder / "installed")
     prefix = (folder / "installed").rename(folder / "moved é")
     (folder / f"main.{language}").write_text(source)
-    (folder / "CMakeLists.txt").write_text(blocks(f"docs/{language}.md", "cmake")[0])
+    (folder / "CMakeLists.txt").write_text(blocks(f"docs/reference/{language}.md", "cmake")[0])
     sanitizers = re.findall(r"CMAKE_CXX_FLAGS:STRING=(.*)", (BUILD / "CMakeCache.txt").read_text())[0]
     settings = (f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_EXE_LINKER_FLAGS={sanitizers}")
     call("cmake", "-S", folder, "-B", folder / "out", "-G", "Ninja", *settings)
@@ -38,7 +38,7 @@ def build_example(source, language, folder):
 
 @pytest.mark.parametrize("language", ["cpp", "c"])
 def test_a_program_builds_and_runs(language, tmp_path):
-    prefix = build_example(blocks(f"docs/{language}.md", language)[0], language, tmp_path)
+    prefix = build_example(blocks(f"docs/reference/{language}.md", language)[0], language, tmp_path)
     onnx.save(classifier(), tmp_path / "model.onnx")
     expected = onnxruntime_outputs(classifier(), {"image": np.zeros((1, 3, 224, 224), np.float32)})["logits"]
     printed = call(tmp_path / "out" / "example", tmp_path / "model.onnx")
@@ -49,7 +49,7 @@ def test_a_program_builds_and_runs(language, tmp_path):
 
 
 def test_the_example_of_building_a_model(tmp_path):
-    (example,) = (block for block in blocks("docs/cpp.md", "cpp") if "ModelBuilder" in block)
+    (example,) = (block for block in blocks("docs/reference/cpp.md", "cpp") if "ModelBuilder" in block)
     random = np.random.default_rng(0)
     gate_up, down, x = (random.normal(size=shape).astype(np.float32) for shape in [(4, 6), (3, 4), (5, 4)])
 

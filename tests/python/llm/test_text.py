@@ -144,7 +144,7 @@ def test_without_the_extra_tokens_work_and_the_rest_says_what_to_install(model, 
 
 
 def test_the_manual(model, capsys):
-    (example,) = blocks("docs/generation.md", "python")
+    (example,) = blocks("docs/guide/generation.md", "python")
     names = {"ingot": ingot}
     exec(example.replace(SMOL, str(model.folder)), names)
     assert len(names["results"]) == 2

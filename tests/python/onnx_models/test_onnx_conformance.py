@@ -22,7 +22,7 @@ for case in CASES:
     if case.in_scope:
         GROUPS[case.group].append(case)
 
-# These must still run, and give the right types and shapes. docs/operators.md lists them too.
+# These must still run, and give the right types and shapes. docs/reference/operators.md lists them too.
 KNOWN_MISMATCHES = {
     "test_bernoulli.*|test_training_dropout(_default)?(_mask)?": "expects the draws of NumPy's generator",
     "test_dft_inverse(_opset19)?": "expects NumPy's rounding error of 1.9e-7 where the answer is zero",
@@ -148,7 +148,7 @@ def test_every_operator_in_scope_has_a_lowering():
 
 
 def test_the_page_of_operators_is_current():
-    page = Path(__file__).parents[3] / "docs" / "operators.md"
+    page = Path(__file__).parents[3] / "docs" / "reference" / "operators.md"
     if not page.exists():
         pytest.skip("a packed test suite has no docs")
     assert page.read_text() == operator_page(page.read_text()), "run tests/python/support/operator_page.py"

@@ -349,7 +349,7 @@ def test_a_name_is_never_a_path(server, tmp_path):
 
 
 def test_the_manuals_client(server):
-    (example,) = (block for block in blocks("docs/serving.md", "python") if "tritonclient" in block)
+    (example,) = (block for block in blocks("docs/guide/serving.md", "python") if "tritonclient" in block)
     names = {"image": images()[0]}
     exec(example.replace("127.0.0.1:8000", server.http), names)
     assert (

@@ -309,7 +309,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_pages(server, s
 
 
 def test_the_manuals_client(server):
-    (example,) = (block for block in blocks("docs/serving.md", "python") if "import openai" in block)
+    (example,) = (block for block in blocks("docs/guide/serving.md", "python") if "import openai" in block)
     exec(
         example.replace("127.0.0.1:8000", server.http).replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"),
         {},

@@ -1,4 +1,4 @@
-"""Rewrites the lists in docs/operators.md from `ingot.supported_operators()`."""
+"""Rewrites the lists in docs/reference/operators.md from `ingot.supported_operators()`."""
 
 import collections
 import textwrap
@@ -22,5 +22,5 @@ def operator_page(page):
 
 
 if __name__ == "__main__":
-    path = Path(__file__).parents[3] / "docs" / "operators.md"
+    path = Path(__file__).parents[3] / "docs" / "reference" / "operators.md"
     path.write_text(operator_page(path.read_text()))
