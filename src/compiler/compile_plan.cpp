@@ -1,6 +1,7 @@
 #include "compiler/compile_plan.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/files.h"
 #include "base/log.h"
@@ -56,7 +57,8 @@ void collect_guards(Plan& plan) {
 
 std::optional<Plan> compile_plan(const Model& model, Specialisation wanted, const Options& options,
                                  Target& target) {
-  const LoweringRequest request = lowering_request(wanted.inputs, wanted.signature, wanted.observed);
+  LoweringRequest request = lowering_request(wanted.inputs, wanted.signature, wanted.observed);
+  request.takes_recurrent = std::bind_front(&Target::takes_recurrent, &target);
   Lowered lowered = lower(model, options, request);
   if (!lowered.is_complete && !wanted.may_be_partial) return std::nullopt;
   update_in_place(lowered, request);

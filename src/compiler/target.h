@@ -110,6 +110,11 @@ class Target {
   virtual TargetFeatures features() const { return {}; }
   /// Nothing means that graphs run as they were lowered.
   virtual std::optional<OptimizeGoals> goals() const = 0;
+  /// Whether it runs this layer, with a state of this type, faster whole than as a Loop. If so it must take
+  /// the layer in 16 bits too. It may record guards.
+  virtual bool takes_recurrent(const op::Recurrent& /*layer*/, const TensorType& /*state*/) const {
+    return false;
+  }
 
   /// Compiles a tidy graph that holds no Loop, Branch, ReadSizes or HostCall. It may record guards. The
   /// executable keeps the graph's symbols, and needs nothing else of it afterwards.

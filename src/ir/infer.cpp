@@ -371,6 +371,48 @@ class Inference {
     return {{q.dtype, {q.shape[0], q.shape[1], v.shape[3]}}};
   }
 
+  Types operator()(const op::Recurrent& o) const {
+    const TensorType& x = in(0);
+    INGOT_CHECK(x.rank() == 4 && in(1).rank() == 3 && is_real(x.dtype) &&
+                (o.result == x.dtype || o.result == DType::f32));
+    const Dim& hidden = in(1).shape[2];
+    const Shape state = {x.shape[2], x.shape[1], hidden};
+    Types operands = {{x.dtype, {x.shape[0], x.shape[1], x.shape[2], hidden * o.gates()}},
+                      {x.dtype, {x.shape[2], hidden * o.gates(), hidden}},
+                      {x.dtype, state}};
+    Types results = {{o.result, {x.shape[0], x.shape[1], x.shape[2], hidden}}, {o.result, state}};
+    if (o.cell == op::Recurrent::Cell::lstm) {
+      operands.push_back({x.dtype, state});
+      results.push_back({o.result, state});
+    }
+    if (o.cell == op::Recurrent::Cell::gru) operands.push_back({x.dtype, {x.shape[2], hidden}});
+    if (o.has_lengths) operands.push_back({DType::i64, {x.shape[1]}});
+    INGOT_CHECK(count() == std::ssize(operands));
+    for (int i = 0; i < count(); ++i)
+      REQUIRE(same_type(in(i), operands[i]), "a recurrent layer takes {}, not {}", operands[i], in(i));
+    return results;
+  }
+
+  Types operator()(const op::EmbeddingBag& o) const {
+    using Offsets = op::EmbeddingBag::Offsets;
+    const auto holds_indices = [](const TensorType& type, int rank) {
+      return type.rank() == rank && (type.dtype == DType::i32 || type.dtype == DType::i64);
+    };
+    const TensorType& table = in(0);
+    const bool has_offsets = o.offsets != Offsets::none;
+    INGOT_CHECK(count() == 2 + has_offsets + o.has_weights);
+    REQUIRE(table.rank() == 2 && is_real(table.dtype), "a table must be a matrix of floats, not {}", table);
+    REQUIRE(holds_indices(in(1), has_offsets ? 1 : 2), "the indices must be a {} of int32 or int64, not {}",
+            has_offsets ? "vector" : "matrix", in(1));
+    REQUIRE(!has_offsets || holds_indices(in(2), 1), "the offsets must be a vector of int32 or int64, not {}",
+            in(2));
+    REQUIRE(o.offsets != Offsets::bounds || in(2).shape[0].sample() > 0, "the last offset is missing");
+    REQUIRE(!o.has_weights || same_type(in(count() - 1), {table.dtype, in(1).shape}),
+            "the weights {} do not match the indices {} and the table {}", in(count() - 1), in(1), table);
+    const Dim bags = has_offsets ? in(2).shape[0] - (o.offsets == Offsets::bounds ? 1 : 0) : in(1).shape[0];
+    return {{table.dtype, {bags, table.shape[1]}}};
+  }
+
   Types operator()(const op::Loop& o) const {
     INGOT_CHECK(is_scalar(in(0), DType::i64) && is_scalar(in(1), DType::boolean));
     require_arguments(*o.body, /*first_parameter=*/1, /*first_input=*/2);

@@ -329,6 +329,50 @@ struct PagedAttention {
   bool operator==(const PagedAttention&) const = default;
 };
 
+/// One recurrent layer, in one direction or both, whose inputs have been projected.
+/// (x [steps, batch, directions, gates * hidden], weights [directions, gates * hidden, hidden], the first
+/// hidden state [directions, batch, hidden], for an LSTM the first cell state, for a GRU the bias
+/// [directions, hidden] of its candidate's product, if `has_lengths` lengths int64 [batch])
+/// -> (every hidden state [steps, batch, directions, hidden], the last one, and an LSTM's last cell state).
+/// The operands share a float type, and `result` is that type or float32. A step at or past its sequence's
+/// length keeps the state and gives zeros. Lowering gives this only to a target that has asked for it, and a
+/// Loop to any other.
+struct Recurrent {
+  /// Gates and activations are ONNX's defaults. A GRU has `linear_before_reset`.
+  enum class Cell : std::uint8_t { lstm, gru, tanh, relu };
+
+  Cell cell = Cell::lstm;
+  /// Whether the first direction takes the last step first. A second direction always does.
+  bool is_reversed = false;
+  bool has_lengths = false;
+  DType result = DType::f32;
+
+  int gates() const { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
+  bool operator==(const Recurrent&) const = default;
+};
+
+/// Pools rows of a table of floats. (table [rows, width], indices [bags, length]) -> [bags, width], or with
+/// offsets (table, indices [n], offsets) -> [bags, width]. If `has_weights`, a last operand of the indices'
+/// shape and the table's type scales each row. Indices and offsets are int32 or int64. An index outside the
+/// table is a fault, and so is a bag that is no range of the indices. An empty bag gives zeros.
+struct EmbeddingBag {
+  enum class Mode : std::uint8_t { sum, mean, max };
+  enum class Offsets : std::uint8_t {
+    none,
+    starts,  ///< [bags]: a bag ends where the next starts, and the last with the indices.
+    bounds,  ///< [bags + 1]
+  };
+
+  Mode mode = Mode::sum;
+  Offsets offsets = Offsets::none;
+  bool has_weights = false;
+  /// Whether a negative index counts from the end.
+  bool wraps = false;
+  /// Unless negative, a row that is left out of every bag and its count.
+  std::int64_t padding = -1;
+  bool operator==(const EmbeddingBag&) const = default;
+};
+
 /// The next three take float32 or float64 matrices [batch..., n, n], and read only the triangle that `upper`
 /// names.
 ///
@@ -395,13 +439,14 @@ struct HostCall {
 
 }  // namespace op
 
-using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random, op::Elementwise, op::Cast,
-                        op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Watch, op::Reshape,
-                        op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter,
-                        op::Update, op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool,
-                        op::MatMul, op::GroupedMatMul, op::Conv, op::Softmax, op::Normalize, op::Attention,
-                        op::PagedAttention, op::Cholesky, op::CholeskyInverse, op::TriangularSolve, op::Loop,
-                        op::Branch, op::ReadSizes, op::HostCall>;
+using Op =
+    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Random, op::Elementwise, op::Cast,
+                 op::Bitcast, op::Quantize, op::Dequantize, op::CheckIndex, op::Watch, op::Reshape,
+                 op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Pad, op::Gather, op::Scatter,
+                 op::Update, op::Reduce, op::Scan, op::Sort, op::Compact, op::Nms, op::Pool, op::MatMul,
+                 op::GroupedMatMul, op::Conv, op::Softmax, op::Normalize, op::Attention, op::PagedAttention,
+                 op::Recurrent, op::EmbeddingBag, op::Cholesky, op::CholeskyInverse, op::TriangularSolve,
+                 op::Loop, op::Branch, op::ReadSizes, op::HostCall>;
 
 /// The result types of `op` on operands of these types. Sizes that must agree are guarded to.
 /// Throws a ModelError that gives the rule and the values.

@@ -62,6 +62,16 @@ std::string attributes_of(const Op& op) {
                         o.sliding_window != 0 ? text(" window {}", o.sliding_window) : "",
                         o.softcap != 0 ? text(" softcap {}", o.softcap) : "");
           },
+          [](const op::Recurrent& o) {
+            constexpr const char* cells[] = {"lstm", "gru", "tanh", "relu"};
+            return text("{}{}", cells[static_cast<int>(o.cell)], o.is_reversed ? " reversed" : "");
+          },
+          [](const op::EmbeddingBag& o) {
+            constexpr const char* modes[] = {"sum", "mean", "max"};
+            constexpr const char* offsets[] = {"", " starts", " bounds"};
+            return text("{}{}{}{}", modes[static_cast<int>(o.mode)], offsets[static_cast<int>(o.offsets)],
+                        o.wraps ? " wraps" : "", o.padding >= 0 ? text(" padding {}", o.padding) : "");
+          },
           [](const op::Cholesky& o) { return std::string(o.upper ? "upper" : ""); },
           [](const op::CholeskyInverse& o) { return std::string(o.upper ? "upper" : ""); },
           [](const op::TriangularSolve& o) {
@@ -122,6 +132,8 @@ std::string name_of(const Op& op) {
                                    "normalize",
                                    "attention",
                                    "paged_attention",
+                                   "recurrent",
+                                   "embedding_bag",
                                    "cholesky",
                                    "cholesky_inverse",
                                    "triangular_solve",

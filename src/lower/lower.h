@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -38,6 +39,8 @@ struct LoweringRequest {
   /// has seen.
   std::vector<std::int64_t> observed;
   std::vector<Tie> ties;
+  /// See `Target::takes_recurrent`. Without it, every recurrent layer becomes a Loop.
+  std::function<bool(const op::Recurrent&, const TensorType& state)> takes_recurrent;
 };
 
 struct Lowered {

@@ -21,6 +21,8 @@ struct OptimizeGoals {
   bool fp8_attention = false;
   /// Whether a GEMM's epilogue can take two adjacent columns at once.
   bool paired_columns = false;
+  /// Whether several EmbeddingBags share a launch, so that other lookups in tables do well to become them.
+  bool joins_bags = false;
   /// In a model compiled for int8 or fp8, the type of the work that stays in floats.
   DType beside_eight_bits = DType::f32;
 };

@@ -59,6 +59,10 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   return goals;
 }
 
+bool GpuTarget::takes_recurrent(const op::Recurrent& /*layer*/, const TensorType& /*state*/) const {
+  return false;
+}
+
 std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> graph) {
   auto last = std::chrono::steady_clock::now();
   const auto lap = [&] {

@@ -23,6 +23,7 @@ class GpuTarget final : public Target {
     return {.is_remote = true, .specialises_by_size = true, .alignment = 16};
   }
   std::optional<OptimizeGoals> goals() const override;
+  bool takes_recurrent(const op::Recurrent& layer, const TensorType& state) const override;
   std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) override;
   CacheEntries cache_entries() const override;
   void preload(const CacheEntries& entries) override;

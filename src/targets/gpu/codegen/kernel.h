@@ -56,6 +56,9 @@ struct Kernel {
   int shared_bytes = 0;
   /// Blocks launched together along the grid's first axis, on chips that have clusters.
   int cluster = 1;
+  /// Whether its blocks wait for each other, and so must all be resident. It needs
+  /// `Chip::cooperative_launch`.
+  bool is_cooperative = false;
   /// The error message for each fault that the kernel can report. `report_fault(state, base + i)` raises the
   /// i-th, where `base` is the size argument number `fault_base`, which the executable fills in. An
   /// op::Watch has an entry too, which is its node's name, and which `raise_alarm` takes in the same way.

@@ -31,6 +31,8 @@ struct Chip {
   bool interleaves_codes = false;
   /// Programmatic dependent launch: whether a kernel may start while the one before it finishes.
   bool pdl = false;
+  /// Whether it can start a kernel with all its blocks resident at once.
+  bool cooperative_launch = false;
   /// For cost models: dense 16-bit matrix arithmetic, and memory bandwidth.
   double flops_per_second = 1;
   double bytes_per_second = 1;

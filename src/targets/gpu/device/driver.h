@@ -50,6 +50,7 @@ struct KernelStart {
   int threads = 0;
   int shared_bytes = 0;
   int cluster = 1;
+  bool is_cooperative = false;
   std::vector<Line> arguments;
 
   bool operator==(const KernelStart&) const = default;

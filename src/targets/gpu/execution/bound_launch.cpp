@@ -78,8 +78,9 @@ BoundLaunch::BoundLaunch(const ReadyLaunch& ready, const Placement& placement)
     : ready_(&ready), placement_(&placement) {
   const Kernel* kernel = ready.kernel();
   if (kernel == nullptr) return;
-  start_ = {ready.function, checked_grid(*kernel, placement.bindings), kernel->threads, kernel->shared_bytes,
-            kernel->cluster};
+  start_ = {ready.function,  checked_grid(*kernel, placement.bindings),
+            kernel->threads, kernel->shared_bytes,
+            kernel->cluster, kernel->is_cooperative};
   const std::size_t sizes = sizes_position(*kernel);
   start_.arguments.resize(divide_up((sizes + kernel->sizes.size()) * word_bytes, sizeof(KernelStart::Line)));
   set_word(state_position(*kernel), placement.state);
