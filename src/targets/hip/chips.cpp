@@ -45,6 +45,8 @@ gpu::Chip KnownChip::chip() const {
           .fp8_tensor_cores = generation == cdna3 || generation == cdna4 || generation == rdna4,
           .fp8_is_fnuz = generation == cdna3,
           .async_copies = false,
+          .direct_loads = generation == cdna4,
+          .converts_codes = generation == cdna4,
           .flops_per_second = teraflops * 1e12,
           .bytes_per_second = terabytes_per_second * 1e12};
 }

@@ -25,6 +25,11 @@ struct Chip {
   bool fp8_is_fnuz = false;
   /// Whether shared memory can be filled without passing through registers.
   bool async_copies = true;
+  /// Whether, though it lacks those, a wave can load a run of shared memory straight from a buffer, and can
+  /// transpose what it reads from there.
+  bool direct_loads = false;
+  /// Whether one instruction scales two codes of f4e2m1 or f8e4m3fn, and gives them as 16-bit floats.
+  bool converts_codes = false;
   /// Whether it has a native kernel for attention in fp8.
   bool fp8_attention = false;
   /// Whether it has a kernel that takes 4-bit codes fastest when they are interleaved.
