@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -295,9 +296,10 @@ struct Normalize {
 };
 
 /// (q [batch, heads, queries, d], k [batch, kv_heads, keys, d], v [batch, kv_heads, keys, dv], optionally
-/// mask [batch, heads, queries, keys]) -> softmax(scale * q k' + mask) v, as [batch, heads, queries, dv].
-/// Head h reads key head h / (heads / kv_heads). The mask has q's type or float32, or is boolean, where false
-/// is minus infinity. float8e4m3fn gives float32. A GPU may round the weights of v to the operands' type.
+/// mask [batch, heads, queries, keys], and the operands that its `has_` flags name, in their order)
+/// -> softmax(scale * q k' + biases + mask) v, as [batch, heads, queries, dv]. ir/attention.h has the
+/// operands' types. Head h reads key head h / (heads / kv_heads). float8e4m3fn gives float32. A GPU may round
+/// the weights of v to the operands' type.
 struct Attention {
   double scale = 1;
   /// If set, query i sees only keys up to i + causal_offset.
@@ -308,6 +310,19 @@ struct Attention {
   bool zero_nan_rows = false;
   /// If set, an element of the mask that is at most this replaces its score, instead of being added to it.
   std::optional<double> replacing_limit;
+  /// If set, the causal rule adds minus infinity to a score instead of replacing it, so that a NaN stays.
+  bool adds_causal_mask = false;
+  /// Unless 0, scale * q k' = s becomes softcap * tanh(s / softcap) before anything is added.
+  double softcap = 0;
+  /// The element that false stands for in a mask of booleans or of bits.
+  double fill = -std::numeric_limits<double>::infinity();
+  /// If set, false in such a mask also leaves out the biases.
+  bool fill_replaces_bias = false;
+  bool has_bias = false;
+  bool has_grid_bias = false;
+  bool has_sinks = false;
+  bool has_block_map = false;
+  bool has_gap = false;
   bool operator==(const Attention&) const = default;
 };
 

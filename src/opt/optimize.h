@@ -19,6 +19,8 @@ struct OptimizeGoals {
   bool fp8_is_fnuz = false;
   /// Whether attention over 8-bit floats is faster than over 16-bit ones.
   bool fp8_attention = false;
+  /// Whether attention takes its mask in parts: biases, bits and a block map.
+  bool split_masks = false;
   /// Whether a GEMM's epilogue can take two adjacent columns at once.
   bool paired_columns = false;
   /// Whether several EmbeddingBags share a launch, so that other lookups in tables do well to become them.
