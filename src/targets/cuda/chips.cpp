@@ -46,6 +46,7 @@ gpu::Chip chip_of_capability(int capability) {
           .shared_bytes_per_block = (nearest->shared_kilobytes_per_sm - 1) << 10,
           .shared_bytes_per_sm = nearest->shared_kilobytes_per_sm << 10,
           .tensor_cores = gpu::TensorCores::mma_sync,
+          .fast_tf32 = capability == 80 || capability == hopper || capability / 10 == 10,
           .fp8_tensor_cores = capability >= 89,
           .fp8_attention = capability == hopper,
           .interleaves_codes = capability == hopper,

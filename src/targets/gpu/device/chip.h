@@ -19,6 +19,8 @@ struct Chip {
   int shared_bytes_per_block = 48 * 1024;
   int shared_bytes_per_sm = 48 * 1024;
   TensorCores tensor_cores = TensorCores::none;
+  /// Whether three tf32 products on the tensor cores are faster than one of float32 FMAs.
+  bool fast_tf32 = false;
   /// Whether the tensor cores take f8e4m3fn and f8e5m2.
   bool fp8_tensor_cores = false;
   /// Whether they take f8e4m3fnuz and f8e5m2fnuz in their place.
