@@ -42,6 +42,7 @@ gpu::Chip KnownChip::chip() const {
           .tensor_cores = generation == rdna2 ? gpu::TensorCores::none
                           : is_rdna           ? gpu::TensorCores::wmma
                                               : gpu::TensorCores::mfma,
+          .repeats_operands = generation == rdna3,
           .fp8_tensor_cores = generation == cdna3 || generation == cdna4 || generation == rdna4,
           .fp8_is_fnuz = generation == cdna3,
           .async_copies = false,

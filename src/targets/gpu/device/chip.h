@@ -21,6 +21,8 @@ struct Chip {
   TensorCores tensor_cores = TensorCores::none;
   /// Whether three tf32 products on the tensor cores are faster than one of float32 FMAs.
   bool fast_tf32 = false;
+  /// Whether both halves of a wave must bring the tensor cores the same operands.
+  bool repeats_operands = false;
   /// Whether the tensor cores take f8e4m3fn and f8e5m2.
   bool fp8_tensor_cores = false;
   /// Whether they take f8e4m3fnuz and f8e5m2fnuz in their place.
