@@ -14,6 +14,12 @@ from ingot._errors import Error, FileError
 from ingot.llm._extra import require
 
 
+def is_on_hub(name: str) -> bool:
+    """A path that starts with a folder that is there is a mistyped file, and is not sent anywhere."""
+    path = Path(name)
+    return len(path.parts) >= 3 and path.suffix == ".onnx" and not Path(path.parts[0]).expanduser().exists()
+
+
 def download(name: str) -> Path:
     """OWNER/REPOSITORY/FILE.onnx, with its external data under any of the usual names."""
     owner, repository, *parts = PurePosixPath(name).parts

@@ -13,6 +13,7 @@ from ingot import _core
 from ingot._compile import as_model, load
 from ingot._core import Program
 from ingot._errors import Error, FileError, OptionError
+from ingot._sources import download, is_on_hub
 from ingot.llm import LLM
 from ingot.llm._folder import read_text
 from ingot.serve._flags import Flags
@@ -52,6 +53,8 @@ def _named(word: str) -> tuple[str | None, str]:
 def find(location: str, name: str | None = None) -> list[Source]:
     path = Path(os.path.abspath(location))
     if not location or not path.exists():
+        if is_on_hub(location):
+            return [Source(name or path.stem, download(location))]
         if not location or location.endswith(_SUFFIXES) or location.startswith(("/", ".", "~")):
             raise FileError(f"there is no file or folder '{location}'")
         return [Source(name or location, location)]

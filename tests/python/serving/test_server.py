@@ -271,6 +271,7 @@ def test_a_model_that_cannot_be_loaded_ends_the_command(tmp_path):
         ("summer.ingot --fp16", "keeps its own options"),
         ("summer.ingot summer.onnx", "two models are named 'summer'"),
         ("absent.onnx", "no file or folder"),
+        ("/absent/folder/model.onnx", "no file or folder"),
         (".", "nor a Triton repository"),
     ],
 )
@@ -290,6 +291,18 @@ def load(*words, flags=""):
     ]
     models.close()
     return loaded[0]
+
+
+def test_a_file_on_the_hub_is_served(tmp_path):
+    pytest.importorskip("huggingface_hub")
+    repository, commit = tmp_path / "models--maker--model", "0" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    onnx.save(layer(), snapshot / "layer.onnx")
+    with serving("maker/model/layer.onnx", "--cpu", HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1") as server:
+        (output,) = server.call(LAYER, infer_body(x=layer_input()))[1]["outputs"]
+    assert_layer_output(np.reshape(output["data"], output["shape"]), layer_input())
 
 
 def test_the_flags_of_run_apply(folder, tmp_path):
