@@ -1,55 +1,49 @@
-"""Draws Ingot's times beside its peer's as an SVG chart, from the file that `compare.py --json` wrote.
+"""Draws speed-ups as an SVG bar chart."""
 
-python bench/chart.py results.json > docs/speed.svg
-"""
-
-import json
-import sys
+import math
 from html import escape
-from pathlib import Path
 
-from report import Result
-
-LABEL_WIDTH, BAR_WIDTH, ROW_HEIGHT, TOP = 150, 420, 40, 40
-OWN_COLOUR, PEER_COLOUR = "#c2571a", "#9aa5b1"
+LABEL_WIDTH, PLOT_WIDTH, CAPTION_WIDTH, ROW_HEIGHT, TOP = 150, 400, 170, 22, 40
+FASTER_COLOUR, SLOWER_COLOUR, GRID_COLOUR = "#2a6fb0", "#c2571a", "#d5dae0"
 
 
 def label(x: float, y: float, words: str, more: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}"{more}>{escape(words)}</text>'
+    return f'<text x="{x:.0f}" y="{y:.0f}" {more}>{escape(words)}</text>'
 
 
-def bar(y: float, share: float, colour: str, caption: str) -> str:
-    width = BAR_WIDTH * share
-    box = f'<rect x="{LABEL_WIDTH}" y="{y:.0f}" width="{width:.0f}" height="14" fill="{colour}"/>'
-    return box + label(LABEL_WIDTH + width + 6, y + 12, caption)
+def chart(title: str, times: dict[str, tuple[float, float]]) -> str:
+    """A bar for each name's pair of times, Ingot's and the peer's.
 
+    The axis is logarithmic, so that twice as fast and twice as slow have bars of one length.
+    """
+    speedups = {name: peer / own for name, (own, peer) in times.items()}
+    least = min(0, math.floor(math.log2(min(speedups.values()))))
+    most = max(1, math.ceil(math.log2(max(speedups.values()))))
 
-def chart(results: list[Result]) -> str:
-    """A pair of bars for each result that has a peer's time. The longer of each pair has the full width."""
-    rows = [
-        result for result in results if "ms" in result and "ms" in result["peers"].get(result["peer"], {})
-    ]
-    if not rows:
-        sys.exit("chart.py: no result has both Ingot's time and its peer's")
-    width, height = LABEL_WIDTH + BAR_WIDTH + 150, TOP + ROW_HEIGHT * len(rows)
+    def x_of(speedup: float) -> float:
+        return LABEL_WIDTH + PLOT_WIDTH * (math.log2(speedup) - least) / (most - least)
+
+    right, bottom = LABEL_WIDTH + PLOT_WIDTH, TOP + ROW_HEIGHT * len(times)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right + CAPTION_WIDTH}" height="{bottom + 28}" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        label(LABEL_WIDTH, 22, f"Time of one request on {rows[0]['device']}", ' font-weight="bold"'),
+        label(12, 22, title, 'font-weight="bold"'),
     ]
-    for number, result in enumerate(rows):
-        y, own, peer = TOP + ROW_HEIGHT * number, result["ms"], result["peers"][result["peer"]]["ms"]
-        name = f"{result['workload']} {result['options']['precision']}"
+    for tick in (2.0**power for power in range(least, most + 1)):
+        colour = "black" if tick == 1 else GRID_COLOUR
         parts += [
-            label(LABEL_WIDTH - 8, y + 19, name, ' text-anchor="end"'),
-            bar(y, own / max(own, peer), OWN_COLOUR, f"Ingot {own:.3f} ms"),
-            bar(y + 15, peer / max(own, peer), PEER_COLOUR, f"{result['peer']} {peer:.3f} ms"),
+            f'<path d="M{x_of(tick):.0f} {TOP - 4}V{bottom}" stroke="{colour}"/>',
+            label(x_of(tick), bottom + 16, f"{tick:g}x", 'text-anchor="middle"'),
         ]
-    return "\n".join([*parts, "</svg>"])
-
-
-if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    print(chart(json.loads(Path(sys.argv[1]).read_text())))
+    for number, (name, speedup) in enumerate(sorted(speedups.items(), key=lambda item: -item[1])):
+        y, (start, end) = TOP + ROW_HEIGHT * number, sorted([x_of(1), x_of(speedup)])
+        colour = FASTER_COLOUR if speedup >= 1 else SLOWER_COLOUR
+        own, peer = times[name]
+        parts += [
+            label(LABEL_WIDTH - 10, y + 12, name, 'text-anchor="end"'),
+            f'<rect x="{start:.0f}" y="{y}" width="{end - start:.0f}" height="15" fill="{colour}"/>',
+            label(right + 50, y + 12, f"{speedup:.2f}x", 'text-anchor="end" font-weight="bold"'),
+            label(right + 58, y + 12, f"{own:.4g} vs {peer:.4g} ms", 'font-size="11"'),
+        ]
+    return "\n".join([*parts, "</svg>\n"])

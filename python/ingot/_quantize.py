@@ -52,6 +52,8 @@ def quantize(
         calibration: Any iterable of {input name: array}, on the host or the device. It is read once, and a
             sample is not touched after the next has been asked for.
         target: Where the samples run.
+        device: Which GPU.
+        threads: For CPU work; by default, one for each processor.
         keep_float: Shell patterns for the names of nodes that are not quantized.
         state: As in `compile`, which needs it too. The samples run in order, as one stream.
         max_error: The most harmful layers return to float until the samples kept aside are within this.

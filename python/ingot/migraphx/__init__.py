@@ -1,4 +1,4 @@
-"""MIGraphX's Python API, on Ingot: `from ingot import migraphx`. See docs/guide/migraphx.md."""
+"""MIGraphX's Python API, on Ingot: `from ingot import migraphx`. See docs/reference/migraphx.md."""
 
 from ingot.migraphx._argument import argument
 from ingot.migraphx._files import load, load_buffer, save, save_buffer

@@ -1,4 +1,4 @@
-"""A server for Triton's and OpenAI's clients. See docs/guide/serving.md."""
+"""A server for Triton's and OpenAI's clients. See docs/reference/server.md."""
 
 from ingot._errors import Error
 

@@ -46,11 +46,15 @@ class Flags:
         return next((word for option, _, word in reversed(self.options) if option == name), None)
 
 
+def spellings_of(option: str) -> list[str]:
+    return _SPELLINGS.get(option, ["--" + option.replace("_", "-")])
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Compiling, as for `ingot run`")
     common: dict[str, Any] = {"dest": "options", "default": []}
     for name in _core.option_names():
-        spellings = _SPELLINGS.get(name, ["--" + name.replace("_", "-")])
+        spellings = spellings_of(name)
 
         def entry(word: str, name: str = name, flag: str = spellings[-1]) -> list[str]:
             return [name, flag, word]

@@ -171,7 +171,7 @@ def test_the_manuals_examples(serve, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(manual.classifier(), "model.onnx")
     names = {"images": manual.images(), "image": manual.images()[2]}
-    for example in manual.blocks("docs/guide/ray.md", "python"):
+    for example in manual.blocks("docs/reference/ray.md", "python"):
         exec(example, names)
     (row,) = (row for row in names["scored"] if row["id"] == 2)
     np.testing.assert_allclose(row["logits"], names["logits"][0], rtol=1e-2, atol=1e-2)

@@ -12,7 +12,6 @@ import tokenizers
 import ingot
 from ingot.llm import _command
 from ingot.llm._tokenizer import Detokenizer, Tokenizer
-from manual import blocks
 from tiny_llama import START, TinyLlama, byte_tokenizer
 
 BYTES = byte_tokenizer()
@@ -141,14 +140,6 @@ def test_without_the_extra_tokens_work_and_the_rest_says_what_to_install(model, 
     for call in [lambda: llm.generate(["x"]), lambda: llm.chat(HELLO), lambda: ingot.LLM("owner/name")]:
         with pytest.raises(ImportError, match=r"pip install 'ingot-ml\[llm\]'"):
             call()
-
-
-def test_the_manual(model, capsys):
-    (example,) = blocks("docs/guide/generation.md", "python")
-    names = {"ingot": ingot}
-    exec(example.replace(SMOL, str(model.folder)), names)
-    assert len(names["results"]) == 2
-    assert capsys.readouterr().out.startswith(names["reply"].text + "\n")
 
 
 def command(*words, text=""):

@@ -89,8 +89,8 @@ def test_the_manuals_program_and_the_drivers_source(prefix, layer_files, tmp_pat
         const migraphx::argument input(p.get_parameter_shapes()["x"], x);
         for (float y : p.eval({{{{"x", input}}}})[0].as_vector<float>()) std::cout << y << " ";
         return true; }}();"""
-    (tmp_path / "main.cpp").write_text(blocks("docs/guide/migraphx.md", "cpp")[0] + rebuilt)
-    (tmp_path / "CMakeLists.txt").write_text(blocks("docs/guide/migraphx.md", "cmake")[0])
+    (tmp_path / "main.cpp").write_text(blocks("docs/reference/migraphx.md", "cpp")[0] + rebuilt)
+    (tmp_path / "CMakeLists.txt").write_text(blocks("docs/reference/migraphx.md", "cmake")[0])
     example = build(tmp_path, tmp_path / "out", prefix) / "example"
     printed = call(example, "model.onnx", cwd=tmp_path, env=os.environ | {"INGOT_MIGRAPHX_GPU": "cpu"})
 

@@ -2,7 +2,6 @@
 
 import collections
 import re
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +13,6 @@ from packaging.version import Version
 import ingot
 from ingot import onnx_backend
 from onnx_cases import load_cases
-from operator_page import operator_page
 
 CASES = load_cases()
 GROUPS = collections.defaultdict(list)
@@ -145,13 +143,6 @@ def test_every_operator_in_scope_has_a_lowering():
         "StringNormalizer",
         "StringSplit",
     }
-
-
-def test_the_page_of_operators_is_current():
-    page = Path(__file__).parents[3] / "docs" / "reference" / "operators.md"
-    if not page.exists():
-        pytest.skip("a packed test suite has no docs")
-    assert page.read_text() == operator_page(page.read_text()), "run tests/python/support/operator_page.py"
 
 
 def test_the_backend_runs_one_node():

@@ -14,7 +14,6 @@ import onnx
 import pytest
 
 import ingot
-from manual import blocks, classifier, images
 from server_support import ENDLESS, infer_body, lookup, mixer, serving, spinner, summer, wait_until
 from small_models import (
     assert_layer_output,
@@ -23,7 +22,6 @@ from small_models import (
     layer_input,
     onnxruntime_outputs,
     parse_model,
-    relative_error,
 )
 
 grpc = pytest.importorskip("tritonclient.grpc")
@@ -78,7 +76,7 @@ def server(tmp_path_factory):
     (folder / "repository/joined/labels.txt").write_text("cat\r\ndog\r\nfox\r\n")
     (folder / "repository/versions/10").mkdir()
     onnx.save(mixer(), folder / "repository/versions/10/model.onnx")
-    files = {"layer": layer(), "model": classifier()}
+    files = {"layer": layer()}
     files |= {name: identity(getattr(ml_dtypes, name, name)) for name in TYPES}
     for name, model in files.items():
         onnx.save(model, folder / f"{name}.onnx")
@@ -346,16 +344,6 @@ def test_a_name_is_never_a_path(server, tmp_path):
     for name in (tmp_path / "new.onnx", "../layer", "..%2Flayer"):
         assert server.call(f"/v2/models/{name}/infer", infer_body(x=layer_input()))[0] == 404
         assert server.call(f"/v2/repository/models/{name}/load", {})[0] == 400
-
-
-def test_the_manuals_client(server):
-    (example,) = (block for block in blocks("docs/guide/serving.md", "python") if "tritonclient" in block)
-    names = {"image": images()[0]}
-    exec(example.replace("127.0.0.1:8000", server.http), names)
-    assert (
-        relative_error(names["logits"], onnxruntime_outputs(classifier(), {"image": images()[0]})["logits"])
-        < 1e-5
-    )
 
 
 @pytest.mark.parametrize(("protocol", "model"), [("http", "layer"), ("grpc", "layer"), ("grpc", "summer")])

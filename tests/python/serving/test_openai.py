@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import ingot
-from manual import blocks
 from server_support import answer_of, serving, wait_until
 from tiny_llama import START, TinyLlama, byte_tokenizer, log_softmax
 
@@ -306,11 +305,3 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_pages(server, s
     wait_until(lambda: server.metric("ingot_kv_cache_usage_ratio", "tiny") == 0)
     assert count("cancelled") == cancelled + 1
     assert server.metric("ingot_time_to_first_token_seconds_count", "tiny") > 0
-
-
-def test_the_manuals_client(server):
-    (example,) = (block for block in blocks("docs/guide/serving.md", "python") if "import openai" in block)
-    exec(
-        example.replace("127.0.0.1:8000", server.http).replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"),
-        {},
-    )

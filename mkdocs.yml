@@ -1,0 +1,60 @@
+site_name: Ingot
+site_dir: build-docs
+strict: true
+use_directory_urls: false
+theme: { name: readthedocs, navigation_depth: 2 }
+validation: { omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn }
+nav:
+  - index.md
+  - performance.md
+  - glossary.md
+  - Guide:
+      - guide/install.md
+      - guide/quick-start.md
+      - guide/generation.md
+      - guide/pytorch.md
+      - guide/diffusion.md
+      - guide/quantization.md
+      - guide/serving.md
+      - guide/state.md
+      - guide/migraphx.md
+      - guide/tensorrt.md
+      - guide/onnxruntime.md
+      - guide/troubleshooting.md
+  - Reference:
+      - reference/python.md
+      - reference/command.md
+      - reference/cpp.md
+      - reference/c.md
+      - reference/options.md
+      - reference/operators.md
+      - reference/llm.md
+      - reference/quantization.md
+      - reference/limits.md
+      - reference/runtime.md
+      - reference/state.md
+      - reference/weights.md
+      - reference/saved-programs.md
+      - reference/server.md
+      - reference/batching.md
+      - reference/ray.md
+      - reference/pytorch.md
+      - reference/onnxruntime.md
+      - reference/migraphx.md
+      - reference/gpu.md
+      - reference/amd.md
+      - reference/cpu.md
+      - reference/linalg.md
+  - Internals:
+      - internals/architecture.md
+      - internals/optimizer.md
+      - internals/scheduler.md
+      - internals/runtime.md
+      - internals/gpu.md
+      - internals/generation.md
+      - internals/loops.md
+      - internals/kernels.md
+      - internals/hopper.md
+      - internals/cpu.md
+      - internals/extending.md
+      - internals/development.md
