@@ -14,7 +14,9 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python" / "support"))
 from manual import blocks, classifier
+from server_support import command_for, running
 from small_models import assert_layer_output, layer, layer_input, onnxruntime_outputs, relative_error
+from tiny_llama import TinyLlama
 
 
 @pytest.fixture(scope="module")
@@ -106,3 +108,19 @@ def test_importing_loads_no_vendors_library_and_the_packages_own_openmp(call):
 def test_types_and_the_licence_are_there(call):
     files = call("pip", "show", "--files", "ingot-ml")
     assert all(name in files for name in ("ingot/py.typed", "ingot/_core.pyi", "licenses/LICENSE"))
+
+
+def test_the_extras_work_in_the_newest_releases_that_they_allow(call):
+    call("pip", "install", "ingot-ml[llm,serve]")
+    (call.folder / "llama").mkdir()
+    TinyLlama(call.folder / "llama").with_tokenizer()
+    script = """
+import ingot
+print(ingot.LLM("llama", "cpu").chat([{"role": "user", "content": "Hi"}], json_schema={"const": [1]}).text)
+"""
+    assert call("python", "-c", script) == "[1]\n"
+    command = command_for(call.folder / "llama", "--cpu")
+    with running([call.folder / "env" / "bin" / "python", *command[1:]], PYTHONPATH="") as server:
+        server.wait_for("Ready on")
+        status, answer = server.call("/v1/completions", {"model": "llama", "prompt": "Hi", "max_tokens": 1})
+    assert (status, answer["usage"]["completion_tokens"]) == (200, 1)
