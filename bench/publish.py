@@ -66,7 +66,7 @@ def add_rows(table: Table, rows: list[Row], machine: str | None) -> None:
     if {row["name"] for row in rows} >= known.keys():
         table.pop("note", None)
     for row in rows:
-        if machine is None and table["machine"] not in row.get("device", table["machine"]):
+        if machine is None and "device" in row and table["machine"] not in row["device"]:
             raise ValueError(f"these ran on {row['device']}, not on {table['machine']}: pass --machine")
         # What was not measured this time goes, but for the floors and the peer's figures.
         old = known.get(row["name"], {})
