@@ -39,6 +39,14 @@ std::optional<Value> sole_operand(const Node& node) {
   return is_one ? std::optional(node.inputs[0]) : std::nullopt;
 }
 
+/// Whether the node gathers from a gather along an earlier axis, so that one indexed load can do both.
+bool extends_gather(const Node& node) {
+  const auto* outer = node.as<op::Gather>();
+  const auto* inner = outer != nullptr ? node.inputs[0].as<op::Gather>() : nullptr;
+  return inner != nullptr && inner->axis < outer->axis && node.inputs[1].rank() == 1 &&
+         node.inputs[0].input(1).rank() == 1;
+}
+
 /// The node and the result that a reduction reads, itself or through a few functions of it alone.
 std::pair<int, int> subject_of(const Node& reduction) {
   constexpr int deepest = 3;
@@ -133,7 +141,11 @@ class Grouping {
     if (node.as<op::Attention>() || node.as<op::MatMul>()) return order_that_reshapes_freely(node);
     if (!is_pointwise(node) && !reduced_axes_of(node) && !node.as<op::Concat>()) return row_major_order(rank);
     if (feeds_window_[node.id]) return channels_last_order(rank);
-    if (node.as<op::Gather>()) return row_major_order(rank);
+    if (node.as<op::Gather>()) {
+      // Picking lines of an image, as a resize does, keeps its layout.
+      const bool picks_lines = rank > 2 && node.inputs[1].rank() == 1;
+      return picks_lines ? order_of(layout_of(node.inputs[0])) : row_major_order(rank);
+    }
 
     // Follow the largest operand. A computed one outweighs a given one, whose order nobody chose.
     std::optional<View> leader;
@@ -294,7 +306,8 @@ class Grouping {
 /// The backward pass: moves each root into the loop that reads it, where that computes no element twice.
 class Inlining {
  public:
-  Inlining(const Graph& graph, Fusion& fusion) : fusion_(fusion), readers_(graph.nodes().size(), unread) {
+  Inlining(const Graph& graph, Fusion& fusion)
+      : fusion_(fusion), readers_(graph.nodes().size(), unread), is_extended_(graph.nodes().size()) {
     for (const Value& output : graph.outputs()) read_by(output, memory);
     for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) visit(**node);
   }
@@ -325,6 +338,7 @@ class Inlining {
   /// Whether computing the node again costs no more than reading it.
   bool is_cheap(const Node& node) const {
     if (node.as<op::Cast>() && size_of(node.types[0].dtype) > size_of(node.inputs[0].dtype())) return true;
+    if (is_extended_[node.id]) return true;
     constexpr int deepest = 3;
     const Node* step = &node;
     for (int depth = 0; depth < deepest && (step->as<op::Cast>() || step->as<op::CheckIndex>()); ++depth) {
@@ -368,7 +382,10 @@ class Inlining {
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
       const Value input = node.inputs[i];
       const bool spreads = (node.as<op::Gather>() || node.as<op::Pad>()) && i == 1;
-      if (reads_at_other_points(node, i)) {
+      if (i == 0 && extends_gather(node)) {
+        is_extended_[input.node->id] = true;
+        read_by(input, several);
+      } else if (reads_at_other_points(node, i)) {
         const bool may_inline = node.as<op::Pad>() && is_harmless_in_padding(input);
         read_by(input, may_inline ? reader_through(reader, node) : memory);
       } else if (spreads) {
@@ -394,6 +411,8 @@ class Inlining {
 
   Fusion& fusion_;
   std::vector<int> readers_;
+  /// The Gathers that another one extends.
+  std::vector<bool> is_extended_;
   std::map<std::tuple<int, int, int>, int> numbers_;
   std::vector<int> loops_;
   std::map<int, int> sizes_;

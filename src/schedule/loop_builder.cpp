@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/check.h"
 #include "ir/builder.h"
@@ -164,22 +165,47 @@ std::optional<int> LoopBuilder::computed(const Node& node, const Frame* frame) {
 }
 
 std::optional<int> LoopBuilder::gathered(const Node& node, const Frame* frame) {
-  const int axis = std::get<op::Gather>(node.op).axis;
-  const Value indices = node.inputs[1];
-  const Shape& shape = node.types[0].shape;
-  Shape aligned(shape.size(), 1);
-  std::ranges::copy(indices.shape(), aligned.begin() + axis);
-  const std::optional<int> index =
-      at(indices, frame_for(op::Reshape{aligned}, frame_for(op::Broadcast{shape}, frame)));
-  if (!index) return std::nullopt;
+  // Gathers that were inlined into this one pick along other axes, by vectors.
+  std::vector<const Node*> gathers = {&node};
+  for (Value inner = node.inputs[0];
+       inner.as<op::Gather>() && fusion_.role(inner).kind == Role::Kind::inlined; inner = inner.input(0))
+    gathers.push_back(inner.node);
 
-  View data = storage_.view_of(node.inputs[0]);
-  const Dim index_stride = data.strides[axis];
+  const Shape& shape = node.types[0].shape;
+  std::vector<int> picks;
+  for (const Node* gather : gathers) {
+    const Value indices = gather->inputs[1];
+    Shape aligned(shape.size(), 1);
+    std::ranges::copy(indices.shape(), aligned.begin() + gather->as<op::Gather>()->axis);
+    const std::optional<int> pick =
+        at(indices, frame_for(op::Reshape{aligned}, frame_for(op::Broadcast{shape}, frame)));
+    if (!pick) return std::nullopt;
+    picks.push_back(*pick);
+  }
+
+  View data = storage_.view_of(gathers.back()->inputs[0]);
+  std::vector<Dim> strides;
+  for (const Node* gather : gathers) {
+    const auto place = data.strides.begin() + gather->as<op::Gather>()->axis;
+    strides.push_back(*place);
+    data.strides.insert(data.strides.erase(place), gather->inputs[1].rank(), 0);
+  }
   data.shape = shape;
-  data.strides.insert(data.strides.erase(data.strides.begin() + axis), indices.rank(), 0);
+  int index = picks[0];
+  Dim index_stride = strides[0];
+  if (gathers.size() > 1) {
+    // The common factor stays outside the index, where it shows how vectors are aligned.
+    std::int64_t unit = 0;
+    for (const Dim& stride : strides) unit = std::gcd(unit, stride.known_divisor());
+    index_stride = std::max<std::int64_t>(unit, 1);
+    for (std::size_t i = 0; i < picks.size(); ++i) {
+      const int term = code_.map(Fn::mul, {picks[i], code_.size(floor_div(strides[i], index_stride))});
+      index = i == 0 ? term : code_.map(Fn::add, {index, term});
+    }
+  }
   const std::optional<int> element = load(data, frame);
   if (element) {
-    fused_.instructions[*element].index = *index;
+    fused_.instructions[*element].index = index;
     fused_.instructions[*element].index_stride = index_stride;
   }
   return element;

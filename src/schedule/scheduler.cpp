@@ -9,6 +9,7 @@
 #include "ir/builder.h"
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
+#include "schedule/concats.h"
 #include "schedule/loop_builder.h"
 #include "schedule/schedule.h"
 
@@ -57,6 +58,10 @@ class Scheduler final : private Storage {
       offer(output, [view = outputs.back()] { return view; });
       // The two ports are one memory, and steps are ordered by the buffers that they name.
       if (output.as<op::Update>() && output.index == 0) stored_[updated_input(output)] = outputs.back();
+    }
+    for (const ContainedConcat& concat : contained_concats(fusion_)) {
+      const Value inner = result_of(*concat.inner);
+      offer(inner, [this, concat, inner] { return part_of(*concat.outer, inner, concat.start); });
     }
     for (const Group& group : fusion_.groups) offer_parts(*group.members[0]);
 
@@ -183,6 +188,9 @@ class Scheduler final : private Storage {
     if (is_empty(value)) return;
     const std::optional<View> present = find_through_views(value);
     if (present && present->buffer == destination.buffer && present->offset == destination.offset) return;
+    const auto [first, end] = filled_.equal_range(value);
+    if (std::any_of(first, end, [&](const auto& entry) { return entry.second == destination; })) return;
+    filled_.emplace(value, destination);
     add_loop(value, destination, /*recompute=*/false);
   }
 
@@ -344,6 +352,8 @@ class Scheduler final : private Storage {
   /// The values whose steps have been added.
   std::unordered_map<Value, View> stored_;
   std::unordered_multimap<Value, View> copies_;
+  /// What `fill` has copied. Concats that share memory ask for a part more than once.
+  std::unordered_multimap<Value, View> filled_;
   std::unordered_map<std::string, View> repacked_;
 };
 

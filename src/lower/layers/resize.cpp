@@ -1,6 +1,7 @@
 // Resize is separable, so each axis in turn is a weighted sum of gathers. Indices and weights are vectors
-// along that axis, which constant folding computes if the sizes are static. Nearest-neighbour upsampling by a
-// whole factor is only a broadcast.
+// along that axis, which constant folding computes if the sizes are static. Linear blends gather along all
+// their axes first, so that they make one loop with nothing stored between the axes. Nearest-neighbour
+// upsampling by a whole factor is only a broadcast.
 #include "lower/layers/resize.h"
 
 #include <bit>
@@ -32,6 +33,15 @@ struct AxisChange {
   /// The part of the input to read, as fractions of it.
   double crop_start = 0;
   double crop_end = 1;
+};
+
+/// What each output position of an axis blends. Both values are [taps, outputs].
+struct Taps {
+  int axis = 0;
+  Value indices;
+  Value weights;
+
+  std::int64_t count() const { return indices.dim(0).sample(); }
 };
 
 /// Whether float32's product of `size` and `scale`, which stands for p / q, falls short of a whole size * p /
@@ -131,7 +141,8 @@ class Resizer {
     Value x = c_.input(0);
     const DType type = x.dtype();
     const bool blends = mode_ != "nearest";
-    if (blends) x = b_.cast(x, is_float(type) ? wide_type(type) : DType::f32);
+    const DType wide = is_float(type) ? wide_type(type) : DType::f32;
+    std::vector<Taps> taps;
     Value is_inside;
     for (const AxisChange& change : changes()) {
       const bool keeps_positions =
@@ -142,14 +153,18 @@ class Resizer {
         continue;
       }
       const Value source = source_coordinates(change);
-      x = blends ? blend(x, change, source)
-                 : b_.gather(x, index_at(change, nearest(change, source)), change.axis);
+      if (blends) {
+        taps.push_back(taps_at(change, source, wide));
+      } else {
+        x = b_.gather(x, index_at(change, nearest(change, source)), change.axis);
+      }
       if (mapping_ != "tf_crop_and_resize") continue;
       const Value within =
           placed(b_, both(b_, b_.less_equal(0, source), b_.less_equal(source, real(change.input - 1))),
                  change.axis, x.rank());
       is_inside = is_inside ? both(b_, is_inside, within) : within;
     }
+    if (blends) x = b_.cast(blended(x, taps), wide);
     if (is_inside) x = masked(b_, is_inside, x, c_.real("extrapolation_value", 0));
     if (!blends || is_float(type)) return b_.cast(x, type);
     return b_.emit(op::Quantize{}, {x, b_.full(x.dtype(), x.shape(), 1), b_.full(type, x.shape(), 0)});
@@ -247,7 +262,7 @@ class Resizer {
                                             static_cast<double>(change.output.fix()));
   }
 
-  Value blend(Value x, const AxisChange& change, Value source) const {
+  Taps taps_at(const AxisChange& change, Value source, DType type) const {
     Builder& b = b_;
     const double stretch = stretch_of(change);
     const auto reach = static_cast<std::int64_t>(std::ceil((mode_ == "cubic" ? 2 : 1) * stretch));
@@ -259,19 +274,45 @@ class Resizer {
     if (c_.flag("exclude_outside")) weights = masked(b, is_within(b, taps, 0, change.input), weights);
     if (c_.flag("exclude_outside") || stretch != 1)
       weights = b.div(weights, b.reduce(Combine::sum, weights, {0}));
-    weights = b.cast(weights, x.dtype());
-    const Value indices = index_at(change, taps);
+    return {change.axis, index_at(change, taps), b.cast(weights, type)};
+  }
 
-    const int axis = change.axis;
+  Value blended(Value x, std::span<const Taps> axes) const {
     constexpr std::int64_t most_unrolled_taps = 4;
-    if (2 * reach > most_unrolled_taps) {
-      const Value terms = b.mul(b.gather(x, indices, axis), placed(b, weights, axis, x.rank() + 1));
-      return drop_axes(b, b.reduce(Combine::sum, terms, {axis}), {axis});
+    constexpr std::int64_t most_gathers = 8;
+    while (!axes.empty()) {
+      std::size_t together = 0;
+      for (std::int64_t gathers = 1; together < axes.size() && axes[together].count() <= most_unrolled_taps &&
+                                     (gathers *= axes[together].count()) <= most_gathers;)
+        ++together;
+      x = together > 0 ? sum_of_gathers(x, axes.first(together)) : reduced_over_taps(x, axes[0]);
+      axes = axes.subspan(std::max<std::size_t>(together, 1));
     }
+    return x;
+  }
+
+  Value reduced_over_taps(Value x, const Taps& taps) const {
+    Builder& b = b_;
+    const Value terms = b.mul(b.cast(b.gather(x, taps.indices, taps.axis), taps.weights.dtype()),
+                              placed(b, taps.weights, taps.axis, x.rank() + 1));
+    return drop_axes(b, b.reduce(Combine::sum, terms, {taps.axis}), {taps.axis});
+  }
+
+  /// `later` holds a tap of each axis after these, the last axis first.
+  Value sum_of_gathers(Value x, std::span<const Taps> axes,
+                       std::vector<std::pair<const Taps*, int>> later = {}) const {
+    Builder& b = b_;
+    if (axes.empty()) {
+      for (auto tap = later.rbegin(); tap != later.rend(); ++tap)
+        x = b.gather(x, pick(b, tap->first->indices, 0, tap->second), tap->first->axis);
+      return b.cast(x, later[0].first->weights.dtype());
+    }
+    const Taps& taps = axes.back();
+    later.emplace_back(&taps, 0);
     Value sum;
-    for (int tap = 0; tap < 2 * reach; ++tap) {
-      const Value term = b.mul(b.gather(x, pick(b, indices, 0, tap), axis),
-                               placed(b, pick(b, weights, 0, tap), axis, x.rank()));
+    for (int& tap = later.back().second; tap < taps.count(); ++tap) {
+      const Value term = b.mul(sum_of_gathers(x, axes.first(axes.size() - 1), later),
+                               placed(b, pick(b, taps.weights, 0, tap), taps.axis, x.rank()));
       sum = sum ? b.add(sum, term) : term;
     }
     return sum;

@@ -57,6 +57,27 @@ TEST_F(Planning, SplitResidualAndConcatMoveNoBytes) {
   EXPECT_EQ(schedule.steps[2].inputs[0].strides[3], Dim(24));
 }
 
+TEST_F(Planning, ConcatsThatGrowShareOneBuffer) {
+  std::vector<Value> parts = {input({2, 8, 6, 6})};
+  for (int i = 0; i < 4; ++i) {
+    const Value all = i == 0 ? parts[0] : b.concat(parts, 1);
+    parts.insert(i == 2 ? parts.begin() : parts.end(), conv(all, 8));
+  }
+  EXPECT_EQ(plan({conv(b.concat(parts, 1), 8)}),
+            (Kinds{"loop", "conv", "loop", "conv", "conv", "conv", "conv", "loop"}));
+  for (const int step : {4, 5, 6})
+    EXPECT_EQ(schedule.steps[step].inputs[0].buffer, schedule.steps[3].inputs[0].buffer);
+  EXPECT_EQ(schedule.steps[3].inputs[0].offset, Dim(8));
+}
+
+TEST_F(Planning, GathersAlongTwoAxesOfAnImageAreOneLoadInItsLayout) {
+  const Value lines =
+      b.constant(Tensor::from_integers(DType::i64, {4}, std::vector<std::int64_t>{5, 0, 0, 3}));
+  const Value picked = b.gather(b.gather(conv(input({2, 8, 6, 6}), 8), lines, 2), lines, 3);
+  EXPECT_EQ(plan({conv(b.map(Fn::abs, picked), 8)}), (Kinds{"loop", "conv", "loop", "conv", "loop"}));
+  EXPECT_EQ(schedule.steps[2].fused.shape.back(), Dim(8));
+}
+
 TEST_F(Planning, ATransformerBlockIsItsMatrixStepsAndANorm) {
   const Value x = input({2, graph.symbols()->add_size("length", 5), 32});
   const Value normed = b.mul(b.emit(op::Normalize{{2}, true, 1e-5}, {x}), weights({32}));

@@ -59,3 +59,28 @@ def test_on_hopper_the_stem_reads_the_image_itself(window, stride, tmp_path):
     model = normalising_network(window, stride)
     ingot.compile(model, "cuda:sm_90", precision="fp16", shapes={"batch": 64}, dump=tmp_path)
     assert "hopper stem" in (tmp_path / "choices-0.txt").read_text().splitlines()[0]
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_a_dense_block_and_a_resize_of_its_features(target, precision):
+    text = """
+    g (float[batch,8,height,width] x) => (float[batch,8,tall,wide] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w0)
+        xa = Concat <axis = 1> (x, a)
+        b = Conv <pads = [1, 1, 1, 1]> (xa, w1)
+        xab = Concat <axis = 1> (x, a, b)
+        active = Relu (xab)
+        c = Conv <pads = [1, 1, 1, 1]> (active, w2)
+        cxab = Concat <axis = 1> (c, x, a, b)
+        resized = Resize <mode = "linear"> (cxab, , scales)
+        y = Conv <pads = [1, 1, 1, 1]> (resized, w3)
+    }
+    """
+    random = np.random.default_rng(0)
+    weights = {f"w{i}": random.normal(0, 0.1, (8, 8 * (i + 1), 3, 3)).astype(np.float32) for i in range(4)}
+    model = parse_model(text, weights | {"scales": np.float32([1, 1, 1.5, 2])})
+    program = ingot.compile(model, target, precision=precision)
+    for shape in ((2, 8, 6, 5), (3, 8, 4, 7)):
+        inputs = {"x": random.normal(size=shape).astype(np.float32)}
+        expected = onnxruntime_outputs(model, inputs)["y"]
+        assert relative_error(program.run(inputs)["y"], expected) < TOLERANCES[precision]
