@@ -46,8 +46,8 @@ bool is_strided_image_window(Value conv) {
     return axis.dilation == 1 && axis.pad.is_constant() && axis.pad.sample() >= 0 &&
            axis.output.is_constant() && axis.pad.sample() < axis.size;
   };
-  return !op.transposed && op.window.size() == 2 && std::ranges::all_of(op.window, is_plain) &&
-         op.window[0].stride * op.window[1].stride > 1 &&
+  return !op.transposed && op.window.size() >= 2 && std::ranges::all_of(op.window, is_plain) &&
+         op.window.end()[-2].stride * op.window.back().stride > 1 &&
          is_static(std::span(conv.input(0).shape()).subspan(2));
 }
 
@@ -58,7 +58,7 @@ Replacement stem_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
   const Value x = conv.input(0);
   const Value weights = conv.input(1);
   const std::int64_t channels = weights.dim(1).sample();
-  if (channels >= multiple || !is_strided_image_window(conv)) return std::nullopt;
+  if (channels >= multiple || x.rank() != 4 || !is_strided_image_window(conv)) return std::nullopt;
   op::Conv op = *conv.as<op::Conv>();
   const WindowAxis rows = op.window[0];
   const WindowAxis columns = op.window[1];
@@ -100,9 +100,13 @@ std::optional<std::int64_t> short_pixel(Value conv, std::int64_t multiple) {
 Value over_whole_rows(Builder& b, Value conv, std::int64_t channels) {
   const Value x = conv.input(0);
   op::Conv op = *conv.as<op::Conv>();
-  WindowAxis& across = op.window[1];
-  const Shape image = {x.dim(0), channels, x.dim(2), (across.output - 1) * across.stride + across.size};
-  const Value padded = fitted(b, x, {0, 0, 0, std::exchange(across.pad, 0)}, image);
+  WindowAxis& across = op.window.back();
+  Shape image = x.shape();
+  image[1] = channels;
+  image.back() = (across.output - 1) * across.stride + across.size;
+  std::vector<Dim> before(x.rank(), 0);
+  before.back() = std::exchange(across.pad, 0);
+  const Value padded = fitted(b, x, before, image);
   return b.emit(std::move(op), {padded, with_channels(b, conv.input(1), channels)});
 }
 

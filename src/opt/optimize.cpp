@@ -114,7 +114,8 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
       then_simplifying(
           "mixed_precision",
           [&mixed_precision](Graph& graph) { return apply_mixed_precision(graph, mixed_precision); }),
-      applying("join_summands", summand_rules()),
+      applying("join_summands",
+               joined({summand_rules(), goals.matrix_alignment > 0 ? upsampling_rules() : Rules()})),
       in_turn(
           at_once("pair_columns", [&](Graph& graph) { return goals.paired_columns && pair_columns(graph); }),
           then_simplifying("horizontal_fusion", fuse_horizontally)),

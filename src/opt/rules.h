@@ -42,6 +42,8 @@ Rules attention_operand_rules();
 Rules product_rules();
 /// Makes one convolution of two that are added.
 Rules summand_rules();
+/// Makes a transposed convolution of one whose image was upsampled by repeating its pixels.
+Rules upsampling_rules();
 /// Moves per-channel scales and shifts into weights and one bias.
 Rules affine_rules();
 
