@@ -17,18 +17,16 @@ namespace ingot::cuda {
 namespace {
 
 std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem) {
-  if (!problem.window) return "{}";
-  const auto& [down, across] = *problem.window;
-  const auto both = [&](const Dim& first, const Dim& second) {
-    const std::string first_text = writer.narrow_argument(first);
-    return text("{{{}, {}}}", first_text, writer.narrow_argument(second));
-  };
-  const std::vector<std::string> outputs = {writer.divisor(across.output), writer.divisor(down.output)};
-  const std::vector<std::string> members = {
-      "{" + join(outputs) + "}",           both(across.stride, down.stride),
-      both(across.pad, down.pad),          both(across.dilation, down.dilation),
-      writer.narrow_argument(across.size), writer.narrow_argument(problem.chunks())};
-  return "{" + join(members, ",\n      ") + "}";
+  if (!problem.window) return "Windows<1>{}";
+  std::vector<std::string> axes;
+  for (const WindowAxis& axis : *problem.window) {
+    std::vector<std::string> members = {writer.divisor(axis.output)};
+    for (const Dim& size : Shape{axis.stride, axis.pad, axis.dilation, axis.size})
+      members.push_back(writer.narrow_argument(size));
+    axes.insert(axes.begin(), "{" + join(members) + "}");
+  }
+  return text("Windows<{}>{{{{{}}}, {}}}", axes.size(), join(axes, ",\n      "),
+              writer.narrow_argument(problem.chunks()));
 }
 
 /// The columns of a tile that one block loads.
@@ -98,7 +96,7 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
                                      text(R"(#include "kernels/hopper_gemm.cuh"
 {}{}{}
 INGOT_KERNEL({}, {}) {{
-  const Windows windows = {};
+  const auto windows = {};
   HopperGemm<Config, Wgmma, Results>(args, {{{}}}).run({}, {}, windows);
 }}
 )",

@@ -25,39 +25,38 @@ bool view_as_rows(GemmProblem& problem, const View& inputs) {
 
 /// Where a row of taps is one run of memory, and each is too short to copy well, makes that run the channels.
 void merge_taps_into_channels(View& inputs, WindowAxis& across) {
-  const Dim channels = inputs.shape[3];
-  const Dim starts = inputs.shape[2] - (across.size - 1);
+  const int last = inputs.rank() - 2;
+  const Dim channels = inputs.shape.back();
+  const Dim starts = inputs.shape[last] - (across.size - 1);
   if (channels.sample() * size_of(inputs.dtype) >= 128 || across.pad != 0 || across.dilation != 1 ||
-      inputs.strides[2] != channels || !decide_less((across.output - 1) * across.stride, starts)) {
+      inputs.strides[last] != channels || !decide_less((across.output - 1) * across.stride, starts)) {
     return;
   }
-  inputs.shape[2] = starts;
-  inputs.shape[3] = channels * across.size;
+  inputs.shape[last] = starts;
+  inputs.shape.back() = channels * across.size;
   across.size = 1;
 }
 
 bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step) {
-  if (conv.transposed || conv.groups != 1 || conv.window.size() > 2) return false;
+  if (conv.transposed || conv.groups != 1 || conv.window.size() > 3) return false;
   const AxisOrder channels_last = channels_last_order(step.inputs[0].rank());
   View inputs = transposed(step.inputs[0], channels_last);
   problem.weights = transposed(step.inputs[1], channels_last);
   problem.axes = {.rows = {channels_last.begin(), channels_last.end() - 1}, .column = 1};
-  std::array<WindowAxis, 2> window = {conv.window.front(), conv.window.back()};
-  if (conv.window.size() == 1) {
-    window[0] = {.output = 1};
-    inputs.shape.insert(inputs.shape.begin() + 1, 1);
-    inputs.strides.insert(inputs.strides.begin() + 1, 0);
+  std::vector<WindowAxis> window = conv.window;
+  problem.m = inputs.shape[0];
+  bool is_pointwise = true;
+  for (std::size_t i = 0; i < window.size(); ++i) {
+    problem.m *= window[i].output;
+    is_pointwise = is_pointwise && window[i] == WindowAxis{.output = inputs.shape[i + 1]};
   }
-  problem.m = inputs.shape[0] * window[0].output * window[1].output;
-  const bool is_pointwise = window[0] == WindowAxis{.output = inputs.shape[1]} &&
-                            window[1] == WindowAxis{.output = inputs.shape[2]};
   if (is_pointwise && view_as_rows(problem, inputs)) return true;
 
-  merge_taps_into_channels(inputs, window[1]);
+  merge_taps_into_channels(inputs, window.back());
   problem.inputs = inputs;
   problem.window = window;
-  problem.taps = window[0].size * window[1].size;
-  return is_mappable(window[0], inputs.shape[1]) && is_mappable(window[1], inputs.shape[2]);
+  for (const WindowAxis& axis : window) problem.taps *= axis.size;
+  return is_mappable(window, inputs);
 }
 
 bool describe_matmul(GemmProblem& problem, const Step& step) {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <array>
 #include <optional>
+#include <vector>
 
 #include "targets/gpu/codegen/epilogue.h"
 #include "targets/gpu/providers/candidate.h"
@@ -10,9 +10,9 @@ namespace ingot::cuda {
 
 /// A matmul or a convolution as a GEMM of inputs [m, K] by constant weights, where K is taps times channels.
 struct GemmProblem {
-  /// [m, channels], or with `window`, [images, height, width, channels].
+  /// [m, channels], or with `window`, [images, spatial..., channels].
   View inputs;
-  std::optional<std::array<WindowAxis, 2>> window;
+  std::optional<std::vector<WindowAxis>> window;
   /// The constant [n, ...], whose other axes run over the taps and then the channels.
   View weights;
   gpu::MatrixAxes axes;

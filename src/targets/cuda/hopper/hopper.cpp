@@ -7,6 +7,7 @@
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
+#include "targets/gpu/providers/matrix/phases.h"
 
 namespace ingot::cuda {
 namespace {
@@ -19,7 +20,11 @@ class HopperProvider final : public gpu::KernelProvider {
     if (!op) return {};
     if (blocked::takes(*op)) return hopper_triangle_candidates(request);
     if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
-    if (std::holds_alternative<op::Conv>(*op)) return hopper_gemm_candidates(request);
+    if (std::holds_alternative<op::Conv>(*op)) {
+      std::vector<gpu::Candidate> candidates = hopper_gemm_candidates(request);
+      gpu::add_phase_candidates(request, hopper_gemm_candidates, candidates);
+      return candidates;
+    }
     if (!is_matmul(*op)) return {};
     std::vector<gpu::Candidate> candidates = hopper_gemv_candidates(request);
     if (std::holds_alternative<op::MatMul>(*op) && weight_encoding(*op) == nullptr)

@@ -1,5 +1,6 @@
-// Offers kernels/hopper_patches.cuh for convolutions of stride 1, with each N tile whose weights leave shared
-// memory for at least two pipeline stages.
+// Offers kernels/hopper_patches.cuh for convolutions of stride 1: in each way that their axes can be laid on
+// its layers, lines and columns, and with each N tile whose weights leave shared memory for at least two
+// pipeline stages.
 #include "targets/cuda/hopper/patches.h"
 
 #include <algorithm>
@@ -18,6 +19,7 @@ namespace {
 /// Each tap is unrolled.
 constexpr std::int64_t most_taps = 49;
 constexpr std::int64_t most_chunks = 8;
+constexpr std::int64_t most_stacked_taps = 3;
 constexpr int most_stages = 6;
 constexpr int longest_box_side = 256;
 
@@ -29,81 +31,120 @@ struct PatchTiling {
   int blocks = 1;
 };
 
-constexpr PatchTiling tilings[] = {{128, 2, 1}, {128, 3, 1}, {64, 2, 1}, {64, 4, 1},
-                                   {64, 2, 2},  {32, 2, 1},  {32, 4, 1}, {32, 3, 2}};
+constexpr PatchTiling tilings[] = {{128, 2, 1}, {128, 3, 1}, {64, 2, 1}, {64, 3, 1}, {64, 4, 1},
+                                   {64, 2, 2},  {32, 2, 1},  {32, 3, 1}, {32, 4, 1}, {32, 3, 2}};
+
+/// A convolution as the kernel's, whose inputs are [images, layers, lines, columns, channels].
+struct Arrangement {
+  /// Ends a candidate's name.
+  std::string name;
+  PatchGrid grid;
+  View inputs;
+};
+
+/// The inputs' `axes` in that order, and then the channels. -1 is an axis of size 1.
+View with_axes(const View& inputs, std::initializer_list<int> axes) {
+  View view = {inputs.buffer, inputs.dtype, {}, {}, inputs.offset};
+  for (const int axis : axes) {
+    view.shape.push_back(axis < 0 ? 1 : inputs.shape[axis]);
+    view.strides.push_back(axis < 0 ? 0 : inputs.strides[axis]);
+  }
+  view.shape.push_back(inputs.shape.back());
+  view.strides.push_back(inputs.strides.back());
+  return view;
+}
+
+std::vector<Arrangement> arrangements(const View& inputs, const std::vector<WindowAxis>& window) {
+  const Dim& images = inputs.shape[0];
+  const WindowAxis unit = {.output = 1};
+  const WindowAxis batch = {.output = images};
+  if (window.size() == 1) {
+    return {{" in lines", {images, unit, window[0], unit, 64}, with_axes(inputs, {0, -1, -1, 1})},
+            {" across images", {1, batch, window[0], unit, 8, true}, with_axes(inputs, {-1, -1, 0, 1})}};
+  }
+  if (window.size() == 3) return {{"", {images, window[1], window[2], window[0]}, inputs}};
+  return {{"", {images, window[0], window[1]}, with_axes(inputs, {0, -1, 1, 2})},
+          {" in lines", {images, unit, window[1], window[0], 64}, with_axes(inputs, {0, 1, -1, 2})},
+          {" across images", {1, batch, window[1], window[0], 8, true}, with_axes(inputs, {-1, 1, 0, 2})}};
+}
 
 class PatchKernel {
  public:
-  PatchKernel(const gpu::StepRequest& request, const GemmProblem& problem, const PatchGrid& grid,
+  PatchKernel(const gpu::StepRequest& request, const GemmProblem& problem, const Arrangement& arrangement,
               const PatchTiling& tiling)
       : request_(request),
         problem_(problem),
-        grid_(grid),
+        suffix_(arrangement.name),
+        grid_(arrangement.grid),
+        inputs_(arrangement.inputs),
         tiling_(tiling),
-        n_tiles_(divide_up(problem.n, tiling.n)) {}
+        n_tiles_(divide_up(problem.n, tiling.n)),
+        slots_(static_cast<int>(grid_.deep.size)),
+        // Asking for all the registers gets a whole producer warpgroup, which has a warp for each consumer.
+        registers_(plan_registers(tiling.warpgroups, tiling.blocks, 256)) {}
 
   bool fits() const {
-    return stages() >= 2 && n_tiles_ <= request_.chip.sms / 8 &&
-           (problem_.n * 2 > tiling_.n || tiling_.n == 32) && gpu::fits_32_bits(grid_.count());
+    return stages() >= 2 && n_tiles_ <= request_.chip.sms / 8 && spare_registers() >= 0 &&
+           (problem_.n * 2 > tiling_.n || tiling_.n == 32) && (slots_ == 1 || tiling_.n <= 64) &&
+           gpu::fits_32_bits(grid_.count());
   }
 
   std::string name() const {
-    return text("hopper patches by {} w{}b{}", tiling_.n, tiling_.warpgroups, tiling_.blocks);
+    return text("hopper patches by {} w{}b{}{}", tiling_.n, tiling_.warpgroups, tiling_.blocks, suffix_);
   }
 
   double microseconds() const {
     const double rounds =
         std::ceil(static_cast<double>(grid_.count().sample() * n_tiles_) / request_.chip.sms);
-    const double multiplying =
-        static_cast<double>(problem_.k_tiles()) * problem_.row_bytes / 32 * wgmma_clocks(tiling_.n);
+    const int consumers = tiling_.warpgroups * tiling_.blocks;
+    const auto wgmmas = static_cast<double>(problem_.taps / slots_ * pixel_bytes()) / 32;
+    const double multiplying = wgmmas * wgmma_clocks(slots_ * tiling_.n);
     const double loading = static_cast<double>(problem_.chunks() * grid_.pixels()) * pixel_clocks;
     const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.n, 2);
     const double each = std::max({multiplying, loading, epilogue});
-    const double idle = (multiplying + epilogue) / (tiling_.warpgroups * tiling_.blocks) / 2;
+    const double idle = (multiplying + epilogue) / consumers / 2;
+    // Each walk reads further layers at its ends, for fewer slots.
+    const double ends = consumers * (slots_ - 1) * std::max(loading, multiplying / 4);
     const double clocks =
-        static_cast<double>(weight_bytes()) / sm_intake + rounds * (each + idle) + epilogue + 400;
+        static_cast<double>(weight_bytes()) / sm_intake + rounds * (each + idle) + ends + epilogue + 400;
     return launch_and_run_microseconds(clocks, tiling_.blocks, request_);
   }
 
   gpu::Kernel write(const PackedWeights& packed) const {
     gpu::KernelWriter writer(request_.schedule);
-    const int accumulators = tiling_.n / 2;
-    const RegisterPlan registers =
-        plan_registers(tiling_.warpgroups, tiling_.blocks, accumulators * 5 / 4 + working_registers);
-    const std::string results = define_results(writer, request_.step, problem_, usual_run,
-                                               registers.available - accumulators - working_registers);
+    const std::string results = define_results(writer, request_.step, problem_, usual_run, spare_registers());
     const View weights = packed.in_runs_of(usual_run);
     const std::string config =
         text(R"(struct Config {{
-  static constexpr int tile_n = {}, row_bytes = {}, element_bytes = {}, chunks = {};
+  static constexpr int tile_n = {}, row_bytes = {}, element_bytes = {}, pixel_bytes = {};
   {}
   static constexpr int warpgroups = {}, stages = {}, stage_bytes = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
-             tiling_.n, problem_.row_bytes, size_of(weights.dtype), problem_.chunks(), grid_.window_config(),
-             tiling_.warpgroups, stages(), stage_bytes(), registers.producer, registers.consumer);
-    const std::vector<std::string> members = {grid_.initializer(writer), writer.narrow_argument(problem_.n),
-                                              writer.narrow_argument(n_tiles_)};
+             tiling_.n, problem_.row_bytes, size_of(weights.dtype), pixel_bytes(), grid_.window_config(),
+             tiling_.warpgroups, stages(), stage_bytes(), registers_.producer, registers_.consumer);
+    std::vector<std::string> members = {grid_.initializer(writer)};
+    for (const Dim& size : Shape{inputs_.shape[1], grid_.deep.pad, problem_.n, n_tiles_})
+      members.push_back(writer.narrow_argument(size));
     const std::string inputs =
-        writer.descriptor(tiled_map(problem_.inputs, {1, static_cast<int>(grid_.height()),
-                                                      static_cast<int>(grid_.width()), problem_.tile_k()}));
+        writer.descriptor(tiled_map(inputs_, {1, 1, static_cast<int>(grid_.height()),
+                                              static_cast<int>(grid_.width()), problem_.tile_k()}));
     const std::string weight_map = writer.descriptor(tiled_map(weights, {tiling_.n, problem_.tile_k()}));
-    gpu::Kernel kernel = writer.finish(
-        "hopper_patches",
-        text(R"(#include "kernels/hopper_patches.cuh"
+    gpu::Kernel kernel = writer.finish("hopper_patches",
+                                       text(R"(#include "kernels/hopper_patches.cuh"
 {}{}{}
 INGOT_KERNEL({}, {}) {{
   HopperPatches<Config, Wgmma, Results>(args, {{{}}}).run({}, {});
 }}
 )",
-             results, config, define_wgmma("Wgmma", {problem_.inputs.dtype, weights.dtype, tiling_.n}),
-             registers.threads, tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
+                                            results, config, define_wgmmas(weights.dtype), registers_.threads,
+                                            tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
     kernel.grid = [patches = grid_.count(), n_tiles = n_tiles_,
                    most = request_.chip.sms * tiling_.blocks / n_tiles_](Bindings bindings) {
       return gpu::Grid{std::min(patches.evaluate(bindings), most) * n_tiles, 1, 1};
     };
-    kernel.threads = registers.threads;
+    kernel.threads = registers_.threads;
     kernel.shared_bytes =
         static_cast<int>(weight_bytes() + column_cache_bytes() +
                          stages() * tiling_.warpgroups * (stage_bytes() + 16) + 8 * most_chunks);
@@ -111,6 +152,21 @@ INGOT_KERNEL({}, {}) {{
   }
 
  private:
+  /// `Wgmma`, with an overload for each number of slots.
+  std::string define_wgmmas(DType weights) const {
+    std::string source;
+    std::vector<std::string> names;
+    for (int slots = 1; slots <= slots_; ++slots)
+      source += define_wgmma(names.emplace_back(text("Wgmma{}", slots)),
+                             {problem_.inputs.dtype, weights, slots * tiling_.n});
+    return source +
+           text("struct Wgmma : {} {{\n  using {}::run;\n}};\n", join(names), join(names, "::run, "));
+  }
+
+  int spare_registers() const { return registers_.available - slots_ * tiling_.n / 2 - working_registers; }
+  std::int64_t pixel_bytes() const {
+    return round_up(problem_.channels * static_cast<std::int64_t>(size_of(inputs_.dtype)), 32);
+  }
   std::int64_t weight_bytes() const { return problem_.k_tiles() * tiling_.n * problem_.row_bytes; }
   int column_cache_bytes() const { return problem_.column_cache_bytes(tiling_.warpgroups, tiling_.n); }
   /// In whole periods of the swizzle.
@@ -125,24 +181,32 @@ INGOT_KERNEL({}, {}) {{
 
   gpu::StepRequest request_;
   GemmProblem problem_;
+  std::string suffix_;
   PatchGrid grid_;
+  View inputs_;
   PatchTiling tiling_;
   std::int64_t n_tiles_;
+  int slots_;
+  RegisterPlan registers_;
 };
 
 }  // namespace
 
 void add_patch_candidates(const gpu::StepRequest& request, const GemmProblem& problem,
                           const PackedWeights& weights, std::vector<gpu::Candidate>& candidates) {
-  if (!problem.window || problem.taps == 1 || problem.taps > most_taps || problem.chunks() > most_chunks)
-    return;
-  const PatchGrid grid = {problem.inputs.shape[0], (*problem.window)[0], (*problem.window)[1]};
-  if (!grid.has_sides_within(longest_box_side)) return;
-  for (const PatchTiling& tiling : tilings) {
-    const PatchKernel kernel(request, problem, grid, tiling);
-    if (!kernel.fits()) continue;
-    candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
-                          [kernel, weights] { return std::vector<gpu::Launch>{kernel.write(weights)}; }});
+  if (!problem.window || problem.taps == 1 || problem.chunks() > most_chunks) return;
+  for (const Arrangement& arrangement : arrangements(problem.inputs, *problem.window)) {
+    const PatchGrid& grid = arrangement.grid;
+    const bool stacks =
+        grid.deep.size <= most_stacked_taps && (grid.deep.dilation == 1 || grid.deep.size == 1);
+    if (!stacks || grid.down.size * grid.across.size > most_taps || !grid.has_sides_within(longest_box_side))
+      continue;
+    for (const PatchTiling& tiling : tilings) {
+      const PatchKernel kernel(request, problem, arrangement, tiling);
+      if (!kernel.fits()) continue;
+      candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
+                            [kernel, weights] { return std::vector<gpu::Launch>{kernel.write(weights)}; }});
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 // known, and passed among the kernel's arguments.
 #include "targets/cuda/hopper/tma.h"
 
+#include <array>
 #include <cstring>
 
 #include "base/check.h"
@@ -78,30 +79,45 @@ gpu::Descriptor tiled_map(const View& view, const std::vector<int>& box) {
   return {view.buffer, encode};
 }
 
-bool is_mappable(const WindowAxis& window, const Dim& size) {
-  const auto fits_a_byte = [](const Dim& corner) {
-    return decide_less(-129, corner) && decide_less(corner, 128);
+bool is_mappable(const std::vector<WindowAxis>& window, const View& view) {
+  // The axes share 16 bits for a corner, and as many for a tap's offset.
+  const std::int64_t range = std::int64_t{1} << (16 / window.size());
+  const auto fits = [&](const Dim& corner) {
+    return decide_less(-range / 2 - 1, corner) && decide_less(corner, range / 2);
   };
   constexpr std::int64_t largest_stride = 8;
-  constexpr std::int64_t farthest_tap = 255;
-  return window.stride <= largest_stride && (window.size - 1) * window.dilation <= farthest_tap &&
-         fits_a_byte(-window.pad) && fits_a_byte(upper_corner(window, size));
+  for (std::size_t i = 0; i < window.size(); ++i) {
+    const WindowAxis& axis = window[i];
+    if (axis.stride > largest_stride || (axis.size - 1) * axis.dilation >= range || !fits(-axis.pad) ||
+        !fits(upper_corner(axis, view.shape[i + 1]))) {
+      return false;
+    }
+  }
+  return true;
 }
 
-gpu::Descriptor im2col_map(const View& view, const std::array<WindowAxis, 2>& window, int pixels,
+gpu::Descriptor im2col_map(const View& view, const std::vector<WindowAxis>& window, int pixels,
                            int channels) {
-  const Shape corners = {-window[1].pad, -window[0].pad, upper_corner(window[1], view.shape[2]),
-                         upper_corner(window[0], view.shape[1])};
+  Shape lower_corners;
+  Shape upper_corners;
+  std::array<cuuint32_t, most_axes> steps = {1, 1, 1, 1, 1};
+  for (std::size_t i = window.size(); i-- > 0;) {
+    lower_corners.push_back(-window[i].pad);
+    upper_corners.push_back(upper_corner(window[i], view.shape[i + 1]));
+    steps[window.size() - i] = static_cast<cuuint32_t>(window[i].stride);
+  }
   const auto encode = [=](std::uintptr_t buffer, Bindings bindings, std::byte* destination) {
     const Layout layout(view, buffer, bindings);
-    int bounds[4];
-    for (int i = 0; i < 4; ++i) bounds[i] = static_cast<int>(corners[i].evaluate(bindings));
-    const cuuint32_t steps[] = {1, static_cast<cuuint32_t>(window[1].stride),
-                                static_cast<cuuint32_t>(window[0].stride), 1};
+    int lower[most_axes - 2] = {};
+    int upper[most_axes - 2] = {};
+    for (std::size_t i = 0; i < lower_corners.size(); ++i) {
+      lower[i] = static_cast<int>(lower_corners[i].evaluate(bindings));
+      upper[i] = static_cast<int>(upper_corners[i].evaluate(bindings));
+    }
     CUtensorMap map;
     check(api().cuTensorMapEncodeIm2col(
-              &map, layout.type, view.rank(), layout.address, layout.sizes, layout.strides, bounds,
-              bounds + 2, channels, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(view, channels),
+              &map, layout.type, view.rank(), layout.address, layout.sizes, layout.strides, lower, upper,
+              channels, pixels, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(view, channels),
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "describing a convolution's input");
     std::memcpy(destination, &map, sizeof(map));

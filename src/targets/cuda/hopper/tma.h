@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "schedule/view.h"
@@ -16,12 +15,11 @@ bool is_mappable(const View& view);
 /// 128 bytes, by which the rows are swizzled. float32 is rounded to tf32 on the way.
 gpu::Descriptor tiled_map(const View& view, const std::vector<int>& box);
 
-/// Whether an im2col map can express the window over an axis of this size. The answer is guarded.
-bool is_mappable(const WindowAxis& window, const Dim& size);
+/// Whether an im2col map can express the window over a view [images, spatial..., channels], which has one to
+/// three spatial axes. The answer is guarded.
+bool is_mappable(const std::vector<WindowAxis>& window, const View& view);
 
-/// A TMA im2col map for boxes of `channels` from each of `pixels` consecutive windows of a mappable view
-/// [images, height, width, channels].
-gpu::Descriptor im2col_map(const View& view, const std::array<WindowAxis, 2>& window, int pixels,
-                           int channels);
+/// A TMA im2col map for boxes of `channels` from each of `pixels` consecutive windows of such a view.
+gpu::Descriptor im2col_map(const View& view, const std::vector<WindowAxis>& window, int pixels, int channels);
 
 }  // namespace ingot::cuda

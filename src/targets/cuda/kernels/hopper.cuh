@@ -153,13 +153,17 @@ INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, 
       : "memory");
 }
 
+INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, int y, int z, int w, int v) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
+      "%6, %7}], [%2];" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
+      : "memory");
+}
+
 /// From a map of five axes, at 0 on the middle three.
 INGOT_DEVICE void tma_load_5d(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %5, %5, "
-      "%5, %4}], [%2];" ::"r"(to),
-      "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(0)
-      : "memory");
+  tma_load(to, done, map, x, 0, 0, 0, y);
 }
 
 /// To the same place, and the same mbarrier, in both blocks of a cluster of two.
@@ -176,17 +180,6 @@ INGOT_DEVICE void tma_load_multicast_5d(u32 to, Mbarrier done, const Descriptor&
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %6, %6, %6, %4}], [%2], %5;" ::"r"(to),
       "l"(&map), "r"(done.address), "r"(x), "r"(y), "h"(static_cast<u16>(3)), "r"(0)
-      : "memory");
-}
-
-/// One tap of consecutive windows of an im2col map, from the window whose corner is at (x, y) of `image`.
-INGOT_DEVICE void tma_load_im2col(u32 to, Mbarrier done, const Descriptor& map, int channel, int x, int y,
-                                  int image, int tap_x, int tap_y) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
-      "l"(&map), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(static_cast<u16>(tap_x)),
-      "h"(static_cast<u16>(tap_y))
       : "memory");
 }
 

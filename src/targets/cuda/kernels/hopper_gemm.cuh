@@ -19,6 +19,7 @@
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
+#include "kernels/hopper_windows.cuh"
 
 struct GemmProblem {
   int m;
@@ -35,16 +36,6 @@ struct GemmProblem {
   bool backwards;
 };
 
-/// Where a convolution's windows are. Axis 0 is the width.
-struct Windows {
-  Divisor outputs[2];
-  int strides[2];
-  int pads[2];
-  int dilations[2];
-  int taps_across;
-  int chunks;
-};
-
 template <class Config, class Wgmma, class Epilogue>
 class HopperGemm {
  public:
@@ -59,7 +50,7 @@ class HopperGemm {
         Config::split_k ? problem.k_tiles * (rank_ + 1) / cluster - first_k_tile_ : problem.k_tiles;
   }
 
-  INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights, const Windows& windows) {
+  INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights, const auto& windows) {
     pdl_launch_dependents();
     const int warpgroup = warpgroup_id();
     if (thread_id() == consumers * warpgroup_threads) {
@@ -162,8 +153,7 @@ class HopperGemm {
     }
   }
 
-  INGOT_DEVICE void produce(const Descriptor& inputs, const Descriptor& weights,
-                            const Windows& windows) const {
+  INGOT_DEVICE void produce(const Descriptor& inputs, const Descriptor& weights, const auto& windows) const {
     Corner corner = corner_of(first_tile_);
     int preloaded = smaller(stages, k_tile_count_);
     for (int i = 0; i < preloaded; ++i) load_weights(weights, i, first_k_tile_ + i, corner.column);
@@ -171,8 +161,6 @@ class HopperGemm {
       for (int i = preloaded; i < k_tile_count_; ++i)
         prefetch_weights(weights, first_k_tile_ + i, corner.column);
     }
-    const int first_tap = Config::im2col && Config::split_k ? first_k_tile_ / windows.chunks : 0;
-    const int first_tap_y = Config::im2col && Config::split_k ? first_tap / windows.taps_across : 0;
     pdl_wait();
 
     PipelineState<stages> pipeline;
@@ -180,13 +168,7 @@ class HopperGemm {
       // The second block of a multicast pair may have no rows. It reads the first rows, so that its partner
       // still gets the weights.
       const int row = corner.row < problem_.m ? corner.row : 0;
-      const int line = windows.outputs[0].divide(row);
-      const int image = windows.outputs[1].divide(line);
-      const int x = (row - line * windows.outputs[0].value) * windows.strides[0] - windows.pads[0];
-      const int y = (line - image * windows.outputs[1].value) * windows.strides[1] - windows.pads[1];
-      int chunk = first_k_tile_ - first_tap * windows.chunks;
-      int tap_x = first_tap - first_tap_y * windows.taps_across;
-      int tap_y = first_tap_y;
+      WindowLoader loader(windows, row, first_k_tile_);
 
       INGOT_NO_UNROLL
       for (int i = 0; i < k_tile_count_; ++i, pipeline.advance()) {
@@ -195,15 +177,7 @@ class HopperGemm {
           load_weights(weights, pipeline.stage, first_k_tile_ + i, corner.column);
         }
         if constexpr (Config::im2col) {
-          tma_load_im2col(stage_at(pipeline.stage), full()[pipeline.stage], inputs, chunk * tile_k, x, y,
-                          image, tap_x * windows.dilations[0], tap_y * windows.dilations[1]);
-          if (++chunk == windows.chunks) {
-            chunk = 0;
-            if (++tap_x == windows.taps_across) {
-              tap_x = 0;
-              ++tap_y;
-            }
-          }
+          loader.load(stage_at(pipeline.stage), full()[pipeline.stage], inputs, tile_k);
         } else {
           tma_load(stage_at(pipeline.stage), full()[pipeline.stage], inputs, (first_k_tile_ + i) * tile_k,
                    row);

@@ -3,20 +3,28 @@
 //
 // TMA takes over two clocks for each pixel, however few its channels, so im2col, which fetches every tap's
 // pixels anew, starves a narrow layer. Here a block keeps the weights of its N tile, and each consumer
-// warpgroup takes patches of 8 by 8 outputs, whose inputs the producer fetches once, halo included. A tap is
+// warpgroup takes patches of 64 outputs, whose inputs its producer warp fetches once, halo included. A tap is
 // then just another starting pixel in shared memory: the swizzle follows from addresses, so a wgmma operand
 // may start on any pixel, with any pitch.
 //
-// Config gives: tile_n, row_bytes, element_bytes; chunks (of `row_bytes`, in a pixel); taps_across,
-// taps_down, dilation_across, dilation_down; warpgroups; stages (for each of those) and stage_bytes;
-// producer_registers, consumer_registers.
+// A wgmma of a small N waits for shared memory, which it reads 64 rows of A from whatever its N. So the taps
+// along the outermost axis may be stacked along N. A warpgroup then walks through consecutive layers of that
+// axis, and each layer of inputs adds to `taps_deep` layers of outputs at once, in slots of accumulators. The
+// first slot is then complete, and the others move up.
+//
+// Config gives: tile_n, row_bytes, element_bytes; pixel_bytes (in whole 32s); patch_width, has_layers;
+// taps_across, taps_down, taps_deep, dilation_across, dilation_down; warpgroups; stages (for each of those)
+// and stage_bytes; producer_registers, consumer_registers. Wgmma runs on any number of slots.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
 #include "kernels/hopper_patch_grid.cuh"
 
+template <class Config>
 struct PatchProblem {
-  PatchGrid grid;
+  PatchGrid<Config::patch_width, Config::has_layers> grid;
+  int input_layers;
+  int layer_pad;
   int n;
   int n_tiles;
 };
@@ -24,12 +32,8 @@ struct PatchProblem {
 template <class Config, class Wgmma, class Epilogue>
 class HopperPatches {
  public:
-  INGOT_DEVICE HopperPatches(const Arguments& args, const PatchProblem& problem)
-      : args_(args),
-        problem_(problem),
-        column_(block_id() % problem.n_tiles * Config::tile_n),
-        first_patch_(block_id() / problem.n_tiles),
-        patch_stride_(block_count() / problem.n_tiles) {}
+  INGOT_DEVICE HopperPatches(const Arguments& args, const PatchProblem<Config>& problem)
+      : args_(args), problem_(problem), column_(block_id() % problem.n_tiles * Config::tile_n) {}
 
   INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights) const {
     pdl_launch_dependents();
@@ -38,13 +42,15 @@ class HopperPatches {
       prefetch_descriptor(weights);
       prefetch_descriptor(inputs);
     }
-    if (thread_id() < buffers + Config::chunks) full()[thread_id()].initialize(1);
+    if (thread_id() < buffers + chunks) full()[thread_id()].initialize(1);
     if (thread_id() < buffers) empty()[thread_id()].initialize(4);
     publish_mbarriers<false>();
 
     if (warpgroup == consumers) {
       setmaxnreg_dec<Config::producer_registers>();
-      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) produce(inputs, weights);
+      const int warp = shuffle(wave_id(), 0) % 4;
+      if (warp == 3 && is_elected()) load_weights(weights);
+      if (warp < consumers && is_elected()) produce(inputs, warp);
     } else {
       setmaxnreg_inc<Config::consumer_registers>();
       consume(warpgroup);
@@ -53,112 +59,201 @@ class HopperPatches {
 
  private:
   using WarpgroupEpilogue = TileEpilogue<Epilogue, 1, Config::tile_n>;
+  using Accumulator = typename Epilogue::Result;
+  using Grid = PatchGrid<Config::patch_width, Config::has_layers>;
 
   static constexpr int consumers = Config::warpgroups;
   static constexpr int buffers = consumers * Config::stages;
   static constexpr int tile_k = Config::row_bytes / Config::element_bytes;
+  static constexpr int chunks = (Config::pixel_bytes + Config::row_bytes - 1) / Config::row_bytes;
+  /// Those of one layer.
   static constexpr int taps = Config::taps_across * Config::taps_down;
-  static constexpr int pitch = (8 + (Config::taps_across - 1) * Config::dilation_across) * Config::row_bytes;
-  static constexpr int patch_bytes = (8 + (Config::taps_down - 1) * Config::dilation_down) * pitch;
-  static constexpr int tap_bytes = Config::tile_n * Config::row_bytes;
-  static constexpr int column_cache_offset =
-      Config::chunks * taps * tap_bytes + buffers * Config::stage_bytes;
+  static constexpr int slots = Config::taps_deep;
+  static constexpr int slot_size = Config::tile_n / 2;
+  static constexpr int line_bytes =
+      (Config::patch_width + (Config::taps_across - 1) * Config::dilation_across) * Config::row_bytes;
+  static constexpr int patch_bytes =
+      (64 / Config::patch_width + (Config::taps_down - 1) * Config::dilation_down) * line_bytes;
+  /// From 8 outputs to the next 8.
+  static constexpr int pitch = Config::patch_width == 8 ? line_bytes : 8 * Config::row_bytes;
+  static constexpr int slot_bytes = Config::tile_n * Config::row_bytes;
+  static constexpr int chunk_bytes = taps * slots * slot_bytes;
+  static constexpr int column_cache_offset = chunks * chunk_bytes + buffers * Config::stage_bytes;
 
   static INGOT_DEVICE u32 weights_at(int chunk) {
-    return shared_address(shared_memory()) + chunk * taps * tap_bytes;
+    return shared_address(shared_memory()) + chunk * chunk_bytes;
   }
-  static INGOT_DEVICE u32 buffer_at(int buffer) {
-    return weights_at(Config::chunks) + buffer * Config::stage_bytes;
-  }
+  static INGOT_DEVICE u32 buffer_at(int buffer) { return weights_at(chunks) + buffer * Config::stage_bytes; }
   /// One for each buffer, and then one for each chunk of the weights.
   static INGOT_DEVICE Mbarrier full() {
     return {buffer_at(buffers) + 4 * consumers * WarpgroupEpilogue::shared_bytes_per_warp};
   }
-  static INGOT_DEVICE Mbarrier empty() { return full()[buffers + Config::chunks]; }
+  static INGOT_DEVICE Mbarrier empty() { return full()[buffers + chunks]; }
 
-  INGOT_DEVICE PatchGrid::Place place_of(int patch) const {
-    return problem_.grid.place_of(patch, column_ + WarpgroupEpilogue::own_column());
+  /// A warpgroup's patches. With stacked taps they are consecutive.
+  struct Share {
+    int first;
+    int end;
+    int step;
+  };
+
+  INGOT_DEVICE Share share_of(int warpgroup) const {
+    const int blocks = block_count() / problem_.n_tiles;
+    const int worker = warpgroup * blocks + block_id() / problem_.n_tiles;
+    const int workers = consumers * blocks;
+    const int count = problem_.grid.count;
+    if constexpr (slots == 1) return {worker, count, workers};
+    const int each = count / workers;
+    const int longer = count - each * workers;
+    const int first = worker * each + smaller(worker, longer);
+    return {first, first + each + (worker < longer ? 1 : 0), 1};
   }
 
-  INGOT_DEVICE void produce(const Descriptor& inputs, const Descriptor& weights) const {
+  /// Calls `visit(corner, exists, low, high)` for each patch of inputs in turn. It adds to the slots from
+  /// `low` up to `high`, unless it lies in the padding and so does not exist.
+  template <class Visit>
+  INGOT_DEVICE void walk(const Share& share, const Visit& visit) const {
+    const Grid& grid = problem_.grid;
     INGOT_NO_UNROLL
-    for (int chunk = 0; chunk < Config::chunks; ++chunk) {
-      const Mbarrier done = full()[buffers + chunk];
-      done.arrive_expecting(taps * tap_bytes);
+    for (int patch = share.first; patch < share.end;) {
+      typename Grid::Corner corner = grid.corner_of(patch);
+      const int length =
+          slots == 1 ? 1 : smaller(share.end - patch, grid.layers.value - grid.layers.remainder(patch));
+      if constexpr (Config::has_layers) corner.layer += (grid.backwards ? slots - 1 : 0) - problem_.layer_pad;
       INGOT_NO_UNROLL
-      for (int tap = 0; tap < taps; ++tap)
-        tma_load(weights_at(chunk) + tap * tap_bytes, done, weights, (tap * Config::chunks + chunk) * tile_k,
-                 column_);
+      for (int i = 0; i < length + slots - 1; ++i, corner.layer += grid.backwards ? -1 : 1) {
+        const bool exists = !Config::has_layers || static_cast<u32>(corner.layer) < problem_.input_layers;
+        visit(corner, exists, larger(0, slots - 1 - i), smaller(slots, length + slots - 1 - i));
+      }
+      patch += length * share.step;
     }
-    pdl_wait();
+  }
 
-    PipelineState<Config::stages> pipeline;
-    for (int first = first_patch_; first < problem_.grid.count; first += consumers * patch_stride_) {
+  INGOT_DEVICE void load_weights(const Descriptor& weights) const {
+    INGOT_NO_UNROLL
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const Mbarrier done = full()[buffers + chunk];
+      done.arrive_expecting(chunk_bytes);
       INGOT_NO_UNROLL
-      for (int chunk = 0; chunk < Config::chunks; ++chunk, pipeline.advance()) {
-        INGOT_UNROLL
-        for (int warpgroup = 0; warpgroup < consumers; ++warpgroup) {
-          const int patch = first + warpgroup * patch_stride_;
-          if (patch >= problem_.grid.count) break;
-          const PatchGrid::Corner corner = problem_.grid.corner_of(patch);
-          const int buffer = pipeline.stage * consumers + warpgroup;
-          empty()[buffer].wait(pipeline.parity ^ 1);
-          full()[buffer].arrive_expecting(patch_bytes);
-          tma_load(buffer_at(buffer), full()[buffer], inputs, chunk * tile_k,
-                   corner.x - problem_.grid.pads[0], corner.y - problem_.grid.pads[1], corner.image);
-        }
+      for (int i = 0; i < taps * slots; ++i) {
+        // The first slot takes the tap that the walk meets last.
+        const int deep = problem_.grid.backwards ? i % slots : slots - 1 - i % slots;
+        tma_load(weights_at(chunk) + i * slot_bytes, done, weights,
+                 ((deep * taps + i / slots) * chunks + chunk) * tile_k, column_);
       }
     }
   }
 
-  static INGOT_DEVICE void mainloop(typename WarpgroupEpilogue::Accumulators& acc,
+  INGOT_DEVICE void produce(const Descriptor& inputs, int warpgroup) const {
+    const Share share = share_of(warpgroup);
+    pdl_wait();
+    PipelineState<Config::stages> pipeline;
+    walk(share, [&](const typename Grid::Corner& corner, bool exists, int, int) {
+      if (!exists) return;
+      INGOT_NO_UNROLL
+      for (int chunk = 0; chunk < chunks; ++chunk, pipeline.advance()) {
+        const int buffer = pipeline.stage * consumers + warpgroup;
+        empty()[buffer].wait(pipeline.parity ^ 1);
+        full()[buffer].arrive_expecting(patch_bytes);
+        tma_load(buffer_at(buffer), full()[buffer], inputs, chunk * tile_k, corner.x - problem_.grid.pads[0],
+                 corner.y - problem_.grid.pads[1], corner.layer, corner.image);
+      }
+    });
+    // A block must outlive its loads, though it may have no use for the weights.
+    if (warpgroup > 0) return;
+    for (int chunk = 0; chunk < chunks; ++chunk) full()[buffers + chunk].wait(0);
+  }
+
+  /// The assembler serialises wgmmas whose accumulators overlap in part. So a few slots go to registers of
+  /// their own, by way of a zero that it cannot see through.
+  template <int count>
+  static INGOT_DEVICE void copy_slots(Accumulator* to, const Accumulator* from) {
+    const int zero = count == slots * slot_size ? 0 : block_id(2);
+    INGOT_UNROLL
+    for (int i = 0; i < count; ++i) to[i] = bit_cast<Accumulator>(bit_cast<int>(from[i]) ^ zero);
+  }
+
+  template <int low, int high>
+  static INGOT_DEVICE void multiply(Accumulator (&all)[slots * slot_size],
                                     PipelineState<Config::stages>& pipeline, int warpgroup) {
-    INGOT_NO_UNROLL
-    for (int chunk = 0; chunk < Config::chunks; ++chunk, pipeline.advance()) {
+    constexpr int count = (high - low) * slot_size;
+    Accumulator acc[count];
+    copy_slots<count>(acc, all + low * slot_size);
+    int previous = 0;
+    pin(acc);
+    INGOT_UNROLL
+    for (int chunk = 0; chunk < chunks; ++chunk, pipeline.advance()) {
       const int buffer = pipeline.stage * consumers + warpgroup;
       const u64 a = wgmma_descriptor<Config::row_bytes, pitch>(buffer_at(buffer));
-      const u64 b = wgmma_descriptor<Config::row_bytes>(weights_at(chunk));
+      const u64 b = wgmma_descriptor<Config::row_bytes>(weights_at(chunk) + low * slot_bytes);
       full()[buffers + chunk].wait(0);
       full()[buffer].wait(pipeline.parity);
       wgmma_fence();
       INGOT_UNROLL
       for (int tap = 0; tap < taps; ++tap) {
-        const int start = tap / Config::taps_across * Config::dilation_down * pitch +
+        const int start = tap / Config::taps_across * Config::dilation_down * line_bytes +
                           tap % Config::taps_across * Config::dilation_across * Config::row_bytes;
         INGOT_UNROLL
         for (int byte = 0; byte < Config::row_bytes; byte += 32) {
-          Wgmma::run(acc[0], a + (start + byte) / 16, b + (tap * tap_bytes + byte) / 16,
-                     byte > 0 || tap > 0 || chunk > 0);
+          if (chunk * Config::row_bytes + byte >= Config::pixel_bytes) break;
+          Wgmma::run(acc, a + (start + byte) / 16, b + (tap * slots * slot_bytes + byte) / 16, true);
         }
       }
       wgmma_commit();
-      wgmma_wait<0>();
-      if (lane_id() == 0) empty()[buffer].arrive();
+      if (chunk > 0) {
+        wgmma_wait<1>();
+        if (lane_id() == 0) empty()[previous].arrive();
+      }
+      previous = buffer;
     }
-    pin(acc[0]);
+    wgmma_wait<0>();
+    if (lane_id() == 0) empty()[previous].arrive();
+    pin(acc);
+    copy_slots<count>(all + low * slot_size, acc);
+  }
+
+  /// Only the ends of a walk leave slots out.
+  template <int low = 0, int high = slots>
+  static INGOT_DEVICE void multiply_slots(int first, int end, Accumulator (&acc)[slots * slot_size],
+                                          PipelineState<Config::stages>& pipeline, int warpgroup) {
+    if constexpr (low + 1 == slots) {
+      multiply<low, high>(acc, pipeline, warpgroup);
+    } else if (first == low && end == high) {
+      multiply<low, high>(acc, pipeline, warpgroup);
+    } else if constexpr (high > low + 1) {
+      multiply_slots<low, high - 1>(first, end, acc, pipeline, warpgroup);
+    } else {
+      multiply_slots<low + 1, slots>(first, end, acc, pipeline, warpgroup);
+    }
   }
 
   INGOT_DEVICE void consume(int warpgroup) const {
-    int patch = first_patch_ + warpgroup * patch_stride_;
-    if (patch >= problem_.grid.count) return;
+    const Share share = share_of(warpgroup);
+    if (share.first >= share.end) return;
+    const int first_column = column_ + WarpgroupEpilogue::own_column();
     PipelineState<Config::stages> pipeline;
     WarpgroupEpilogue epilogue(args_, problem_.n, column_cache_offset);
-    PatchGrid::Place place = place_of(patch);
+    int patch = share.first;
+    typename Grid::Place place = problem_.grid.place_of(patch, first_column);
     epilogue.begin(place);
-    while (patch < problem_.grid.count) {
-      epilogue.prepare(place.first_column);
-      typename WarpgroupEpilogue::Accumulators acc;
-      mainloop(acc, pipeline, warpgroup);
-      patch += consumers * patch_stride_;
-      const PatchGrid::Place next = place_of(patch);
-      epilogue.store(acc, place, patch < problem_.grid.count, next);
-      place = next;
-    }
+    Accumulator acc[slots * slot_size] = {};
+    walk(share, [&](const typename Grid::Corner&, bool exists, int low, int high) {
+      epilogue.prepare(first_column);
+      if (exists) multiply_slots(low, high, acc, pipeline, warpgroup);
+      if (low == 0) {
+        patch += share.step;
+        const typename Grid::Place next = problem_.grid.place_of(patch, first_column);
+        epilogue.store(reinterpret_cast<typename WarpgroupEpilogue::Accumulators&>(acc), place,
+                       patch < share.end, next);
+        place = next;
+      }
+      INGOT_UNROLL
+      for (int i = 0; i < slots * slot_size; ++i)
+        acc[i] = i < (slots - 1) * slot_size ? acc[i + slot_size] : 0;
+    });
   }
 
   const Arguments& args_;
-  const PatchProblem problem_;
+  const PatchProblem<Config> problem_;
   const int column_;
-  const int first_patch_;
-  const int patch_stride_;
 };

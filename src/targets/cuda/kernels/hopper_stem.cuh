@@ -17,7 +17,7 @@
 
 /// Axis 0 is the width.
 struct StemProblem {
-  PatchGrid grid;
+  PatchGrid<> grid;
   int inputs[2];
   int n;
 };
@@ -69,9 +69,9 @@ class HopperStem {
   };
 
   INGOT_DEVICE Fetched fetch(int patch) const {
-    const PatchGrid& grid = problem_.grid;
+    const PatchGrid<>& grid = problem_.grid;
     const u32 thread = static_cast<u32>(thread_id()) % warpgroup_threads;
-    const PatchGrid::Corner corner = grid.corner_of(patch);
+    const PatchGrid<>::Corner corner = grid.corner_of(patch);
     const bool has_cell = patch < grid.count && thread < width * Config::height;
     Fetched fetched{};
     INGOT_UNROLL
@@ -129,12 +129,12 @@ class HopperStem {
   }
 
   INGOT_DEVICE void consume(int warpgroup) const {
-    const PatchGrid& grid = problem_.grid;
+    const PatchGrid<>& grid = problem_.grid;
     const int first_column = WarpgroupEpilogue::own_column();
     int patch = block_id() * Config::warpgroups + warpgroup;
     if (patch >= grid.count) return;
     WarpgroupEpilogue epilogue(args_, problem_.n, column_cache_offset);
-    PatchGrid::Place place = grid.place_of(patch, first_column);
+    PatchGrid<>::Place place = grid.place_of(patch, first_column);
     epilogue.begin(place);
     Fetched fetched = fetch(patch);
     has_weights().wait(0);
@@ -147,7 +147,7 @@ class HopperStem {
       epilogue.prepare(first_column);
       typename WarpgroupEpilogue::Accumulators acc;
       start_wgmmas(acc, offset);
-      const PatchGrid::Place next = grid.place_of(patch, first_column);
+      const PatchGrid<>::Place next = grid.place_of(patch, first_column);
       wgmma_wait<0>();
       pin(acc[0]);
       // Now no warp still reads the patch that the next one replaces.

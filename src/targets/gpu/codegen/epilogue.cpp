@@ -75,7 +75,8 @@ int bytes_per_column(const Fused& epilogue, const MatrixAxes& axes) {
   return epilogue.is_paired ? (bytes + 1) / 2 : bytes;
 }
 
-EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest) {
+EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest,
+                            std::string_view name, const Keeping& keeping) {
   const MatrixLoop loop(epilogue, axes);
   const int lanes = epilogue.is_paired ? 2 : 1;
   INGOT_CHECK(widest >= lanes);
@@ -91,14 +92,14 @@ EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const M
   const std::string to_point = epilogue.is_paired ? text("    {} >>= 1;\n", column) : "";
   std::string source =
       text(R"({}
-struct Epilogue {{
+struct {} {{
   {}
   using Result = {};
   static constexpr int width = {};
   struct Row {{
 {}  }};
 )",
-           code.includes(), indexing.alias(), result_type(epilogue), width, code.row_members());
+           code.includes(), name, indexing.alias(), result_type(epilogue), width, code.row_members());
   source += text("  struct Columns {{\n{}  }};\n", code.hold(column_loads, "columns"));
   source += text("  struct Inputs {{\n{}  }};\n", code.hold(input_loads, "inputs"));
   source += "  static INGOT_DEVICE Row row(const Arguments& args, Index batch, Index row) {\n";
@@ -122,12 +123,15 @@ struct Epilogue {{
 {}  }}
 )",
                  loop.widest_element(input_loads), column, to_point + code.prefetch(input_loads));
+  const std::string kept = keeping.store < 0 ? ""
+                                             : text(", Vector<{}, width>* parts",
+                                                    storage_type(epilogue.stores[keeping.store].view.dtype));
   source += text(R"(  static INGOT_DEVICE void store(const Arguments& args, const Row& row, Index {},
-                                 const Columns& columns, const Inputs& inputs, const Result* results) {{
+                                 const Columns& columns, const Inputs& inputs, const Result* results{}) {{
 {}  }}
 }};
 )",
-                 column, to_point + code.store(/*per_row=*/false));
+                 column, kept, to_point + code.store(/*per_row=*/false, keeping));
   return {std::move(source), width};
 }
 

@@ -5,6 +5,7 @@
 
 #include "schedule/fused.h"
 #include "targets/gpu/codegen/kernel_writer.h"
+#include "targets/gpu/codegen/tile_code.h"
 
 namespace ingot::gpu {
 
@@ -44,7 +45,10 @@ struct EpilogueCode {
 };
 
 /// Columns and widths are those of the operator's result, so a paired epilogue needs a `widest` of 2 or more.
-EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest);
+/// `name` is the struct's. If it keeps a store, whose view must allow whole vectors, `store` has a last
+/// parameter `Vector<T, width>* parts` for that.
+EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest,
+                            std::string_view name = "Epilogue", const Keeping& keeping = {});
 
 /// The bytes that `Epilogue::Columns` holds for each column, padding aside.
 int bytes_per_column(const Fused& epilogue, const MatrixAxes& axes);

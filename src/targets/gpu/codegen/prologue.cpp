@@ -42,7 +42,7 @@ struct Prologue {{
 {}  }}
 }};
 )",
-              code.store(/*per_row=*/false, "parts"));
+              code.store(/*per_row=*/false, {.store = 0}));
 }
 
 }  // namespace ingot::gpu

@@ -225,7 +225,7 @@ TileCode::Outgoing TileCode::outgoing(const Store& store, const Access& access) 
   return {number, "encoded"};
 }
 
-std::string TileCode::store(bool per_row, const std::string& array) {
+std::string TileCode::store(bool per_row, const Keeping& keeping) {
   std::vector<int> targets;
   std::string arrays;
   std::string assignments;
@@ -246,9 +246,9 @@ std::string TileCode::store(bool per_row, const std::string& array) {
         text("      {}[e] = {};\n", name, copied ? point_code_.element(source) : point_code_.value(source));
     const std::string points = points_type(type, access);
     const std::string vector = text("{}::{}(part, {})", points, function, name);
-    if (!array.empty()) {
-      writes += for_each_part(points, text("      {}[part] = {};\n", array, vector));
-      continue;
+    if (number == keeping.store) {
+      writes += for_each_part(points, text("      parts[part] = {};\n", vector));
+      if (!keeping.is_stored) continue;
     }
     const std::string pointer = indexing_.writer().pointer(store.view);
     writes += for_each_part(points, text("      store_vector({} + ({}), {});\n", pointer,

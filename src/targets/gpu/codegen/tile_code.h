@@ -10,6 +10,14 @@
 
 namespace ingot::gpu {
 
+/// A store whose vectors the kernel wants in its own array `parts`.
+struct Keeping {
+  /// Its number, or -1 for none.
+  int store = -1;
+  /// Whether it goes to memory as well.
+  bool is_stored = false;
+};
+
 /// Writes the pieces of code that take one thread through one tile of a loop or an epilogue.
 ///
 /// The leading axes are "outer": a `Row row` holds where the tile starts along them, in every view. The code
@@ -33,9 +41,8 @@ class TileCode {
   std::string prefetch(const std::vector<int>& loads);
   /// Adds the tile's points to these reductions' members of `totals`.
   std::string accumulate(const std::vector<int>& reductions);
-  /// Performs the stores that are `per_row`, or the others. If `array` is named, the vectors go there
-  /// instead.
-  std::string store(bool per_row, const std::string& array = "");
+  /// Performs the stores that are `per_row`, or the others.
+  std::string store(bool per_row, const Keeping& keeping = {});
 
  private:
   /// What a store computes at each point, and the function of `Points` that makes vectors of that.

@@ -1,10 +1,12 @@
 #include "targets/gpu/providers/provider.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/chains.h"
+#include "targets/gpu/providers/conv/regions.h"
 
 namespace ingot::gpu {
 namespace {
@@ -15,7 +17,12 @@ class PortableProvider final : public KernelProvider {
     return is_matrix_step(request.step) ? matrix_candidates(request) : general_candidates(request);
   }
 
-  std::vector<Region> regions(const Dataflow& flow) const override { return chain_regions(flow); }
+  std::vector<Region> regions(const Dataflow& flow) const override {
+    std::vector<Region> regions;
+    for (const auto find : {separable_regions, row_gemm_regions, chain_regions})
+      std::ranges::move(find(flow), std::back_inserter(regions));
+    return regions;
+  }
 };
 
 }  // namespace

@@ -173,6 +173,57 @@ TEST_P(Hopper, ConvByPatches) {
       c.check(conv(c, type, image, channels, c.any_of({0, 16}), c.any_of({20, 64, 136}), window), type, 2));
 }
 
+TEST_P(Hopper, ConvInThreeDimensions) {
+  Case c(900 + GetParam());
+  const DType type = type_for_seed();
+  Shape image = {c.graph->symbols()->add_size("batch", 2)};
+  std::vector<WindowAxis> window;
+  for (int axis = 0; axis < 3; ++axis) {
+    image.emplace_back(c.between(5, 11));
+    window.push_back(
+        window_of(c.between(1, 3), c.between(1, 2), c.between(1, 2), c.between(0, 2), c.between(0, 2)));
+  }
+  EXPECT_TRUE(c.check(conv(c, type, image, c.any_of({16, 96}), c.any_of({0, 16}), 72, window), type, 8));
+}
+
+TEST_P(Hopper, PatchesOfOneAndThreeDimensions) {
+  Case c(1000 + GetParam());
+  const DType type = type_for_seed();
+  const bool is_line = GetParam() % 3 == 1;
+  c.only = is_line ? "patches by 32 w4" : "patches";
+  Shape image = {c.graph->symbols()->add_size("batch", is_line ? 11 : 2)};
+  std::vector<WindowAxis> window;
+  if (!is_line) {
+    image.insert(image.end(), {c.between(3, 9), c.between(5, 20)});
+    window = {window_of(3 - GetParam() / 3, 1, 1, c.between(0, 2), c.between(0, 2)),
+              window_of(c.between(1, 3), 1, c.between(1, 2), c.between(0, 2), c.between(0, 2))};
+  }
+  image.emplace_back(is_line ? c.between(90, 300) : c.between(5, 20));
+  window.push_back(window_of(is_line ? 7 : 2, 1, is_line ? 5 : 1, c.between(0, 9), c.between(0, 2)));
+  EXPECT_TRUE(c.check(conv(c, type, image, c.any_of({16, 48}), 16, c.any_of({20, 40}), window), type,
+                      is_line ? 1 : 2));
+}
+
+TEST_P(Hopper, TransposedConvInPhases) {
+  Case c(1100 + GetParam());
+  const DType type = type_for_seed();
+  op::Conv conv{.transposed = true, .result = result_for(type)};
+  Shape image = {2};
+  Extents filters = {40, 32};
+  for (int axis = 0; axis <= GetParam() % 3; ++axis) {
+    const int stride = GetParam() == 4 ? 1 : 2;
+    const int inputs = c.between(4, 9);
+    image.emplace_back(inputs);
+    filters.push_back(c.between(2, 4));
+    conv.window.push_back(
+        {filters.back(), stride, 3 - stride, c.between(0, 1), stride * inputs + c.between(0, 1)});
+  }
+  image.emplace_back(32);
+  const Value x = c.b.move_axis(c.input(type, image), -1, 1);
+  const Value sums = c.b.emit(conv, {x, c.weights(type, filters, 100)});
+  EXPECT_TRUE(c.check(c.epilogue(c.b.move_axis(sums, 1, -1)), type, 12));
+}
+
 /// A convolution of a planar float32 image, which is converted to `type` and padded to pixels of
 /// `pixel_bytes`.
 Value stem(Case& c, DType type, const Shape& image, int pixel_bytes, int columns,
@@ -316,6 +367,20 @@ TEST_F(Hopper, ShortPixelsAreReadARowOfTapsAtATime) {
       c.check(conv(c, DType::f16, {7, 115, 115}, 16, 0, 64, {window_of(4), window_of(4)}), DType::f16));
 }
 
+TEST_F(Hopper, ALineIsDilatedFurtherThanAnImageCanBe) {
+  Case c(14);
+  const WindowAxis causal = window_of(2, 1, 512, 512);
+  EXPECT_TRUE(c.check(conv(c, DType::f16, {2, 1500}, 64, 0, 64, {causal}), DType::f16, 8));
+}
+
+TEST_F(Hopper, StackedTapsWalkBothWaysThroughManyLayers) {
+  Case c(15);
+  c.only = "patches by 32";
+  const std::vector<WindowAxis> window = {window_of(3, 1, 1, 1, 1), window_of(1), window_of(2, 1, 1, 1)};
+  const Value first = conv(c, DType::f16, {2, 37, 41, 50}, 16, 0, 16, window);
+  EXPECT_TRUE(c.check(convolved(c, c.b.move_axis(first, -1, 1), 16, window), DType::f16));
+}
+
 TEST_F(Hopper, ASecondLayerRunsInTheOtherDirection) {
   Case c(10);
   const WindowAxis three = window_of(3, 1, 1, 1, 1);
@@ -409,6 +474,19 @@ TEST(HopperWithoutADevice, EachGemmScheduleCompiles) {
                     {matmul(c, DType::f32, splits ? 64 : 2000, 512, 256),
                      conv(c, DType::f16, {splits ? 1 : 40, 7, 7}, 128, 0, 128, {three, three})},
                     {"hopper_matmul", "hopper_conv"});
+  }
+}
+
+TEST(HopperWithoutADevice, ConvolutionsOfEachRankCompile) {
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  for (const auto& [name, kernel] :
+       {std::pair("hopper 64x64", "hopper_conv"), {"by 32 w4", "hopper_patches"}}) {
+    Case c(16);
+    c.only = name;
+    expect_compiles(c,
+                    {conv(c, DType::f16, {2, 300}, 64, 0, 64, {three}),
+                     conv(c, DType::f16, {2, 9, 9, 9}, 32, 0, 64, {three, three, three})},
+                    {kernel});
   }
 }
 

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <iterator>
 
+#include "targets/gpu/providers/conv/regions.h"
 #include "targets/gpu/providers/matrix/families.h"
 #include "targets/gpu/providers/matrix/mma.h"
 #include "targets/gpu/providers/matrix/phases.h"
@@ -8,34 +10,10 @@
 namespace ingot::gpu {
 namespace {
 
-/// Offers each tile that all of a transposed convolution's phases can take, so that they share a kernel.
-void add_phase_candidates(const StepRequest& request, std::vector<Candidate>& candidates) {
-  const auto phases =
-      std::make_shared<const std::vector<Step>>(split_into_phases(request.step, request.schedule));
-  std::vector<std::vector<Candidate>> by_phase;
-  for (const Step& phase : *phases) {
-    const StepRequest part{request.schedule, phase, request.chip, request.allow_tf32};
-    add_tiled_candidates(part, as_gemm(part), by_phase.emplace_back());
-  }
-  if (by_phase.empty()) return;
-  for (const Candidate& first : by_phase.front()) {
-    std::vector<Candidate> parts;
-    double microseconds = 0;
-    for (const std::vector<Candidate>& choices : by_phase) {
-      const auto same = std::ranges::find(choices, first.name, &Candidate::name);
-      if (same == choices.end()) break;
-      parts.push_back(*same);
-      microseconds += same->microseconds;
-    }
-    if (parts.size() < by_phase.size()) continue;
-    // The parts refer to `phases`, which this keeps alive.
-    const auto build = [phases, parts] {
-      std::vector<Launch> launches;
-      for (const Candidate& part : parts) launches.push_back(std::move(part.build().front()));
-      return launches;
-    };
-    candidates.push_back({.name = first.name + ", in phases", .microseconds = microseconds, .build = build});
-  }
+std::vector<Candidate> tiled_candidates(const StepRequest& request) {
+  std::vector<Candidate> candidates;
+  add_tiled_candidates(request, as_gemm(request), candidates);
+  return candidates;
 }
 
 /// Attention over 8-bit floats, as that of float16 copies, which hold the same values.
@@ -70,6 +48,10 @@ void add_widened_attention_candidates(const StepRequest& request, std::vector<Ca
 
 std::vector<Candidate> matrix_candidates(const StepRequest& request) {
   std::vector<Candidate> candidates;
+  if (!request.step.parts.empty()) {
+    candidates = separable_candidates(request);
+    return candidates.empty() ? row_gemm_candidates(request) : candidates;
+  }
   const Op& op = request.step.op.value();
   if (blocked::takes(op)) return triangle_candidates(request);
   if (std::holds_alternative<op::PagedAttention>(op)) {
@@ -90,7 +72,8 @@ std::vector<Candidate> matrix_candidates(const StepRequest& request) {
       if (gemm.b.encoding && has_few_rows(gemm)) add_mma_gemv_candidates(request, gemm, candidates);
     }
     add_tiled_candidates(request, gemm, candidates);
-    add_phase_candidates(request, candidates);
+    std::ranges::move(row_gemm_candidates(request), std::back_inserter(candidates));
+    add_phase_candidates(request, tiled_candidates, candidates);
   }
   return candidates;
 }

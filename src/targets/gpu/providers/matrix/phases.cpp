@@ -2,6 +2,10 @@
 // taps of each output would fall between inputs and multiply zeros.
 #include "targets/gpu/providers/matrix/phases.h"
 
+#include <algorithm>
+#include <iterator>
+#include <memory>
+
 #include "base/check.h"
 
 namespace ingot::gpu {
@@ -16,13 +20,13 @@ bool has_phases(const Step& step, const Schedule& schedule) {
   std::int64_t phases = 1;
   for (const WindowAxis& axis : conv->window) {
     // Every phase needs a tap and an output.
-    if (axis.dilation != 1 || !axis.pad.is_constant() || axis.size < axis.stride ||
+    if ((axis.dilation != 1 && axis.stride != 1) || !axis.pad.is_constant() || axis.size < axis.stride ||
         axis.stride > most_phases / phases || decide_less(axis.output, axis.stride)) {
       return false;
     }
     phases *= axis.stride;
   }
-  return phases > 1;
+  return true;
 }
 
 void keep_every(View& view, int axis, std::int64_t first, std::int64_t step, const Dim& count) {
@@ -42,12 +46,12 @@ Step phase_along(Step step, int spatial_axis, std::int64_t first) {
   keep_every(step.inputs[1], spatial_axis + 2, last_tap, -axis.stride, taps);
   for (View* view : step.fused.views()) keep_every(*view, spatial_axis + 2, first, axis.stride, outputs);
   step.fused.shape[spatial_axis + 2] = outputs;
-  axis = {.size = taps, .pad = floor_div(Dim(last_tap - first) - axis.pad, axis.stride), .output = outputs};
+  axis = {taps, 1, axis.dilation, floor_div(Dim(last_tap * axis.dilation - first) - axis.pad, axis.stride),
+          outputs};
   return step;
 }
 
-}  // namespace
-
+/// Adds their weights to the schedule.
 std::vector<Step> split_into_phases(const Step& step, Schedule& schedule) {
   if (!has_phases(step, schedule)) return {};
   const std::vector<WindowAxis>& window = std::get<op::Conv>(*step.op).window;
@@ -68,6 +72,36 @@ std::vector<Step> split_into_phases(const Step& step, Schedule& schedule) {
     w = dense_view(buffer, {w.dtype, w.shape}, order);
   }
   return phases;
+}
+
+}  // namespace
+
+void add_phase_candidates(const StepRequest& request, std::vector<Candidate> (*offers)(const StepRequest&),
+                          std::vector<Candidate>& candidates) {
+  const auto phases =
+      std::make_shared<const std::vector<Step>>(split_into_phases(request.step, request.schedule));
+  std::vector<std::vector<Candidate>> by_phase;
+  for (const Step& phase : *phases)
+    by_phase.push_back(offers({request.schedule, phase, request.chip, request.allow_tf32}));
+  if (by_phase.empty()) return;
+  for (const Candidate& first : by_phase.front()) {
+    std::vector<Candidate> parts;
+    double microseconds = 0;
+    for (const std::vector<Candidate>& choices : by_phase) {
+      const auto same = std::ranges::find(choices, first.name, &Candidate::name);
+      if (same == choices.end()) break;
+      parts.push_back(*same);
+      microseconds += same->microseconds;
+    }
+    if (parts.size() < by_phase.size()) continue;
+    // The parts refer to `phases`, which this keeps alive.
+    const auto build = [phases, parts] {
+      std::vector<Launch> launches;
+      for (const Candidate& part : parts) std::ranges::move(part.build(), std::back_inserter(launches));
+      return launches;
+    };
+    candidates.push_back({first.name + ", in phases", first.family, microseconds, build});
+  }
 }
 
 }  // namespace ingot::gpu
