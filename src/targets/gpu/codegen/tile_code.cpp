@@ -50,7 +50,7 @@ TileCode::TileCode(const Fused& fused, Tile tile, int outer_rank, Indexing& inde
   };
   for (const int load : instructions_of(fused, Kind::load)) {
     note_view(variable(load), fused.instructions[load].view);
-    point_code_.set_source(load, text("late_{}[e]", variable(load)));
+    point_code_.set_source(load, element_of(load, "late_" + variable(load)));
   }
   for (const int position : instructions_of(fused, Kind::position)) {
     const View& view = fused.instructions[position].view;
@@ -118,6 +118,26 @@ std::string TileCode::points_type(DType type, const Access& access) const {
   return text("loops::Points<{}, {}, {}, {}>", storage_type(type), tile_.points(), access.width, access.step);
 }
 
+bool TileCode::swaps_pairs(int load) const {
+  const Instruction& instruction = fused_.instructions[load];
+  const View& view = instruction.view;
+  return view.rank() > 0 && view.shape.back() == 2 && tile_.extents.back() == 2 &&
+         view.strides.back() == -1 && reads_of(instruction).empty();
+}
+
+View TileCode::loaded_view(int load) const {
+  View view = fused_.instructions[load].view;
+  if (swaps_pairs(load)) {
+    view.strides.back() = 1;
+    view.offset += -1;
+  }
+  return view;
+}
+
+std::string TileCode::element_of(int load, const std::string& points) const {
+  return points + (swaps_pairs(load) ? "[e ^ 1]" : "[e]");
+}
+
 std::string TileCode::load_type(int load) const {
   const Instruction& instruction = fused_.instructions[load];
   AxisFlags barred(fused_.shape.size());
@@ -125,14 +145,14 @@ std::string TileCode::load_type(int load) const {
     for (int axis = 0; axis < std::ssize(barred); ++axis) barred[axis] = barred[axis] || varying_[read][axis];
   }
   const Dim shift = instruction.index >= 0 ? instruction.index_stride : 0;
-  return points_type(instruction.dtype, widest_access(instruction.view, tile_, barred, shift));
+  return points_type(instruction.dtype, widest_access(loaded_view(load), tile_, barred, shift));
 }
 
 std::string TileCode::hold(const std::vector<int>& loads, const std::string& holder) {
   std::string members;
   for (const int load : loads) {
     holders_[load] = text("{}.{}", holder, variable(load));
-    point_code_.set_source(load, holders_[load] + "[e]");
+    point_code_.set_source(load, element_of(load, holders_[load]));
     members += text("    {} {};\n", load_type(load), variable(load));
   }
   return members;
@@ -141,8 +161,9 @@ std::string TileCode::hold(const std::vector<int>& loads, const std::string& hol
 std::string TileCode::one_load(int load) {
   const Instruction& instruction = fused_.instructions[load];
   const std::string name = holders_.contains(load) ? holders_[load] : "late_" + variable(load);
-  std::string operands = indexing_.writer().pointer(instruction.view);
-  operands += text(" + ({})", offset_at_point(instruction.view, variable(load)));
+  const View view = loaded_view(load);
+  std::string operands = indexing_.writer().pointer(view);
+  operands += text(" + ({})", offset_at_point(view, variable(load)));
   if (instruction.index >= 0) {
     operands +=
         text(" + {} * {}", point_code_.value(instruction.index), indexing_.wide(instruction.index_stride));

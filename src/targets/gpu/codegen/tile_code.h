@@ -55,6 +55,11 @@ class TileCode {
   std::string offset_at_point(const View& view, const std::string& member);
   bool needs_row(const View& view) const;
   std::string points_type(DType type, const Access& access) const;
+  /// Whether the load takes adjacent pairs backwards. They are then read forwards, as vectors.
+  bool swaps_pairs(int load) const;
+  View loaded_view(int load) const;
+  /// The load's element for the point `e`, from its `Points`.
+  std::string element_of(int load, const std::string& points) const;
   std::string load_type(int load) const;
   std::string one_load(int load);
   /// The loads that `targets` need and that nothing holds.

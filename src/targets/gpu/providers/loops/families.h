@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "targets/gpu/codegen/kernel_writer.h"
@@ -15,6 +16,9 @@ constexpr double launch_microseconds = 1.5;
 /// For a canonical loop without reductions, and for one with them. The best by the cost model comes first.
 std::vector<Candidate> pointwise_candidates(const Fused& loop, Schedule& schedule, const Chip& chip);
 std::vector<Candidate> row_candidates(const Fused& loop, Schedule& schedule, const Chip& chip);
+
+/// For a norm whose rows are a few channels of every pixel.
+std::optional<Candidate> moments_candidate(const Fused& loop, Schedule& schedule, const Chip& chip);
 
 /// For one of `chain_regions`.
 std::vector<Candidate> chain_candidates(const StepRequest& request);

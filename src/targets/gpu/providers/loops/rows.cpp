@@ -90,6 +90,11 @@ class RowPlanner {
   Tiling tiling(int axis, int width) const {
     Tile tile{std::vector<int>(loop_.shape.size(), 1)};
     tile.extents[axis] = power_of_two_in(loop_.shape[axis], width);
+    // A short last axis, such as that of a rotation's pairs, runs on into the reduced axis before it.
+    const int first_reduced = leading_.rank() - loop_.reduced_rank;
+    if (axis > first_reduced && loop_.shape[axis] == tile.extents[axis] &&
+        leading_.strides[axis - 1] == loop_.shape[axis])
+      tile.extents[axis - 1] = power_of_two_in(loop_.shape[axis - 1], width / tile.extents[axis]);
     return plain_tiling(loop_, tile, axis);
   }
 
@@ -248,6 +253,10 @@ std::vector<Candidate> row_candidates(const Fused& loop, Schedule& schedule, con
         {.name = plan.name(), .microseconds = plan.microseconds, .build = [&loop, &schedule, &chip, plan] {
            return build(loop, schedule, chip, plan);
          }});
+  }
+  if (std::optional<Candidate> moments = moments_candidate(loop, schedule, chip)) {
+    candidates.push_back(*std::move(moments));
+    std::ranges::stable_sort(candidates, {}, &Candidate::microseconds);
   }
   return candidates;
 }

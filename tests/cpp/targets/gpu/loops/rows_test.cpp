@@ -95,6 +95,52 @@ TEST(Rows, StorePointsAndRowsTogether) {
   EXPECT_TRUE(c.agrees_on_one_target(float_tolerance));
 }
 
+/// GroupNorm of x [images, pixels, channels], with a gain for each channel.
+Value group_norm(Case& c, Value x, std::int64_t groups) {
+  const Value grouped = c.b.reshape(x, {x.dim(0), x.dim(1), groups, floor_div(x.dim(2), groups)});
+  const Value normal = c.b.reshape(c.b.emit(op::Normalize{{1, 3}, true, 1e-5}, {grouped}), x.shape());
+  return c.b.mul(normal, c.b.constant(random_tensor(x.dtype(), {x.dim(2).sample()}, 1)));
+}
+
+TEST(Rows, ChannelsLastNormsReadOnceForTheirMoments) {
+  Case c;
+  c.output(c.b.map(Fn::silu, group_norm(c, c.input(DType::f16, {2, c.symbol(4096, 601), 40}), 4)));
+  c.output(group_norm(c, c.b.add(c.input(DType::f16, {1, 7, 16}), c.input(DType::f16, {16})), 4));
+  c.output(group_norm(c, c.input(DType::f16, {3, 70, 9}), 9));
+  EXPECT_TRUE(c.agrees(half_tolerance));
+  EXPECT_TRUE(c.tried("moments"));
+}
+
+TEST(Rows, MomentsLoseOnlyTheLastDigitsOfALargeMean) {
+  constexpr double mean = 1000;
+  Case c;
+  c.output(group_norm(c, c.b.add(c.input(DType::f32, {1, 900, 8}), mean), 4));
+  // A difference of squares would be a thousand times as far off.
+  EXPECT_TRUE(c.agrees(2 * mean * std::numeric_limits<float>::epsilon()));
+  EXPECT_TRUE(c.tried("moments"));
+}
+
+TEST(Rows, MomentsSurviveAnOutlierAndInfinity) {
+  const Tensor x = random_tensor(DType::f32, {1, 900, 8}, 1);
+  x.data_as<float>()[0] = 1e6;
+  x.data_as<float>()[2] = std::numeric_limits<float>::infinity();
+  Case c;
+  c.output(group_norm(c, c.input(x), 4));
+  EXPECT_TRUE(c.agrees(float_tolerance));
+  EXPECT_TRUE(c.tried("moments"));
+}
+
+TEST(Rows, ReadPairsBackwards) {
+  Case c;
+  for (const std::int64_t first : {0, 1}) {
+    const Value pairs = c.b.reshape(c.b.slice(c.input(DType::f16, {5, 40}), 1, first, 32), {5, 16, 2});
+    const Value swapped = c.b.slice(pairs, 2, 1, 2, -1);
+    c.output(c.b.sub(pairs, swapped));
+    c.output(c.b.mul(swapped, c.b.reduce(Combine::max, pairs, {1, 2})));
+  }
+  EXPECT_TRUE(c.agrees_on_one_target(half_tolerance));
+}
+
 TEST(Rows, IndexWith64Bits) {
   const WideIndices wide;
   Case c;
