@@ -108,7 +108,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
                    goals.fp8_products
                        ? joined({view_rules(), fp8_activation_rules(goals.fp8_is_fnuz, rounds_attention)})
                        : Rules()),
-      applying("fold_scales", affine_rules()),
+      in_turn(then_simplifying("unread_rows", drop_unread_rows), applying("fold_scales", affine_rules())),
       at_once("reciprocals",
               [&options](Graph& graph) { return multiply_by_reciprocals(graph, options.precision); }),
       then_simplifying(
@@ -123,7 +123,11 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
                        [&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); }),
       if_quantized("quick_quantize", is_exact ? Rules() : quick_quantize_rules(quantizes)),
       {"quantize_rows",
-       [&](Graph& graph) { return goals.fp8_products && !goals.fp8_is_fnuz && quantize_rows(graph); }},
+       [&](Graph& graph) {
+         return goals.fp8_products && !goals.fp8_is_fnuz &&
+                quantize_rows(graph, options.precision == Precision::fp8);
+       }},
+      at_once("rotations", [&](Graph& graph) { return goals.mirrored_loads && fuse_rotations(graph); }),
   };
 }
 

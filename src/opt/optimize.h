@@ -25,6 +25,8 @@ struct OptimizeGoals {
   bool paired_columns = false;
   /// Whether several EmbeddingBags share a launch, so that other lookups in tables do well to become them.
   bool joins_bags = false;
+  /// Whether a loop reads a view that runs backwards as quickly as any other.
+  bool mirrored_loads = false;
   /// In a model compiled for int8 or fp8, the type of the work that stays in floats.
   DType beside_eight_bits = DType::f32;
 };

@@ -43,8 +43,15 @@ bool fuse_horizontally(Graph& graph);
 /// odd columns of one.
 bool pair_columns(Graph& graph);
 
-/// Many rows by fp8 codes that allow it become a product in fp8, with a scale for each row.
-bool quantize_rows(Graph& graph);
+/// Many rows by fp8 codes that allow it, or by any if `everywhere`, become a product in fp8, with a scale for
+/// each row.
+bool quantize_rows(Graph& graph, bool everywhere);
+
+/// Computes only those rows of a product that are read.
+bool drop_unread_rows(Graph& graph);
+
+/// Makes RoPE, and any norm of the heads before it, one loop. Rules would undo parts of that.
+bool fuse_rotations(Graph& graph);
 
 /// Makes each ungrouped convolution's input channels fill a multiple of `alignment` bytes, or, in a stem
 /// of stride 2, a half or a quarter of that.

@@ -63,6 +63,7 @@ class Grouping {
       : fusion_(fusion),
         lanes_read_(graph.nodes().size()),
         feeds_window_(graph.nodes().size()),
+        is_mirrored_(graph.nodes().size()),
         last_user_(graph.nodes().size()),
         last_anchor_(graph.nodes().size(), -1) {
     for (const auto& node : graph.nodes()) {
@@ -74,6 +75,8 @@ class Grouping {
       const Node& node = **entry;
       if (const auto lane = lane_of(node); lane && pairs_columns)
         lanes_read_[node.inputs[0].node->id] |= 1 << *lane;
+      if (const auto* slice = node.as<op::Slice>(); slice && std::ranges::count(slice->steps, -1) > 0)
+        is_mirrored_[node.inputs[0].node->id] = true;
       const bool passes_wish = feeds_window_[node.id] && (node.as<op::Slice>() || node.as<op::Concat>());
       for (std::size_t i = 0; i < node.inputs.size(); ++i) {
         if (passes_wish || (i == 0 && is_windowed(node))) feeds_window_[node.inputs[i].node->id] = true;
@@ -250,6 +253,8 @@ class Grouping {
     std::optional<Link> link;
     for (const Value& input : node.inputs) {
       if (fusion_.role(input).group != role.group) continue;
+      // A later loop reads that value beside its mirror image, and can do this work with no further store.
+      if (is_mirrored_[input.node->id] && fusion_.role(input).kind == Kind::alias) return false;
       std::optional<Link> next = link_to(role.group, input);
       if (!next || (link && (link->per_row != next->per_row || !same_points(link->layout, next->layout))))
         return false;
@@ -296,6 +301,8 @@ class Grouping {
   /// A bit for each lane that some Slice takes of the node.
   std::vector<int> lanes_read_;
   std::vector<bool> feeds_window_;
+  /// Whether some Slice reads the node backwards.
+  std::vector<bool> is_mirrored_;
   std::vector<const Node*> last_user_;
   /// The id of the last node, neither a view nor pointwise, that each depends on or is.
   std::vector<int> last_anchor_;

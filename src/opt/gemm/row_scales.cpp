@@ -22,9 +22,10 @@ constexpr double largest_code = 448;
 /// Keeps a row of zeros finite.
 constexpr double least_magnitude = 1e-30;
 
-bool quantizes_rows(Value product) {
+bool quantizes_rows(Value product, bool everywhere) {
   const auto* matmul = product.as<op::MatMul>();
-  if (matmul == nullptr || !matmul->encoding || !matmul->encoding->rounds_activations) return false;
+  if (matmul == nullptr || !matmul->encoding || !(everywhere || matmul->encoding->rounds_activations))
+    return false;
   const WeightEncoding& encoding = *matmul->encoding;
   const Value x = product.input(0);
   return encoding.code == DType::f8e4m3fn && !encoding.has_zeros && encoding.zero == 0 &&
@@ -60,11 +61,11 @@ Value in_eight_bits(Builder& b, Value product, const Weight& codes, const Node* 
 
 }  // namespace
 
-bool quantize_rows(Graph& graph) {
+bool quantize_rows(Graph& graph, bool everywhere) {
   std::vector<Value> readings;
   for (const auto& node : graph.nodes()) {
     const bool is_candidate = node->as<op::MatMul>() || lane_of(*node);
-    if (is_candidate && quantizes_rows(lane_of(*node) ? node->inputs[0] : node->result()))
+    if (is_candidate && quantizes_rows(lane_of(*node) ? node->inputs[0] : node->result(), everywhere))
       readings.push_back(node->result());
   }
   if (readings.empty()) return false;

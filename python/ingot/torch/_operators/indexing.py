@@ -177,6 +177,18 @@ def _slice_scatter(
         rest = head.sizes().op("Gather", c.g.constant(axis)) + source.size(axis)
         return c.g.concat([head, source, x.slice(axis, rest, END)], axis)
     axis %= x.rank
+    count = source.shape[axis]
+    is_lane = isinstance(start, int) and isinstance(step, int) and 0 <= start < step
+    if is_lane and count is not None and x.shape[axis] == count * step:
+        # Writing each lane in turn, as RoPE does, then simplifies to one concat.
+        sizes = [x.size(i) for i in range(x.rank)]
+        lanes = x.reshape([*sizes[:axis], count, step, *sizes[axis + 1 :]])
+        parts = [
+            lanes.slice(axis + 1, 0, start),
+            source.unsqueeze(axis + 1),
+            lanes.slice(axis + 1, start + 1, END),
+        ]
+        return c.g.concat(parts, axis + 1).reshape(sizes)
     order = [axis, *range(axis), *range(axis + 1, x.rank)]
     rows = c.g.positions(x.size(axis)).slice(0, start, end, step).unsqueeze(1)
     return x.transpose(order).op("ScatterND", rows, source.transpose(order)).transpose(inverse(order))
