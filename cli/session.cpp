@@ -69,12 +69,13 @@ bool has_eight_bits(const Options& options) {
 }
 
 /// Refuses 8 bits without samples, unless the model needs none, before anything is written.
-void require_no_need_of_samples(const Source& source) try {
-  quantize(source.model, source.options);
+Quantized quantize_or_advise(Model model, const Options& options) try {
+  return quantize(std::move(model), options);
 } catch (const InputError& error) {
+  if (options.quantization->next_sample || !has_eight_bits(options)) throw;
   throw InputError(
       fmt::format("{}: give --calibration. Without it, --{} can only be timed, or run on generated inputs",
-                  error.what(), to_string(source.options.precision)));
+                  error.what(), to_string(options.precision)));
 }
 
 std::function<std::optional<Inputs>()> samples_for(const Source& source, const Arguments& arguments,
@@ -85,10 +86,7 @@ std::function<std::optional<Inputs>()> samples_for(const Source& source, const A
   const std::vector<ValueInfo> inputs = inputs_and_state(source.model, options);
   if (!arguments.calibration.empty()) return read_samples(arguments.calibration, inputs);
   if (!has_eight_bits(options) || has_quantized_operators(source.model.graph)) return {};
-  if (arguments.given.contains("precision") || is_for_real_use(arguments, purpose)) {
-    require_no_need_of_samples(source);
-    return {};
-  }
+  if (arguments.given.contains("precision") || is_for_real_use(arguments, purpose)) return {};
   if (is_logged(LogLevel::warning)) {
     write_log(
         LogLevel::warning,
@@ -133,7 +131,10 @@ void calibrate(Source& source, const Arguments& arguments, Purpose purpose) {
   if (source.compiled) return;
   Quantization settings = {.next_sample = samples_for(source, arguments, purpose),
                            .max_error = arguments.max_error};
-  if (!settings.next_sample && !settings.max_error && source.options.precision != Precision::int4) return;
+  const bool is_float_model = has_eight_bits(source.options) && !has_quantized_operators(source.model.graph);
+  if (!settings.next_sample && !settings.max_error && source.options.precision != Precision::int4 &&
+      !is_float_model)
+    return;
   Progress progress("calibrating");
   settings.progress = [&](std::string_view stage, std::int64_t done) {
     progress.set(fmt::format("{}: {}", stage, done));
@@ -141,7 +142,7 @@ void calibrate(Source& source, const Arguments& arguments, Purpose purpose) {
   Options options = source.options;
   options.io_types.clear();
   options.quantization = std::make_shared<const Quantization>(std::move(settings));
-  Quantized result = quantize(std::move(source.model), options);
+  Quantized result = quantize_or_advise(std::move(source.model), options);
   source.model = std::move(result.model);
   source.options.keep_float = std::move(result.keep_float);
   source.layers = std::move(result.report);

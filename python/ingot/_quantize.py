@@ -50,7 +50,8 @@ def quantize(
     Args:
         precision: "int4", "int8", "fp8" or "fp16".
         calibration: Any iterable of {input name: array}, on the host or the device. It is read once, and a
-            sample is not touched after the next has been asked for.
+            sample is not touched after the next has been asked for. int4 can do without, and so can fp8
+            for a transformer.
         target: Where the samples run.
         device: Which GPU.
         threads: For CPU work; by default, one for each processor.

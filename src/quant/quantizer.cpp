@@ -84,10 +84,27 @@ Job make_job(const Model& model, const FirstValues& first_values, const Options&
   return job;
 }
 
-/// Weights can be rounded to 4 bits without samples, unless the model's maker has chosen which.
+/// Whether convolutions hold most of the weights, so that rounding the projections alone would gain little.
+bool is_convolutional(const ModelGraph& graph) {
+  std::int64_t balance = 0;
+  for (const auto& [name, tensor] : graph.initializers) balance -= tensor.elements();
+  for (const ModelNode& node : graph.nodes) {
+    const Tensor* weights = is_any(node, {"Conv"}) ? float_constant(graph, input_of(node, 1)) : nullptr;
+    if (weights != nullptr) balance += 2 * weights->elements();
+  }
+  return balance > 0;
+}
+
+/// Projections can be rounded to 4 bits or to fp8 without samples, unless the model's maker has chosen which.
 bool has_work(const Model& model, const Options& options) {
-  return settings_of(options).next_sample ||
-         (options.precision == Precision::int4 && !has_quantized_operators(model.graph));
+  const bool needs_none = options.precision == Precision::int4 ||
+                          (options.precision == Precision::fp8 && !is_convolutional(model.graph));
+  return settings_of(options).next_sample || (needs_none && !has_quantized_operators(model.graph));
+}
+
+MakeScheme scheme_for(const Options& options) {
+  if (!has_eight_bits(options.precision)) return four_bit_scheme;
+  return settings_of(options).next_sample ? eight_bit_scheme : row_scaled_scheme;
 }
 
 bool has_candidates(const Model& model, const Job& job) {
@@ -133,10 +150,8 @@ Quantized quantize(Model model, const Options& options, const runtime::OpenTarge
   const bool is_half = options.precision == Precision::fp16;
   if (!is_half) fold_weights(model, job);
   const Links links(model.graph, job.exposed);
-  const auto scheme =
-      is_half ? half_scheme(model, links, find_layers(model.graph, links, job), job)
-              : nested_scheme(model, links, job,
-                              has_eight_bits(options.precision) ? eight_bit_scheme : four_bit_scheme);
+  const auto scheme = is_half ? half_scheme(model, links, find_layers(model.graph, links, job), job)
+                              : nested_scheme(model, links, job, scheme_for(options));
   const std::vector<int> all = scheme->candidates();
   Quantized result =
       job.settings.max_error ? fit_budget(model, *scheme, job) : scheme->apply({all.begin(), all.end()});

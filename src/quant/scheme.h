@@ -25,6 +25,9 @@ std::unique_ptr<Scheme> four_bit_scheme(const Model& model, const Links& links, 
                                         const Job& job);
 std::unique_ptr<Scheme> half_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
                                     const Job& job);
+/// fp8 for projections, which runs no sample.
+std::unique_ptr<Scheme> row_scaled_scheme(const Model& model, const Links& links, std::vector<Layer> layers,
+                                          const Job& job);
 
 using MakeScheme = decltype(&eight_bit_scheme);
 

@@ -91,10 +91,10 @@ def test_the_drivers_int8_calibrates_on_the_request():
     "words",
     [
         "compile --int8 -o made",
-        "compile --fp8 --export made",
+        "compile --int8 --export made",
         "compile -p int8 --export made",
         "compile --int8 -i one.npz -o made",
-        "run --fp8 -i one.npz --save made",
+        "run --int8 -i one.npz --save made",
         "run --int8 --load-arg @a one.npz",
         "verify --int8 -i one.npz",
     ],
@@ -104,6 +104,14 @@ def test_eight_bits_without_samples_are_never_put_to_use(words):
     name, *flags = words.split()
     assert "give --calibration" in command(name, "two.onnx", "--cpu", *flags, status=2)
     assert not Path("made").exists()
+
+
+def test_fp8_without_samples_finds_its_scales_at_run_time():
+    assert "1 of 1 layers are in fp8" in command("compile", "two.onnx", "--cpu", "--fp8", "--export", "made")
+    assert {node.op_type for node in onnx.load("made").graph.node} & {
+        "QuantizeLinear",
+        "DequantizeLinear",
+    } == {"DequantizeLinear"}
 
 
 def test_eight_bits_need_no_samples_for_timing_or_where_no_layer_is_quantized():
