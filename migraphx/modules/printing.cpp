@@ -1,6 +1,5 @@
 #include "modules/printing.h"
 
-#include <cmath>
 #include <cstdint>
 #include <map>
 #include <span>
@@ -116,9 +115,8 @@ void append_module(std::string& text, const Module& module, const Labels& labels
   }
 }
 
-/// It reads back as a float, and infinity as a number too large for one.
+/// It reads back as a float. Python's source imports the words nan and inf, and parse_attributes knows them.
 std::string real_source(float number) {
-  if (std::isinf(number)) return number > 0 ? "1e39" : "-1e39";
   const std::string digits = fmt::format("{}", number);
   return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <string>
@@ -17,23 +18,38 @@ constexpr int deepest_nesting = 8;
 
 bool is_in_word(unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; }
 
+/// JSON has no nan or inf, so each passes through the parser as a string with this start.
+constexpr std::string_view special_number = "\x7fnumber ";
+
+bool is_key(std::string_view rest) {
+  const std::size_t next = rest.find_first_not_of(" \t\r\n");
+  return next != std::string_view::npos && rest[next] == ':';
+}
+
 json parse_relaxed(std::string_view text) {
   std::string strict;
   for (std::size_t start = 0, end = 1; start < text.size(); start = end++) {
     if (text[start] == '"') {
       while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
       ++end;
-    } else if (is_in_word(text[start])) {
+    } else if (is_in_word(text[start]) || text[start] == '-') {
       while (end < text.size() && is_in_word(text[end])) ++end;
     }
     const std::string_view token = text.substr(start, end - start);
+    if (is_among(token, "nan -nan inf -inf") && !is_key(text.substr(end))) {
+      strict += fmt::format("\"{}{}\"", special_number, token);
+      continue;
+    }
     const bool is_word =
         is_in_word(token[0]) && std::isdigit(token[0]) == 0 && !is_among(token, "true false null");
     strict += is_word ? fmt::format("\"{}\"", token) : std::string(token);
   }
   try {
-    return json::parse(strict, [&](int depth, json::parse_event_t /*event*/, const json& /*value*/) {
+    return json::parse(strict, [&](int depth, json::parse_event_t /*event*/, json& value) {
       if (depth > deepest_nesting) fail<OptionError>("JSON may nest at most {} deep here", deepest_nesting);
+      if (const auto* word = value.get_ptr<const std::string*>();
+          word != nullptr && word->starts_with(special_number))
+        value = std::strtod(word->c_str() + special_number.size(), nullptr);
       return true;
     });
   } catch (const json::exception& error) {

@@ -1,4 +1,5 @@
-// MIGraphX's JSON, in which a word needs no quotes: {axes: [1, 2], mode: nearest}.
+// MIGraphX's JSON, in which a word needs no quotes: {axes: [1, 2], mode: nearest}. The words nan and inf are
+// numbers.
 #pragma once
 
 #include <string_view>

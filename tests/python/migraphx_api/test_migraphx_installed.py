@@ -80,7 +80,11 @@ def test_the_manuals_program_and_the_drivers_source(prefix, layer_files, tmp_pat
     """One program prints both results, since each costs a compile."""
     text = """g (float[2,3] x) => (float[2,2] y) <int64[1] axis = {1}, float[3,2] w = {1, 2, 3, 4, 5, -6}> {
         shape = Shape (x)  halves = ConstantOfShape <value = float[1] {0.5}> (shape)
-        scaled = Mul (x, halves)  product = MatMul (scaled, w)  y = LeakyRelu <alpha = 2.0> (product) }"""
+        scaled = Mul (x, halves)  product = MatMul (scaled, w)  leaky = LeakyRelu <alpha = 2.0> (product)
+        size = Shape (leaky)  nans = ConstantOfShape <value = float[1] {nan}> (size)  is_nan = IsNaN (nans)
+        lowest = Elu <alpha = inf> (leaky)  bounded = Shrink <lambd = nan, bias = -inf> (leaky)
+        is_inf = IsInf (lowest)  kept = Where (is_nan, leaky, nans)  marked = Where (is_inf, kept, product)
+        y = Add (marked, bounded) }"""
     onnx.save(parse_model(text), tmp_path / "model.onnx")
     source = call(prefix / "bin" / "migraphx-driver", "read", "model.onnx", "--cpp", cwd=tmp_path)
     rebuilt = f"""static const bool is_done = [] {{ {source}

@@ -208,6 +208,17 @@ def test_a_parsed_programs_source_has_the_same_instructions(model):
     assert listed[0] == listed[1]
 
 
+@pytest.mark.parametrize("number", [np.nan, -np.nan, np.inf, -np.inf, 1e-5, -3.0])
+def test_any_float_survives_in_source(number):
+    program, scope = migraphx.program(), {"migraphx": migraphx}
+    main = program.get_main_module()
+    x = main.add_literal(np.float32([number]))
+    main.add_instruction(migraphx.op("pad", pads=[0, 1], value=number), [x])
+    exec(program.to_py(), scope)
+    scope["p"].compile(migraphx.get_target("ref"))
+    np.testing.assert_array_equal(np.array(scope["p"].run({})[0]), np.float32([number, number]))
+
+
 def test_names_stay_text_in_source():
     name = "a\"')\n\\é??/"
     program, scope = migraphx.program(), {"migraphx": migraphx}
