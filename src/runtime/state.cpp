@@ -68,7 +68,8 @@ namespace {
 }
 
 /// For memory that the State has allocated. Its whole pages go back to the system, which gives zeros when
-/// they are next used, so a cache takes only as much memory as has been written.
+/// they are next used, so a cache takes only as much memory as has been written. Huge pages would round that
+/// up by 2 MiB for each layer's keys and values.
 void clear_on_host(const Tensor& tensor) {
   void* whole = tensor.data();
   auto bytes = static_cast<std::size_t>(tensor.bytes());
@@ -78,6 +79,7 @@ void clear_on_host(const Tensor& tensor) {
     std::memset(tensor.data(), 0, tensor.bytes());
     return;
   }
+  madvise(whole, bytes / page * page, MADV_NOHUGEPAGE);
   std::memset(tensor.data(), 0, tensor.bytes() - bytes);
   std::memset(static_cast<char*>(whole) + bytes / page * page, 0, bytes % page);
 }

@@ -34,6 +34,12 @@ constexpr std::int64_t piece_bytes = 256 << 10;
 /// A tensor takes a mapping for each lane that it is striped over, and a process has only 65,000 of those.
 constexpr std::int64_t least_stripe_bytes = 2 << 20;
 constexpr int most_lanes = 16;
+/// Once a model has a file, smaller tensors such as its scales go there too, while mappings are plentiful.
+constexpr std::int64_t least_following_bytes = 16 << 10;
+constexpr int few_mappings = 8192;
+
+/// The tensors that the process has mapped.
+std::atomic<int> mappings = 0;
 
 /// The host's one copy of some bytes.
 struct Block {
@@ -118,7 +124,8 @@ Spool::~Spool() {
 }
 
 bool Spool::suits_heap(std::int64_t bytes) const {
-  return bytes < least_spooled_bytes || bytes <= heap_bytes_;
+  const bool follows = !lanes_.empty() && mappings < few_mappings;
+  return bytes < (follows ? least_following_bytes : least_spooled_bytes) || bytes <= heap_bytes_;
 }
 
 bool Spool::open_lanes(std::size_t count, std::int64_t bytes) {
@@ -169,7 +176,11 @@ std::shared_ptr<void> Spool::write(std::int64_t bytes, const Source& source) {
 
   void* range = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (range == MAP_FAILED) return nullptr;
-  std::shared_ptr<void> memory(range, [mapped](void* mapping) { munmap(mapping, mapped); });
+  ++mappings;
+  std::shared_ptr<void> memory(range, [mapped](void* mapping) {
+    munmap(mapping, mapped);
+    --mappings;
+  });
   for (std::int64_t i = 0; i < stripes; ++i) {
     const std::int64_t length = std::min(stripe, mapped - i * stripe);
     if (mmap(static_cast<char*>(range) + i * stripe, length, PROT_READ, MAP_SHARED | MAP_FIXED,

@@ -20,14 +20,14 @@ namespace {
 struct Defaults {
   std::int64_t rows;
   /// Enough for the products to run near their peak, and few enough that a prompt holds no stream up for
-  /// long.
+  /// long. Scratch and the cache's undo log grow with it.
   std::int64_t step_tokens;
   /// The cache is made for these, or for one whole context if that is more.
   std::int64_t cache_tokens;
   /// The part of the memory beside the weights that it may take unasked.
   double share;
 };
-constexpr Defaults host_defaults = {64, 512, 16 << 10, 0.25};
+constexpr Defaults host_defaults = {64, 256, 16 << 10, 0.25};
 constexpr Defaults gpu_defaults = {1024, 2048, 1 << 20, 0.7};
 /// The part that it takes if it is asked to. The rest is for logits, scratch and tuning.
 constexpr double greatest_share = 0.9;

@@ -1,5 +1,7 @@
 #include "targets/cpu/cpu_target.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <fstream>
@@ -214,7 +216,14 @@ class CpuTarget final : public Target {
     graph.reset();
     const std::filesystem::path& dump = resources_->options.dump;
     if (!dump.empty()) write_file(dump / text("schedule-{}.txt", schedules_dumped_++), to_string(schedule));
-    return std::make_unique<CpuExecutable>(std::move(schedule), resources_);
+    std::int64_t weight_bytes = 0;
+    for (const Buffer& buffer : schedule.buffers)
+      weight_bytes += buffer.value.defined() ? buffer.value.bytes() : 0;
+    auto executable = std::make_unique<CpuExecutable>(std::move(schedule), resources_);
+    // The heap would keep the room in which the weights were joined and cast on their way to being packed.
+    constexpr std::int64_t worth_trimming = 16 << 20;
+    if (weight_bytes >= worth_trimming) malloc_trim(0);
+    return executable;
   }
 
  private:

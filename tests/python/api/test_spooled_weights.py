@@ -73,3 +73,13 @@ def test_a_program_survives_its_external_data(target, model):
         file.truncate()
     assert_right(program, 1)
     assert_right(ingot.load(program.serialize()), 1)
+
+
+def test_the_small_weights_of_a_large_model_follow_it_into_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path))
+    text = "g (int64[n] ids) => (float[n,4] y) { rows = Gather (large, ids) y = MatMul (rows, small) }"
+    weights = {"large": TABLE[:64] + 1, "small": MATRIX[:, :4] + 1}
+    program = ingot.compile(parse_model(text, weights), "cpu")
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == 2
+    expected = weights["large"][:3] @ weights["small"]
+    assert relative_error(program.run({"ids": np.arange(3)})["y"], expected) < 1e-5

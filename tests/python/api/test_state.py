@@ -3,6 +3,7 @@
 import itertools
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -316,3 +317,20 @@ def test_a_fault_leaves_an_input_that_is_replaced_whole(target):
     with pytest.raises(ingot.InputError, match="out of range"):
         ingot.compile(model, target).run({"c": c, "i": index(99)}, out={"d": c})
     assert_close({"c": c}, {"c": floats(1, 4)})
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
+)
+def test_a_cache_on_the_host_is_not_rounded_up_to_huge_pages():
+    def kibibytes_without_huge_pages():
+        mappings = [each.split() for each in Path("/proc/self/smaps").read_text().split("\nSize:")[1:]]
+        return sum(int(words[0]) for words in mappings if "nh" in words)
+
+    model = parse("""g (int64[1, 1] row, float[1, 1024] x, float[4096, 1024] sums) => (new_sums) {
+        new_sums = ScatterND(sums, row, x) }""")
+    program = ingot.compile(model, "cpu", state=SUMS)
+    before = kibibytes_without_huge_pages()
+    state = program.new_state()
+    assert kibibytes_without_huge_pages() - before >= 15 << 10
+    del state
