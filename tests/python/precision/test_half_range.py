@@ -246,6 +246,29 @@ def test_a_model_without_a_bias_follows_its_inputs_down(target):
     check(program, model, {"x": QUIET * 1e-8})
 
 
+@narrowing_targets
+@pytest.mark.parametrize(
+    ("body", "shape", "quiet"),
+    [
+        ("t = MatMul (x, w_in) r = Relu (t) y = MatMul (r, w_up)", (2, 4, 32), np.s_[1, 2]),
+        ("t = Conv (x, kernel) r = Relu (t) y = Conv (r, kernel)", (3, 8, 6, 6), np.s_[1]),
+    ],
+    ids=["token", "image"],
+)
+def test_a_quiet_row_keeps_its_digits_beside_loud_ones(body, shape, quiet, target):
+    weights = WEIGHTS | {"kernel": normal(7, 8, 8, 3, 3) / 8}
+    model = model_of(body, weights, f"float{list(shape)} x", "y")
+    program, x = half(model, target), normal(8, *shape)
+    x[0] = 0
+    check(program, model, {"x": x})
+    assert program.stats()["repeats"] == 0
+    x[quiet] *= 1e-8
+    expected = onnxruntime_outputs(model, {"x": x})["y"]
+    assert (
+        relative_error(np.asarray(program.run({"x": x})["y"].to_host())[quiet], expected[quiet]) < TOLERANCE
+    )
+
+
 BRANCH = """If (go) <then_branch = t () => (float[8,32] p) {{ {} }},
                      else_branch = e () => (float[8,32] q) {{ q = Abs (x) }}>"""
 SHRINKING = {
