@@ -101,14 +101,15 @@ class Exchange:
         self._task = asyncio.current_task()
         self._traffic.watch_soon(self, asyncio.get_running_loop())
         encoding = self.headers.get(b"content-encoding", b"identity").lower()
-        return bytes(body) if encoding == b"identity" else self._decompressed(body, encoding)
+        return bytes(body) if encoding == b"identity" else await self._decompressed(body, encoding)
 
-    def _decompressed(self, body: bytes | bytearray, encoding: bytes) -> bytes:
+    async def _decompressed(self, body: bytes | bytearray, encoding: bytes) -> bytes:
         if encoding not in (b"gzip", b"deflate"):
             raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Content-Encoding must be gzip or deflate")
         stream = zlib.decompressobj(_GZIP_OR_ZLIB)
         try:
-            plain = stream.decompress(body, self._traffic.settings.max_body_size + 1)
+            # Even a small body may grow a thousandfold.
+            plain = await asyncio.to_thread(stream.decompress, body, self._traffic.settings.max_body_size + 1)
         except zlib.error as error:
             raise InputError(f"the body cannot be decompressed: {error}") from None
         self._hold(len(plain), len(plain))

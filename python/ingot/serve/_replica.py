@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ingot._core import Program
@@ -23,6 +24,13 @@ def _as_json(array: Array) -> object:
         return array.tolist()
     wide = array.astype(np.float64)
     return np.where(np.isfinite(wide), wide.astype(object), np.array(None)).tolist()
+
+
+def _read_inputs(body: bytes, types: Mapping[str, np.dtype[Any] | None]) -> dict[str, Array]:
+    given = _json.parse(body)
+    if not isinstance(given, dict):
+        raise InputError(f"the body must be a JSON object with the keys {list(types)}")
+    return {name: _json.to_array(name, x, types.get(name)) for name, x in given.items()}
 
 
 class Replica:
@@ -61,8 +69,9 @@ class Replica:
     async def _answer(self, models: Models, exchange: Exchange) -> None:
         """Answers a JSON object of nested lists, by input name, with one by output name."""
         types = {each.name: each.dtype for each in self.programs[0].program.inputs}
-        body = _json.parse(await exchange.read())
-        if not isinstance(body, dict):
-            raise InputError(f"the body must be a JSON object with the keys {list(types)}")
-        outputs = await self.run({name: _json.to_array(name, x, types.get(name)) for name, x in body.items()})
-        await exchange.respond_with_json({name: _as_json(output) for name, output in outputs.items()})
+        body = await exchange.read()
+        outputs = await self.run(await _json.apart(len(body), _read_inputs, body, types))
+        answer = {
+            name: await _json.apart(y.nbytes, _json.encode_array, y, _as_json) for name, y in outputs.items()
+        }
+        await exchange.respond([msgspec.json.encode(answer)], b"application/json")

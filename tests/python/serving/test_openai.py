@@ -179,6 +179,20 @@ def test_a_schema_that_leads_nowhere_is_refused_and_not_logged(server, schema):
     wait_until(lambda: server.metric("ingot_kv_cache_usage_ratio", "tiny") == 0)
 
 
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
+def test_a_forced_call_has_no_text_for_the_format_which_must_still_be_valid(server, choice):
+    def call(schema):
+        form = {"type": "json_schema", "json_schema": {"schema": schema}}
+        fields = {"tools": TOOLS, "tool_choice": choice, "response_format": form}
+        return server.call("/v1/chat/completions", {"model": "tiny", "messages": HELLO} | fields)
+
+    message = call({"type": "integer"})[1]["choices"][0]["message"]
+    assert message["content"] is None and len(message["tool_calls"]) == 1
+    for schema in ({"type": "x"}, {"$ref": "#"}):
+        status, answer = call(schema)
+        assert status == 400 and "json_schema" in answer["error"]["message"]
+
+
 def test_a_tool_is_called_and_its_result_goes_back(client):
     named = {"type": "function", "function": {"name": "weather"}}
     call = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "temperature": 1}

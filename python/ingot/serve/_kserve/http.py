@@ -41,9 +41,9 @@ class _Request(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(_Request)
 
 
-def _read_inputs(request: _Request, body: bytes, offset: int) -> dict[str, Array]:
+def _read(body: bytes, offset: int) -> tuple[_Request, dict[str, Array]]:
     """The binary tensors follow each other from `offset`."""
-    inputs = {}
+    request, inputs = _json.decode(body[:offset], _DECODER), {}
     for each in request.inputs:
         name, parameters = each.name, each.parameters or {}
         if name in inputs:
@@ -55,6 +55,7 @@ def _read_inputs(request: _Request, body: bytes, offset: int) -> dict[str, Array
             raise InputError(f"input '{name}' needs either data or the parameter binary_data_size")
         if size is None:
             inputs[name] = tensors.shaped(name, _json.to_array(name, each.data, dtype), each.shape)
+            each.data = None
         elif type(size) is int and 0 <= size <= len(body) - offset:
             # The slice is a copy, which aligns the elements.
             inputs[name] = tensors.from_bytes(name, dtype, each.shape, body[offset : offset + size])
@@ -65,7 +66,7 @@ def _read_inputs(request: _Request, body: bytes, offset: int) -> dict[str, Array
             )
     if offset != len(body):
         raise InputError(f"the body has {len(body) - offset} bytes that belong to no input")
-    return inputs
+    return request, inputs
 
 
 async def _infer(models: Models, exchange: Exchange, name: str, version: str | None) -> None:
@@ -80,10 +81,10 @@ async def _infer(models: Models, exchange: Exchange, name: str, version: str | N
                 f"Inference-Header-Content-Length must be from 1 to the body's {len(body)} bytes"
             )
         offset = len(body) if length is None else int(length)
-        request = _json.decode(body[:offset], _DECODER)
+        request, inputs = await _json.apart(offset, _read, body, offset)
         parameters = request.parameters or {}
         wanted = {each.name: each.parameters or {} for each in request.outputs or ()}
-        results = await served.infer(_read_inputs(request, body, offset), wanted, parameters)
+        results = await served.infer(inputs, wanted, parameters)
 
         outputs, buffers = [], []
         is_binary = parameters.get("binary_data_output", False)
@@ -97,14 +98,12 @@ async def _infer(models: Models, exchange: Exchange, name: str, version: str | N
                 buffers.append(tensors.to_bytes(array))
                 output["parameters"] = {"binary_data_size": len(buffers[-1])}
             else:
-                output["data"] = _json.to_numbers(array.reshape(-1))
+                output["data"] = await _json.apart(array.nbytes, _json.encode_array, array.reshape(-1))
             outputs.append(output)
-        answer = {"model_name": name, "model_version": served.version, "outputs": outputs}
+        answer: dict[str, Any] = {"model_name": name, "model_version": served.version, "outputs": outputs}
         if request.id is not None:
-            answer["id"] = request.id
-        # msgspec is the quicker, but writes neither NaN nor a lone surrogate.
-        is_plain = len(buffers) == len(outputs) and (request.id or "").isascii()
-        head = (msgspec.json.encode if is_plain else _json.encode)(answer)
+            answer["id"] = msgspec.Raw(_json.encode(request.id))  # msgspec writes no lone surrogate.
+        head = msgspec.json.encode(answer)
         if buffers:
             headers = [(_HEADER_LENGTH, b"%d" % len(head))]
             await exchange.respond([head, *buffers], b"application/octet-stream", 200, headers)

@@ -201,6 +201,12 @@ class Generator:
         except Error as error:
             raise self._invalid(error) from None
 
+    def check_schema(self, schema: dict[str, Any]) -> None:
+        try:
+            self.llm._schemas.compile(schema).mask()
+        except Error as error:
+            raise _unfollowable(self._invalid(error)) from None
+
     def _start(self, job: Job, timing: Timing) -> Run:
         run = Run(
             self._news, [], [], {}, lambda: self.meter.first_tokens.add(time.perf_counter_ns() - timing.start)

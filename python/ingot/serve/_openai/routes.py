@@ -121,10 +121,10 @@ async def _answer(
 
 async def _complete(models: Models, exchange: Exchange) -> None:
     body = await exchange.read()
-    request = requests.read(body, CompletionRequest)
+    request = await _json.apart(len(body), requests.read, body, CompletionRequest)
     generator, adapter = models.generator(request.model)
     with generator.meter.request() as timing:
-        given, wants_logprobs = request.prompts(), request.logprobs is not None
+        given, wants_logprobs = await _json.apart(len(body), request.prompts), request.logprobs is not None
         if not 1 <= len(given) * request.n <= requests.MOST_CHOICES:
             raise InputError(f"the number of prompts times n must be from 1 to {requests.MOST_CHOICES}")
         if request.best_of not in (None, request.n):
@@ -162,7 +162,7 @@ def _callable(request: ChatRequest) -> list[Function]:
 
 async def _chat(models: Models, exchange: Exchange) -> None:
     body = await exchange.read()
-    request = requests.read(body, ChatRequest)
+    request = await _json.apart(len(body), requests.read, body, ChatRequest)
     generator, adapter = models.generator(request.model)
     with generator.meter.request() as timing:
         if request.top_logprobs and not request.logprobs:
@@ -172,14 +172,18 @@ async def _chat(models: Models, exchange: Exchange) -> None:
         if request.chat_template_kwargs.keys() & _TEMPLATE_VARIABLES:
             raise unsupported("chat_template_kwargs", "cannot replace the messages or the tools")
         functions, form, schema = _callable(request), generator.call_format, request.schema()
-        messages, variables = form.conversation(
-            list(map(requests.plain_message, request.messages)), functions
+        messages, variables = await _json.apart(
+            len(body),
+            lambda: form.conversation(list(map(requests.plain_message, request.messages)), functions),
         )
         prompt = await _tokenize(
             body, generator.chat_tokens, messages, variables | request.chat_template_kwargs
         )
 
         is_optional = request.tool_choice == "auto"
+        if functions and not is_optional and schema is not None:
+            # The reply is one call, with no text to hold to the format. A wrong format is still an error.
+            await asyncio.to_thread(generator.check_schema, schema)
         holds_only_calls = is_optional and schema is None and any(function.strict for function in functions)
         if functions and (not is_optional or schema is not None or holds_only_calls):
             schema = form.schema(functions, schema if is_optional else None)
