@@ -118,6 +118,41 @@ def test_a_scalar_that_varies_is_refused_once_it_does_not_fit():
         fast(BYTES, 256)
 
 
+TAKING_A_SCALAR = {
+    "clamp": lambda x, n: x.clamp(max=n),
+    "full_like": torch.full_like,
+    "masked_fill": lambda x, n: x.masked_fill(x > 1, n),
+}
+
+
+@pytest.mark.parametrize("name", TAKING_A_SCALAR)
+def test_an_exported_size_is_refused_as_a_scalar_once_it_does_not_fit(name):
+    def function(x, y):
+        return TAKING_A_SCALAR[name](x, y.shape[0]) + y.shape[0]
+
+    program = ingot.compile(exported(function, BYTES, torch.ones(5), None, {0: Dim.DYNAMIC}), "cpu")
+    assert_close(run(program, BYTES, torch.ones(255)), function(BYTES, torch.ones(255)))
+    with pytest.raises(ingot.InputError, match="without overflow"):
+        run(program, BYTES, torch.ones(256))
+
+
+@pytest.mark.parametrize("name", TAKING_A_SCALAR)
+@pytest.mark.parametrize(
+    ("x", "good", "bad"), [(BYTES, [3, 255], 256), (HALVES, [3.0, -np.inf, 65504.0], -1e9)]
+)
+def test_a_scalar_from_data_is_refused_once_it_does_not_fit(name, x, good, bad):
+    def function(x, y):
+        return TAKING_A_SCALAR[name](x, y.item())
+
+    program = ingot.compile(exported(function, x, torch.tensor(good[0])), "cpu")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for each in (function, lambda x, y: run(program, x, y), compiled(function)):
+            for y in torch.tensor(good):
+                assert_close(each(x, y), function(x, y), equal_nan=True)
+            with pytest.raises(RuntimeError, match="without overflow"):
+                each(x, torch.tensor(bad))
+
+
 @pytest.mark.parametrize(
     ("shapes", "modes", "is_channels_last"),
     [

@@ -202,6 +202,7 @@ def triangles(x, y, n):
         "factors": (factor, info, torch.linalg.cholesky(matrix, upper=True)),
         "inverse": (torch.cholesky_inverse(factor), torch.cholesky_inverse(factor.mT, upper=True)),
         "solved": (torch.cholesky_solve(x, factor), solve(factor, x, upper=False)),
+        "older names": (torch.cholesky(matrix), torch.triangular_solve(x, factor[0], False, True)),
         "from the right": solve(factor[0], x.mT, upper=False, left=False, unitriangular=True),
     }
 
@@ -282,6 +283,11 @@ def searches(x, y, n):
             torch.searchsorted(ordered, holed),
             torch.searchsorted(n.sort().values, n, right=True, out_int32=True),
             torch.searchsorted(y, 0.3, sorter=y.argsort()),
+        ),
+        "bucketize": [torch.bucketize(z, y.flatten().sort().values, right=True) for z in (holed, x[0, 0, 0])],
+        "saved statistics": (
+            torch.native_layer_norm(x, x.shape[1:], None, None, 0.1),
+            torch.as_strided_copy(x + 1, (2, 2), (1, 3), 1),
         ),
         "running": (holed.cummax(2), n.cummin(1), x.logcumsumexp(0), y[0].cummax(0)),
         "medians": (

@@ -96,7 +96,37 @@ def _as_view(view: Rule, _: Rule, *arguments: Any) -> Any:
 _replaces(aten.view_copy.default)(functools.partial(_as_view, aten.reshape))
 _replaces(aten.narrow_copy.default)(functools.partial(_as_view, aten.narrow))
 _replaces(aten.permute_copy.default)(functools.partial(_as_view, aten.permute))
+_replaces(aten.as_strided_copy.default)(functools.partial(_as_view, aten.as_strided))
 _replaces(aten.unbind_copy.int)(functools.partial(_as_view, aten.unbind))
+
+
+@_replaces(aten.cholesky.default)
+def _cholesky(_: Rule, x: Tensor, upper: bool = False) -> Any:
+    return torch.linalg.cholesky(x, upper=upper)
+
+
+@_replaces(aten.triangular_solve.default)
+def _triangular_solve(
+    _: Rule, b: Tensor, a: Tensor, upper: bool = True, transposes: bool = False, has_ones: bool = False
+) -> Any:
+    """Its second result is `a`, broadcast. Both are in columns, as LAPACK leaves them."""
+    x = torch.linalg.solve_triangular(
+        a.mT if transposes else a, b, upper=upper != transposes, unitriangular=has_ones
+    )
+    return x, a.expand(*x.shape[:-2], -1, -1).mT.clone(memory_format=torch.contiguous_format).mT
+
+
+@_replaces(aten._batch_norm_with_update_functional.default)
+def _batch_norm_with_update(
+    _: Rule, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, *settings: float
+) -> Any:
+    """cuDNN's kernel also gives a workspace, which only its backward pass reads."""
+    if not x.is_cpu:
+        return NotImplemented
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(
+        x, scale, shift, mean, variance, True, *settings
+    )
+    return *results, x.new_zeros(0, dtype=torch.uint8), new_mean, new_variance
 
 
 @_replaces(aten.ldexp.Tensor)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ingot.torch._graph import Operand, Size, Value
+from ingot.torch._graph import Operand, Size, Value, static
 from ingot.torch._operators.movement import all_sizes
 from ingot.torch._operators.pointwise import scalar_type, scaled
 from ingot.torch._operators.table import Call, converts, require, require_static
@@ -142,16 +142,28 @@ def _normalized(x: Value, axes: Sequence[int], epsilon: float, *, centers: bool 
     return x / ((x * x).op("ReduceMean", x.graph.sizes(axes)) + epsilon).op("Sqrt")
 
 
+def _saved_statistics(x: Value, axes: Sequence[int], epsilon: float) -> list[Value]:
+    """The mean, and the reciprocal of the standard deviation."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.op("ReduceMean", x.graph.sizes(axes))
+    variance = ((wide - mean) * (wide - mean)).op("ReduceMean", x.graph.sizes(axes))
+    return [mean, (variance + epsilon).op("Sqrt").op("Reciprocal")]
+
+
 @converts("native_layer_norm")
 def _layer_norm(
     c: Call, x: Value, sizes: list[Size], scale: Value | None, shift: Value | None, epsilon: float
 ) -> list[Value]:
     require_static(epsilon)
-    parameters = _affine(x, scale, sizes, 1), shift and shift.to(x.dtype)
+    parameters, axes = (_affine(x, scale, sizes, 1), shift and shift.to(x.dtype)), range(-len(sizes), 0)
     if x.dtype == torch.float64:
-        y = _normalized(x, range(-len(sizes), 0), epsilon) * parameters[0]
-        return c.only_first(y + shift if shift else y)
-    return c.only_first(x.op("LayerNormalization", *parameters, axis=-len(sizes), epsilon=float(epsilon)))
+        y = _normalized(x, axes, epsilon) * parameters[0]
+        y = y + shift if shift else y
+    else:
+        y = x.op("LayerNormalization", *parameters, axis=axes[0], epsilon=float(epsilon))
+    return (
+        c.only_first(y) if 0 in x.shape or set(c.used) <= {0} else [y, *_saved_statistics(x, axes, epsilon)]
+    )
 
 
 @converts("rms_norm")
@@ -194,4 +206,9 @@ def _batch_norm(
     shift = shift or c.g.constant([0] * (channels or 0), mean.dtype)
     if x.dtype == torch.float64:  # An attribute has only 32 bits.
         variance, epsilon = variance + epsilon, 0
-    return c.only_first(x.op("BatchNormalization", scale, shift, mean, variance, epsilon=float(epsilon)))
+    y = x.op("BatchNormalization", scale, shift, mean, variance, epsilon=float(epsilon))
+    if set(c.used) <= {0}:
+        return [y]
+    saved = [mean, (variance + epsilon).op("Sqrt").op("Reciprocal")]
+    # The CPU's kernel saves nothing.
+    return [y, *(each.slice(0, 0, 0) if static(c.result[1].numel()) == 0 else each for each in saved)]

@@ -38,6 +38,11 @@ def _search(
     return search_sorted(ordered.to(dtype), rows.size(-1), c.g.tensor(values, dtype), **settings)
 
 
+@converts("bucketize.Tensor", "bucketize.Scalar")
+def _bucketize(c: Call, values: Operand, boundaries: Value, is_int32: bool, right: bool) -> Value:
+    return _search(c, boundaries, values, is_int32, right, None, None)
+
+
 def _sorted(x: Value, length: Size, axis: int) -> list[Value]:
     """Stable, with NaN last."""
     keys = x.to(torch.uint8) if x.dtype == torch.bool else x
