@@ -26,25 +26,6 @@ std::vector<double> elements_of(const Datum& datum) {
   return all;
 }
 
-double relative_error(const Outputs& reference, const Outputs& actual) {
-  double worst = 0;
-  for (std::size_t output = 0; output < reference.size(); ++output) {
-    const std::vector<double> wanted = elements_of(reference[output].second);
-    const std::vector<double> got = elements_of(actual[output].second);
-    if (wanted.size() != got.size()) return infinity;
-    double difference = 0;
-    double size = 0;
-    for (std::size_t i = 0; i < wanted.size(); ++i) {
-      if (!std::isfinite(wanted[i])) continue;
-      difference += (got[i] - wanted[i]) * (got[i] - wanted[i]);
-      size += wanted[i] * wanted[i];
-    }
-    if (std::isnan(difference)) return infinity;
-    worst = std::max(worst, std::sqrt(size > 0 ? difference / size : difference));
-  }
-  return worst;
-}
-
 /// The mean error by the job's metric and then, since a metric such as top-1 agreement often ties, the mean
 /// relative error.
 using Score = std::pair<double, double>;
@@ -103,6 +84,25 @@ std::vector<int> ranked_by_harm(const Scheme& scheme, Examiner& examiner, const 
 }
 
 }  // namespace
+
+double relative_error(const Outputs& reference, const Outputs& actual) {
+  double worst = 0;
+  for (std::size_t output = 0; output < reference.size(); ++output) {
+    const std::vector<double> wanted = elements_of(reference[output].second);
+    const std::vector<double> got = elements_of(actual[output].second);
+    if (wanted.size() != got.size()) return infinity;
+    double difference = 0;
+    double size = 0;
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      if (!std::isfinite(wanted[i])) continue;
+      difference += (got[i] - wanted[i]) * (got[i] - wanted[i]);
+      size += wanted[i] * wanted[i];
+    }
+    if (std::isnan(difference)) return infinity;
+    worst = std::max(worst, std::sqrt(size > 0 ? difference / size : difference));
+  }
+  return worst;
+}
 
 Quantized fit_budget(const Model& model, const Scheme& scheme, const Job& job) {
   const double budget = *job.settings.max_error;

@@ -1,12 +1,14 @@
 // Static post-training quantization to int8 or fp8 (W8A8), with a scale for each activation tensor and for
 // each output channel of the weights. After calibration, convolutions' channels are equalised, the GEMMs that
-// read one value choose its smoothing and range together, and each layer's weights are rounded and its bias
-// corrected. All of that is done once. Only the ranges that convolutions share depend on which layers are
-// chosen, so the error budget can try many subsets without running the samples again.
+// read one value choose its smoothing and range together, the most harmful may be spared, and each layer's
+// weights are rounded and its bias corrected. All of that is done once. Only the ranges that convolutions
+// share depend on which layers are chosen, so the error budget can try many subsets without running the
+// samples again.
 #include <numeric>
 
 #include "quant/channels/equalisation.h"
 #include "quant/feedback/refinement.h"
+#include "quant/feedback/sensitivity.h"
 #include "quant/overflows.h"
 #include "quant/qdq.h"
 #include "quant/scheme.h"
@@ -90,6 +92,8 @@ class EightBits final : public Scheme {
       job.report_progress("choosing ranges", std::ssize(smoothings_));
       fit_projections(readers, smoothings_[value]);
     }
+    if (!is_fp8() && !job.settings.plain && !job.has_budget && !job.has_state())
+      spare_most_harmful(projections, samples);
     for (const int i : candidates()) {
       job.report_progress("rounding weights", i);
       layers_[i].kind == Kind::product || layers_[i].attention ? fit_product(i) : round_weights(i);
@@ -289,6 +293,32 @@ class EightBits final : public Scheme {
     for (const int i : readers) {
       fitted_[i].plan.inputs = {encoding};
       fitted_[i].plan.smoothing = &smoothing;
+    }
+  }
+
+  /// Its multiplications over all samples, if it has weights. A convolution's stride is not counted.
+  double work_of(const Layer& layer) const {
+    if (!layer.weights.values.defined()) return 0;
+    return static_cast<double>(layer.weights.values.elements()) *
+           static_cast<double>(input_of(layer).elements) / static_cast<double>(layer.weights.channels());
+  }
+
+  void spare_most_harmful(const std::map<std::string, std::vector<int>>& projections,
+                          const FirstSamples& samples) {
+    double work = 0;
+    for (const int i : candidates()) work += work_of(layers_[i]);
+    std::vector<RoundedInput> inputs;
+    for (const auto& [value, readers] : projections) {
+      const int first = readers[0];
+      inputs.push_back({{}, input_of(layers_[first]), smoothings_.at(value), fitted_[first].plan.inputs[0]});
+      for (const int i : readers) {
+        inputs.back().readers.push_back(layers_[i].node - model_.graph.nodes.data());
+        inputs.back().share_of_work += work_of(layers_[i]) / work;
+      }
+    }
+    for (const std::size_t number : most_harmful(rewritten_.model(), inputs, samples, job_)) {
+      for (const int i : std::next(projections.begin(), static_cast<std::ptrdiff_t>(number))->second)
+        layers_[i].exemption = "it is one of the few whose rounding causes most of the error";
     }
   }
 

@@ -46,6 +46,8 @@ struct Job {
   bool has_fp8_attention = false;
   /// Null if samples run on the host.
   std::shared_ptr<Device> device;
+  /// Whether `max_error` chooses the layers, here or in a graph around this one.
+  bool has_budget = false;
 
   bool has_state() const { return !options.state.empty(); }
   void report_progress(std::string_view stage, std::int64_t done) const {

@@ -74,6 +74,7 @@ Job make_job(const Model& model, const FirstValues& first_values, const Options&
   // This also checks the options against the model, before any sample is consumed.
   const Program::Impl program(model, job.options, open);
   job.has_fp8_attention = program.engine.target->goals().value_or(OptimizeGoals()).fp8_attention;
+  job.has_budget = job.settings.max_error.has_value();
   job.device = program.engine.device;
   if (program.engine.is_offline()) {
     job.options.target = "cpu";

@@ -35,6 +35,9 @@ using MakeScheme = decltype(&eight_bit_scheme);
 std::unique_ptr<Scheme> nested_scheme(const Model& model, const Links& links, const Job& job,
                                       MakeScheme make);
 
+/// The largest, among the outputs, of |actual - reference| / |reference|. Infinite if a size differs.
+double relative_error(const Outputs& reference, const Outputs& actual);
+
 /// Spares the fewest of the most harmful layers that bring the error within the job's budget.
 Quantized fit_budget(const Model& model, const Scheme& scheme, const Job& job);
 

@@ -198,7 +198,8 @@ Job body_job(const Job& outer, const Quantization& settings) {
   options.state.clear();
   options.input_shapes.clear();
   options.symbol_sizes.clear();
-  return {std::move(options), settings, outer.compile, {}, outer.has_fp8_attention, outer.device};
+  return {std::move(options),      settings,     outer.compile,   {},
+          outer.has_fp8_attention, outer.device, outer.has_budget};
 }
 
 std::function<std::optional<Inputs>()> samples_of(const Body& body, const Model& outer, const Job& job,

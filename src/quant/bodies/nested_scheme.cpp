@@ -168,8 +168,8 @@ struct Part {
 class Nested final : public Scheme {
  public:
   Nested(const Model& model, const Links& links, const Job& job, MakeScheme make)
-      : settings_(job.settings),
-        job_{job.options, settings_, job.compile, job.exposed, job.has_fp8_attention, job.device} {
+      : settings_(job.settings), job_{job.options,           settings_,  job.compile,   job.exposed,
+                                      job.has_fp8_attention, job.device, job.has_budget} {
     std::vector<Inputs> samples;
     if (job.settings.next_sample) {
       settings_.next_sample = [&, number = std::int64_t{0}]() mutable {

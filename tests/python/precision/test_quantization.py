@@ -110,6 +110,32 @@ def test_smoothing_allows_for_channels_that_were_quiet():
     assert full < plain
 
 
+def chain_with_cancelling(sensitive):
+    """Six layers. Before a sensitive one all channels gain a large term, which its weights cancel."""
+    weights, lines = {"gain": np.float32(12), "axes": np.int64([1])}, []
+    for i in range(6):
+        weights[f"w{i}"] = matrix(i, 64, 64)
+        source = f"x{i}"
+        if i in sensitive:
+            weights[f"w{i}"] -= weights[f"w{i}"].mean(0)
+            lines.append(f"s{i} = ReduceSum (x{i}, axes) g{i} = Mul (s{i}, gain) u{i} = Add (x{i}, g{i})")
+            source = f"u{i}"
+        lines.append(f"[layer{i}] x{i + 1} = MatMul ({source}, w{i})")
+    return parse_model(f"g (float[n,64] x0) => (float[n,64] y) {{ {' '.join(lines)} y = Neg (x6) }}", weights)
+
+
+@pytest.mark.parametrize(("sensitive", "spared"), [((), []), ((3,), ["layer3"]), (range(6), [])])
+def test_a_few_layers_stay_in_float_if_they_cause_most_of_a_large_error(sensitive, spared):
+    model, samples = chain_with_cancelling(sensitive), [{"x0": normal(seed, 64, 64)} for seed in range(4)]
+    result, unseen = quantize(model, samples), {"x0": normal(9, 64, 64)}
+    assert [layer.name for layer in result.report if layer.precision == "float"] == spared
+    if spared:
+        assert "most of the error" in by_name(result)["layer3"].reason
+        whole = quantize(model, samples, max_error=np.inf)
+        assert {layer.precision for layer in whole.report} == {"int8"}
+        assert error_of(result, model, unseen) < 0.05 < error_of(whole, model, unseen) / 4
+
+
 def projection(weights, dtype="float", opset=17):
     rows, columns = weights.shape
     text = f"g ({dtype}[n,{rows}] x) => ({dtype}[n,{columns}] y) {{ [project] y = MatMul (x, w) }}"
