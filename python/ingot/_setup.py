@@ -18,7 +18,8 @@ def library_folders() -> list[Path]:
     nvidia = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/lib"))]
     # A ROCm build of PyTorch brings its own runtime, which Ingot must share even if it is imported later.
     hip = [file.parent for root in sys.path for file in Path(root).glob("torch/lib/libamdhip64.so")]
-    hip += [folder for root in sys.path for folder in sorted(Path(root).glob("_rocm_sdk_core*/lib"))]
+    # pip's ROCm has the runtime in _rocm_sdk_core, and hipBLASLt in _rocm_sdk_libraries.
+    hip += [folder for root in sys.path for folder in sorted(Path(root).glob("_rocm_sdk_[cl]*/lib"))]
     prefixes = (sys.prefix, sysconfig.get_path("data"), site.getuserbase())
     folders = (*nvidia, *hip, *(Path(prefix) / "lib" for prefix in dict.fromkeys(prefixes)))
     return [folder.absolute() for folder in folders]

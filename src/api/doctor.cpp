@@ -11,7 +11,7 @@ namespace {
 std::shared_ptr<gpu::GpuDevice> open_untested(const std::string& target, int ordinal) {
   if (target == "hip") {
     return std::make_shared<gpu::GpuDevice>(
-        std::make_shared<hip::HipDriver>(ordinal, hip::MatrixInstructions::used));
+        std::make_shared<hip::HipDriver>(ordinal, hip::MatrixInstructions::all));
   }
   auto device = std::dynamic_pointer_cast<gpu::GpuDevice>(open_device(target, ordinal));
   if (!device) fail<OptionError>("the target '{}' has no GPU to examine", target);

@@ -30,11 +30,12 @@ endif()
 add_library(migraphx_client OBJECT EXCLUDE_FROM_ALL ../migraphx/api_test.cpp)
 target_link_libraries(migraphx_client PRIVATE migraphx::c GTest::gtest)
 
-# A folder that ROCM_PATH can name, whose HIP runtime and hiprtc work over the simulator.
-add_library(fake_rocm MODULE ../hip/fake_runtime.cpp ../hip/fake_hiprtc.cpp)
+# A folder that ROCM_PATH can name, whose HIP runtime, hiprtc and hipBLASLt work over the simulator.
+add_library(fake_rocm MODULE ../hip/fake_runtime.cpp ../hip/fake_hiprtc.cpp ../hip/fake_hipblaslt.cpp)
 ingot_compile(fake_rocm cold)
 target_link_libraries(fake_rocm PRIVATE ingot)
 set_target_properties(fake_rocm PROPERTIES OUTPUT_NAME amdhip64 LIBRARY_OUTPUT_DIRECTORY rocm/lib)
 target_link_options(fake_rocm PRIVATE LINKER:-soname,libamdhip64.so.7)
 add_custom_command(TARGET fake_rocm POST_BUILD
-  COMMAND ${CMAKE_COMMAND} -E create_symlink libamdhip64.so rocm/lib/libhiprtc.so)
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libamdhip64.so rocm/lib/libhiprtc.so
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libamdhip64.so rocm/lib/libhipblaslt.so)

@@ -1,8 +1,10 @@
-// Compiles only if src/targets/hip/abi.h agrees with those of AMD's headers that are on the include path.
+// Compiles only if the declarations in src/targets/hip agree with those of AMD's headers that are on the
+// include path.
 #include <cstddef>
 #include <type_traits>
 
 #include "targets/hip/abi.h"
+#include "targets/hip/vendor/hipblaslt_abi.h"
 
 namespace hip = ingot::hip;
 using namespace ingot::hip;
@@ -28,6 +30,11 @@ struct Theirs<Result(Parameters...)> {
     using Type = theirs;        \
   };                            \
   static_assert(sizeof(hip::ours) == sizeof(theirs) && alignof(hip::ours) == alignof(theirs));
+#define SAME_HANDLE(ours, theirs) \
+  template <>                     \
+  struct Theirs<hip::ours*> {     \
+    using Type = theirs;          \
+  };
 #define SAME_VALUE(ours, theirs) \
   static_assert(static_cast<unsigned>(hip::ours) == static_cast<unsigned>(theirs));
 #define SAME_FIELD(ours, field)                                                          \
@@ -100,6 +107,62 @@ SAME_TYPE(CompileStatus, hiprtcResult)
 SAME_VALUE(CompileStatus::success, HIPRTC_SUCCESS)
 #endif
 
+#if __has_include(<hipblas-common/hipblas-common.h>)
+#include <hip/library_types.h>
+#include <hipblas-common/hipblas-common.h>
+
+SAME_TYPE(blas::Status, hipblasStatus_t)
+SAME_TYPE(blas::Transform, hipblasOperation_t)
+SAME_TYPE(blas::Arithmetic, hipblasComputeType_t)
+SAME_TYPE(blas::DataType, hipDataType)
+
+SAME_VALUE(blas::Status::success, HIPBLAS_STATUS_SUCCESS)
+SAME_VALUE(blas::Status::invalid_value, HIPBLAS_STATUS_INVALID_VALUE)
+SAME_VALUE(blas::Transform::none, HIPBLAS_OP_N)
+SAME_VALUE(blas::Transform::transpose, HIPBLAS_OP_T)
+SAME_VALUE(blas::Arithmetic::f32, HIPBLAS_COMPUTE_32F)
+SAME_VALUE(blas::Arithmetic::tf32, HIPBLAS_COMPUTE_32F_FAST_TF32)
+SAME_VALUE(blas::Arithmetic::i32, HIPBLAS_COMPUTE_32I)
+SAME_VALUE(blas::DataType::f32, HIP_R_32F)
+SAME_VALUE(blas::DataType::f16, HIP_R_16F)
+SAME_VALUE(blas::DataType::bf16, HIP_R_16BF)
+SAME_VALUE(blas::DataType::i8, HIP_R_8I)
+SAME_VALUE(blas::DataType::i32, HIP_R_32I)
+SAME_VALUE(blas::DataType::f8e4m3fn, HIP_R_8F_E4M3)
+SAME_VALUE(blas::DataType::f8e4m3fnuz, HIP_R_8F_E4M3_FNUZ)
+#endif
+
+#if __has_include(<hipblaslt/hipblaslt.h>)
+#include <hipblaslt/hipblaslt.h>
+
+SAME_HANDLE(blas::Layout, hipblasLtMatrixLayout_t)
+SAME_HANDLE(blas::Product, hipblasLtMatmulDesc_t)
+SAME_HANDLE(blas::Preference, hipblasLtMatmulPreference_t)
+SAME_TYPE(blas::Epilogue, hipblasLtEpilogue_t)
+SAME_TYPE(blas::LayoutAttribute, hipblasLtMatrixLayoutAttribute_t)
+SAME_TYPE(blas::ProductAttribute, hipblasLtMatmulDescAttributes_t)
+SAME_TYPE(blas::Algorithm, hipblasLtMatmulAlgo_t)
+SAME_TYPE(blas::Heuristic, hipblasLtMatmulHeuristicResult_t)
+
+SAME_VALUE(blas::Epilogue::none, HIPBLASLT_EPILOGUE_DEFAULT)
+SAME_VALUE(blas::Epilogue::relu, HIPBLASLT_EPILOGUE_RELU)
+SAME_VALUE(blas::Epilogue::bias, HIPBLASLT_EPILOGUE_BIAS)
+SAME_VALUE(blas::Epilogue::relu_bias, HIPBLASLT_EPILOGUE_RELU_BIAS)
+SAME_VALUE(blas::LayoutAttribute::batch_count, HIPBLASLT_MATRIX_LAYOUT_BATCH_COUNT)
+SAME_VALUE(blas::LayoutAttribute::batch_stride, HIPBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET)
+SAME_VALUE(blas::ProductAttribute::transform_a, HIPBLASLT_MATMUL_DESC_TRANSA)
+SAME_VALUE(blas::ProductAttribute::transform_b, HIPBLASLT_MATMUL_DESC_TRANSB)
+SAME_VALUE(blas::ProductAttribute::epilogue, HIPBLASLT_MATMUL_DESC_EPILOGUE)
+SAME_VALUE(blas::ProductAttribute::bias, HIPBLASLT_MATMUL_DESC_BIAS_POINTER)
+SAME_VALUE(blas::ProductAttribute::bias_type, HIPBLASLT_MATMUL_DESC_BIAS_DATA_TYPE)
+
+SAME_FIELD(blas::Algorithm, data)
+SAME_FIELD(blas::Algorithm, max_workspace_bytes)
+SAME_FIELD(blas::Heuristic, algo)
+SAME_FIELD(blas::Heuristic, workspaceSize)
+SAME_FIELD(blas::Heuristic, state)
+#endif
+
 #define SAME_FUNCTION(name, Result, parameters) \
   static_assert(std::is_same_v<Theirs<Result parameters>::Type*, decltype(signature_of(name))>, #name);
 #if __has_include(<hip/hip_runtime_api.h>)
@@ -107,4 +170,7 @@ INGOT_HIP_FUNCTIONS(SAME_FUNCTION)
 #endif
 #if __has_include(<hip/hiprtc.h>)
 INGOT_HIPRTC_FUNCTIONS(SAME_FUNCTION)
+#endif
+#if __has_include(<hipblaslt/hipblaslt.h>)
+INGOT_HIPBLASLT_FUNCTIONS(SAME_FUNCTION)
 #endif

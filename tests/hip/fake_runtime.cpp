@@ -190,6 +190,8 @@ struct hipGraphNode {
   gpu::KernelStart kernel;
   /// The length of the longest chain of nodes that it waits for.
   int level;
+  /// In place of the kernel, what a child graph had captured.
+  std::vector<testing::Work> work;
 };
 struct ihipGraph {
   std::vector<std::unique_ptr<hipGraphNode>> nodes;
@@ -220,7 +222,18 @@ gpu::KernelStart start_of(const KernelNode& node) {
   return kernel;
 }
 
+hipGraphNode* add_node(ihipGraph* graph, std::span<hipGraphNode* const> earlier, hipGraphNode node) {
+  require(std::set(earlier.begin(), earlier.end()).size() == earlier.size());
+  for (const hipGraphNode* before : earlier) node.level = std::max(node.level, before->level + 1);
+  return live(graph).nodes.emplace_back(std::make_unique<hipGraphNode>(std::move(node))).get();
+}
+
 }  // namespace
+
+void testing::submit(ihipStream_t* stream, Work work) {
+  const std::lock_guard lock(state().mutex);
+  lane_of(stream)->submit(std::move(work));
+}
 
 extern "C" {
 
@@ -244,8 +257,7 @@ __attribute__((visibility("default"))) int fake_hip_pending(ihipStream_t* stream
   return static_cast<int>(lane_of(stream)->pending.size());
 }
 
-// For tests to call, as Ingot's host would.
-__attribute__((visibility("default"))) Status hipStreamBeginCapture(ihipStream_t* stream, CaptureMode) {
+Status hipStreamBeginCapture(ihipStream_t* stream, CaptureMode) {
   return enter(__func__, [&] {
     require(state().capture == nullptr);
     create(&state().capture);
@@ -253,7 +265,7 @@ __attribute__((visibility("default"))) Status hipStreamBeginCapture(ihipStream_t
     lane_of(stream)->capture = &state().capture->captured;
   });
 }
-__attribute__((visibility("default"))) Status hipStreamEndCapture(ihipStream_t* stream, ihipGraph** graph) {
+Status hipStreamEndCapture(ihipStream_t* stream, ihipGraph** graph) {
   return enter(__func__, [&] {
     require(std::exchange(lane_of(stream)->capture, nullptr) != nullptr);
     *graph = std::exchange(state().capture, nullptr);
@@ -283,7 +295,8 @@ Status hipGetDeviceCount(int* count) {
 Status hipGetDevicePropertiesR0600(DeviceProperties* properties, int device) {
   return enter(__func__, [&] {
     require_device(device);
-    *properties = {.name = "Simulated Instinct", .sharedMemPerBlock = 64 << 10, .multiProcessorCount = 4};
+    const std::size_t shared_bytes = (state().architectures[device].starts_with("gfx950") ? 160 : 64) << 10;
+    *properties = {.name = "Simulated Instinct", .sharedMemPerBlock = shared_bytes, .multiProcessorCount = 4};
     state().architectures[device].copy(properties->gcnArchName, sizeof(properties->gcnArchName) - 1);
   });
 }
@@ -485,12 +498,12 @@ Status hipGraphDestroy(ihipGraph* graph) {
 }
 Status hipGraphAddKernelNode(hipGraphNode** node, ihipGraph* graph, hipGraphNode* const* earlier,
                              std::size_t count, const KernelNode* parameters) {
-  return enter(__func__, [&] {
-    require(std::set(earlier, earlier + count).size() == count);
-    int level = 0;
-    for (const hipGraphNode* before : std::span(earlier, count)) level = std::max(level, before->level + 1);
-    *node = live(graph).nodes.emplace_back(new hipGraphNode{start_of(*parameters), level}).get();
-  });
+  return enter(__func__, [&] { *node = add_node(graph, {earlier, count}, {start_of(*parameters)}); });
+}
+Status hipGraphAddChildGraphNode(hipGraphNode** node, ihipGraph* graph, hipGraphNode* const* earlier,
+                                 std::size_t count, ihipGraph* child) {
+  return enter(__func__,
+               [&] { *node = add_node(graph, {earlier, count}, {.work = live(child).captured.work}); });
 }
 Status hipGraphKernelNodeSetParams(hipGraphNode* node, const KernelNode* parameters) {
   return enter(__func__, [&] { node->kernel = start_of(*parameters); });
@@ -525,8 +538,10 @@ Status hipGraphLaunch(hipGraphExec* executable, ihipStream_t* stream) {
   return enter(__func__, [&] {
     Lane& lane = *lane_of(stream);
     require(lane.capture == nullptr, capture_unsupported);
-    for (const auto& [original, node] : live(executable).nodes)
-      lane.submit([kernel = node.kernel] { run(kernel); });
+    for (const auto& [original, node] : live(executable).nodes) {
+      if (node.kernel.function != nullptr) lane.submit([kernel = node.kernel] { run(kernel); });
+      for (const testing::Work& work : node.work) lane.submit(work);
+    }
     for (const testing::Work& work : executable->captured.work) lane.submit(work);
     state().queued.emplace(executable, stream);
   });

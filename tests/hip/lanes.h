@@ -5,6 +5,8 @@
 #include <memory>
 #include <vector>
 
+struct ihipStream_t;
+
 namespace ingot::testing {
 
 using Work = std::function<void()>;
@@ -42,5 +44,8 @@ struct Lane {
   std::size_t submitted = 0;
   std::deque<Work> pending;
 };
+
+/// Queues a library's work.
+void submit(ihipStream_t* stream, Work work);
 
 }  // namespace ingot::testing

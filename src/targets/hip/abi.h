@@ -93,6 +93,8 @@ struct KernelNode {
   X(hipLaunchHostFunc, Status, (ihipStream_t*, void (*)(void*), void*))                                     \
   X(hipStreamGetCaptureInfo_v2, Status,                                                                     \
     (ihipStream_t*, CaptureStatus*, unsigned long long*, ihipGraph**, hipGraphNode* const**, std::size_t*)) \
+  X(hipStreamBeginCapture, Status, (ihipStream_t*, CaptureMode))                                            \
+  X(hipStreamEndCapture, Status, (ihipStream_t*, ihipGraph**))                                              \
   X(hipThreadExchangeStreamCaptureMode, Status, (CaptureMode*))                                             \
   X(hipUserObjectCreate, Status, (hipUserObject**, void*, void (*)(void*), unsigned, unsigned))             \
   X(hipUserObjectRelease, Status, (hipUserObject*, unsigned))                                               \
@@ -113,6 +115,8 @@ struct KernelNode {
   X(hipGraphDestroy, Status, (ihipGraph*))                                                                  \
   X(hipGraphAddKernelNode, Status,                                                                          \
     (hipGraphNode**, ihipGraph*, hipGraphNode* const*, std::size_t, const KernelNode*))                     \
+  X(hipGraphAddChildGraphNode, Status,                                                                      \
+    (hipGraphNode**, ihipGraph*, hipGraphNode* const*, std::size_t, ihipGraph*))                            \
   X(hipGraphKernelNodeSetParams, Status, (hipGraphNode*, const KernelNode*))                                \
   X(hipGraphInstantiate, Status, (hipGraphExec**, ihipGraph*, hipGraphNode**, char*, std::size_t))          \
   X(hipGraphExecDestroy, Status, (hipGraphExec*))                                                           \

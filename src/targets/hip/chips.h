@@ -16,6 +16,8 @@ struct KnownChip {
   Generation generation;
   /// As Api::version.
   int first_rocm;
+  /// The first from which on hipBLASLt is called, or 0 if it has no kernels for the chip.
+  int first_hipblaslt;
   int sms;
   int cache_megabytes;
   /// In float16, on the matrix cores if it has any.

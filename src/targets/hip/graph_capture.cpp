@@ -1,3 +1,4 @@
+#include <exception>
 #include <set>
 #include <utility>
 
@@ -28,17 +29,34 @@ class DriverGraph final : public gpu::GraphCapture {
 
   void add_kernel(const gpu::KernelStart& kernel, std::span<const int> after, bool /*dependent*/) override {
     const gpu::OnDevice scope(driver_);
-    std::vector<hipGraphNode*> earlier;
-    for (const int number : std::set(after.begin(), after.end())) earlier.push_back(nodes_[number]);
+    const std::vector<hipGraphNode*> earlier = nodes_of(after);
     void* parameter = nullptr;
     const KernelNode start = describe_start(kernel, parameter);
     check(api_.hipGraphAddKernelNode(&nodes_.emplace_back(), graph_, earlier.data(), earlier.size(), &start),
           "adding a kernel to a graph");
   }
 
-  /// This driver offers no library calls.
-  void add_call(const std::function<void(Stream)>& /*call*/, std::span<const int> /*after*/) override {
-    INGOT_UNREACHABLE();
+  /// The call is captured as a graph of its own, of which this one takes a copy.
+  void add_call(const std::function<void(Stream)>& call, std::span<const int> after) override {
+    const gpu::OnDevice scope(driver_);
+    const gpu::OwnedStream stream(driver_);
+    const std::lock_guard lock(driver_.capture_mutex());
+    check(api_.hipStreamBeginCapture(as_hip(stream), CaptureMode::relaxed), "beginning a capture");
+    std::exception_ptr failure;
+    try {
+      call(stream);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    ihipGraph* captured = nullptr;
+    const Status ended = handled(api_.hipStreamEndCapture(as_hip(stream), &captured));
+    const std::unique_ptr<ihipGraph, Status (*)(ihipGraph*)> owner(captured, api_.hipGraphDestroy);
+    if (failure) std::rethrow_exception(failure);
+    check(ended, "capturing a library call");
+    const std::vector<hipGraphNode*> earlier = nodes_of(after);
+    check(api_.hipGraphAddChildGraphNode(&nodes_.emplace_back(), graph_, earlier.data(), earlier.size(),
+                                         captured),
+          "adding a library call to a graph");
   }
 
   void finish() override {
@@ -71,6 +89,12 @@ class DriverGraph final : public gpu::GraphCapture {
   }
 
  private:
+  std::vector<hipGraphNode*> nodes_of(std::span<const int> numbers) const {
+    std::vector<hipGraphNode*> nodes;
+    for (const int number : std::set(numbers.begin(), numbers.end())) nodes.push_back(nodes_[number]);
+    return nodes;
+  }
+
   void wait_for_launches() {
     if (queued_on_) launched_->wait();
     queued_on_.reset();

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "base/check.h"
+#include "targets/hip/vendor/hipblaslt.h"
 
 namespace ingot::hip {
 namespace {
@@ -181,11 +182,14 @@ HipDriver::HipDriver(int ordinal, MatrixInstructions instructions) : api_(api())
   chip.sms = properties.multiProcessorCount;
   chip.shared_bytes_per_block =
       std::min(chip.shared_bytes_per_block, static_cast<int>(properties.sharedMemPerBlock));
-  if (instructions == MatrixInstructions::avoided) {
+  if (instructions != MatrixInstructions::all) chip.direct_loads = chip.converts_codes = false;
+  if (instructions == MatrixInstructions::none) {
     chip.tensor_cores = gpu::TensorCores::none;
     chip.fp8_tensor_cores = false;
   }
   toolchain_ = std::make_shared<HipToolchain>(*known, std::move(chip));
+  if (known->first_hipblaslt > 0 && api_.version >= known->first_hipblaslt)
+    vendor_ = hipblaslt_provider(ordinal);
 }
 
 bool HipDriver::enter() noexcept {
@@ -215,6 +219,7 @@ void* HipDriver::allocate(std::int64_t bytes, Memory memory) {
 
 void HipDriver::release(void* data, Memory memory) noexcept {
   const gpu::OnDevice scope(*this);
+  const std::lock_guard lock(capture_mutex_);
   drain();
   handled(memory == Memory::device ? api_.hipFree(data) : api_.hipHostFree(data));
 }
@@ -258,6 +263,7 @@ void HipDriver::synchronize(Stream stream) {
 
 bool HipDriver::drain() noexcept {
   const gpu::OnDevice scope(*this);
+  const std::lock_guard lock(capture_mutex_);
   return handled(api_.hipDeviceSynchronize()) == Status::success;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include "targets/gpu/device/driver.h"
 #include "targets/hip/api.h"
 #include "targets/hip/hip_toolchain.h"
@@ -11,7 +13,8 @@ inline ihipStream_t* as_hip(Stream stream) {
   return stream == stream_legacy ? nullptr : reinterpret_cast<ihipStream_t*>(stream);
 }
 
-enum class MatrixInstructions : std::uint8_t { used, avoided };
+/// What the self-test falls back through. `basic` leaves out Chip::direct_loads and Chip::converts_codes.
+enum class MatrixInstructions : std::uint8_t { all, basic, none };
 
 int count_devices();
 
@@ -27,6 +30,7 @@ class HipDriver final : public gpu::Driver {
   std::int64_t cache_bytes() const override { return cache_bytes_; }
   std::shared_ptr<const gpu::Toolchain> toolchain() override { return toolchain_; }
   std::string compiler_name() const { return toolchain_->compiler_name(); }
+  std::shared_ptr<const gpu::KernelProvider> vendor_provider() const override { return vendor_; }
 
   bool enter() noexcept override;
   void leave() noexcept override;
@@ -55,6 +59,9 @@ class HipDriver final : public gpu::Driver {
   void launch(const gpu::KernelStart& kernel, Stream stream, bool dependent) override;
   std::unique_ptr<gpu::GraphCapture> begin_graph_capture() override;
 
+  /// Held while a library's call is captured, and while waiting for the whole device, which would spoil that.
+  std::recursive_mutex& capture_mutex() { return capture_mutex_; }
+
  private:
   Stream create_stream_with(unsigned flags);
 
@@ -63,6 +70,8 @@ class HipDriver final : public gpu::Driver {
   std::string name_;
   std::int64_t cache_bytes_ = 0;
   std::shared_ptr<const HipToolchain> toolchain_;
+  std::shared_ptr<const gpu::KernelProvider> vendor_;
+  std::recursive_mutex capture_mutex_;
 };
 
 /// A kernel's start as HIP describes it. It points to `parameter`, which this sets. Throws an

@@ -29,7 +29,7 @@ std::string first_failure(const std::shared_ptr<gpu::GpuDevice>& device) {
 }
 
 std::shared_ptr<gpu::GpuDevice> open_tested(int ordinal) {
-  const auto device = make_device(ordinal, MatrixInstructions::used);
+  const auto device = make_device(ordinal, MatrixInstructions::all);
   const std::string name = device->driver().device_name();
   const auto toolchain = device->driver().toolchain();
   if (!toolchain->can_compile()) {
@@ -37,28 +37,36 @@ std::shared_ptr<gpu::GpuDevice> open_tested(int ordinal) {
            "there is no compiler for {}, so its self-test is left out, and only saved programs run", name);
     return device;
   }
-  const std::string key = digest(text("{} {} {} {} {}", name, hip::api().version, hip::runtime_file(),
-                                      toolchain->identity(), gpu::digest_of_all_headers()));
-  const std::optional<std::string> known = gpu::read_cache("self-tests", key);
-  const std::string failure = known ? *known : first_failure(device);
-  const auto chosen = failure.empty() ? device : make_device(ordinal, MatrixInstructions::avoided);
-  if (!known) {
-    if (const std::string plain = failure.empty() ? "" : first_failure(chosen); !plain.empty()) {
+  const gpu::Chip& chip = toolchain->chip();
+  const std::string setup = text("{} {} {} {} {}", name, hip::api().version, hip::runtime_file(),
+                                 toolchain->identity(), gpu::digest_of_all_headers());
+  std::string refusal;
+  for (const auto instructions :
+       {MatrixInstructions::all, MatrixInstructions::basic, MatrixInstructions::none}) {
+    if (instructions == MatrixInstructions::basic && !chip.direct_loads && !chip.converts_codes) continue;
+    const auto chosen = instructions == MatrixInstructions::all ? device : make_device(ordinal, instructions);
+    const bool is_plain = instructions == MatrixInstructions::none;
+    const std::string key = digest(text("{} {}", setup, static_cast<int>(instructions)));
+    const std::optional<std::string> known = gpu::read_cache("self-tests", key);
+    const std::string failure = known ? *known : first_failure(chosen);
+    if (is_plain && !failure.empty()) {
       fail<DeviceError>(
           "{} fails Ingot's self-test even with plain kernels ({}); `ingot doctor` prints a report", name,
-          plain);
+          failure);
     }
     // A compiler that was interrupted says nothing of the chip.
-    if (!failure.starts_with(gpu::building_check)) gpu::write_cache("self-tests", key, failure);
+    if (!known && !failure.starts_with(gpu::building_check)) gpu::write_cache("self-tests", key, failure);
+    if (failure.empty() && !refusal.empty()) {
+      log_at(LogLevel::warning,
+             "the {} instructions of {} fail Ingot's self-test ({}), so {} are used; `ingot doctor` prints a "
+             "report",
+             is_plain ? "matrix" : "newest", name, refusal,
+             is_plain ? "slower plain kernels" : "kernels without them");
+    }
+    if (failure.empty()) return chosen;
+    refusal = failure;
   }
-  if (!failure.empty()) {
-    log_at(
-        LogLevel::warning,
-        "the matrix instructions of {} fail Ingot's self-test ({}), so slower plain kernels are used; `ingot "
-        "doctor` prints a report",
-        name, failure);
-  }
-  return chosen;
+  INGOT_UNREACHABLE();
 }
 
 std::shared_ptr<gpu::GpuDevice> open_gpu(int ordinal) {
@@ -75,7 +83,7 @@ std::shared_ptr<gpu::GpuDevice> open_gpu(int ordinal) {
 int count_hip_devices() { return hip::count_devices(); }
 
 void require_hip_device(int ordinal) {
-  const hip::HipDriver driver(ordinal, MatrixInstructions::used);
+  const hip::HipDriver driver(ordinal, MatrixInstructions::all);
   // The integrated RDNA 2 chips, which often sit beside a real GPU, are no faster than their own CPUs.
   const gpu::Chip& chip = driver.chip();
   if (chip.tensor_cores == gpu::TensorCores::none && hip::find_chip(chip.architecture)->teraflops < 10) {

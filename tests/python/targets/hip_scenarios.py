@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import os
+import shutil
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -186,6 +188,50 @@ def multiplies_halves():
     )
     y = ingot.compile(model, target="hip", tune="none").run({"a": a, "b": b})["y"]
     np.testing.assert_array_equal(y, a @ b)
+
+
+LAYERS = """g (float16[2,5,16] x, int8[3,16] bytes) => (float16 y, float16 scores, int32 sums) {
+    product = MatMul (x, w)  shifted = Add (product, bias)  hidden = Relu (shifted)
+    again = MatMul (hidden, w)  joined = Add (again, hidden)
+    last = MatMul (joined, w)  y = Neg (last)
+    turned = Transpose <perm = [0, 2, 1]> (x)  scores = MatMul (turned, hidden)
+    sums = MatMulInteger (bytes, integers)
+}"""
+
+
+def check_layers(**options):
+    """Returns the kernels that ran the products. Small integers make every result exact."""
+    draw = np.random.default_rng(0).integers
+    w, bias, x = (draw(-1, 2, shape).astype("float16") for shape in ((16, 16), (16,), (2, 5, 16)))
+    integers, codes = draw(-128, 128, (16, 16), "int8"), draw(-128, 128, (3, 16), "int8")
+    model = parse_model(LAYERS, {"w": w, "bias": bias, "integers": integers})
+    program = ingot.compile(model, "hip", kernels=["vendor"], **options)
+    hidden = np.maximum(x @ w + bias, 0)
+    for _ in range(2):
+        outputs = program.run({"x": x, "bytes": codes})
+        np.testing.assert_array_equal(outputs["y"], -((hidden @ w + hidden) @ w))
+        np.testing.assert_array_equal(outputs["scores"], x.transpose(0, 2, 1) @ hidden)
+        np.testing.assert_array_equal(outputs["sums"], codes.astype("int32") @ integers)
+    assert program.stats()["replays"] == (2 if "replay" in options else 0)
+    kernels = [step.kernel for step in program.profile({"x": x, "bytes": codes}) if step.flops]
+    return [kernel for kernel in kernels if kernel.startswith("matmul")]
+
+
+def multiplies_with_hipblaslt(cache):
+    def expect(family, **options):
+        shutil.rmtree(Path(cache) / "choices", ignore_errors=True)
+        kernels = check_layers(**options)
+        assert len(kernels) == 5 and all(family in kernel for kernel in kernels), kernels
+
+    ingot.describe_target("hip")  # The usual cache has the self-test's verdict.
+    os.environ["INGOT_CACHE_DIR"] = cache
+    expect("hipblaslt")
+    expect("hipblaslt", tune="none", replay="all")
+    for function, code in (("hipblasLtMatmulAlgoGetHeuristic", 7), ("hipblasLtMatmul", 6)):
+        with failing(function, code):
+            expect("portable")
+    os.environ["FAKE_HIP_WRONG_PRODUCT"] = "1"
+    expect("portable")
 
 
 if __name__ == "__main__":

@@ -153,6 +153,13 @@ std::vector<Launch> LibraryStep::finish(
   return launches;
 }
 
+bool has_static_views(const Step& step) {
+  const auto is_fixed = [](const View* view) {
+    return is_static(view->shape) && is_static(view->strides) && view->offset.is_constant();
+  };
+  return std::ranges::all_of(reads_of(step), is_fixed) && std::ranges::all_of(writes_of(step), is_fixed);
+}
+
 bool suits_a_library(const Step& step) {
   const auto fits = [](const View* view) { return fits_32_bits(*view); };
   return std::ranges::all_of(reads_of(step), fits) && std::ranges::all_of(writes_of(step), fits);

@@ -55,6 +55,9 @@ class LibraryStep {
 /// row.
 int alignment_of(const View& view);
 
+/// Whether no size, stride or offset of the step's views is symbolic.
+bool has_static_views(const Step& step);
+
 /// Whether 32 bits hold the count of elements of each of the step's views, and the offsets that it reaches.
 /// Libraries take 64-bit sizes, but some of their kernels do not.
 bool suits_a_library(const Step& step);
