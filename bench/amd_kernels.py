@@ -135,7 +135,9 @@ def report_on(file: Path, chip: Chip) -> Report:
     counts = {
         "LDS addresses that could not be worked out": len(accesses) - len(known),
         "cycles of bank conflicts": conflicts,
-        "LDS reads of under 16 bytes": sum(one.width < 16 and not one.is_write for one in accesses),
+        "LDS reads of under 16 bytes": sum(
+            one.width < 16 and not (one.is_write or one.transposes) for one in accesses
+        ),
     }
     faults = [f"{code.name} has {count} {what}" for what, count in counts.items() if count]
     share = matrix_share(loop, mix, lds, waves, chip)

@@ -44,7 +44,7 @@ def read_code_object(file: Path) -> CodeObject:
         registers=numbers["vgpr_count"],
         spilled_registers=numbers["vgpr_spill_count"] + numbers["sgpr_spill_count"],
         scratch_bytes=numbers["private_segment_fixed_size"],
-        is_on_matrix_unit="AmdMma" in file.with_suffix(".cu").read_text(),
+        is_on_matrix_unit=bool(re.search("AmdMma|amd_gemv", file.with_suffix(".cu").read_text())),
     )
 
 

@@ -29,6 +29,11 @@ class Instruction:
     second: "Instruction | None" = None
     """The other half of one of RDNA's dual instructions."""
 
+    @property
+    def is_direct_load(self) -> bool:
+        """Whether it loads straight to LDS."""
+        return self.operands[-1:] == ("lds",)
+
 
 def parse_instruction(words: str, target: int | None) -> Instruction:
     words, _, dual = words.partition("::")
@@ -141,6 +146,8 @@ class LdsAccess:
     """In bytes."""
     addresses: Lanes | None
     """For each thread of the block, or None if they could not be worked out."""
+    transposes: bool = False
+    """Such a read has LDS's whole bandwidth, though it is 8 bytes wide."""
 
 
 class Threads:
@@ -179,7 +186,7 @@ class Threads:
     def run(self, instruction: Instruction) -> None:
         halves = [half for half in (instruction, instruction.second) if half]
         for half, result in [(half, self.result(half)) for half in halves]:
-            if re.match(r"s_(cmp|bitcmp)|\w+_(write|store)", half.name):
+            if re.match(r"s_(cmp|bitcmp)|\w+_(write|store)", half.name) or half.is_direct_load:
                 continue
             has_carry = re.match("v_.*(_co_|mad_.64|div_scale)", half.name)
             for operand in half.operands[: 2 if has_carry else 1]:
@@ -190,6 +197,8 @@ class Threads:
                 self.registers[half.operands[0]] = result & 0xFFFFFFFF
 
     def accesses(self, instruction: Instruction) -> Iterator[LdsAccess]:
+        if instruction.is_direct_load:
+            yield LdsAccess(True, 16, 16 * np.arange(self.count))
         if not (access := LDS_ACCESS.match(instruction.name)):
             return
         is_write, width = access[1] in ("write", "store"), int(access[4]) // 8
@@ -197,7 +206,9 @@ class Threads:
         unit = 1 if not access[2] else width * (64 if access[3] else 1)
         for name in ("offset0", "offset1") if access[2] else ("offset",):
             offset = unit * int(instruction.modifiers.get(name, "0"))
-            yield LdsAccess(is_write, width, None if base is None else base + offset)
+            yield LdsAccess(
+                is_write, width, None if base is None else base + offset, "_tr_" in instruction.name
+            )
 
 
 def lds_accesses(

@@ -1,5 +1,5 @@
 // hiprtc's entry points, which build for the simulator. With FAKE_HIP_WRONG_LAYOUT, RDNA 3's float16
-// instruction has its operands the other way round.
+// instruction has its operands the other way round, and CDNA 4's transposing read does not transpose.
 #include <cstring>
 
 #include "base/check.h"
@@ -22,6 +22,7 @@ constexpr CompileStatus compilation_failed{6};
 
 constexpr const char* wrong_layout = R"(#include "kernels/amd_models.cuh"
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(b, a, c)
+#define __builtin_amdgcn_ds_read_tr16_b64_v4i16(address) (*(const amd_model::TwoWords*)(address))
 )";
 
 CompileStatus give_size(const std::string& bytes, std::size_t* size) {

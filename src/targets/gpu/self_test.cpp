@@ -1,6 +1,7 @@
 #include "targets/gpu/self_test.h"
 
 #include <algorithm>
+#include <cstring>
 #include <random>
 
 #include "base/check.h"
@@ -25,9 +26,22 @@ class SelfTest {
     for (const DType type : {DType::f16, DType::i8})
       add_gemm(text("{} GEMM with narrow loads", type), type, type, 75, "64x64x");
     add_attention("float16 attention", "64x32");
+    if (chip.tensor_cores == TensorCores::mfma) {
+      // With one operand along K and the other across it, this has direct loads and transposing reads.
+      add("GEMM in ping-pong", 0, "ping-pong",
+          [&] { return b_.matmul(input(DType::f16, {37, 136}), input(DType::f16, {136, 152}), DType::f32); });
+    }
+    if (chip.direct_loads) add_attention("attention with direct loads", "64x32", 64);
+    for (const DType type : {DType::f16, DType::bf16}) {
+      for (const DType code : {DType::f4e2m1, DType::f8e4m3fn}) {
+        if (chip.converts_codes)
+          add_encoded(text("{} GEMM by {} codes", type, code), type, code, 20, "32x32x");
+      }
+    }
   }
 
   void add_other_checks() {
+    add_encoded("a few rows by int4 codes", DType::f16, DType::i4, 3, "MMA GEMV");
     add_gemm("GEMM in large tiles", DType::f16, DType::f16, 160, "128x128x");
     add_gemm("GEMM in the largest tiles", DType::f16, DType::f16, 160, "256x256x");
     add_attention("attention in large tiles", "128x64");
@@ -112,9 +126,27 @@ class SelfTest {
     });
   }
 
-  void add_attention(const std::string& name, const char* candidate) {
+  /// The scales are small powers of two, as MXFP4's are.
+  void add_encoded(const std::string& name, DType type, DType code, std::int64_t rows,
+                   const char* candidate) {
+    constexpr std::int64_t columns = 24;
+    constexpr std::int64_t groups = 5;
+    const Tensor codes =
+        bits_of(code) == 4 ? values(DType::u8, {columns, groups * 16}) : values(code, {columns, groups * 32});
+    const Tensor bytes = Tensor::empty(DType::u8, codes.shape());
+    std::memcpy(bytes.data(), codes.data(), codes.bytes());
+    std::vector<double> scales(columns * groups);
+    for (double& scale : scales) scale = 0.25 * (1 << random_() % 5);
+    add(name, 0, candidate, [&] {
+      const op::MatMul matmul{DType::f32, WeightEncoding{.code = code, .scale = DType::f8e8m0}};
+      return b_.emit(matmul, {input(type, {rows, groups * 32}), b_.constant(bytes),
+                              b_.constant(Tensor::from_doubles(DType::f8e8m0, {columns, groups}, scales))});
+    });
+  }
+
+  void add_attention(const std::string& name, const char* candidate, std::int64_t dim = 32) {
     add(name, 2e-3, candidate, [&] {
-      const Shape heads = {1, 1, 40, 32};
+      const Shape heads = {1, 1, 40, dim};
       return b_.emit(op::Attention{.scale = 0.125},
                      {input(DType::f16, heads), input(DType::f16, heads), input(DType::f16, heads)});
     });

@@ -85,6 +85,15 @@ def test_prompts_and_decoding_share_batches_and_pages(target, case):
         )
 
 
+@pytest.mark.parametrize(
+    "chip", ["gfx942", *(pytest.param(c, marks=pytest.mark.slow) for c in ("gfx950", "gfx1102", "gfx1201"))]
+)
+def test_amds_matrix_cores_decode_alike(target, chip):
+    if target != "sim":
+        pytest.skip("this is for the simulator")
+    test_prompts_and_decoding_share_batches_and_pages(f"sim:{chip}", "sinks")
+
+
 def test_decoding_shares_out_sequences_of_any_lengths(target):
     """One is long enough for a wave to look up its pages twice."""
     lengths = np.array([1, 16, 17, 64, 65, 300, 2, 15000, 129, 5], np.int32)

@@ -112,6 +112,38 @@ def test_large_kernels_leave_the_matrix_cores_room_to_work(chip, tmp_path):
     assert attention.matrix_share >= 0.6
 
 
+def generation_kernels():
+    """Products of a few rows and of many by int4 weights, and a step of decoding."""
+    builder = ingot.ModelBuilder()
+    for rows, columns in ((8, 512), (512, 1 << 17)):  # The second is too large to dequantize first.
+        codes = builder.constant(np.zeros((columns, 16, 64), np.uint8))
+        scales = builder.constant(np.ones(columns * 16, np.float16))
+        x = builder.input(f"x{rows}", np.float16, [rows, 2048])
+        sizes = {"K": 2048, "N": columns, "bits": 4, "block_size": 128}
+        builder.output(builder.node("com.microsoft.MatMulNBits", x, codes, scales, **sizes))
+    operands = [
+        builder.input(name, np.float16, [4, heads, 128]) for name, heads in (("q", 32), ("k", 8), ("v", 8))
+    ]
+    operands += [builder.input(name, np.float16, [64, 8, 16, 128]) for name in ("keys", "values")]
+    operands.append(builder.input("table", np.int32, [4, 16]))
+    operands += [builder.input(name, np.int32, [4]) for name in ("sequence", "position")]
+    builder.node("ingot.PagedAttention", *operands, outputs=["y", "new_keys", "new_values"])
+    builder.output("y")
+    return builder.build()
+
+
+@needs_llvm
+@pytest.mark.parametrize(
+    "chip", ["gfx942", *(pytest.param(c, marks=pytest.mark.slow) for c in ("gfx950", "gfx1102", "gfx1201"))]
+)
+def test_generation_runs_on_the_matrix_cores_without_branches_around_loads(chip, tmp_path, caplog):
+    compiled(generation_kernels(), chip, tmp_path, caplog)
+    gemv, matmul, decoding = reports = amd_kernels.reports_on(tmp_path, chip)
+    assert "amd_gemv" in gemv.name and "paged_decoding" in decoding.name
+    assert [fault for report in reports for fault in report.faults] == []
+    assert gemv.mix["branch"] == matmul.mix["branch"] == 1
+
+
 @pytest.mark.parametrize(("shift", "cycles"), [(4, 8), (5, 16), (7, 64)])
 def test_bank_conflicts_are_found_in_a_disassembly(shift, cycles):
     """Each lane reads 16 bytes, 2^shift bytes after its neighbour. gfx942 serves eight lanes at a time."""

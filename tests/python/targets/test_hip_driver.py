@@ -58,6 +58,12 @@ def test_the_driver():
     assert scenario("auto_finds_a_gpu_that_it_can_use", FAKE_HIP_CHIPS="gfx1036,gfx942,gfx1036,gfx942") == ""
 
 
+def test_hipblaslt_runs_products_once_the_tuner_has_checked_it(tmp_path):
+    printed = scenario("multiplies_with_hipblaslt", tmp_path)
+    assert "hipblaslt 0 is dropped, since its results are" in printed
+    assert "hipblaslt 0 is dropped: hipBLASLt failed to multiply: status 6" in printed
+
+
 def test_the_gpu_flag_finds_a_gpu_that_it_can_use(tmp_path):
     (tmp_path / "layer.onnx").write_bytes(layer().SerializeToString())
     words = ("compile", tmp_path / "layer.onnx", "--gpu", "-o", tmp_path / "saved")
@@ -109,6 +115,14 @@ def test_a_failed_self_test_falls_back_and_is_remembered(tmp_path):
     assert warning in command("info", "-t", "hip", FAKE_HIP_FAIL="hipModuleLoadData=crash", **broken)[1]
 
 
+@pytest.mark.slow
+def test_the_newest_instructions_are_given_up_alone(tmp_path):
+    broken = {"FAKE_HIP_CHIPS": "gfx950", "FAKE_HIP_WRONG_LAYOUT": "1", "INGOT_CACHE_DIR": str(tmp_path)}
+    printed = scenario("multiplies_halves", **broken)
+    assert "(gfx950) fail Ingot's self-test (GEMM in ping-pong: element" in printed
+    assert "so kernels without them are used" in printed
+
+
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
@@ -157,7 +171,8 @@ def test_the_doctor_times_each_kind_of_kernel():
     status, printed = command("doctor", "-t", "hip", "--speed", "--tune", "none")
     assert status == 0 and "speed: passed" in printed, printed
     for work in ("fp16 GEMM", "bf16 GEMM", "int8 GEMM", "fp32 GEMM", "GEMV", "conv", "attention"):
-        assert re.search(rf"{work} [\dx]+ +[\d.]+ +[\d.]+ +\d+ +\d+% +none  portable", printed), printed
+        vendor = r"[\d.]+" if "GEM" in work else "none"
+        assert re.search(rf"{work} [\dx]+ +[\d.]+ +[\d.]+ +\d+ +\d+% +{vendor}  portable", printed), printed
 
 
 @pytest.mark.slow

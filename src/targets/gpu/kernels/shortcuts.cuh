@@ -36,6 +36,17 @@ INGOT_DEVICE void unpack_halves(unsigned pair, float& low, float& high) {
 #endif
 }
 
+/// The low halves of two words, or if `which` is 1 their high halves, as one word.
+INGOT_DEVICE unsigned halves_of(unsigned low, unsigned high, int which) {
+#if defined(__CUDA_ARCH__)
+  return __byte_perm(low, high, which == 0 ? 0x5410 : 0x7632);
+#elif defined(__HIP__)
+  return __builtin_amdgcn_perm(high, low, which == 0 ? 0x05040100 : 0x07060302);
+#else
+  return which == 0 ? (low & 0xffffU) | high << 16 : low >> 16 | (high & 0xffff0000U);
+#endif
+}
+
 /// `max_with_nan` of each half of two packed pairs of float16.
 INGOT_DEVICE unsigned max_of_half_pairs(unsigned a, unsigned b) {
 #if defined(__CUDA_ARCH__)

@@ -1,6 +1,6 @@
-// The builtins for AMD's MFMA and WMMA instructions, lane by lane, and for its buffer loads and byte
-// permutations. The layouts are those of AMD's Matrix Instruction Calculator, and nothing here is shared with
-// the kernels that they check.
+// The builtins for AMD's MFMA and WMMA instructions, lane by lane, and for its buffer loads, transposing
+// reads, byte permutations and conversions of codes. The layouts are those of AMD's Matrix Instruction
+// Calculator, and nothing here is shared with the kernels that they check.
 #pragma once
 
 #include "kernels/platform_simulated.cuh"
@@ -129,7 +129,47 @@ Words buffer_load(Buffer buffer, unsigned offset, int scalar_offset) {
 typedef unsigned TwoWords __attribute__((vector_size(8)));
 typedef unsigned FourWords __attribute__((vector_size(16)));
 
+/// V_CVT_SCALEF32_PK_*: only the scale's exponent counts, as an E8M0. Each result is rounded to nearest even.
+inline unsigned scaled_pair(Format to, float low, float high, float scale) {
+  const int exponent = __builtin_bit_cast(unsigned, scale) >> 23 & 0xff;
+  const auto scaled = [&](float x) {
+    return exponent == 0xff ? __builtin_nanf("") : ldexpf(x, exponent - 127);
+  };
+  return (to == Format::f16 ? pack_halves : pack_bfloats)(scaled(low), scaled(high));
+}
+
+inline unsigned from_fp4(Format to, unsigned word, float scale, int byte) {
+  const auto value = [](unsigned code) {
+    constexpr float magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    return (code & 8) != 0 ? -magnitudes[code & 7] : magnitudes[code & 7];
+  };
+  return scaled_pair(to, value(word >> 8 * byte), value(word >> 8 * byte + 4), scale);
+}
+
+inline unsigned from_fp8(Format to, unsigned word, float scale, int half) {
+  return scaled_pair(to, element(Format::fp8, &word, 2 * half), element(Format::fp8, &word, 2 * half + 1),
+                     scale);
+}
+
 }  // namespace amd_model
+
+#define INGOT_CONVERSION_MODEL(to, from)                                                                 \
+  inline unsigned __builtin_amdgcn_cvt_scalef32_pk_##to##_##from(unsigned word, float scale, int part) { \
+    return amd_model::from_##from(amd_model::Format::to, word, scale, part);                             \
+  }
+INGOT_CONVERSION_MODEL(f16, fp4)
+INGOT_CONVERSION_MODEL(bf16, fp4)
+INGOT_CONVERSION_MODEL(f16, fp8)
+INGOT_CONVERSION_MODEL(bf16, fp8)
+
+/// DS_READ_B64_TR_B16. Sixteen lanes read a matrix of 4 by 16, in row-major order, and each gets a column.
+inline amd_model::TwoWords __builtin_amdgcn_ds_read_tr16_b64_v4i16(const void* address) {
+  const amd_model::TwoWords mine = *static_cast<const amd_model::TwoWords*>(address);
+  const int lane = thread_id() % wave_size;
+  const auto* matrix = reinterpret_cast<const unsigned short*>(wave_exchange(&mine, 8)) + lane / 16 * 64;
+  const auto at = [&](int row) -> unsigned { return matrix[16 * row + lane % 16]; };
+  return amd_model::TwoWords{at(0) | at(1) << 16, at(2) | at(3) << 16};
+}
 
 inline amd_model::Buffer __builtin_amdgcn_make_buffer_rsrc(void* base, short stride, unsigned bytes,
                                                            int flags) {
@@ -143,6 +183,23 @@ inline amd_model::Buffer __builtin_amdgcn_make_buffer_rsrc(void* base, short str
   if (stride != 0 || !is_raw) __builtin_trap();
   return {static_cast<const char*>(base), bytes};
 }
+
+namespace amd_model {
+
+/// BUFFER_LOAD_DWORDX4 with LDS = 1. Lane l's words go to M0 + 16 l, or zeros if they lie past the buffer's
+/// end. The descriptor and M0 are scalars, and vmcnt counts each instruction.
+inline void buffer_load_dwordx4_lds(FourWords descriptor, unsigned offset, char* m0) {
+  const auto address = static_cast<unsigned long long>(descriptor[1] & 0xffff) << 32 | descriptor[0];
+  const Buffer buffer = __builtin_amdgcn_make_buffer_rsrc(reinterpret_cast<void*>(address),
+                                                          descriptor[1] >> 16, descriptor[2], descriptor[3]);
+  const unsigned scalars = descriptor[0] ^ static_cast<unsigned>(m0 - shared_memory());
+  if (shuffle_word(scalars, 0) != scalars) __builtin_trap();
+  const FourWords words = buffer_load<FourWords>(buffer, offset, 0);
+  copy_async<16>(m0 + 16 * (thread_id() % wave_size), &words, true);
+  commit_copies();
+}
+
+}  // namespace amd_model
 
 #define INGOT_LOAD_MODEL(bits, Words)                                                              \
   inline Words __builtin_amdgcn_raw_buffer_load_b##bits(amd_model::Buffer buffer, unsigned offset, \

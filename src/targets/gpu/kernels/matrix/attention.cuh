@@ -124,12 +124,24 @@ class AttentionKernel {
   INGOT_DEVICE auto key_loader(Index key, Index first) const {
     const auto count = static_cast<int>(smaller<Index>(block_.problem.head_dim - first, Config::qk_dim));
     using Lines = SharedTile<T, TileK::line_length, Config::keys, false>;
-    return block_.template loader<Lines, threads>(block_.problem.k, key, first, count);
+    return loader<Lines, false>(block_.problem.k, key, first, count, tile_k);
   }
 
   INGOT_DEVICE auto value_loader(Index key) const {
     using Lines = typename StoredTile<Output, TileV, Scores::chains>::Type;
-    return block_.template loader<Lines, threads>(block_.problem.v, key, block_.first_value, block_.values);
+    return loader<Lines, true>(block_.problem.v, key, block_.first_value, block_.values, tile_v);
+  }
+
+  template <class Lines, bool of_values>
+  INGOT_DEVICE auto loader(const Heads<const T, Index>& heads, Index key, Index first, int count,
+                           int tile) const {
+    if constexpr (requires { requires Scores::is_direct; }) {
+      return typename Scores::template DirectLoader<Lines, of_values, threads>{
+          tile, heads.at(block_.batch, block_.key_head, key) + first, heads.row_stride, block_.key_end - key,
+          count};
+    } else {
+      return block_.template loader<Lines, threads>(heads, key, first, count);
+    }
   }
 
   INGOT_DEVICE void copy_keys(Index key, Index first) const { key_loader(key, first).copy(tile_k); }

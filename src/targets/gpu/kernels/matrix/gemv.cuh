@@ -45,6 +45,19 @@ struct GemvShape {
   INGOT_DEVICE int batch() const { return n_blocks.divide(block_id()); }
 };
 
+/// For the GEMVs on tensor cores. The grid is (batches * n_blocks * m_blocks), so that blocks which read the
+/// same weights run together.
+template <class Index>
+struct MmaGemvShape {
+  Index m;
+  Index n;
+  Index k;
+  Divisor m_blocks;
+  Divisor n_blocks;
+
+  INGOT_DEVICE int batch() const { return n_blocks.divide(m_blocks.divide(block_id())); }
+};
+
 /// For a GroupedMatMul, each of whose rows is a batch. An earlier kernel writes the indices.
 INGOT_DEVICE i64 chosen_matrix(const i64* indices, int batch) {
   pdl_launch_dependents();

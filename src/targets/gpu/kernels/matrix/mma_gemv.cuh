@@ -17,62 +17,6 @@
 #include "kernels/matrix/gemv.cuh"
 #include "kernels/matrix/mma_instructions.cuh"
 
-/// The grid is (batches * n_blocks * m_blocks), so that blocks which read the same weights run together.
-template <class Index>
-struct MmaGemvShape {
-  Index m;
-  Index n;
-  Index k;
-  Divisor m_blocks;
-  Divisor n_blocks;
-
-  INGOT_DEVICE int batch() const { return n_blocks.divide(m_blocks.divide(block_id())); }
-};
-
-/// Eight codes as four packed pairs of 16-bit floats, each raised by what a code of 0 gives in its place.
-template <class Weights>
-struct CodePairs {
-  using T = typename Weights::T;
-  static constexpr int bits = Weights::bits;
-  static constexpr int fraction_bits = is_same<T, f16> ? 10 : 7;
-  /// A mask then takes one code from each half of a word.
-  static constexpr bool by_masks = Weights::is_integer && bits <= fraction_bits;
-  static constexpr int spacing = by_masks && !Weights::Access::interleaved ? 16 / bits : 1;
-
-  /// Pair p holds this code, and the one `spacing` after it.
-  static INGOT_DEVICE constexpr int first(int p) { return p / spacing * 2 * spacing + p % spacing; }
-
-  /// Of the eight codes from `start`.
-  static INGOT_DEVICE u32 pair(const typename Weights::Loaded& loaded, int start, int p) {
-    const int i = start + first(p);
-    if constexpr (by_masks) {
-      // High in the fraction, a code is raised least. In float16 two pairs share a shift.
-      const int bit = Weights::Loaded::bit(i);
-      const int place = bits == 8 ? 0 : is_same<T, f16> ? 2 + bit % 8 : 3;
-      const u32 power = ((is_same<T, f16> ? 15 : 127) + fraction_bits - place) << fraction_bits;
-      return mask_and_flip(shifted_left(loaded.word(i), place - bit), (Weights::field << place) * 0x10001U,
-                           (power | Weights::sign << place) * 0x10001U);
-    }
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
-    if constexpr (is_same<T, f16> && is_same<typename Weights::Code, f8e4m3fn>) {
-      u32 halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-          : "=r"(halves)
-          : "h"(static_cast<u16>(loaded.word(i) >> (i % 4 * 8))));
-      return halves;
-    }
-#endif
-    const float values[2] = {loaded.code(i), loaded.code(i + 1)};
-    return encode_vector<T, 2>(values).words[0];
-  }
-
-  /// The activations that meet pair p.
-  static INGOT_DEVICE u32 pair(const Vector<T, 8>& x, int p) {
-    if constexpr (spacing == 1) return x.words[p];
-    return halves_of(x.words[first(p) / 2], x.words[(first(p) + spacing) / 2], p % 2);
-  }
-};
-
 template <class Config, class Epilogue, class Activations, class Weights>
 class MmaGemv {
  public:

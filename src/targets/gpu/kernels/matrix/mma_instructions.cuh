@@ -8,15 +8,6 @@
 
 #include "kernels/prelude.cuh"
 
-/// The low halves of two words, or if `which` is 1 their high halves, as one word.
-INGOT_DEVICE u32 halves_of(u32 low, u32 high, int which) {
-#if defined(__CUDA_ARCH__)
-  return __byte_perm(low, high, which == 0 ? 0x5410 : 0x7632);
-#else
-  return which == 0 ? (low & 0xffffU) | high << 16 : low >> 16 | (high & 0xffff0000U);
-#endif
-}
-
 #if defined(INGOT_SIMULATED)
 
 template <bool transposed>

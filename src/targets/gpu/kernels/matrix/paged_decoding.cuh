@@ -5,18 +5,23 @@
 // order. Where whole heads share out about as evenly, none is cut.
 //
 // A wave takes 16 keys of each tile, and has its own software pipeline and its own online softmax. The query
-// heads of a group are the rows of S = Q K', and the columns of O' = V' P'.
+// heads of a group are the rows of S = Q K', and the columns of O' = V' P'. On AMD's chips that pipeline is
+// in registers: see kernels/matrix/amd_decoding.cuh.
 //
 // All layers read the same indices. The first lets no later kernel start until they are written, so the
 // others plan their work and ask L2 for their first keys before their PDL wait.
 //
-// Config gives what paged_attention.cuh reads, with a `group` of at most 8; `dim`, a multiple of 64 that
-// holds a head; the pipeline's `stages`; the number of `key_heads`; and whether it `follows` such a first
-// layer. With `tokens_per_tile` above 1, it leaves the longer runs to that kernel.
+// Config gives what paged_attention.cuh reads, with a `group` of at most 8, or on AMD 16; `dim`, a multiple
+// of 64 that holds a head; the pipeline's `stages`; the number of `key_heads`; and whether it `follows` such
+// a first layer. With `tokens_per_tile` above 1, it leaves the longer runs to that kernel.
 #pragma once
 
-#include "kernels/matrix/mma_instructions.cuh"
 #include "kernels/matrix/paged_attention.cuh"
+#if defined(INGOT_CDNA) || defined(INGOT_RDNA)
+#include "kernels/matrix/amd_decoding.cuh"
+#else
+#include "kernels/matrix/mma_instructions.cuh"
+#endif
 
 template <class Config>
 class PagedDecoding {
@@ -43,7 +48,7 @@ class PagedDecoding {
   using T = typename Config::Type;
   using Softmax = OnlineSoftmax<Config>;
   static constexpr int waves = Config::waves;
-  static constexpr int threads = 32 * waves;
+  static constexpr int threads = wave_size * waves;
   static constexpr int tile_keys = 16 * waves;
   static constexpr int dim = Config::dim;
   static constexpr int chunk_bytes = 16 * dim * sizeof(T);
@@ -56,7 +61,7 @@ class PagedDecoding {
 #else
   static constexpr bool plans_early = Config::follows;
 #endif
-  static_assert(wave_size == 32 && Config::group <= 8 && Config::page_size % 16 == 0);
+  static_assert(Config::group <= (has_async_copies ? 8 : 16) && Config::page_size % 16 == 0);
 
   /// The tiles from `begin` to `end`, of the `tiles` that one token has for one group of heads.
   struct Piece {
@@ -76,15 +81,12 @@ class PagedDecoding {
     INGOT_DEVICE int key_head() const { return head_group / Config::groups_per_head; }
   };
 
-  static INGOT_DEVICE int quad() { return lane_id() / 4; }
-  static INGOT_DEVICE int member() { return lane_id() % 4; }
   /// A wave's part takes the place of its pipeline.
   static INGOT_DEVICE char* own_memory(int wave) {
-    return shared_memory() + wave * Config::stages * 2 * chunk_bytes;
+    return shared_memory() +
+           (has_async_copies ? wave * Config::stages * 2 * chunk_bytes : wave * 4 * part_floats);
   }
   static INGOT_DEVICE float* part_of(int wave) { return reinterpret_cast<float*>(own_memory(wave)); }
-  /// Where 16 bytes of a key lie in a chunk of keys or of values. The swizzle spares ldmatrix bank conflicts.
-  static INGOT_DEVICE int place_of(int key, int piece) { return key * 2 * dim + 16 * (piece ^ key % 8); }
   /// Two words for each wave.
   static INGOT_DEVICE int* notes() { return reinterpret_cast<int*>(own_memory(waves)); }
   /// For each token and one more, the tiles that one group of heads has before it.
@@ -125,12 +127,12 @@ class PagedDecoding {
     }
     int through = own;
     INGOT_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = shuffle(through, (lane_id() - distance) & 31);
+    for (int distance = 1; distance < wave_size; distance *= 2) {
+      const int earlier = shuffle(through, (lane_id() - distance) & (wave_size - 1));
       through += lane_id() >= distance ? earlier : 0;
       most = larger(most, shuffle_xor(most, distance));
     }
-    if (lane_id() == 31) {
+    if (lane_id() == wave_size - 1) {
       notes()[wave_id()] = through;
       notes()[waves + wave_id()] = most;
     }
@@ -149,7 +151,7 @@ class PagedDecoding {
     }
     if (thread_id() == threads - 1) starts()[p_.tokens] = before;
     sync_block();
-    return most;
+    return same_in_wave(most);
   }
 
   INGOT_DEVICE void plan() {
@@ -224,6 +226,60 @@ class PagedDecoding {
                                  : head * p_.keys + key;
   }
 
+  static INGOT_DEVICE bool sees(const Piece& piece, int key) {
+    return key <= piece.position && (Config::window == 0 || key >= first_key(piece.position));
+  }
+
+  static INGOT_DEVICE float scaled(float score) {
+    if constexpr (is_capped<Config>) {
+      constexpr auto cap = static_cast<float>(Config::softcap);
+      return cap * tanh(score * (Softmax::scale / cap));
+    } else {
+      return score * Softmax::scale;
+    }
+  }
+
+#if defined(INGOT_CDNA) || defined(INGOT_RDNA)
+  /// Leaves each wave's part in shared memory. The next keys load during the softmax, and the next values
+  /// while those are multiplied.
+  INGOT_DEVICE void attend(const Piece& piece) const {
+    const int head = piece.head_group * Config::group + smaller(amd::member(), Config::group - 1);
+    amd::DecodingWave<T, dim, Softmax> wave(p_.q.at(0, head, piece.token), p_.head_dim);
+    int pages = 0;
+    const auto find_line = [&](int tile) {
+      const int turn = static_cast<u32>(tile - piece.begin) % wave_size;
+      if (turn == 0) {
+        pages = pages_from(piece, tile);
+        compute_by_now(pages);
+      }
+      return line_of(piece, key_in(piece, tile), same_in_wave(shuffle(pages, turn)));
+    };
+    // A slot that the token does not see may hold NaN, and arrives as zeros.
+    const auto seen_in = [&](int tile) {
+      return [&piece, tile](int key) { return (tile < piece.end) & sees(piece, key_in(piece, tile) + key); };
+    };
+    i64 line = find_line(piece.begin);
+    wave.load_keys(p_.k.data + line * p_.head_dim, p_.head_dim, seen_in(piece.begin));
+    wave.load_values(p_.v.data + line * p_.value_dim, p_.value_dim, seen_in(piece.begin));
+    INGOT_NO_UNROLL
+    for (int tile = piece.begin; has_chunk(piece, tile); ++tile) {
+      line = find_line(tile + 1);
+      wave.multiply_keys();
+      wave.load_keys(p_.k.data + line * p_.head_dim, p_.head_dim, seen_in(tile + 1));
+      wave.multiply_values([&](float score, int key) {
+        const float finished = scaled(score);
+        return seen_in(tile)(key) ? finished : -infinity;
+      });
+      wave.load_values(p_.v.data + line * p_.value_dim, p_.value_dim, seen_in(tile + 1));
+    }
+    wave.store(part_of(wave_id()) + amd::member() * pitch, amd::member() < Config::group);
+  }
+#else
+  static INGOT_DEVICE int quad() { return lane_id() / 4; }
+  static INGOT_DEVICE int member() { return lane_id() % 4; }
+  /// Where 16 bytes of a key lie in a chunk of keys or of values. The swizzle spares ldmatrix bank conflicts.
+  static INGOT_DEVICE int place_of(int key, int piece) { return key * 2 * dim + 16 * (piece ^ key % 8); }
+
   INGOT_DEVICE void prefetch_chunk(const Piece& piece, int tile, int page) const {
     if (!has_chunk(piece, tile)) return;
     const int key = key_in(piece, tile);
@@ -254,19 +310,6 @@ class PagedDecoding {
       }
     }
     commit_copies();
-  }
-
-  static INGOT_DEVICE bool sees(const Piece& piece, int key) {
-    return key <= piece.position && (Config::window == 0 || key >= first_key(piece.position));
-  }
-
-  static INGOT_DEVICE float scaled(float score) {
-    if constexpr (is_capped<Config>) {
-      constexpr auto cap = static_cast<float>(Config::softcap);
-      return cap * tanh(score * (Softmax::scale / cap));
-    } else {
-      return score * Softmax::scale;
-    }
   }
 
   /// Leaves each wave's part in shared memory.
@@ -355,6 +398,7 @@ class PagedDecoding {
       if (head < Config::group) part[head * pitch + i / 2 * 8 + quad()] = o[i / 4][i % 4];
     }
   }
+#endif
 
   /// Each thread finishes so many adjacent elements.
   static constexpr int width = Config::group * dim > 2 * threads ? 4 : 2;

@@ -16,7 +16,8 @@
 //   may_split                  whether the grid's third axis may divide K;
 //   early_epilogue             whether the epilogue's first loads start before the mainloop;
 //   packed_accumulators        whether the accumulators take no padding in shared memory;
-//   in_rounds                  present if they pass through it a part at a time.
+//   in_rounds                  present if they pass through it a part at a time;
+//   ping_pong                  present if the MMA's own mainloop is to run two teams of waves in turns.
 #pragma once
 
 #include "kernels/matrix/accumulators.cuh"
@@ -88,7 +89,7 @@ class TiledGemm {
 
     Mma mma;
     if constexpr (mma_has_mainloop) {
-      mma.template mainloop<stages, steps>(
+      mma.template mainloop<stages, steps, requires { Config::ping_pong; }>(
           loader_a, loader_b, Mma::FragmentA::start(wave_row(), wave_slice() * wave_tile_k),
           Mma::FragmentB::start(wave_column(), wave_slice() * wave_tile_k), k_tiles);
     } else if (!spares_idle_waves || (wave_row() < rows && wave_column() < columns)) {

@@ -16,6 +16,14 @@ constexpr AttentionTile simt_tiles[] = {{128, 32, 4}, {64, 64, 4}, {64, 32, 4}, 
 /// A block's share of the keys must be worth the cost of combining it.
 constexpr std::int64_t fewest_keys_per_split = 128;
 
+/// Whether kernels/matrix/direct_tile.cuh can fill the tile with these keys or values, of which it holds
+/// `dim`.
+bool loads_directly(const View& heads, int dim, const AttentionTile& tile, const Chip& chip) {
+  const int lines_per_pass = tile.waves * chip.wave_size * 8 / (dim > 64 ? 128 : 64);
+  return dim > 32 && dim <= 128 && lines_per_pass % 16 == 0 && tile.keys % lines_per_pass == 0 &&
+         !decide_less(heads.strides[2], heads.shape[3]) && fits_32_bits(heads.strides[2] * 2 * tile.keys);
+}
+
 /// Split-KV is decided for each request, as far as it takes to fill the chip, since a KV cache grows.
 struct AttentionGrid {
   Dim row_tiles;
@@ -64,8 +72,15 @@ Kernel attention_kernel(const StepRequest& request, const Mma& mma, const Attent
                                   keys = problem.keys()](Bindings bindings) {
     return std::clamp(offset.evaluate(bindings), -queries.evaluate(bindings), keys.evaluate(bindings));
   };
+  const Chip& chip = request.chip;
+  const bool direct = chip.direct_loads && tile.in_registers && problem.width == 8 && narrow &&
+                      mma.buffers(problem.k) && mma.buffers(problem.v) &&
+                      loads_directly(problem.k, tile.qk_dim, tile, chip) &&
+                      loads_directly(problem.v, tile.v_dim, tile, chip);
   const int threads = tile.waves * request.chip.wave_size;
   std::vector<Setting> settings = attention_settings(problem, mma, tile, split_blocks > 0, sizes);
+  if (direct)
+    *std::ranges::find(settings, mma.setting().line, &Setting::line) = Mma::direct_setting(/*chained=*/true);
   if (narrow && mma.buffers(problem.k) && mma.buffers(problem.v)) settings.emplace_back("buffered", true);
   const std::string body = text(
       R"({}#include "kernels/matrix/attention.cuh"

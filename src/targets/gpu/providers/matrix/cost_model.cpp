@@ -73,6 +73,8 @@ double CostModel::stage_microseconds(const GemmTile& tile) const {
   const double sharing = (tile.m * tile.waves_n + tile.n * tile.waves_m) * line_bytes / shared_rate;
   const double locating = gemm_.a.kind == Operand::Kind::im2col ? tile.m * line_bytes / window_rate : 0;
   const double dequantizing = gemm_.b.encoding ? tile.n * line_bytes / fetch_rate : 0;
+  // Waves in ping-pong do overlap them.
+  if (tile.ping_pong) return overlapped(overlapped(multiplying, sharing + locating), fetching);
   return overlapped(multiplying + sharing + locating + dequantizing, fetching);
 }
 

@@ -69,6 +69,8 @@ Operand encoded_weights(const StepRequest& request, const WeightEncoding& encodi
       .kind = Operand::Kind::encoded, .view = inputs[1], .dtype = inputs[0].dtype, .encoding = encoding};
   operand.width = per_byte * vector_width(inputs[1], inputs[1].rank() - 1,
                                           power_of_two_factor(encoding.group_k / per_byte, 16));
+  operand.converted = request.chip.converts_codes && size_of(operand.dtype) == 2 && operand.width >= 2 &&
+                      (encoding.code == DType::f4e2m1 || encoding.code == DType::f8e4m3fn);
   operand.constant =
       std::ranges::all_of(std::span(inputs).subspan(1, weight_operands(*request.step.op)),
                           [&](const View& view) { return request.schedule.is_constant(view); });
@@ -249,16 +251,18 @@ DType accumulator_type(DType operand) {
 
 std::string access_text(std::string_view name, const Operand& operand, const Step& step) {
   if (const std::optional<WeightEncoding>& encoding = operand.encoding) {
-    return struct_text(name, {{"Type", operand.dtype},
-                              {"width", operand.width},
-                              {"k_major", true},
-                              {"Code", encoding->code},
-                              {"bits", bits_of(encoding->code)},
-                              {"Scale", encoding->scale},
-                              {"has_zeros", encoding->has_zeros},
-                              {"zero", encoding->zero},
-                              {"share_groups", encoding->group_n > 1},
-                              {"interleaved", step.has_interleaved_codes}});
+    std::vector<Setting> settings = {{"Type", operand.dtype},
+                                     {"width", operand.width},
+                                     {"k_major", true},
+                                     {"Code", encoding->code},
+                                     {"bits", bits_of(encoding->code)},
+                                     {"Scale", encoding->scale},
+                                     {"has_zeros", encoding->has_zeros},
+                                     {"zero", encoding->zero},
+                                     {"share_groups", encoding->group_n > 1},
+                                     {"interleaved", step.has_interleaved_codes}};
+    if (operand.converted) settings.emplace_back("converts", true);
+    return struct_text(name, settings);
   }
   std::vector<Setting> settings = {
       {"Type", operand.dtype}, {"width", operand.width}, {"k_major", operand.k_major}};

@@ -30,6 +30,8 @@ struct Operand {
   bool reread = false;
   /// Whether buffer loads fetch it: see `Mma::buffers`.
   bool buffered = false;
+  /// For codes: whether the chip has an instruction that makes pairs of `dtype` of them.
+  bool converted = false;
   /// Whether the view's first axis is a GroupedMatMul's matrices.
   bool indexed = false;
   std::optional<WeightEncoding> encoding;

@@ -49,6 +49,12 @@ Setting Mma::setting() const {
                       by_kind[static_cast<int>(kind)]));
 }
 
+Setting Mma::direct_setting(bool chained) {
+  return Setting(
+      text("template <class A, class B, int m, int n> using Mma = AmdMma<A, B, m, n, amd::Reads::{}>;",
+           chained ? "chained" : "transposed"));
+}
+
 Mma mma_for(const StepRequest& request, DType operand) {
   const Chip& chip = request.chip;
   const double peak = chip.flops_per_second * 1e-6 / chip.sms;

@@ -23,6 +23,8 @@ struct Mma {
   /// The #include line, and the `Mma` of a kernel's configuration.
   std::string include() const;
   Setting setting() const;
+  /// The same for tiles that direct loads fill. If `chained`, operand A is another GEMM's accumulators.
+  static Setting direct_setting(bool chained);
 };
 
 Mma mma_for(const StepRequest& request, DType operand);

@@ -167,16 +167,25 @@ int padded_dim(const AttentionProblem& problem) {
   return static_cast<int>(round_up(std::max(problem.head_dim().sample(), problem.value_dim().sample()), 64));
 }
 
-int decoding_bytes(int dim, int waves, int stages, bool has_prompts) {
-  return waves * (stages * 64 * dim + 8) + 4 * (most_tokens(has_prompts) + 1);
+/// How many query heads of a KV head a block takes.
+int most_heads(const Chip& chip) { return chip.async_copies ? 8 : 16; }
+
+/// Without asynchronous copies the pipeline is in registers, and a wave keeps only its results here.
+int decoding_bytes(const AttentionProblem& problem, int waves, int stages, bool has_prompts,
+                   const Chip& chip) {
+  const int dim = padded_dim(problem);
+  const int own =
+      chip.async_copies ? stages * 64 * dim : 4 * std::min(problem.group, most_heads(chip)) * (dim + 4);
+  return waves * (own + 8) + 4 * (most_tokens(has_prompts) + 1);
 }
 
 bool suits_decoding(const Paged& paged, const Mma& mma, bool has_prompts, const Chip& chip) {
   const AttentionProblem& problem = paged.problem;
-  const auto is_short = [](const Dim& size) { return size.is_constant() && size.sample() <= 256; };
-  return mma.kind == TensorCores::mma_sync && problem.element_bytes() == 2 && problem.width == 8 &&
+  const int longest = chip.async_copies ? 256 : 4 * chip.wave_size;
+  const auto is_short = [&](const Dim& size) { return size.is_constant() && size.sample() <= longest; };
+  return mma.kind != TensorCores::none && problem.element_bytes() == 2 && problem.width == 8 &&
          is_short(problem.head_dim()) && is_short(problem.value_dim()) &&
-         decoding_bytes(padded_dim(problem), 4, 2, has_prompts) <= chip.shared_bytes_per_block &&
+         decoding_bytes(problem, 4, 2, has_prompts, chip) <= chip.shared_bytes_per_block &&
          vector_width(problem.out, 3, 4) == 4 && (paged.table == nullptr || problem.keys().fix() >= 16) &&
          has_narrow_indices(paged) && !decide_less(most_tokens(has_prompts), paged.tokens) &&
          fits_32_bits(paged.tokens * problem.q.shape[1] * ceil_div(paged.capacity, 16)) &&
@@ -215,17 +224,19 @@ bool follows_a_layer(const StepRequest& request) {
 Kernel decoding_kernel(const StepRequest& request, const Mma& mma, bool has_prompts, int tokens_per_tile) {
   Paged paged(request.step);
   AttentionProblem& problem = paged.problem;
-  const Dim groups = split_groups(problem, 8);
+  const Dim groups = split_groups(problem, most_heads(request.chip));
   const int dim = padded_dim(problem);
   // With few heads latency counts, and a block does better with one long tile than with two.
   const Chip& chip = request.chip;
   const bool has_few_heads = (paged.tokens * groups).sample() <= chip.sms / 2 &&
-                             decoding_bytes(dim, 8, 2, has_prompts) <= chip.shared_bytes_per_block;
+                             decoding_bytes(problem, 8, 2, has_prompts, chip) <= chip.shared_bytes_per_block;
   const int waves = has_few_heads ? 8 : 4;
   const AttentionTile tile = {.rows = 16, .keys = 16 * waves, .waves = waves, .qk_dim = dim, .v_dim = dim};
   const int stages =
-      !has_few_heads && resident_blocks(chip, decoding_bytes(dim, waves, 3, has_prompts), 2) == 2 ? 3 : 2;
-  const int bytes = decoding_bytes(dim, waves, stages, has_prompts);
+      !has_few_heads && resident_blocks(chip, decoding_bytes(problem, waves, 3, has_prompts, chip), 2) == 2
+          ? 3
+          : 2;
+  const int bytes = decoding_bytes(problem, waves, stages, has_prompts, chip);
   const int resident = resident_blocks(chip, bytes, 16 / waves);
   const std::int64_t sms = request.chip.sms;
   const std::int64_t most_blocks = sms * resident;
@@ -252,7 +263,7 @@ Kernel decoding_kernel(const StepRequest& request, const Mma& mma, bool has_prom
     const std::int64_t most_tiles = tiles.evaluate(bindings);
     return Grid{std::min({most_tiles, round_up(divide_up(most_tiles, 2), sms), most_blocks}), 1, 1};
   };
-  kernel.threads = 32 * waves;
+  kernel.threads = waves * chip.wave_size;
   kernel.shared_bytes = bytes;
   return kernel;
 }

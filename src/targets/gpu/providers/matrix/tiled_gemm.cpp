@@ -90,7 +90,7 @@ std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma&
                               lane_accumulators * threads * tile.blocks <= 24 * 1024;
   std::vector<Setting> settings = {
       Setting(sizes.definition()),
-      mma.setting(),
+      tile.direct ? Mma::direct_setting(/*chained=*/false) : mma.setting(),
       {"tile_m", tile.m},
       {"tile_n", tile.n},
       {"tile_k", tile.k},
@@ -105,6 +105,7 @@ std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma&
       {"early_epilogue", early_epilogue},
       {"packed_accumulators", tile.packed_accumulators}};
   if (tile.in_rounds) settings.emplace_back("in_rounds", true);
+  if (tile.ping_pong) settings.emplace_back("ping_pong", true);
   return struct_text("Config", settings);
 }
 

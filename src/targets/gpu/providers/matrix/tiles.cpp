@@ -51,6 +51,14 @@ constexpr GemmTile mfma_tiles[] = {
     { 32,  16, 512, 2, 1, 1, 4, 3},
     { 16,  32, 512, 2, 1, 1, 4, 3},
 };
+/// For waves in ping-pong. Without direct loads, two stages must fit 64 KiB.
+constexpr GemmTile direct_tiles[] = {
+    {256, 256, 128, 2, 4, 2, 1, 1},
+    {256, 128, 128, 3, 4, 2, 1, 1},
+};
+constexpr GemmTile ping_pong_tiles[] = {
+    {256, 256,  64, 2, 4, 2, 1, 1},
+};
 constexpr GemmTile wmma_tiles[] = {
     {128, 128,  64, 2, 2, 4, 1, 2},
     {128,  64,  64, 2, 2, 2, 1, 4},
@@ -108,7 +116,7 @@ void make_room_for_eight_waves(GemmTile& tile, const Gemm& gemm, const Chip& chi
   tile.fills_every_stage = true;
   tile.in_rounds = !tile.may_split() || (tile.waves_k == 1 && accumulator_bytes(tile, gemm) > room);
   tile.packed_accumulators = tile.in_rounds;
-  if (2 * stage_bytes(tile, gemm) > room) tile.stages = 1;
+  if (2 * stage_bytes(tile, gemm) > room && !tile.ping_pong) tile.stages = 1;
 }
 
 /// What a thread of kernels/matrix/amd_mainloop.cuh holds, apart from addresses, on MFMA.
@@ -119,7 +127,8 @@ int mfma_registers(const GemmTile& tile, const Gemm& gemm, const Chip& chip) {
     const bool is_long = is_float(operand.dtype) && size_of(operand.dtype) == 1 && !chip.fp8_is_fnuz;
     const bool has_totals = gemm.a.dtype == DType::u8 || gemm.b.dtype == DType::u8;
     const int fragment = extent / waves / 16 * (is_long || has_totals ? 8 : 4);
-    const int copy = std::max(1, operand.width * static_cast<int>(size_of(operand.dtype)) / 4);
+    const int copy =
+        tile.direct ? 0 : std::max(1, operand.width * static_cast<int>(size_of(operand.dtype)) / 4);
     const int place = operand.kind == Operand::Kind::im2col ? operand.view.rank() - 1
                       : operand.buffered                    ? 1
                                                             : 2;
@@ -130,12 +139,29 @@ int mfma_registers(const GemmTile& tile, const Gemm& gemm, const Chip& chip) {
          of_operand(gemm.b, tile.n, tile.waves_n);
 }
 
+/// Whether buffer loads bring it 16 bytes at a time.
+bool has_wide_buffer_loads(const Operand& operand) {
+  const bool is_plain = operand.kind == Operand::Kind::strided || operand.kind == Operand::Kind::im2col;
+  return is_plain && operand.buffered && operand.width == full_width(operand.dtype);
+}
+
+std::span<const GemmTile> tiles_in_ping_pong(const Gemm& gemm, const Mma& mma, const Chip& chip) {
+  if (mma.kind != TensorCores::mfma || !has_wide_buffer_loads(gemm.a) || !has_wide_buffer_loads(gemm.b))
+    return {};
+  // With more shared memory, the other mainloop has two stages of the largest tile.
+  if (!chip.direct_loads)
+    return chip.shared_bytes_per_sm > 64 << 10 ? std::span<const GemmTile>() : ping_pong_tiles;
+  // Reads transpose only 16-bit elements.
+  const bool is_readable = size_of(gemm.a.dtype) == 2 || (gemm.a.k_major && gemm.b.k_major);
+  return is_readable ? direct_tiles : std::span<const GemmTile>();
+}
+
 }  // namespace
 
 std::string to_string(const GemmTiling& tiling) {
   const GemmTile& tile = tiling.tile;
-  return text("{}x{}x{} in {} stage{} on {} waves{}{}", tile.m, tile.n, tile.k, tile.stages,
-              tile.stages > 1 ? "s" : "", tile.waves(),
+  return text("{}x{}x{} in {} stage{} on {} waves{}{}{}", tile.m, tile.n, tile.k, tile.stages,
+              tile.stages > 1 ? "s" : "", tile.waves(), tile.ping_pong ? " in ping-pong" : "",
               tiling.splits > 1 ? text(", split-K {}", tiling.splits) : "",
               tiling.most_resident > 0 ? ", spread" : "");
 }
@@ -151,7 +177,7 @@ std::vector<GemmTile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& ch
   const int element_bytes = static_cast<int>(size_of(gemm.a.dtype));
   std::vector<GemmTile> tiles;
   const auto offer = [&](GemmTile tile) {
-    if (!chip.async_copies) {
+    if (!chip.async_copies && !tile.ping_pong) {
       // A third stage is in registers.
       tile.stages = 2;
       tile.packed_accumulators = !tile.may_split();
@@ -173,6 +199,12 @@ std::vector<GemmTile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& ch
   for (GemmTile tile : tiles_of(mma.kind)) {
     if (on_tensor_cores) tile.k /= element_bytes;
     if (element_bytes == 8 || gemm.b.encoding) tile.blocks = (tile.blocks + 1) / 2;
+    offer(tile);
+  }
+  for (GemmTile tile : tiles_in_ping_pong(gemm, mma, chip)) {
+    tile.k /= element_bytes;
+    tile.ping_pong = true;
+    tile.direct = chip.direct_loads;
     offer(tile);
   }
   if (on_tensor_cores && std::min(gemm.a.width, gemm.b.width) * element_bytes < 16) {

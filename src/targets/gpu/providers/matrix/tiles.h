@@ -25,6 +25,9 @@ struct GemmTile {
   bool in_rounds = false;
   /// Whether the mainloop writes to every stage, however short K is.
   bool fills_every_stage = false;
+  /// Whether two teams of waves take turns at multiplying, and whether their loads pass through no registers.
+  bool ping_pong = false;
+  bool direct = false;
 
   int waves() const { return waves_m * waves_n * waves_k; }
   /// Whether split-K is compiled in. Large tiles are for GEMMs with tiles enough to fill the chip.

@@ -24,6 +24,22 @@ constexpr bool groups_repeat = true;
 constexpr bool groups_repeat = false;
 #endif
 
+INGOT_DEVICE int group() { return static_cast<unsigned>(lane_id()) / 16; }
+INGOT_DEVICE int member() { return static_cast<unsigned>(lane_id()) % 16; }
+
+/// The instruction's row of this lane's accumulator number `i`.
+INGOT_DEVICE int accumulator_row(int i) {
+  return groups_repeat ? groups * i + group() : lane_accumulators * group() + i;
+}
+
+/// Reduces one value from each group's lane `member()`.
+template <class Join>
+INGOT_DEVICE float across_groups(float value, Join join) {
+  INGOT_UNROLL
+  for (int mask = 16; mask < wave_size; mask *= 2) value = join(value, shuffle_xor(value, mask));
+  return value;
+}
+
 /// A lane's share of one step of K, which may take several instructions.
 template <int word_count>
 struct Operand {

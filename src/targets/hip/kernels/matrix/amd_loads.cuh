@@ -11,6 +11,15 @@ namespace amd {
 template <int bytes>
 using Loaded = Choose<(bytes > 4), Registers<unsigned, (bytes > 4 ? bytes / 4 : 1)>, Unsigned<bytes>>;
 
+/// A descriptor's size, and its last word: 32-bit elements, and on RDNA a range check of the offset alone.
+constexpr unsigned buffer_end = 1U << 31;
+constexpr unsigned buffer_format = wave_size == 64 ? 0x00020000 : 0x31004000;
+
+template <class T>
+INGOT_DEVICE unsigned byte_in_buffer(int offset, bool valid) {
+  return valid ? offset * static_cast<unsigned>(sizeof(T)) : buffer_end;
+}
+
 #if defined(__HIP__)
 /// Not constant to the compiler, which would turn a choice of address back into a branch.
 __attribute__((device, used, aligned(16))) static unsigned zeros[4];
@@ -34,11 +43,9 @@ template <int n, class T>
 INGOT_DEVICE Vector<T, n> buffer_load(const T* base, int offset, bool valid) {
 // These builtins came with clang 19.
 #if defined(INGOT_SIMULATED) || __has_builtin(__builtin_amdgcn_raw_buffer_load_b128)
-  constexpr unsigned end = 1U << 31;
-  // The descriptor's last word: 32-bit elements, and on RDNA a range check of the offset alone.
-  constexpr int format = wave_size == 64 ? 0x00020000 : 0x31004000;
-  const auto buffer = __builtin_amdgcn_make_buffer_rsrc(const_cast<T*>(base), 0, end, format);
-  const unsigned byte = valid ? offset * static_cast<unsigned>(sizeof(T)) : end;
+  const auto buffer =
+      __builtin_amdgcn_make_buffer_rsrc(const_cast<T*>(base), 0, amd::buffer_end, amd::buffer_format);
+  const unsigned byte = amd::byte_in_buffer<T>(offset, valid);
   const auto load = [&] {
     constexpr int bytes = n * sizeof(T);
     if constexpr (bytes == 1) return __builtin_amdgcn_raw_buffer_load_b8(buffer, byte, 0, 0);

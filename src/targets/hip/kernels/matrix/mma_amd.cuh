@@ -7,12 +7,10 @@
 #pragma once
 
 #include "kernels/matrix/amd_mainloop.cuh"
+#include "kernels/matrix/ping_pong.cuh"
 #include "kernels/matrix/transposed_tile.cuh"
 
 namespace amd {
-
-INGOT_DEVICE int group() { return static_cast<unsigned>(lane_id()) / 16; }
-INGOT_DEVICE int member() { return static_cast<unsigned>(lane_id()) % 16; }
 
 /// A lane's accumulators are runs of this many of an instruction's 16 columns, interleaved by group.
 constexpr int column_run = groups_repeat ? 4 : lane_accumulators;
@@ -46,6 +44,8 @@ struct Fragment {
 
   static INGOT_DEVICE int start(int first, int k) {
     const unsigned lane = member();
+    if constexpr (is_read_transposed<Tile>)
+      return Tile::offset(first + lane % 4 * 4, k + group() * Tile::group_pitch + lane / 4);
     const int place = groups_repeat && !is_left ? column_of(lane % groups, lane / groups) : lane;
     return Tile::offset(first + place, groups_repeat ? k : k + group() * piece);
   }
@@ -63,12 +63,22 @@ struct Fragment {
   }
 
   INGOT_DEVICE void load_one(int i, int tile, int start, int k) {
-    INGOT_UNROLL
-    for (int part = 0; part < pieces; ++part) {
-      const auto words = *reinterpret_cast<const Loaded<16>*>(
-          Tile::at(tile, start, Tile::offset(16 * i, k + part * piece_pitch)));
+    if constexpr (is_read_transposed<Tile>) {
       INGOT_UNROLL
-      for (int word = 0; word < 4; ++word) set(i, 4 * part + word, words[word]);
+      for (int part = 0; part < 2; ++part) {
+        const auto words =
+            read_transposed(Tile::at(tile, start, Tile::offset(16 * i, k + part * Tile::read_pitch)));
+        set(i, 2 * part, words[0]);
+        set(i, 2 * part + 1, words[1]);
+      }
+    } else {
+      INGOT_UNROLL
+      for (int part = 0; part < pieces; ++part) {
+        const auto words = *reinterpret_cast<const Loaded<16>*>(
+            Tile::at(tile, start, Tile::offset(16 * i, k + part * piece_pitch)));
+        INGOT_UNROLL
+        for (int word = 0; word < 4; ++word) set(i, 4 * part + word, words[word]);
+      }
     }
   }
 
@@ -79,15 +89,23 @@ struct Fragment {
 
 }  // namespace amd
 
-template <class TileA, class TileB, int tile_m, int tile_n>
+/// Unless `across` is plain, its tiles are DirectTiles, and that is how it reads those that run along M or N.
+template <class TileA, class TileB, int tile_m, int tile_n, amd::Reads across = amd::Reads::plain>
 struct AmdMma {
   using A = typename TileA::Type;
   using B = typename TileB::Type;
   using Accumulator = Choose<is_same<Value<A>, float>, float, int>;
   static constexpr bool chains = sizeof(A) == 2;
+  static constexpr bool is_direct = across != amd::Reads::plain;
   template <class Tile, bool chained = false>
-  using Stored = Choose<Tile::k_major, Tile,
-                        amd::TransposedTile<typename Tile::Type, Tile::extent, Tile::k_extent, chained>>;
+  using Stored =
+      Choose<is_direct, amd::DirectTile<Tile, Tile::k_major ? amd::Reads::plain : across>,
+             Choose<Tile::k_major, Tile,
+                    amd::TransposedTile<typename Tile::Type, Tile::extent, Tile::k_extent, chained>>>;
+  /// For attention's tiles: values as `Stored` gives them, and keys as a SharedTile with a line for each.
+  template <class Tile, bool of_values, int threads>
+  using DirectLoader =
+      amd::DirectLines<Choose<of_values, Tile, amd::DirectTile<Tile, amd::Reads::plain>>, threads>;
   using FragmentA = amd::Fragment<Stored<TileA>, tile_m, true>;
   using FragmentB = amd::Fragment<Stored<TileB>, tile_n, false>;
   static constexpr int step = FragmentA::pieces * FragmentA::piece_pitch;
@@ -145,9 +163,14 @@ struct AmdMma {
   }
   static constexpr int quadrant_instructions = (FragmentA::count * FragmentB::count + 3) / 4;
 
-  template <int stages, int steps, class LoaderA, class LoaderB>
+  template <int stages, int steps, bool in_ping_pong, class LoaderA, class LoaderB>
   INGOT_DEVICE void mainloop(LoaderA& a, LoaderB& b, int start_a, int start_b, int k_tiles) {
-    amd::mainloop<stages, steps>(*this, a, b, start_a, start_b, k_tiles);
+    if constexpr (in_ping_pong) {
+      amd::ping_pong<stages, steps>(*this, a, b, start_a, start_b, k_tiles);
+    } else {
+      static_assert(!is_direct);
+      amd::mainloop<stages, steps>(*this, a, b, start_a, start_b, k_tiles);
+    }
   }
   static constexpr bool has_mainloop = true;
 
@@ -168,9 +191,7 @@ struct AmdMma {
 
   template <class Join>
   static INGOT_DEVICE float across_row(float value, Join join) {
-    INGOT_UNROLL
-    for (int mask = 16; mask < wave_size; mask *= 2) value = join(value, shuffle_xor(value, mask));
-    return value;
+    return amd::across_groups(value, join);
   }
 
   /// The accumulators of the columns from `k`, in 16 bits, as fragment A of another GEMM with these rows.

@@ -2,9 +2,11 @@
 // test on one of these chips too.
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ingot/error.h"
+#include "support/encoded_weights.h"
 #include "support/tensors.h"
 #include "targets/gpu/codegen/kernel_writer.h"
 #include "targets/gpu/matrix/cases.h"
@@ -65,6 +67,53 @@ TEST_P(OnAmd, LargeAttentionTilesAgreeWithRef) {
   c.finish(c.b.emit(op::Attention{.scale = 0.25, .causal_offset = 80},
                     {c.input(DType::f16, {1, 2, 70, 64}), keys, c.input(DType::f16, {1, 1, 150, 40})}));
   expect_candidate_agrees(c, "128x64", 1e-3);
+}
+
+TEST_P(OnAmd, AFewRowsByCodesAgreeWithRef) {
+  if (is_left_out()) GTEST_SKIP() << why_skipped;
+  // On CDNA a step has four groups of the first, and two of the second. K ends within a step.
+  const std::pair<DType, WeightEncoding> kinds[] = {
+      {DType::f16, {.code = DType::u4, .scale = DType::f16, .has_zeros = true}},
+      {DType::bf16, {.code = DType::f4e2m1, .scale = DType::f8e8m0, .group_k = 64}}};
+  for (const auto& [type, encoding] : kinds) {
+    Case c(0);
+    std::vector<Value> operands = {c.input(type, {11, 608})};
+    for (const Tensor& part : random_encoded_weights(encoding, {608, 37}, 0))
+      operands.push_back(c.b.constant(part));
+    c.finish(c.b.emit(op::MatMul{DType::f32, encoding}, operands));
+    expect_candidate_agrees(c, "MMA GEMV", 1e-4);
+  }
+}
+
+TEST_P(OnAmd, WavesInPingPongTakeEveryLayout) {
+  if (!std::string(GetParam()).starts_with("sim:gfx9")) GTEST_SKIP() << "only CDNA has them";
+  if (!is_slow()) GTEST_SKIP() << why_skipped;
+  for (const std::string tile : {"256x256x", "256x128x"}) {
+    const auto check = [&](const Case& c, double tolerance) {
+      const auto filter = [&](const gpu::Candidate& one) {
+        return one.name.find(tile) != std::string::npos && one.name.ends_with("ping-pong");
+      };
+      std::vector<std::string> tried;
+      EXPECT_TRUE(check_against_ref(c.graph, options_for(GetParam()), c.inputs, {}, tolerance,
+                                    {.filter = filter, .tried = &tried}));
+      EXPECT_FALSE(tried.empty()) << tile;
+    };
+    if (tile == "256x128x" && GetParam() != std::string("sim:gfx950")) continue;
+    Case across(0);
+    across.finish(across.b.matmul(across.laid_out(DType::bf16, {264, 200}, {1, 0}),
+                                  across.laid_out(DType::bf16, {200, 72}, {1, 0}), DType::f32));
+    check(across, 1e-5);
+    Case bytes(0);
+    bytes.finish(bytes.b.matmul(bytes.input(DType::i8, {40, 48}), bytes.laid_out(DType::i8, {48, 72}, {1, 0}),
+                                DType::i32));
+    check(bytes, 0);
+    Case conv(0);
+    const op::Conv padded{.window = {{3, 1, 1, 1, 9}, {3, 1, 1, 1, 9}}};
+    conv.finish(conv.b.emit(padded, {conv.channels_last(DType::f16, {2, 24, 9, 9}),
+                                     conv.constant(DType::f16, {40, 24, 3, 3})}),
+                1);
+    check(conv, 1e-3);
+  }
 }
 
 TEST_P(OnAmd, TheWholeSelfTestPasses) {

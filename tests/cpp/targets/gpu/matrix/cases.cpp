@@ -188,8 +188,9 @@ void check_candidates(std::string_view part, const Recipe& recipe) {
 
 void check_tensor_core_candidates(std::string_view part, const Recipe& recipe) {
   std::vector<std::string> targets = available_gpu_targets();
-  std::erase_if(targets,
-                [](const std::string& target) { return target != "sim" && !target.starts_with("cuda"); });
+  std::erase_if(targets, [](const std::string& target) {
+    return target == "sim:64" || target.starts_with("sim:gfx103");
+  });
   check_candidates_on(targets, part, recipe);
 }
 

@@ -67,7 +67,7 @@ void check_random_cases(int quick, int slow, const Recipe& recipe);
 /// on a GPU or with INGOT_TEST_SLOW, and otherwise the first. There must be some.
 void check_candidates(std::string_view part, const Recipe& recipe);
 
-/// The same, on the targets that have mma.sync.
+/// The same, on the targets that have tensor cores.
 void check_tensor_core_candidates(std::string_view part, const Recipe& recipe);
 
 /// Checks one case on each target, with the cost model's choice.
