@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
+#include <vector>
 
 #include "base/check.h"
 
@@ -137,20 +137,24 @@ void BoundLaunch::capture(GraphCapture& graph, std::span<const int> after, bool 
 
 double time_in_order(Driver& driver, std::span<const BoundLaunch> launches, Stream stream, bool pdl,
                      const std::function<void()>& prepare) {
-  // The first try also uploads the captured graph and the kernels' code.
-  constexpr int tries = 4;
+  // The first try also uploads the captured graph and the kernels' code. Other work on the device only
+  // lengthens a try, and seldom two by the same amount.
+  constexpr std::size_t fewest_tries = 3;
+  constexpr std::size_t most_tries = 10;
+  constexpr double agreement = 1.03;
   const std::unique_ptr<GraphCapture> graph =
       driver.times_by_replay() ? capture_in_order(driver, launches, pdl) : nullptr;
   const auto queue = [&] {
     if (graph) return graph->launch(stream);
     for (const BoundLaunch& launch : launches) launch.launch(driver, stream, false);
   };
-  double least = std::numeric_limits<double>::infinity();
-  for (int i = 0; i < tries; ++i) {
+  std::vector<double> times;
+  while (times.size() < fewest_tries || (times.size() < most_tries && times[1] > agreement * times[0])) {
     prepare();
-    least = std::min(least, driver.time(stream, queue));
+    times.push_back(driver.time(stream, queue));
+    std::ranges::sort(times);
   }
-  return least;
+  return times[0];
 }
 
 }  // namespace ingot::gpu

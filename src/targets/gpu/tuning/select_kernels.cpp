@@ -39,7 +39,10 @@ void build_together(const Wanted& wanted, KernelCache& cache) {
   };
   if (std::none_of(wanted.begin(), wanted.end(), calls_library)) return cache.prepare(own);
   std::future<void> compiling = std::async(std::launch::async, [&] { cache.prepare(own); });
+  const auto start = std::chrono::steady_clock::now();
   const std::vector<const Kernel*> helpers = write_all(true);
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  log_at(LogLevel::info, "libraries planned their calls in {:.3f} s", taken.count());
   cache.prepare(helpers);
   compiling.get();
 }

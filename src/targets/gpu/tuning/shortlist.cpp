@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "base/hash.h"
@@ -15,6 +16,8 @@ using Entry = StepChoice::Entry;
 constexpr int exhaustive_per_family = 32;
 constexpr int quick_per_family = 12;
 constexpr int quick_library_calls = 2;
+/// A library plans its calls on one thread, and may take a tenth of a second for each.
+constexpr std::size_t quick_library_steps = 24;
 
 /// A matrix kernel takes about a second to compile, so this many keep quick tuning to about four.
 std::size_t quick_kernel_budget() { return std::clamp(4 * omp_get_max_threads(), 16, 96); }
@@ -39,9 +42,8 @@ void list_exhaustively(StepChoice& choice) {
 class QuickLists {
  public:
   void add_group(StepChoice& choice, std::size_t steps) {
-    for (Entry* entry : first_of_family(choice, KernelFamily::vendor, quick_library_calls))
-      entry->is_listed = true;
     Entry& favourite = choice.favourite();
+    consider_library(choice, static_cast<double>(steps) * favourite.candidate.microseconds);
     if (favourite.candidate.family != KernelFamily::vendor) list(choice, favourite);
     list_a_portable_one(choice);
     for (const KernelFamily family : {KernelFamily::portable, KernelFamily::native}) {
@@ -58,8 +60,13 @@ class QuickLists {
   }
 
   void spend(std::size_t budget) {
-    std::stable_sort(hopefuls_.begin(), hopefuls_.end(),
-                     [](const Hopeful& a, const Hopeful& b) { return a.promise > b.promise; });
+    std::ranges::stable_sort(library_steps_, std::greater(), &Hopeful::promise);
+    library_steps_.resize(std::min(library_steps_.size(), quick_library_steps));
+    for (const Hopeful& step : library_steps_) list_library(*step.choice);
+
+    // A large model's favourites alone would use up the budget.
+    budget = std::max(budget, kernels_.size() + budget / 2);
+    std::ranges::stable_sort(hopefuls_, std::greater(), &Hopeful::promise);
     for (const auto& [choice, entry, promise] : hopefuls_) {
       if (kernels_.size() < budget || is_free(*choice, *entry)) list(*choice, *entry);
     }
@@ -72,6 +79,18 @@ class QuickLists {
     /// In proportion to the time that timing it can be expected to save.
     double promise;
   };
+
+  static void list_library(StepChoice& choice) {
+    for (Entry* entry : first_of_family(choice, KernelFamily::vendor, quick_library_calls))
+      entry->is_listed = true;
+  }
+
+  void consider_library(StepChoice& choice, double microseconds) {
+    const KernelFamily favoured = choice.favourite().candidate.family;
+    if (favoured == KernelFamily::vendor) return list_library(choice);
+    for (Entry* entry : first_of_family(choice, KernelFamily::vendor, 1))
+      library_steps_.push_back({&choice, entry, microseconds / (favoured == KernelFamily::native ? 8 : 1)});
+  }
 
   static std::set<std::string> kernels_of(StepChoice& choice, Entry& entry) {
     std::vector<const Kernel*> kernels;
@@ -100,6 +119,7 @@ class QuickLists {
 
   std::set<std::string> kernels_;
   std::vector<Hopeful> hopefuls_;
+  std::vector<Hopeful> library_steps_;
 };
 
 }  // namespace

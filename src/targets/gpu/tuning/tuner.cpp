@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "base/check.h"
@@ -17,6 +18,7 @@
 #include "schedule/blocked.h"
 #include "targets/gpu/codegen/point_code.h"
 #include "targets/gpu/device/staged_transfer.h"
+#include "targets/gpu/tuning/ranking.h"
 
 namespace ingot::gpu {
 namespace {
@@ -343,22 +345,24 @@ const Contender* Tuner::fastest(const Step& step, std::span<const Contender> con
   // Checking takes longer than timing, so quick tuning checks only those that would win.
   const bool checks_all = session_.options.tune == Tune::exhaustive;
   const int repeats = repeats_for(reference.microseconds);
-  std::multimap<double, const Contender*> by_score;
-  for (const Contender& contender : contenders) {
+  std::set<std::size_t> checked;
+  const auto score = [&](std::size_t position) -> std::optional<double> {
+    const Contender& contender = contenders[position];
     try {
-      if (checks_all && !is_right(contender)) continue;
+      if (checks_all && checked.insert(position).second && !is_right(contender)) return std::nullopt;
       const double microseconds = trial.microseconds(contender, repeats);
       log_at(LogLevel::debug, "tuning {}: {}: {:.2f} us (modelled {:.2f})", describe(step), contender.name,
              microseconds, contender.microseconds);
-      by_score.emplace(microseconds * (calls_library(contender) ? vendor_handicap : 1), &contender);
+      return microseconds * (calls_library(contender) ? vendor_handicap : 1);
     } catch (const Error& error) {
       log_at(LogLevel::warning, "{}: {} is dropped: {}", describe(step), contender.name, error.what());
       // Throws if the failure has left the device unusable.
       device_.synchronize(stream_);
+      return std::nullopt;
     }
-  }
-  for (const auto& [score, contender] : by_score) {
-    if (checks_all || is_right(*contender)) return contender;
+  };
+  for (const std::size_t position : rank_by_timing(contenders.size(), score)) {
+    if (checks_all || is_right(contenders[position])) return &contenders[position];
   }
   return nullptr;
 }
