@@ -66,18 +66,20 @@ gpu::Chip simulated_chip(std::string_view name) {
     chip.sms = sms;
     return chip;
   }
-  if (name != "32" && name != "64") {
+  if (name != "32" && name != "64" && name != "3xtf32") {
     fail<OptionError>(
-        "the simulator's targets are 'sim', 'sim:64' and AMD's chips, such as 'sim:gfx942', not 'sim:{}'",
+        "the simulator's targets are 'sim', 'sim:64', 'sim:3xtf32' and AMD's chips, such as 'sim:gfx942', "
+        "not 'sim:{}'",
         name);
   }
-  const bool has_tensor_cores = name == "32";
+  const bool has_tensor_cores = name != "64";
   return {.architecture = text("{}wave{}", simulated_prefix, name),
           .wave_size = has_tensor_cores ? 32 : 64,
           .sms = sms,
           .shared_bytes_per_block = (has_tensor_cores ? 163 : 64) << 10,
           .shared_bytes_per_sm = (has_tensor_cores ? 164 : 64) << 10,
           .tensor_cores = has_tensor_cores ? gpu::TensorCores::mma_sync : gpu::TensorCores::none,
+          .fast_tf32 = name == "3xtf32",
           .fp8_tensor_cores = has_tensor_cores,
           .interleaves_codes = has_tensor_cores,
           .flops_per_second = has_tensor_cores ? 10e12 : 1e12,

@@ -12,6 +12,8 @@
 #include "targets/cuda/hopper/results.h"
 #include "targets/cuda/hopper/tma.h"
 #include "targets/cuda/hopper/wgmma.h"
+#include "targets/gpu/codegen/kernel_text.h"
+#include "targets/gpu/providers/matrix/mma.h"
 
 namespace ingot::cuda {
 namespace {
@@ -51,17 +53,41 @@ int run_for(const Step& step, const GemmProblem& problem, const GemmTiling& tili
   return fits && std::ranges::all_of(step.fused.stores, stores_bytes) ? long_run : usual_run;
 }
 
+/// The members of a StreamK.
+std::string stream_k_text(gpu::KernelWriter& writer, const gpu::StepRequest& request,
+                          const GemmTiling& tiling, const Dim& tiles) {
+  if (tiling.sharers == 0) return "{}";
+  const auto of_last_wave = [&](std::int64_t LastWave::* member) {
+    return writer.argument([=, chip = request.chip](Bindings bindings) {
+      return LastWave(tiling, tiles.evaluate(bindings), chip).*member;
+    });
+  };
+  const std::string shared_tiles = of_last_wave(&LastWave::tiles);
+  const std::string workers = of_last_wave(&LastWave::workers);
+  const std::int64_t blocks = request.chip.sms;
+  const gpu::SplitBuffers buffers =
+      gpu::add_split_buffers(request.schedule, writer, DType::f32, 2 * blocks * tiling.m * tiling.n,
+                             blocks * 4 * tiling.warpgroups, -1);
+  return text("{{int({}), int({}), {}, {}}}", shared_tiles, workers, buffers.partials, buffers.counters);
+}
+
 gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& problem,
                          const PackedWeights& packed, const GemmTiling& tiling) {
   gpu::KernelWriter writer(request.schedule);
   const int stages = tiling.stages(problem, request.chip);
-  const RegisterPlan registers = plan_registers(tiling.consumers(), tiling.blocks,
-                                                tiling.accumulators_per_thread() * 5 / 4 + working_registers);
-  const int spare_registers = registers.available - tiling.accumulators_per_thread() - working_registers;
+  const RegisterPlan registers =
+      tiling.tf32x3 ? plan_splitting_registers(tiling.consumers(), tiling.blocks)
+                    : plan_registers(tiling.consumers(), tiling.blocks,
+                                     tiling.accumulators_per_thread() * 5 / 4 + working_registers);
+  // One slab's sums, and both parts of its inputs.
+  const int splitting_registers = tiling.tf32x3 ? tiling.n / 2 + problem.row_bytes / 4 : 0;
+  const int spare_registers = std::max(
+      registers.available - tiling.accumulators_per_thread() - splitting_registers - working_registers, 0);
   const int run = run_for(request.step, problem, tiling, spare_registers);
   const std::string results = define_results(writer, request.step, problem, run, spare_registers);
   const bool in_place = reads_weights_in_place(problem);
-  const View weights = in_place ? weights_in_place(problem, run) : packed.in_runs_of(run);
+  const auto to_load = [&](const View& view) { return tiling.tf32x3 ? unrounded(view) : view; };
+  const View weights = to_load(in_place ? weights_in_place(problem, run) : packed.in_runs_of(run));
 
   const Dim m_tiles = ceil_div(problem.m, tiling.m * (tiling.multicast ? 2 : 1));
   const std::int64_t n_tiles = divide_up(problem.n, tiling.n);
@@ -73,10 +99,11 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
     sizes.push_back(writer.narrow_argument(size));
   }
   sizes.push_back(writer.backwards());
+  sizes.push_back(stream_k_text(writer, request, tiling, m_tiles * n_tiles));
   const std::string windows = windows_text(writer, problem);
   const std::string inputs = writer.descriptor(
-      problem.window ? im2col_map(problem.inputs, *problem.window, tiling.m, problem.tile_k())
-                     : tiled_map(problem.inputs, {tiling.m, problem.tile_k()}));
+      problem.window ? im2col_map(to_load(problem.inputs), *problem.window, tiling.m, problem.tile_k())
+                     : tiled_map(to_load(problem.inputs), {tiling.m, problem.tile_k()}));
   const std::string weight_map = writer.descriptor(
       in_place ? tiled_map(weights, {columns_loaded(tiling) / (4 * run), run / 2, 4, 2, problem.tile_k()})
                : tiled_map(weights, {columns_loaded(tiling), problem.tile_k()}));
@@ -84,14 +111,15 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
   const std::string config =
       text(R"(struct Config {{
   static constexpr int tile_m = {}, tile_n = {}, row_bytes = {}, stages = {}, pingpong_groups = {}, warpgroups = {}, element_bytes = {};
-  static constexpr bool im2col = {}, multicast = {}, split_k = {}, weights_in_place = {};
+  static constexpr bool im2col = {}, multicast = {}, split_k = {}, stream_k = {}, tf32x3 = {}, weights_in_place = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
            tiling.m, tiling.n, problem.row_bytes, stages, tiling.pingpong_groups, tiling.warpgroups,
-           size_of(weights.dtype), problem.window.has_value(), tiling.multicast, tiling.splits > 1, in_place,
-           registers.producer, registers.consumer);
-  const std::string wgmma = define_wgmma("Wgmma", {problem.inputs.dtype, weights.dtype, tiling.n});
+           size_of(weights.dtype), problem.window.has_value(), tiling.multicast, tiling.splits > 1,
+           tiling.sharers > 0, tiling.tf32x3, in_place, registers.producer, registers.consumer);
+  const std::string wgmma =
+      define_wgmma("Wgmma", {problem.inputs.dtype, problem.weights.dtype, tiling.n, tiling.tf32x3});
   gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
                                      text(R"(#include "kernels/hopper_gemm.cuh"
 {}{}{}
@@ -104,14 +132,15 @@ INGOT_KERNEL({}, {}) {{
                                           join(sizes), inputs, weight_map));
 
   // With split-K each tile has a cluster to itself; otherwise blocks are persistent.
-  const std::int64_t most_clusters =
-      tiling.splits > 1 ? INT32_MAX : request.chip.sms * tiling.blocks / tiling.cluster();
-  kernel.grid = [=](Bindings bindings) {
-    return gpu::Grid{std::min(m_tiles.evaluate(bindings) * n_tiles, most_clusters) * tiling.cluster(), 1, 1};
+  const std::int64_t most_clusters = tiling.splits > 1 ? INT32_MAX : tiling.workers(request.chip);
+  kernel.grid = [=, chip = request.chip](Bindings bindings) {
+    const std::int64_t tiles = m_tiles.evaluate(bindings) * n_tiles;
+    return gpu::Grid{
+        std::clamp(tiles, LastWave(tiling, tiles, chip).workers, most_clusters) * tiling.cluster(), 1, 1};
   };
   kernel.threads = registers.threads;
   kernel.cluster = tiling.cluster();
-  kernel.shared_bytes = stages * (tiling.stage_bytes(problem.row_bytes) + 16) + 32 +
+  kernel.shared_bytes = stages * (tiling.stage_bytes(problem.row_bytes) + (tiling.tf32x3 ? 32 : 16)) + 32 +
                         problem.column_cache_bytes(tiling.consumers(), tiling.n) + tiling.partials_bytes();
   return kernel;
 }
@@ -119,13 +148,18 @@ INGOT_KERNEL({}, {}) {{
 }  // namespace
 
 std::vector<gpu::Candidate> hopper_gemm_candidates(const gpu::StepRequest& request) {
-  const std::optional<GemmProblem> problem = gemm_problem(request);
+  // 3xTF32 takes what tf32 takes.
+  const std::optional<GemmProblem> problem =
+      gemm_problem({request.schedule, request.step, request.chip, /*allow_tf32=*/true});
   if (!problem) return {};
+  const DType type = problem->inputs.dtype;
+  const bool tf32x3 = gpu::takes_tf32x3(request, type, problem->taps * problem->channels);
+  if (type == DType::f32 && !request.allow_tf32 && !tf32x3) return {};
   const auto shared = std::make_shared<const GemmProblem>(*problem);
   const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
-  add_patch_candidates(request, *problem, weights, candidates);
-  for (const GemmTiling& tiling : gemm_tilings(*problem, request.chip)) {
+  if (!tf32x3) add_patch_candidates(request, *problem, weights, candidates);
+  for (const GemmTiling& tiling : gemm_tilings(*problem, tf32x3, request)) {
     if (!can_load(*problem, tiling, usual_run)) continue;
     const auto build = [request, shared, weights, tiling] {
       return std::vector<gpu::Launch>{write_kernel(request, *shared, weights, tiling)};

@@ -1,10 +1,11 @@
-// The tilings of Hopper's GEMM, cooperative and ping-pong, with their multicast and split-K variants, and a
-// cost model in clocks. Multicast halves the weights' traffic from L2 on large problems; split-K fills the
-// SMs on small ones.
+// The tilings of Hopper's GEMM, cooperative and ping-pong, with their multicast, split-K and stream-K
+// variants, and a cost model in clocks. Multicast halves the weights' traffic from L2 on large problems;
+// split-K fills the SMs on small ones, and stream-K in the last wave of any.
 #include "targets/cuda/hopper/gemm_tiles.h"
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "base/check.h"
 #include "targets/cuda/hopper/costs.h"
@@ -18,6 +19,7 @@ constexpr GemmTiling shapes[] = {
     {128, 256, 2, 1, 1},
     {128, 192, 2, 1, 1},
     {256, 128, 2, 1, 1},
+    {192, 192, 3, 1, 1},
     {192, 128, 3, 1, 1},
     {128, 128, 2, 1, 1},
     // Ping-pong hides the epilogue.
@@ -37,33 +39,84 @@ constexpr GemmTiling shapes[] = {
     {64, 32, 1, 1, 2},
 };
 
+// 3xTF32 holds a second set of accumulators. One warpgroup splits and adds while another multiplies.
+constexpr GemmTiling tf32x3_shapes[] = {
+    {128, 128, 2, 1, 1}, {256, 96, 2, 1, 1}, {192, 96, 3, 1, 1}, {192, 64, 3, 1, 1},
+    {128, 64, 2, 1, 1},  {192, 32, 3, 1, 1}, {64, 64, 1, 1, 2},  {64, 32, 1, 1, 2},
+};
+
+/// What a block takes to write a tile's accumulators to L2, or to read them, while the others do so too.
+double exchange_clocks(const GemmTiling& tiling) { return 800 + tiling.m * tiling.n * 4 / 32.0; }
+
+/// The tensor cores' time for one K tile.
+double multiplying_clocks(const GemmTiling& tiling, const GemmProblem& problem) {
+  const double wgmmas = tiling.m / 64.0 * problem.row_bytes / 32;
+  if (!tiling.tf32x3) return wgmmas * wgmma_clocks(tiling.n);
+  const double products = 3 * wgmmas * tiling.n / 2;
+  // Between its products, a warpgroup waits for the last, adds it, and loads and splits its inputs.
+  const double pauses = tiling.m / 64.0 * (450 + 2 * tiling.n);
+  const double splitting = 280.0 * tiling.n / tiling.m;
+  return std::max(products + 0.08 * pauses + splitting,
+                  (products + pauses) / (tiling.warpgroups * tiling.blocks));
+}
+
 std::int64_t tile_count(const GemmTiling& tiling, const GemmProblem& problem) {
   return round_up(divide_up(problem.m.sample(), tiling.m), tiling.multicast ? 2 : 1) *
          divide_up(problem.n, tiling.n);
 }
 
+/// Nothing unless the cost model expects a gain.
+std::optional<GemmTiling> with_stream_k(const GemmTiling& whole, const GemmProblem& problem,
+                                        const gpu::StepRequest& request) {
+  // The kernel multiplies this by two counts of workers, in 32 bits.
+  constexpr std::int64_t most_k_tiles = 1 << 14;
+  if (whole.blocks > 1 || problem.k_tiles() > most_k_tiles) return std::nullopt;
+  // More sharers each multiply less, but the last one reads more.
+  const double mainloop = static_cast<double>(problem.k_tiles()) * multiplying_clocks(whole, problem);
+  GemmTiling shared = whole;
+  shared.sharers = static_cast<int>(std::min(std::round(std::sqrt(mainloop / exchange_clocks(whole))),
+                                             static_cast<double>(problem.k_tiles())));
+  const bool gains = shared.sharers > 1 && estimated_microseconds(shared, problem, request) <
+                                               0.97 * estimated_microseconds(whole, problem, request);
+  return gains ? std::optional(shared) : std::nullopt;
+}
+
 }  // namespace
+
+LastWave::LastWave(const GemmTiling& tiling, std::int64_t all_tiles, const gpu::Chip& chip)
+    : tiles(tiling.sharers > 0 ? all_tiles % tiling.workers(chip) : 0),
+      workers(std::clamp<std::int64_t>(tiles * tiling.sharers, 1, tiling.workers(chip))) {}
 
 int GemmTiling::partials_bytes() const {
   return static_cast<int>(divide_up(4, splits)) * (splits - 1) * 16 * n * 4;
 }
 
 int GemmTiling::stages(const GemmProblem& problem, const gpu::Chip& chip) const {
-  constexpr int most_stages = 16;
+  const int most_stages = tf32x3 ? 12 : 16;
   const int room = chip.shared_bytes_per_sm / blocks - block_overhead_bytes - partials_bytes() -
                    problem.column_cache_bytes(consumers(), n);
   return std::min(room / stage_bytes(problem.row_bytes), most_stages);
 }
 
 std::string GemmTiling::name() const {
-  return text("hopper {}x{} w{}b{}{}{}{}", m, n, warpgroups, blocks,
+  return text("hopper {}x{} w{}b{}{}{}{}{}{}", m, n, warpgroups, blocks, tf32x3 ? " 3xTF32" : "",
               pingpong_groups > 1 ? text(" ping-pong {}", pingpong_groups) : "",
-              multicast ? " multicast" : "", splits > 1 ? text(" split-K {}", splits) : "");
+              multicast ? " multicast" : "", splits > 1 ? text(" split-K {}", splits) : "",
+              sharers > 0 ? " stream-K" : "");
 }
 
-std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, const gpu::Chip& chip) {
+std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, bool tf32x3,
+                                     const gpu::StepRequest& request) {
+  const gpu::Chip& chip = request.chip;
   std::vector<GemmTiling> tilings;
-  for (GemmTiling tiling : shapes) {
+  const auto add = [&](const GemmTiling& tiling) {
+    tilings.push_back(tiling);
+    if (const std::optional<GemmTiling> shared = with_stream_k(tiling, problem, request))
+      tilings.push_back(*shared);
+  };
+  using Shapes = std::span<const GemmTiling>;
+  for (GemmTiling tiling : tf32x3 ? Shapes(tf32x3_shapes) : Shapes(shapes)) {
+    tiling.tf32x3 = tf32x3;
     const std::int64_t tiles = tile_count(tiling, problem);
     const bool is_smallest = tiling.m == 64 && tiling.n == 32;
     const bool is_mostly_empty =
@@ -71,12 +124,16 @@ std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, const gpu::Chip
     if (is_mostly_empty && !is_smallest) continue;
     // Three warpgroups serve to fill a few rounds of tiles evenly. Over many with a long K they draw more
     // power than wider tiles, which a short timing does not show.
-    if (tiling.warpgroups == 3 && problem.k_tiles() >= 16 && tiles > 4 * chip.sms) continue;
-    tilings.push_back(tiling);
+    if (!tf32x3 && tiling.warpgroups == 3 && tiling.n == 128 && problem.k_tiles() >= 16 &&
+        tiles > 4 * chip.sms)
+      continue;
+    add(tiling);
 
-    if (tiling.blocks == 1 && tiling.n >= 96 && problem.m.sample() > 4 * tiling.m && problem.k_tiles() >= 4) {
-      tilings.push_back(tiling);
-      tilings.back().multicast = true;
+    if (!tf32x3 && tiling.blocks == 1 && tiling.n >= 96 && problem.m.sample() > 4 * tiling.m &&
+        problem.k_tiles() >= 4) {
+      GemmTiling paired = tiling;
+      paired.multicast = true;
+      add(paired);
     }
     if (tiling.m != 64 || tiling.pingpong_groups > 1) continue;
     for (const int splits : {2, 3, 4, 6, 8}) {
@@ -96,23 +153,30 @@ double estimated_microseconds(const GemmTiling& tiling, const GemmProblem& probl
   constexpr double chip_intake = 4600;
 
   const gpu::Chip& chip = request.chip;
-  const auto blocks = static_cast<double>(tile_count(tiling, problem) * tiling.splits);
+  const std::int64_t tiles = tile_count(tiling, problem);
+  const auto blocks = static_cast<double>(tiles * tiling.splits);
   const double rounds = std::ceil(blocks / chip.sms);
+  const LastWave last(tiling, tiles / tiling.cluster(), chip);
+  const double last_share =
+      last.tiles > 0 ? static_cast<double>(last.tiles) / static_cast<double>(last.workers) : 1;
   const double k_tiles = std::ceil(static_cast<double>(problem.k_tiles()) / tiling.splits);
 
-  const double multiplying = tiling.m / 64.0 * problem.row_bytes / 32 * wgmma_clocks(tiling.n);
-  const double received = std::max(tiling.stage_bytes(problem.row_bytes) / sm_intake,
+  const double multiplying = multiplying_clocks(tiling, problem);
+  const double received = std::max((tiling.m + tiling.n) * problem.row_bytes / sm_intake,
                                    problem.window ? tiling.m * pixel_clocks : 0);
   const double fetched = (tiling.m + tiling.n / (tiling.multicast ? 2.0 : 1.0)) * problem.row_bytes * blocks /
-                         rounds / chip_intake;
+                         (rounds - 1 + last_share) / chip_intake;
   const double mainloop =
       k_tiles * (std::max({multiplying, received, fetched}) + 0.1 * std::min(multiplying, fetched));
 
   const double epilogue = 400 + epilogue_clocks(request.step.fused, tiling.m * tiling.n, tiling.warpgroups);
   const bool overlaps = tiling.pingpong_groups > 1 || tiling.blocks > 1;
   const double each = overlaps ? std::max(mainloop, (mainloop + epilogue) / 2) : mainloop + epilogue;
-  const double clocks =
-      (rounds - 1) * each + mainloop + epilogue + (tiling.splits > 1 ? 500 + 60 * tiling.splits : 0);
+  const double exchanges = last.tiles > 0 ? std::ceil(1 / last_share) * exchange_clocks(tiling) : 0;
+  // Sharers read different parts of K, so they find less in L2. 3xTF32 has the time for that.
+  const double last_mainloop = last_share * mainloop * (last.tiles > 0 && !tiling.tf32x3 ? 1.25 : 1);
+  const double clocks = (rounds - 1) * each + last_mainloop + epilogue + exchanges +
+                        (tiling.splits > 1 ? 500 + 60 * tiling.splits : 0);
   return launch_and_run_microseconds(clocks, tiling.blocks, request);
 }
 

@@ -18,19 +18,34 @@ struct GemmTiling {
   int blocks = 1;
   bool multicast = false;
   int splits = 1;
+  /// Under stream-K, about how many blocks may share a tile of the last wave. 0 without it.
+  int sharers = 0;
+  /// Whether float32 operands are split, and not rounded to tf32.
+  bool tf32x3 = false;
 
   int consumers() const { return warpgroups * pingpong_groups; }
   int cluster() const { return multicast ? 2 : splits; }
   int accumulators_per_thread() const { return m / warpgroups * n / 128; }
-  int stage_bytes(int row_bytes) const { return (m + n) * row_bytes; }
+  int stage_bytes(int row_bytes) const { return (m + (tf32x3 ? 2 : 1) * n) * row_bytes; }
+  /// Of the blocks, or multicast pairs, that the chip holds at once.
+  int workers(const gpu::Chip& chip) const { return chip.sms * blocks / cluster(); }
   /// The shared memory that receives the other blocks' accumulators under split-K.
   int partials_bytes() const;
   int stages(const GemmProblem& problem, const gpu::Chip& chip) const;
   std::string name() const;
 };
 
+/// How stream-K shares out the last wave. See kernels/hopper_stream_k.cuh.
+struct LastWave {
+  LastWave(const GemmTiling& tiling, std::int64_t all_tiles, const gpu::Chip& chip);
+
+  std::int64_t tiles = 0;
+  std::int64_t workers = 1;
+};
+
 /// The tilings that make sense for the problem.
-std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, const gpu::Chip& chip);
+std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, bool tf32x3,
+                                     const gpu::StepRequest& request);
 
 double estimated_microseconds(const GemmTiling& tiling, const GemmProblem& problem,
                               const gpu::StepRequest& request);

@@ -35,22 +35,29 @@ class HopperProvider final : public gpu::KernelProvider {
   std::vector<Region> regions(const Dataflow& flow) const override { return prologue_regions(flow); }
 };
 
+/// A quarter of an SM has 512 registers for each lane, which its warps take in eights.
+int share(std::int64_t registers, std::int64_t warps) {
+  return static_cast<int>(std::min<std::int64_t>(registers / warps / 8 * 8, 248));
+}
+
+RegisterPlan with_producer_warpgroup(int consumers, int blocks, int producer) {
+  const int pool = share(512, blocks * (consumers + 1)) * (consumers + 1);
+  const int consumer = share(pool - producer, consumers);
+  return {128 * (consumers + 1), std::min(pool - consumer * consumers, producer + 8), consumer, consumer};
+}
+
 }  // namespace
 
 std::shared_ptr<const gpu::KernelProvider> hopper_provider() { return std::make_shared<HopperProvider>(); }
 
 RegisterPlan plan_registers(int consumers, int blocks, int wanted) {
-  // A quarter of an SM has 512 registers for each lane, which its warps take in eights.
-  const auto share = [](std::int64_t registers, std::int64_t warps) {
-    return static_cast<int>(std::min<std::int64_t>(registers / warps / 8 * 8, 248));
-  };
   const int with_one_producer_warp = share(512, divide_up(blocks * (4 * consumers + 1), 4));
   if (wanted <= with_one_producer_warp) return {128 * consumers + 32, 0, 0, with_one_producer_warp};
+  return with_producer_warpgroup(consumers, blocks, 32);
+}
 
-  constexpr int producer = 32;
-  const int pool = share(512, blocks * (consumers + 1)) * (consumers + 1);
-  const int consumer = share(pool - producer, consumers);
-  return {128 * (consumers + 1), std::min(pool - consumer * consumers, 40), consumer, consumer};
+RegisterPlan plan_splitting_registers(int consumers, int blocks) {
+  return with_producer_warpgroup(consumers, blocks, 56);
 }
 
 }  // namespace ingot::cuda

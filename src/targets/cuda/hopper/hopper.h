@@ -28,5 +28,7 @@ struct RegisterPlan {
 
 /// For consumers that need `wanted` registers each, in `blocks` blocks on an SM.
 RegisterPlan plan_registers(int consumers, int blocks, int wanted);
+/// For a block whose producer has a whole warpgroup, since three more warps split operands for 3xTF32.
+RegisterPlan plan_splitting_registers(int consumers, int blocks);
 
 }  // namespace ingot::cuda

@@ -18,9 +18,10 @@ constexpr int most_axes = 5;
 struct Layout {
   Layout(const View& view, std::uintptr_t buffer, Bindings bindings) {
     const auto bytes = static_cast<std::int64_t>(size_of(view.dtype));
-    type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-           : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                        : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    type = bytes == 1                 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+           : bytes == 2               ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+           : view.dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                      : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     address = reinterpret_cast<void*>(buffer + view.offset.evaluate(bindings) * bytes);
     for (int i = 0; i < view.rank(); ++i) {
       const int axis = view.rank() - 1 - i;

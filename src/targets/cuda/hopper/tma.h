@@ -15,6 +15,12 @@ bool is_mappable(const View& view);
 /// 128 bytes, by which the rows are swizzled. float32 is rounded to tf32 on the way.
 gpu::Descriptor tiled_map(const View& view, const std::vector<int>& box);
 
+/// A view of float32 for a map that does not round it.
+inline View unrounded(View view) {
+  view.dtype = DType::u32;
+  return view;
+}
+
 /// Whether an im2col map can express the window over a view [images, spatial..., channels], which has one to
 /// three spatial axes. The answer is guarded.
 bool is_mappable(const std::vector<WindowAxis>& window, const View& view);

@@ -14,11 +14,15 @@
 //   multicast        whether two blocks of a cluster each load half of B, for both;
 //   split_k          whether a cluster divides one tile's K, and reduces in distributed shared memory. It
 //                    then takes that tile alone;
+//   stream_k         whether blocks share the tiles of the last wave: see kernels/hopper_stream_k.cuh;
+//   tf32x3           whether float32 operands are split: see kernels/hopper_tf32x3.cuh;
 //   weights_in_place whether B's map has five axes, which permute the columns of each group for the epilogue;
 //   producer_registers, consumer_registers.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
+#include "kernels/hopper_stream_k.cuh"
+#include "kernels/hopper_tf32x3.cuh"
 #include "kernels/hopper_windows.cuh"
 
 struct GemmProblem {
@@ -34,21 +38,16 @@ struct GemmProblem {
   int n_tiles;
   int band;
   bool backwards;
+  StreamK stream;
 };
 
 template <class Config, class Wgmma, class Epilogue>
 class HopperGemm {
  public:
   INGOT_DEVICE HopperGemm(const Arguments& args, const GemmProblem& problem)
-      : args_(args), problem_(problem) {
-    const int cluster = Config::multicast ? 2 : Config::split_k ? problem.splits : 1;
-    rank_ = block_id() % cluster;
-    first_tile_ = block_id() / cluster;
-    tile_stride_ = block_count() / cluster;
-    first_k_tile_ = Config::split_k ? problem.k_tiles * rank_ / cluster : 0;
-    k_tile_count_ =
-        Config::split_k ? problem.k_tiles * (rank_ + 1) / cluster - first_k_tile_ : problem.k_tiles;
-  }
+      : args_(args),
+        problem_(problem),
+        pieces_(tile_count(), problem.k_tiles, problem.splits, problem.stream) {}
 
   INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights, const auto& windows) {
     pdl_launch_dependents();
@@ -60,13 +59,18 @@ class HopperGemm {
     if (thread_id() < stages) {
       full()[thread_id()].initialize(1);
       empty()[thread_id()].initialize(4 * Config::warpgroups * (Config::multicast ? 2 : 1));
+      if constexpr (Config::tf32x3) notice(thread_id()).initialize();
     }
     if (thread_id() < 4) pingpong()[thread_id()].initialize(Config::split_k ? 1 : 4 * Config::warpgroups);
     publish_mbarriers<Config::multicast || Config::split_k>();
 
     if (warpgroup == consumers) {
       setmaxnreg_dec<Config::producer_registers>();
-      if (shuffle(wave_id(), 0) % 4 == 0 && is_elected()) produce(inputs, weights, windows);
+      const int warp = shuffle(wave_id(), 0) % 4;
+      if (warp == 0 && is_elected()) produce(inputs, weights, windows);
+      if constexpr (Config::tf32x3) {
+        if (warp > 0) split_weights(warp - 1);
+      }
     } else {
       setmaxnreg_inc<Config::consumer_registers>();
       consume(warpgroup / Config::warpgroups, warpgroup % Config::warpgroups);
@@ -80,10 +84,13 @@ class HopperGemm {
   static constexpr int consumers = Config::pingpong_groups * Config::warpgroups;
   static constexpr int tile_k = Config::row_bytes / Config::element_bytes;
   static constexpr int input_bytes = Config::tile_m * Config::row_bytes;
-  static constexpr int stage_bytes = input_bytes + Config::tile_n * Config::row_bytes;
+  static constexpr int weight_bytes = Config::tile_n * Config::row_bytes;
+  static constexpr int stage_bytes = input_bytes + (Config::tf32x3 ? 2 : 1) * weight_bytes;
   /// A wgmma has M = 64, so each warpgroup's part of a tile is this many slabs of 64 rows.
   static constexpr int slabs = Config::tile_m / Config::warpgroups / 64;
   static constexpr int accumulator_count = Config::tile_n / 2;
+  using Accumulators = Accumulator[slabs][accumulator_count];
+  using SplitWeights = TileOfB<Config::tile_n, Config::row_bytes>;
   using WarpgroupEpilogue = TileEpilogue<Epilogue, slabs, Config::tile_n>;
 
   struct Corner {
@@ -110,7 +117,9 @@ class HopperGemm {
   static INGOT_DEVICE Mbarrier pingpong() { return full()[2 * stages]; }
   /// Split-K has no ping-pong, and uses the same four for each warp's incoming accumulators.
   static INGOT_DEVICE Mbarrier partials_full() { return pingpong(); }
-  static constexpr int column_cache_offset = stages * stage_bytes + 16 * stages + 32;
+  static constexpr int notices_offset = stages * stage_bytes + 16 * stages + 32;
+  static INGOT_DEVICE SplitNotice notice(int stage) { return {notices_offset + 16 * stage}; }
+  static constexpr int column_cache_offset = notices_offset + (Config::tf32x3 ? 16 * stages : 0);
   static constexpr int partials_offset =
       column_cache_offset + 4 * consumers * WarpgroupEpilogue::shared_bytes_per_warp;
 
@@ -123,15 +132,15 @@ class HopperGemm {
     const u32 within = tile % band_tiles;
     const int place = top + within % height;
     const int m_tile = problem_.backwards ? problem_.m_tiles - 1 - place : place;
-    return {(Config::multicast ? 2 * m_tile + rank_ : m_tile) * Config::tile_m,
+    return {(Config::multicast ? 2 * m_tile + pieces_.rank : m_tile) * Config::tile_m,
             static_cast<int>(within / height) * Config::tile_n};
   }
 
   static INGOT_DEVICE int group_of(u32 column) { return column / (4 * Epilogue::run); }
 
   INGOT_DEVICE void load_weights(const Descriptor& weights, int stage, int k_tile, int column) const {
-    full()[stage].arrive_expecting(stage_bytes);
-    const int share = Config::multicast ? rank_ * (Config::tile_n / 2) : 0;
+    full()[stage].arrive_expecting(input_bytes + weight_bytes);
+    const int share = Config::multicast ? pieces_.rank * (Config::tile_n / 2) : 0;
     const u32 to = stage_at(stage) + input_bytes + share * Config::row_bytes;
     const int k = k_tile * tile_k;
     if constexpr (Config::weights_in_place && Config::multicast) {
@@ -154,44 +163,57 @@ class HopperGemm {
   }
 
   INGOT_DEVICE void produce(const Descriptor& inputs, const Descriptor& weights, const auto& windows) const {
-    Corner corner = corner_of(first_tile_);
-    int preloaded = smaller(stages, k_tile_count_);
-    for (int i = 0; i < preloaded; ++i) load_weights(weights, i, first_k_tile_ + i, corner.column);
-    if (!Config::multicast && corner.row == 0 && tile_count() <= tile_stride_) {
-      for (int i = preloaded; i < k_tile_count_; ++i)
-        prefetch_weights(weights, first_k_tile_ + i, corner.column);
+    Piece piece = pieces_[0];
+    Corner corner = corner_of(piece.tile);
+    int preloaded = smaller(stages, piece.k_tiles);
+    for (int i = 0; i < preloaded; ++i) load_weights(weights, i, piece.first_k_tile + i, corner.column);
+    if (!Config::multicast && corner.row == 0 && tile_count() <= pieces_.workers) {
+      for (int i = preloaded; i < piece.k_tiles; ++i)
+        prefetch_weights(weights, piece.first_k_tile + i, corner.column);
     }
     pdl_wait();
 
     PipelineState<stages> pipeline;
-    for (int tile = first_tile_;;) {
-      // The second block of a multicast pair may have no rows. It reads the first rows, so that its partner
-      // still gets the weights.
-      const int row = corner.row < problem_.m ? corner.row : 0;
-      WindowLoader loader(windows, row, first_k_tile_);
+    for (int number = 1;; ++number) {
+      // The second block of a multicast pair may have no rows. It still runs, so that its partner gets the
+      // weights: on zeros, which draw little power, or on a convolution's first windows.
+      const int row = !Config::im2col || corner.row < problem_.m ? corner.row : 0;
+      WindowLoader loader(windows, row, piece.first_k_tile);
 
       INGOT_NO_UNROLL
-      for (int i = 0; i < k_tile_count_; ++i, pipeline.advance()) {
+      for (int i = 0; i < piece.k_tiles; ++i, pipeline.advance()) {
         if (i >= preloaded) {
           empty()[pipeline.stage].wait(pipeline.parity ^ 1);
-          load_weights(weights, pipeline.stage, first_k_tile_ + i, corner.column);
+          load_weights(weights, pipeline.stage, piece.first_k_tile + i, corner.column);
         }
         if constexpr (Config::im2col) {
           loader.load(stage_at(pipeline.stage), full()[pipeline.stage], inputs, tile_k);
         } else {
-          tma_load(stage_at(pipeline.stage), full()[pipeline.stage], inputs, (first_k_tile_ + i) * tile_k,
-                   row);
+          tma_load(stage_at(pipeline.stage), full()[pipeline.stage], inputs,
+                   (piece.first_k_tile + i) * tile_k, row);
         }
       }
       preloaded = 0;
-      tile += tile_stride_;
-      if (tile >= tile_count()) break;
-      corner = corner_of(tile);
+      piece = pieces_[number];
+      if (!pieces_.exists(piece)) break;
+      corner = corner_of(piece.tile);
     }
 
     if constexpr (Config::multicast) {
       // The block must outlive its partner's last arrivals on its mbarriers.
       for (int i = 0; i < stages; ++i, pipeline.advance()) empty()[pipeline.stage].wait(pipeline.parity ^ 1);
+    }
+  }
+
+  INGOT_DEVICE void split_weights(int warp) const {
+    PipelineState<stages> pipeline;
+    for (int number = 0; pieces_.exists(pieces_[number]); ++number) {
+      INGOT_NO_UNROLL
+      for (int i = pieces_[number].k_tiles; i > 0; --i, pipeline.advance()) {
+        full()[pipeline.stage].wait(pipeline.parity);
+        notice(pipeline.stage)
+            .post(warp, SplitWeights(pipeline.stage * stage_bytes + input_bytes).split(warp));
+      }
     }
   }
 
@@ -203,11 +225,37 @@ class HopperGemm {
     }
   }
 
-  INGOT_DEVICE void mainloop(Accumulator (&acc)[slabs][accumulator_count], PipelineState<stages>& pipeline,
-                             int group, int warpgroup) const {
+  INGOT_DEVICE void mainloop(Accumulators& acc, PipelineState<stages>& pipeline, int k_tiles, int /*group*/,
+                             int warpgroup) const
+    requires(Config::tf32x3)
+  {
+    static_assert(Config::pingpong_groups == 1);
+    INGOT_UNROLL
+    for (int i = 0; i < slabs * accumulator_count; ++i) acc[i / accumulator_count][i % accumulator_count] = 0;
+    INGOT_NO_UNROLL
+    for (int i = 0; i < k_tiles; ++i, pipeline.advance()) {
+      const int stage = pipeline.stage * stage_bytes;
+      full()[pipeline.stage].wait(pipeline.parity);
+      bool has_huge = false;
+      INGOT_UNROLL
+      for (int slab = 0; slab < slabs; ++slab) {
+        const TileOfA<Config::row_bytes> inputs{stage + (warpgroup * slabs + slab) * 64 * Config::row_bytes};
+        auto a = inputs.split();
+        if (slab == 0) has_huge = notice(pipeline.stage).wait(pipeline.parity);
+        SplitWeights(stage + input_bytes).template add_product<Wgmma>(acc[slab], a, has_huge, inputs);
+      }
+      sync_wave();
+      release(pipeline.stage);
+    }
+  }
+
+  INGOT_DEVICE void mainloop(Accumulators& acc, PipelineState<stages>& pipeline, int k_tiles, int group,
+                             int warpgroup) const
+    requires(!Config::tf32x3)
+  {
     int previous = 0;
     INGOT_NO_UNROLL
-    for (int i = 0; i < k_tile_count_; ++i, pipeline.advance()) {
+    for (int i = 0; i < k_tiles; ++i, pipeline.advance()) {
       const u64 a = wgmma_descriptor<Config::row_bytes>(stage_at(pipeline.stage) +
                                                         warpgroup * (input_bytes / Config::warpgroups));
       const u64 b = wgmma_descriptor<Config::row_bytes>(stage_at(pipeline.stage) + input_bytes);
@@ -242,8 +290,9 @@ class HopperGemm {
     const int owner = warp % problem_.splits;
     const int others = problem_.splits - 1;
     const int slots = partials_offset + warp / problem_.splits * others * warp_bytes + lane_id() * 16;
-    if (rank_ != owner) {
-      const u32 slot = in_block(stage_at(0) + slots + (rank_ - (rank_ > owner ? 1 : 0)) * warp_bytes, owner);
+    if (pieces_.rank != owner) {
+      const u32 slot =
+          in_block(stage_at(0) + slots + (pieces_.rank - (pieces_.rank > owner ? 1 : 0)) * warp_bytes, owner);
       const u32 barrier = in_block(partials_full()[warp].address, owner);
       INGOT_UNROLL
       for (int i = 0; i < accumulator_count; i += 4) st_async(slot + i * 128, barrier, acc + i);
@@ -270,41 +319,53 @@ class HopperGemm {
             corner.row + warpgroup * 64 * slabs + wave_id() % 4 * 16 + lane_id() / 4, problem_.m};
   }
 
+  /// Whether the warp now holds totals, and not only its piece's share of them.
+  INGOT_DEVICE bool reduce_stream_k(Accumulators& acc, const Piece& piece) const {
+    constexpr int warps = 4 * Config::warpgroups;
+    return piece.k_tiles == problem_.k_tiles ||
+           problem_.stream.template reduce<(Config::multicast ? 2 : 1) * warps>(
+               acc, piece, problem_.k_tiles, pieces_.worker, pieces_.rank * warps + wave_id() % warps);
+  }
+
   INGOT_DEVICE void consume(int group, int warpgroup) const {
-    int tile = first_tile_ + group * tile_stride_;
-    if (tile >= tile_count()) return;
+    Piece piece = pieces_[group];
+    if (!pieces_.exists(piece)) return;
     PipelineState<stages> pipeline;
-    pipeline.advance(group * k_tile_count_);
     int pingpong_parity = group == 0 ? 1 : 0;
     WarpgroupEpilogue epilogue(args_, problem_.n, column_cache_offset);
-    Place place = place_of(tile, warpgroup);
+    Place place = place_of(piece.tile, warpgroup);
     epilogue.begin(place);
-    while (tile < tile_count()) {
+    for (int number = group; pieces_.exists(piece); number += Config::pingpong_groups) {
       epilogue.prepare(place.first_column);
       if constexpr (Config::pingpong_groups > 1) {
+        int others = 0;
+        INGOT_UNROLL
+        for (int back = 1; back < Config::pingpong_groups; ++back)
+          others += back <= number ? pieces_[number - back].k_tiles : 0;
+        pipeline.advance(others);
         pingpong()[group].wait(pingpong_parity);
         pingpong_parity ^= 1;
       }
-      Accumulator acc[slabs][accumulator_count];
-      mainloop(acc, pipeline, group, warpgroup);
-      if constexpr (Config::pingpong_groups > 1)
-        pipeline.advance((Config::pingpong_groups - 1) * k_tile_count_);
+      Accumulators acc;
+      mainloop(acc, pipeline, piece.k_tiles, group, warpgroup);
       if constexpr (Config::split_k) {
         if (reduce_split_k(acc[0])) epilogue.store(acc, place, false, place);
         return;
       }
-      tile += Config::pingpong_groups * tile_stride_;
-      const Place next = place_of(tile, warpgroup);
-      epilogue.store(acc, place, tile < tile_count(), next);
+      bool has_totals = true;
+      if constexpr (Config::stream_k) has_totals = reduce_stream_k(acc, piece);
+      piece = pieces_[number + Config::pingpong_groups];
+      const Place next = place_of(piece.tile, warpgroup);
+      if (has_totals) {
+        epilogue.store(acc, place, pieces_.exists(piece), next);
+      } else {
+        epilogue.begin(next);
+      }
       place = next;
     }
   }
 
   const Arguments& args_;
   const GemmProblem problem_;
-  int rank_;
-  int first_tile_;
-  int tile_stride_;
-  int first_k_tile_;
-  int k_tile_count_;
+  const PieceList<Config> pieces_;
 };

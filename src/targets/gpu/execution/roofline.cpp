@@ -10,7 +10,8 @@ double relative_rate(DType type, const Session& session) {
   const std::size_t bytes = size_of(type);
   if (bytes == 1) return is_float(type) && !session.chip().fp8_tensor_cores ? 1 : 2;
   if (bytes == 2) return 1;
-  return bytes == 4 && session.options.precision == Precision::tf32 ? 0.5 : 1 / 15.0;
+  if (bytes == 4 && session.options.precision == Precision::tf32) return 0.5;
+  return bytes == 4 && session.chip().fast_tf32 ? 0.5 / 3 : 1 / 15.0;
 }
 
 }  // namespace

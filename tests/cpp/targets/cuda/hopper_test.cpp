@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <random>
 
 #include "base/format.h"
@@ -48,7 +49,7 @@ struct Case {
     graph->set_outputs({output});
     graph->tidy();
     Options options = options_for("cuda");
-    options.precision = Precision::tf32;
+    options.precision = precision;
     std::vector<std::string> tried;
     const std::size_t salt = random();
     const auto is_chosen = [&](const gpu::Candidate& candidate) {
@@ -69,6 +70,7 @@ struct Case {
 
   /// A part of the names of the candidates to try.
   std::string only;
+  Precision precision = Precision::tf32;
   std::mt19937 random;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();
   Builder b{*graph};
@@ -156,6 +158,66 @@ TEST_P(Hopper, ConvOfOddWindows) {
   EXPECT_TRUE(c.check(
       conv(c, type, image, c.any_of({16, 32, 96, 128}), c.any_of({0, 16}), c.any_of({20, 64, 136}), window),
       type, 6));
+}
+
+/// A few roundings of float32.
+constexpr double tf32x3_tolerance = 4e-7;
+
+TEST_P(Hopper, Float32OfOddSizes) {
+  Case c(900 + GetParam());
+  c.precision = Precision::fp32;
+  const Dim rows = c.graph->symbols()->add_size("rows", c.between(2, 700));
+  const WindowAxis window = window_of(c.between(2, 3), c.between(1, 2), c.between(1, 2), c.between(0, 2), 1);
+  const int columns = c.any_of({7, 36, 80, 250, 264});
+  const int channels = std::array{36, 8, 100, 16, 520, 40, 1000, 128}[GetParam()];
+  const Value y = GetParam() % 2 == 0 ? matmul(c, DType::f32, rows, channels, GetParam() == 6 ? 288 : columns)
+                                      : conv(c, DType::f32, {2, c.between(9, 24), 17}, channels, 4, columns,
+                                             {window, window});
+  EXPECT_TRUE(c.check(y, DType::f32, 3, tf32x3_tolerance));
+}
+
+TEST_P(Hopper, StreamKAgreesWithWholeTilesAndRepeats) {
+  Case c(1000 + GetParam());
+  const DType type = type_for_seed();
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  // The first cases have whole waves of tiles too.
+  const Dim rows = c.graph->symbols()->add_size("rows", GetParam() < 4 ? 7000 : 601);
+  c.graph->set_outputs({GetParam() % 3 == 0
+                            ? conv(c, type, {2, 19, 17}, 512, 0, 136, {three, three})
+                            : matmul(c, type, rows, 8000 / static_cast<int>(size_of(type)), 520)});
+  c.graph->tidy();
+  // Returns three runs of the candidate with so many before it that have `part` in their names, if there is
+  // one.
+  const auto runs_of = [&](const std::string& part, int skipped) {
+    const gpu::SettingsOverride choose([&](gpu::Settings& settings) {
+      settings.choose = [&](const Step& /*step*/, std::span<const gpu::Candidate> candidates) {
+        for (int i = 0; i < std::ssize(candidates); ++i) {
+          if (candidates[i].name.find(part) != std::string::npos && skipped-- == 0) return i;
+        }
+        return 0;
+      };
+    });
+    Counters counters;
+    const auto target = open_gpu_target(options_for("cuda"), counters);
+    const auto executable = target->compile(c.graph);
+    std::vector<Tensor> runs;
+    while (skipped < 0 && runs.size() < 3)
+      runs.push_back(run_on_gpu(*target, *executable, *c.graph, c.inputs)[0]);
+    return runs;
+  };
+  const Tensor expected = runs_of("portable", 0).at(0);
+  const double tolerance = is_integer(type)     ? 0
+                           : type == DType::f32 ? 1e-6
+                           : type == DType::f16 ? 1e-3
+                                                : 1e-2;
+  for (int skipped = 0; skipped < 5; skipped += 2) {
+    const std::vector<Tensor> runs = runs_of("stream-K", skipped);
+    ASSERT_TRUE(skipped > 0 || !runs.empty());
+    if (runs.empty()) break;
+    EXPECT_LE(relative_error(runs[0], expected), tolerance) << skipped;
+    for (const Tensor& run : runs)
+      EXPECT_EQ(std::memcmp(run.data(), runs[0].data(), run.bytes()), 0) << skipped;
+  }
 }
 
 TEST_P(Hopper, ConvByPatches) {
@@ -438,7 +500,7 @@ void expect_compiles(Case& c, const std::vector<Value>& outputs, const std::vect
     };
   });
   Options options = options_for("cuda:sm_90");
-  options.precision = Precision::tf32;
+  options.precision = c.precision;
   options.kernels = {KernelFamily::native};
   options.dump = std::filesystem::path(::testing::TempDir()) / text("ingot-hopper-{}", getpid());
   Counters counters;
@@ -488,6 +550,14 @@ TEST(HopperWithoutADevice, ConvolutionsOfEachRankCompile) {
                      conv(c, DType::f16, {2, 9, 9, 9}, 32, 0, 64, {three, three, three})},
                     {kernel});
   }
+}
+
+TEST(HopperWithoutADevice, Float32WithStreamKCompiles) {
+  Case c(13);
+  c.only = "3xTF32 stream-K";
+  c.precision = Precision::fp32;
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  expect_compiles(c, {conv(c, DType::f32, {8, 14, 14}, 256, 0, 256, {three, three})}, {"hopper_conv"});
 }
 
 TEST(HopperWithoutADevice, MaskedAttentionCompiles) {

@@ -10,6 +10,14 @@
 
 #if defined(INGOT_SIMULATED)
 
+__attribute__((noinline)) inline bool any_lane(bool holds) {
+  const u32 mine = holds ? 1 : 0;
+  u32 lanes[32];
+  __builtin_memcpy(lanes, wave_exchange(&mine, sizeof(mine)), sizeof(lanes));
+  for (const u32 lane : lanes) holds |= lane != 0;
+  return holds;
+}
+
 template <bool transposed>
 __attribute__((noinline)) void ldmatrix(unsigned (&words)[4], const void* line) {
   const auto mine = load_vector<8>(static_cast<const u16*>(line));
@@ -56,6 +64,9 @@ __attribute__((noinline)) void mma(Accumulator (&acc)[4], const unsigned (&a)[4]
 }
 
 #else
+
+/// Every lane of the wave must call it.
+INGOT_DEVICE bool any_lane(bool holds) { return __any_sync(0xffffffffU, holds); }
 
 /// Lanes 8i to 8i + 7 name the 16-byte lines of block i. `transposed` takes lines that run along positions,
 /// and needs 16-bit elements.

@@ -153,7 +153,7 @@ double attention_microseconds(const StepRequest& request, const AttentionProblem
 void add_attention_candidates(const StepRequest& request, std::vector<Candidate>& candidates) {
   const AttentionProblem problem(request.step);
   const Chip& chip = request.chip;
-  const Mma mma = mma_for(request, problem.q.dtype);
+  const Mma mma = mma_for(request, problem.q.dtype, problem.head_dim());
   const auto offer = [&](const AttentionTile& tile, std::int64_t split_blocks) {
     candidates.push_back({.name = text("portable attention {}x{} on {} waves{}", tile.rows, tile.keys,
                                        tile.waves, split_blocks > 0 ? ", split-KV" : ""),

@@ -33,7 +33,9 @@ int registers(const AttentionTile& tile, const AttentionProblem& problem, const 
                                            : tile.keys * std::max(tile.qk_dim, tile.v_dim) / threads *
                                                  problem.element_bytes() / 4;
   // A WMMA fragment takes up to eight registers.
-  const int operands = mma.kind == TensorCores::none ? 120 : mma.kind == TensorCores::wmma ? 130 : 60;
+  const int operands = mma.kind == TensorCores::none || mma.tf32x3 ? 120
+                       : mma.kind == TensorCores::wmma             ? 130
+                                                                   : 60;
   const int queries = tile.in_registers ? tile.rows * tile.qk_dim / 2 / threads : 0;
   return accumulators + mask + in_transit + operands + queries;
 }

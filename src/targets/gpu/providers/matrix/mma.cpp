@@ -1,6 +1,6 @@
 // Chooses between the tensor cores (mma.sync, MFMA or WMMA) and SIMT FMAs for an operand type, and gives the
-// rate that the cost models assume. NVIDIA's tensor cores round float32 to tf32, so they take it only where
-// that is allowed.
+// rate that the cost models assume. NVIDIA's tensor cores round float32 to tf32, so where that is not allowed
+// they take it in parts, or not at all.
 #include "targets/gpu/providers/matrix/mma.h"
 
 #include <algorithm>
@@ -40,10 +40,13 @@ bool Mma::buffers(const View& view) const {
 
 std::string Mma::include() const {
   constexpr const char* by_kind[] = {"simt", "sync", "amd", "amd"};
-  return text("#include \"kernels/matrix/mma_{}.cuh\"\n", by_kind[static_cast<int>(kind)]);
+  return text("#include \"kernels/matrix/mma_{}.cuh\"\n{}", by_kind[static_cast<int>(kind)],
+              tf32x3 ? "#include \"kernels/matrix/tf32x3.cuh\"\n" : "");
 }
 
 Setting Mma::setting() const {
+  if (tf32x3)
+    return Setting("template <class A, class B, int m, int n> using Mma = Tf32x3Mma<MmaSync<A, B, m, n>>;");
   constexpr const char* by_kind[] = {"SimtMma", "MmaSync", "AmdMma", "AmdMma"};
   return Setting(text("template <class A, class B, int m, int n> using Mma = {}<A, B, m, n>;",
                       by_kind[static_cast<int>(kind)]));
@@ -67,6 +70,19 @@ Mma mma_for(const StepRequest& request, DType operand) {
   return {TensorCores::none, peak / (size_of(operand) == 8                    ? 40
                                      : chip.tensor_cores == TensorCores::wmma ? 5
                                                                               : 20)};
+}
+
+Mma mma_for(const StepRequest& request, DType operand, const Dim& k) {
+  if (!takes_tf32x3(request, operand, k)) return mma_for(request, operand);
+  // Three products of half the 16-bit rate, and the splitting.
+  constexpr double slowness = 11;
+  return {TensorCores::mma_sync, mma_for(request, DType::f16).flops_per_microsecond / slowness, true};
+}
+
+bool takes_tf32x3(const StepRequest& request, DType operand, const Dim& k) {
+  constexpr int shortest_k = 32;
+  return operand == DType::f32 && !request.allow_tf32 && request.chip.fast_tf32 &&
+         !decide_less(k, shortest_k);
 }
 
 int resident_blocks(const Chip& chip, int shared_bytes, int by_registers) {

@@ -13,6 +13,8 @@ struct Mma {
   TensorCores kind = TensorCores::none;
   /// For one SM, with the operands already in registers.
   double flops_per_microsecond = 1;
+  /// Whether float32 operands are split, for three tf32 products. See kernels/matrix/tf32x3.cuh.
+  bool tf32x3 = false;
 
   /// How much of K the tensor cores take at once.
   int step_bytes() const { return kind == TensorCores::mfma ? 64 : 32; }
@@ -28,6 +30,11 @@ struct Mma {
 };
 
 Mma mma_for(const StepRequest& request, DType operand);
+/// The same for sums over `k`, which may be long enough for 3xTF32.
+Mma mma_for(const StepRequest& request, DType operand, const Dim& k);
+
+/// Whether a product of these operands is to be split. Over a short `k`, plain sums are more accurate.
+bool takes_tf32x3(const StepRequest& request, DType operand, const Dim& k);
 
 /// How many blocks of this size share an SM, if registers allow `by_registers`.
 int resident_blocks(const Chip& chip, int shared_bytes, int by_registers);

@@ -86,7 +86,7 @@ std::string config_text(const StepRequest& request, const Gemm& gemm, const Mma&
   // The epilogue's first loads wait in registers, which the largest waves' accumulators leave none of.
   const int threads = tile.waves() * request.chip.wave_size;
   const int lane_accumulators = tile.m * tile.n * tile.waves_k / threads;
-  const bool early_epilogue = mma.kind != TensorCores::none && !tile.in_rounds &&
+  const bool early_epilogue = mma.kind != TensorCores::none && !mma.tf32x3 && !tile.in_rounds &&
                               lane_accumulators * threads * tile.blocks <= 24 * 1024;
   std::vector<Setting> settings = {
       Setting(sizes.definition()),
@@ -208,7 +208,7 @@ void add_tiled_candidates(const StepRequest& request, const Gemm& whole, std::ve
   Gemm narrowed = whole;
   // Dequantized weights are stored a vector at a time.
   narrowed.b.width = std::min(whole.b.width, full_width(whole.b.dtype));
-  const Mma mma = mma_for(request, whole.a.dtype);
+  const Mma mma = mma_for(request, whole.a.dtype, whole.k);
   for (Operand* operand : {&narrowed.a, &narrowed.b})
     operand->buffered = !whole.wide && !operand->encoding && mma.buffers(operand->view);
   const auto gemm = std::make_shared<const Gemm>(std::move(narrowed));

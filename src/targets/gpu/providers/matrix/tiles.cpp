@@ -35,6 +35,16 @@ constexpr GemmTile mma_tiles[] = {
     { 16,  32, 512, 4, 1, 1, 8, 2},
     { 16,  64, 256, 4, 1, 2, 2, 3},
 };
+/// Both parts of each fragment take registers, and the products take long enough for smaller tiles.
+constexpr GemmTile tf32x3_tiles[] = {
+    {128, 128, 128, 3, 2, 4, 1, 1},
+    {128,  64, 128, 3, 2, 2, 1, 2},
+    { 64,  64, 128, 3, 2, 2, 1, 3},
+    {128,  32,  64, 4, 4, 1, 1, 3},
+    { 32,  32, 256, 4, 1, 1, 4, 3},
+    { 32,  16, 512, 4, 1, 1, 8, 2},
+    { 16,  64, 256, 4, 1, 2, 2, 3},
+};
 /// A wave takes at least 128 bytes of K from a stage here, and 64 on WMMA.
 constexpr GemmTile mfma_tiles[] = {
     {256, 256, 128, 2, 4, 2, 1, 1},
@@ -196,7 +206,7 @@ std::vector<GemmTile> tiles_for(const Gemm& gemm, const Mma& mma, const Chip& ch
       tiles.push_back(tile);
     }
   };
-  for (GemmTile tile : tiles_of(mma.kind)) {
+  for (GemmTile tile : mma.tf32x3 ? tf32x3_tiles : tiles_of(mma.kind)) {
     if (on_tensor_cores) tile.k /= element_bytes;
     if (element_bytes == 8 || gemm.b.encoding) tile.blocks = (tile.blocks + 1) / 2;
     offer(tile);
