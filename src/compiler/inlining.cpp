@@ -24,6 +24,7 @@ std::optional<int> risky_operand(const Node& node) {
 std::int64_t products_per_result(const Node& node) {
   if (node.as<op::Conv>()) return node.inputs[1].type().elements().sample() / node.inputs[1].dim(0).sample();
   if (node.as<op::Attention>() || node.as<op::PagedAttention>()) return 2 * node.inputs[1].dim(2).sample();
+  if (const auto* layer = node.as<op::Recurrent>()) return layer->gates() * node.inputs[1].dim(2).sample();
   const bool sums_along_rows = is_matmul(node.op) || node.as<op::Cholesky>() ||
                                node.as<op::CholeskyInverse>() || node.as<op::TriangularSolve>();
   return sums_along_rows ? node.inputs[0].dim(-1).sample() : 0;
@@ -79,10 +80,10 @@ std::vector<Value> InlinedGraph::copies_of(std::vector<Value> originals) const {
 bool is_plain(const Graph& graph) {
   return std::ranges::none_of(graph.nodes(), [](const std::unique_ptr<Node>& node) {
     // Random numbers change with each run of a stage, and so would repeat within one. An empty axis has no
-    // harmless index.
+    // harmless index, and a bag has no one operand that makes it harmless.
     const auto* check = node->as<op::CheckIndex>();
     return !subgraphs(node->op).empty() || binds_symbols(node->op) || node->as<op::Random>() ||
-           (check != nullptr && check->limit.sample() == 0);
+           node->as<op::EmbeddingBag>() || (check != nullptr && check->limit.sample() == 0);
   });
 }
 

@@ -242,6 +242,11 @@ class RowAnalysis {
                   std::count(in.begin() + 1, in.end() - 1, Rows()) == std::ssize(in) - 2;
               return only_if(shares_weights && in.back() == x, x);
             },
+            [&](const op::EmbeddingBag& o) {
+              return only_if(
+                  o.offsets == op::EmbeddingBag::Offsets::none && !x && in[1].axis == 0 && in.back() == in[1],
+                  in[1]);
+            },
             [&](const op::Attention&) { return only_if(all_alike && x.axis == 0, x); },
             [&](const auto&) {
               const bool is_pointwise = node.as<op::Elementwise>() || node.as<op::Cast>() ||

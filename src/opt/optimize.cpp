@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/format.h"
 #include "base/interrupt.h"
+#include "opt/lookups.h"
 #include "opt/passes.h"
 #include "opt/rules.h"
 
@@ -63,7 +64,7 @@ opt::Permission permission_for(std::string_view pass, const Options& options) {
 std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
                            opt::MixedPrecisionJob& mixed_precision) {
   using namespace opt;
-  const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(),
+  const Rules basic = joined({view_rules(), folding_rules(), algebra_rules(), movement_rules(), bag_rules(),
                               product_rules(), encoded_weight_rules(), quantized_input_rules()});
   const auto by_rules = [&options](std::string_view name, const Rules& rules) {
     return Pass{name, [&options, name, rules](Graph& graph) {
@@ -114,8 +115,9 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
       then_simplifying(
           "mixed_precision",
           [&mixed_precision](Graph& graph) { return apply_mixed_precision(graph, mixed_precision); }),
-      applying("join_summands",
-               joined({summand_rules(), goals.matrix_alignment > 0 ? upsampling_rules() : Rules()})),
+      in_turn(at_once("lookups", [&](Graph& graph) { return goals.joins_bags && lookups_as_bags(graph); }),
+              applying("join_summands",
+                       joined({summand_rules(), goals.matrix_alignment > 0 ? upsampling_rules() : Rules()}))),
       in_turn(
           at_once("pair_columns", [&](Graph& graph) { return goals.paired_columns && pair_columns(graph); }),
           then_simplifying("horizontal_fusion", fuse_horizontally)),

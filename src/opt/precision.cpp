@@ -36,7 +36,7 @@ bool is_product_of_bytes(Value value) {
 /// Whether precision asked of the node's result is not asked of its operands.
 bool absorbs_error(const Node& node) {
   if (node.as<op::MatMul>()) return !is_at_most(node.inputs[0].dim(-1), longest_transform);
-  return is_product(node) || node.as<op::Normalize>() || node.as<op::Quantize>();
+  return is_product(node) || node.as<op::Recurrent>() || node.as<op::Normalize>() || node.as<op::Quantize>();
 }
 
 bool solves_system(const Node& node) {
@@ -112,6 +112,7 @@ class Analysis {
     for (const auto& node : graph_.nodes()) {
       Width& width = widths_[node->id] = choose_width(*node);
       if (width == Width::pending && misfits_.results[node->id]) width = Width::wide;
+      if (multiplies_narrowly(*node)) narrowing_[node->id] = Narrowing::operands;
       if (width != Width::narrow) continue;
       if (!misfits_.results[node->id] && !misfits_.operands[node->id]) {
         narrowing_[node->id] = Narrowing::whole;
@@ -131,6 +132,15 @@ class Analysis {
 
   bool reads(const Node& node, Width width) const {
     return std::ranges::any_of(node.inputs, [&](Value input) { return width_of(input) == width; });
+  }
+
+  /// A recurrent layer keeps its state and its results in float32. A rectified state may grow without bound,
+  /// where no watch would see it.
+  bool multiplies_narrowly(const Node& node) const {
+    const auto* layer = node.as<op::Recurrent>();
+    return layer != nullptr && layer->cell != op::Recurrent::Cell::relu &&
+           node.inputs[0].dtype() == DType::f32 && widths_[node.id] == Width::wide &&
+           !misfits_.operands[node.id];
   }
 
   /// Finds the values that are only quantized, after work that fuses with whatever makes them.
@@ -167,6 +177,7 @@ class Analysis {
     if (node.as<op::Random>() || (node.as<op::Cast>() && as_ramp(node.inputs[0]))) return Width::extreme;
     if (node.inputs.empty() || has_fixed_types(node)) return Width::wide;
     if (matches_any(keep_float_, node.origin) || solves_system(node)) return Width::extreme;
+    if (node.as<op::Recurrent>()) return Width::wide;
     if (is_product(node)) {
       const bool stays = node.inputs[0].dtype() != DType::f32 || (exact_[node.id] && !absorbs_error(node));
       return stays ? Width::wide : Width::narrow;
@@ -185,7 +196,8 @@ class Analysis {
           node.uses == 1 && applies_any(node, {Fn::add, Fn::sub, Fn::mul, Fn::min, Fn::max});
       return is_simple || (coded_[node.id] && node.as<op::Elementwise>()) ? Width::pending : Width::narrow;
     }
-    const bool reads_table = node.as<op::Gather>() && reads(node, Width::either);
+    const bool reads_table =
+        (node.as<op::Gather>() || node.as<op::EmbeddingBag>()) && width_of(node.inputs[0]) == Width::either;
     return reads_table || reads(node, Width::narrow) ? Width::narrow : Width::wide;
   }
 

@@ -233,6 +233,7 @@ double multiplications(Value value) {
   if (is_matmul(value.node->op)) return elements(value) * size(value.input(0).dim(-1));
   if (value.as<op::Conv>())
     return elements(value) * elements(value.input(1)) / std::max(1.0, size(value.dim(1)));
+  if (value.as<op::Recurrent>()) return elements(value.input(0)) * size(value.dim(-1));
   if (value.as<op::Attention>())
     return (elements(value) + elements(value.input(0))) * size(value.input(1).dim(2));
   return 0;

@@ -46,6 +46,9 @@ Tensor compute(const op::Conv& op, const Evaluation& e);
 Tensor compute(const op::Attention& op, const Evaluation& e);
 Tensor compute(const op::PagedAttention& op, const Evaluation& e);
 
+std::vector<Tensor> compute(const op::Recurrent& op, const Evaluation& e);
+Tensor compute(const op::EmbeddingBag& op, const Evaluation& e);
+
 std::vector<Tensor> compute(const op::Cholesky& op, const Evaluation& e);
 Tensor compute(const op::CholeskyInverse& op, const Evaluation& e);
 Tensor compute(const op::TriangularSolve& op, const Evaluation& e);

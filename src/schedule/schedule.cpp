@@ -77,6 +77,13 @@ std::int64_t bytes_moved(const Step& step, const Step& whole, Bindings bindings)
     }
     return bytes;
   }
+  if (step.op && std::holds_alternative<op::EmbeddingBag>(*step.op)) {
+    count({.dtype = step.inputs[0].dtype, .shape = {product(step.inputs[1].shape), step.inputs[0].shape[1]}},
+          true);
+    for (const View& input : std::span(step.inputs).subspan(1)) count(input, false);
+    count(step.outputs[0], false);
+    return bytes;
+  }
   for (const View& input : step.inputs) count(input, false);
   if (step.op && std::holds_alternative<op::GroupedMatMul>(*step.op)) {
     // No more matrices are read than there are rows.
@@ -156,6 +163,8 @@ Work work_of(const Step& step, Bindings bindings) {
     const Shape& v = step.inputs[2].shape;
     const bool is_triangular = attention->causal_offset && q[2] == v[2];
     work.flops = (is_triangular ? 1 : 2) * (q[0] * q[1] * q[2] * v[2] * (q[3] + v[3])).evaluate(bindings);
+  } else if (std::holds_alternative<op::Recurrent>(*step.op)) {
+    work.flops = 2 * (product(step.inputs[0].shape) * step.inputs[1].shape[2]).evaluate(bindings);
   } else if (blocked::takes(*step.op)) {
     work.flops = static_cast<std::int64_t>(blocked::flops_of(step, bindings));
   } else {

@@ -18,6 +18,9 @@ namespace {
 
 bool runs_along(const View& view, int axis) { return view.shape[axis] == 1 || view.strides[axis] == 1; }
 
+/// Whether the node's kernels take rows that lie anywhere.
+bool takes_rows(const Node& node) { return node.as<op::Recurrent>() || node.as<op::EmbeddingBag>(); }
+
 /// With one axis for the batch, before the last two.
 std::optional<View> as_matrices(const View& view) {
   const Dim batch = product(std::span(view.shape).first(view.rank() - 2));
@@ -241,7 +244,8 @@ class Scheduler final : private Storage {
     if (node.as<op::Update>()) homes_[result_of(node)] = step.inputs[0];
     for (int i = 0; i < std::ssize(node.types); ++i) {
       step.outputs.push_back(home_of(result_of(node, i), [&](const View& view) {
-        return node.as<op::Attention>() ? runs_along(view, view.rank() - 1) : is_dense(view);
+        return node.as<op::Attention>() || takes_rows(node) ? runs_along(view, view.rank() - 1)
+                                                            : is_dense(view);
       }));
       stored_[result_of(node, i)] = step.outputs.back();
     }
@@ -307,6 +311,10 @@ class Scheduler final : private Storage {
         std::optional<View> view = as_matrices(view_of(inputs[i]));
         if (!view) view = as_matrices(copy_of(inputs[i], dense_view(-1, inputs[i].type())));
         views.push_back(view.value());
+      } else if (takes_rows(node)) {
+        const bool is_rows = i == 0 || (i == 1 && node.as<op::Recurrent>());
+        views.push_back(is_rows ? laid_out(inputs[i], row_major_order(rank), /*dense=*/false)
+                                : view_of(inputs[i]));
       } else if (node.as<op::Attention>()) {
         views.push_back(i == 3 ? view_of(inputs[i])
                                : laid_out(inputs[i], row_major_order(rank), /*dense=*/false));

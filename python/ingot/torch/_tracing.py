@@ -11,6 +11,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 
 from ingot.torch._operators.decompositions import OWN
 from ingot.torch._operators.fast_paths import FAST_PATHS
+from ingot.torch._operators.recurrent import LAYERED
 from ingot.torch._operators.scalars import assert_that_scalars_fit, refusal
 from ingot.torch._operators.table import CONVERTERS, name_of
 
@@ -107,5 +108,5 @@ def while_tracing() -> Iterator[None]:
 
 
 def export_decompositions() -> dict[Any, Callable[..., Any]]:
-    table = _without_whole(torch.export.default_decompositions().materialize() | _rules())
+    table = _without_whole(torch.export.default_decompositions().materialize() | _rules() | LAYERED)
     return _checking_scalars(table, has_guards=False)

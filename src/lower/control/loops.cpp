@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "lower/control/bag_loops.h"
 #include "lower/control/control_flow.h"
 #include "lower/control/host_task.h"
 #include "model/graph_order.h"
@@ -311,6 +312,7 @@ std::vector<Value> scan_along_axes(Context& c, const std::vector<Value>& inputs,
 }  // namespace
 
 void lower_loop(Context& c) {
+  if (lower_as_embedding_bag(c)) return;
   Builder& b = c.b;
   Repetition loop = {
       c.graph("body"),

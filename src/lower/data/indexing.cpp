@@ -154,6 +154,26 @@ Value reverse_sequence(Context& c) {
   return b.gather(merge_axes(b, x, 0, 2), linear_index_along(b, source, time, subshape(x.shape(), 0, 2)), 0);
 }
 
+/// (table, indices, offsets?, weights?): PyTorch's `embedding_bag`. Without offsets, the indices have a row
+/// for each bag.
+Value embedding_bag(Context& c) {
+  using Bag = op::EmbeddingBag;
+  const std::string mode = c.choice("mode", {"sum", "mean", "max"});
+  Bag bag = {.mode = mode == "sum"    ? Bag::Mode::sum
+                     : mode == "mean" ? Bag::Mode::mean
+                                      : Bag::Mode::max,
+             .has_weights = c.has_input(3),
+             .padding = c.integer("padding_idx", -1)};
+  std::vector<Value> operands = {c.input(0, 2), c.input(1)};
+  INGOT_REQUIRE(operands[0].dim(0) != 0 || is_empty(operands[1]), "the table has no rows");
+  if (c.has_input(2)) {
+    bag.offsets = c.flag("include_last_offset") ? Bag::Offsets::bounds : Bag::Offsets::starts;
+    operands.push_back(c.input(2));
+  }
+  if (bag.has_weights) operands.push_back(c.input(3));
+  return c.b.emit(bag, std::move(operands));
+}
+
 }  // namespace
 
 void add_indexing(OperatorTable& table) {
@@ -165,6 +185,7 @@ void add_indexing(OperatorTable& table) {
   table.add("ScatterND", scatter_nd);
   table.add("TensorScatter", tensor_scatter);
   table.add("ReverseSequence", reverse_sequence);
+  table.add("ingot.EmbeddingBag", embedding_bag);
 }
 
 }  // namespace ingot::lowering

@@ -1,6 +1,6 @@
 // RNN, GRU and LSTM. The input projection of all time steps is hoisted out of the loop as one GEMM, which
 // leaves the recurrent GEMM and the gates in each iteration. Sequences that have ended keep their state by a
-// select.
+// select. A layer with the usual gates becomes one op::Recurrent instead, if the target has a kernel for it.
 
 #include "lower/control/recurrence.h"
 #include "lower/idioms.h"
@@ -97,13 +97,48 @@ class Network {
     return b.concat({first(b, b.slice(x, 0, 0, 1)), second(b, b.slice(x, 0, 1, 1))}, 0);
   }
 
+  /// Whether each direction has these activations, and nothing is clipped.
+  bool activates_by(const std::vector<std::string>& names) const {
+    for (std::size_t i = 0; i < activations_.size(); ++i) {
+      if (activations_[i] != Activation(names[i % roles_])) return false;
+    }
+    return !c_.has("clip");
+  }
+
+  /// The layer as a primitive, if the target wants it so. One step needs no more than a GEMM.
+  std::optional<op::Recurrent> as_primitive(op::Recurrent::Cell cell) const {
+    const op::Recurrent layer = {cell, direction_ == "reverse", c_.has_input(4), x_.dtype()};
+    const auto& is_taken = c_.scope.session().request.takes_recurrent;
+    const Value state = initial_state(5);
+    const bool has_work = x_.dim(0) != 0 && x_.dim(0) != 1 && !is_empty(state);
+    return !is_quantized_ && has_work && is_taken && is_taken(layer, state.type()) ? std::optional(layer)
+                                                                                   : std::nullopt;
+  }
+
+  /// Sets the outputs from that primitive. `other` is its fourth operand, if it has one.
+  void run(const op::Recurrent& layer, Value bias, Value other = {}) const {
+    std::vector<Value> operands = {projected(bias), c_.input(2), initial_state(5)};
+    if (other) operands.push_back(other);
+    if (layer.has_lengths) operands.push_back(lengths());
+    const std::vector<Value> results = b_.emit_all(layer, std::move(operands));
+    c_.set_output(0, b_.move_axis(results[0], 1, c_.flag("layout") ? 0 : 2));
+    for (int i = 1; i < std::ssize(results); ++i) c_.set_output(i, time_major(results[i]));
+  }
+
+  Value initial_state(int number) const {
+    const Shape shape = {directions_, x_.dim(1), hidden_};
+    const Value state =
+        c_.has_input(number) ? time_major(c_.input(number, 3)) : b_.full(x_.dtype(), shape, 0);
+    require_shape(state, shape, "an initial state");
+    return state;
+  }
+
   /// Sets the outputs: every step's hidden state, then each of the last states. `bias` joins the input's
   /// projection.
   void run(int state_count, Value bias, std::vector<Value> weights, const Cell& cell) const {
     Builder& b = b_;
-    const Value projected = b.move_axis(
-        replace_axes(b, b.add(input_products(), flattened(b, bias)), 2, 3, {directions_, width_}), 2, 1);
-    Recurrence start{.rows = {in_running_order(projected), active_steps()}, .weights = std::move(weights)};
+    Recurrence start{.rows = {in_running_order(b.move_axis(projected(bias), 2, 1)), active_steps()},
+                     .weights = std::move(weights)};
     for (int i = 0; i < state_count; ++i) start.state.push_back(initial_state(5 + i));
 
     const Recurrence result = recur(b, start, [&](Builder& body, const Recurrence& now) {
@@ -120,10 +155,18 @@ class Network {
   }
 
  private:
-  /// [steps, batch, directions * gates * hidden]
-  Value input_products() const {
-    if (!is_quantized_) return b_.matmul(x_, transposed(b_, merge_axes(b_, c_.input(1), 0, 2)));
-    const Quantized x = quantized_dynamically(b_, x_);
+  /// [steps, batch, directions, gates * hidden]. An input that has the batch first is multiplied in that
+  /// order, so that its rows are one matrix.
+  Value projected(Value bias) const {
+    const auto* transpose = x_.as<op::Transpose>();
+    const int steps_axis = transpose != nullptr && transpose->permutation == std::vector{1, 0, 2} ? 1 : 0;
+    const Value sums = b_.add(input_products(steps_axis == 1 ? x_.input(0) : x_), flattened(b_, bias));
+    return b_.move_axis(replace_axes(b_, sums, 2, 3, {directions_, width_}), steps_axis, 0);
+  }
+
+  Value input_products(Value rows) const {
+    if (!is_quantized_) return b_.matmul(rows, transposed(b_, merge_axes(b_, c_.input(1), 0, 2)));
+    const Quantized x = quantized_dynamically(b_, rows);
     const Quantized w = quantized_weights(0);
     std::vector<Value> parts;
     for (int i = 0; i < directions_; ++i)
@@ -144,18 +187,13 @@ class Network {
   /// Whether each step is within its sequence's length; null if all are.
   Value active_steps() const {
     if (!c_.has_input(4)) return {};
-    require_shape(c_.input(4), {x_.dim(1)}, "the sequence lengths");
-    const Value lengths = placed(b_, checked_position(b_, c_.input(4), x_.dim(0) + 1), 2, 4);
-    return in_running_order(b_.broadcast(b_.less(positions(b_, x_.dim(0), 0, 4), lengths),
+    return in_running_order(b_.broadcast(b_.less(positions(b_, x_.dim(0), 0, 4), placed(b_, lengths(), 2, 4)),
                                          {x_.dim(0), directions_, x_.dim(1), 1}));
   }
 
-  Value initial_state(int number) const {
-    const Shape shape = {directions_, x_.dim(1), hidden_};
-    const Value state =
-        c_.has_input(number) ? time_major(c_.input(number, 3)) : b_.full(x_.dtype(), shape, 0);
-    require_shape(state, shape, "an initial state");
-    return state;
+  Value lengths() const {
+    require_shape(c_.input(4), {x_.dim(1)}, "the sequence lengths");
+    return checked_position(b_, c_.input(4), x_.dim(0) + 1);
   }
 
   Context& c_;
@@ -171,10 +209,15 @@ class Network {
 };
 
 using Values = std::vector<Value>;
+using Kind = op::Recurrent::Cell;
 
 void rnn(Context& c) {
   const Network net(c, 1, {"Tanh"});
-  net.run(1, c.b.add(net.bias(0), net.bias(1)), {net.recurrent_weights()},
+  const Value bias = c.b.add(net.bias(0), net.bias(1));
+  if (const bool is_tanh = net.activates_by({"Tanh"}); is_tanh || net.activates_by({"Relu"})) {
+    if (const auto layer = net.as_primitive(is_tanh ? Kind::tanh : Kind::relu)) return net.run(*layer, bias);
+  }
+  net.run(1, bias, {net.recurrent_weights()},
           [&](Builder& b, const Values& state, Value input, const Values& weights) {
             return Values{net.activate(b, 0, b.add(b.matmul(state[0], weights[0]), input))};
           });
@@ -185,6 +228,13 @@ void gru(Context& c) {
   const Network net(c, 3, {"Sigmoid", "Tanh"});
   const Dim& hidden = net.hidden();
   const bool resets_last = c.flag("linear_before_reset");
+  if (const auto layer =
+          resets_last && net.activates_by({"Sigmoid", "Tanh"}) ? net.as_primitive(Kind::gru) : std::nullopt) {
+    // Only the candidate's bias has to stay with its product.
+    const Value of_openings = padded(c.b, c.b.slice(net.bias(1), 2, 0, 2 * hidden), 2, 0, hidden);
+    return net.run(*layer, c.b.add(net.bias(0), of_openings),
+                   pick(c.b, net.gate(c.b, net.bias(1), candidate), 1, 0));
+  }
   const Value bias = resets_last ? net.bias(0) : c.b.add(net.bias(0), net.bias(1));
   net.run(1, bias, {net.recurrent_weights(), resets_last ? net.bias(1) : Value()},
           [&](Builder& b, const Values& state, Value input, const Values& weights) {
@@ -207,8 +257,13 @@ void lstm(Context& c) {
   const Network net(c, 4, {"Sigmoid", "Tanh", "Tanh"});
   if (c.has_input(7)) require_shape(c.input(7), {net.directions(), 3 * net.hidden()}, "P");
   const Value peepholes = c.has_input(7) ? insert_axis(c.b, c.input(7), 1) : Value();
+  const Value bias = c.b.add(net.bias(0), net.bias(1));
+  const bool is_usual =
+      !peepholes && !c.flag("input_forget") && net.activates_by({"Sigmoid", "Tanh", "Tanh"});
+  if (const auto layer = is_usual ? net.as_primitive(Kind::lstm) : std::nullopt)
+    return net.run(*layer, bias, net.initial_state(6));
   const Quantized r = net.is_quantized() ? net.quantized_weights(1) : Quantized{net.recurrent_weights()};
-  net.run(2, c.b.add(net.bias(0), net.bias(1)), {r.values, peepholes, r.scale, r.zero},
+  net.run(2, bias, {r.values, peepholes, r.scale, r.zero},
           [&](Builder& b, const Values& state, Value input, const Values& weights) {
             const Value recurrent = net.is_quantized()
                                         ? real_product(b, quantized_dynamically(b, state[0], /*kept_axes=*/1),

@@ -189,6 +189,12 @@ Bounds ValueBounds::of_node(const Node& node) const {
   }
   if (sums_products(node)) return of_product(node);
   if (reduction_of(node)) return of_reduction(node);
+  if (node.as<op::Recurrent>()) return between(-infinity, infinity, operand(0));
+  if (const auto* bag = node.as<op::EmbeddingBag>()) {
+    const Bounds terms = bag->has_weights ? product(operand(0), (*this)(node.inputs.back())) : operand(0);
+    return product(
+        terms, between(0, bag->mode == op::EmbeddingBag::Mode::sum ? at_most(node.inputs[1].dim(-1)) : 1));
+  }
   if (node.as<op::Attention>()) return either(operand(2), {.low = 0, .high = 0, .scale = 0});
   if (const auto* norm = node.as<op::Normalize>()) return of_norm(*norm, node.types[0].shape, operand(0));
   if (const auto* softmax = node.as<op::Softmax>())

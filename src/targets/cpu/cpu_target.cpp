@@ -18,6 +18,7 @@
 #include "schedule/blocked.h"
 #include "schedule/packing.h"
 #include "targets/cpu/kernel.h"
+#include "targets/cpu/loops/embedding_bag.h"
 #include "targets/cpu/peaks.h"
 #include "targets/cpu/vendor/onednn_api.h"
 
@@ -83,6 +84,7 @@ std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& o
   if (std::holds_alternative<op::Pool>(*step.op)) return make_channelwise(shop, step);
   if (std::holds_alternative<op::Attention>(*step.op)) return make_attention(shop, step);
   if (std::holds_alternative<op::PagedAttention>(*step.op)) return make_paged_attention(shop, step);
+  if (std::holds_alternative<op::EmbeddingBag>(*step.op)) return make_embedding_bag(shop, step);
   return make_ordered(shop, step);
 }
 

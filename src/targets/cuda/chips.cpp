@@ -51,6 +51,7 @@ gpu::Chip chip_of_capability(int capability) {
           .fp8_attention = capability == hopper,
           .interleaves_codes = capability == hopper,
           .pdl = capability >= hopper,
+          .cooperative_launch = true,
           .flops_per_second = nearest->teraflops * 1e12,
           .bytes_per_second = nearest->terabytes_per_second * 1e12};
 }

@@ -319,6 +319,12 @@ std::unique_ptr<gpu::Function> CudaDriver::load(const std::string& code, const s
       api_.cuFuncSetAttribute(function->handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                               chip_.shared_bytes_per_block - attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)),
       "giving a kernel its shared memory");
+  // The chips with PDL are those with clusters. Only a provider that knows its chip asks for more than 8
+  // blocks.
+  if (chip_.pdl) {
+    check(api_.cuFuncSetAttribute(function->handle, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+          "allowing a kernel large clusters");
+  }
   if (const int spilled = attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES); spilled > 0) {
     log_at(LogLevel::debug, "{} keeps {} bytes a thread outside its registers", symbol, spilled);
   }
@@ -329,7 +335,10 @@ void CudaDriver::launch(const gpu::KernelStart& kernel, Stream stream, bool depe
   const gpu::OnDevice scope(*this);
   std::array<CUlaunchAttribute, 2> attributes = {};
   unsigned count = 0;
-  if (dependent) {
+  if (kernel.is_cooperative) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attributes[count++].value.cooperative = 1;
+  } else if (dependent) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

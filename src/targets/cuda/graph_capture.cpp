@@ -49,8 +49,14 @@ class DriverGraph final : public gpu::GraphCapture {
       check(api_.cuGraphKernelNodeSetAttribute(node, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &value),
             "giving a graph's kernel its cluster");
     }
+    if (kernel.is_cooperative) {
+      CUkernelNodeAttrValue value = {};
+      value.cooperative = 1;
+      check(api_.cuGraphKernelNodeSetAttribute(node, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &value),
+            "making a graph's kernel cooperative");
+    }
     CUgraphEdgeData edge = {};
-    if (dependent) {
+    if (dependent && !kernel.is_cooperative) {
       edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
       edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
     }

@@ -7,8 +7,10 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "schedule/bags.h"
 #include "targets/gpu/execution/executable.h"
 #include "targets/gpu/providers/matrix/gemm.h"
+#include "targets/gpu/providers/recurrent/recurrent.h"
 #include "targets/gpu/tuning/directions.h"
 #include "targets/gpu/tuning/select_kernels.h"
 
@@ -56,12 +58,13 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   goals.fp8_attention = session_->chip().fp8_attention && allows_native_kernels(session_->options);
   goals.paired_columns = true;
   goals.mirrored_loads = true;
+  goals.joins_bags = true;
   goals.beside_eight_bits = DType::f16;
   return goals;
 }
 
-bool GpuTarget::takes_recurrent(const op::Recurrent& /*layer*/, const TensorType& /*state*/) const {
-  return false;
+bool GpuTarget::takes_recurrent(const op::Recurrent& layer, const TensorType& state) const {
+  return has_recurrent_kernel(layer, state, session_->chip());
 }
 
 std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> graph) {
@@ -71,6 +74,7 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
     return std::chrono::duration<double>(last - start).count();
   };
   auto schedule = std::make_unique<Schedule>(make_schedule(*graph, /*pairs_columns=*/true));
+  put_bags_together(*schedule);
   if (session_->chip().interleaves_codes) interleave_codes(*schedule);
   const std::vector<Weight> weights = weights_of(*graph);
   graph.reset();

@@ -10,6 +10,7 @@ from ingot.torch._operators import (  # noqa: F401  Each fills the table.
     movement,
     pointwise,
     quantized,
+    recurrent,
     reductions,
     searching,
     segments,

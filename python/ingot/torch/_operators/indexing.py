@@ -99,6 +99,12 @@ def _index(c: Call, x: Value, indices: list[Value | None]) -> Value:
     if len(given) == 1 and given[0][1].dtype not in (torch.bool, torch.uint8):
         return x.op("Gather", given[0][1], axis=given[0][0])
     a = _Advanced(x, indices)
+    first, sizes = a.axes[0], [x.size(axis) for axis in range(x.rank)]
+    if first > 0 and a.axes == list(range(first, x.rank)) and None not in x.shape[first:]:
+        # The last axes are indexed as one, so that the leading ones need not move.
+        count = math.prod(sizes[first:])
+        places = c.g.positions(count).reshape(sizes[first:]).op("GatherND", a.coordinates)
+        return x.reshape([*sizes[:first], count]).op("Gather", places, axis=first)
     return x.transpose(a.axes + a.others).op("GatherND", a.coordinates).transpose(a.result_order)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from ingot.torch._graph import Size, Value
 from ingot.torch._operators.assertions import has_none
-from ingot.torch._operators.indexing import neutral, not_negative
+from ingot.torch._operators.indexing import not_negative
 from ingot.torch._operators.pointwise import widened
 from ingot.torch._operators.table import Call, converts, require, require_static
 
@@ -33,18 +33,9 @@ def _boundaries_passed(boundaries: Value, length: Size) -> Value:
 def _embedding_bag(c: Call, table: Value, indices: Value, offsets: Value, *settings: Any) -> list[Value]:
     _, mode, _, weights, has_last_offset, padding = settings
     require_static(mode, has_last_offset, padding)
-    count, dtype = offsets.size(0) - has_last_offset, widened(table.dtype)
-    # A row that belongs to no bag goes to a spare one. So does one before the first offset, which is bag -1.
-    bags = not_negative(_boundaries_passed(offsets, indices.size(0)) - 1, count)
-    if padding >= 0:
-        bags = indices.compare("Equal", padding).op("Not").where(bags, count)
-    rows = table.op("Gather", not_negative(indices, table.size(0))).to(dtype)
-    rows = rows * weights.to(dtype).unsqueeze(1) if weights else rows
-    kind = ("add", "add", "max")[mode]
-    empty = c.g.full([count + 1, table.size(1)], neutral(kind, dtype), dtype)
-    y = empty.op("ScatterND", bags.unsqueeze(1), rows, reduction=kind).slice(0, 0, count)
-    sizes = _totals(bags, count, c.g.constant(1)).unsqueeze(1)
-    return c.only_first((y, y / sizes.op("Max", 1).to(dtype), sizes.compare("Greater", 0).where(y, 0))[mode])
+    attributes = {"mode": ("sum", "mean", "max")[mode], "include_last_offset": int(has_last_offset)}
+    y = table.op("ingot.EmbeddingBag", indices, offsets, weights, padding_idx=padding, **attributes)
+    return c.only_first(y)
 
 
 @converts("repeat_interleave.Tensor")

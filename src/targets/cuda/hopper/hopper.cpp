@@ -8,6 +8,7 @@
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
 #include "targets/gpu/providers/matrix/phases.h"
+#include "targets/gpu/providers/recurrent/recurrent.h"
 
 namespace ingot::cuda {
 namespace {
@@ -25,6 +26,7 @@ class HopperProvider final : public gpu::KernelProvider {
       gpu::add_phase_candidates(request, hopper_gemm_candidates, candidates);
       return candidates;
     }
+    if (std::holds_alternative<op::Recurrent>(*op)) return gpu::clustered_recurrent_candidates(request);
     if (!is_matmul(*op)) return {};
     std::vector<gpu::Candidate> candidates = hopper_gemv_candidates(request);
     if (std::holds_alternative<op::MatMul>(*op) && weight_encoding(*op) == nullptr)

@@ -78,8 +78,15 @@ bool can_be_timed(const Step& step) {
   const auto is_indexed = [](const Instruction& instruction) { return instruction.index >= 0; };
   const std::vector<Instruction>& instructions = step.fused.instructions;
   if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
+  if (step.op && std::holds_alternative<op::Recurrent>(*step.op)) {
+    // A short sample would favour the kernel that starts soonest.
+    constexpr std::int64_t fewest_telling_steps = 16;
+    const Dim& steps = step.inputs[0].shape[0];
+    return steps.is_constant() || steps.sample() >= fewest_telling_steps;
+  }
   return !step.op ||
-         !(std::holds_alternative<op::Scatter>(*step.op) || std::holds_alternative<op::Update>(*step.op) ||
+         !(std::holds_alternative<op::EmbeddingBag>(*step.op) ||
+           std::holds_alternative<op::Scatter>(*step.op) || std::holds_alternative<op::Update>(*step.op) ||
            std::holds_alternative<op::PagedAttention>(*step.op) ||
            std::holds_alternative<op::Nms>(*step.op) || blocked::takes(*step.op));
 }
