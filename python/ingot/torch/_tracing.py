@@ -28,7 +28,7 @@ _DECOMPOSED = (
 
 
 def _rules() -> dict[Any, Callable[..., Any]]:
-    table = _decomp._core_aten_decompositions_post_autograd()
+    table: dict[Any, Callable[..., Any]] = _decomp._core_aten_decompositions_post_autograd()
     table |= _decomp.get_decompositions([getattr(aten, name) for name in _DECOMPOSED])
     return table | FAST_PATHS | OWN
 

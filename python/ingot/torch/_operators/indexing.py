@@ -10,6 +10,9 @@ from ingot.torch._graph import Operand, Size, Value, Write
 from ingot.torch._operators.movement import END, all_sizes, inverse
 from ingot.torch._operators.table import Call, also_on_scalars, converts, require
 
+# A larger table of positions could cost more than it saves.
+_MOST_PLACES = 1 << 16
+
 _REDUCTIONS = {
     "sum": "add",
     "add": "add",
@@ -99,12 +102,12 @@ def _index(c: Call, x: Value, indices: list[Value | None]) -> Value:
     if len(given) == 1 and given[0][1].dtype not in (torch.bool, torch.uint8):
         return x.op("Gather", given[0][1], axis=given[0][0])
     a = _Advanced(x, indices)
-    first, sizes = a.axes[0], [x.size(axis) for axis in range(x.rank)]
-    if first > 0 and a.axes == list(range(first, x.rank)) and None not in x.shape[first:]:
+    first = a.axes[0]
+    sizes = [size or 0 for size in x.shape[first:]]
+    if first > 0 and a.axes == list(range(first, x.rank)) and 0 < (count := math.prod(sizes)) <= _MOST_PLACES:
         # The last axes are indexed as one, so that the leading ones need not move.
-        count = math.prod(sizes[first:])
-        places = c.g.positions(count).reshape(sizes[first:]).op("GatherND", a.coordinates)
-        return x.reshape([*sizes[:first], count]).op("Gather", places, axis=first)
+        places = c.g.positions(count).reshape(sizes).op("GatherND", a.coordinates)
+        return x.reshape([*map(x.size, range(first)), count]).op("Gather", places, axis=first)
     return x.transpose(a.axes + a.others).op("GatherND", a.coordinates).transpose(a.result_order)
 
 

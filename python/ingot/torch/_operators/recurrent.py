@@ -35,9 +35,11 @@ torch.library.define(
 )
 
 
-@torch.library.register_fake("ingot::recurrent")
 def _results(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, states: list[Tensor], cell: str) -> Any:
     return [x.new_empty(x.size(0), *states[0].shape), *(x.new_empty(state.shape) for state in states)]
+
+
+torch.library.register_fake("ingot::recurrent", _results)
 
 
 @converts("recurrent", library="ingot")

@@ -158,7 +158,7 @@ class Planner {
   double exchange_clocks(const Team& team) const {
     if (exchange_ == Exchange::block) return 40;
     if (exchange_ == Exchange::cluster) return 260 + state_bytes(team) / 13.0;
-    return 1250 + 150 * ceiling(state_bytes(team), 16 * team.threads * team.polled) +
+    return 800 + 4 * team.blocks + 150 * ceiling(state_bytes(team), 16 * team.threads * team.polled) +
            state_bytes(team) / 22.0;
   }
 
