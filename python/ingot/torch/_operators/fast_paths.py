@@ -1,5 +1,6 @@
 """Decompositions of the fused operators that torch.nn's transformer layers call in evaluation mode."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     return x
 
 
-FAST_PATHS = {
+FAST_PATHS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten._native_multi_head_attention.default: _attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }
