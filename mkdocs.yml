@@ -55,6 +55,7 @@ nav:
       - internals/loops.md
       - internals/kernels.md
       - internals/hopper.md
+      - internals/amd.md
       - internals/cpu.md
       - internals/extending.md
       - internals/development.md
