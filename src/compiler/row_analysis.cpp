@@ -247,7 +247,10 @@ class RowAnalysis {
                   o.offsets == op::EmbeddingBag::Offsets::none && !x && in[1].axis == 0 && in.back() == in[1],
                   in[1]);
             },
-            [&](const op::Attention&) { return only_if(all_alike && x.axis == 0, x); },
+            [&](const op::Attention& o) {
+              const bool shares_sinks = o.has_sinks && in.back() == Rows();
+              return only_if(std::ranges::count(in, x) + shares_sinks == std::ssize(in) && x.axis == 0, x);
+            },
             [&](const auto&) {
               const bool is_pointwise = node.as<op::Elementwise>() || node.as<op::Cast>() ||
                                         node.as<op::Bitcast>() || node.as<op::Quantize>() ||

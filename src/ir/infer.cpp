@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "ir/attention.h"
 #include "ir/graph.h"
 #include "ir/matmul.h"
 
@@ -333,24 +334,10 @@ class Inference {
     return {in(0)};
   }
 
-  Types operator()(const op::Attention&) const {
-    const TensorType& q = in(0);
-    const TensorType& k = in(1);
-    const TensorType& v = in(2);
-    const bool is_fp8 = q.dtype == DType::f8e4m3fn;
-    REQUIRE(q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && (is_real(q.dtype) || is_fp8) &&
-                same_type(k, {q.dtype, {q.shape[0], k.shape[1], k.shape[2], q.shape[3]}}) &&
-                same_type(v, {q.dtype, {q.shape[0], k.shape[1], k.shape[2], v.shape[3]}}) &&
-                k.shape[1].fix() > 0 && q.shape[1].fix() % k.shape[1].fix() == 0,
-            "the queries {}, keys {} and values {} do not match", q, k, v);
-    if (count() == 4) {
-      const TensorType& mask = in(3);
-      REQUIRE(same_sizes(mask.shape, Shape{q.shape[0], q.shape[1], q.shape[2], k.shape[2]}) &&
-                  ((mask.dtype == q.dtype && !is_fp8) || mask.dtype == DType::f32 ||
-                   mask.dtype == DType::boolean),
-              "the mask {} does not match the queries {} and keys {}", mask, q, k);
-    }
-    return {{is_fp8 ? DType::f32 : q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}}};
+  Types operator()(const op::Attention& o) const {
+    Types operands;
+    for (int i = 0; i < static_cast<int>(count()); ++i) operands.push_back(in(i));
+    return {infer_attention(o, operands)};
   }
 
   Types operator()(const op::PagedAttention& o) const {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "ir/attention.h"
 #include "ir/graph.h"
 #include "ir/matmul.h"
 
@@ -51,12 +52,7 @@ std::string attributes_of(const Op& op) {
           [](const op::Normalize& o) {
             return text("{} epsilon {}{}", o.axes, o.epsilon, o.centered ? " centered" : "");
           },
-          [](const op::Attention& o) {
-            return text(
-                "scale {}{}{}{}{}", o.scale, o.causal_offset ? text(" causal {}", *o.causal_offset) : "",
-                o.zero_masked_rows ? " zero_masked_rows" : "", o.zero_nan_rows ? " zero_nan_rows" : "",
-                o.replacing_limit ? text(" replacing {}", *o.replacing_limit) : "");
-          },
+          [](const op::Attention& o) { return attention_text(o); },
           [](const op::PagedAttention& o) {
             return text("scale {}{}{}", o.scale,
                         o.sliding_window != 0 ? text(" window {}", o.sliding_window) : "",

@@ -13,6 +13,7 @@
 #include "base/interrupt.h"
 #include "opt/lookups.h"
 #include "opt/passes.h"
+#include "opt/row_moves.h"
 #include "opt/rules.h"
 
 namespace ingot {
@@ -123,6 +124,14 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
           then_simplifying("horizontal_fusion", fuse_horizontally)),
       then_simplifying("align",
                        [&](Graph& graph) { return align_convolutions(graph, goals.matrix_alignment); }),
+      applying("move_rows", row_move_rules()),
+      {"split_masks",
+       [&goals, split = applying("split_masks", mask_splitting_rules()).run](Graph& graph) {
+         const auto is_masked = [](const std::unique_ptr<Node>& node) {
+           return node->as<op::Attention>() && node->inputs.size() > 3;
+         };
+         return goals.split_masks && std::ranges::any_of(graph.nodes(), is_masked) && split(graph);
+       }},
       if_quantized("quick_quantize", is_exact ? Rules() : quick_quantize_rules(quantizes)),
       {"quantize_rows",
        [&](Graph& graph) {

@@ -35,8 +35,8 @@ struct Misfits {
 std::vector<Narrowing> choose_narrowing(const Graph& graph, DType type,
                                         std::span<const std::string> keep_float, const Misfits& misfits);
 
-/// Attention takes a float32 mask as it is, with whatever huge numbers it holds.
-inline bool is_mask(const Node& reader, int operand) { return reader.as<op::Attention>() && operand == 3; }
+/// Attention takes a float32 mask, and sinks, as they are, with whatever huge numbers they hold.
+inline bool is_mask(const Node& reader, int operand) { return reader.as<op::Attention>() && operand >= 3; }
 
 /// The scales of 8-bit weights stay in float32. They are few, and many are too small for float16.
 inline bool is_wide_scale(const Node& reader, int operand) {

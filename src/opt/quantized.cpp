@@ -279,8 +279,9 @@ Replacement attention_of_codes(Builder& b, Value value) {
     scales[i] = encoding->scale;
     operands[i] = operands[i].input(0);
   }
-  if (operands.size() == 4 && operands[3].dtype() != DType::boolean)
-    operands[3] = b.broadcast(b.cast(unbroadcast(operands[3]), DType::f32), operands[3].shape());
+  for (Value& extra : std::span(operands).subspan(3)) {
+    if (is_float(extra.dtype())) extra = b.broadcast(b.cast(unbroadcast(extra), DType::f32), extra.shape());
+  }
   op::Attention attention = *value.as<op::Attention>();
   attention.scale *= scales[0] * scales[1];
   return b.cast(b.mul(b.emit(attention, std::move(operands)), scales[2]), value.dtype());

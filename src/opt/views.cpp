@@ -40,6 +40,20 @@ Replacement merge_slices(Builder& b, Value value) {
   return b.emit(std::move(both), {value.input(0).input(0)});
 }
 
+// slice(reshape(x)) == reshape(slice(x)), along a first axis that the reshape keeps, if the reshape merges
+// the axes of a transpose. Each part of a packed q, k and v is then copied only if its own reader needs that.
+Replacement slice_before_merge(Builder& b, Value value) {
+  const auto* slice = value.as<op::Slice>();
+  if (slice == nullptr || !value.input(0).as<op::Reshape>() || is_empty(value)) return std::nullopt;
+  const Value merged = value.input(0);
+  const Value x = merged.input(0);
+  if (!x.as<op::Transpose>() || x.rank() <= merged.rank() || x.dim(0) != merged.dim(0)) return std::nullopt;
+  for (int axis = 1; axis < value.rank(); ++axis) {
+    if (value.dim(axis) != merged.dim(axis) || slice->steps[axis] != 1) return std::nullopt;
+  }
+  return b.reshape(b.slice(x, 0, slice->starts[0], value.dim(0), slice->steps[0]), value.shape());
+}
+
 // A transpose that moves only axes of size 1 == a reshape
 Replacement transpose_of_unit_axes(Builder& b, Value value) {
   const auto* transpose = value.as<op::Transpose>();
@@ -208,6 +222,7 @@ Rules view_rules() {
   return {merge_equal_views,
           merge_transposes,
           merge_slices,
+          slice_before_merge,
           transpose_of_unit_axes,
           view_before_broadcast,
           transpose_before_reshape,

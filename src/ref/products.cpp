@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "base/parallel.h"
+#include "ir/attention.h"
 #include "ir/matmul.h"
 #include "ref/numbers.h"
 #include "ref/primitives.h"
@@ -154,6 +155,32 @@ Tensor convolve(const op::Conv& op, const Evaluation& e) {
   return result;
 }
 
+/// For one row of an attention's scores.
+void apply_biases_and_mask(const op::Attention& op, const AttentionExtras<Tensor>& extras, std::int64_t row,
+                           std::vector<double>& scores) {
+  const auto row_of = [&](const std::optional<Tensor>& term) {
+    if (!term) return std::vector<double>(scores.size());
+    const std::int64_t length = term->shape().back();
+    return read<double>(*term, row * length % term->elements(), length);
+  };
+  const std::vector<double> mask = row_of(extras.mask);
+  const std::vector<double> biases = row_of(extras.bias);
+  const std::vector<double> row_biases = row_of(extras.row_bias);
+  const std::vector<double> column_biases = row_of(extras.column_bias);
+  const DType type = extras.mask ? extras.mask->dtype() : DType::f32;
+  for (std::size_t j = 0; j < scores.size(); ++j) {
+    double bias = biases[j] + row_biases[j / column_biases.size()] + column_biases[j % column_biases.size()];
+    double element = mask[type == DType::u32 ? j / keys_per_word : j];
+    if (type == DType::u32) element = static_cast<std::uint32_t>(element) >> j % keys_per_word & 1;
+    if (!is_float(type)) {
+      if (element == 0 && op.fill_replaces_bias) bias = 0;
+      element = element != 0 ? 0 : op.fill;
+    }
+    const bool replaces = extras.mask && op.replacing_limit && element <= *op.replacing_limit;
+    scores[j] = replaces ? element : scores[j] + bias + element;
+  }
+}
+
 }  // namespace
 
 std::vector<std::vector<WindowRun>> window_runs(const std::vector<WindowAxis>& window, const Extents& covered,
@@ -216,21 +243,21 @@ Tensor compute(const op::Attention& op, const Evaluation& e) {
   const std::int64_t width = e.shape[3];
   const std::int64_t heads_per_key_head = e.shape[1] / e.in[1].shape()[1];
   const std::int64_t reach = op.causal_offset ? op.causal_offset->evaluate(e.bindings) : keys;
-  const bool has_mask = e.in.size() == 4;
-  const bool mask_is_boolean = has_mask && e.in[3].dtype() == DType::boolean;
+  const auto extras = extras_of(op, std::vector<Tensor>(e.in.begin(), e.in.end()));
   Tensor result = e.blank();
   for_each_index(result.elements() / width, keys * head_dim, [&](std::int64_t row) {
     const std::int64_t first_key = row / queries / heads_per_key_head * keys;
-    std::vector<double> scores = has_mask ? read<double>(e.in[3], row * keys, keys) : std::vector(keys, 0.0);
+    std::vector<double> scores(keys);
     for (std::int64_t j = 0; j < keys; ++j) {
-      if (mask_is_boolean) scores[j] = scores[j] != 0 ? 0 : minus_infinity;
-      if (!has_mask || !op.replacing_limit || !(scores[j] <= *op.replacing_limit))
-        scores[j] +=
-            op.scale * dot(q.data() + row * head_dim, k.data() + (first_key + j) * head_dim, head_dim);
-      if (j > row % queries + reach) scores[j] = minus_infinity;
+      scores[j] = op.scale * dot(q.data() + row * head_dim, k.data() + (first_key + j) * head_dim, head_dim);
+      if (op.softcap != 0) scores[j] = op.softcap * std::tanh(scores[j] / op.softcap);
     }
+    apply_biases_and_mask(op, extras, row, scores);
+    for (std::int64_t j = std::max<std::int64_t>(row % queries + reach + 1, 0); j < keys; ++j)
+      scores[j] = op.adds_causal_mask ? scores[j] + minus_infinity : minus_infinity;
+    if (extras.sinks) scores.push_back(read<double>(*extras.sinks, row / queries % e.shape[1], 1)[0]);
     std::vector<double> y(width);
-    const bool is_masked = std::ranges::count(scores, minus_infinity) == keys;
+    const bool is_masked = std::ranges::count(scores, minus_infinity) == std::ssize(scores);
     softmax_in_place(scores, /*log=*/false);
     if (!(op.zero_masked_rows && is_masked) && !(op.zero_nan_rows && std::isnan(scores[0]))) {
       for (std::int64_t j = 0; j < keys; ++j) {

@@ -316,13 +316,22 @@ class Scheduler final : private Storage {
         views.push_back(is_rows ? laid_out(inputs[i], row_major_order(rank), /*dense=*/false)
                                 : view_of(inputs[i]));
       } else if (node.as<op::Attention>()) {
-        views.push_back(i == 3 ? view_of(inputs[i])
+        views.push_back(i >= 3 ? score_term(inputs[i])
                                : laid_out(inputs[i], row_major_order(rank), /*dense=*/false));
       } else {
         views.push_back(laid_out(inputs[i], row_major_order(rank), /*dense=*/true));
       }
     }
     return views;
+  }
+
+  /// One of attention's further operands. One that is a matrix for each head is read along its rows.
+  View score_term(Value value) {
+    const Value source = value.as<op::Broadcast>() ? value.input(0) : value;
+    if (source.rank() != 4 || source.dim(3) == 1 || (source.dim(2) == 1 && source.dtype() != DType::u32))
+      return view_of(value);
+    const View rows = laid_out(source, row_major_order(4), /*dense=*/source.dtype() == DType::u32);
+    return apply_view(rows, op::Broadcast{value.shape()}).value();
   }
 
   /// The value with stride 1 on the last axis of `order`, and if `dense`, with no gaps in that order.

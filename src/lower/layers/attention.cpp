@@ -1,7 +1,6 @@
 // ONNX's attention operators and RoPE. Biases, padding and sliding windows merge into one mask for the fused
-// Attention, and the KV cache is concatenated in front of the new keys and values. Softcap, sinks and a
-// request for the scores take the unfused form, which stores the scores. Linear attention is a loop over
-// tokens.
+// Attention, and the KV cache is concatenated in front of the new keys and values. A request for the scores
+// takes the unfused form, which stores them. Linear attention is a loop over tokens.
 #include "lower/layers/attention.h"
 
 #include <cmath>
@@ -100,14 +99,19 @@ AttentionSteps attend(Builder& b, const AttentionSpec& spec, bool shows_steps) {
   INGOT_REQUIRE(q.rank() == 4 && spec.key.rank() == 4 && spec.value.rank() == 4,
                 "the queries {}, keys {} and values {} do not match", q.type(), spec.key.type(),
                 spec.value.type());
-  if (shows_steps || spec.softcap != 0 || spec.sink) return attend_in_steps(b, spec);
+  if (shows_steps) return attend_in_steps(b, spec);
   std::vector<Value> operands = {q, spec.key, b.cast(spec.value, q.dtype())};
   const Value mask = !spec.bias        ? spec.is_allowed
                      : spec.is_allowed ? masked(b, spec.is_allowed, spec.bias, -infinity)
                                        : spec.bias;
   if (mask) operands.push_back(b.broadcast(mask, {q.dim(0), q.dim(1), q.dim(2), spec.key.dim(2)}));
-  return {.output = b.emit(op::Attention{scale_of(spec), spec.causal_offset, static_cast<bool>(mask)},
-                           std::move(operands))};
+  if (spec.sink) operands.push_back(b.broadcast(b.cast(spec.sink, wide_type(q.dtype())), {q.dim(1)}));
+  const op::Attention attention{.scale = scale_of(spec),
+                                .causal_offset = spec.causal_offset,
+                                .zero_masked_rows = mask || spec.sink,
+                                .softcap = std::abs(spec.softcap),
+                                .has_sinks = static_cast<bool>(spec.sink)};
+  return {.output = b.emit(attention, std::move(operands))};
 }
 
 namespace {

@@ -56,6 +56,7 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   goals.fp8_products = session_->chip().fp8_tensor_cores;
   goals.fp8_is_fnuz = session_->chip().fp8_tensor_cores && session_->chip().fp8_is_fnuz;
   goals.fp8_attention = session_->chip().fp8_attention && allows_native_kernels(session_->options);
+  goals.split_masks = true;
   goals.paired_columns = true;
   goals.mirrored_loads = true;
   goals.joins_bags = true;

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "ir/attention.h"
 #include "opt/fixture.h"
 #include "support/tensors.h"
 
@@ -257,12 +258,57 @@ TEST_F(Attention, AWideSoftmaxInAHalfModel) {
   EXPECT_EQ(optimised({b.matmul(b.cast(softmax(b.cast(masked, f32)), f16), v)}), "attention select");
 }
 
+TEST_F(Attention, ANaNKeyUnderAnAddedTriangleSpoilsEveryQuery) {
+  make_operands(1, 5, 5);
+  spoil_hidden_keys();
+  finite(v);
+  const auto fresh = [&] { return b.matmul(input(q.shape()), b.move_axis(k, -1, -2)); };
+  const Value keep = triangle(5, 5, 0);
+  optimised({attend(b.add(fresh(), additive(keep, -infinity))), attend(choose(keep, fresh(), -infinity))});
+  EXPECT_EQ(attention_text(*graph.outputs()[0].as<op::Attention>()), "scale 1 causal 0 added");
+  EXPECT_EQ(attention_text(*graph.outputs()[1].as<op::Attention>()), "scale 1 causal 0");
+}
+
+TEST_F(Attention, ASoftcapAndSinks) {
+  make_operands(2, 3, 5);
+  const Value capped = b.mul(b.map(Fn::tanh, b.div(b.mul(scores(), 0.5), 4.0)), 4.0);
+  const Value sinks = b.broadcast(input({1, 4, 1, 1}), {2, 4, 3, 1});
+  const Value logits = b.concat({b.add(capped, additive(padding(), -infinity)), sinks}, 3);
+  const Value weights = softmax(b.sub(logits, b.reduce(Combine::max, logits, {3})));
+  EXPECT_EQ(optimised({b.matmul(b.slice(weights, 3, 0, 5), v)}), "attention reshape");
+  EXPECT_EQ(attention_text(fused()), "scale 0.5 softcap 4 sinks");
+}
+
+TEST_F(Attention, OneHeadAndABatchOfOne) {
+  std::vector<Value> outputs;
+  for (const Shape& leading : {Shape{}, Shape{1}, Shape{1, 1}, Shape{1, 4}}) {
+    const auto operand = [&](Shape shape, int rows, int columns) {
+      shape.insert(shape.end(), {rows, columns});
+      return input(shape);
+    };
+    const Shape shared(leading.size(), 1);
+    const Value weights = softmax(b.matmul(operand(leading, 3, 8), operand(shared, 8, 5)));
+    outputs.push_back(b.matmul(weights, operand(shared, 5, 6)));
+  }
+  optimised(outputs);
+  EXPECT_EQ(count("attention"), outputs.size());
+}
+
+TEST_F(Attention, AGridBiasIsAddedInAnotherShape) {
+  make_operands(2, 3, 6);
+  goals.split_masks = true;
+  const Value grid = b.add(b.reshape(scores(), {8, 3, 2, 3}), input({8, 3, 2, 1}));
+  EXPECT_EQ(optimised({attend(b.reshape(b.add(grid, input({8, 3, 1, 3})), {2, 4, 3, 6}))}),
+            "attention reshape reshape");
+  EXPECT_TRUE(fused().has_grid_bias);
+}
+
 TEST_F(Attention, NearMissesAreLeftAlone) {
   make_operands(2, 5, 5);
   const auto fresh_scores = [&] { return b.matmul(input(q.shape()), b.move_axis(k, -1, -2)); };
   const Value shared = softmax(fresh_scores());
   optimised({shared, b.matmul(shared, v), b.matmul(b.emit(op::Softmax{2}, {fresh_scores()}), v),
-             attend(b.map(Fn::tanh, fresh_scores())), attend(choose(padding(), fresh_scores(), -1))});
+             attend(b.map(Fn::erf, fresh_scores())), attend(choose(padding(), fresh_scores(), -1))});
   EXPECT_EQ(count("attention"), 0);
 }
 

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "base/check.h"
 #include "base/parallel.h"
+#include "ir/attention.h"
 #include "targets/cpu/matrix/online_softmax.h"
 
 namespace ingot::cpu {
@@ -19,6 +21,7 @@ struct Head {
   Matrix k;
   Matrix v;
   std::optional<Matrix> mask;
+  std::optional<Matrix> sink;
   Matrix out;
 };
 
@@ -44,17 +47,27 @@ class Attender {
   void run(const Head& head, std::int64_t first, std::int64_t count) {
     copy_matrix(head.q.from(first, 0), softmax_.queries(), count, sizes_.head_dim);
     softmax_.begin(count, op_.scale);
-    const std::int64_t seen = visible(first + count - 1);
+    std::int64_t seen = std::max<std::int64_t>(visible(first + count - 1), 0);
+    // An added triangle does not hide a key that is not finite.
+    if (op_.adds_causal_mask && !are_finite(head.k, seen)) seen = sizes_.keys;
     for (std::int64_t key = 0; key < seen; key += most_keys) {
       const Submatrix block{first, count, key, std::min(most_keys, seen - key)};
       softmax_.score(head.k.from(key, 0), block.columns);
+      for (std::int64_t i = 0; op_.softcap != 0 && i < count; ++i)
+        softmax_.cap(i, block.columns, static_cast<T>(op_.softcap));
       if (head.mask) apply_mask(*head.mask, block);
-      for (std::int64_t i = 0; i < count; ++i)
-        softmax_.weigh(i, std::clamp<std::int64_t>(visible(first + i) - key, 0, block.columns),
-                       block.columns);
+      for (std::int64_t i = 0; i < count; ++i) {
+        const auto shown = std::clamp<std::int64_t>(visible(first + i) - key, 0, block.columns);
+        for (std::int64_t j = shown; op_.adds_causal_mask && j < block.columns; ++j)
+          softmax_.scores(i)[j] -= infinity;
+        softmax_.weigh(i, op_.adds_causal_mask ? block.columns : shown, block.columns);
+      }
       softmax_.accumulate(head.v.from(key, 0), block.columns);
     }
+    T sink = 0;
+    if (head.sink) copy_matrix(*head.sink, {type_, &sink}, 1, 1);
     for (std::int64_t i = 0; i < count; ++i) {
+      if (head.sink) softmax_.add_sink(i, sink);
       const T sum = softmax_.row_sum(i);
       if (op_.zero_nan_rows ? !(sum > 0) : op_.zero_masked_rows && sum == 0) {
         softmax_.clear(i);
@@ -73,6 +86,20 @@ class Attender {
     return sizes_.causal_offset ? std::min(sizes_.keys, query + *sizes_.causal_offset + 1) : sizes_.keys;
   }
 
+  /// For the keys from `first` on.
+  bool are_finite(const Matrix& keys, std::int64_t first) const {
+    constexpr std::int64_t most_rows = 32;
+    std::vector<T> elements(first < sizes_.keys ? most_rows * sizes_.head_dim : 0);
+    T zero = 0;
+    for (; first < sizes_.keys; first += most_rows) {
+      const std::int64_t rows = std::min(most_rows, sizes_.keys - first);
+      copy_matrix(keys.from(first, 0), {type_, elements.data(), sizes_.head_dim}, rows, sizes_.head_dim);
+#pragma omp simd reduction(+ : zero)
+      for (std::int64_t i = 0; i < rows * sizes_.head_dim; ++i) zero += elements[i] * 0;
+    }
+    return zero == 0;
+  }
+
   void apply_mask(const Matrix& mask, const Submatrix& block) const {
     T terms[most_keys];
     for (std::int64_t i = 0; i < block.rows; ++i) {
@@ -83,7 +110,7 @@ class Attender {
           copy_matrix(source, {DType::boolean, allowed}, 1, block.columns);
 #pragma omp simd
           for (std::int64_t key = 0; key < block.columns; ++key)
-            terms[key] = allowed[key] != 0 ? 0 : -infinity;
+            terms[key] = allowed[key] != 0 ? 0 : static_cast<T>(op_.fill);
         } else {
           copy_matrix(source, {type_, terms}, 1, block.columns);
         }
@@ -116,9 +143,12 @@ class Attention final : public Kernel {
   Attention(const Workshop& shop, const Step& step)
       : op_(std::get<op::Attention>(*step.op)),
         inputs_(step.inputs),
+        extras_(extras_of(op_, inputs_)),
         out_(step.outputs[0]),
         routines_(shop.routines),
-        arithmetic_(out_.dtype, shop.routines) {}
+        arithmetic_(out_.dtype, shop.routines) {
+    if (extras_.sinks) sinks_ = reshaped(*extras_.sinks, {extras_.sinks->shape[0], 1, 1});
+  }
 
   std::string name() const override { return "attention"; }
 
@@ -158,7 +188,8 @@ class Attention final : public Kernel {
                   .k = matrix_at(frame, inputs_[1], number / sharing),
                   .v = matrix_at(frame, inputs_[2], number / sharing),
                   .out = matrix_at(frame, out_, number)};
-        if (inputs_.size() > 3) head.mask = matrix_at(frame, inputs_[3], number);
+        if (extras_.mask) head.mask = matrix_at(frame, *extras_.mask, number);
+        if (sinks_) head.sink = matrix_at(frame, *sinks_, number % frame(q.shape[1]));
         const std::int64_t first = task % blocks * height;
         attender.run(head, first, std::min(height, queries - first));
       }
@@ -167,6 +198,9 @@ class Attention final : public Kernel {
 
   op::Attention op_;
   std::vector<View> inputs_;
+  AttentionExtras<View> extras_;
+  /// As a matrix of one element for each head.
+  std::optional<View> sinks_;
   View out_;
   const Routines& routines_;
   Arithmetic arithmetic_;

@@ -98,7 +98,9 @@ class OnlineSoftmax {
 
   /// After the last block: a score that has no value.
   void add_sink(std::int64_t i, T sink) {
-    row_sum_[i] += std::exp(sink - (row_max_[i] == -infinity ? 0 : row_max_[i]));
+    // It may be the only score, and an infinite one spoils the row as any other does.
+    const T shift = row_max_[i] == -infinity || sink == infinity ? sink : row_max_[i];
+    if (sink != -infinity) row_sum_[i] += std::exp(sink - shift);
   }
   T row_sum(std::int64_t i) const { return row_sum_[i]; }
   /// Each row ends with one of these two.

@@ -6,12 +6,13 @@
 #include "kernels/functions.cuh"
 #include "kernels/hopper.cuh"
 
-/// For 16-bit floats. The values lie as they do in memory, in panels of 64 columns.
+/// For 16-bit floats. The values lie as they do in memory, in panels of `value_row_bytes`.
 template <class Config, class Wgmma>
 class PvGemm16 {
   using Element = typename Config::Element;
-  static constexpr int panels = Config::v_dim / 64;
-  static constexpr int panel_bytes = Config::keys * 128;
+  static constexpr int row_bytes = Config::value_row_bytes;
+  static constexpr int panels = (2 * Config::v_dim - 1) / row_bytes + 1;
+  static constexpr int panel_bytes = Config::keys * row_bytes;
   static constexpr int count = Config::v_dim / 2;
 
  public:
@@ -28,11 +29,12 @@ class PvGemm16 {
 
   static INGOT_DEVICE void prepare(int /*offset*/) {}
 
-  static INGOT_DEVICE void load(u32 to, Mbarrier done, const Descriptor& map, int key, int head, int batch) {
+  static INGOT_DEVICE void load(u32 to, Mbarrier done, const Descriptor& map, int column, int key, int head,
+                                int batch) {
     done.arrive_expecting(stage_bytes);
     INGOT_UNROLL
     for (int panel = 0; panel < panels; ++panel)
-      tma_load(to + panel * panel_bytes, done, map, 64 * panel, key, head, batch);
+      tma_load(to + panel * panel_bytes, done, map, column + row_bytes / 2 * panel, key, head, batch);
   }
 
   INGOT_DEVICE void take_weights(const float (&weights)[Config::keys / 2]) {
@@ -46,12 +48,13 @@ class PvGemm16 {
   }
 
   INGOT_DEVICE void start(u32 stage) {
-    const u64 values = wgmma_descriptor<128>(stage, panel_bytes);
+    const u64 values = wgmma_descriptor<row_bytes>(stage, panel_bytes);
     pin(acc_);
     pin(weights_);
     wgmma_fence();
     INGOT_UNROLL
-    for (int i = 0; i < Config::keys / 16; ++i) Wgmma::run(acc_, weights_ + 4 * i, values + i * 128, true);
+    for (int i = 0; i < Config::keys / 16; ++i)
+      Wgmma::run(acc_, weights_ + 4 * i, values + i * row_bytes, true);
     wgmma_commit();
   }
 
@@ -59,22 +62,24 @@ class PvGemm16 {
 
   /// Every lane calls this for its row `r`, which is stored only if it `exists`.
   template <class Problem, class Divide>
-  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int r, Divide divided,
-                          bool exists) const {
+  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int first_column, int r,
+                          Divide divided, bool exists) const {
     const Output& output = problem.output;
     Element* row =
         output.first + batch * output.strides[0] + head * output.strides[1] + query * output.strides[2];
     INGOT_UNROLL
-    for (int group = 0; group < count / 16; ++group) {
+    for (int group = 0; group < (count + 15) / 16; ++group) {
       Vector<Element, 8> vector;
       INGOT_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int first = 16 * group + 4 * i + 2 * r;
-        vector.words[i] = pack(divided(acc_[first]), divided(acc_[first + 1]));
+        vector.words[i] =
+            first < count ? pack(divided(acc_[first % count]), divided(acc_[first % count + 1])) : 0;
       }
       transpose_in_quad(vector.words);
       const int column = 32 * group + lane_id() % 4 * 8;
-      if (exists && column < problem.value_dim) store_vector(row + column, vector);
+      if (exists && column < Config::v_dim && first_column + column < problem.value_dim)
+        store_vector(row + first_column + column, vector);
     }
   }
 
@@ -134,7 +139,8 @@ class PvGemmFp8 {
     fence_async_proxy();
   }
 
-  static INGOT_DEVICE void load(u32 to, Mbarrier done, const Descriptor& map, int key, int head, int batch) {
+  static INGOT_DEVICE void load(u32 to, Mbarrier done, const Descriptor& map, int /*column*/, int key,
+                                int head, int batch) {
     done.arrive_expecting(loaded_bytes);
     tma_load(to, done, map, key, 0, head, batch);
   }
@@ -173,11 +179,11 @@ class PvGemmFp8 {
   INGOT_DEVICE float row_sum(int r) const { return row_sums_[r]; }
 
   template <class Problem, class Divide>
-  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int r, Divide divided,
-                          bool exists) const {
+  INGOT_DEVICE void store(const Problem& problem, int batch, int head, int query, int /*first_column*/, int r,
+                          Divide divided, bool exists) const {
     if (!exists) return;
     const Arguments& args = problem.output;
-    const auto row = Epilogue::row(args, 0, (batch * problem.heads + head) * problem.queries + query);
+    const auto row = Epilogue::row(args, 0, (batch * problem.heads.value + head) * problem.queries + query);
     INGOT_UNROLL
     for (int group = 0; group < count / 16; ++group) {
       float results[8];

@@ -14,6 +14,7 @@
 #include "base/elements.h"
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "ir/attention.h"
 #include "ir/random.h"
 #include "schedule/blocked.h"
 #include "targets/gpu/codegen/point_code.h"
@@ -138,6 +139,7 @@ class Tuner::Trial {
       matrices_ = step.inputs[1].shape[0].sample();
       draw_routes(place(routes_), 0);
     }
+    if (step.op && std::holds_alternative<op::Attention>(*step.op)) clear_block_map(step);
     for (const View* view : writes_of(step)) written_.emplace(view->buffer, view->dtype);
     for (const auto& [buffer, dtype] : written_) place(buffer);
   }
@@ -185,6 +187,14 @@ class Tuner::Trial {
 
  private:
   const Buffer& buffer_at(int number) const { return tuner_.schedule_.buffers[number]; }
+
+  /// A map of noise would not be true of the mask. Zeros tell every kernel alike to pass the mask by.
+  void clear_block_map(const Step& step) {
+    const AttentionExtras<View> extras = extras_of(std::get<op::Attention>(step.op.value()), step.inputs);
+    if (!extras.block_map || tuner_.schedule_.is_constant(extras.mask.value())) return;
+    const Tensor& map = place(extras.block_map->buffer);
+    driver_.fill(map.data(), 0, map.bytes(), tuner_.stream_);
+  }
 
   /// Noise would name matrices that do not exist.
   void draw_routes(const Tensor& bytes, int draw) const {

@@ -473,7 +473,10 @@ TEST(CpuAttention, NonFiniteKeysAreReplacedAndCleared) {
     EXPECT_TRUE(c.agrees({c.b.emit(op::Attention{}, {q, k, v, keep}),
                           c.b.emit(op::Attention{.replacing_limit = minus_infinity}, {q, k, v, keep}),
                           c.b.emit(op::Attention{.replacing_limit = -5e3}, {q, k, v, filled}),
-                          c.b.emit(op::Attention{.zero_nan_rows = true}, {q, k, v})}));
+                          c.b.emit(op::Attention{.zero_nan_rows = true}, {q, k, v}),
+                          c.b.emit(op::Attention{.causal_offset = 2, .adds_causal_mask = true}, {q, k, v}),
+                          c.b.emit(op::Attention{.causal_offset = -2, .softcap = 2, .has_sinks = true},
+                                   {q, k, v, keep, c.input(f32, {4})})}));
   }
 }
 

@@ -1,17 +1,18 @@
 // Portable flash attention. A block keeps a tile of query rows and walks the keys with an online softmax, so
 // the scores never reach global memory. Each iteration is two GEMMs, S = Q K' and O += P V, where P is the
 // softmax's weights. Each wave has rows of its own, so a row's maximum and sum need only shuffles. With few
-// queries, as in decoding over a long KV cache, split-KV divides the keys among blocks.
+// queries, as in decoding over a long KV cache, split-KV divides the keys among blocks. With a block map,
+// the walk passes over the keys that the mask hides, and reads the mask only where it changes a score.
 //
 // Config gives:
-//   Index, Type, Mask, Mma        the MMA is as in kernels/matrix/mma_simt.cuh;
+//   Index, Type, Mma              the MMA is as in kernels/matrix/mma_simt.cuh;
 //   rows, keys, waves             the tile;
 //   qk_dim, v_dim                 how much of a key and of a value the tile holds: multiples of 16;
 //   long_head                     whether a key is longer than that, and is taken in chunks;
-//   width, out_width, mask_width  the vectors that the inputs, the output and the mask allow;
-//   masked, mask_per_key          whether there is a mask, and whether it is the same for every row;
+//   width, out_width              the vectors that the inputs and the output allow;
+//   mask_per_key                  whether the mask is the same for every row;
 //   in_registers                  present if queries stay in registers, and results leave from there;
-//   few_keys, group, scale, causal, may_split, and what kernels/matrix/attention_rules.cuh reads.
+//   few_keys, group, scale, may_split, and what kernels/matrix/attention_rules.cuh reads.
 #pragma once
 
 #include "kernels/matrix/attention_block.cuh"
@@ -26,11 +27,14 @@ class AttentionKernel {
   }
 
   INGOT_DEVICE void run() {
-    if (block_.key_begin < block_.key_end) {
+    // Rows that see no key still take one step, so that a NaN query shows.
+    const Index live = block_.next_live(block_.key_begin);
+    first_key_ = live < block_.key_end ? live : block_.key_begin;
+    if (first_key_ < block_.key_end) {
       copy_queries(0);
       if constexpr (in_registers) load_queries();
-      copy_keys(block_.key_begin, 0);
-      if constexpr (!holds_in_registers) copy_values(block_.key_begin);
+      copy_keys(first_key_, 0);
+      if constexpr (!holds_in_registers) copy_values(first_key_);
       commit_copies();
     }
     // A wave without rows only helps to load.
@@ -88,10 +92,43 @@ class AttentionKernel {
   static constexpr int lane_keys = Scores::lane_columns;
   static constexpr int query_steps = in_registers ? Config::qk_dim / Scores::step : 1;
 
-  static constexpr int mask_width = Config::mask_width < Scores::run ? Config::mask_width : Scores::run;
+  /// A lane's elements of a mask or a bias, on their way from memory.
+  template <class Element, int widest, int rows>
+  struct TermTile {
+    static constexpr int width = smaller(widest, Scores::run);
+    Vector<Element, width> vectors[rows][lane_keys / width];
+
+    INGOT_DEVICE void load(const ScoreTerm<Element>& term, const Element* row, int i, Index key) {
+      INGOT_UNROLL
+      for (int j = 0; j < lane_keys; j += width)
+        vectors[i][j / width] = term.template load<width, widest>(row, key + Scores::column(j));
+    }
+    INGOT_DEVICE auto at(int i, int j) const { return decode(vectors[i % rows][j / width][j % width]); }
+  };
+
+  /// The same for a mask of bits.
+  template <int rows>
+  struct BitTile {
+    static constexpr int count = Config::keys / 32;
+    u32 words[rows][count];
+
+    INGOT_DEVICE void load(const ScoreTerm<u32>& term, const u32* row, int i, Index key) {
+      INGOT_UNROLL
+      for (int w = 0; w < count; ++w)
+        words[i][w] = term.template load<1, Config::mask_width>(row, key / 32 + w)[0];
+    }
+    INGOT_DEVICE bool at(int i, int j) const {
+      return (words[i % rows][j * count / lane_keys] >> Scores::column(j) % 32 & 1) != 0;
+    }
+  };
+
   static constexpr int mask_rows = Config::mask_per_key ? 1 : lane_rows;
-  struct MaskTile {
-    Vector<typename Config::Mask, mask_width> vectors[mask_rows][lane_keys / mask_width];
+  struct Terms {
+    bool is_masked;
+    Choose<has_mask_bits<Config>, BitTile<mask_rows>,
+           TermTile<typename Config::Mask, Config::mask_width, mask_rows>>
+        mask;
+    TermTile<typename Config::Bias, Config::bias_width, lane_rows> bias;
   };
 
   static constexpr int tile_q = 0;
@@ -161,22 +198,24 @@ class AttentionKernel {
   template <bool has_rows>
   INGOT_DEVICE void mainloop() {
     INGOT_NO_UNROLL
-    for (Index key = block_.key_begin; key < block_.key_end; key += Config::keys) {
+    for (Index key = first_key_; key < block_.key_end;) {
+      const Index next = block_.next_live(key + Config::keys);
       if constexpr (holds_in_registers) {
-        take_keys_through_registers<has_rows>(key);
+        take_keys_through_registers<has_rows>(key, next);
       } else {
-        take_keys<has_rows>(key);
+        take_keys<has_rows>(key, next);
       }
+      key = next;
     }
   }
 
   /// V arrives during Q K', and the next K during the softmax and P V.
   template <bool has_rows>
-  INGOT_DEVICE void take_keys(Index key) {
-    MaskTile mask;
-    if constexpr (Config::masked && has_rows) load_mask(mask, key);
+  INGOT_DEVICE void take_keys(Index key, Index next) {
+    Terms terms;
+    if constexpr (has_rows) load_terms(terms, key);
     await_tiles();
-    if (key != block_.key_begin) copy_values(key);
+    if (key != first_key_) copy_values(key);
     commit_copies();
     Scores scores;
     if constexpr (has_rows) multiply<Config::qk_dim>(scores, tile_q, tile_k);
@@ -191,21 +230,21 @@ class AttentionKernel {
       }
     }
     await_tiles();
-    if (key + Config::keys < block_.key_end) {
+    if (next < block_.key_end) {
       if constexpr (Config::long_head) copy_queries(0);
-      copy_keys(key + Config::keys, 0);
+      copy_keys(next, 0);
     }
     commit_copies();
-    if constexpr (has_rows) take_scores(scores, mask, key);
+    if constexpr (has_rows) take_scores(scores, terms, key);
   }
 
   template <bool has_rows>
-  INGOT_DEVICE void take_keys_through_registers(Index key) {
+  INGOT_DEVICE void take_keys_through_registers(Index key, Index next) {
     wait_for_copies<0>();
     sync_tiles();
     const auto values = value_loader(key).fetched();
-    MaskTile mask;
-    if constexpr (Config::masked && has_rows) load_mask(mask, key);
+    Terms terms;
+    if constexpr (has_rows) load_terms(terms, key);
     Scores scores;
     if constexpr (has_rows && in_registers) {
       INGOT_UNROLL
@@ -217,13 +256,18 @@ class AttentionKernel {
     }
     values.store(tile_v);
     sync_tiles();
-    const auto next_keys = key_loader(key + Config::keys, 0).fetched();
-    if constexpr (has_rows) take_scores(scores, mask, key);
+    const auto next_keys = key_loader(next, 0).fetched();
+    if constexpr (has_rows) take_scores(scores, terms, key);
     next_keys.store(tile_k);
   }
 
-  INGOT_DEVICE void take_scores(Scores& scores, const MaskTile& mask, Index key) {
-    if constexpr (!Softmax::in_base_two) scale_and_mask(scores, mask);
+  INGOT_DEVICE void take_scores(Scores& scores, const Terms& terms, Index key) {
+    if (Config::masked && terms.is_masked) {
+      change_scores<Config::masked>(scores, terms);
+    } else if constexpr (!Softmax::in_base_two) {
+      change_scores<false>(scores, terms);
+    }
+    if constexpr (Config::grid_columns > 0) add_grid_bias(scores, key);
     if (key + Config::keys > block_.key_limit(0) ||
         (Block::has_window && key < block_.first_key(block_.rows - 1)))
       hide_unseen_keys(scores, key);
@@ -269,33 +313,72 @@ class AttentionKernel {
       compute_by_now(mma.at(n / Mma::lane_columns, n % Mma::lane_columns));
   }
 
-  INGOT_DEVICE void load_mask(MaskTile& mask, Index key) const {
-    const Attention<Config>& problem = block_.problem;
-    INGOT_UNROLL
-    for (int i = 0; i < mask_rows; ++i) {
-      const auto* row = block_.row_of(problem.mask, Config::mask_per_key ? 0 : wave_row() + Scores::row(i));
-      INGOT_UNROLL
-      for (int j = 0; j < lane_keys; j += mask_width) {
-        const Index column = smaller<Index>(key + Scores::column(j), problem.keys - mask_width);
-        mask.vectors[i][j / mask_width] = load_vector<mask_width>(
-            row + (Config::mask_width > 1 ? column : column * problem.mask_key_stride));
+  INGOT_DEVICE void load_terms(Terms& terms, Index key) const {
+    const ScoreOperands<Config>& operands = block_.problem.scores;
+    const auto row_of = [&](const auto& term, int batch, int i, auto& block) {
+      const int row = wave_row() + Scores::row(i);
+      return term.row(batch, block.head(row), block.query(row));
+    };
+    terms.is_masked = block_.is_masked(key);
+    if constexpr (Config::masked) {
+      if (terms.is_masked) {
+        INGOT_UNROLL
+        for (int i = 0; i < mask_rows; ++i)
+          terms.mask.load(operands.mask, row_of(operands.mask, operands.mask_batch(block_.batch), i, block_),
+                          i, key);
       }
+    }
+    if constexpr (Config::biased) {
+      INGOT_UNROLL
+      for (int i = 0; i < lane_rows; ++i)
+        terms.bias.load(operands.bias, row_of(operands.bias, block_.batch, i, block_), i, key);
     }
   }
 
-  static INGOT_DEVICE void scale_and_mask(Scores& scores, const MaskTile& mask) {
+  template <bool with_mask>
+  static INGOT_DEVICE void change_scores(Scores& scores, const Terms& terms) {
     INGOT_UNROLL
     for (int n = 0; n < lane_rows * lane_keys; ++n) {
       const int i = n / lane_keys;
       const int j = n % lane_keys;
-      if constexpr (Config::masked) {
-        scores.at(i, j) = masked_score<Config>(scores.at(i, j), Softmax::scale,
-                                               mask.vectors[i % mask_rows][j / mask_width][j % mask_width]);
-      } else if constexpr (is_capped<Config>) {
+      Real score = scores.at(i, j) * Softmax::scale;
+      if constexpr (is_capped<Config>) {
         constexpr auto cap = static_cast<Real>(Config::softcap);
-        scores.at(i, j) = cap * tanh(scores.at(i, j) * (Softmax::scale / cap));
+        score = cap * tanh(scores.at(i, j) * (Softmax::scale / cap));
+      }
+      Real bias = 0;
+      if constexpr (Config::biased) bias = terms.bias.at(i, j);
+      if constexpr (with_mask) {
+        scores.at(i, j) = masked_score<Config>(score, bias, terms.mask.at(i, j));
       } else {
-        scores.at(i, j) *= Softmax::scale;
+        scores.at(i, j) = Config::biased ? score + bias : score;
+      }
+    }
+  }
+
+  /// A query's two rows of biases are short, and stay in the nearest cache.
+  INGOT_DEVICE void add_grid_bias(Scores& scores, Index key) const {
+    constexpr unsigned columns = Config::grid_columns;
+    constexpr int width = smaller(Config::grid_width, Scores::run);
+    const auto& row_bias = block_.problem.scores.row_bias;
+    const auto& column_bias = block_.problem.scores.column_bias;
+    // Where a tile starts a row of the grid, the compiler can tell which of a lane's keys share a row.
+    const unsigned lead = Config::keys % columns == 0 ? 0 : static_cast<unsigned>(key % columns);
+    const auto first_row = static_cast<int>(key / columns);
+    INGOT_UNROLL
+    for (int i = 0; i < lane_rows; ++i) {
+      const int head = block_.head(wave_row() + Scores::row(i));
+      const auto query = static_cast<int>(block_.query(wave_row() + Scores::row(i)));
+      const auto* by_row = row_bias.row(block_.batch, head, query);
+      const auto* by_column = column_bias.row(block_.batch, head, query);
+      INGOT_UNROLL
+      for (int j = 0; j < lane_keys; j += width) {
+        const unsigned place = lead + Scores::column(j);
+        const int row = first_row + (columns % Config::keys == 0 ? 0 : static_cast<int>(place / columns));
+        const Real shared = decode(by_row[smaller(row, row_bias.length - 1) * row_bias.strides[4]]);
+        const auto own = load_vector<width>(by_column + place % columns * column_bias.strides[4]);
+        INGOT_UNROLL
+        for (int e = 0; e < width; ++e) scores.at(i, j + e) += shared + decode(own[e]);
       }
     }
   }
@@ -308,7 +391,8 @@ class AttentionKernel {
       INGOT_UNROLL
       for (int j = 0; j < lane_keys; ++j) {
         if (Scores::column(j) >= seen || (Block::has_window && Scores::column(j) < first))
-          scores.at(i, j) = -infinity;
+          scores.at(i, j) =
+              key + Scores::column(j) < block_.key_end ? future_score<Config>(scores.at(i, j)) : -infinity;
       }
     }
   }
@@ -378,8 +462,9 @@ class AttentionKernel {
     constexpr int width = smaller(Config::out_width, Output::run);
     INGOT_UNROLL
     for (int i = 0; i < lane_rows; ++i) {
-      const Real row_sum = Scores::across_row(row_sum_[i], [](Real a, Real b) { return a + b; });
       const int row = wave_row() + Output::row(i);
+      const Real row_sum = Softmax::with_sink(
+          Scores::across_row(row_sum_[i], [](Real a, Real b) { return a + b; }), row_max_[i], block_, row);
       T* out = block_.row_of(block_.problem.out, row) + block_.first_value;
       // With no weight at all this gives zero times infinity.
       const Real factor = quick_reciprocal(row_sum);
@@ -396,6 +481,7 @@ class AttentionKernel {
   }
 
   const Block block_;
+  Index first_key_;
   typename Scores::FragmentA queries_[query_steps];
   Output output_;
   Real row_max_[lane_rows];

@@ -33,8 +33,7 @@ struct Attention {
   Heads<const T, Index> k;
   Heads<const T, Index> v;
   Heads<T, Index> out;
-  Heads<const typename Config::Mask, Index> mask;
-  Index mask_key_stride;
+  ScoreOperands<Config> scores;
   Index rows;
   Index keys;
   Index head_dim;
@@ -65,6 +64,8 @@ struct AttentionBlock {
   Index key_end;
   Index first_value;
   int values;
+  bool skips;
+  BlockRows blocks;
 
   INGOT_DEVICE explicit AttentionBlock(const Attention<Config>& p) : problem(p) {
     const int head_number = p.row_tiles.divide(block_id());
@@ -75,11 +76,28 @@ struct AttentionBlock {
     rows = static_cast<int>(smaller<Index>(p.rows - first_row, Config::rows));
     key_begin = block_id(2) * p.keys_per_split;
     key_end = p.keys - key_begin > p.keys_per_split ? key_begin + p.keys_per_split : p.keys;
-    key_end = key_limit(rows - 1);
     first_value = static_cast<Index>(block_id(1)) * Config::v_dim;
     values = static_cast<int>(smaller<Index>(p.value_dim - first_value, Config::v_dim));
     pdl_launch_dependents();
     pdl_wait();
+    skips = p.scores.may_skip();
+    if (skips) key_end = key_limit(rows - 1);
+    if constexpr (Config::has_block_map) blocks = p.scores.block_rows(batch, query(0), query(rows - 1));
+  }
+
+  /// The first key from `key` on that has to be read; `key_end` or more if there is none.
+  INGOT_DEVICE Index next_live(Index key) const {
+    return Config::has_block_map && skips ? smaller(blocks.next_live(key, key_end), key_end) : key;
+  }
+  /// Whether the mask has to be applied to a tile of keys.
+  INGOT_DEVICE bool is_masked(Index key) const {
+    return Config::has_block_map ? blocks.template changes<Config::keys>(key) : Config::masked;
+  }
+
+  INGOT_DEVICE auto sink(int row) const
+    requires Config::has_sinks
+  {
+    return static_cast<Value<Type>>(decode(problem.scores.sinks[head(row) * problem.scores.sink_stride]));
   }
 
   INGOT_DEVICE Index first_key(int /*row*/) const { return 0; }
@@ -90,11 +108,15 @@ struct AttentionBlock {
   }
 
   /// Rows past the end repeat the last one.
+  INGOT_DEVICE int head(int row) const {
+    return key_head * Config::group + static_cast<int>(number(smaller(row, rows - 1)) % Config::group);
+  }
+  INGOT_DEVICE Index query(int row) const {
+    return static_cast<Index>(number(smaller(row, rows - 1)) / Config::group);
+  }
   template <class T>
   INGOT_DEVICE T* row_of(const Heads<T, Index>& heads, int row) const {
-    row = smaller(row, rows - 1);
-    return heads.at(batch, key_head * Config::group + static_cast<int>(number(row) % Config::group),
-                    query(row));
+    return heads.at(batch, head(row), query(row));
   }
 
   /// For `count` elements, from `first`, of each key or value of a tile.
@@ -107,11 +129,7 @@ struct AttentionBlock {
 
  private:
   INGOT_DEVICE Unsigned<sizeof(Index)> number(int row) const { return first_row + row; }
-  INGOT_DEVICE Index query(int row) const { return static_cast<Index>(number(row) / Config::group); }
 };
-
-template <class Config>
-constexpr bool is_capped = requires { Config::softcap; };
 
 /// An online softmax keeps each row's maximum score so far, and takes exponentials relative to that.
 template <class Config>
@@ -120,7 +138,8 @@ struct OnlineSoftmax {
   static constexpr double log2_e = 1.4426950408889634;
   /// Whether scores are scaled straight to powers of two, which saves two operations on each. That would
   /// overflow a mask that holds the lowest finite number.
-  static constexpr bool in_base_two = !Config::masked && !is_capped<Config> && Config::scale > 0 &&
+  static constexpr bool in_base_two = !Config::masked && !Config::biased && Config::grid_columns == 0 &&
+                                      !is_capped<Config> && Config::scale > 0 &&
                                       sizeof(typename Config::Type) == 2;
   static constexpr Real scale = static_cast<Real>(in_base_two ? Config::scale * log2_e : Config::scale);
 
@@ -135,6 +154,15 @@ struct OnlineSoftmax {
 
   /// What to subtract from scores. While all are minus infinity, that must not give NaN.
   static INGOT_DEVICE Real pivot(Real row_max) { return row_max == -infinity ? 0 : row_max; }
+
+  /// A row's sum with the weight of its sink, if it has one.
+  template <class Block>
+  static INGOT_DEVICE Real with_sink(Real row_sum, Real row_max, const Block& block, int row) {
+    if constexpr (requires { block.sink(row); })
+      row_sum +=
+          weight(sink_exponent(block.sink(row) * static_cast<Real>(in_base_two ? log2_e : 1), row_max));
+    return row_sum;
+  }
 
   /// A NaN is dropped here, and still spoils the row through its own weight.
   static INGOT_DEVICE Real max(Real a, Real b) {
@@ -235,12 +263,8 @@ struct AttentionResults {
       if (column >= block.values) continue;
       Real acc[width];
       Accumulators::template read<width>(row, column, acc);
-      Real row_sum = statistics(row)[sum_at];
-      if constexpr (requires { block.sink(row); }) {
-        using Softmax = OnlineSoftmax<Config>;
-        constexpr auto unit = static_cast<Real>(Softmax::in_base_two ? Softmax::log2_e : 1);
-        row_sum += Softmax::weight(block.sink(row) * unit - Softmax::pivot(statistics(row)[max_at]));
-      }
+      const Real row_sum =
+          OnlineSoftmax<Config>::with_sink(statistics(row)[sum_at], statistics(row)[max_at], block, row);
       // With no weight at all this gives zero times infinity.
       const Real factor = is_same<Real, double> ? 1 / row_sum : quick_reciprocal(row_sum);
       INGOT_UNROLL

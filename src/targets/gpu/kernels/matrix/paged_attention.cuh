@@ -14,7 +14,7 @@
 //   skips_alone        whether there is that other kernel;
 //   groups_per_head    1, unless a KV head has more query heads than a tile has rows;
 //   page_size          a power of two, or 0 if each sequence is one page and there is no table;
-//   window, has_sinks  and, only if scores are capped, softcap.
+//   window             0 for none.
 #pragma once
 
 #include "kernels/matrix/attention.cuh"
@@ -91,6 +91,9 @@ struct PagedBlock {
     first_value = static_cast<Index>(block_id(1)) * Config::v_dim;
     values = static_cast<int>(smaller<Index>(p.value_dim - first_value, Config::v_dim));
   }
+
+  static INGOT_DEVICE Index next_live(Index key) { return key; }
+  static INGOT_DEVICE bool is_masked(Index /*key*/) { return false; }
 
   /// The first key that a row of the tile sees, and one past the last of this block's.
   INGOT_DEVICE Index first_key(int row) const {

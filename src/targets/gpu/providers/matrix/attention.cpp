@@ -56,8 +56,8 @@ struct AttentionGrid {
   }
 };
 
-Kernel attention_kernel(const StepRequest& request, const Mma& mma, const AttentionTile& tile,
-                        std::int64_t split_blocks) {
+std::vector<Launch> attention_launches(const StepRequest& request, const Mma& mma, const AttentionTile& tile,
+                                       std::int64_t split_blocks) {
   const AttentionProblem problem(request.step);
   const AttentionGrid grid(problem, tile, split_blocks);
   const bool narrow =
@@ -82,6 +82,8 @@ Kernel attention_kernel(const StepRequest& request, const Mma& mma, const Attent
   if (direct)
     *std::ranges::find(settings, mma.setting().line, &Setting::line) = Mma::direct_setting(/*chained=*/true);
   if (narrow && mma.buffers(problem.k) && mma.buffers(problem.v)) settings.emplace_back("buffered", true);
+  std::vector<Launch> launches;
+  const std::string scores = problem.rules.operands(request.schedule, writer, launches);
   const std::string body = text(
       R"({}#include "kernels/matrix/attention.cuh"
 
@@ -93,8 +95,8 @@ INGOT_KERNEL({}, {}) {{
       .k = {},
       .v = {},
       .out = {},
-      .mask = {},
-      .mask_key_stride = {}, .rows = {}, .keys = {}, .head_dim = {},
+      .scores = {},
+      .rows = {}, .keys = {}, .head_dim = {},
       .value_dim = {}, .causal_offset = {},
       .row_tiles = {}, .key_heads = {},
       .keys_per_split = {}, .partials = {}, .counters = {}}};
@@ -103,18 +105,18 @@ INGOT_KERNEL({}, {}) {{
 )",
       mma.include(), struct_text("Config", settings), threads,
       blocks_per_sm(tile, problem, mma, request.chip), heads_text(problem.q, sizes),
-      heads_text(problem.k, sizes), heads_text(problem.v, sizes), heads_text(problem.out, sizes),
-      problem.mask ? heads_text(*problem.mask, sizes) : "{}",
-      sizes.index(problem.mask ? problem.mask->strides[3] : 0), sizes.index(problem.rows()),
-      sizes.index(problem.keys()), sizes.index(problem.head_dim()), sizes.index(problem.value_dim()),
-      sizes.index(causal_offset), writer.divisor(grid.row_tiles), writer.divisor(problem.k.shape[1]),
+      heads_text(problem.k, sizes), heads_text(problem.v, sizes), heads_text(problem.out, sizes), scores,
+      sizes.index(problem.rows()), sizes.index(problem.keys()), sizes.index(problem.head_dim()),
+      sizes.index(problem.value_dim()), sizes.index(causal_offset), writer.divisor(grid.row_tiles),
+      writer.divisor(problem.k.shape[1]),
       sizes.index([grid](Bindings bindings) { return grid.keys_per_split(bindings); }), buffers.partials,
       buffers.counters);
   Kernel kernel = writer.finish("attention", body);
   kernel.grid = grid;
   kernel.threads = threads;
   kernel.shared_bytes = shared_bytes(tile, problem, mma);
-  return kernel;
+  launches.emplace_back(std::move(kernel));
+  return launches;
 }
 
 double attention_microseconds(const StepRequest& request, const AttentionProblem& problem, const Mma& mma,
@@ -159,7 +161,7 @@ void add_attention_candidates(const StepRequest& request, std::vector<Candidate>
                                        tile.waves, split_blocks > 0 ? ", split-KV" : ""),
                           .microseconds = attention_microseconds(request, problem, mma, tile, split_blocks),
                           .build = [request, mma, tile, split_blocks] {
-                            return std::vector<Launch>{attention_kernel(request, mma, tile, split_blocks)};
+                            return attention_launches(request, mma, tile, split_blocks);
                           }});
   };
   const auto shapes = mma.kind == TensorCores::none ? std::span<const AttentionTile>(simt_tiles)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 
 #include "base/check.h"
 #include "targets/gpu/providers/matrix/attention_rules.h"
@@ -26,9 +27,13 @@ bool has_long_head(const AttentionTile& tile, const AttentionProblem& problem) {
 int registers(const AttentionTile& tile, const AttentionProblem& problem, const Mma& mma, const Chip& chip) {
   const int threads = tile.waves * chip.wave_size;
   const int accumulators = tile.rows * (tile.keys + tile.v_dim) * problem.real_bytes() / 4 / threads;
-  const int mask = !problem.mask          ? 0
-                   : problem.mask_per_key ? tile.keys / 8
-                                          : tile.rows * tile.keys / 2 / threads;
+  const AttentionExtras<View>& extras = problem.rules.extras();
+  const int matrix = tile.rows * tile.keys / 2 / threads;
+  const int mask = !extras.mask               ? 0
+                   : problem.rules.has_bits() ? tile.rows * tile.keys / 8 / threads
+                   : problem.mask_per_key     ? tile.keys / 8
+                                              : matrix;
+  const int bias = extras.bias || extras.row_bias ? matrix : 0;
   const int in_transit = chip.async_copies ? 0
                                            : tile.keys * std::max(tile.qk_dim, tile.v_dim) / threads *
                                                  problem.element_bytes() / 4;
@@ -37,17 +42,19 @@ int registers(const AttentionTile& tile, const AttentionProblem& problem, const 
                        : mma.kind == TensorCores::wmma             ? 130
                                                                    : 60;
   const int queries = tile.in_registers ? tile.rows * tile.qk_dim / 2 / threads : 0;
-  return accumulators + mask + in_transit + operands + queries;
+  return accumulators + mask + bias + in_transit + operands + queries;
 }
 
 }  // namespace
 
-AttentionProblem::AttentionProblem(op::Attention its_op, View queries, View keys, View values, View results)
-    : op(std::move(its_op)),
+AttentionProblem::AttentionProblem(const op::Attention& its_op, View queries, View keys, View values,
+                                   View results)
+    : op(its_op),
       q(std::move(queries)),
       k(std::move(keys)),
       v(std::move(values)),
       out(std::move(results)),
+      rules(its_op),
       group(static_cast<int>(q.shape[1].fix() / k.shape[1].fix())),
       width(full_width(q.dtype)) {
   for (const View* view : {&q, &k, &v}) width = vector_width(*view, 3, width);
@@ -56,15 +63,9 @@ AttentionProblem::AttentionProblem(op::Attention its_op, View queries, View keys
 AttentionProblem::AttentionProblem(const Step& step)
     : AttentionProblem(std::get<op::Attention>(*step.op), step.inputs[0], step.inputs[1], step.inputs[2],
                        step.outputs[0]) {
-  if (step.inputs.size() < 4) return;
-  mask = step.inputs[3];
-  const auto repeats = [&](int axis) { return mask->shape[axis] == 1 || mask->strides[axis] == 0; };
-  mask_per_key = repeats(2) && (group == 1 || repeats(1));
-}
-
-Setting exact_setting(std::string_view name, double value) {
-  return Setting(text("static constexpr double {} = __builtin_bit_cast(double, {:#x}ULL);  // {}", name,
-                      std::bit_cast<std::uint64_t>(value), value));
+  rules = ScoreRules(step);
+  const std::optional<View>& mask = rules.extras().mask;
+  mask_per_key = mask && repeats_along(*mask, 2) && (group == 1 || repeats_along(*mask, 1));
 }
 
 int shared_bytes(const AttentionTile& tile, const AttentionProblem& problem, const Mma& mma) {
@@ -119,7 +120,6 @@ std::vector<Setting> attention_settings(const AttentionProblem& problem, const M
   std::vector<Setting> settings = {
       Setting(sizes.definition()),
       {"Type", type},
-      {"Mask", problem.mask ? problem.mask->dtype : type},
       mma.setting(),
       {"rows", tile.rows},
       {"keys", tile.keys},
@@ -129,15 +129,12 @@ std::vector<Setting> attention_settings(const AttentionProblem& problem, const M
       {"long_head", has_long_head(tile, problem)},
       {"width", problem.width},
       {"out_width", vector_width(problem.out, 3, full_width(type))},
-      {"mask_width", problem.mask ? vector_width(*problem.mask, 3, 2) : 1},
-      {"masked", problem.mask.has_value()},
       {"mask_per_key", problem.mask_per_key},
       {"few_keys", problem.element_bytes() == 2 && problem.keys().sample() <= few_keys},
       {"group", problem.group},
       exact_setting("scale", problem.op.scale),
-      {"causal", problem.op.causal_offset.has_value()},
-      Setting(attention_rules_text(problem.op)),
       {"may_split", may_split}};
+  std::ranges::copy(problem.rules.settings(), std::back_inserter(settings));
   if (tile.in_registers) settings.emplace_back("in_registers", true);
   return settings;
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "targets/gpu/providers/matrix/attention_rules.h"
 #include "targets/gpu/providers/matrix/mma.h"
 
 /// Fitting kernels/matrix/attention.cuh to a chip, and writing its Config.
@@ -25,7 +26,7 @@ struct AttentionTile {
 
 /// What the kernel needs to know of a step.
 struct AttentionProblem {
-  AttentionProblem(op::Attention op, View queries, View keys, View values, View results);
+  AttentionProblem(const op::Attention& op, View queries, View keys, View values, View results);
   explicit AttentionProblem(const Step& step);
 
   Dim rows() const { return q.shape[2] * group; }
@@ -37,7 +38,7 @@ struct AttentionProblem {
 
   op::Attention op;
   View q, k, v, out;
-  std::optional<View> mask;
+  ScoreRules rules;
   int group = 1;
   int width = 1;
   bool mask_per_key = false;
@@ -50,7 +51,6 @@ int shared_bytes(const AttentionTile& tile, const AttentionProblem& problem, con
 int blocks_per_sm(const AttentionTile& tile, const AttentionProblem& problem, const Mma& mma,
                   const Chip& chip);
 
-Setting exact_setting(std::string_view name, double value);
 std::vector<Setting> attention_settings(const AttentionProblem& problem, const Mma& mma,
                                         const AttentionTile& tile, bool may_split, const IndexWriter& sizes);
 /// A `Heads` of the kernel's.

@@ -31,8 +31,8 @@ View by_heads(const View& tokens) {
 struct Paged {
   explicit Paged(const Step& step)
       : op(std::get<op::PagedAttention>(*step.op)),
-        problem({.scale = op.scale, .causal_offset = 0}, by_heads(step.inputs[0]), step.inputs[1],
-                step.inputs[2], by_heads(step.outputs[0])),
+        problem({.scale = op.scale, .causal_offset = 0, .softcap = op.softcap, .has_sinks = op.has_sinks},
+                by_heads(step.inputs[0]), step.inputs[1], step.inputs[2], by_heads(step.outputs[0])),
         table(op.has_table ? &step.inputs[5] : nullptr),
         sinks(op.has_sinks ? &step.inputs.back() : nullptr),
         tokens(step.inputs[0].shape[0]),
@@ -87,9 +87,7 @@ std::string kernel_text(const StepRequest& request, const Paged& paged, const Mm
       {{"groups_per_head", static_cast<int>(groups / problem.k.shape[1].fix())},
        {"page_size", paged.table != nullptr ? static_cast<int>(problem.keys().fix()) : 0},
        Setting(text("static constexpr Index window = {};",
-                    narrow && paged.op.sliding_window >= INT32_MAX ? 0 : paged.op.sliding_window)),
-       {"has_sinks", paged.op.has_sinks}});
-  if (paged.op.softcap != 0) settings.push_back(exact_setting("softcap", paged.op.softcap));
+                    narrow && paged.op.sliding_window >= INT32_MAX ? 0 : paged.op.sliding_window))});
 
   const auto pointer = [&](const View* view) { return view != nullptr ? writer.pointer(*view) : "nullptr"; };
   const std::vector<std::string> operands = {".q = " + heads_text(problem.q, sizes),

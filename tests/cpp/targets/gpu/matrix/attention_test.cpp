@@ -1,6 +1,7 @@
 #include <cmath>
 #include <limits>
 
+#include "support/masked_attention.h"
 #include "targets/gpu/codegen/kernel_writer.h"
 #include "targets/gpu/matrix/cases.h"
 
@@ -110,6 +111,29 @@ TEST(Attention, NonFiniteKeysAreReplacedAndCleared) {
   check_best(with_non_finite_keys(DType::boolean, {.replacing_limit = -infinity}));
   check_best(with_non_finite_keys(DType::f32, {.zero_nan_rows = true, .replacing_limit = -5e3}));
   check_best(with_non_finite_keys(DType::boolean, {}));
+}
+
+Recipe masked(Masking masking, LastKey last_key, DType type = DType::f16) {
+  return [made = MaskedAttention(masking, last_key, 16, type)](Case& c) {
+    c.graph = made.graph;
+    c.inputs = made.inputs;
+    c.expected = made.expected;
+  };
+}
+
+class SplitMasks : public ::testing::TestWithParam<Masking> {};
+
+TEST_P(SplitMasks, GiveWhatTheWholeMaskDoes) {
+  check_random_cases(1, 8, masked(GetParam(), LastKey::ordinary));
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, SplitMasks, ::testing::ValuesIn(all_maskings()),
+                         ::testing::PrintToStringParamName());
+
+TEST(Attention, AHiddenKeyThatCountsIsNotSkipped) {
+  check_random_cases(1, 4, masked(Masking::added_triangle, LastKey::nan));
+  check_random_cases(1, 4, masked(Masking::window, LastKey::nan, DType::f32));
+  check_random_cases(1, 4, masked(Masking::float_padding, LastKey::outweighs_fill));
 }
 
 TEST(Attention, ScoresThatKeepRisingDoNotOverflow) {

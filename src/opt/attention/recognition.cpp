@@ -1,6 +1,6 @@
 // Attention fusion. From a MatMul, it walks back through a softmax to the MatMul of the scores, collecting
-// the scales and masks on the way, and emits one Attention. Its kernels use an online softmax and never store
-// the scores, so no step between the two may have another reader.
+// the scales, masks, softcap and sinks on the way, and emits one Attention. Its kernels use an online softmax
+// and never store the scores, so no step between the two may have another reader.
 #include <algorithm>
 #include <cmath>
 
@@ -11,10 +11,13 @@
 namespace ingot::opt {
 namespace {
 
-/// A fused kernel keeps a row of q and of the result in registers. Past this, two GEMMs are faster.
-constexpr std::int64_t widest_head = 256;
+/// A fused kernel keeps a row of the result in registers. Past this, two GEMMs are faster.
+constexpr std::int64_t widest_quick_head = 256;
+/// A head up to this wide is still fused where it has so many scores that their memory matters more.
+constexpr std::int64_t widest_head = 512;
+constexpr std::int64_t many_scores = 1 << 22;
 /// Steps looked through between two of attention's landmarks.
-constexpr int most_steps = 8;
+constexpr int most_steps = 24;
 /// A higher number that replaces scores is not meant as a mask.
 constexpr double highest_fill = -1e4;
 
@@ -35,6 +38,7 @@ struct Scores {
   double factor = 1;
   /// In the order applied.
   std::vector<Masking> maskings;
+  double softcap = 0;
 };
 
 bool regroups_batches(Value value) {
@@ -50,7 +54,13 @@ bool changes_only_form(Value value) {
 std::optional<Scores> trace_scores(Value value, double factor, int steps) {
   if (!has_one_use(value) || steps == 0) return std::nullopt;
   if (is_plain_matmul(*value.node)) return Scores{value, factor, {}};
-  if (changes_only_form(value)) {
+  if (value.is(Fn::tanh)) {
+    std::optional<Scores> scores = trace_scores(value.input(0), factor, steps - 1);
+    if (!scores || !scores->maskings.empty() || scores->softcap != 0) return std::nullopt;
+    scores->softcap = factor;
+    return scores;
+  }
+  if (value.as<op::Reshape>() || changes_only_form(value)) {
     std::optional<Scores> scores = trace_scores(value.input(0), factor, steps - 1);
     // A cast to 16 bits may make a finite mask infinite.
     const bool narrows = size_of(value.dtype()) == 2 && value.dtype() != value.input(0).dtype();
@@ -97,9 +107,9 @@ std::optional<double> replacing_limit(const std::vector<Masking>& maskings) {
 
 /// One mask of this shape, which is what the maskings would make of scores of zero.
 Value combined_mask(Builder& b, const std::vector<Masking>& maskings, const Shape& shape, DType score_type) {
-  const Masking& first = maskings[0];
-  const bool stays =
-      maskings.size() == 1 && !first.keep && first.factor == 1 && first.operand.dtype() == score_type;
+  const bool stays = std::ranges::all_of(maskings, [&](const Masking& masking) {
+    return !masking.keep && masking.factor == 1 && masking.operand.dtype() == score_type;
+  });
   const DType type = stays ? score_type : DType::f32;
   Value mask;
   for (const Masking& masking : maskings) {
@@ -119,17 +129,30 @@ Value combined_mask(Builder& b, const std::vector<Masking>& maskings, const Shap
 struct Probabilities {
   Value softmax;
   bool zero_nan_rows = false;
+  /// Whether the softmax's last column is left out.
+  bool drops_last = false;
 };
+
+bool drops_last_column(Value value) {
+  const auto* slice = value.as<op::Slice>();
+  if (slice == nullptr) return false;
+  Shape whole = value.shape();
+  whole.back() += 1;
+  return whole == value.input(0).shape() && slice->starts == Shape(whole.size()) &&
+         std::ranges::count(slice->steps, 1) == value.rank();
+}
 
 std::optional<Probabilities> trace_probabilities(Value value) {
   bool zeroes = false;
+  bool drops_last = false;
   int expected_uses = 1;
   for (int step = 0; step < most_steps && value.node->uses == expected_uses; ++step) {
     if (const auto* softmax = value.as<op::Softmax>()) {
       if (softmax->log || softmax->axis != value.rank() - 1) break;
-      return Probabilities{value, zeroes};
+      return Probabilities{value, zeroes, drops_last};
     }
-    if (changes_only_form(value)) {
+    if (changes_only_form(value) || (!drops_last && drops_last_column(value))) {
+      drops_last |= drops_last_column(value);
       value = value.input(0);
       expected_uses = 1;
     } else if (value.is(Fn::select) && value.input(0).is(Fn::is_nan) && has_one_use(value.input(0)) &&
@@ -144,13 +167,45 @@ std::optional<Probabilities> trace_probabilities(Value value) {
   return std::nullopt;
 }
 
+/// What a softmax is taken of.
+struct Logits {
+  Value scores;
+  /// [1, heads or 1, 1, 1], for a last column that is concatenated to the scores.
+  Value sinks;
+};
+
+std::optional<Logits> trace_logits(const Probabilities& probabilities) {
+  Value value = probabilities.softmax.input(0);
+  if (!probabilities.drops_last) return Logits{value, {}};
+  int expected_uses = 1;
+  for (int step = 0; step < most_steps && value.node->uses == expected_uses; ++step) {
+    if (const auto* concat = value.as<op::Concat>()) {
+      if (concat->axis != 3 || value.rank() != 4 || value.node->inputs.size() != 2) break;
+      const Value sinks = unbroadcast(value.input(1));
+      if (value.input(1).dim(3) != 1 || sinks.dim(0) != 1 || sinks.dim(2) != 1) break;
+      return Logits{value.input(0), sinks};
+    }
+    // The softmax subtracts each row's maximum itself.
+    const Value largest = value.is(Fn::sub) ? unbroadcast(value.input(1)) : value;
+    const auto* reduce = largest.as<op::Reduce>();
+    const bool shifts = value.is(Fn::sub) && reduce != nullptr && has_one_use(largest) &&
+                        *reduce == op::Reduce{Combine::max, {3}} && largest.input(0) == value.input(0);
+    if (!shifts && !changes_only_form(value)) break;
+    value = value.input(0);
+    expected_uses = shifts ? 2 : 1;
+  }
+  return std::nullopt;
+}
+
 /// `value` without the positive numbers that multiply it, which move into `factor`.
 Value unscaled(Builder& b, Value value, double& factor) {
   const ViewChain chain = view_chain(value);
-  const std::optional<Scaled> scaled = as_scaled(chain.source);
+  const std::optional<Scaled> scaled = as_scaled(uncast(chain.source));
   if (!scaled || scaled->factor <= 0) return value;
+  const Value x = scaled->x.dtype() == value.dtype() ? scaled->x : uncast(scaled->x);
+  if (x.dtype() != value.dtype()) return value;
   factor *= scaled->factor;
-  return chain.applied_to(b, scaled->x);
+  return chain.applied_to(b, x);
 }
 
 /// [batch, heads] for scores with any number of leading axes. A split that the graph makes somewhere is
@@ -161,7 +216,9 @@ Shape batch_and_heads(const Scores& scores) {
   for (const Masking& masking : scores.maskings) candidates.push_back(masking.operand);
   if (regroups_batches(q)) candidates.push_back(q.input(0));
   for (const Value& candidate : candidates) {
-    if (candidate.rank() == 4) return {candidate.dim(0), candidate.dim(1)};
+    if (candidate.rank() == 4 && candidate.dim(2) == q.dim(-2) &&
+        candidate.dim(0) * candidate.dim(1) * q.dim(-2) * q.dim(-1) == q.type().elements())
+      return {candidate.dim(0), candidate.dim(1)};
   }
   const std::span<const Dim> leading = std::span(q.shape()).first(q.rank() - 2);
   if (leading.size() < 2) return {product(leading), 1};
@@ -169,40 +226,60 @@ Shape batch_and_heads(const Scores& scores) {
 }
 
 bool suits_fused_kernel(Value q, Value keys, Value v, DType result) {
-  const auto is_head = [](const Dim& size) { return is_at_most(size, widest_head); };
-  return keys.rank() == q.rank() && q.dtype() != DType::f64 && is_arithmetic(q.dtype()) &&
-         v.dtype() == q.dtype() && (result == q.dtype() || result == DType::f32) && is_head(q.dim(-1)) &&
-         is_head(v.dim(-1));
+  const Dim scores = q.dim(-2) * keys.dim(-1);
+  const std::int64_t widest = is_at_most(scores, many_scores - 1) ? widest_quick_head : widest_head;
+  // Layers with a softmax between them are faster as GEMMs with packed weights.
+  const auto is_layer = [&](Value x) { return x.node->is_constant && x.rank() < q.rank(); };
+  const bool are_layers = (keys.node->is_constant && v.node->is_constant) || is_layer(keys) || is_layer(v);
+  return !are_layers && q.dtype() != DType::f64 && is_arithmetic(q.dtype()) && v.dtype() == q.dtype() &&
+         (result == q.dtype() || result == DType::f32) && is_at_most(q.dim(-1), widest) &&
+         is_at_most(v.dim(-1), widest);
 }
 
 // softmax(q k' * scale + mask) v == attention(q, k, v, mask)
 Replacement recognise_attention(Builder& b, Value value) {
-  if (!is_plain_matmul(*value.node) || value.input(1).rank() != value.rank()) return std::nullopt;
+  if (!is_plain_matmul(*value.node)) return std::nullopt;
   const std::optional<Probabilities> probabilities = trace_probabilities(value.input(0));
-  if (!probabilities) return std::nullopt;
-  const std::optional<Scores> scores = trace_scores(probabilities->softmax.input(0), 1, most_steps);
+  const std::optional<Logits> logits = probabilities ? trace_logits(*probabilities) : std::nullopt;
+  if (!probabilities || !logits) return std::nullopt;
+  const std::optional<Scores> scores = trace_scores(logits->scores, 1, most_steps);
   if (!scores || !can_combine(scores->maskings)) return std::nullopt;
   const Value q = scores->product.input(0);
   const Value keys = scores->product.input(1);
   const Value v = value.input(1);
-  // Two layers with a softmax between them are faster as GEMMs with packed weights.
-  const bool are_layers = keys.node->is_constant && v.node->is_constant;
-  if (are_layers || !suits_fused_kernel(q, keys, v, value.dtype())) return std::nullopt;
+  if (logits->scores.rank() < 2 || logits->scores.dim(-2) != q.dim(-2) ||
+      logits->scores.dim(-1) != keys.dim(-1) || !suits_fused_kernel(q, keys, v, value.dtype()))
+    return std::nullopt;
 
-  Shape leading = batch_and_heads(*scores);
+  Shape leading =
+      logits->sinks ? Shape{logits->scores.dim(0), logits->scores.dim(1)} : batch_and_heads(*scores);
   // The number of heads must be static.
-  if (!known_number(leading[1])) leading = {leading[0] * leading[1], 1};
+  if (!known_number(leading[1])) {
+    if (logits->sinks) return std::nullopt;
+    leading = {leading[0] * leading[1], 1};
+  }
   const auto in_heads = [&](Value x) { return b.reshape(x, {leading[0], leading[1], x.dim(-2), x.dim(-1)}); };
+  // A MatMul's right operand is one matrix if every batch and head shares it.
+  const Dim key_heads = keys.rank() == 2 && v.rank() == 2 ? Dim(1) : leading[1];
+  const auto in_key_heads = [&](Value x) {
+    return x.rank() == 2 ? b.broadcast(x, {leading[0], key_heads, x.dim(0), x.dim(1)}) : in_heads(x);
+  };
   op::Attention attention{.scale = scores->factor,
                           .zero_nan_rows = probabilities->zero_nan_rows,
-                          .replacing_limit = replacing_limit(scores->maskings)};
+                          .replacing_limit = replacing_limit(scores->maskings),
+                          .softcap = scores->softcap,
+                          .has_sinks = static_cast<bool>(logits->sinks)};
   b.set_origin(probabilities->softmax.node->origin);
   std::vector<Value> operands = {in_heads(unscaled(b, q, attention.scale)),
-                                 in_heads(b.move_axis(unscaled(b, keys, attention.scale), -1, -2)),
-                                 in_heads(v)};
+                                 in_key_heads(b.move_axis(unscaled(b, keys, attention.scale), -1, -2)),
+                                 in_key_heads(v)};
   if (!scores->maskings.empty()) {
     operands.push_back(
         combined_mask(b, scores->maskings, {leading[0], leading[1], q.dim(-2), keys.dim(-1)}, q.dtype()));
+  }
+  if (logits->sinks) {
+    operands.push_back(
+        b.broadcast(b.reshape(b.cast(logits->sinks, DType::f32), {logits->sinks.dim(1)}), {leading[1]}));
   }
   return b.cast(b.reshape(b.emit(attention, std::move(operands)), value.shape()), value.dtype());
 }

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/elements.h"
+#include "opt/attention/parts.h"
 #include "opt/match.h"
 #include "opt/passes.h"
 #include "opt/range/bounds.h"
@@ -17,19 +18,20 @@ namespace {
 constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
 
 Replacement mask_of(Value attention) {
-  const bool has_mask = attention.as<op::Attention>() && attention.node->inputs.size() == 4;
-  return has_mask ? Replacement(attention.input(3)) : std::nullopt;
+  return attention.as<op::Attention>() ? AttentionParts(attention).extras.mask : std::nullopt;
 }
 
-/// The attention with another mask, which is broadcast as needed, or with none.
+/// The attention with another mask, which is broadcast as needed, or with none. A `causal_offset` stands for
+/// a part of the old mask.
 Value with_mask(Builder& b, Value attention, Value mask, std::optional<Dim> causal_offset = std::nullopt) {
-  op::Attention op = *attention.as<op::Attention>();
-  if (causal_offset) op.causal_offset = causal_offset;
-  if (!mask) op.replacing_limit.reset();
-  std::vector<Value> operands = attention.node->inputs;
-  operands.pop_back();
-  if (mask) operands.push_back(b.broadcast(mask, attention.input(3).shape()));
-  return b.emit(std::move(op), std::move(operands));
+  AttentionParts parts(attention);
+  if (causal_offset) {
+    parts.op.causal_offset = causal_offset;
+    parts.op.adds_causal_mask = !parts.op.replacing_limit;
+  }
+  if (!mask) parts.op.replacing_limit.reset();
+  parts.extras.mask = mask ? Replacement(b.broadcast(mask, attention.input(3).shape())) : std::nullopt;
+  return parts.emit(b);
 }
 
 // A mask that hides nothing == no mask
@@ -37,46 +39,6 @@ Replacement drop_idle_mask(Builder& b, Value value) {
   const Replacement mask = mask_of(value);
   if (!mask || scalar_of(*mask) != (mask->dtype() == DType::boolean ? 1 : 0)) return std::nullopt;
   return with_mask(b, value, {});
-}
-
-/// An additive mask that is 0 where `keep` holds, and `fill` elsewhere.
-struct TwoValued {
-  Value keep;
-  double fill = 0;
-};
-
-std::optional<TwoValued> constant_two_valued(Builder& b, const Tensor& tensor) {
-  // Blocks let a large bias, such as ALiBi's, be turned down at its first elements.
-  constexpr std::int64_t block_size = 1024;
-  const Tensor dense = tensor.reshaped({tensor.elements()});
-  const Tensor keep = Tensor::empty(DType::boolean, tensor.shape());
-  auto* next = keep.data_as<bool>();
-  double fill = 0;
-  for (std::int64_t first = 0; first < dense.elements(); first += block_size) {
-    for (const double value :
-         dense.strided({std::min(block_size, dense.elements() - first)}, {}, first).to_doubles()) {
-      if (fill == 0) fill = value;
-      if (value != 0 && value != fill) return std::nullopt;
-      *next++ = value == 0;
-    }
-  }
-  return TwoValued{b.constant(keep), fill};
-}
-
-std::optional<TwoValued> as_two_valued(Builder& b, Value mask) {
-  if (mask.dtype() == DType::boolean) return TwoValued{mask, minus_infinity};
-  const ViewChain chain = view_chain(mask);
-  std::optional<TwoValued> result;
-  if (const Weight* tensor = constant_of(chain.source)) result = constant_two_valued(b, tensor->read());
-  if (chain.source.is(Fn::select)) {
-    const Value condition = chain.source.input(0);
-    const std::optional<double> if_true = scalar_of(chain.source.input(1));
-    const std::optional<double> if_false = scalar_of(chain.source.input(2));
-    if (if_true == 0 && if_false) result = {condition, *if_false};
-    if (if_false == 0 && if_true) result = {b.map(Fn::bit_not, condition), *if_true};
-  }
-  if (result) result->keep = chain.applied_to(b, result->keep);
-  return result;
 }
 
 // Adding select(keep, 0, -inf) == masking by keep
