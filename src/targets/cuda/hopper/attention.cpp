@@ -149,9 +149,13 @@ class AttentionKernel {
     const double ragged_rows = inputs_[1].shape[3].sample() * element_bytes_ % 64 != 0 ? 2 * tiling_.keys : 0;
     const double loading =
         std::max((tiling_.keys * key_and_value_bytes() + staged_bytes()) / 56.0, 7 * ragged_rows);
-    const double step = std::max({multiplying, softmax, loading}) + 0.3 * std::min(multiplying, softmax) +
-                        150.0 / tiling_.blocks + (tiling_.stages == 1 ? loading : 0);
-    return 2.5 + rounds * (steps * step + 2000.0 / tiling_.blocks) / clocks_per_microsecond;
+    // A warpgroup's own work is a chain, which only others on its SM overlap.
+    const double resident = std::min<double>(tiling_.blocks, rounds);
+    const double chain = ((multiplying + softmax) / tiling_.warpgroups + 450) / resident;
+    const double overlapped =
+        std::max({multiplying, softmax, loading}) + 0.3 * std::min(multiplying, softmax);
+    const double step = std::max(chain, overlapped + 150 / resident) + (tiling_.stages == 1 ? loading : 0);
+    return 2.5 + rounds * (steps * step + 2000 / resident) / clocks_per_microsecond;
   }
 
   std::vector<gpu::Launch> launches() const {
