@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/format.h"
 #include "base/interrupt.h"
+#include "opt/attention/mask_splitting.h"
 #include "opt/lookups.h"
 #include "opt/passes.h"
 #include "opt/row_moves.h"

@@ -38,8 +38,6 @@ constexpr double absorbing_score = -1e30;
 Rules attention_rules();
 /// Gives an Attention the cheapest form of its mask and of its key heads.
 Rules attention_operand_rules();
-/// Takes an Attention's mask apart, so that it is never made at the size of the scores.
-Rules mask_splitting_rules();
 /// Simplifies what surrounds a MatMul or a Conv.
 Rules product_rules();
 /// Makes one convolution of two that are added.

@@ -2,17 +2,16 @@
 // small tensors that repeat along different axes: a bias for each head, padding for each sequence, a table
 // for each window, a row and a column of a grid. Their sum would be as large as the scores, so the kernel
 // gets the parts instead. What is left is then packed into bits or aligned, and mapped.
-#include <algorithm>
+#include "opt/attention/mask_splitting.h"
+
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <utility>
 #include <vector>
 
 #include "base/elements.h"
 #include "opt/attention/parts.h"
 #include "opt/match.h"
-#include "opt/rules.h"
 
 namespace ingot::opt {
 namespace {
