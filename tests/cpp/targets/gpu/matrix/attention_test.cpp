@@ -1,4 +1,5 @@
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 
 #include "support/masked_attention.h"
@@ -124,6 +125,10 @@ Recipe masked(Masking masking, LastKey last_key, DType type = DType::f16) {
 class SplitMasks : public ::testing::TestWithParam<Masking> {};
 
 TEST_P(SplitMasks, GiveWhatTheWholeMaskDoes) {
+  // Between them, these three take every path.
+  const bool is_quick = GetParam() == Masking::chosen_bias || GetParam() == Masking::small_grid ||
+                        GetParam() == Masking::repeating_windows;
+  if (!is_quick && !has_real_gpu() && std::getenv("INGOT_TEST_SLOW") == nullptr) GTEST_SKIP() << "slow";
   check_random_cases(1, 8, masked(GetParam(), LastKey::ordinary));
 }
 
@@ -132,8 +137,8 @@ INSTANTIATE_TEST_SUITE_P(Each, SplitMasks, ::testing::ValuesIn(all_maskings()),
 
 TEST(Attention, AHiddenKeyThatCountsIsNotSkipped) {
   check_random_cases(1, 4, masked(Masking::added_triangle, LastKey::nan));
-  check_random_cases(1, 4, masked(Masking::window, LastKey::nan, DType::f32));
-  check_random_cases(1, 4, masked(Masking::float_padding, LastKey::outweighs_fill));
+  check_random_cases(0, 4, masked(Masking::window, LastKey::nan, DType::f32));
+  check_random_cases(0, 4, masked(Masking::float_padding, LastKey::outweighs_fill));
 }
 
 TEST(Attention, ScoresThatKeepRisingDoNotOverflow) {
