@@ -35,16 +35,16 @@ bool quantizes_rows(Value product, bool everywhere) {
 }
 
 /// A norm's result need not be rounded to 16 bits on its way, and its kernel then stores only the codes.
-Value before_rounding(Value x) {
-  if (!x.as<op::Cast>() || x.input(0).dtype() != DType::f32) return x;
-  Value source = x.input(0);
+Value before_rounding(Builder& b, Value x) {
+  const Value unrounded = x.as<op::Cast>() && x.input(0).dtype() == DType::f32 ? x.input(0) : x;
+  Value source = unrounded;
   while (source.as<op::Elementwise>()) source = source.input(0);
-  return source.as<op::Normalize>() ? x.input(0) : x;
+  return source.as<op::Normalize>() ? b.cast(unrounded, DType::f32) : x;
 }
 
 /// `lane` is a Slice of the product to take, if any.
 Value in_eight_bits(Builder& b, Value product, const Weight& codes, const Node* lane) {
-  const Value x = before_rounding(product.input(0));
+  const Value x = before_rounding(b, product.input(0));
   const Value largest =
       b.max(b.cast(b.reduce(Combine::max, b.map(Fn::abs, x), {x.rank() - 1}), DType::f32), least_magnitude);
   const Value rows = b.cast(b.mul(b.cast(x, DType::f32), b.div(largest_code, largest)), DType::f8e4m3fn,

@@ -1,6 +1,7 @@
 // fp8 with no samples. Each projection's weights are rounded with a scale for each output channel, and become
 // a DequantizeLinear. The activations stay floats in the model. Where a product has many rows, the optimiser
 // rounds each to fp8 with a scale that it finds at run time.
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <map>
@@ -28,6 +29,7 @@ class RowScaled final : public Scheme {
       if (layer.exemption.empty() && layer.kind != Layer::Kind::projection)
         layer.exemption = "it needs calibration samples";
     }
+    spare_narrow_layers();
   }
 
   std::vector<int> candidates() const override { return unexempted(layers_); }
@@ -48,6 +50,20 @@ class RowScaled final : public Scheme {
   }
 
  private:
+  /// A router, or the projection of a few channels at either end, takes little time and passes on all its
+  /// error.
+  void spare_narrow_layers() {
+    const auto width = [&](int layer) {
+      return std::min(layers_[layer].weights.outputs(), layers_[layer].weights.depth());
+    };
+    std::vector<int> sorted = candidates();
+    std::ranges::sort(sorted, {}, width);
+    for (const int layer : sorted) {
+      if (8 * width(layer) < width(sorted[sorted.size() / 2]))
+        layers_[layer].exemption = "it is too narrow to gain";
+    }
+  }
+
   Model with_codes(const std::map<const ModelNode*, const Layer*>& lowered) const {
     ModelBuilder builder(model_, fp8_opset);
     builder.take_nodes();

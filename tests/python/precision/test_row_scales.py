@@ -36,6 +36,12 @@ def test_the_result_is_plain_onnx_and_obeys_keep_float():
     assert 0.005 < relative_error(actual, onnxruntime_outputs(model, {"x": x})["y"]) < 0.04
 
 
+def test_a_narrow_layer_stays_float():
+    weights = {"wide": np.ones((64, 64), np.float32), "narrow": np.ones((64, 6), np.float32)}
+    model = parse_model("g (float[2,64] x) => (y) { h = MatMul (x, wide) y = MatMul (h, narrow) }", weights)
+    assert [layer.precision for layer in ingot.quantize(model, precision="fp8").report] == ["fp8", "float"]
+
+
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_weights_that_are_not_finite_are_refused(value):
     up = np.ones((64, 96), np.float32)

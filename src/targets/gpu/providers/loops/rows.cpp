@@ -153,6 +153,13 @@ class RowPlanner {
     plans_.push_back(std::move(plan));
   }
 
+  /// How many of a row's points lie side by side, if that is only a part of the row.
+  double adjacent_points() const {
+    const int last = leading_.rank() - 1;
+    const bool has_gaps = loop_.reduced_rank > 1 && leading_.strides[last - 1] != loop_.shape[last];
+    return has_gaps ? static_cast<double>(loop_.shape[last].sample()) : HUGE_VAL;
+  }
+
   /// The slowest of three limits, plus a share of the others: a thread's own latency, memory, and issue.
   double estimate(const RowPlan& plan) const {
     constexpr double load_microseconds = 0.6;
@@ -171,8 +178,9 @@ class RowPlanner {
         std::max(blocks / (resident * chip_.sms), 1.0) *
         (loads * load_microseconds + (2 * instructions + 30 * levels) * cycle_microseconds);
 
-    const double run_bytes = static_cast<double>(size_of(leading_.dtype)) * points *
-                             (plan.team_is_adjacent ? plan.team : plan.teams);
+    const double run = points * (plan.team_is_adjacent ? plan.team : plan.teams);
+    const double run_bytes = static_cast<double>(size_of(leading_.dtype)) *
+                             (plan.team_is_adjacent ? std::min(run, adjacent_points()) : run);
     const double busy = std::min(blocks / chip_.sms, 1.0);
     const double efficiency = std::sqrt(std::min(run_bytes / 128, 1.0)) * std::min(2 * busy, 1.0);
     const double memory =
