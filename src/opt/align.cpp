@@ -88,11 +88,13 @@ std::optional<std::int64_t> short_pixel(Value conv, std::int64_t multiple) {
   const op::Conv& op = *conv.as<op::Conv>();
   const Value weights = conv.input(1);
   const auto is_halved = [](const WindowAxis& axis) { return axis.stride == 2 && axis.dilation == 1; };
-  if (!is_float(weights.dtype()) || op.transposed || op.window.size() != 2 ||
-      !std::ranges::all_of(op.window, is_halved))
+  if (!is_float(weights.dtype()) || op.transposed || op.window.size() < 2 ||
+      !std::ranges::all_of(std::span(op.window).last(2), is_halved))
     return std::nullopt;
   const auto channels = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(weights.dim(1).sample()));
-  return 2 * channels <= multiple ? std::optional(std::max(channels, multiple / 4)) : std::nullopt;
+  // A video has no stem kernel, so each of its windows must start on a whole vector.
+  const std::int64_t fewest = multiple / (op.window.size() == 2 ? 4 : 2);
+  return 2 * channels <= multiple ? std::optional(std::max(channels, fewest)) : std::nullopt;
 }
 
 /// The convolution with more channels, and with its padding across stored, so that each row of a window is
@@ -103,7 +105,7 @@ Value over_whole_rows(Builder& b, Value conv, std::int64_t channels) {
   WindowAxis& across = op.window.back();
   Shape image = x.shape();
   image[1] = channels;
-  image.back() = (across.output - 1) * across.stride + across.size;
+  image.back() = (across.output - 1) * across.stride + round_up(across.size, x.rank() == 4 ? 1 : 2);
   std::vector<Dim> before(x.rank(), 0);
   before.back() = std::exchange(across.pad, 0);
   const Value padded = fitted(b, x, before, image);
@@ -123,7 +125,8 @@ Replacement aligned(Builder& b, Value conv, int alignment) {
   const std::optional<std::int64_t> few = short_pixel(conv, multiple);
   const std::int64_t padded = few.value_or(round_up(channels, multiple));
   if (padded == channels) return std::nullopt;
-  if (padded == multiple && is_strided_image_window(conv)) return over_whole_rows(b, conv, padded);
+  if ((padded == multiple || (few && x.rank() > 4)) && is_strided_image_window(conv))
+    return over_whole_rows(b, conv, padded);
   return b.emit(conv.node->op, {with_channels(b, x, padded), with_channels(b, weights, padded)});
 }
 

@@ -32,9 +32,10 @@ void merge_taps_into_channels(View& inputs, WindowAxis& across) {
       inputs.strides[last] != channels || !decide_less((across.output - 1) * across.stride, starts)) {
     return;
   }
-  inputs.shape[last] = starts;
+  inputs.shape[last] = across.output;
+  inputs.strides[last] *= across.stride;
   inputs.shape.back() = channels * across.size;
-  across.size = 1;
+  across = {.output = across.output};
 }
 
 bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step) {

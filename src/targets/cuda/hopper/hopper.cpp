@@ -7,16 +7,31 @@
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
+#include "targets/cuda/hopper/wgmma.h"
+#include "targets/gpu/providers/conv/regions.h"
 #include "targets/gpu/providers/matrix/phases.h"
 #include "targets/gpu/providers/recurrent/recurrent.h"
 
 namespace ingot::cuda {
 namespace {
 
+gpu::RowGemmMma warpgroup_mma() {
+  const auto define = [](const std::string& name, DType a, DType b, int n) {
+    return "#include \"kernels/hopper_row_gemm.cuh\"\n" +
+           define_wgmma(name + "Instruction", {a, b, n, /*from_registers=*/true, /*k_major=*/true}) +
+           text("using {0} = WarpgroupMma<{0}Instruction>;\n", name);
+  };
+  return {"hopper", KernelFamily::native, 4, define};
+}
+
 class HopperProvider final : public gpu::KernelProvider {
  public:
   std::vector<gpu::Candidate> candidates(const gpu::StepRequest& request) const override {
-    if (!request.step.parts.empty()) return hopper_stem_candidates(request);
+    if (!request.step.parts.empty()) {
+      std::vector<gpu::Candidate> candidates = gpu::row_gemm_candidates(request, warpgroup_mma());
+      const bool has_prologue = !request.step.parts[0].op;
+      return candidates.empty() && has_prologue ? hopper_stem_candidates(request) : candidates;
+    }
     const std::optional<Op>& op = request.step.op;
     if (!op) return {};
     if (blocked::takes(*op)) return hopper_triangle_candidates(request);
@@ -34,7 +49,11 @@ class HopperProvider final : public gpu::KernelProvider {
     return candidates;
   }
 
-  std::vector<Region> regions(const Dataflow& flow) const override { return prologue_regions(flow); }
+  std::vector<Region> regions(const Dataflow& flow) const override {
+    std::vector<Region> regions = gpu::row_gemm_regions(flow);
+    std::ranges::move(prologue_regions(flow), std::back_inserter(regions));
+    return regions;
+  }
 };
 
 /// A quarter of an SM has 512 registers for each lane, which its warps take in eights.

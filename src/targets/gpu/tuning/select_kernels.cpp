@@ -10,6 +10,7 @@
 #include <chrono>
 #include <deque>
 #include <future>
+#include <ranges>
 #include <set>
 
 #include "base/hash.h"
@@ -93,7 +94,8 @@ class Selection {
   Selection(Schedule& schedule, Session& session) : schedule_(schedule), session_(session) {
     for (const Step& step : schedule.steps) ask(steps_.emplace_back(session, schedule, step));
     const Dataflow flow(schedule);
-    for (const auto& provider : session.providers) {
+    // A region goes to the first that offers it, and the portable provider is the last resort.
+    for (const auto& provider : std::views::reverse(session.providers)) {
       for (const Region& region : provider->regions(flow)) consider(region, flow, *provider);
     }
   }

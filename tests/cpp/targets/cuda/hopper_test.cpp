@@ -348,6 +348,26 @@ TEST_P(Hopper, ResultsOfOneByte) {
   EXPECT_TRUE(c.check(requantized(c, sums), DType::i8, GetParam() % 3 == 0 ? 1 : 3));
 }
 
+/// A wide layer with a residual and a narrow one after it, both of whose results are stored.
+Value bottleneck(Case& c, DType type, const Dim& rows, int k, int wide, int narrow) {
+  const DType weight_type = type == DType::u8 ? DType::i8 : type;
+  const Value sums =
+      c.b.matmul(c.input(type, {rows, k}), c.weights(weight_type, {k, wide}, k), result_for(type));
+  const Value tail = c.b.cast(c.b.add(sums, c.input(sums.dtype(), sums.shape())), type);
+  const Value head = c.b.matmul(tail, c.weights(weight_type, {wide, narrow}, wide), result_for(type));
+  return c.b.concat({c.b.cast(tail, head.dtype()), head}, 1);
+}
+
+TEST_P(Hopper, TwoGemmsPassTheirRowsInRegisters) {
+  Case c(1200 + GetParam());
+  c.only = "in registers";
+  const DType type = std::array{DType::f16, DType::i8, DType::bf16, DType::u8}[GetParam() % 4];
+  const Dim rows = c.graph->symbols()->add_size("rows", GetParam() == 0 ? 40001 : c.between(1100, 3000));
+  EXPECT_TRUE(c.check(
+      bottleneck(c, type, rows, c.any_of({16, 48, 80}), 16 * c.between(9, 15), c.any_of({16, 48, 112})),
+      type));
+}
+
 /// The seed picks the masks.
 Value attention(Case& c, int seed, DType type, std::int64_t size) {
   const Dim keys =

@@ -6,9 +6,9 @@
 // and walks through the middle channels, which are the last GEMM's K, in groups of 64 bytes. A lane makes 16
 // bytes of a group for each of its rows. The weights' K is in the order that makes those its fragments of A.
 //
-// Config gives: the types Middle and W; `waves`; `slabs` of 16 rows in a tile; `tile_n`; `ahead`, the groups
+// Config gives: the type Middle; `waves`; `slabs` of 16 rows in a tile; `tile_n`; `ahead`, the groups
 // that loads run ahead by; `column_bytes`, which bounds either epilogue's Columns for a column; and for the
-// first GEMM the types X and FirstW and `input_groups`, which is 0 if there is none.
+// first GEMM the type X and `input_groups`, which is 0 if there is none.
 #pragma once
 
 #include "kernels/conv/fragments.cuh"
@@ -27,8 +27,39 @@ struct RowGemmProblem {
   bool backwards;
 };
 
-/// `Middle` keeps what it computes, and `Last` is the last GEMM's epilogue.
-template <class Config, class Middle, class Last>
+/// Multiplies with mma.sync, by which each wave is on its own.
+template <class A, class B>
+struct WaveMma {
+  /// The waves that must multiply together.
+  static constexpr int team = 1;
+
+  /// A thread calls this once its part of the weights is in shared memory.
+  static INGOT_DEVICE void publish() {}
+
+  /// Adds `steps` of 64 bytes of K. Each has `count` fragments of weights, which start at `offset`.
+  template <int steps, int slabs, int count>
+  static INGOT_DEVICE void add(SumOf<A> (&acc)[slabs][count][4], const Vector<u32, 4> (*a)[2 * slabs],
+                               int offset) {
+    INGOT_UNROLL
+    for (int i = 0; i < steps * count; ++i) {
+      u32 b[4];
+      ldmatrix<false>(b, shared_memory() + offset + (i * wave_size + lane_id()) * 16);
+      INGOT_UNROLL
+      for (int word = 0; word < 4; word += 2) {
+        INGOT_UNROLL
+        for (int slab = 0; slab < slabs; ++slab) {
+          const u32* upper = a[i / count][2 * slab].words + word;
+          const u32* lower = a[i / count][2 * slab + 1].words + word;
+          mma<A, B>(acc[slab][i % count], {upper[0], lower[0], upper[1], lower[1]}, b[word], b[word + 1]);
+        }
+      }
+    }
+  }
+};
+
+/// `Middle` keeps what it computes, and `Last` is the last GEMM's epilogue. Each GEMM has an MMA like
+/// WaveMma.
+template <class Config, class FirstMma, class Middle, class LastMma, class Last>
 class RowGemm {
  public:
   INGOT_DEVICE RowGemm(const Arguments& args, const RowGemmProblem<Config>& problem)
@@ -45,7 +76,7 @@ class RowGemm {
                             static_cast<const char*>(problem_.weights) + n_tile_ * groups_ * group_bytes,
                             groups_ * group_bytes);
     commit_copies();
-    int tile = problem_.n_tiles.divide(block_id()) * Config::waves + wave_id();
+    int tile = problem_.n_tiles.divide(block_id()) * Config::waves + shuffle(wave_id(), 0);
     const int stride = problem_.n_tiles.divide(block_count()) * Config::waves;
     Place place = place_of(tile);
     pdl_wait();
@@ -54,10 +85,11 @@ class RowGemm {
     for (int i = 0; i < ahead; ++i) fetch(inputs_[i], place, i);
     cache_columns();
     wait_for_copies<0>();
+    LastMma::publish();
     sync_block();
 
     INGOT_NO_UNROLL
-    for (; tile < tiles_; tile += stride) {
+    for (; tile / LastMma::team * LastMma::team < tiles_; tile += stride) {
       const Place next = place_of(tile + stride);
       run_tile(place, next, tile + stride < tiles_);
       place = next;
@@ -103,9 +135,9 @@ class RowGemm {
   }
 
   INGOT_DEVICE Place place_of(int tile) const {
-    tile = smaller(tile, tiles_ - 1);
     Place place;
-    place.first_row = (problem_.backwards ? tiles_ - 1 - tile : tile) * tile_m + lane_id() / 4;
+    const int number = tile >= tiles_ ? tiles_ : problem_.backwards ? tiles_ - 1 - tile : tile;
+    place.first_row = number * tile_m + lane_id() / 4;
     INGOT_UNROLL
     for (int r = 0; r < rows; ++r) place.starts[r] = Middle::row(args_, 0, row_of(place, r));
     return place;
@@ -164,35 +196,11 @@ class RowGemm {
     }
   }
 
-  /// Adds 64 bytes of K, whose `count` fragments of weights start at `offset`.
-  template <class A, class B, int count>
-  static INGOT_DEVICE void multiply(SumOf<A> (&acc)[slabs][count][4], const Words (&a)[rows], int offset) {
-    INGOT_UNROLL
-    for (int j = 0; j < count; ++j) {
-      const Words b = lane_words<4>(offset + j * fragment_bytes);
-      INGOT_UNROLL
-      for (int word = 0; word < 4; word += 2) {
-        INGOT_UNROLL
-        for (int slab = 0; slab < slabs; ++slab) {
-          const Words& upper = a[2 * slab];
-          const Words& lower = a[2 * slab + 1];
-          const u32 fragment[] = {upper.words[word], lower.words[word], upper.words[word + 1],
-                                  lower.words[word + 1]};
-          mma<A, B>(acc[slab][j], fragment, b.words[word], b.words[word + 1]);
-        }
-      }
-    }
-  }
-
   /// Channels and rows past the end are zeros.
   INGOT_DEVICE void make_group(Words (&made)[rows], const Inputs& inputs, const Place& place,
                                int group) const {
     SumOf<X> acc[slabs][middle_run / 2][4] = {};
-    INGOT_UNROLL
-    for (int k = 0; k < input_groups; ++k) {
-      multiply<X, typename Config::FirstW>(acc, x_[k],
-                                           group * first_group_bytes + k * middle_run / 2 * fragment_bytes);
-    }
+    if constexpr (input_groups > 0) FirstMma::template add<input_groups>(acc, x_, group * first_group_bytes);
     const int column = middle_column(group);
     const bool has_columns = column < problem_.middle_channels;
     const typename Middle::Columns columns = middle_columns()[has_columns ? 4 * group + lane_id() % 4 : 0];
@@ -229,7 +237,7 @@ class RowGemm {
         } else if (has_next) {
           fetch(inputs_[i], next, i);
         }
-        multiply<typename Config::Middle, typename Config::W>(acc, made, weights_at(group));
+        LastMma::template add<1>(acc, &made, weights_at(group));
       }
     }
     if (has_next) fetch_x(next);

@@ -107,8 +107,10 @@ View add_fragments(Schedule& schedule, const Weight& weights, int run, int step_
     shape.insert(shape.end(), {4, 2, word});
     strides.insert(strides.end(), {word, 4 * word, 1});
   } else {
-    shape.push_back(step);
-    strides.push_back(1);
+    shape.insert(shape.end() - 2, 4);
+    strides.insert(strides.end() - 2, word);
+    shape.insert(shape.end(), {4, word});
+    strides.insert(strides.end(), {4 * word, 1});
   }
   return schedule.add_constant(zero_padded(weights, {blocks, n, k}).strided(shape, strides));
 }

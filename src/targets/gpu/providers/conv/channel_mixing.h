@@ -38,8 +38,9 @@ bool loads_from(const Fused& epilogue, const Step& earlier);
 bool is_private(const Step& region, int buffer);
 
 /// Adds weights [blocks, n, k] as fragments for kernels/conv/fragments.cuh, padded with zeros to whole groups
-/// of 4 runs and whole steps: [blocks, steps of K, n / 8, lanes]. With `step_bytes` 32 a lane has the 8 bytes
-/// that ldmatrix's A meets. With 64 it has 16 adjacent ones.
+/// of 4 runs and whole steps: [blocks, steps of K, n / 8, fragment]. With `step_bytes` 32 a fragment has 8
+/// bytes for each lane, to meet an A from ldmatrix. With 64 it is four of the matrices that ldmatrix and
+/// wgmma read, to meet an A of which each lane has 16 adjacent bytes.
 View add_fragments(Schedule& schedule, const Weight& weights, int run, int step_bytes);
 
 /// [n, k] as [blocks, block_n, k], padded with zeros.

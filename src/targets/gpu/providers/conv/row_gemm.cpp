@@ -36,6 +36,7 @@ struct Problem {
   MatrixAxes middle_axes;
   Keeping keeping;
   ChannelMixing last;
+  RowGemmMma mma;
 };
 
 std::int64_t groups_of(const ChannelMixing& mixing) {
@@ -116,7 +117,7 @@ class RowGemm {
   }
 
   std::string name() const {
-    return text("portable rows in registers, {}x{} on {} waves", 16 * tiling_.slabs, tiling_.n,
+    return text("{} rows in registers, {}x{} on {} waves", problem_->mma.name, 16 * tiling_.slabs, tiling_.n,
                 tiling_.waves);
   }
 
@@ -133,19 +134,20 @@ class RowGemm {
 
     // An MMA takes as long as 6 instructions, or as reading its weights from shared memory.
     const auto mmas = static_cast<double>(weight_bytes()) / 256;
-    const double instructions = mmas * std::max(8, 6 * tiling_.slabs) +
-                                tiling_.slabs *
-                                    (static_cast<double>(groups_ * group_channels_) *
-                                         (cost_of(problem_->middle).instructions_per_point + 2) +
-                                     tiling_.n * (cost_of(epilogue_).instructions_per_point + 2)) /
-                                    2;
+    const double instructions =
+        mmas * std::max(8 / problem_->mma.team, (problem_->mma.team > 1 ? 3 : 6) * tiling_.slabs) +
+        tiling_.slabs *
+            (static_cast<double>(groups_ * group_channels_) *
+                 (cost_of(problem_->middle).instructions_per_point + 2) +
+             tiling_.n * (cost_of(epilogue_).instructions_per_point + 2)) /
+            2;
     const double computing = tiles_per_sm * instructions / instructions_per_microsecond;
     const double waiting =
         rounds * (static_cast<double>(divide_up(groups_, tiling_.ahead)) * latency_microseconds +
                   4 * instructions / instructions_per_microsecond);
     const double moving =
         static_cast<double>(work_of(request_.step, request_.schedule.symbols->samples()).bytes) /
-        (chip.bytes_per_second * 1e-6) * (0.9 + 0.2 * static_cast<double>(n_tiles_));
+        (chip.bytes_per_second * 1e-6) * (0.8 + 0.2 * static_cast<double>(n_tiles_));
     const double longest = std::max({computing, waiting, moving});
     return 2 * launch_microseconds +
            blocks_per_sm * static_cast<double>(weight_bytes()) / intake_per_microsecond + longest +
@@ -153,17 +155,18 @@ class RowGemm {
   }
 
   Kernel write() const {
-    const auto& [first, middle, middle_axes, keeping, last] = *problem_;
+    const auto& [first, middle, middle_axes, keeping, last, mma] = *problem_;
     Schedule& schedule = request_.schedule;
     KernelWriter writer(schedule);
     const int middle_run = full_width(last.rows.dtype);
     std::string source = write_epilogue(writer, middle, middle_axes, middle_run, "Middle", keeping).source;
     source += write_epilogue(writer, epilogue_, last.axes, 8, "Last").source;
     const ChannelMixing& start = first ? *first : last;
+    source +=
+        mma.define("FirstMma", start.rows.dtype, start.weights.dtype, static_cast<int>(group_channels_));
+    source += mma.define("LastMma", last.rows.dtype, last.weights.dtype, tiling_.n);
     source += struct_text("Config", {{"X", start.rows.dtype},
-                                     {"FirstW", start.weights.dtype},
                                      {"Middle", last.rows.dtype},
-                                     {"W", last.weights.dtype},
                                      {"waves", tiling_.waves},
                                      {"slabs", tiling_.slabs},
                                      {"tile_n", tiling_.n},
@@ -187,7 +190,7 @@ class RowGemm {
         writer.finish("row_gemm", text(R"(#include "kernels/conv/row_gemm.cuh"
 {}
 INGOT_KERNEL({}, {}) {{
-  RowGemm<Config, Middle, Last>(args, {{{}}}).run();
+  RowGemm<Config, FirstMma, Middle, LastMma, Last>(args, {{{}}}).run();
 }}
 )",
                                        source, threads, blocks_by_registers(), join(members, ",\n      ")));
@@ -213,7 +216,7 @@ INGOT_KERNEL({}, {}) {{
   int blocks_by_registers() const {
     const std::int64_t first_sums = input_groups_ > 0 ? group_channels_ / 2 : 0;
     const std::int64_t registers =
-        32 + tiling_.slabs * (tiling_.n / 2 + first_sums + 8 * (input_groups_ + tiling_.ahead + 1));
+        24 + tiling_.slabs * (tiling_.n / 2 + first_sums + 8 * (input_groups_ + tiling_.ahead + 1));
     return registers > 255 ? 0
                            : static_cast<int>(std::min<std::int64_t>(2048 / registers, 32) / tiling_.waves);
   }
@@ -234,6 +237,12 @@ INGOT_KERNEL({}, {}) {{
 
 }  // namespace
 
+RowGemmMma wave_mma() {
+  return {.name = "portable", .define = [](const std::string& name, DType a, DType b, int /*n*/) {
+            return text("using {} = WaveMma<{}, {}>;\n", name, storage_type(a), storage_type(b));
+          }};
+}
+
 std::vector<Region> row_gemm_regions(const Dataflow& flow) {
   const Schedule& schedule = flow.schedule();
   std::vector<Region> regions = prologue_regions(flow);
@@ -250,7 +259,7 @@ std::vector<Region> row_gemm_regions(const Dataflow& flow) {
   return regions;
 }
 
-std::vector<Candidate> row_gemm_candidates(const StepRequest& request) {
+std::vector<Candidate> row_gemm_candidates(const StepRequest& request, const RowGemmMma& mma) {
   const std::vector<Step>& parts = request.step.parts;
   if (request.chip.tensor_cores != TensorCores::mma_sync || parts.size() > 2) return {};
   std::optional<Problem> found = parts.empty() ? problem_of(nullptr, request.step, request.schedule)
@@ -262,6 +271,7 @@ std::vector<Candidate> row_gemm_candidates(const StepRequest& request) {
     return {};
   }
   found->keeping.is_stored = !parts.empty() && !is_private(request.step, found->last.rows.buffer);
+  found->mma = mma;
   const auto problem = std::make_shared<const Problem>(*std::move(found));
 
   const std::int64_t n = round_up(problem->last.n, 32);
@@ -275,12 +285,13 @@ std::vector<Candidate> row_gemm_candidates(const StepRequest& request) {
   for (const int width : widths) {
     for (const RowTiling& tiling :
          {RowTiling{width, 1, 4, ahead}, RowTiling{width, 1, 8, ahead}, RowTiling{width, 1, 12, ahead},
-          RowTiling{width, 1, 16, 2}, RowTiling{width, 2, 8, 2}}) {
+          RowTiling{width, 1, 16, width <= 64 ? ahead : 2}, RowTiling{width, 2, 8, 2}}) {
       const RowGemm kernel(request, problem, tiling);
-      if (!kernel.fits()) continue;
-      candidates.push_back({.name = kernel.name(), .microseconds = kernel.microseconds(), .build = [kernel] {
-                              return std::vector<Launch>{kernel.write()};
-                            }});
+      if (!kernel.fits() || (mma.team > 1 && tiling.slabs > 1)) continue;
+      candidates.push_back({.name = kernel.name(),
+                            .family = mma.family,
+                            .microseconds = kernel.microseconds(),
+                            .build = [kernel] { return std::vector<Launch>{kernel.write()}; }});
     }
   }
   return candidates;
