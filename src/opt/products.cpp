@@ -200,9 +200,40 @@ Replacement join_summands(Builder& b, Value value) {
   return with_bias(b, b.emit(std::move(conv), {pixels, b.concat({v, w}, 1)}), bias);
 }
 
+// pixel_shuffle(conv(x, w)) == the same with w's filters sorted by their pixel. A pixel's channels are then
+// adjacent before the shuffle too, so it moves whole vectors.
+Replacement shuffle_whole_pixels(Builder& b, Value value) {
+  constexpr std::int64_t vector_channels = 8;
+  const auto* transpose = value.as<op::Transpose>();
+  if (transpose == nullptr || transpose->permutation != std::vector{0, 1, 4, 2, 5, 3}) return std::nullopt;
+  const Value split = value.input(0);
+  const std::optional<Linear> linear =
+      split.as<op::Reshape>() && has_one_use(split) ? as_linear(split.input(0)) : std::nullopt;
+  const auto* conv = linear ? linear->product.as<op::Conv>() : nullptr;
+  if (conv == nullptr || conv->groups != 1 || conv->window.size() != 2) return std::nullopt;
+  const Value y = linear->product;
+  const Value filters = y.input(1);
+  if (!filters.as<op::Constant>() || !has_one_use(filters) || split.dim(0) != y.dim(0) ||
+      split.dim(4) != y.dim(2) || split.dim(5) != y.dim(3) || !split.dim(1).is_constant() ||
+      split.dim(1).sample() % vector_channels != 0) {
+    return std::nullopt;
+  }
+  const std::int64_t channels = split.dim(1).sample();
+  const std::int64_t pixels = y.dim(1).sample() / channels;
+  std::vector<double> bias = linear->bias;
+  for (std::int64_t i = 0; i < std::ssize(bias); ++i)
+    bias[i % pixels * channels + i / pixels] = linear->bias[i];
+  b.set_origin(y.node->origin);
+  const Value by_channel =
+      b.reshape(filters, {channels, pixels, filters.dim(1), filters.dim(2), filters.dim(3)});
+  const Value sorted = b.emit(*conv, {y.input(0), b.reshape(b.move_axis(by_channel, 1, 0), filters.shape())});
+  const Shape by_pixel = {y.dim(0), split.dim(2), split.dim(3), channels, y.dim(2), y.dim(3)};
+  return b.transpose(b.reshape(with_bias(b, sorted, bias), by_pixel), {0, 3, 4, 1, 5, 2});
+}
+
 }  // namespace
 
-Rules summand_rules() { return {join_summands}; }
+Rules summand_rules() { return {join_summands, shuffle_whole_pixels}; }
 
 Rules product_rules() { return {cast_into_product, outer_product, unflatten_matmul}; }
 

@@ -84,3 +84,18 @@ def test_a_dense_block_and_a_resize_of_its_features(target, precision):
         inputs = {"x": random.normal(size=shape).astype(np.float32)}
         expected = onnxruntime_outputs(model, inputs)["y"]
         assert relative_error(program.run(inputs)["y"], expected) < TOLERANCES[precision]
+
+
+def test_a_pixel_shuffle_after_a_convolution_moves_whole_pixels(target, tmp_path):
+    text = """
+    g (float[2,4,5,6] x) => (float[2,8,10,12] y) {
+        wide = Conv <pads = [1, 1, 1, 1]> (x, w, b)
+        y = DepthToSpace <blocksize = 2, mode = "CRD"> (wide)
+    }
+    """
+    random = np.random.default_rng(1)
+    x, w, b = (random.normal(size=shape).astype(np.float32) for shape in ((2, 4, 5, 6), (32, 4, 3, 3), 32))
+    model = parse_model(text, {"w": w, "b": b})
+    y = ingot.compile(model, target, dump=tmp_path).run({"x": x})["y"]
+    assert relative_error(y, onnxruntime_outputs(model, {"x": x})["y"]) < 1e-5
+    assert target == "ref" or "[2, 2, 2, 8, 5, 6]" in next(tmp_path.glob("pass*_align.txt")).read_text()
