@@ -46,8 +46,8 @@ bool is_strided_image_window(Value conv) {
     return axis.dilation == 1 && axis.pad.is_constant() && axis.pad.sample() >= 0 &&
            axis.output.is_constant() && axis.pad.sample() < axis.size;
   };
-  return !op.transposed && op.window.size() >= 2 && std::ranges::all_of(op.window, is_plain) &&
-         op.window.end()[-2].stride * op.window.back().stride > 1 &&
+  return !op.transposed && op.window.size() == 2 && std::ranges::all_of(op.window, is_plain) &&
+         op.window[0].stride * op.window[1].stride > 1 &&
          is_static(std::span(conv.input(0).shape()).subspan(2));
 }
 
@@ -58,7 +58,7 @@ Replacement stem_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
   const Value x = conv.input(0);
   const Value weights = conv.input(1);
   const std::int64_t channels = weights.dim(1).sample();
-  if (channels >= multiple || x.rank() != 4 || !is_strided_image_window(conv)) return std::nullopt;
+  if (channels >= multiple || !is_strided_image_window(conv)) return std::nullopt;
   op::Conv op = *conv.as<op::Conv>();
   const WindowAxis rows = op.window[0];
   const WindowAxis columns = op.window[1];
@@ -88,13 +88,11 @@ std::optional<std::int64_t> short_pixel(Value conv, std::int64_t multiple) {
   const op::Conv& op = *conv.as<op::Conv>();
   const Value weights = conv.input(1);
   const auto is_halved = [](const WindowAxis& axis) { return axis.stride == 2 && axis.dilation == 1; };
-  if (!is_float(weights.dtype()) || op.transposed || op.window.size() < 2 ||
-      !std::ranges::all_of(std::span(op.window).last(2), is_halved))
+  if (!is_float(weights.dtype()) || op.transposed || op.window.size() != 2 ||
+      !std::ranges::all_of(op.window, is_halved))
     return std::nullopt;
   const auto channels = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(weights.dim(1).sample()));
-  // A video has no stem kernel, so each of its windows must start on a whole vector.
-  const std::int64_t fewest = multiple / (op.window.size() == 2 ? 4 : 2);
-  return 2 * channels <= multiple ? std::optional(std::max(channels, fewest)) : std::nullopt;
+  return 2 * channels <= multiple ? std::optional(std::max(channels, multiple / 4)) : std::nullopt;
 }
 
 /// The convolution with more channels, and with its padding across stored, so that each row of a window is
@@ -102,13 +100,9 @@ std::optional<std::int64_t> short_pixel(Value conv, std::int64_t multiple) {
 Value over_whole_rows(Builder& b, Value conv, std::int64_t channels) {
   const Value x = conv.input(0);
   op::Conv op = *conv.as<op::Conv>();
-  WindowAxis& across = op.window.back();
-  Shape image = x.shape();
-  image[1] = channels;
-  image.back() = (across.output - 1) * across.stride + round_up(across.size, x.rank() == 4 ? 1 : 2);
-  std::vector<Dim> before(x.rank(), 0);
-  before.back() = std::exchange(across.pad, 0);
-  const Value padded = fitted(b, x, before, image);
+  WindowAxis& across = op.window[1];
+  const Shape image = {x.dim(0), channels, x.dim(2), (across.output - 1) * across.stride + across.size};
+  const Value padded = fitted(b, x, {0, 0, 0, std::exchange(across.pad, 0)}, image);
   return b.emit(std::move(op), {padded, with_channels(b, conv.input(1), channels)});
 }
 
@@ -125,8 +119,7 @@ Replacement aligned(Builder& b, Value conv, int alignment) {
   const std::optional<std::int64_t> few = short_pixel(conv, multiple);
   const std::int64_t padded = few.value_or(round_up(channels, multiple));
   if (padded == channels) return std::nullopt;
-  if ((padded == multiple || (few && x.rank() > 4)) && is_strided_image_window(conv))
-    return over_whole_rows(b, conv, padded);
+  if (padded == multiple && is_strided_image_window(conv)) return over_whole_rows(b, conv, padded);
   return b.emit(conv.node->op, {with_channels(b, x, padded), with_channels(b, weights, padded)});
 }
 

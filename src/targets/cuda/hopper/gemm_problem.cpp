@@ -32,10 +32,9 @@ void merge_taps_into_channels(View& inputs, WindowAxis& across) {
       inputs.strides[last] != channels || !decide_less((across.output - 1) * across.stride, starts)) {
     return;
   }
-  inputs.shape[last] = across.output;
-  inputs.strides[last] *= across.stride;
+  inputs.shape[last] = starts;
   inputs.shape.back() = channels * across.size;
-  across = {.output = across.output};
+  across.size = 1;
 }
 
 bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step) {

@@ -388,27 +388,34 @@ class Separable {
     const auto column_of = [](int i) {
       return (i / pieces * 4 + lane_id() % 4) * run + i % pieces * Project::width;
     };
+    const auto column_to_read = [&](int i) { return column_of(i) < problem_.n ? column_of(i) : 0; };
+    typename Project::Columns columns[count];
     INGOT_UNROLL
-    for (int r = 0; r < 2 * slabs_per_wave(output_slabs); ++r) {
+    for (int i = 0; i < count; ++i) columns[i] = Project::columns(args_, column_to_read(i));
+
+    // A load cannot pass a store, so all come first. An output that does not exist reads the tile's first.
+    constexpr int rows = 2 * slabs_per_wave(output_slabs);
+    bool exists[rows];
+    typename Project::Row starts[rows];
+    typename Project::Inputs inputs[rows][count];
+    INGOT_UNROLL
+    for (int r = 0; r < rows; ++r) {
       const u32 pixel = (r / 2 * waves + wave_id()) * 16 + r % 2 * 8 + lane_id() / 4;
       const int x = pixel % tile_width;
       const int y = pixel / tile_width;
-      if (y >= tile_height || !is_output(x, y)) continue;
-      const auto row = Project::row(args_, 0, output_number(x, y));
-      typename Project::Columns columns[count];
-      typename Project::Inputs inputs[count];
+      exists[r] = y < tile_height && is_output(x, y);
+      starts[r] = Project::row(args_, 0, exists[r] ? output_number(x, y) : output_number(0, 0));
       INGOT_UNROLL
-      for (int i = 0; i < count; ++i) {
-        const int column = column_of(i) < problem_.n ? column_of(i) : 0;
-        columns[i] = Project::columns(args_, column);
-        inputs[i] = Project::inputs(args_, row, column);
-      }
+      for (int i = 0; i < count; ++i) inputs[r][i] = Project::inputs(args_, starts[r], column_to_read(i));
+    }
+    INGOT_UNROLL
+    for (int r = 0; r < rows; ++r) {
       INGOT_UNROLL
       for (int i = 0; i < count; ++i) {
         typename Project::Result results[Project::width];
         take_results(results, acc[r / 2] + i / pieces * run / 2, r % 2, i % pieces * Project::width);
-        if (column_of(i) < problem_.n)
-          Project::store(args_, row, column_of(i), columns[i], inputs[i], results);
+        if (exists[r] && column_of(i) < problem_.n)
+          Project::store(args_, starts[r], column_of(i), columns[i], inputs[r][i], results);
       }
     }
   }

@@ -133,9 +133,10 @@ int SeparableTiling::blocks(const Chip& chip) const {
       static_cast<int>(std::min(sizes->down.size, (sub_height - 1) * sizes->down.stride + 1));
   const int convolving = 2 * (sub_width * sub_height + live_lines * static_cast<int>(sizes->across.size));
   const int expanding = sizes->k > 0 ? chunk + 12 : 0;
+  const int storing = (2 * up(layout.output_slabs, layout.waves) + 1) * (layout.project_tiles + 2);
   const int held = 4 * up(layout.output_slabs, layout.waves) * layout.project_tiles +
                    (sizes->k > 0 ? 2 * up(layout.input_slabs, layout.waves) + chunk / 8 : 0);
-  const int registers = 8 * up(28 + held + std::max(convolving, expanding), 8);
+  const int registers = 8 * up(28 + held + std::max({convolving, expanding, storing}), 8);
   // Each quarter of an SM has 512 registers for a lane.
   const int by_registers = std::min(512 / registers * 4, 48) / layout.waves;
   if (registers > 248 || by_registers == 0 || shared_bytes() > chip.shared_bytes_per_block) return 0;
