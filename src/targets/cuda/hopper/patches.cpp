@@ -101,7 +101,8 @@ class PatchKernel {
     const double multiplying = wgmmas * wgmma_clocks(slots_ * tiling_.n);
     const double loading = static_cast<double>(problem_.chunks() * grid_.pixels()) * pixel_clocks;
     const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.n, 2);
-    const double each = std::max({multiplying, loading, epilogue});
+    // Walks move their accumulators, and scatter their reads over the whole image.
+    const double each = std::max({multiplying, loading, epilogue}) + (slots_ > 1 ? 250 : 0);
     const double idle = (multiplying + epilogue) / consumers / 2;
     // Each walk reads further layers at its ends, for fewer slots.
     const double ends = consumers * (slots_ - 1) * std::max(loading, multiplying / 4);
