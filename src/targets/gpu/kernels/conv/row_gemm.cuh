@@ -7,7 +7,7 @@
 // bytes of a group for each of its rows. The weights' K is in the order that makes those its fragments of A.
 //
 // Config gives: the type Middle; `waves`; `slabs` of 16 rows in a tile; `tile_n`; `ahead`, the groups
-// that are loaded together; `column_bytes`, which bounds either epilogue's Columns for a column; and for the
+// that loads run ahead by; `column_bytes`, which bounds either epilogue's Columns for a column; and for the
 // first GEMM the type X and `input_groups`, which is 0 if there is none.
 #pragma once
 
@@ -81,7 +81,8 @@ class RowGemm {
     Place place = place_of(tile);
     pdl_wait();
     fetch_x(place);
-    fetch_batch(place, 0);
+    INGOT_UNROLL
+    for (int i = 0; i < ahead; ++i) fetch(inputs_[i], place, i);
     cache_columns();
     wait_for_copies<0>();
     LastMma::publish();
@@ -166,15 +167,10 @@ class RowGemm {
     return 32 * group + lane_id() % 4 * 8 + piece * Last::width;
   }
 
-  /// A wait for one load is a wait for all that are in flight, so groups are read in batches.
-  INGOT_DEVICE void fetch_batch(const Place& place, int first) {
+  INGOT_DEVICE void fetch(Inputs& inputs, const Place& place, int group) const {
+    if (middle_column(group) >= problem_.middle_channels) return;
     INGOT_UNROLL
-    for (int i = 0; i < ahead; ++i) {
-      if (first + i >= groups_) break;
-      const int column = smaller(middle_column(first + i), problem_.middle_channels - middle_run);
-      INGOT_UNROLL
-      for (int r = 0; r < rows; ++r) inputs_[i][r] = Middle::inputs(args_, place.starts[r], column);
-    }
+    for (int r = 0; r < rows; ++r) inputs[r] = Middle::inputs(args_, place.starts[r], middle_column(group));
   }
 
   INGOT_DEVICE void fetch(LastInputs& inputs, const Place& place, int group) const {
@@ -225,7 +221,7 @@ class RowGemm {
       INGOT_UNROLL
       for (int group = 0; group < last_groups; ++group) fetch(last_inputs[group], place, group);
     }
-    if (has_next) prefetch_tile(next);
+    if (input_groups > 0 && has_next) prefetch_x(next);
 
     SumOf<typename Config::Middle> acc[slabs][Config::tile_n / 8][4] = {};
     INGOT_NO_UNROLL
@@ -236,14 +232,15 @@ class RowGemm {
         if (group >= groups_) break;
         Words made[rows];
         make_group(made, inputs_[i], place, group);
+        if (group + ahead < groups_) {
+          fetch(inputs_[i], place, group + ahead);
+        } else if (has_next) {
+          fetch(inputs_[i], next, i);
+        }
         LastMma::template add<1>(acc, &made, weights_at(group));
       }
-      fetch_batch(place, first + ahead);
     }
-    if (has_next) {
-      fetch_x(next);
-      fetch_batch(next, 0);
-    }
+    if (has_next) fetch_x(next);
 
     INGOT_UNROLL
     for (int group = 0; group < last_groups; ++group) {
@@ -267,15 +264,7 @@ class RowGemm {
   }
 
   /// Registers hold this tile's inputs to its end, so the next one's come only as far as the cache.
-  INGOT_DEVICE void prefetch_tile(const Place& place) const {
-    if constexpr (Middle::widest_input_bytes > 0) {
-      constexpr int step = prefetched_bytes / Middle::widest_input_bytes;
-      INGOT_NO_UNROLL
-      for (int column = lane_id() % 4 * step; column < problem_.middle_channels; column += 4 * step) {
-        INGOT_UNROLL
-        for (int r = 0; r < rows; ++r) Middle::prefetch_inputs(args_, place.starts[r], column);
-      }
-    }
+  INGOT_DEVICE void prefetch_x(const Place& place) const {
     INGOT_UNROLL
     for (int first = 0; first < input_groups; first += 4) {
       const int channel = (first + lane_id() % 4) * (64 / sizeof(X));
