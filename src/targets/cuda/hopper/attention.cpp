@@ -127,6 +127,9 @@ class AttentionKernel {
     // The tuner's mask hides nothing, so it would not see that a tall tile skips less of a window.
     const std::optional<View>& map = rules_.extras().block_map;
     if (map && !gpu::repeats_along(*map, 1) && tiling_.warpgroups > 2) return false;
+    // The assembler wants each wgmma to fit the registers that a thread starts with.
+    const int at_launch = 65536 / (registers().threads * tiling_.blocks) / 8 * 8;
+    if (std::max(pv_n(), tiling_.keys) / 2 + 30 > at_launch) return false;
     return advance_ > 0 && advance_ % multiple == 0 && !is_noted && !(is_fp8_ && advance_ != tiling_.keys) &&
            v_dim_ <= longest_wgmma && needed_registers() <= registers().available && has_room();
   }
@@ -244,6 +247,8 @@ INGOT_KERNEL({}, {}) {{
   int key_and_value_bytes() const { return 32 * qk_steps_ + v_dim_ * element_bytes_; }
 
   int needed_registers() const {
+    // In fp8 a mask may spill a few, which costs far less than widening the operands would.
+    if (is_fp8_) return v_dim_ + tiling_.keys * 5 / 8 + 24;
     const AttentionExtras<View>& extras = rules_.extras();
     const bool loads_mask = extras.mask && (stages_bias_ || !staged_);
     const bool loads_floats = (loads_mask && !rules_.has_bits()) || (extras.bias && !stages_bias_);
@@ -253,7 +258,7 @@ INGOT_KERNEL({}, {}) {{
       terms =
           4 + 2 * advance_ / columns + period * static_cast<int>(size_of(extras.column_bias.value().dtype));
     }
-    return terms + (is_fp8_ ? v_dim_ + tiling_.keys * 5 / 8 + 24 : v_dim_ / 2 + tiling_.keys * 3 / 4 + 20);
+    return terms + v_dim_ / 2 + tiling_.keys * 3 / 4 + 20;
   }
   RegisterPlan registers() const {
     return plan_registers(tiling_.warpgroups, tiling_.blocks, needed_registers() + 8);
