@@ -7,6 +7,7 @@
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
+#include "targets/cuda/hopper/float_attention.h"
 #include "targets/cuda/hopper/wgmma.h"
 #include "targets/gpu/providers/conv/regions.h"
 #include "targets/gpu/providers/matrix/phases.h"
@@ -35,7 +36,10 @@ class HopperProvider final : public gpu::KernelProvider {
     const std::optional<Op>& op = request.step.op;
     if (!op) return {};
     if (blocked::takes(*op)) return hopper_triangle_candidates(request);
-    if (std::holds_alternative<op::Attention>(*op)) return hopper_attention_candidates(request);
+    if (std::holds_alternative<op::Attention>(*op)) {
+      const bool is_float32 = request.step.inputs[0].dtype == DType::f32;
+      return is_float32 ? hopper_float_attention_candidates(request) : hopper_attention_candidates(request);
+    }
     if (std::holds_alternative<op::Conv>(*op)) {
       std::vector<gpu::Candidate> candidates = hopper_gemm_candidates(request);
       gpu::add_phase_candidates(request, hopper_gemm_candidates, candidates);

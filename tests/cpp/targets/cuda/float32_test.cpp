@@ -6,13 +6,17 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "ir/builder.h"
+#include "support/masked_attention.h"
 #include "support/targets.h"
 #include "support/tensors.h"
+#include "targets/cuda/has_hopper.h"
+#include "targets/gpu/settings.h"
 
 namespace ingot::testing {
 namespace {
@@ -157,6 +161,68 @@ TEST(Float32, AttentionTakesTinyAndHugeOperands) {
     EXPECT_TRUE(check_against_ref(graph, options_for(target()), inputs, {}, 5e-7,
                                   {.every_candidate = target() == "cuda"}));
   }
+}
+
+bool is_native(const gpu::Candidate& candidate) { return candidate.family == KernelFamily::native; }
+
+TEST(HopperFloat32, AttentionOfOddSizes) {
+  if (!has_hopper()) GTEST_SKIP() << "needs a Hopper GPU";
+  struct Sizes {
+    std::int64_t batch, queries, keys, head, value;
+    bool is_causal;
+  };
+  // The last has more tiles than the chip has SMs.
+  for (const Sizes& s :
+       {Sizes{2, 131, 201, 128, 128, true}, {1, 7, 333, 200, 22, false}, {35, 70, 67, 40, 64, false}}) {
+    const auto graph = std::make_shared<Graph>();
+    Builder b(*graph);
+    std::vector<Tensor> inputs;
+    const auto heads = [&](std::int64_t length, std::int64_t count, std::int64_t size) {
+      inputs.push_back(random_tensor(DType::f32, {s.batch, length, count, size}, inputs.size()));
+      return b.transpose(graph->add_input({DType::f32, {s.batch, length, count, size}}, "x"), {0, 2, 1, 3});
+    };
+    const std::vector<Value> operands = {heads(s.queries, 4, s.head), heads(s.keys, 2, s.head),
+                                         heads(s.keys, 2, s.value)};
+    op::Attention attention{1 / std::sqrt(s.head)};
+    if (s.is_causal) attention.causal_offset = s.keys - s.queries;
+    graph->set_outputs({b.emit(attention, operands)});
+    graph->tidy();
+    std::vector<std::string> tried;
+    EXPECT_TRUE(check_against_ref(graph, options_for("cuda"), inputs, {}, 5e-7,
+                                  {.every_candidate = true, .filter = is_native, .tried = &tried}));
+    EXPECT_FALSE(tried.empty());
+  }
+}
+
+class HopperFloat32Masks : public ::testing::TestWithParam<Masking> {};
+
+TEST_P(HopperFloat32Masks, AgreeWithRef) {
+  if (!has_hopper()) GTEST_SKIP() << "needs a Hopper GPU";
+  // In float32, a row whose every score has -1e4 added keeps only three decimals of them.
+  const bool swamps = GetParam() == Masking::float_padding || GetParam() == Masking::chosen_bias;
+  for (const LastKey last : {LastKey::ordinary, LastKey::nan}) {
+    const MaskedAttention made(GetParam(), last, 32, DType::f32);
+    EXPECT_TRUE(check_against(made.expected, made.graph, options_for("cuda"), made.inputs, {},
+                              swamps ? 5e-4 : 1e-6, {.filter = is_native}));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, HopperFloat32Masks, ::testing::ValuesIn(all_maskings()),
+                         ::testing::PrintToStringParamName());
+
+TEST(HopperWithoutADevice, Float32AttentionCompiles) {
+  // A chosen candidate that does not compile is an error, where it would otherwise be dropped.
+  const gpu::SettingsOverride choose_or_fail([](gpu::Settings& settings) {
+    settings.choose = [](const Step& step, std::span<const gpu::Candidate> candidates) {
+      EXPECT_TRUE(!step.op || is_native(candidates[0]));
+      return 0;
+    };
+  });
+  Options options = options_for("cuda:sm_90");
+  options.kernels = {KernelFamily::native};
+  Counters counters;
+  const MaskedAttention made(Masking::chosen_bias, LastKey::ordinary, 32, DType::f32);
+  EXPECT_NO_THROW(open_gpu_target(options, counters)->compile(made.graph));
 }
 
 }  // namespace
