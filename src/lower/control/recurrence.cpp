@@ -1,5 +1,7 @@
 #include "lower/control/recurrence.h"
 
+#include <algorithm>
+
 #include "lower/idioms.h"
 #include "ref/fold.h"
 
@@ -20,16 +22,21 @@ Recurrence without_loop(Builder& b, const Recurrence& start, const Dim& steps, c
   return result;
 }
 
-bool is_view_of_constant(Value value) {
+/// Whether the value is made of constants by views, and by at most one concat on the way to each.
+bool is_rearranged_constant(Value value, bool may_join = true) {
   while (is_view(value.node->op)) value = value.input(0);
-  return value.as<op::Constant>() != nullptr;
+  const auto is_plain = [](Value part) { return is_rearranged_constant(part, /*may_join=*/false); };
+  return value.as<op::Constant>() != nullptr ||
+         (may_join && value.as<op::Concat>() && std::ranges::all_of(value.node->inputs, is_plain));
 }
 
-/// Repeats a constant and its views in another graph, where a target can then pack it.
+/// Repeats such a value in another graph, where it is folded and a target can then pack it.
 Value copied(Builder& body, Value value) {
   std::vector<const Node*> views;
   for (; is_view(value.node->op); value = value.input(0)) views.push_back(value.node);
-  Value copy = body.emit(value.node->op, {});
+  std::vector<Value> parts;
+  for (const Value& part : value.node->inputs) parts.push_back(copied(body, part));
+  Value copy = body.emit(value.node->op, std::move(parts));
   for (auto view = views.rbegin(); view != views.rend(); ++view) copy = body.emit((*view)->op, {copy});
   return copy;
 }
@@ -55,7 +62,7 @@ Recurrence recur(Builder& b, const Recurrence& start, const Step& step) {
     if (rows) rows = body.gather(parameter(rows), iteration, 0);
   }
   for (Value& weight : inside.weights) {
-    if (weight) weight = is_view_of_constant(weight) ? copied(body, weight) : parameter(weight);
+    if (weight) weight = is_rearranged_constant(weight) ? copied(body, weight) : parameter(weight);
   }
 
   const Recurrence next = step(body, inside);

@@ -55,6 +55,8 @@ class ClusterExchange {
   /// No bytes of the barrier's next phase come before the whole block has passed this one.
   INGOT_DEVICE const Held* receive(i64 step) const {
     const int side = static_cast<int>(step & 1);
+    // The next product overwrites the sums. This barrier costs nothing, as the state is still on its way.
+    sync_block();
     filled(side).wait(static_cast<int>((step - 1) >> 1 & 1));
     if (thread_id() == 0) filled(side).arrive_expecting(bytes_);
     return state() + side * buffer;
