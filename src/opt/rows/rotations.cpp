@@ -23,6 +23,7 @@ namespace {
 /// Bounds each walk through the graph.
 constexpr int deepest = 8;
 constexpr std::size_t most_sequences = 4;
+constexpr int most_steps = 256;
 
 bool is_arithmetic_step(Value value) {
   return (value.as<op::Elementwise>() || value.as<op::Cast>()) && is_float(value.dtype());
@@ -144,6 +145,9 @@ class Rewriter {
     return b_.reshape(b_.concat(std::move(parts), concat->axis), end.shape());
   }
 
+  /// Whether the arithmetic around the concat is far more than a rotation's. Both lanes would do all of it.
+  bool gave_up() const { return steps_ > most_steps; }
+
  private:
   /// The part of a concat of sequences that is being rotated.
   struct Sequence {
@@ -159,6 +163,7 @@ class Rewriter {
   }
 
   Value again(Value value, const auto& operand) {
+    ++steps_;
     std::vector<Value> operands;
     for (const Value& input : value.node->inputs) operands.push_back(operand(input));
     b_.set_origin(value.node->origin);
@@ -212,7 +217,7 @@ class Rewriter {
     value = without_unit_reshapes(value);
     const auto is_lane = [&](Value other) { return other == r_.slices[0] || other == r_.slices[1]; };
     if (is_lane(value)) return heads_in_lanes(r_.heads, value != r_.slices[lane]);
-    if (is_arithmetic_step(value) && follows_from(value, is_lane))
+    if (!gave_up() && is_arithmetic_step(value) && follows_from(value, is_lane))
       return again(value, [&](Value input) { return before_concat(input, lane); });
     const Value spread = b_.broadcast(b_.reshape(value, r_.lanes.split(r_.heads.shape(), 1)),
                                       r_.lanes.split(r_.heads.shape()));
@@ -234,7 +239,7 @@ class Rewriter {
     if (is_heads(value)) return heads_in_lanes(value, false);
     const bool is_in_tail = std::ranges::count(r_.tail, value) > 0;
     if (is_in_tail && value.as<op::Reshape>()) return after_concat(value.input(0));
-    if (is_in_tail || (is_function(value) && follows_from(value, is_heads)))
+    if (is_in_tail || (!gave_up() && is_function(value) && follows_from(value, is_heads)))
       return again(value, [&](Value input) { return after_concat(input); });
     return in_sequence(b_.reshape(value, r_.lanes.split(r_.heads.shape())));
   }
@@ -242,6 +247,7 @@ class Rewriter {
   Builder& b_;
   const Rotation& r_;
   std::optional<Sequence> sequence_;
+  int steps_ = 0;
 };
 
 void collect_slices(Value value, std::vector<Value>& slices, int depth = deepest / 2) {
@@ -310,7 +316,9 @@ bool fuse_rotations(Graph& graph) {
       if (!goes_on || is_in_a_tail[next.node->id]) break;
       is_in_a_tail[rotation->tail.emplace_back(next).node->id] = true;
     }
-    replacements.emplace_back(rotation->tail.back(), Rewriter(b, *rotation).result());
+    Rewriter rewriter(b, *rotation);
+    const Value result = rewriter.result();
+    if (!rewriter.gave_up()) replacements.emplace_back(rotation->tail.back(), result);
   }
   for (const auto& [old, value] : replacements) graph.replace(*old.node, {value});
   graph.tidy();

@@ -90,6 +90,20 @@ TEST(Rotations, AreNotSeenWhereLanesChangeTheirOrder) {
   EXPECT_EQ(s.count("concat"), 3);
 }
 
+TEST(Rotations, LeaveALongIterationOnPairsAlone) {
+  Rotating s;
+  const Value start = s.input({3, 8}, DType::f32, 0.1);
+  Value real = s.lane(start, 0);
+  Value imaginary = s.lane(start, 1);
+  for (int i = 0; i < 40; ++i) {
+    const Value next = s.b.add(s.b.sub(s.b.mul(real, real), s.b.mul(imaginary, imaginary)), s.lane(start, 0));
+    imaginary = s.b.add(s.b.mul(real, imaginary), s.lane(start, 1));
+    real = next;
+  }
+  s.optimised({s.interleaved(real, imaginary)});
+  EXPECT_EQ(s.count("concat"), 1);
+}
+
 Value last_layer(Sample& s, Value x) {
   const Value mixed = s.b.add(x, s.b.matmul(s.input(x.shape()), s.weights({8, 8})));
   const Value hidden = s.b.matmul(s.b.emit(op::Normalize{{2}, true, 1e-5}, {mixed}), s.weights({8, 16}));
