@@ -74,8 +74,7 @@ Replacement split_grid(Builder& b, Value value) {
   if (!parts || parts->op.replacing_limit || parts->extras.bias) return std::nullopt;
   const Value mask = unbroadcast(*parts->extras.mask);
   const auto summands = reshaped_summands(mask, *parts);
-  if (!summands || mask.dim(2) != parts->queries() || mask.dim(0) != parts->extras.mask->dim(0))
-    return std::nullopt;
+  if (!summands || mask.dim(2) != parts->queries() || mask.dim(0) != value.dim(0)) return std::nullopt;
   auto [rows, columns] = *summands;
   const Shape grid = rows.shape();
   const int rank = rows.rank();

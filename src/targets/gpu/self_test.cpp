@@ -38,10 +38,19 @@ class SelfTest {
           add_encoded(text("{} GEMM by {} codes", type, code), type, code, 20, "32x32x");
       }
     }
+    add_encoded("a few rows by int4 codes", DType::f16, DType::i4, 3, "MMA GEMV");
+    add("paged attention", 2e-3, "", [&] {
+      const auto indices = [&](const Extents& shape, const std::vector<std::int64_t>& numbers) {
+        return b_.constant(Tensor::from_integers(DType::i64, shape, numbers));
+      };
+      const Shape pages = {3, 1, 16, 64};
+      return b_.emit(op::PagedAttention{.scale = 0.125, .has_table = true},
+                     {input(DType::f16, {2, 4, 64}), input(DType::f16, pages), input(DType::f16, pages),
+                      indices({2}, {0, 1}), indices({2}, {20, 5}), indices({2, 2}, {2, 0, 1, 1})});
+    });
   }
 
   void add_other_checks() {
-    add_encoded("a few rows by int4 codes", DType::f16, DType::i4, 3, "MMA GEMV");
     add_gemm("GEMM in large tiles", DType::f16, DType::f16, 160, "128x128x");
     add_gemm("GEMM in the largest tiles", DType::f16, DType::f16, 160, "256x256x");
     add_attention("attention in large tiles", "128x64");
