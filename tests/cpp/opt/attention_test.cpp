@@ -303,6 +303,14 @@ TEST_F(Attention, AGridBiasIsAddedInAnotherShape) {
   EXPECT_TRUE(fused().has_grid_bias);
 }
 
+TEST_F(Attention, AGridBiasMayRepeatAcrossImages) {
+  make_operands(4, 3, 6);
+  goals.split_masks = true;
+  const Value grid = b.reshape(b.add(input({2, 4, 3, 2, 1}), input({2, 4, 3, 1, 3})), {1, 2, 4, 3, 6});
+  optimised({attend(b.add(scores(), b.reshape(b.broadcast(grid, {2, 2, 4, 3, 6}), {4, 4, 3, 6})))});
+  EXPECT_EQ(count("attention"), 1);
+}
+
 TEST_F(Attention, NearMissesAreLeftAlone) {
   make_operands(2, 5, 5);
   const auto fresh_scores = [&] { return b.matmul(input(q.shape()), b.move_axis(k, -1, -2)); };
