@@ -104,5 +104,10 @@ def follow(generation: Generation, drafts: Sequence[Draft]) -> Iterator[str]:
                 if text:
                     yield text
     finally:
-        for number in range(len(drafts)):
-            generation.cancel(number)
+        cancel_all(generation, len(drafts))
+
+
+def cancel_all(generation: Generation, count: int) -> None:
+    """Dropping the generation does the same, but a traceback may keep it for long."""
+    for number in range(count):
+        generation.cancel(number)

@@ -11,7 +11,7 @@ from ingot import _core
 from ingot._calibration import Progress
 from ingot._errors import Error, InputError, OptionError
 from ingot.llm._chat_template import ChatTemplate, Messages
-from ingot.llm._completion import Completion, Draft, follow
+from ingot.llm._completion import Completion, Draft, cancel_all, follow
 from ingot.llm._defaults import Defaults
 from ingot.llm._folder import find_folder
 from ingot.llm._schema import Schema, SchemaCompiler
@@ -154,8 +154,12 @@ class LLM:
             adapter: A name that `add_adapter` has been given.
         """
         generation, drafts = self._start(locals())
-        for _ in follow(generation, drafts):
-            pass
+        try:
+            for _ in follow(generation, drafts):
+                pass
+        except KeyboardInterrupt:  # It may come before `follow` has begun.
+            cancel_all(generation, len(drafts))
+            raise
         return [draft.completion(logprobs) for draft in drafts]
 
     def chat(
@@ -224,11 +228,14 @@ class LLM:
         tokenizer = _present(self._tokenizer) if stop or isinstance(self._tokenizer, Tokenizer) else None
         matcher = None if call["json_schema"] is None else self._schemas.compile(call["json_schema"])
         ends = () if call["ignore_eos"] else self._engine.end_tokens
-        generation = self._engine.start(prompts, self._sampling(call))  # It checks the tokens.
         continued = [[] if isinstance(prompt, _Conversation) else prompt for prompt in prompts]
-        return generation, [
-            Draft(tokenizer, each, stop, ends, matcher and matcher.copy()) for each in continued
-        ]
+        generation = self._engine.start(prompts, self._sampling(call))  # It checks the tokens.
+        try:
+            drafts = [Draft(tokenizer, each, stop, ends, matcher and matcher.copy()) for each in continued]
+        except BaseException:
+            cancel_all(generation, len(prompts))
+            raise
+        return generation, drafts
 
 
 class _Conversation(list[int]):

@@ -50,6 +50,21 @@ except KeyboardInterrupt:
     assert python(script, target) == "0 True\n"
 
 
+@pytest.mark.parametrize("name", ["Draft", "follow"])
+def test_ctrl_c_just_after_the_start_leaves_nothing_running(python, name):
+    script = f"""
+def interrupted(*_):
+    until_running()
+    raise KeyboardInterrupt
+sys.modules[ingot.LLM.generate.__module__].{name} = interrupted
+try:
+    endless()
+except KeyboardInterrupt:
+    print(llm.stats()["running"])
+"""
+    assert python(script) == "0\n"
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda", "hip"], indirect=True)
 @pytest.mark.parametrize(
     "work",

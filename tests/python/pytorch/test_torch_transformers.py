@@ -118,15 +118,18 @@ def test_a_pipeline_gives_eager_images_and_compiles_no_kernel_twice(
             for p in (pipeline, eager)
         )
         assert error_of(actual, expected) < 1e-4
-        assert sum(program.stats()["kernels_compiled"] for program in compilations) == len(kernels())
+        assert sum(program.stats()["kernels_compiled"] for program in compilations) <= len(kernels())
         return expected
 
     def kernels():
-        return set(tmp_path.glob("kernels/*"))
+        """One that is compiled again gets a new file."""
+        return {(path, path.stat().st_mtime_ns) for path in tmp_path.glob("kernels/*")}
 
     plain = compare(16)
+    first = kernels()
     compare(24)
     known = kernels()
+    assert first <= known
     assert bool(known) == (target == "cuda")
     for p in (pipeline, eager):
         add_low_rank_update(p.unet)
