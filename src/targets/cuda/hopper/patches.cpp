@@ -97,7 +97,8 @@ class PatchKernel {
     const double rounds =
         std::ceil(static_cast<double>(grid_.count().sample() * n_tiles_) / request_.chip.sms);
     const int consumers = tiling_.warpgroups * tiling_.blocks;
-    const auto wgmmas = static_cast<double>(problem_.taps / slots_ * pixel_bytes()) / 32;
+    const std::int64_t stacks = problem_.taps / slots_;
+    const auto wgmmas = static_cast<double>(stacks * pixel_bytes()) / 32;
     const double multiplying = wgmmas * wgmma_clocks(slots_ * tiling_.n);
     const double loading = static_cast<double>(problem_.chunks() * grid_.pixels()) * pixel_clocks;
     const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.n, 2);
