@@ -54,6 +54,7 @@ nav:
       - internals/generation.md
       - internals/loops.md
       - internals/kernels.md
+      - internals/recurrent.md
       - internals/hopper.md
       - internals/amd.md
       - internals/cpu.md

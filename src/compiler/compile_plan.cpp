@@ -59,6 +59,7 @@ std::optional<Plan> compile_plan(const Model& model, Specialisation wanted, cons
                                  Target& target) {
   LoweringRequest request = lowering_request(wanted.inputs, wanted.signature, wanted.observed);
   request.takes_recurrent = std::bind_front(&Target::takes_recurrent, &target);
+  request.prefers_gathers = target.features().is_remote;
   Lowered lowered = lower(model, options, request);
   if (!lowered.is_complete && !wanted.may_be_partial) return std::nullopt;
   update_in_place(lowered, request);

@@ -41,6 +41,8 @@ struct LoweringRequest {
   std::vector<Tie> ties;
   /// See `Target::takes_recurrent`. Without it, every recurrent layer becomes a Loop.
   std::function<bool(const op::Recurrent&, const TensorType& state)> takes_recurrent;
+  /// Whether more gathers cost less than storing a value between them, as on a GPU.
+  bool prefers_gathers = false;
 };
 
 struct Lowered {

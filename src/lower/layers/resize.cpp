@@ -1,7 +1,7 @@
 // Resize is separable, so each axis in turn is a weighted sum of gathers. Indices and weights are vectors
-// along that axis, which constant folding computes if the sizes are static. Linear blends gather along all
-// their axes first, so that they make one loop with nothing stored between the axes. Nearest-neighbour
-// upsampling by a whole factor is only a broadcast.
+// along that axis, which constant folding computes if the sizes are static. On a GPU, linear blends gather
+// along all their axes first, so that they make one loop with nothing stored between the axes.
+// Nearest-neighbour upsampling by a whole factor is only a broadcast.
 #include "lower/layers/resize.h"
 
 #include <bit>
@@ -280,9 +280,11 @@ class Resizer {
   Value blended(Value x, std::span<const Taps> axes) const {
     constexpr std::int64_t most_unrolled_taps = 4;
     constexpr std::int64_t most_gathers = 8;
+    const std::size_t most_axes = c_.scope.session().request.prefers_gathers ? axes.size() : 1;
     while (!axes.empty()) {
       std::size_t together = 0;
-      for (std::int64_t gathers = 1; together < axes.size() && axes[together].count() <= most_unrolled_taps &&
+      for (std::int64_t gathers = 1; together < std::min(axes.size(), most_axes) &&
+                                     axes[together].count() <= most_unrolled_taps &&
                                      (gathers *= axes[together].count()) <= most_gathers;)
         ++together;
       x = together > 0 ? sum_of_gathers(x, axes.first(together)) : reduced_over_taps(x, axes[0]);
