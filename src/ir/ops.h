@@ -62,6 +62,38 @@ struct WeightEncoding {
   bool operator==(const WeightEncoding&) const = default;
 };
 
+/// One value of a ScoreFunction, at one batch, head, query and key. Floats are computed in float32.
+struct ScoreValue {
+  enum class Kind : std::uint8_t {
+    score,     ///< The float32 scale * q k'.
+    position,  ///< The place on axis `number`, as an int32 or an int64.
+    term,      ///< The element of term `number`, which is [batch, heads, queries, keys].
+    lookup,    ///< The element of term `number`, which has one axis, at operand 0. That must be in range.
+    literal,   ///< `number`.
+    map,       ///< `fn` of the operands. It cannot fault.
+    cast,      ///< Operand 0, converted as op::Cast does.
+  };
+
+  Kind kind = Kind::score;
+  DType dtype = DType::f32;
+  /// Numbers of earlier values.
+  std::vector<int> operands;
+  double number = 0;
+  Fn fn = Fn::add;
+  bool operator==(const ScoreValue&) const = default;
+};
+
+/// Pointwise work that an attention kernel does on each score, as FlexAttention's score_mod is.
+struct ScoreFunction {
+  std::vector<ScoreValue> values;
+  /// How many of the attention's operands it reads.
+  int terms = 0;
+  /// Unless negative, the float32 values that stand for the score, and for a bias operand.
+  int score = -1;
+  int bias = -1;
+  bool operator==(const ScoreFunction&) const = default;
+};
+
 /// The primitives. Axes are never negative, nothing broadcasts or converts implicitly, and indices are int64.
 /// Sums of 16-bit floats accumulate in float32 or wider. A "fault" makes the run throw an InputError that
 /// names the node, and never touches other memory.
@@ -323,6 +355,8 @@ struct Attention {
   bool has_sinks = false;
   bool has_block_map = false;
   bool has_gap = false;
+  /// Comes before the mask, and in the place of a softcap. Only for a target that asks for `split_masks`.
+  ScoreFunction function;
   bool operator==(const Attention&) const = default;
 };
 
