@@ -365,7 +365,8 @@ struct Attention {
 /// [tokens], positions [tokens], if `has_table` table [sequences, columns], if `has_sinks` sinks float32
 /// [heads]) -> [tokens, heads, dv]. A token sees its sequence's keys up to its position, and reads no other
 /// slot. Key i is in slot i % page_size of page table[sequence, i / page_size], where page_size is a static
-/// power of two; without a table, a sequence is one page. All indices must be in range.
+/// power of two; without a table, a sequence is one page. All indices must be in range. k and v have q's
+/// type, or are both float8e4m3fn.
 struct PagedAttention {
   double scale = 1;
   /// Unless 0, a token sees only so many keys, its own among them.
