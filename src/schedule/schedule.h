@@ -11,6 +11,8 @@
 
 namespace ingot {
 
+struct EpilogueExtras;
+
 struct Buffer {
   enum class Kind : std::uint8_t {
     input,     ///< The caller's, never written.
@@ -57,6 +59,8 @@ struct Step {
   std::vector<int> private_buffers;
   /// Further buffers that the target's way of running this step uses.
   std::vector<int> temporaries;
+  /// What a GEMM or a convolution does for the norms around it, if anything. See epilogue_extras.h.
+  std::shared_ptr<const EpilogueExtras> extras;
 };
 
 /// A graph as steps over buffers, in an order that they can run in.

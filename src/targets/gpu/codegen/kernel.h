@@ -66,6 +66,9 @@ struct Kernel {
   int fault_base = -1;
   /// The size argument, if any, that makes the kernel take its last rows first when it is 1.
   int backwards_argument = -1;
+  /// The pointer and the size argument, if any, that name bytes for the kernel to bring into the cache.
+  int prefetch_pointer = -1;
+  int prefetch_size = -1;
   /// Whether the kernel reads `state->run`, which then has to advance with each run.
   bool uses_run_count = false;
 };

@@ -87,6 +87,13 @@ std::string KernelWriter::backwards() {
   return text("bool({})", argument(Dim(0)));
 }
 
+std::string KernelWriter::later_weights(const View& own) {
+  kernel_.prefetch_pointer = static_cast<int>(kernel_.pointers.size());
+  kernel_.prefetch_size = static_cast<int>(kernel_.sizes.size());
+  kernel_.pointers.push_back({own.buffer, 0});
+  return text("LaterWeights{{args.pointers[{}], {}}}", kernel_.prefetch_pointer, narrow_argument(0));
+}
+
 std::string KernelWriter::run_count() {
   kernel_.uses_run_count = true;
   return "args.state->run";

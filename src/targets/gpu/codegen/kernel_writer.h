@@ -34,6 +34,8 @@ class KernelWriter {
   std::string alarm(std::string name);
   /// A `bool` that tells the kernel to take its last rows first. See directions.h.
   std::string backwards();
+  /// A `LaterWeights`, for the kernel to bring into the cache. `own` is any view that it reads in any case.
+  std::string later_weights(const View& own);
   /// The number of earlier runs.
   std::string run_count();
 

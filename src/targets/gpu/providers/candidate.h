@@ -34,6 +34,8 @@ struct Candidate {
   /// The launches, in order, which refer to nothing of the request. Called from one thread, and only for
   /// candidates in contention. It may record guards. An Error drops the candidate.
   std::function<std::vector<Launch>()> build;
+  /// Whether the launches also do the step's `extras`.
+  bool does_extras = false;
 };
 
 /// The name of a region's candidate that leaves its steps as they are.
