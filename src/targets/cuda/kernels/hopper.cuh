@@ -77,6 +77,14 @@ struct Mbarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
+  /// This barrier and those after it, from one thread. That takes 9 clocks each, where lanes that initialise
+  /// one each take turns of 55.
+  template <int count>
+  INGOT_DEVICE void initialize_run(int arrivals) const {
+    INGOT_UNROLL
+    for (int i = 0; i < count; ++i) (*this)[i].initialize(arrivals);
+  }
+
   INGOT_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }

@@ -56,12 +56,12 @@ class HopperGemm {
       prefetch_descriptor(weights);
       prefetch_descriptor(inputs);
     }
-    if (thread_id() < stages) {
-      full()[thread_id()].initialize(1);
-      empty()[thread_id()].initialize(4 * Config::warpgroups * (Config::multicast ? 2 : 1));
-      if constexpr (Config::tf32x3) notice(thread_id()).initialize();
-    }
-    if (thread_id() < 4) pingpong()[thread_id()].initialize(Config::split_k ? 1 : 4 * Config::warpgroups);
+    if (thread_id() == 0) full().template initialize_run<stages>(1);
+    if (thread_id() == wave_size)
+      empty().template initialize_run<stages>(4 * Config::warpgroups * (Config::multicast ? 2 : 1));
+    if (thread_id() == 2 * wave_size)
+      pingpong().template initialize_run<4>(Config::split_k ? 1 : 4 * Config::warpgroups);
+    if (Config::tf32x3 && thread_id() < stages) notice(thread_id()).initialize();
     publish_mbarriers<Config::multicast || Config::split_k>();
 
     if (warpgroup == consumers) {

@@ -42,8 +42,8 @@ class HopperPatches {
       prefetch_descriptor(weights);
       prefetch_descriptor(inputs);
     }
-    if (thread_id() < buffers + chunks) full()[thread_id()].initialize(1);
-    if (thread_id() < buffers) empty()[thread_id()].initialize(4);
+    if (thread_id() == 0) full().template initialize_run<buffers + chunks>(1);
+    if (thread_id() == wave_size) empty().template initialize_run<buffers>(4);
     publish_mbarriers<false>();
 
     if (warpgroup == consumers) {

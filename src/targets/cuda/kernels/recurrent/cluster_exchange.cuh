@@ -23,9 +23,12 @@ class ClusterExchange {
   INGOT_DEVICE void begin(const Job& job) {
     bytes_ = job.rows * Config::blocks * Config::units * sizeof(Held);
     sync_block();
-    if (thread_id() < 2) {
-      filled(thread_id()).initialize(1);
-      filled(thread_id()).arrive_expecting(bytes_);
+    // Were two lanes to share this, one would initialise both barriers, which racecheck reports as a hazard.
+    if (thread_id() == 0) {
+      for (int side = 0; side < 2; ++side) {
+        filled(side).initialize(1);
+        filled(side).arrive_expecting(bytes_);
+      }
     }
     publish_mbarriers<false>();
     share_with_cluster();
