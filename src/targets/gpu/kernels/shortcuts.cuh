@@ -61,6 +61,23 @@ INGOT_DEVICE unsigned max_of_half_pairs(unsigned a, unsigned b) {
 #endif
 }
 
+/// The maximum of each half of two packed pairs of 16-bit integers, which are `short` or `unsigned short`.
+template <class Short>
+INGOT_DEVICE unsigned max_of_short_pairs(unsigned a, unsigned b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if constexpr (static_cast<Short>(-1) < 0) {
+    asm("max.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+#else
+  const unsigned low = static_cast<Short>(a) > static_cast<Short>(b) ? a : b;
+  const unsigned high = static_cast<Short>(a >> 16) > static_cast<Short>(b >> 16) ? a : b;
+  return (low & 0xffffU) | (high & 0xffff0000U);
+#endif
+}
+
 /// `pack_halves` of the values' maxima with zero.
 INGOT_DEVICE unsigned pack_rectified_halves(float low, float high) {
 #if defined(__CUDA_ARCH__)

@@ -47,13 +47,48 @@ struct PackedMaximum {
   INGOT_DEVICE void finish(float* results) const { decode_vector(largest, results); }
 };
 
+/// The top byte of a maximum of 16-bit integers is the maximum of their top bytes. So two packed maxima serve
+/// the four bytes of a word.
+template <class T, int width>
+struct ByteMaximum {
+  using Short = Choose<is_same<T, i8>, i16, u16>;
+  Vector<T, width> odd = neutral();
+  Vector<T, width> even = neutral();
+
+  static INGOT_DEVICE Vector<T, width> neutral() {
+    Vector<T, width> vector;
+    INGOT_UNROLL
+    for (int i = 0; i < width / 4; ++i) vector.words[i] = is_same<T, i8> ? 0x80808080U : 0;
+    return vector;
+  }
+  INGOT_DEVICE void add(const Vector<T, width>& vector) {
+    INGOT_UNROLL
+    for (int i = 0; i < width / 4; ++i) {
+      odd.words[i] = max_of_short_pairs<Short>(odd.words[i], vector.words[i]);
+      even.words[i] = max_of_short_pairs<Short>(even.words[i], vector.words[i] << 8);
+    }
+  }
+  INGOT_DEVICE void finish(T* results) const {
+    Vector<T, width> largest;
+    INGOT_UNROLL
+    for (int i = 0; i < width / 4; ++i)
+      largest.words[i] = (odd.words[i] & 0xff00ff00U) | (even.words[i] >> 8 & 0x00ff00ffU);
+    decode_vector(largest, results);
+  }
+};
+
+/// The quickest of those for a vector of T.
+template <class T, class Combine, int width, bool is_maximum = is_same<Combine, fn::Max>>
+using TotalOf = Choose<is_maximum && is_same<T, f16> && width % 2 == 0, PackedMaximum<width>,
+                       Choose<is_maximum && (is_same<T, i8> || is_same<T, u8>) && width % 4 == 0,
+                              ByteMaximum<T, width>, WindowTotal<T, Combine, width>>>;
+
 /// `Pool` is written by providers/loops/pool.cpp, and `Epilogue` as codegen/epilogue.h says.
 template <class Pool, class Epilogue>
 INGOT_DEVICE void run_pool(const Arguments& args) {
   using Index = typename Pool::Index;
   using T = typename Pool::Type;
   constexpr int width = Epilogue::width;
-  constexpr bool packed = is_same<T, f16> && is_same<typename Pool::Combine, fn::Max> && width > 1;
   pdl_launch_dependents();
   const Index number = static_cast<Index>(block_id()) * Pool::threads + thread_id();
   const typename Pool::Place place = Pool::place(args, number);
@@ -63,7 +98,7 @@ INGOT_DEVICE void run_pool(const Arguments& args) {
   const auto row = Epilogue::row(args, 0, place.row);
   const auto columns = Epilogue::columns(args, place.column);
   const auto inputs = Epilogue::inputs(args, row, place.column);
-  Choose<packed, PackedMaximum<width>, WindowTotal<T, typename Pool::Combine, width>> total;
+  TotalOf<T, typename Pool::Combine, width> total;
   INGOT_NO_UNROLL
   for (Index first = 0; first < Pool::taps; first += Pool::unroll) {
     Vector<T, width> vectors[Pool::unroll];

@@ -93,7 +93,11 @@ std::vector<Launch> pool_launches(const StepRequest& request) {
   const std::int64_t unroll = divide_up(taps, divide_up(taps, taps <= 27 ? 27 : 8));
 
   KernelWriter writer(request.schedule);
-  const int widest = vector_width(x, channel_axis, std::min(16 / static_cast<int>(size_of(x.dtype)), 8));
+  // Only maxima of bytes are combined quickly enough for 16 to a thread, and only many fill the chip so.
+  const bool is_light =
+      pool.combine == Combine::max && product(epilogue.shape).sample() >= request.chip.sms * 16 * 1024;
+  const int widest =
+      vector_width(x, channel_axis, std::min(16 / static_cast<int>(size_of(x.dtype)), is_light ? 16 : 8));
   const EpilogueCode code = write_epilogue(writer, epilogue, axes, widest);
   const Dim count = floor_div(product(epilogue.shape), code.width);
   Indexing indexing(writer, Indexing::Sizes::literal,

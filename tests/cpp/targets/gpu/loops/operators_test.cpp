@@ -35,6 +35,15 @@ TEST(Pool, CoversRanksTypesAndWindows) {
   EXPECT_TRUE(c.agrees_on_one_target(float_tolerance));
 }
 
+TEST(Pool, TakesTheMaximaOfBytesInWholeWords) {
+  Case c;
+  for (const DType type : {DType::i8, DType::u8}) {
+    const Value x = c.b.move_axis(c.input(random_tensor(type, {2, 9, 11, 24}, 1, 31)), -1, 1);
+    add_pooled(c, pool(c, Combine::max, c.b.add(x, x), 3, 2, 1));
+  }
+  EXPECT_TRUE(c.agrees_on_one_target(0));
+}
+
 void add_pool_with_epilogue(Case& c) {
   const Value x = image(c, DType::f16, {c.symbol(2, 3), c.symbol(8, 13), 6, 24});
   const Value sums = pool(c, Combine::sum, x, 2, 2, 0);
