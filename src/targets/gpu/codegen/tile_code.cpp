@@ -220,7 +220,7 @@ std::string TileCode::accumulate(const std::vector<int>& reductions) {
 TileCode::Outgoing TileCode::outgoing(const Store& store, const Access& access) const {
   const auto& instructions = fused_.instructions;
   int number = store.value;
-  if (access.width % 4 == 0) {
+  if (access.width % 2 == 0) {
     if (const auto byte = as_rounded_byte(fused_, number))
       return {byte->value, text("quantized<{}>", byte->zero)};
     if (const Instruction& last = instructions[number];

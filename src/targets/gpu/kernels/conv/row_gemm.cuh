@@ -3,8 +3,8 @@
 // from an earlier GEMM and its epilogue, as a bottleneck's tail feeds the next one's head.
 //
 // A block keeps all the weights in shared memory. After that its waves never meet: each takes tiles of rows,
-// and walks through the middle channels, which are the last GEMM's K, in groups of 64 bytes. A lane makes 16
-// bytes of a group for each of its rows. The weights' K is in the order that makes those its fragments of A.
+// and walks through the middle channels, which are the last GEMM's K, in groups. A lane makes 16 bytes of a
+// group for each of its rows. The weights' K is in the order that makes those its fragments of A.
 //
 // Config gives: the type Middle; `waves`; `slabs` of 16 rows in a tile; `tile_n`; `ahead`, the groups
 // that loads run ahead by; `column_bytes`, which bounds either epilogue's Columns for a column; and for the
@@ -27,7 +27,7 @@ struct RowGemmProblem {
   bool backwards;
 };
 
-/// Multiplies with mma.sync, by which each wave is on its own.
+/// Multiplies with the instructions by which each wave is on its own.
 template <class A, class B>
 struct WaveMma {
   /// The waves that must multiply together.
@@ -36,24 +36,13 @@ struct WaveMma {
   /// A thread calls this once its part of the weights is in shared memory.
   static INGOT_DEVICE void publish() {}
 
-  /// Adds `steps` of 64 bytes of K. Each has `count` fragments of weights, which start at `offset`.
+  /// Adds `steps` groups of K. Each has `count` fragments of weights, which start at `offset`.
   template <int steps, int slabs, int count>
-  static INGOT_DEVICE void add(SumOf<A> (&acc)[slabs][count][4], const Vector<u32, 4> (*a)[2 * slabs],
-                               int offset) {
+  static INGOT_DEVICE void add(SumOf<A> (&acc)[slabs][count][slab::lane_sums],
+                               const Vector<u32, 4> (*a)[slab::lane_rows * slabs], int offset) {
     INGOT_UNROLL
-    for (int i = 0; i < steps * count; ++i) {
-      u32 b[4];
-      ldmatrix<false>(b, shared_memory() + offset + (i * wave_size + lane_id()) * 16);
-      INGOT_UNROLL
-      for (int word = 0; word < 4; word += 2) {
-        INGOT_UNROLL
-        for (int slab = 0; slab < slabs; ++slab) {
-          const u32* upper = a[i / count][2 * slab].words + word;
-          const u32* lower = a[i / count][2 * slab + 1].words + word;
-          mma<A, B>(acc[slab][i % count], {upper[0], lower[0], upper[1], lower[1]}, b[word], b[word + 1]);
-        }
-      }
-    }
+    for (int step = 0; step < steps; ++step)
+      slab::add_held<A, B>(acc, a[step], offset + step * count * 16 * wave_size);
   }
 };
 
@@ -76,7 +65,7 @@ class RowGemm {
                             static_cast<const char*>(problem_.weights) + n_tile_ * groups_ * group_bytes,
                             groups_ * group_bytes);
     commit_copies();
-    int tile = problem_.n_tiles.divide(block_id()) * Config::waves + shuffle(wave_id(), 0);
+    int tile = problem_.n_tiles.divide(block_id()) * Config::waves + same_in_wave(shuffle(wave_id(), 0));
     const int stride = problem_.n_tiles.divide(block_count()) * Config::waves;
     Place place = place_of(tile);
     pdl_wait();
@@ -103,17 +92,18 @@ class RowGemm {
   static constexpr int slabs = Config::slabs;
   static constexpr int tile_m = 16 * slabs;
   /// A thread's.
-  static constexpr int rows = 2 * slabs;
+  static constexpr int rows = slab::lane_rows * slabs;
   static constexpr int ahead = Config::ahead;
   static constexpr int input_groups = Config::input_groups;
   static constexpr int middle_run = 16 / sizeof(typename Config::Middle);
   static_assert(Middle::width == middle_run);
-  static constexpr int group_channels = 4 * middle_run;
+  static constexpr int group_channels = slab::row_lanes * middle_run;
   static constexpr int fragment_bytes = 16 * wave_size;
-  static constexpr int first_group_bytes = input_groups * middle_run / 2 * fragment_bytes;
-  static constexpr int group_bytes = Config::tile_n / 8 * fragment_bytes;
-  static constexpr int last_groups = Config::tile_n / 32;
-  static constexpr int pieces = 8 / Last::width;
+  static constexpr int first_group_bytes = input_groups * group_channels / slab::columns * fragment_bytes;
+  static constexpr int group_bytes = Config::tile_n / slab::columns * fragment_bytes;
+  static constexpr int last_run = 8;
+  static constexpr int last_groups = Config::tile_n / (slab::row_lanes * last_run);
+  static constexpr int pieces = last_run / Last::width;
   static_assert(sizeof(typename Middle::Columns) <= Config::column_bytes * Middle::width &&
                 sizeof(typename Last::Columns) <= Config::column_bytes * Last::width);
 
@@ -129,15 +119,18 @@ class RowGemm {
     typename Middle::Row starts[rows];
   };
 
-  INGOT_DEVICE bool has(const Place& place, int r) const { return place.first_row + 8 * r < problem_.m; }
+  static INGOT_DEVICE int number_of(const Place& place, int r) {
+    return place.first_row + 16 / slab::lane_rows * r;
+  }
+  INGOT_DEVICE bool has(const Place& place, int r) const { return number_of(place, r) < problem_.m; }
   INGOT_DEVICE int row_of(const Place& place, int r) const {
-    return smaller(place.first_row + 8 * r, problem_.m - 1);
+    return smaller(number_of(place, r), problem_.m - 1);
   }
 
   INGOT_DEVICE Place place_of(int tile) const {
     Place place;
     const int number = tile >= tiles_ ? tiles_ : problem_.backwards ? tiles_ - 1 - tile : tile;
-    place.first_row = number * tile_m + lane_id() / 4;
+    place.first_row = number * tile_m + slab::row(0);
     INGOT_UNROLL
     for (int r = 0; r < rows; ++r) place.starts[r] = Middle::row(args_, 0, row_of(place, r));
     return place;
@@ -162,9 +155,11 @@ class RowGemm {
     }
   }
 
-  static INGOT_DEVICE int middle_column(int group) { return (4 * group + lane_id() % 4) * middle_run; }
+  /// The number of the lane's run in a group, counted from the first group's first.
+  static INGOT_DEVICE int run_of(int group) { return slab::row_lanes * group + slab::place(); }
+  static INGOT_DEVICE int middle_column(int group) { return run_of(group) * middle_run; }
   static INGOT_DEVICE int last_column(int group, int piece) {
-    return 32 * group + lane_id() % 4 * 8 + piece * Last::width;
+    return run_of(group) * last_run + piece * Last::width;
   }
 
   INGOT_DEVICE void fetch(Inputs& inputs, const Place& place, int group) const {
@@ -185,7 +180,7 @@ class RowGemm {
   INGOT_DEVICE void fetch_x(const Place& place) {
     INGOT_UNROLL
     for (int group = 0; group < input_groups; ++group) {
-      const int channel = (4 * group + lane_id() % 4) * (16 / sizeof(X));
+      const int channel = run_of(group) * (16 / sizeof(X));
       INGOT_UNROLL
       for (int r = 0; r < rows; ++r) {
         const X* address = problem_.x + (row_of(place, r) * problem_.x_pitch + channel);
@@ -199,15 +194,15 @@ class RowGemm {
   /// Channels and rows past the end are zeros.
   INGOT_DEVICE void make_group(Words (&made)[rows], const Inputs& inputs, const Place& place,
                                int group) const {
-    SumOf<X> acc[slabs][middle_run / 2][4] = {};
+    SumOf<X> acc[slabs][group_channels / slab::columns][slab::lane_sums] = {};
     if constexpr (input_groups > 0) FirstMma::template add<input_groups>(acc, x_, group * first_group_bytes);
     const int column = middle_column(group);
     const bool has_columns = column < problem_.middle_channels;
-    const typename Middle::Columns columns = middle_columns()[has_columns ? 4 * group + lane_id() % 4 : 0];
+    const typename Middle::Columns columns = middle_columns()[has_columns ? run_of(group) : 0];
     INGOT_UNROLL
     for (int r = 0; r < rows; ++r) {
       typename Middle::Result results[middle_run];
-      take_results(results, acc[r / 2], r % 2, 0);
+      slab::take_results(results, acc[r / slab::lane_rows], r % slab::lane_rows, 0);
       Part part{};
       if (has_columns && has(place, r))
         Middle::store(args_, place.starts[r], column, columns, inputs[r], results, &part);
@@ -223,7 +218,7 @@ class RowGemm {
     }
     if (input_groups > 0 && has_next) prefetch_x(next);
 
-    SumOf<typename Config::Middle> acc[slabs][Config::tile_n / 8][4] = {};
+    SumOf<typename Config::Middle> acc[slabs][Config::tile_n / slab::columns][slab::lane_sums] = {};
     INGOT_NO_UNROLL
     for (int first = 0; first < groups_; first += ahead) {
       INGOT_UNROLL
@@ -254,7 +249,8 @@ class RowGemm {
         INGOT_UNROLL
         for (int r = 0; r < rows; ++r) {
           typename Last::Result results[Last::width];
-          take_results(results, acc[r / 2] + 4 * group, r % 2, piece * Last::width);
+          slab::take_results(results, acc[r / slab::lane_rows] + last_run / slab::lane_columns * group,
+                             r % slab::lane_rows, piece * Last::width);
           if (has(place, r))
             Last::store(args_, Last::row(args_, 0, row_of(place, r)), column, columns, inputs[r][piece],
                         results);

@@ -7,19 +7,23 @@
 // channels of a sub-tile in registers. Then the waves add the chunk to the projection's accumulators. The
 // next chunk's weights arrive meanwhile. Pixels of the padding are never expanded: they stay zeros.
 //
-// Config gives: the type T; `threads`; `chunk`; `stages` (2 if a block takes several chunks); taps_across,
-// taps_down, stride; sub_width, sub_height, subs_across, subs_down; `is_exact` if no tile overhangs; the part
-// of a box that is expanded, expanded_width by expanded_height; `line_bytes` of a box; `expand_steps` of 16
-// channels and `project_tiles` of 8, either of which may be 0; `project_run`; `sums`; and the places of
-// things in shared memory.
+// Each of the three takes 16-bit floats or bytes. The depthwise convolution adds bytes as floats, which is
+// exact and has twice the rate of integers.
+//
+// Config gives: the types X, Wide and Narrow of the three inputs, and ExpandWeight and ProjectWeight;
+// `threads`; `chunk`; `stages` (2 if a block takes several chunks); taps_across, taps_down, stride;
+// sub_width, sub_height, subs_across, subs_down; `is_exact` if no tile overhangs; the part of a box that is
+// expanded, expanded_width by expanded_height; `line_bytes` of a box; `expand_steps` of K and `project_tiles`
+// of N, in MMAs, either of which may be 0; `project_run`; `sums`; and the places of things in shared memory.
 #pragma once
 
 #include "kernels/conv/fragments.cuh"
+#include "kernels/functions.cuh"
 
 /// Axis 0 is the width.
-template <class T>
+template <class X>
 struct SeparableProblem {
-  const T* x;
+  const X* x;
   const void* expand_weights;
   const void* depthwise_weights;
   const void* project_weights;
@@ -45,9 +49,9 @@ enum class ChannelSums { none, of_tile, of_image };
 template <class Config, class Expand, class Depthwise, class Project, class Mean>
 class Separable {
  public:
-  using T = typename Config::T;
+  using X = typename Config::X;
 
-  INGOT_DEVICE Separable(const Arguments& args, const SeparableProblem<T>& problem)
+  INGOT_DEVICE Separable(const Arguments& args, const SeparableProblem<X>& problem)
       : args_(args), problem_(problem) {
     const int block = problem.backwards ? block_count() - 1 - block_id() : block_id();
     tile_ = problem.slices.divide(block);
@@ -67,7 +71,8 @@ class Separable {
       clear(Config::box_offset, box_height * Config::line_bytes);
       find_expanded_pixels();
     }
-    if constexpr (projects && chunk % 16 != 0) clear(Config::narrow_offset, 16 * output_slabs * narrow_pitch);
+    if constexpr (projects && narrow_bytes % slab::step_bytes != 0)
+      clear(Config::narrow_offset, 16 * output_slabs * narrow_pitch);
     pdl_wait();
     if constexpr (expands) {
       load_inputs();
@@ -77,7 +82,8 @@ class Separable {
     }
     finish_loads();
 
-    float projected[slabs_per_wave(output_slabs)][larger(Config::project_tiles, 1)][4] = {};
+    SumOf<Narrow> projected[slabs_per_wave(output_slabs)][larger(Config::project_tiles, 1)][slab::lane_sums] =
+        {};
     INGOT_NO_UNROLL
     for (int number = first_chunk_; number < end; ++number) {
       const int channel = number * chunk + 2 * (thread_id() % pairs);
@@ -102,12 +108,16 @@ class Separable {
   }
 
  private:
-  using Pair = Vector<T, 2>;
+  using Wide = typename Config::Wide;
+  using Narrow = typename Config::Narrow;
+  using Pair = Vector<Narrow, 2>;
   static constexpr int threads = Config::threads;
   static constexpr int waves = threads / wave_size;
   static constexpr int chunk = Config::chunk;
   static constexpr int pairs = chunk / 2;
-  static constexpr int pixel_bytes = 2 * chunk;
+  static constexpr int pixel_bytes = chunk * sizeof(Wide);
+  static constexpr int narrow_bytes = chunk * sizeof(Narrow);
+  static constexpr int vector_channels = 16 / sizeof(X);
   static constexpr int stride = Config::stride;
   static constexpr bool expands = Config::expand_steps > 0;
   static constexpr bool projects = Config::project_tiles > 0;
@@ -117,20 +127,20 @@ class Separable {
   static constexpr int box_width = (tile_width - 1) * stride + Config::taps_across;
   static constexpr int box_height = (tile_height - 1) * stride + Config::taps_down;
 
-  // The tensor cores take slabs of 16 pixels, whose rows lie an odd number of 16 bytes apart for ldmatrix.
+  // The tensor cores take slabs of 16 pixels, whose rows lie an odd number of 16 bytes apart for the banks.
   static constexpr int expanded_pixels = Config::expanded_width * Config::expanded_height;
   static constexpr int input_slabs = (expanded_pixels + 15) / 16;
-  static constexpr int input_pitch = 32 * Config::expand_steps + 16;
+  static constexpr int input_pitch = slab::step_bytes * Config::expand_steps + 16;
   static constexpr int output_slabs = (tile_width * tile_height + 15) / 16;
-  static constexpr int project_steps = (chunk + 15) / 16;
-  static constexpr int narrow_pitch = 32 * project_steps + 16;
+  static constexpr int project_steps = (narrow_bytes + slab::step_bytes - 1) / slab::step_bytes;
+  static constexpr int narrow_pitch = slab::step_bytes * project_steps + 16;
   static constexpr int slabs_per_wave(int slabs) { return (slabs + waves - 1) / waves; }
-  static constexpr int expand_run = chunk / 4;
+  static constexpr int expand_run = chunk / slab::row_lanes;
   static constexpr int expand_pieces = expand_run / Expand::width;
 
   // A chunk's weights.
-  static constexpr int fragment_bytes = 8 * wave_size;
-  static constexpr int expand_bytes = Config::expand_steps * chunk / 8 * fragment_bytes;
+  static constexpr int fragment_bytes = slab::columns * slab::step_bytes;
+  static constexpr int expand_bytes = Config::expand_steps * chunk / slab::columns * fragment_bytes;
   static constexpr int depthwise_bytes = Config::taps_across * Config::taps_down * chunk * 4;
   static constexpr int project_bytes = project_steps * Config::project_tiles * fragment_bytes;
 
@@ -183,11 +193,11 @@ class Separable {
   }
 
   INGOT_DEVICE void load_inputs() const {
-    constexpr u32 vectors = 2 * Config::expand_steps;
+    constexpr u32 vectors = slab::step_bytes / 16 * Config::expand_steps;
     for (u32 i = thread_id(); i < expanded_pixels * vectors; i += threads) {
       const u32 pixel = i / vectors;
-      const int channel = i % vectors * 8;
-      load_pixel(Config::inputs_offset + pixel * input_pitch + 2 * channel,
+      const int channel = i % vectors * vector_channels;
+      load_pixel(Config::inputs_offset + pixel * input_pitch + i % vectors * 16,
                  expanded_start(0) + pixel % Config::expanded_width,
                  expanded_start(1) + pixel / Config::expanded_width, channel,
                  channel < problem_.input_channels);
@@ -195,35 +205,40 @@ class Separable {
   }
 
   INGOT_DEVICE void load_box(int number) const {
-    constexpr u32 vectors = chunk / 8;
+    constexpr u32 vectors = chunk / vector_channels;
     for (u32 i = thread_id(); i < box_width * box_height * vectors; i += threads) {
       const u32 line = i / (box_width * vectors);
       const u32 within = i % (box_width * vectors);
-      const int channel = number * chunk + within % vectors * 8;
+      const int channel = number * chunk + within % vectors * vector_channels;
       load_pixel(box_at(number) + line * Config::line_bytes + within * 16, box_start(0) + within / vectors,
                  box_start(1) + line, channel, channel < problem_.channels);
     }
   }
 
+  /// The pixel that is the lane's row `r`, over all the slabs that its wave takes.
+  static INGOT_DEVICE u32 pixel_of(int r) {
+    return (r / slab::lane_rows * waves + wave_id()) * 16 + slab::row(r % slab::lane_rows);
+  }
+
   /// Where in the box each of the thread's expanded pixels goes, or -1.
   INGOT_DEVICE void find_expanded_pixels() {
     INGOT_UNROLL
-    for (int r = 0; r < 2 * slabs_per_wave(input_slabs); ++r) {
-      const u32 pixel = (r / 2 * waves + wave_id()) * 16 + r % 2 * 8 + lane_id() / 4;
+    for (int r = 0; r < slab::lane_rows * slabs_per_wave(input_slabs); ++r) {
+      const u32 pixel = pixel_of(r);
       const int x = expanded_start(0) + pixel % Config::expanded_width;
       const int y = expanded_start(1) + pixel / Config::expanded_width;
       const u32 across = x - box_start(0);
       const u32 down = y - box_start(1);
       const bool is_kept =
           pixel < expanded_pixels && is_input(x, y) && across < box_width && down < box_height;
-      places_[r] =
-          is_kept ? down * Config::line_bytes + across * pixel_bytes + lane_id() % 4 * 2 * expand_run : -1;
+      const int run = slab::place() * (pixel_bytes / slab::row_lanes);
+      places_[r] = is_kept ? down * Config::line_bytes + across * pixel_bytes + run : -1;
     }
   }
 
   /// A channel past the end takes the first one's values, and is dropped after the depthwise convolution.
   INGOT_DEVICE int expand_column(int number, int piece) const {
-    const int column = number * chunk + lane_id() % 4 * expand_run + piece * Expand::width;
+    const int column = number * chunk + slab::place() * expand_run + piece * Expand::width;
     return column < problem_.channels ? column : 0;
   }
 
@@ -235,21 +250,21 @@ class Separable {
 
   /// For `count` slabs from `first`, which are `waves` apart. Any past the `slabs` that exist repeats the
   /// last.
-  template <int steps, int slabs, int pitch, int count, int tiles>
-  static INGOT_DEVICE void multiply(float (&acc)[count][tiles][4], int rows, int first, int weights) {
+  template <class A, class B, int steps, int slabs, int pitch, int count, int tiles>
+  static INGOT_DEVICE void multiply(SumOf<A> (&acc)[count][tiles][slab::lane_sums], int rows, int first,
+                                    int weights) {
     INGOT_UNROLL
     for (int step = 0; step < steps; ++step) {
-      u32 a[count][4];
+      slab::Rows a[count];
       INGOT_UNROLL
-      for (int i = 0; i < count; ++i) {
-        const int row = smaller(first + i * waves, slabs - 1) * 16 + lane_id() % 16;
-        ldmatrix<false>(a[i], shared<char>(rows + row * pitch + step * 32 + lane_id() / 16 * 16));
-      }
+      for (int i = 0; i < count; ++i)
+        a[i] = slab::load_rows(
+            rows + smaller(first + i * waves, slabs - 1) * 16 * pitch + step * slab::step_bytes, pitch);
       INGOT_UNROLL
       for (int j = 0; j < tiles; ++j) {
-        const Vector<u32, 2> b = lane_words<2>(weights + (step * tiles + j) * fragment_bytes);
+        const slab::Weights b = slab::load_weights(weights + (step * tiles + j) * fragment_bytes);
         INGOT_UNROLL
-        for (int i = 0; i < count; ++i) mma<T, T>(acc[i][j], a[i], b.words[0], b.words[1]);
+        for (int i = 0; i < count; ++i) slab::multiply<A, B>(acc[i][j], a[i], b);
       }
     }
   }
@@ -259,20 +274,20 @@ class Separable {
   INGOT_DEVICE void expand(int number) const {
     constexpr int count = smaller(2, slabs_per_wave(input_slabs) - first);
     if (first * waves + wave_id() >= input_slabs) return;
-    float acc[count][chunk / 8][4] = {};
-    multiply<Config::expand_steps, input_slabs, input_pitch>(acc, Config::inputs_offset,
-                                                             first * waves + wave_id(), weights_at(number));
+    SumOf<X> acc[count][chunk / slab::columns][slab::lane_sums] = {};
+    multiply<X, typename Config::ExpandWeight, Config::expand_steps, input_slabs, input_pitch>(
+        acc, Config::inputs_offset, first * waves + wave_id(), weights_at(number));
     INGOT_UNROLL
-    for (int r = 0; r < 2 * count; ++r) {
-      const int place = places_[2 * first + r];
+    for (int r = 0; r < slab::lane_rows * count; ++r) {
+      const int place = places_[slab::lane_rows * first + r];
       if (place < 0) continue;
       INGOT_UNROLL
       for (int piece = 0; piece < expand_pieces; ++piece) {
         typename Expand::Result results[Expand::width];
-        take_results(results, acc[r / 2], r % 2, piece * Expand::width);
-        Vector<T, Expand::width> kept;
+        slab::take_results(results, acc[r / slab::lane_rows], r % slab::lane_rows, piece * Expand::width);
+        Vector<Wide, Expand::width> kept;
         Expand::store(args_, {}, expand_column(number, piece), expand_columns_[piece], {}, results, &kept);
-        store_vector(shared<T>(Config::box_offset + place) + piece * Expand::width, kept);
+        store_vector(shared<Wide>(Config::box_offset + place) + piece * Expand::width, kept);
       }
     }
     if constexpr (first + count < slabs_per_wave(input_slabs)) expand<first + count>(number);
@@ -285,6 +300,26 @@ class Separable {
     return (image_ * problem_.outputs[1] + y_ + y) * problem_.outputs[0] + x_ + x;
   }
 
+  static INGOT_DEVICE void load_pair(int offset, float (&values)[2]) {
+    const Vector<Wide, 2> pair = load_vector<2>(shared<Wide>(offset));
+    if constexpr (sizeof(Wide) == 1) {
+      values[0] = fn::byte_to_float(pair[0]);
+      values[1] = fn::byte_to_float(pair[1]);
+    } else {
+      decode_vector(pair, values);
+    }
+  }
+
+  /// A sum of bytes starts from the float that leaves it in the low bits.
+  static constexpr float empty_sum = sizeof(Wide) == 1 ? fn::rounder : 0.0F;
+  static INGOT_DEVICE typename Depthwise::Result result_of(float sum) {
+    if constexpr (sizeof(Wide) == 1) {
+      return bit_cast<int>(sum) - bit_cast<int>(float{empty_sum});
+    } else {
+      return sum;
+    }
+  }
+
   INGOT_DEVICE void convolve(int number, int channel, const typename Depthwise::Columns& columns) const {
     constexpr int width = Config::sub_width;
     constexpr int height = Config::sub_height;
@@ -292,10 +327,13 @@ class Separable {
     const u32 sub = static_cast<u32>(thread_id()) / pairs;
     const int left = sub / Config::subs_down * width;
     const int top = sub % Config::subs_down * height;
-    const int corner = box_at(number) + stride * (top * Config::line_bytes + left * pixel_bytes) + 4 * pair;
+    const int corner = box_at(number) + stride * (top * Config::line_bytes + left * pixel_bytes) +
+                       pixel_bytes / pairs * pair;
     const float* taps = shared<float>(weights_at(number) + expand_bytes) + 2 * pair;
 
-    float acc[height][width][2] = {};
+    float acc[height][width][2];
+    INGOT_UNROLL
+    for (int i = 0; i < 2 * height * width; ++i) acc[i / 2 / width][i / 2 % width][i % 2] = empty_sum;
     Vector<float, 2> weights[Config::taps_down][Config::taps_across];
     INGOT_UNROLL
     for (int line = 0; line < (height - 1) * stride + Config::taps_down; ++line) {
@@ -307,8 +345,7 @@ class Separable {
       INGOT_UNROLL
       for (int place = 0; place < (width - 1) * stride + Config::taps_across; ++place) {
         float inputs[2];
-        decode_vector(load_vector<2>(shared<T>(corner + line * Config::line_bytes + place * pixel_bytes)),
-                      inputs);
+        load_pair(corner + line * Config::line_bytes + place * pixel_bytes, inputs);
         INGOT_UNROLL
         for (int output = 0; output < height * width; ++output) {
           const int down = line - output / width * stride;
@@ -324,7 +361,8 @@ class Separable {
     float totals[2] = {};
     const auto keep = [&](int x, int y, const Pair& kept) {
       if constexpr (projects)
-        store_vector(shared<T>(Config::narrow_offset + (y * tile_width + x) * narrow_pitch) + 2 * pair, kept);
+        store_vector(shared<Narrow>(Config::narrow_offset + (y * tile_width + x) * narrow_pitch) + 2 * pair,
+                     kept);
     };
     if (channel >= problem_.channels) {
       INGOT_UNROLL
@@ -339,12 +377,13 @@ class Separable {
       if (!is_output(x, y)) continue;
       const auto row = Depthwise::row(args_, 0, output_number(x, y));
       const auto inputs = Depthwise::inputs(args_, row, channel);
-      const float* results = acc[output / width][output % width];
+      const float* sums = acc[output / width][output % width];
+      const typename Depthwise::Result results[2] = {result_of(sums[0]), result_of(sums[1])};
       if constexpr (projects || Config::sums != ChannelSums::none) {
         Pair kept;
         Depthwise::store(args_, row, channel, columns, inputs, results, &kept);
         keep(x, y, kept);
-        float values[2];
+        Value<Narrow> values[2];
         decode_vector(kept, values);
         totals[0] += values[0];
         totals[1] += values[1];
@@ -376,17 +415,17 @@ class Separable {
   template <class Accumulators>
   INGOT_DEVICE void project(Accumulators& acc, int number) const {
     if (wave_id() >= output_slabs) return;
-    multiply<project_steps, output_slabs, narrow_pitch>(acc, Config::narrow_offset, wave_id(),
-                                                        weights_at(number) + expand_bytes + depthwise_bytes);
+    multiply<Narrow, typename Config::ProjectWeight, project_steps, output_slabs, narrow_pitch>(
+        acc, Config::narrow_offset, wave_id(), weights_at(number) + expand_bytes + depthwise_bytes);
   }
 
   template <class Accumulators>
   INGOT_DEVICE void store_projected(const Accumulators& acc) const {
     constexpr int run = Config::project_run;
     constexpr int pieces = run / Project::width;
-    constexpr int count = Config::project_tiles * 2 / run * pieces;
+    constexpr int count = Config::project_tiles * slab::lane_columns / run * pieces;
     const auto column_of = [](int i) {
-      return (i / pieces * 4 + lane_id() % 4) * run + i % pieces * Project::width;
+      return (i / pieces * slab::row_lanes + slab::place()) * run + i % pieces * Project::width;
     };
     const auto column_to_read = [&](int i) { return column_of(i) < problem_.n ? column_of(i) : 0; };
     typename Project::Columns columns[count];
@@ -394,13 +433,13 @@ class Separable {
     for (int i = 0; i < count; ++i) columns[i] = Project::columns(args_, column_to_read(i));
 
     // A load cannot pass a store, so all come first. An output that does not exist reads the tile's first.
-    constexpr int rows = 2 * slabs_per_wave(output_slabs);
+    constexpr int rows = slab::lane_rows * slabs_per_wave(output_slabs);
     bool exists[rows];
     typename Project::Row starts[rows];
     typename Project::Inputs inputs[rows][count];
     INGOT_UNROLL
     for (int r = 0; r < rows; ++r) {
-      const u32 pixel = (r / 2 * waves + wave_id()) * 16 + r % 2 * 8 + lane_id() / 4;
+      const u32 pixel = pixel_of(r);
       const int x = pixel % tile_width;
       const int y = pixel / tile_width;
       exists[r] = y < tile_height && is_output(x, y);
@@ -413,7 +452,8 @@ class Separable {
       INGOT_UNROLL
       for (int i = 0; i < count; ++i) {
         typename Project::Result results[Project::width];
-        take_results(results, acc[r / 2] + i / pieces * run / 2, r % 2, i % pieces * Project::width);
+        slab::take_results(results, acc[r / slab::lane_rows] + i / pieces * run / slab::lane_columns,
+                           r % slab::lane_rows, i % pieces * Project::width);
         if (exists[r] && column_of(i) < problem_.n)
           Project::store(args_, starts[r], column_of(i), columns[i], inputs[r][i], results);
       }
@@ -421,13 +461,13 @@ class Separable {
   }
 
   const Arguments& args_;
-  const SeparableProblem<T> problem_;
+  const SeparableProblem<X> problem_;
   int tile_;
   int image_;
   /// The tile's first output.
   int x_;
   int y_;
   int first_chunk_;
-  int places_[2 * slabs_per_wave(input_slabs)];
+  int places_[slab::lane_rows * slabs_per_wave(input_slabs)];
   typename Expand::Columns expand_columns_[expand_pieces];
 };

@@ -53,19 +53,19 @@ struct Points {
     return vector;
   }
 
-  /// For 8-bit codes in whole words: the nearest, moved by `zero` and saturated.
+  /// For 8-bit codes in whole pairs: the nearest, moved by `zero` and saturated.
   template <int zero>
   static INGOT_DEVICE Part quantized(int part, const float* values) {
     Part vector;
     INGOT_UNROLL
-    for (int word = 0; word < width / 4; ++word) {
-      float four[4];
+    for (int word = 0; word < Part::word_count; ++word) {
+      float four[4] = {};
       INGOT_UNROLL
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < Part::per_word; ++i) {
         const float value = values[first_point(part) + (4 * word + i) * step];
         four[i] = zero == 0 ? value : (value + fn::rounder) + (zero - fn::rounder);
       }
-      vector.words[word] = fn::pack_codes<T>(four);
+      vector.words[word] = static_cast<typename Part::Word>(fn::pack_codes<T>(four));
     }
     return vector;
   }

@@ -9,9 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "base/check.h"
 #include "targets/gpu/codegen/kernel_text.h"
-#include "weights/transforms.h"
 
 namespace ingot::gpu {
 namespace {
@@ -22,6 +20,18 @@ bool is_pointwise(const op::Conv& conv, const View& x) {
     if (axis.size != 1 || axis.stride != 1 || axis.pad != 0 || axis.output != x.shape[i + 2]) return false;
   }
   return conv.groups == 1;
+}
+
+/// The loads whose addresses need no other instruction, and that differ between rows or do not.
+std::vector<View> plain_loads(const Fused& epilogue, const MatrixAxes& axes, bool differ) {
+  std::vector<View> views;
+  for (const Instruction& instruction : epilogue.instructions) {
+    if (instruction.kind != Instruction::Kind::load || !reads_of(instruction).empty()) continue;
+    const View& view = instruction.view;
+    const auto moves = [&](int axis) { return view.shape[axis] != 1 && view.strides[axis] != 0; };
+    if (std::ranges::any_of(axes.rows, moves) == differ) views.push_back(view);
+  }
+  return views;
 }
 
 }  // namespace
@@ -36,9 +46,7 @@ std::optional<ChannelMixing> ChannelMixing::of(const Step& step, const Schedule&
   const View& x = step.inputs[0];
   const View& w = step.inputs[1];
   const DType result = conv != nullptr ? conv->result : matmul->result;
-  const bool has_halves = x.dtype == DType::f16 || x.dtype == DType::bf16;
-  const bool has_bytes = (x.dtype == DType::i8 || x.dtype == DType::u8) && result == DType::i32;
-  if ((!has_halves && !has_bytes) || step.fused.is_paired || !schedule.is_constant(w) ||
+  if (!has_narrow_operands(x.dtype, result) || step.fused.is_paired || !schedule.is_constant(w) ||
       !is_static(w.shape) || !is_static(w.strides) || !w.offset.is_constant()) {
     return std::nullopt;
   }
@@ -54,6 +62,11 @@ std::optional<ChannelMixing> ChannelMixing::of(const Step& step, const Schedule&
   mixing.n = mixing.weights.shape[0].sample();
   mixing.k = mixing.weights.shape[1].sample();
   return mixing;
+}
+
+bool has_narrow_operands(DType operand, DType result) {
+  return operand == DType::f16 || operand == DType::bf16 ||
+         ((operand == DType::i8 || operand == DType::u8) && result == DType::i32);
 }
 
 MatrixAxes pixel_axes(int rank) {
@@ -80,6 +93,15 @@ std::optional<int> store_of(const Fused& epilogue, const MatrixAxes& axes, const
   return std::nullopt;
 }
 
+std::vector<View> row_inputs(const Fused& epilogue, const MatrixAxes& axes) {
+  return plain_loads(epilogue, axes, true);
+}
+
+bool has_constant_columns(const Fused& epilogue, const MatrixAxes& axes, const Schedule& schedule) {
+  return std::ranges::all_of(plain_loads(epilogue, axes, false),
+                             [&](const View& view) { return schedule.is_constant(view); });
+}
+
 bool loads_from(const Fused& epilogue, const Step& earlier) {
   const std::vector<const View*> written = writes_of(earlier);
   return std::ranges::any_of(epilogue.instructions, [&](const Instruction& instruction) {
@@ -90,35 +112,6 @@ bool loads_from(const Fused& epilogue, const Step& earlier) {
 
 bool is_private(const Step& region, int buffer) {
   return std::ranges::count(region.private_buffers, buffer) > 0;
-}
-
-View add_fragments(Schedule& schedule, const Weight& weights, int run, int step_bytes) {
-  const auto element_bytes = static_cast<std::int64_t>(size_of(weights.dtype()));
-  const std::int64_t step = step_bytes / element_bytes;
-  const std::int64_t word = 4 / element_bytes;
-  const std::int64_t group = std::int64_t{4} * run;
-  const std::int64_t blocks = weights.shape()[0];
-  const std::int64_t n = round_up(weights.shape()[1], group);
-  const std::int64_t k = round_up(weights.shape()[2], step);
-  // Column 2q + e of MMA j is column run * q + 2j + e of its group.
-  Extents shape = {blocks, k / step, n / group, run / 2, 4, 2};
-  Extents strides = {n * k, step, group * k, 2 * k, run * k, k};
-  if (step_bytes == 32) {
-    shape.insert(shape.end(), {4, 2, word});
-    strides.insert(strides.end(), {word, 4 * word, 1});
-  } else {
-    shape.insert(shape.end() - 2, 4);
-    strides.insert(strides.end() - 2, word);
-    shape.insert(shape.end(), {4, word});
-    strides.insert(strides.end(), {4 * word, 1});
-  }
-  return schedule.add_constant(zero_padded(weights, {blocks, n, k}).strided(shape, strides));
-}
-
-Weight in_blocks(const Weight& weights, std::int64_t block_n) {
-  const std::int64_t blocks = divide_up(weights.shape()[0], block_n);
-  const std::int64_t k = weights.shape()[1];
-  return zero_padded(weights, {blocks * block_n, k}).reshaped({blocks, block_n, k});
 }
 
 }  // namespace ingot::gpu

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "schedule/region.h"
 #include "targets/gpu/codegen/epilogue.h"
@@ -23,6 +24,9 @@ struct ChannelMixing {
   static std::optional<ChannelMixing> of(const Step& step, const Schedule& schedule);
 };
 
+/// Whether a product is of 16-bit floats, or of 8-bit integers with exact sums.
+bool has_narrow_operands(DType operand, DType result);
+
 /// A convolution's pixels as rows, and its channels as columns.
 MatrixAxes pixel_axes(int rank);
 
@@ -32,18 +36,14 @@ std::optional<View> as_rows(const View& view, const MatrixAxes& axes);
 /// The number of the epilogue's store that writes just these rows.
 std::optional<int> store_of(const Fused& epilogue, const MatrixAxes& axes, const View& rows);
 
+/// The views of the loads that a generated epilogue's `Inputs` hold.
+std::vector<View> row_inputs(const Fused& epilogue, const MatrixAxes& axes);
+/// Whether those that its `Columns` hold are all of constants.
+bool has_constant_columns(const Fused& epilogue, const MatrixAxes& axes, const Schedule& schedule);
+
 /// Whether the epilogue loads from a buffer that `earlier` writes. They cannot then share a kernel.
 bool loads_from(const Fused& epilogue, const Step& earlier);
 
 bool is_private(const Step& region, int buffer);
-
-/// Adds weights [blocks, n, k] as fragments for kernels/conv/fragments.cuh, padded with zeros to whole groups
-/// of 4 runs and whole steps: [blocks, steps of K, n / 8, fragment]. With `step_bytes` 32 a fragment has 8
-/// bytes for each lane, to meet an A from ldmatrix. With 64 it is four of the matrices that ldmatrix and
-/// wgmma read, to meet an A of which each lane has 16 adjacent bytes.
-View add_fragments(Schedule& schedule, const Weight& weights, int run, int step_bytes);
-
-/// [n, k] as [blocks, block_n, k], padded with zeros.
-Weight in_blocks(const Weight& weights, std::int64_t block_n);
 
 }  // namespace ingot::gpu

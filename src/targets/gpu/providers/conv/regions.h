@@ -6,7 +6,7 @@
 #include "schedule/region.h"
 #include "targets/gpu/providers/candidate.h"
 
-/// The portable kernels that keep a tile on the chip through several layers. They need mma.sync.
+/// The portable kernels that keep a tile on the chip through several layers. They need tensor cores.
 namespace ingot::gpu {
 
 /// Each depthwise convolution with the 1 by 1 before it, and with the one after it or its channels' means.

@@ -14,20 +14,21 @@
 #include "schedule/prologues.h"
 #include "targets/gpu/codegen/loop_source.h"
 #include "targets/gpu/providers/conv/channel_mixing.h"
+#include "targets/gpu/providers/conv/fragments.h"
 #include "targets/gpu/providers/conv/regions.h"
 #include "targets/gpu/providers/matrix/mma.h"
 
 namespace ingot::gpu {
 namespace {
 
-constexpr int group_bytes = 64;
 /// Registers hold a tile's inputs to the first GEMM, and its accumulators for the last.
-constexpr std::int64_t most_input_groups = 4;
+constexpr std::int64_t most_input_bytes = 256;
 constexpr std::int64_t widest_tile = 128;
 /// Each N tile runs the prologue again.
 constexpr std::int64_t most_columns = 256;
 /// With fewer rows, loading the weights takes longer than using them.
 constexpr std::int64_t fewest_rows = 1024;
+constexpr int most_threads = 512;
 
 struct Problem {
   std::optional<ChannelMixing> first;
@@ -37,10 +38,11 @@ struct Problem {
   Keeping keeping;
   ChannelMixing last;
   RowGemmMma mma;
+  SlabMma slab;
 };
 
-std::int64_t groups_of(const ChannelMixing& mixing) {
-  return divide_up(mixing.k * static_cast<std::int64_t>(size_of(mixing.rows.dtype)), group_bytes);
+std::int64_t row_bytes_of(const ChannelMixing& mixing) {
+  return mixing.k * static_cast<std::int64_t>(size_of(mixing.rows.dtype));
 }
 
 std::optional<ChannelMixing> as_narrow(const Step& step, const Schedule& schedule) {
@@ -78,7 +80,7 @@ std::optional<Problem> problem_of(const Step* source, const Step& step, const Sc
     problem.middle_axes = {.rows = row_major_order(column), .column = column};
   } else {
     problem.first = ChannelMixing::of(*source, schedule);
-    if (!problem.first || groups_of(*problem.first) > most_input_groups || last->n > widest_tile ||
+    if (!problem.first || row_bytes_of(*problem.first) > most_input_bytes || last->n > widest_tile ||
         last->k <= last->n) {
       return std::nullopt;
     }
@@ -104,16 +106,18 @@ class RowGemm {
         problem_(std::move(problem)),
         epilogue_(main_part(request.step).fused),
         tiling_(tiling),
-        groups_(groups_of(problem_->last)),
-        input_groups_(problem_->first ? groups_of(*problem_->first) : 0),
-        group_channels_(group_bytes / static_cast<std::int64_t>(size_of(problem_->last.rows.dtype))),
+        group_bytes_(problem_->slab.held_bytes()),
+        groups_(divide_up(row_bytes_of(problem_->last), group_bytes_)),
+        input_groups_(problem_->first ? divide_up(row_bytes_of(*problem_->first), group_bytes_) : 0),
+        group_channels_(group_bytes_ / static_cast<std::int64_t>(size_of(problem_->last.rows.dtype))),
         n_tiles_(divide_up(problem_->last.n, tiling.n)),
         // Twice the values' size leaves room for any padding between them.
         column_bytes_(2 * std::max({1, bytes_per_column(problem_->middle, problem_->middle_axes),
                                     bytes_per_column(epilogue_, problem_->last.axes)})) {}
 
   bool fits() const {
-    return shared_bytes() <= request_.chip.shared_bytes_per_block && blocks_by_registers() >= 1;
+    return shared_bytes() <= request_.chip.shared_bytes_per_block && blocks_by_registers() >= 1 &&
+           tiling_.waves * request_.chip.wave_size <= most_threads;
   }
 
   std::string name() const {
@@ -155,7 +159,7 @@ class RowGemm {
   }
 
   Kernel write() const {
-    const auto& [first, middle, middle_axes, keeping, last, mma] = *problem_;
+    const auto& [first, middle, middle_axes, keeping, last, mma, slab] = *problem_;
     Schedule& schedule = request_.schedule;
     KernelWriter writer(schedule);
     const int middle_run = full_width(last.rows.dtype);
@@ -175,8 +179,8 @@ class RowGemm {
                                      {"input_groups", static_cast<int>(input_groups_)}});
 
     const auto fragments = [&](const ChannelMixing& mixing, std::int64_t block_n, int run) {
-      return writer.pointer(
-          add_fragments(schedule, in_blocks(schedule.weight(mixing.weights), block_n), run, group_bytes));
+      return writer.pointer(slab.add_fragments(schedule, in_blocks(schedule.weight(mixing.weights), block_n),
+                                               run, SlabMma::RowsIn::registers));
     };
     std::vector<std::string> members = {first ? writer.pointer(first->rows) : "nullptr",
                                         first ? fragments(*first, group_channels_, middle_run) : "nullptr",
@@ -207,16 +211,17 @@ INGOT_KERNEL({}, {}) {{
  private:
   const Dim& rows() const { return problem_->last.rows.shape[0]; }
   std::int64_t weight_bytes() const {
-    return groups_ * (input_groups_ * group_channels_ + tiling_.n) * group_bytes;
+    return groups_ * (input_groups_ * group_channels_ + tiling_.n) * group_bytes_;
   }
   std::int64_t shared_bytes() const {
     return weight_bytes() + (tiling_.n + groups_ * group_channels_) * column_bytes_;
   }
 
   int blocks_by_registers() const {
-    const std::int64_t first_sums = input_groups_ > 0 ? group_channels_ / 2 : 0;
+    const SlabMma& slab = problem_->slab;
+    const std::int64_t sums = (tiling_.n + (input_groups_ > 0 ? group_channels_ : 0)) / slab.row_lanes;
     const std::int64_t registers =
-        24 + tiling_.slabs * (tiling_.n / 2 + first_sums + 8 * (input_groups_ + tiling_.ahead + 1));
+        24 + tiling_.slabs * slab.lane_rows() * (sums + 4 * (input_groups_ + tiling_.ahead + 1));
     return registers > 255 ? 0
                            : static_cast<int>(std::min<std::int64_t>(2048 / registers, 32) / tiling_.waves);
   }
@@ -228,6 +233,7 @@ INGOT_KERNEL({}, {}) {{
   std::shared_ptr<const Problem> problem_;
   const Fused& epilogue_;
   RowTiling tiling_;
+  std::int64_t group_bytes_;
   std::int64_t groups_;
   std::int64_t input_groups_;
   std::int64_t group_channels_;
@@ -261,17 +267,22 @@ std::vector<Region> row_gemm_regions(const Dataflow& flow) {
 
 std::vector<Candidate> row_gemm_candidates(const StepRequest& request, const RowGemmMma& mma) {
   const std::vector<Step>& parts = request.step.parts;
-  if (request.chip.tensor_cores != TensorCores::mma_sync || parts.size() > 2) return {};
+  const std::optional<SlabMma> slab = SlabMma::of(request.chip);
+  if (!slab || parts.size() > 2) return {};
   std::optional<Problem> found = parts.empty() ? problem_of(nullptr, request.step, request.schedule)
                                                : problem_of(parts.data(), parts[1], request.schedule);
   // A wide GEMM alone has better kernels.
   constexpr std::int64_t most_lone_weights = 128 * 128;
+  const auto is_taken = [&](const ChannelMixing& mixing) {
+    return slab->takes_weights(mixing.weights.dtype) && fits_32_bits(mixing.rows);
+  };
   if (!found || (parts.empty() && found->last.n * found->last.k > most_lone_weights) ||
-      !fits_32_bits(found->last.rows) || (found->first && !fits_32_bits(found->first->rows))) {
+      !is_taken(found->last) || (found->first && !is_taken(*found->first))) {
     return {};
   }
   found->keeping.is_stored = !parts.empty() && !is_private(request.step, found->last.rows.buffer);
   found->mma = mma;
+  found->slab = *slab;
   const auto problem = std::make_shared<const Problem>(*std::move(found));
 
   const std::int64_t n = round_up(problem->last.n, 32);
@@ -280,7 +291,7 @@ std::vector<Candidate> row_gemm_candidates(const StepRequest& request, const Row
   for (const int width : {64, 32}) {
     if (!problem->first && width < widths[0]) widths.push_back(width);
   }
-  const int ahead = groups_of(problem->last) > 2 ? 4 : 2;
+  const int ahead = row_bytes_of(problem->last) > 2 * slab->held_bytes() ? 4 : 2;
   std::vector<Candidate> candidates;
   for (const int width : widths) {
     for (const RowTiling& tiling :

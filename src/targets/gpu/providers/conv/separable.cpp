@@ -15,6 +15,7 @@
 #include "targets/gpu/codegen/loop_source.h"
 #include "targets/gpu/codegen/tile_code.h"
 #include "targets/gpu/providers/conv/channel_mixing.h"
+#include "targets/gpu/providers/conv/fragments.h"
 #include "targets/gpu/providers/conv/regions.h"
 #include "targets/gpu/providers/conv/separable_tiles.h"
 #include "weights/transforms.h"
@@ -40,7 +41,7 @@ bool is_depthwise(const Step& step, const Schedule& schedule) {
     return axis.size <= most_taps && axis.dilation == 1 && axis.stride <= 2 &&
            axis.stride == conv->window[0].stride;
   };
-  return (x.dtype == DType::f16 || x.dtype == DType::bf16) && x.shape[1] == conv->groups &&
+  return has_narrow_operands(x.dtype, conv->result) && x.shape[1] == conv->groups &&
          w.shape[0] == conv->groups && schedule.is_constant(w) && is_static(w.strides) &&
          w.offset.is_constant() && std::ranges::all_of(conv->window, is_plain) && as_rows(x, pixel_axes(4));
 }
@@ -49,8 +50,8 @@ bool is_depthwise(const Step& step, const Schedule& schedule) {
 /// every pixel.
 bool is_expansion(const Step& step, const Step& depthwise, const Schedule& schedule) {
   const std::optional<ChannelMixing> mixing = ChannelMixing::of(step, schedule);
-  if (!mixing || mixing->k > widest_expanded_input || mixing->rows.dtype != depthwise.inputs[0].dtype ||
-      step.fused.stores.size() != 1 || loads_from(depthwise.fused, step)) {
+  if (!mixing || mixing->k > widest_expanded_input || step.fused.stores.size() != 1 ||
+      loads_from(depthwise.fused, step)) {
     return false;
   }
   const auto is_uniform = [&](const Instruction& instruction) {
@@ -66,8 +67,8 @@ bool is_expansion(const Step& step, const Step& depthwise, const Schedule& sched
 /// The store of the depthwise convolution that the step projects.
 std::optional<int> projected_store(const Step& step, const Step& depthwise, const Schedule& schedule) {
   const std::optional<ChannelMixing> mixing = ChannelMixing::of(step, schedule);
-  if (!mixing || mixing->n > widest_projection || mixing->rows.dtype != depthwise.inputs[0].dtype ||
-      mixing->rows.shape[0].sample() < fewest_projected_pixels || loads_from(step.fused, depthwise)) {
+  if (!mixing || mixing->n > widest_projection || mixing->rows.shape[0].sample() < fewest_projected_pixels ||
+      loads_from(step.fused, depthwise)) {
     return std::nullopt;
   }
   return store_of(depthwise.fused, pixel_axes(4), mixing->rows);
@@ -94,7 +95,7 @@ std::optional<int> summed_store(const Step& step, const Step& depthwise) {
   Shape shape = {image[0], image[1], image[2] * image[3]};
   if (image[0] == 1) shape.erase(shape.begin());
   if (sum.combine != Combine::sum || sum.dtype != DType::f32 || load.kind != Kind::load ||
-      !reads_of(load).empty() || load.dtype != depthwise.inputs[0].dtype || loop.shape != shape) {
+      !reads_of(load).empty() || size_of(load.dtype) != 2 || !is_float(load.dtype) || loop.shape != shape) {
     return std::nullopt;
   }
   const MatrixAxes axes =
@@ -139,16 +140,26 @@ struct Block {
   /// What the step after the depthwise convolution takes from it.
   Keeping keeping;
   SeparableSizes sizes;
+
+  DType wide_type() const { return depthwise->inputs[0].dtype; }
+  DType narrow_type() const {
+    return keeping.store < 0 ? wide_type() : depthwise->fused.stores[keeping.store].view.dtype;
+  }
 };
 
-std::optional<Block> block_of(const Step& region, const Schedule& schedule) {
+/// The weights' type of a step that may be absent.
+DType weight_type(const Step* step) { return step != nullptr ? step->inputs[1].dtype : DType::f16; }
+
+std::optional<Block> block_of(const Step& region, const Schedule& schedule, const SlabMma& mma) {
   const std::vector<Step>& parts = region.parts;
   const auto depthwise =
       std::ranges::find_if(parts, [&](const Step& part) { return is_depthwise(part, schedule); });
   if (depthwise == parts.end()) return std::nullopt;
   const std::vector<WindowAxis>& window = std::get<op::Conv>(*depthwise->op).window;
-  Block block{.depthwise = &*depthwise, .sizes = {depthwise->inputs[0].shape, window[0], window[1]}};
+  Block block{.depthwise = &*depthwise, .sizes = {depthwise->inputs[0].shape, window[0], window[1], mma}};
   SeparableSizes& sizes = block.sizes;
+  sizes.x_bytes = static_cast<int>(size_of(parts[0].inputs[0].dtype));
+  sizes.wide_bytes = static_cast<int>(size_of(block.wide_type()));
   sizes.depthwise_instructions = cost_of(depthwise->fused).instructions_per_point;
   sizes.bytes = static_cast<double>(work_of(region, schedule.symbols->samples()).bytes);
   if (depthwise != parts.begin()) {
@@ -167,6 +178,7 @@ std::optional<Block> block_of(const Step& region, const Schedule& schedule) {
   } else {
     return block;
   }
+  sizes.narrow_bytes = static_cast<int>(size_of(block.narrow_type()));
   block.keeping.is_stored = !is_private(region, depthwise->fused.stores[block.keeping.store].view.buffer);
   return block;
 }
@@ -214,7 +226,11 @@ class SeparableWriter {
               .source;
     }
     std::vector<Setting> settings = tiling_.settings();
-    settings.emplace_back("T", x.dtype);
+    settings.insert(settings.end(), {{"X", x.dtype},
+                                     {"Wide", block_.wide_type()},
+                                     {"Narrow", block_.narrow_type()},
+                                     {"ExpandWeight", weight_type(block_.expand)},
+                                     {"ProjectWeight", weight_type(block_.project)}});
     settings.emplace_back(text("static constexpr auto sums = ChannelSums::{};", has_means      ? "of_image"
                                                                                 : has_partials ? "of_tile"
                                                                                                : "none"));
@@ -245,6 +261,11 @@ INGOT_KERNEL({}, {}) {{
   }
 
  private:
+  std::string add_fragments(const Weight& weights, int run) {
+    return writer_.pointer(
+        block_.sizes.mma.add_fragments(schedule_, weights, run, SlabMma::RowsIn::shared_memory));
+  }
+
   // Each of these writes a step's epilogue, and returns the address of its weights, which are in chunks.
 
   std::string add_expansion() {
@@ -253,8 +274,8 @@ INGOT_KERNEL({}, {}) {{
     source_ += write_epilogue(writer_, block_.expand->fused, mixing.axes, tiling_.expand_width(), "Expand",
                               {.store = 0})
                    .source;
-    return writer_.pointer(add_fragments(
-        schedule_, in_blocks(schedule_.weight(mixing.weights), tiling_.chunk), tiling_.chunk / 4, 32));
+    return add_fragments(in_blocks(schedule_.weight(mixing.weights), tiling_.chunk),
+                         tiling_.chunk / block_.sizes.mma.row_lanes);
   }
 
   std::string add_depthwise() {
@@ -273,9 +294,8 @@ INGOT_KERNEL({}, {}) {{
     source_ +=
         write_epilogue(writer_, block_.project->fused, mixing.axes, tiling_.project_run(), "Project").source;
     const Weight by_channel = schedule_.weight(mixing.weights).transposed(std::array{1, 0});
-    return writer_.pointer(add_fragments(schedule_,
-                                         in_blocks(by_channel, tiling_.chunk).transposed(std::array{0, 2, 1}),
-                                         tiling_.project_run(), 32));
+    return add_fragments(in_blocks(by_channel, tiling_.chunk).transposed(std::array{0, 2, 1}),
+                         tiling_.project_run());
   }
 
   const StepRequest& request_;
@@ -317,9 +337,10 @@ std::vector<Region> separable_regions(const Dataflow& flow) {
 }
 
 std::vector<Candidate> separable_candidates(const StepRequest& request) {
-  if (request.chip.tensor_cores != TensorCores::mma_sync) return {};
-  std::optional<Block> found = block_of(request.step, request.schedule);
-  if (!found || !fits_32_bits(input_of(*found, request.schedule)) ||
+  const std::optional<SlabMma> mma = SlabMma::of(request.chip);
+  std::optional<Block> found = mma ? block_of(request.step, request.schedule, *mma) : std::nullopt;
+  if (!found || !mma->takes_weights(weight_type(found->expand)) ||
+      !mma->takes_weights(weight_type(found->project)) || !fits_32_bits(input_of(*found, request.schedule)) ||
       !window_fits_32_bits(std::get<op::Conv>(*found->depthwise->op), found->depthwise->inputs[0]) ||
       !fits_32_bits(product(found->depthwise->fused.shape))) {
     return {};

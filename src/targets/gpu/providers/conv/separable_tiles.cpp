@@ -20,7 +20,8 @@
 namespace ingot::gpu {
 namespace {
 
-constexpr int wave_size = 32;
+/// Of shared memory. So many lanes read it at once.
+constexpr int bank_count = 32;
 
 int up(std::int64_t size, std::int64_t unit) { return static_cast<int>(divide_up(size, unit)); }
 int span_of(const WindowAxis& axis, int outputs) {
@@ -37,16 +38,19 @@ struct Layout {
   }
 
   /// Lines are padded by up to a round of the banks.
-  int longest_line() const { return box_width * 2 * t.chunk + 128; }
+  int longest_line() const { return box_width * pixel_bytes + 128; }
   int box_bytes() const {
     return up(std::int64_t{box_height} * longest_line(), 16) * 16 * (s.k > 0 ? 1 : stages);
   }
-  int input_bytes() const { return s.k > 0 ? 16 * input_slabs * (32 * expand_steps + 16) : 0; }
+  int input_bytes() const { return s.k > 0 ? 16 * input_slabs * (s.mma.step_bytes * expand_steps + 16) : 0; }
   int narrow_bytes() const {
-    return s.n > 0 ? 16 * output_slabs * (32 * project_steps + 16) : s.has_sums ? 8 * t.threads() : 0;
+    return s.n > 0      ? 16 * output_slabs * (s.mma.step_bytes * project_steps + 16)
+           : s.has_sums ? 8 * t.threads()
+                        : 0;
   }
   int weight_bytes() const {
-    return 256 * (expand_steps * t.chunk / 8 + project_steps * project_tiles) + 4 * taps * t.chunk;
+    return s.mma.step_bytes * (expand_steps * t.chunk + project_steps * project_tiles * s.mma.columns) +
+           4 * taps * t.chunk;
   }
 
   /// The length of a box's line with which the waves of the depthwise convolution meet the fewest bank
@@ -54,18 +58,19 @@ struct Layout {
   int line_bytes() const {
     const int pairs = t.chunk / 2;
     const auto stride = static_cast<int>(s.down.stride);
-    const int unit = s.k > 0 ? 2 * t.expand_width() : 16;
+    const int unit = s.k > 0 ? s.wide_bytes * t.expand_width() : 16;
+    const int pairs_per_word = 2 / s.wide_bytes;
     std::pair best(INT32_MAX, 0);
     for (int line = longest_line() - 128; line < longest_line(); line += unit) {
       int passes = 0;
-      for (int first = 0; first < t.threads(); first += wave_size) {
-        std::array<int, wave_size> banks = {};
-        for (int thread = first; thread < std::min(first + wave_size, pairs * t.subs_across * t.subs_down);
-             ++thread) {
+      for (int first = 0; first < t.threads(); first += bank_count) {
+        std::array<int, bank_count> banks = {};
+        for (int thread = first; thread < std::min(first + bank_count, pairs * t.subs_across * t.subs_down);
+             thread += pairs_per_word) {
           const int sub = thread / pairs;
           const int corner =
-              sub % t.subs_down * t.sub_height * line + sub / t.subs_down * t.sub_width * 2 * t.chunk;
-          ++banks[(stride * corner / 4 + thread % pairs) % wave_size];
+              sub % t.subs_down * t.sub_height * line + sub / t.subs_down * t.sub_width * pixel_bytes;
+          ++banks[(stride * corner / 4 + thread % pairs / pairs_per_word) % bank_count];
         }
         passes += std::ranges::max(banks);
       }
@@ -76,7 +81,8 @@ struct Layout {
 
   const SeparableTiling& t;
   const SeparableSizes& s;
-  int waves = t.threads() / wave_size;
+  int waves = t.threads() / s.mma.wave_size;
+  int pixel_bytes = t.chunk * s.wide_bytes;
   int stages = t.chunks_per_block > 1 ? 2 : 1;
   int taps = static_cast<int>(s.down.size * s.across.size);
   int box_width = span_of(s.across, t.width());
@@ -85,9 +91,9 @@ struct Layout {
   int expanded_height = expanded(s.image[2], box_height);
   int input_slabs = up(std::int64_t{expanded_width} * expanded_height, 16);
   int output_slabs = up(std::int64_t{t.width()} * t.height(), 16);
-  int expand_steps = up(s.k, 16);
-  int project_steps = up(t.chunk, 16);
-  int project_tiles = 2 * up(s.n, 16);
+  int expand_steps = up(s.k * s.x_bytes, s.mma.step_bytes);
+  int project_steps = up(std::int64_t{t.chunk} * s.narrow_bytes, s.mma.step_bytes);
+  int project_tiles = 16 / s.mma.columns * up(s.n, 16);
 };
 
 /// Calls `visit` for each way to share the chunks among blocks. A projection needs them all in one.
@@ -113,13 +119,15 @@ std::vector<int> snug_counts(const Dim& outputs, int sub, int most) {
 }  // namespace
 
 int SeparableTiling::threads() const {
-  return wave_size * up(chunk / 2 * subs_across * subs_down, wave_size);
+  return static_cast<int>(round_up(chunk / 2 * subs_across * subs_down, sizes->mma.wave_size));
 }
 std::int64_t SeparableTiling::slices() const {
   return divide_up(sizes->image[1].sample(), std::int64_t{chunk} * chunks_per_block);
 }
-int SeparableTiling::project_run() const { return up(sizes->n, 16) % 2 == 0 ? 8 : 4; }
-int SeparableTiling::expand_width() const { return std::gcd(chunk / 4, 8); }
+int SeparableTiling::project_run() const {
+  return (up(sizes->n, 16) % 2 == 0 ? 32 : 16) / sizes->mma.row_lanes;
+}
+int SeparableTiling::expand_width() const { return std::gcd(chunk / sizes->mma.row_lanes, 8); }
 
 int SeparableTiling::shared_bytes() const {
   const Layout layout(*this);
@@ -132,10 +140,21 @@ int SeparableTiling::blocks(const Chip& chip) const {
   const auto live_lines =
       static_cast<int>(std::min(sizes->down.size, (sub_height - 1) * sizes->down.stride + 1));
   const int convolving = 2 * (sub_width * sub_height + live_lines * static_cast<int>(sizes->across.size));
-  const int expanding = sizes->k > 0 ? chunk + 12 : 0;
-  const int storing = (2 * up(layout.output_slabs, layout.waves) + 1) * (layout.project_tiles + 2);
-  const int held = 4 * up(layout.output_slabs, layout.waves) * layout.project_tiles +
-                   (sizes->k > 0 ? 2 * up(layout.input_slabs, layout.waves) + chunk / 8 : 0);
+  const SlabMma& mma = sizes->mma;
+  const int run = chunk / mma.row_lanes;
+  const int projected_rows = mma.lane_rows() * up(layout.output_slabs, layout.waves);
+  const int projected_columns = layout.project_tiles * mma.lane_columns();
+  // Bytes have a scale beside their bias, and both are floats.
+  const auto column_registers = [](int columns, int element_bytes) {
+    return element_bytes == 1 ? 2 * columns : columns / 2;
+  };
+  const int expanding = sizes->k > 0 ? 2 * mma.lane_rows() * run + 12 : 0;
+  const int storing = projected_rows * (projected_columns / 2 + 2) + 2 +
+                      std::min(column_registers(projected_columns, sizes->narrow_bytes), projected_columns);
+  const int held = projected_rows * projected_columns +
+                   (sizes->k > 0 ? mma.lane_rows() * up(layout.input_slabs, layout.waves) +
+                                       column_registers(run, sizes->x_bytes)
+                                 : 0);
   const int registers = 8 * up(28 + held + std::max({convolving, expanding, storing}), 8);
   // Each quarter of an SM has 512 registers for a lane.
   const int by_registers = std::min(512 / registers * 4, 48) / layout.waves;
@@ -154,10 +173,12 @@ double SeparableTiling::microseconds(const Chip& chip) const {
   const double loads = 20.0 / threads();
   if (s.k > 0) {
     const int slabs = up(layout.input_slabs, layout.waves);
-    each += slabs * (chunk / 2.0 * (s.expand_instructions + 1) + layout.expand_steps * chunk / 8.0 * 6);
-    once += loads * 32 * layout.input_slabs * layout.expand_steps + 30 * slabs;
+    each +=
+        slabs * chunk *
+        (16.0 / s.mma.wave_size * (s.expand_instructions + 1) + 6.0 * layout.expand_steps / s.mma.columns);
+    once += loads * s.mma.step_bytes * layout.input_slabs * layout.expand_steps + 30 * slabs;
   } else {
-    each += loads * layout.box_width * layout.box_height * chunk / 8;
+    each += loads * layout.box_width * layout.box_height * layout.pixel_bytes / 16;
   }
   const int projected = up(layout.output_slabs, layout.waves) * layout.project_tiles;
   each += 6.0 * projected * layout.project_steps;
@@ -220,6 +241,8 @@ std::vector<SeparableTiling> separable_tilings(const SeparableSizes& sizes, cons
   // The best for each chunk and sub-tile, so that those offered differ by more than the model's errors.
   std::vector<std::pair<double, SeparableTiling>> best;
   for (const int chunk : {16, 24, 32, 40, 48}) {
+    // A box is either expanded in whole MMAs, or loaded in whole vectors.
+    if (chunk % (sizes.k > 0 ? sizes.mma.columns : 16 / sizes.wide_bytes) != 0) continue;
     for (const auto& [sub_width, sub_height] : sub_tiles) {
       std::pair<double, SeparableTiling> leader(HUGE_VAL, {});
       for (const int across : snug_counts(sizes.across.output, sub_width, 8)) {

@@ -7,6 +7,7 @@
 #include "ir/ops.h"
 #include "targets/gpu/codegen/kernel_text.h"
 #include "targets/gpu/device/chip.h"
+#include "targets/gpu/providers/conv/fragments.h"
 
 namespace ingot::gpu {
 
@@ -16,6 +17,11 @@ struct SeparableSizes {
   Shape image;
   WindowAxis down;
   WindowAxis across;
+  SlabMma mma;
+  /// Of an element of the expansion's input, the depthwise convolution's and the projection's.
+  int x_bytes = 2;
+  int wide_bytes = 2;
+  int narrow_bytes = 2;
   /// The channels before the expansion and after the projection, or 0 where there is none.
   std::int64_t k = 0;
   std::int64_t n = 0;
