@@ -18,19 +18,6 @@
 namespace ingot::cuda {
 namespace {
 
-std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem) {
-  if (!problem.window) return "Windows<1>{}";
-  std::vector<std::string> axes;
-  for (const WindowAxis& axis : *problem.window) {
-    std::vector<std::string> members = {writer.divisor(axis.output)};
-    for (const Dim& size : Shape{axis.stride, axis.pad, axis.dilation, axis.size})
-      members.push_back(writer.narrow_argument(size));
-    axes.insert(axes.begin(), "{" + join(members) + "}");
-  }
-  return text("Windows<{}>{{{{{}}}, {}}}", axes.size(), join(axes, ",\n      "),
-              writer.narrow_argument(problem.chunks()));
-}
-
 /// The columns of a tile that one block loads.
 int columns_loaded(const GemmTiling& tiling) { return tiling.n / (tiling.multicast ? 2 : 1); }
 

@@ -71,16 +71,19 @@ bool describe_matmul(GemmProblem& problem, const Step& step) {
 }  // namespace
 
 std::optional<GemmProblem> gemm_problem(const gpu::StepRequest& request) {
-  const Step& step = request.step;
+  if (request.step.inputs[0].dtype == DType::f32 && !request.allow_tf32) return std::nullopt;
+  return gemm_problem(request.step, request.schedule);
+}
+
+std::optional<GemmProblem> gemm_problem(const Step& step, const Schedule& schedule) {
   const View& weights = step.inputs[1];
   const DType type = step.inputs[0].dtype;
   const auto* conv = std::get_if<op::Conv>(&*step.op);
   const DType result = conv != nullptr ? conv->result : std::get<op::MatMul>(*step.op).result;
-  if (!is_wgmma_type(type) || (type == DType::f32 && !request.allow_tf32) ||
-      (is_integer(type) && result != DType::i32)) {
+  if (!is_wgmma_type(type) || (is_integer(type) && result != DType::i32)) {
     return std::nullopt;
   }
-  if (!request.schedule.is_constant(weights) || !is_static(weights.shape) || !is_static(weights.strides) ||
+  if (!schedule.is_constant(weights) || !is_static(weights.shape) || !is_static(weights.strides) ||
       !weights.offset.is_constant()) {
     return std::nullopt;
   }
@@ -101,6 +104,24 @@ std::optional<GemmProblem> gemm_problem(const gpu::StepRequest& request) {
                     gpu::fits_32_bits(ceil_div(problem.m, 64) * divide_up(problem.n, 32)) &&
                     problem.k_tiles() < most_k_tiles;
   return fits ? std::optional(problem) : std::nullopt;
+}
+
+std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem) {
+  if (!problem.window) return "Windows<1>{}";
+  std::vector<std::string> axes;
+  for (const WindowAxis& axis : *problem.window) {
+    std::vector<std::string> members = {writer.divisor(axis.output)};
+    for (const Dim& size : Shape{axis.stride, axis.pad, axis.dilation, axis.size})
+      members.push_back(writer.narrow_argument(size));
+    axes.insert(axes.begin(), "{" + join(members) + "}");
+  }
+  return text("Windows<{}>{{{{{}}}, {}}}", axes.size(), join(axes, ",\n      "),
+              writer.narrow_argument(problem.chunks()));
+}
+
+gpu::Descriptor input_map(const GemmProblem& problem, int rows) {
+  return problem.window ? im2col_map(problem.inputs, *problem.window, rows, problem.tile_k())
+                        : tiled_map(problem.inputs, {rows, problem.tile_k()});
 }
 
 }  // namespace ingot::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "targets/gpu/codegen/epilogue.h"
@@ -33,5 +34,12 @@ struct GemmProblem {
 
 /// Nothing if the kernel cannot run the step.
 std::optional<GemmProblem> gemm_problem(const gpu::StepRequest& request);
+/// The same, with float32 taken as tf32.
+std::optional<GemmProblem> gemm_problem(const Step& step, const Schedule& schedule);
+
+/// The `Windows` of kernels/hopper_windows.cuh.
+std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem);
+/// A tensor map for one K tile of so many rows.
+gpu::Descriptor input_map(const GemmProblem& problem, int rows);
 
 }  // namespace ingot::cuda

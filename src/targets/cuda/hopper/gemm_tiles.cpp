@@ -37,6 +37,8 @@ constexpr GemmTiling shapes[] = {
     {64, 128, 1, 1, 2},
     {64, 64, 1, 1, 2},
     {64, 32, 1, 1, 2},
+    // With an SM to itself, one has the stages to keep a long K in flight.
+    {64, 64, 1, 1, 1},
 };
 
 // 3xTF32 holds a second set of accumulators. One warpgroup splits and adds while another multiplies.
@@ -122,6 +124,7 @@ std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, bool tf32x3,
     const bool is_mostly_empty =
         problem.n * 2 <= tiling.n || (tiling.m > 64 && problem.m.sample() * 2 <= tiling.m);
     if (is_mostly_empty && !is_smallest) continue;
+    if (tiling.consumers() * tiling.blocks == 1 && (tiles > chip.sms || problem.k_tiles() < 16)) continue;
     // Three warpgroups serve to fill a few rounds of tiles evenly. Over many with a long K they draw more
     // power than wider tiles, which a short timing does not show.
     if (!tf32x3 && tiling.warpgroups == 3 && tiling.n == 128 && problem.k_tiles() >= 16 &&
@@ -177,7 +180,8 @@ double estimated_microseconds(const GemmTiling& tiling, const GemmProblem& probl
   const double last_mainloop = last_share * mainloop * (last.tiles > 0 && !tiling.tf32x3 ? 1.25 : 1);
   const double clocks = (rounds - 1) * each + last_mainloop + epilogue + exchanges +
                         (tiling.splits > 1 ? 500 + 60 * tiling.splits : 0);
-  return launch_and_run_microseconds(clocks, tiling.blocks, request);
+  // A lone warpgroup's tiles are few, so the next kernel finds room as if an SM held two blocks.
+  return launch_and_run_microseconds(clocks, tiling.consumers() == 1 ? 2 : tiling.blocks, request);
 }
 
 }  // namespace ingot::cuda

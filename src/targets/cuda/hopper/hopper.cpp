@@ -7,6 +7,8 @@
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
+#include "targets/cuda/hopper/conv/conv_pair.h"
+#include "targets/cuda/hopper/conv/staged_gemm.h"
 #include "targets/cuda/hopper/float_attention.h"
 #include "targets/cuda/hopper/wgmma.h"
 #include "targets/gpu/providers/conv/regions.h"
@@ -30,6 +32,8 @@ class HopperProvider final : public gpu::KernelProvider {
   std::vector<gpu::Candidate> candidates(const gpu::StepRequest& request) const override {
     if (!request.step.parts.empty()) {
       std::vector<gpu::Candidate> candidates = gpu::row_gemm_candidates(request, warpgroup_mma());
+      for (const auto offer : {staged_gemm_candidates, conv_pair_candidates})
+        std::ranges::move(offer(request), std::back_inserter(candidates));
       const bool has_prologue = !request.step.parts[0].op;
       return candidates.empty() && has_prologue ? hopper_stem_candidates(request) : candidates;
     }
@@ -43,6 +47,7 @@ class HopperProvider final : public gpu::KernelProvider {
     if (std::holds_alternative<op::Conv>(*op)) {
       std::vector<gpu::Candidate> candidates = hopper_gemm_candidates(request);
       gpu::add_phase_candidates(request, hopper_gemm_candidates, candidates);
+      std::ranges::move(staged_gemm_candidates(request), std::back_inserter(candidates));
       return candidates;
     }
     if (std::holds_alternative<op::Recurrent>(*op)) return gpu::clustered_recurrent_candidates(request);
@@ -50,12 +55,14 @@ class HopperProvider final : public gpu::KernelProvider {
     std::vector<gpu::Candidate> candidates = hopper_gemv_candidates(request);
     if (std::holds_alternative<op::MatMul>(*op) && weight_encoding(*op) == nullptr)
       std::ranges::move(hopper_gemm_candidates(request), std::back_inserter(candidates));
+    std::ranges::move(staged_gemm_candidates(request), std::back_inserter(candidates));
     return candidates;
   }
 
   std::vector<Region> regions(const Dataflow& flow) const override {
     std::vector<Region> regions = gpu::row_gemm_regions(flow);
-    std::ranges::move(prologue_regions(flow), std::back_inserter(regions));
+    for (const auto find : {prologue_regions, conv_pair_regions, staged_gemm_regions})
+      std::ranges::move(find(flow), std::back_inserter(regions));
     return regions;
   }
 };

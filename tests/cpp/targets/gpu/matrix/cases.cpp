@@ -9,6 +9,7 @@
 #include "ir/matmul.h"
 #include "schedule/view.h"
 #include "support/tensors.h"
+#include "targets/cuda/has_hopper.h"
 #include "targets/gpu/settings.h"
 
 namespace ingot::testing {
@@ -160,8 +161,6 @@ void check_random_cases(int quick, int slow, const Recipe& recipe) {
               });
 }
 
-namespace {
-
 void check_candidates_on(const std::vector<std::string>& targets, std::string_view part,
                          const Recipe& recipe) {
   // Compiling takes the time, so threads share out the candidates.
@@ -180,8 +179,6 @@ void check_candidates_on(const std::vector<std::string>& targets, std::string_vi
   }
 }
 
-}  // namespace
-
 void check_candidates(std::string_view part, const Recipe& recipe) {
   check_candidates_on(available_gpu_targets(), part, recipe);
 }
@@ -192,6 +189,31 @@ void check_tensor_core_candidates(std::string_view part, const Recipe& recipe) {
     return target == "sim:64" || target.starts_with("sim:gfx103");
   });
   check_candidates_on(targets, part, recipe);
+}
+
+void check_hopper_candidates(std::string_view part, const Recipe& recipe) {
+  Case c(0);
+  recipe(c);
+  const auto has_part = [&](const gpu::Candidate& candidate) {
+    return candidate.name.find(part) != std::string::npos;
+  };
+  std::vector<std::string> tried;
+  if (has_hopper()) {
+    EXPECT_TRUE(check_against_ref(c.graph, options_for("cuda"), c.inputs, c.bindings, tolerance_for(c),
+                                  {.every_candidate = true, .filter = has_part, .tried = &tried}));
+  } else {
+    const gpu::SettingsOverride choose([&](gpu::Settings& settings) {
+      settings.choose = [&](const Step& /*step*/, std::span<const gpu::Candidate> candidates) {
+        const auto found = std::ranges::find_if(candidates, has_part);
+        if (found == candidates.end()) return 0;
+        tried.push_back(found->name);
+        return static_cast<int>(found - candidates.begin());
+      };
+    });
+    Counters counters;
+    EXPECT_NO_THROW(open_gpu_target(options_for("cuda:sm_90"), counters)->compile(c.graph));
+  }
+  EXPECT_FALSE(tried.empty()) << "no candidate has \"" << part << "\" in its name";
 }
 
 void check_best(const Recipe& recipe) {

@@ -67,8 +67,16 @@ void check_random_cases(int quick, int slow, const Recipe& recipe);
 /// on a GPU or with INGOT_TEST_SLOW, and otherwise the first. There must be some.
 void check_candidates(std::string_view part, const Recipe& recipe);
 
+/// The same, on these targets.
+void check_candidates_on(const std::vector<std::string>& targets, std::string_view part,
+                         const Recipe& recipe);
+
 /// The same, on the targets that have tensor cores.
 void check_tensor_core_candidates(std::string_view part, const Recipe& recipe);
+
+/// On Hopper, checks one case with each native candidate whose name contains `part`. Elsewhere the first of
+/// those must compile.
+void check_hopper_candidates(std::string_view part, const Recipe& recipe);
 
 /// Checks one case on each target, with the cost model's choice.
 void check_best(const Recipe& recipe);
