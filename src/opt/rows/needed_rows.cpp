@@ -1,13 +1,17 @@
 // A classifier reads one token of its last layer, and a prompt's logits are wanted for its last token alone.
-// Products, norms and functions treat rows apart, so a slice of their rows can be taken before them instead.
-// A backward pass finds the nodes that are read only through one such slice, and a forward pass narrows those
-// that spare a product some rows.
+// Products, attention, norms and functions treat rows apart, so a slice of their rows can be taken before
+// them instead. A backward pass finds the nodes that are read only through one such slice, and a forward pass
+// narrows those that spare a product some rows.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <utility>
+#include <variant>
 #include <vector>
 
+#include "opt/attention/parts.h"
 #include "opt/match.h"
 #include "opt/passes.h"
 
@@ -33,19 +37,51 @@ std::optional<Rows> rows_taken_by(const Node& node) {
     if (rows || axis == x.rank() - 1) return std::nullopt;
     rows = {axis, slice->starts[axis], slice->shape[axis]};
   }
-  // A slice that keeps most rows would cost the product its dense operand, and save little.
-  return rows && 2 * rows->count.sample() <= x.dim(rows->axis).sample() ? rows : std::nullopt;
+  if (!rows) return std::nullopt;
+  // Among several sequences a slice costs the product its dense operand, and so has to save more.
+  const bool stays_dense = product(std::span(x.shape()).first(rows->axis)) == 1;
+  return 16 * rows->count.sample() <= (stays_dense ? 15 : 8) * x.dim(rows->axis).sample() ? rows
+                                                                                          : std::nullopt;
 }
 
-/// How many of its first operands the node reads only at the rows that are wanted of it. Nothing that can
-/// fault is narrowed, since a fault in another row must still be raised.
-std::size_t row_operands(const Node& node, int axis) {
-  if (node.is_constant) return 0;
-  if (node.as<op::MatMul>()) return node.inputs[1].rank() == 2 ? 1 : 0;
-  if (const auto* norm = node.as<op::Normalize>()) return std::ranges::count(norm->axes, axis) == 0 ? 1 : 0;
+/// The axis of a view's operand that is the view's `axis`, unless that is its last.
+std::optional<int> axis_before_view(const Node& view, int axis) {
+  std::optional<int> before;
+  if (const auto* transpose = view.as<op::Transpose>()) before = transpose->permutation[axis];
+  if (view.as<op::Reshape>()) {
+    for (const AxisGroup& group : reshape_groups(view.inputs[0].shape(), view.types[0].shape)) {
+      if (group.to == std::vector{axis} && group.from.size() == 1) before = group.from[0];
+    }
+  }
+  return before == view.inputs[0].rank() - 1 ? std::nullopt : before;
+}
+
+/// For each of its first operands that the node reads only at some rows, those rows. Nothing that can fault
+/// is narrowed, since a fault in another row must still be raised.
+std::vector<Rows> operand_rows(const Node& node, const Rows& wanted) {
+  if (node.is_constant) return {};
+  if (is_view(node.op)) {
+    const std::optional<int> axis = axis_before_view(node, wanted.axis);
+    return axis ? std::vector{Rows{*axis, wanted.start, wanted.count}} : std::vector<Rows>();
+  }
+  if (node.as<op::MatMul>()) return std::vector(node.inputs[1].rank() == 2 ? 1 : 0, wanted);
+  if (const auto* norm = node.as<op::Normalize>())
+    return std::vector(std::ranges::count(norm->axes, wanted.axis) == 0 ? 1 : 0, wanted);
+  const auto* concat = node.as<op::Concat>();
   const bool is_function = node.as<op::Cast>() || node.as<op::Quantize>() || node.as<op::Dequantize>() ||
-                           (node.as<op::Elementwise>() && is_float(node.inputs.back().dtype()));
-  return is_function ? node.inputs.size() : 0;
+                           (node.as<op::Elementwise>() && is_float(node.inputs.back().dtype())) ||
+                           (concat != nullptr && concat->axis != wanted.axis);
+  return std::vector(is_function ? node.inputs.size() : 0, wanted);
+}
+
+/// An attention of only some queries, or null. They are all still made, by the product that makes the keys.
+Value of_queries(Builder& b, Value attention, const Rows& rows) {
+  AttentionParts parts(attention);
+  if (rows.axis != 2 || !parts.op.function.values.empty()) return {};
+  parts.operands[0] = b.slice(parts.operands[0], 2, rows.start, rows.count);
+  if (parts.extras.mask) parts.extras.mask = b.slice(*parts.extras.mask, 2, rows.start, rows.count);
+  if (parts.op.causal_offset) *parts.op.causal_offset += rows.start;
+  return parts.emit(b);
 }
 
 /// For each node, the rows that all its readers are content with. Nothing stands for all of them.
@@ -61,9 +97,9 @@ std::vector<std::optional<Rows>> needed_rows(const Graph& graph) {
   for (auto entry = graph.nodes().rbegin(); entry != graph.nodes().rend(); ++entry) {
     const Node& node = **entry;
     const std::optional<Rows>& own = needed[node.id];
-    const std::size_t narrowed = own ? row_operands(node, own->axis) : 0;
+    const std::vector<Rows> narrowed = own ? operand_rows(node, *own) : std::vector<Rows>();
     for (std::size_t i = 0; i < node.inputs.size(); ++i)
-      read(node.inputs[i], i < narrowed ? own : rows_taken_by(node));
+      read(node.inputs[i], i < narrowed.size() ? narrowed[i] : rows_taken_by(node));
   }
   return needed;
 }
@@ -81,15 +117,18 @@ bool drop_unread_rows(Graph& graph) {
     if (node.as<op::Slice>() && is_narrowed(node.inputs[0])) slices.push_back(&node);
     const std::optional<Rows>& rows = needed[id];
     if (!rows) continue;
-    const std::size_t count = row_operands(node, rows->axis);
-    if (count == 0 || (!node.as<op::MatMul>() && std::ranges::none_of(node.inputs, is_narrowed))) continue;
     b.set_origin(node.origin);
+    if (node.as<op::Attention>()) narrowed[id] = of_queries(b, node.result(), *rows);
+    const std::vector<Rows> read = operand_rows(node, *rows);
+    if (read.empty() || (!node.as<op::MatMul>() && std::ranges::none_of(node.inputs, is_narrowed))) continue;
     std::vector<Value> operands = node.inputs;
-    for (std::size_t i = 0; i < count; ++i) {
+    for (std::size_t i = 0; i < read.size(); ++i) {
       operands[i] = is_narrowed(operands[i]) ? narrowed[operands[i].node->id]
-                                             : b.slice(operands[i], rows->axis, rows->start, rows->count);
+                                             : b.slice(operands[i], read[i].axis, rows->start, rows->count);
     }
-    narrowed[id] = b.emit(node.op, std::move(operands));
+    Op op = node.op;
+    if (auto* reshape = std::get_if<op::Reshape>(&op)) reshape->shape[rows->axis] = rows->count;
+    narrowed[id] = b.emit(std::move(op), std::move(operands));
   }
   for (Node* slice : slices) graph.replace(*slice, {narrowed[slice->inputs[0].node->id]});
   graph.tidy();

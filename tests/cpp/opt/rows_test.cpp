@@ -125,6 +125,21 @@ TEST(UnreadRows, AreNotMultiplied) {
   EXPECT_EQ(rows_of_products(s.graph), (std::vector<std::int64_t>{1, 1, 1}));
 }
 
+TEST(UnreadRows, AreNotAttendedFrom) {
+  Sample s;
+  const Dim length = s.size(7);
+  const Value x = s.input({1, length, 8});
+  const Value heads = s.b.transpose(s.b.reshape(x, {1, length, 2, 4}), {0, 2, 1, 3});
+  const Value values = s.finite(s.input(heads.shape()));
+  const Value mask = s.b.broadcast(s.input({length, length}), {1, 2, length, length});
+  const Value attended = s.b.emit(op::Attention{.causal_offset = -1}, {heads, heads, values, mask});
+  const Value merged = s.b.reshape(s.b.transpose(attended, {0, 2, 1, 3}), x.shape());
+  const Value joined = s.b.concat({merged, s.b.matmul(x, s.weights({8, 16}))}, 2);
+  s.optimised({s.b.slice(s.b.matmul(joined, s.weights({24, 8})), 1, 2, length - 2)});
+  EXPECT_EQ(rows_of_products(s.graph), (std::vector<std::int64_t>{5, 5}));
+  EXPECT_EQ(s.find("attention").dim(2), length - 2);
+}
+
 TEST(UnreadRows, StayWhereAnotherReaderOrANormNeedsThem) {
   Sample s;
   const Value twice = last_layer(s, s.input({2, 7, 8}));
