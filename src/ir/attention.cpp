@@ -1,6 +1,7 @@
 #include "ir/attention.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <iterator>
 #include <string>
@@ -46,11 +47,42 @@ bool is_grid(const TensorType& rows, const TensorType& columns, const TensorType
          decide_equal(rows.shape[4] * columns.shape[4], keys);
 }
 
+bool suits_function(const op::Attention& op, const std::vector<TensorType>& terms, const Shape& scores) {
+  const auto reads_its_term = [&](const ScoreValue& value) {
+    if (value.kind != ScoreValue::Kind::term && value.kind != ScoreValue::Kind::lookup) return true;
+    const TensorType& term = terms.at(static_cast<std::size_t>(value.number));
+    return value.dtype == (is_float(term.dtype) ? DType::f32 : term.dtype) &&
+           (value.kind == ScoreValue::Kind::term ? has_shape(term, scores) : term.rank() == 1);
+  };
+  return (op.function.score < 0 || op.softcap == 0) &&
+         (op.function.bias < 0 || !(op.has_bias || op.has_grid_bias)) &&
+         std::ranges::all_of(op.function.values, reads_its_term);
+}
+
+std::string function_text(const ScoreFunction& function) {
+  std::vector<std::string> values;
+  for (const ScoreValue& value : function.values) {
+    const std::string operands = join(value.operands);
+    const std::string forms[] = {"score",
+                                 text("axis {}", value.number),
+                                 text("term {}", value.number),
+                                 text("term {}[{}]", value.number, operands),
+                                 text("{}", value.number),
+                                 text("{}({})", value.fn, operands),
+                                 text("cast({})", operands)};
+    values.push_back(text("{} {}", value.dtype, forms[static_cast<int>(value.kind)]));
+  }
+  std::string line = text(" function {{{}}}", join(values, "; "));
+  if (function.score >= 0) line += text(" gives score {}", function.score);
+  if (function.bias >= 0) line += text(" gives bias {}", function.bias);
+  return line;
+}
+
 }  // namespace
 
 TensorType infer_attention(const op::Attention& op, const std::vector<TensorType>& operands) {
-  const std::int64_t named =
-      3 + op.has_bias + 2 * op.has_grid_bias + op.has_sinks + op.has_block_map + op.has_gap;
+  const std::int64_t named = 3 + op.function.terms + op.has_bias + 2 * op.has_grid_bias + op.has_sinks +
+                             op.has_block_map + op.has_gap;
   INGOT_CHECK(std::ssize(operands) == named || std::ssize(operands) == named + 1);
   const TensorType& q = operands[0];
   const TensorType& k = operands[1];
@@ -64,12 +96,13 @@ TensorType infer_attention(const op::Attention& op, const std::vector<TensorType
   if (!match) fail<ModelError>("the queries {}, keys {} and values {} do not match", q, k, v);
 
   const Dim& keys = k.shape[2];
-  const auto [mask, bias, rows, columns, sinks, block_map, gap] = extras_of(op, operands);
+  const auto [mask, terms, bias, rows, columns, sinks, block_map, gap] = extras_of(op, operands);
   if (mask && !is_mask(*mask, q, keys))
     fail<ModelError>("the mask {} does not match the queries {} and keys {}", *mask, q, k);
   if (sinks && !(is_float_beside(q, *sinks) && has_shape(*sinks, {q.shape[1]})))
     fail<ModelError>("the sinks {} do not match the queries {}", *sinks, q);
   // Only the optimiser makes the rest.
+  INGOT_CHECK(suits_function(op, terms, {q.shape[0], q.shape[1], q.shape[2], keys}));
   INGOT_CHECK(!bias || (is_float_beside(q, *bias) && covers_scores(*bias, q, keys, false)));
   INGOT_CHECK(!rows || (columns && !mask && !bias && is_grid(*rows, *columns, q, keys)));
   const Shape map_shape = {q.shape[0], ceil_div(q.shape[2], mask_block_size), 2,
@@ -86,8 +119,10 @@ std::string attention_text(const op::Attention& op) {
   if (op.zero_nan_rows) line += " zero_nan_rows";
   if (op.replacing_limit) line += text(" replacing {}", *op.replacing_limit);
   if (op.softcap != 0) line += text(" softcap {}", op.softcap);
+  if (!op.function.values.empty()) line += function_text(op.function);
   if (op.fill != op::Attention().fill) line += text(" fill {}", op.fill);
-  if (op.has_bias) line += op.fill_replaces_bias ? " bias where kept" : " bias";
+  if (op.has_bias) line += " bias";
+  if (op.fill_replaces_bias) line += " where kept";
   if (op.has_grid_bias) line += " grid_bias";
   if (op.has_sinks) line += " sinks";
   if (op.has_block_map) line += op.has_gap ? " block_map gap" : " block_map";

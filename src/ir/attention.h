@@ -22,6 +22,8 @@ struct AttentionExtras {
   /// ceil(keys / 64)], the first key's lowest. Its batch may be any static divisor of q's, and then repeats.
   /// Rows may go on past the last key.
   std::optional<T> mask;
+  /// What the function reads, in any type that has arithmetic.
+  std::vector<T> terms;
   /// Floats [batch, heads, queries, keys], whose rows may go on too.
   std::optional<T> bias;
   /// Relative positions on a grid, which go with no other mask or bias. Both are floats of one type: [batch,
@@ -51,6 +53,8 @@ AttentionExtras<T> extras_of(const op::Attention& op, const std::vector<T>& oper
   if (op.has_grid_bias) extras.column_bias = operands[--end];
   if (op.has_grid_bias) extras.row_bias = operands[--end];
   if (op.has_bias) extras.bias = operands[--end];
+  end -= op.function.terms;
+  extras.terms.assign(operands.begin() + end, operands.begin() + end + op.function.terms);
   if (end > 3) extras.mask = operands[3];
   return extras;
 }
@@ -64,8 +68,10 @@ void set_extras(op::Attention& op, std::vector<T>& operands, const AttentionExtr
   op.has_block_map = extras.block_map.has_value();
   op.has_gap = extras.gap.has_value();
   operands.resize(3);
-  for (const std::optional<T>* operand : {&extras.mask, &extras.bias, &extras.row_bias, &extras.column_bias,
-                                          &extras.sinks, &extras.block_map, &extras.gap}) {
+  if (extras.mask) operands.push_back(*extras.mask);
+  operands.insert(operands.end(), extras.terms.begin(), extras.terms.end());
+  for (const std::optional<T>* operand :
+       {&extras.bias, &extras.row_bias, &extras.column_bias, &extras.sinks, &extras.block_map, &extras.gap}) {
     if (*operand) operands.push_back(**operand);
   }
 }

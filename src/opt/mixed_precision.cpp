@@ -57,7 +57,8 @@ class Narrower {
     Graph::update_inputs(node);
     std::vector<Value> operands = node.inputs;
     for (int i = 0; i < std::ssize(operands); ++i) {
-      if (is_wide_scale(node, i)) continue;
+      if (is_wide_scale(node, i) || (is_mask(node, i) && node.as<op::Attention>()->function.terms > 0))
+        continue;
       b_.set_origin(node.origin);
       operands[i] = is_mask(node, i) ? mask(operands[i]) : narrowed(operands[i]);
       if (!is_mask(node, i) && narrowing_[originals[i].node->id] != Narrowing::whole)

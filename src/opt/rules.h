@@ -34,8 +34,8 @@ Rules function_rules();
 constexpr std::int64_t longest_transform = 4;
 /// Adding a score to this or less leaves it as it is, even in double.
 constexpr double absorbing_score = -1e30;
-/// Recognises attention.
-Rules attention_rules();
+/// Recognises attention: `with_functions`, whatever pointwise work it does on its scores.
+Rules attention_rules(bool with_functions);
 /// Gives an Attention the cheapest form of its mask and of its key heads.
 Rules attention_operand_rules();
 /// Simplifies what surrounds a MatMul or a Conv.

@@ -8,6 +8,7 @@
 #include "ir/matmul.h"
 #include "ref/numbers.h"
 #include "ref/primitives.h"
+#include "ref/score_function.h"
 
 namespace ingot::ref {
 namespace {
@@ -243,15 +244,30 @@ Tensor compute(const op::Attention& op, const Evaluation& e) {
   const std::int64_t width = e.shape[3];
   const std::int64_t heads_per_key_head = e.shape[1] / e.in[1].shape()[1];
   const std::int64_t reach = op.causal_offset ? op.causal_offset->evaluate(e.bindings) : keys;
-  const auto extras = extras_of(op, std::vector<Tensor>(e.in.begin(), e.in.end()));
+  auto extras = extras_of(op, std::vector<Tensor>(e.in.begin(), e.in.end()));
   Tensor result = e.blank();
-  for_each_index(result.elements() / width, keys * head_dim, [&](std::int64_t row) {
-    const std::int64_t first_key = row / queries / heads_per_key_head * keys;
+  const auto first_key_of = [&](std::int64_t row) { return row / queries / heads_per_key_head * keys; };
+  const auto scores_of = [&](std::int64_t row) {
     std::vector<double> scores(keys);
     for (std::int64_t j = 0; j < keys; ++j) {
-      scores[j] = op.scale * dot(q.data() + row * head_dim, k.data() + (first_key + j) * head_dim, head_dim);
+      const double* key = k.data() + (first_key_of(row) + j) * head_dim;
+      scores[j] = op.scale * dot(q.data() + row * head_dim, key, head_dim);
       if (op.softcap != 0) scores[j] = op.softcap * std::tanh(scores[j] / op.softcap);
     }
+    return scores;
+  };
+  Tensor changed;
+  if (!op.function.values.empty()) {
+    Tensor all = Tensor::empty(DType::f32, {e.shape[0], e.shape[1], queries, keys});
+    for_each_index(result.elements() / width, keys * head_dim,
+                   [&](std::int64_t row) { write(all, row * keys, scores_of(row)); });
+    const std::vector<Tensor> values = evaluate_score_function(op.function, all, extras.terms);
+    changed = values[0].dense();
+    if (op.function.bias >= 0) extras.bias = values[1].dense();
+  }
+  for_each_index(result.elements() / width, keys * head_dim, [&](std::int64_t row) {
+    const std::int64_t first_key = first_key_of(row);
+    std::vector<double> scores = changed.defined() ? read<double>(changed, row * keys, keys) : scores_of(row);
     apply_biases_and_mask(op, extras, row, scores);
     for (std::int64_t j = std::max<std::int64_t>(row % queries + reach + 1, 0); j < keys; ++j)
       scores[j] = op.adds_causal_mask ? scores[j] + minus_infinity : minus_infinity;

@@ -4,6 +4,7 @@
 // gets the parts instead. What is left is then packed into bits or aligned, and mapped.
 #include "opt/attention/mask_splitting.h"
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -11,6 +12,7 @@
 
 #include "base/elements.h"
 #include "opt/attention/parts.h"
+#include "opt/attention/score_functions.h"
 #include "opt/match.h"
 
 namespace ingot::opt {
@@ -71,7 +73,7 @@ std::optional<std::pair<Value, Value>> reshaped_summands(Value mask, const Atten
 // A mask that is rows[..., :, none] + columns[..., none, :] over a grid of keys == those two
 Replacement split_grid(Builder& b, Value value) {
   std::optional<AttentionParts> parts = masked_attention(value);
-  if (!parts || parts->op.replacing_limit || parts->extras.bias) return std::nullopt;
+  if (!parts || parts->op.replacing_limit || parts->has_bias()) return std::nullopt;
   const Value mask = unbroadcast(*parts->extras.mask);
   const auto summands = reshaped_summands(mask, *parts);
   if (!summands || mask.dim(2) != parts->queries() || mask.dim(0) != value.dim(0)) return std::nullopt;
@@ -147,10 +149,18 @@ Replacement keep_one_period(Builder& b, Value value) {
   return parts->emit(b);
 }
 
+/// Whether a bias may hold numbers that are meant to replace scores.
+bool may_hold_fills(Value bias, int depth = 4) {
+  const Value source = unbroadcast(bias);
+  if (!source.is(Fn::add)) return source.is(Fn::select);
+  return depth == 0 || may_hold_fills(source.input(0), depth - 1) ||
+         may_hold_fills(source.input(1), depth - 1);
+}
+
 // A mask that is select(keep, bias, fill) or bias + padding == a bias for each head, and a mask for them all
 Replacement split_bias(Builder& b, Value value) {
   std::optional<AttentionParts> parts = masked_attention(value);
-  if (!parts || parts->extras.bias || parts->extras.mask->dim(0) != value.dim(0)) return std::nullopt;
+  if (!parts || parts->has_bias() || parts->extras.mask->dim(0) != value.dim(0)) return std::nullopt;
   const Value mask = stored(*parts->extras.mask, *parts);
   if (!is_float(mask.dtype()) || mask.dim(1) == 1) return std::nullopt;
   const auto split = [&](Value bias, Value rest) {
@@ -167,15 +177,20 @@ Replacement split_bias(Builder& b, Value value) {
   for (const int filled : {2, 1}) {
     const std::optional<double> fill = scalar_of(mask.input(filled));
     const Value bias = stored(mask.input(3 - filled), *parts);
-    // Such a bias may hold numbers that are meant to replace scores.
-    const bool may_replace = parts->op.replacing_limit && (bias.is(Fn::select) || bias.is(Fn::add));
-    if (!fill || scalar_of(bias) || may_replace) continue;
+    if (!fill || scalar_of(bias) || (parts->op.replacing_limit && may_hold_fills(bias))) continue;
     parts->op.fill = *fill;
     parts->op.fill_replaces_bias = true;
     const Value condition = unbroadcast(mask.input(0));
     return split(bias, filled == 2 ? condition : b.map(Fn::bit_not, condition));
   }
   return std::nullopt;
+}
+
+// What is left of a mask beside a bias may be a causal offset
+Replacement rest_as_causal(Builder& b, Value value) {
+  const std::optional<AttentionParts> parts = masked_attention(value);
+  if (!parts || !parts->has_bias() || !std::isinf(parts->op.fill) || parts->op.fill > 0) return std::nullopt;
+  return parts->op.fill_replaces_bias && !parts->op.replacing_limit ? std::nullopt : mask_as_causal(b, value);
 }
 
 bool is_worth_packing(const AttentionParts& parts, Value mask) {
@@ -206,6 +221,12 @@ Value with_aligned_rows(Builder& b, Value term, const AttentionParts& parts) {
   return b.broadcast(padded, {term.dim(0), term.dim(1), term.dim(2), padded.dim(3)});
 }
 
+/// Nothing if the attention's function now computes the bias.
+std::optional<Value> prepared_bias(Builder& b, Value bias, AttentionParts& parts) {
+  if (add_computed_bias(b, parts, bias)) return std::nullopt;
+  return with_aligned_rows(b, bias, parts);
+}
+
 // A mask == its bits or its aligned rows, with the map of its blocks
 Replacement prepare_mask(Builder& b, Value value) {
   std::optional<AttentionParts> parts = masked_attention(value);
@@ -219,17 +240,28 @@ Replacement prepare_mask(Builder& b, Value value) {
   // Floats that differ between heads are a bias, in which a search for hidden blocks would be wasted.
   const bool may_hide = mask->dtype() == DType::u32 || (is_float(source.dtype()) && source.dim(1) == 1 &&
                                                         (value.dim(1) != 1 || source.dim(2) == 1));
-  if (may_hide && source.dim(3) == parts->keys() && mask->dim(0) == value.dim(0) && is_long(*parts))
+  if (may_hide && source.dim(3) == parts->keys() && mask->dim(0) == value.dim(0) &&
+      parts->op.function.bias < 0 && is_long(*parts))
     add_block_map(b, *parts);
-  mask = with_aligned_rows(b, *mask, *parts);
-  if (parts->extras.bias) parts->extras.bias = with_aligned_rows(b, *parts->extras.bias, *parts);
+  const bool is_bias = !parts->has_bias() && is_float(mask->dtype()) && !parts->op.replacing_limit;
+  mask = is_bias ? prepared_bias(b, *mask, *parts) : with_aligned_rows(b, *mask, *parts);
   return parts->emit(b);
+}
+
+// A bias == the function that computes it, or its aligned rows
+Replacement prepare_bias(Builder& b, Value value) {
+  if (!value.as<op::Attention>() || !value.as<op::Attention>()->has_bias) return std::nullopt;
+  AttentionParts parts(value);
+  if (!is_large(parts)) return std::nullopt;
+  parts.extras.bias = prepared_bias(b, parts.extras.bias.value(), parts);
+  return parts.emit(b);
 }
 
 }  // namespace
 
 Rules mask_splitting_rules() {
-  return {split_grid, keep_one_period, split_bias, mask_with_fill, prepare_mask};
+  return {split_grid,     keep_one_period, split_bias,  rest_as_causal,
+          mask_with_fill, prepare_mask,    prepare_bias};
 }
 
 }  // namespace ingot::opt

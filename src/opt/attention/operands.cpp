@@ -29,7 +29,10 @@ Value with_mask(Builder& b, Value attention, Value mask, std::optional<Dim> caus
     parts.op.causal_offset = causal_offset;
     parts.op.adds_causal_mask = !parts.op.replacing_limit;
   }
-  if (!mask) parts.op.replacing_limit.reset();
+  if (!mask) {
+    parts.op.replacing_limit.reset();
+    parts.op.fill_replaces_bias = false;
+  }
   parts.extras.mask = mask ? Replacement(b.broadcast(mask, attention.input(3).shape())) : std::nullopt;
   return parts.emit(b);
 }
@@ -107,22 +110,6 @@ std::optional<Dim> causal_offset_of(Value keep) {
   return half && half->steps == causal ? std::optional(half->offset) : std::nullopt;
 }
 
-// A mask that hides the keys after each query == a causal offset
-Replacement mask_as_causal(Builder& b, Value value) {
-  const Replacement mask = mask_of(value);
-  if (!mask || value.as<op::Attention>()->causal_offset) return std::nullopt;
-  if (const Value both = unbroadcast(*mask); both.is(Fn::bit_and)) {
-    for (const auto& [causal, rest] : either_order(both)) {
-      if (const std::optional<Dim> offset = causal_offset_of(causal))
-        return with_mask(b, value, rest, offset);
-    }
-  }
-  const std::optional<TwoValued> choice = as_two_valued(b, *mask);
-  const std::optional<Dim> offset =
-      choice && choice->fill == minus_infinity ? causal_offset_of(choice->keep) : std::nullopt;
-  return offset ? Replacement(with_mask(b, value, {}, offset)) : std::nullopt;
-}
-
 /// Whether no score can give weight to a key whose mask is `fill`.
 bool hides_keys(double fill, Value attention, const ValueBounds& bounds) {
   // Zero even in double.
@@ -133,6 +120,7 @@ bool hides_keys(double fill, Value attention, const ValueBounds& bounds) {
   const double k_reach = bounds(attention.input(1)).magnitude();
   // Past its type's range, an operand may be stored as an infinity.
   if (!width || std::max(q_reach, k_reach) > largest_value(q.dtype())) return false;
+  if (attention.as<op::Attention>()->function.score >= 0) return false;
   const double reach =
       q_reach * k_reach * static_cast<double>(*width) * std::abs(attention.as<op::Attention>()->scale);
   // Two scores differ by at most twice their reach. As much again is left for rounding.
@@ -174,6 +162,22 @@ Replacement group_heads(Builder& b, Value value) {
 }
 
 }  // namespace
+
+// A mask that hides the keys after each query == a causal offset
+Replacement mask_as_causal(Builder& b, Value value) {
+  const Replacement mask = mask_of(value);
+  if (!mask || value.as<op::Attention>()->causal_offset) return std::nullopt;
+  if (const Value both = unbroadcast(*mask); both.is(Fn::bit_and)) {
+    for (const auto& [causal, rest] : either_order(both)) {
+      if (const std::optional<Dim> offset = causal_offset_of(causal))
+        return with_mask(b, value, rest, offset);
+    }
+  }
+  const std::optional<TwoValued> choice = as_two_valued(b, *mask);
+  const std::optional<Dim> offset =
+      choice && choice->fill == minus_infinity ? causal_offset_of(choice->keep) : std::nullopt;
+  return offset ? Replacement(with_mask(b, value, {}, offset)) : std::nullopt;
+}
 
 Rules attention_operand_rules() { return {drop_idle_mask, mask_as_causal, mask_as_boolean, group_heads}; }
 

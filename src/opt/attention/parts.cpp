@@ -33,7 +33,10 @@ std::optional<TwoValued> constant_two_valued(Builder& b, const Tensor& tensor) {
 }  // namespace
 
 AttentionParts::AttentionParts(Value attention)
-    : op(*attention.as<op::Attention>()), operands(attention.node->inputs), extras(extras_of(op, operands)) {}
+    : AttentionParts(*attention.as<op::Attention>(), attention.node->inputs) {}
+
+AttentionParts::AttentionParts(op::Attention attention, std::vector<Value> all)
+    : op(std::move(attention)), operands(std::move(all)), extras(extras_of(op, operands)) {}
 
 Value AttentionParts::emit(Builder& b) const {
   op::Attention attention = op;
@@ -68,6 +71,15 @@ Value packed_bits(Builder& b, Value flags, std::int64_t multiple) {
   const int last = flags.rank() - 1;
   Shape words = flags.shape();
   words.back() = ceil_div(words.back(), keys_per_word * multiple) * multiple;
+  // A window and padding are each far smaller than what they make together.
+  const auto is_repeated = [&](Value part) {
+    return part.as<op::Broadcast>() && part.input(0).dim(-1) == flags.dim(-1);
+  };
+  if ((flags.is(Fn::bit_and) || flags.is(Fn::bit_or)) &&
+      std::ranges::all_of(flags.node->inputs, is_repeated)) {
+    return b.map(flags.as<op::Elementwise>()->fn, packed_bits(b, flags.input(0).input(0), multiple),
+                 packed_bits(b, flags.input(1).input(0), multiple));
+  }
   Shape bits = words;
   bits.emplace_back(keys_per_word);
   std::vector<std::int64_t> powers;

@@ -1,10 +1,13 @@
 // Attention fusion. From a MatMul, it walks back through a softmax to the MatMul of the scores, collecting
 // the scales, masks, softcap and sinks on the way, and emits one Attention. Its kernels use an online softmax
-// and never store the scores, so no step between the two may have another reader.
+// and never store the scores, so no step between the two may have another reader. For a target that generates
+// its kernels, any other pointwise work on the scores becomes the attention's function.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "ir/matmul.h"
+#include "opt/attention/score_functions.h"
 #include "opt/match.h"
 #include "opt/rules.h"
 
@@ -39,38 +42,40 @@ struct Scores {
   /// In the order applied.
   std::vector<Masking> maskings;
   double softcap = 0;
+  /// Comes before the maskings, and is followed by a multiplication by `later_factor`.
+  std::optional<ScoreWork> work;
+  double later_factor = 1;
 };
-
-bool regroups_batches(Value value) {
-  return value.as<op::Reshape>() && value.rank() >= 2 && value.input(0).rank() >= 2 &&
-         value.dim(-1) == value.input(0).dim(-1) && value.dim(-2) == value.input(0).dim(-2);
-}
 
 bool changes_only_form(Value value) {
   return regroups_batches(value) || (value.as<op::Cast>() && uncast(value) != value);
 }
 
-/// Follows `value` back to a product, through steps that nothing else reads. `factor` multiplies it later.
-std::optional<Scores> trace_scores(Value value, double factor, int steps) {
-  if (!has_one_use(value) || steps == 0) return std::nullopt;
+std::optional<Scores> trace_scores(Value value, double factor, int steps, bool takes_work);
+
+/// For the steps that an Attention has attributes or operands for.
+std::optional<Scores> trace_known_step(Value value, double factor, int steps, bool takes_work) {
+  const auto trace_operand = [&](Value operand, double its_factor) {
+    return has_one_use(operand) ? trace_scores(operand, its_factor, steps - 1, takes_work) : std::nullopt;
+  };
   if (is_plain_matmul(*value.node)) return Scores{value, factor, {}};
   if (value.is(Fn::tanh)) {
-    std::optional<Scores> scores = trace_scores(value.input(0), factor, steps - 1);
-    if (!scores || !scores->maskings.empty() || scores->softcap != 0) return std::nullopt;
+    std::optional<Scores> scores = trace_operand(value.input(0), factor);
+    if (!scores || !scores->maskings.empty() || scores->softcap != 0 || scores->work) return std::nullopt;
     scores->softcap = factor;
     return scores;
   }
   if (value.as<op::Reshape>() || changes_only_form(value)) {
-    std::optional<Scores> scores = trace_scores(value.input(0), factor, steps - 1);
+    std::optional<Scores> scores = trace_operand(value.input(0), factor);
     // A cast to 16 bits may make a finite mask infinite.
     const bool narrows = size_of(value.dtype()) == 2 && value.dtype() != value.input(0).dtype();
     return scores && narrows && !scores->maskings.empty() ? std::nullopt : scores;
   }
   if (const std::optional<Scaled> scaled = as_scaled(value); scaled && scaled->factor > 0) {
-    return trace_scores(scaled->x, factor * scaled->factor, steps - 1);
+    return trace_operand(scaled->x, factor * scaled->factor);
   }
   const auto masked = [&](Value inner, const Masking& masking) {
-    std::optional<Scores> scores = trace_scores(inner, factor, steps - 1);
+    std::optional<Scores> scores = trace_operand(inner, factor);
     if (scores) scores->maskings.push_back(masking);
     return scores;
   };
@@ -87,6 +92,16 @@ std::optional<Scores> trace_scores(Value value, double factor, int steps) {
     }
   }
   return std::nullopt;
+}
+
+/// Follows `value` back to a product, through steps that nothing else reads. `factor` multiplies it later.
+std::optional<Scores> trace_scores(Value value, double factor, int steps, bool takes_work) {
+  if (steps == 0) return std::nullopt;
+  std::optional<Scores> scores = trace_known_step(value, factor, steps, takes_work);
+  if (scores || !takes_work) return scores;
+  const std::optional<ScoreWork> work = trace_score_work(value);
+  if (!work) return std::nullopt;
+  return Scores{.product = work->product, .factor = work->scale, .work = work, .later_factor = factor};
 }
 
 /// In one mask, the numbers that replace scores must be told from those that are added by their size alone.
@@ -131,7 +146,36 @@ struct Probabilities {
   bool zero_nan_rows = false;
   /// Whether the softmax's last column is left out.
   bool drops_last = false;
+  /// If set, rows in which this is minus infinity throughout give zeros.
+  Value tested_scores;
 };
+
+/// The scores, if the condition says of each of their rows that it is minus infinity throughout, or if
+/// `is_negated` that it is not. Otherwise null.
+Value tested_for_masked_rows(Value condition, bool is_negated) {
+  bool is_reduced = false;
+  Value value = condition;
+  for (int step = 0; step < most_steps && has_one_use(value); ++step, value = value.input(0)) {
+    const auto* reduce = value.as<op::Reduce>();
+    if (value.is(Fn::equal)) {
+      if (is_negated || scalar_of(value.input(1)) != -std::numeric_limits<double>::infinity()) break;
+      const Value tested = value.input(0);
+      if (is_reduced) return tested;
+      const auto* largest = tested.as<op::Reduce>();
+      const bool is_largest = largest != nullptr && *largest == op::Reduce{Combine::max, {tested.rank() - 1}};
+      return is_largest && has_one_use(tested) ? tested.input(0) : Value();
+    }
+    if (value.is(Fn::bit_not) && value.dtype() == DType::boolean) {
+      is_negated = !is_negated;
+    } else if (reduce != nullptr && !is_reduced &&
+               *reduce == op::Reduce{is_negated ? Combine::max : Combine::min, {value.rank() - 1}}) {
+      is_reduced = true;
+    } else if (!value.as<op::Broadcast>() && !(value.as<op::Cast>() && !is_float(value.input(0).dtype()))) {
+      break;
+    }
+  }
+  return {};
+}
 
 bool drops_last_column(Value value) {
   const auto* slice = value.as<op::Slice>();
@@ -145,11 +189,13 @@ bool drops_last_column(Value value) {
 std::optional<Probabilities> trace_probabilities(Value value) {
   bool zeroes = false;
   bool drops_last = false;
+  Value tested;
   int expected_uses = 1;
   for (int step = 0; step < most_steps && value.node->uses == expected_uses; ++step) {
     if (const auto* softmax = value.as<op::Softmax>()) {
       if (softmax->log || softmax->axis != value.rank() - 1) break;
-      return Probabilities{value, zeroes, drops_last};
+      if (tested && (drops_last || tested != value.input(0))) break;
+      return Probabilities{value, zeroes, drops_last, tested};
     }
     if (changes_only_form(value) || (!drops_last && drops_last_column(value))) {
       drops_last |= drops_last_column(value);
@@ -160,6 +206,12 @@ std::optional<Probabilities> trace_probabilities(Value value) {
       value = value.input(2);
       expected_uses = 2;
       zeroes = true;
+    } else if (value.is(Fn::select) && !tested) {
+      const int kept = scalar_of(value.input(1)) == 0 ? 2 : 1;
+      tested = tested_for_masked_rows(value.input(0), /*is_negated=*/kept == 1);
+      if (!tested || scalar_of(value.input(3 - kept)) != 0 || !value.input(kept).as<op::Softmax>()) break;
+      value = value.input(kept);
+      expected_uses = 1;
     } else {
       break;
     }
@@ -236,13 +288,15 @@ bool suits_fused_kernel(Value q, Value keys, Value v, DType result) {
          is_at_most(v.dim(-1), widest);
 }
 
-// softmax(q k' * scale + mask) v == attention(q, k, v, mask)
+// softmax(f(q k' * scale) + mask) v == attention(q, k, v, mask), where f is nothing unless it `takes_work`
+template <bool takes_work>
 Replacement recognise_attention(Builder& b, Value value) {
   if (!is_plain_matmul(*value.node)) return std::nullopt;
   const std::optional<Probabilities> probabilities = trace_probabilities(value.input(0));
   const std::optional<Logits> logits = probabilities ? trace_logits(*probabilities) : std::nullopt;
   if (!probabilities || !logits) return std::nullopt;
-  const std::optional<Scores> scores = trace_scores(logits->scores, 1, most_steps);
+  if (logits->scores.node->uses != (probabilities->tested_scores ? 2 : 1)) return std::nullopt;
+  const std::optional<Scores> scores = trace_scores(logits->scores, 1, most_steps, takes_work);
   if (!scores || !can_combine(scores->maskings)) return std::nullopt;
   const Value q = scores->product.input(0);
   const Value keys = scores->product.input(1);
@@ -265,6 +319,7 @@ Replacement recognise_attention(Builder& b, Value value) {
     return x.rank() == 2 ? b.broadcast(x, {leading[0], key_heads, x.dim(0), x.dim(1)}) : in_heads(x);
   };
   op::Attention attention{.scale = scores->factor,
+                          .zero_masked_rows = static_cast<bool>(probabilities->tested_scores),
                           .zero_nan_rows = probabilities->zero_nan_rows,
                           .replacing_limit = replacing_limit(scores->maskings),
                           .softcap = scores->softcap,
@@ -281,11 +336,16 @@ Replacement recognise_attention(Builder& b, Value value) {
     operands.push_back(
         b.broadcast(b.reshape(b.cast(logits->sinks, DType::f32), {logits->sinks.dim(1)}), {leading[1]}));
   }
-  return b.cast(b.reshape(b.emit(attention, std::move(operands)), value.shape()), value.dtype());
+  AttentionParts parts(attention, std::move(operands));
+  if (scores->work) add_score_work(b, parts, *scores->work, scores->later_factor);
+  return b.cast(b.reshape(parts.emit(b), value.shape()), value.dtype());
 }
 
 }  // namespace
 
-Rules attention_rules() { return {recognise_attention}; }
+Rules attention_rules(bool with_functions) {
+  if (with_functions) return {recognise_attention<false>, recognise_attention<true>};
+  return {recognise_attention<false>};
+}
 
 }  // namespace ingot::opt

@@ -190,6 +190,38 @@ TEST_F(Attention, AFiniteTriangleIsCausalOnlyIfItsFillIsOutOfTheScoresReach) {
   EXPECT_EQ(graph.outputs()[1].as<op::Attention>()->causal_offset, 0);
 }
 
+TEST_F(Attention, OtherWorkOnScoresIsAFunctionWhereTheTargetTakesOne) {
+  goals.split_masks = true;
+  make_operands(2, 3, 5);
+  const Value scaled = b.mul(b.div(scores(), 4.0), input({1}));
+  const Value bent = b.sub(scaled, b.max(b.mul(scaled, scaled), input({3, 5})));
+  optimised({attend(choose(padding(), b.mul(bent, 2.0), -1e9))});
+  EXPECT_EQ(count("matmul"), 0);
+  EXPECT_EQ(fused().scale, 0.25);
+  EXPECT_EQ(fused().function.terms, 2);
+}
+
+TEST_F(Attention, WorkOnScoresThatSomethingElseReadsStaysApart) {
+  goals.split_masks = true;
+  make_operands(2, 3, 5);
+  const Value bent = b.map(Fn::sigmoid, scores());
+  optimised({attend(b.mul(bent, input({5}))), bent});
+  EXPECT_EQ(count("attention"), 0);
+}
+
+TEST_F(Attention, OnlyItsOwnScoresClearARow) {
+  make_operands(2, 3, 5);
+  const auto cleared_by = [&](Value tested, Value logits) {
+    const Value has_any = b.reduce(Combine::max, b.map(Fn::bit_not, b.equal(tested, -infinity)), {3});
+    return b.matmul(b.select(b.map(Fn::bit_not, has_any), b.scalar(f32, 0), softmax(logits)), finite(v));
+  };
+  const Value masked = choose(padding(), scores(), -infinity);
+  k = input(k.shape());
+  optimised({cleared_by(masked, masked), cleared_by(input({2, 4, 3, 5}), scores())});
+  EXPECT_EQ(count("attention"), 1);
+  EXPECT_TRUE(fused().zero_masked_rows);
+}
+
 TEST_F(Attention, OtherTrianglesAreNotCausal) {
   make_operands(1, 3, 3);
   const Value upper = constant(boolean, {3, 3}, {1, 1, 1, 0, 1, 1, 0, 0, 1});

@@ -28,7 +28,10 @@ TEST_P(MaskSplitting, KeepsTheResultAndMakesNothingAsLargeAsTheScores) {
                                      "grid_bias",
                                      "grid_bias",
                                      "softcap 5 sinks",
-                                     "causal -1 added zero_masked_rows"};
+                                     "causal -1 added zero_masked_rows",
+                                     "gives bias 12 block_map gap",
+                                     "gives bias 19",
+                                     "gives score 7 block_map"};
   const MaskedAttention made(GetParam(), LastKey::nan);
   const Graph& graph = *made.graph;
   const Value attention = graph.outputs()[0];
@@ -63,6 +66,15 @@ std::string map_of(Masking masking) {
   for (std::size_t i = 0; i < words.size() / 2; ++i)
     text += std::to_string(words[i]) + (i % 2 == 0 ? "/" : " ");
   return text + std::to_string(std::min(results[1].to_doubles()[0], 99999.0)).substr(0, 5);
+}
+
+TEST(BlockMap, AWindowAndPaddingArePackedApart) {
+  const MaskedAttention made(Masking::window);
+  for (const auto& node : made.graph->nodes()) {
+    const bool is_whole_mask =
+        node->types[0].dtype == DType::boolean && node->types[0].elements().sample() >= 2 * 333 * 333;
+    EXPECT_FALSE(is_whole_mask) << to_string(*made.graph);
+  }
 }
 
 TEST(BlockMap, TellsHiddenBlocksFromThoseThatAreLeftWhole) {

@@ -25,6 +25,9 @@ enum class Masking : std::uint8_t {
   odd_grid,
   capped_with_sinks,  ///< And a causal offset, as in Gemma and gpt-oss.
   added_triangle,
+  alibi,           ///< A slope for each head times the distance, and padding.
+  causal_table,    ///< A table of relative positions, under a triangle that replaces scores.
+  score_function,  ///< Spelt out: a gate for each key, a scale that only the request knows, and a sigmoid.
 };
 std::vector<Masking> all_maskings();
 std::ostream& operator<<(std::ostream& stream, Masking masking);

@@ -1,4 +1,5 @@
-// What Hopper's flash attention does to the scores of one step: the softcap, the biases and the mask.
+// What Hopper's flash attention does to the scores of one step: the function or the softcap, the biases and
+// the mask.
 //
 // A thread's scores come in pairs of adjacent keys, so loading a matrix of floats from global memory would
 // touch eight lines for 128 bytes. One such term is therefore staged: it comes by TMA with the step's keys.
@@ -20,6 +21,8 @@ struct KeyStep {
   bool is_last;
   /// Whether the mask has to be applied.
   bool is_masked;
+  /// False if all of them are hidden from this warpgroup.
+  bool is_taken = true;
 };
 
 /// Score i of a thread is in row i / 2 % 2 of its two, and this many keys after its first.
@@ -159,22 +162,23 @@ class ScoreChanges {
   static constexpr int count = Config::keys / 2;
   static constexpr bool has_grid = Config::grid_columns > 0;
   static constexpr bool has_bits = has_mask_bits<Config>;
-  static constexpr bool changes_all = Config::biased || has_grid || is_capped<Config>;
+  static constexpr bool changes_all =
+      has_bias<Config> || has_grid || changes_scores<Config> || is_capped<Config>;
   /// Minus infinity needs no scaled score.
   static constexpr bool mask_scales =
       Config::masked && !((has_bits || is_same<Mask, boolean>) && Config::fill == -infinity);
 
  public:
   /// Whether a row's maximum may be so large that it must not be multiplied before it is subtracted.
-  static constexpr bool may_be_huge = Config::biased || has_grid || mask_scales;
+  static constexpr bool may_be_huge = has_bias<Config> || changes_scores<Config> || has_grid || mask_scales;
 
   /// Rows past `queries` repeat the last one.
   INGOT_DEVICE ScoreChanges(const ScoreOperands<Config>& operands, float scale, int batch, int head,
                             int query, int queries)
-      : operands_(operands), scale_(scale) {
+      : operands_(operands), scale_(scale), batch_(batch), head_(head) {
     INGOT_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const int own = smaller(query + 8 * r, queries - 1);
+      const int own = queries_[r] = smaller(query + 8 * r, queries - 1);
       if constexpr (Config::masked) mask_rows_[r] = operands.mask.row(operands.mask_batch(batch), head, own);
       if constexpr (Config::biased) bias_rows_[r] = operands.bias.row(batch, head, own);
       if constexpr (has_grid) grid_.begin(operands, batch, head, r, own);
@@ -196,6 +200,12 @@ class ScoreChanges {
 
   /// Returns what the scores still have to be multiplied by.
   INGOT_DEVICE float apply(float (&scores)[count], const KeyStep& step, u32 staged) const {
+    if constexpr (changes_scores<Config>) {
+      INGOT_UNROLL
+      for (int i = 0; i < count; ++i)
+        scores[i] = operands_.function.changed(batch_, head_, queries_[i / 2 % 2], key_at(step.key, i),
+                                               scores[i] * scale_);
+    }
     if (Config::masked && step.is_masked) {
       change<Config::masked>(scores, step.key, staged);
       return changes_all || mask_scales ? 1.0F : scale_;
@@ -208,6 +218,10 @@ class ScoreChanges {
   static constexpr int bit_width = Config::keys % 64 == 0 ? 2 : 1;
   static constexpr int bit_vectors = (Config::keys - 1) / (32 * bit_width) + 1;
 
+  static INGOT_DEVICE int key_at(int first_key, int i) {
+    return first_key + lane_id() % 4 * 2 + key_of_score(i);
+  }
+
   template <Staged which, int width, class T, class Decoded>
   static INGOT_DEVICE void read(const ScoreTerm<T>& term, const T* const (&rows)[2], int key, u32 staged,
                                 int group, Decoded (&values)[8]) {
@@ -216,8 +230,7 @@ class ScoreChanges {
     } else {
       INGOT_UNROLL
       for (int i = 0; i < 8; i += 2) {
-        const int first = key + lane_id() % 4 * 2 + key_of_score(8 * group + i);
-        decode_vector(term.template load<2, width>(rows[i / 2 % 2], first), values + i);
+        decode_vector(term.template load<2, width>(rows[i / 2 % 2], key_at(key, 8 * group + i)), values + i);
       }
     }
   }
@@ -232,7 +245,7 @@ class ScoreChanges {
 
   INGOT_DEVICE float factor() const {
     if constexpr (is_capped<Config>) return static_cast<float>(Config::softcap);
-    return changes_all || mask_scales ? scale_ : 1.0F;
+    return (changes_all || mask_scales) && !changes_scores<Config> ? scale_ : 1.0F;
   }
 
   template <bool with_mask>
@@ -256,12 +269,14 @@ class ScoreChanges {
       INGOT_UNROLL
       for (int i = 0; i < 8; ++i) {
         float& score = scores[8 * group + i];
+        if constexpr (computes_bias<Config>)
+          biases[i] = operands_.function.bias(batch_, head_, queries_[i / 2 % 2], key_at(key, 8 * group + i));
         if constexpr (has_grid) {
           score = grid_.added(capped(score), factor(), 8 * group + i);
         } else if constexpr (with_mask) {
           score = masked_score<Config>(capped(score) * factor(), biases[i], elements[i]);
         } else {
-          score = Config::biased ? fmaf(capped(score), factor(), biases[i]) : capped(score) * factor();
+          score = has_bias<Config> ? fmaf(capped(score), factor(), biases[i]) : capped(score) * factor();
         }
       }
     }
@@ -269,6 +284,9 @@ class ScoreChanges {
 
   const ScoreOperands<Config>& operands_;
   float scale_;
+  int batch_;
+  int head_;
+  int queries_[2];
   const Mask* mask_rows_[2];
   const typename Config::Bias* bias_rows_[2];
   Vector<u32, bit_width> bits_[2][bit_vectors];

@@ -262,10 +262,11 @@ class AttentionKernel {
   }
 
   INGOT_DEVICE void take_scores(Scores& scores, const Terms& terms, Index key) {
+    if constexpr (changes_scores<Config>) apply_function(scores, key);
     if (Config::masked && terms.is_masked) {
-      change_scores<Config::masked>(scores, terms);
+      change_scores<Config::masked>(scores, terms, key);
     } else if constexpr (!Softmax::in_base_two) {
-      change_scores<false>(scores, terms);
+      change_scores<false>(scores, terms, key);
     }
     if constexpr (Config::grid_columns > 0) add_grid_bias(scores, key);
     if (key + Config::keys > block_.key_limit(0) ||
@@ -335,23 +336,39 @@ class AttentionKernel {
     }
   }
 
+  INGOT_DEVICE void apply_function(Scores& scores, Index key) const {
+    INGOT_UNROLL
+    for (int n = 0; n < lane_rows * lane_keys; ++n) {
+      const int row = wave_row() + Scores::row(n / lane_keys);
+      Real& score = scores.at(n / lane_keys, n % lane_keys);
+      score =
+          block_.problem.scores.function.changed(block_.batch, block_.head(row), block_.query(row),
+                                                 key + Scores::column(n % lane_keys), score * Softmax::scale);
+    }
+  }
+
   template <bool with_mask>
-  static INGOT_DEVICE void change_scores(Scores& scores, const Terms& terms) {
+  INGOT_DEVICE void change_scores(Scores& scores, const Terms& terms, Index key) const {
     INGOT_UNROLL
     for (int n = 0; n < lane_rows * lane_keys; ++n) {
       const int i = n / lane_keys;
       const int j = n % lane_keys;
-      Real score = scores.at(i, j) * Softmax::scale;
+      Real score = scores.at(i, j) * (changes_scores<Config> ? 1 : Softmax::scale);
       if constexpr (is_capped<Config>) {
         constexpr auto cap = static_cast<Real>(Config::softcap);
         score = cap * tanh(scores.at(i, j) * (Softmax::scale / cap));
       }
       Real bias = 0;
       if constexpr (Config::biased) bias = terms.bias.at(i, j);
+      if constexpr (computes_bias<Config>) {
+        const int row = wave_row() + Scores::row(i);
+        bias = block_.problem.scores.function.bias(block_.batch, block_.head(row), block_.query(row),
+                                                   key + Scores::column(j));
+      }
       if constexpr (with_mask) {
         scores.at(i, j) = masked_score<Config>(score, bias, terms.mask.at(i, j));
       } else {
-        scores.at(i, j) = Config::biased ? score + bias : score;
+        scores.at(i, j) = has_bias<Config> ? score + bias : score;
       }
     }
   }

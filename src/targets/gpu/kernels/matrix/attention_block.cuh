@@ -138,8 +138,8 @@ struct OnlineSoftmax {
   static constexpr double log2_e = 1.4426950408889634;
   /// Whether scores are scaled straight to powers of two, which saves two operations on each. That would
   /// overflow a mask that holds the lowest finite number.
-  static constexpr bool in_base_two = !Config::masked && !Config::biased && Config::grid_columns == 0 &&
-                                      !is_capped<Config> && Config::scale > 0 &&
+  static constexpr bool in_base_two = !Config::masked && !has_bias<Config> && !changes_scores<Config> &&
+                                      Config::grid_columns == 0 && !is_capped<Config> && Config::scale > 0 &&
                                       sizeof(typename Config::Type) == 2;
   static constexpr Real scale = static_cast<Real>(in_base_two ? Config::scale * log2_e : Config::scale);
 

@@ -8,15 +8,36 @@
 //   masked, Mask, mask_width       and the same for `biased`: the widest vector that a row can be read in;
 //   mask_repeats                   whether the mask has fewer batches than q;
 //   grid_columns, Grid, grid_width 0 columns for no grid bias;
-//   has_block_map, skipping.
+//   has_block_map, skipping;
+//   Function                       present only if there is one. If it `changes_scores`, it has
+//                                  changed(batch, head, query, key, score), and if it `computes_bias`,
+//                                  bias(batch, head, query, key). The key may be past the last.
 #pragma once
 
-#include "kernels/prelude.cuh"
+#include "kernels/functions.cuh"
 
 template <class Config>
 constexpr bool is_capped = requires { Config::softcap; };
 template <class Config>
 constexpr bool has_mask_bits = Config::masked && is_same<typename Config::Mask, u32>;
+
+template <class Config>
+struct FunctionOf {
+  struct Type {
+    static constexpr bool changes_scores = false, computes_bias = false;
+  };
+};
+template <class Config>
+  requires requires { typename Config::Function; }
+struct FunctionOf<Config> {
+  using Type = typename Config::Function;
+};
+template <class Config>
+constexpr bool changes_scores = FunctionOf<Config>::Type::changes_scores;
+template <class Config>
+constexpr bool computes_bias = FunctionOf<Config>::Type::computes_bias;
+template <class Config>
+constexpr bool has_bias = Config::biased || computes_bias<Config>;
 
 /// Whether the keys that a block map or the causal rule hides may be left unread. A score that is only
 /// lowered still counts if it is NaN or large enough, so that can depend on q and k.
@@ -35,6 +56,18 @@ struct ScoreTerm {
 
   INGOT_DEVICE const T* row(int batch, int head, i64 query) const {
     return data + batch * strides[0] + head * strides[1] + query * strides[2];
+  }
+
+  template <class Index>
+  INGOT_DEVICE Value<T> at(int batch, int head, Index query, Index key) const {
+    return decode(load<1, 1>(row(batch, head, query), key)[0]);
+  }
+
+  /// For a table. A key past the last may give any index.
+  template <class Index>
+  INGOT_DEVICE Value<T> look_up(Index index) const {
+    using Place = Unsigned<sizeof(Index)>;
+    return decode(data[smaller(static_cast<Place>(index), static_cast<Place>(length - 1)) * strides[3]]);
   }
 
   /// Elements past the row's end repeat others. `width` is the widest vector that the term allows.
@@ -130,6 +163,7 @@ struct ScoreOperands {
   /// Pairs of the largest magnitudes in q and in k, and the most that a score can be of their product.
   const float* reaches;
   float reach_factor;
+  typename FunctionOf<Config>::Type function;
 
   INGOT_DEVICE int mask_batch(int batch) const {
     return Config::mask_repeats ? mask_batches.remainder(batch) : batch;
@@ -175,7 +209,7 @@ struct ScoreOperands {
 /// float, or whether the key is kept.
 template <class Config, class Real, class Element>
 INGOT_DEVICE Real masked_score(Real score, Real bias, Element element) {
-  const Real biased = Config::biased ? score + bias : score;
+  const Real biased = has_bias<Config> ? score + bias : score;
   if constexpr (is_same<Element, bool>) {
     constexpr auto fill = static_cast<Real>(Config::fill);
     if constexpr (Config::replaces && Config::fill <= Config::replacing_limit) return element ? biased : fill;

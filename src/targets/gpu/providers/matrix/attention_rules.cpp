@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "targets/gpu/codegen/score_function.h"
 
 namespace ingot::gpu {
 namespace {
@@ -37,6 +38,13 @@ std::string term_text(const View& view, KernelWriter& writer) {
                                      : writer.argument(view.shape[3]));
   if (view.rank() == 5) members.push_back(writer.divisor(view.shape[3]));
   return "{" + join(members) + "}";
+}
+
+/// A table that is looked up is one row.
+std::string function_term_text(const View& view, KernelWriter& writer) {
+  if (view.rank() == 4) return term_text(view, writer);
+  return text("{{{}, {{0, 0, 0, {}}}, {}}}", writer.pointer(view),
+              view.strides[0] == 1 ? "1" : writer.argument(view.strides[0]), writer.argument(view.shape[0]));
 }
 
 std::string reach_operand_text(const View& heads, int width, KernelWriter& writer) {
@@ -76,7 +84,9 @@ ScoreRules::ScoreRules(const Step& step)
   const Dim keys = keys_.shape[2];
   if (!extras_.gap && !(op_.causal_offset && op_.adds_causal_mask)) return;
   const bool pays = extras_.block_map || decide_less(few_queries, queries);
-  const bool can_look = pays && fits_32_bits(product(queries_.shape)) && fits_32_bits(product(keys_.shape));
+  // Nothing is known of what a function makes of bounded scores.
+  const bool can_look = pays && op_.function.score < 0 && fits_32_bits(product(queries_.shape)) &&
+                        fits_32_bits(product(keys_.shape));
   skipping_ = can_look ? Skipping::if_bounded : Skipping::never;
   // A KV cache's earlier keys are hidden from no query.
   if (can_look && !extras_.gap && op_.causal_offset == keys - queries && !decide_less(keys, queries)) {
@@ -119,6 +129,8 @@ std::vector<Setting> ScoreRules::settings() const {
                                    Setting(text("static constexpr Skipping skipping = Skipping::{};",
                                                 skipping_names[static_cast<int>(skipping_)]))};
   if (op_.softcap != 0) settings.push_back(exact_setting("softcap", op_.softcap));
+  if (function_size() > 0)
+    settings.emplace_back(score_function_text(op_.function, extras_.terms, size_of(queries_.dtype) <= 2));
   return settings;
 }
 
@@ -149,6 +161,9 @@ std::string ScoreRules::operands(Schedule& schedule, KernelWriter& writer,
     add("reach_factor",
         text("float({}) * {}", std::abs(op_.scale), writer.narrow_argument(queries_.shape[3])));
   }
+  std::vector<std::string> terms;
+  for (const View& term : extras_.terms) terms.push_back(function_term_text(term, writer));
+  if (!terms.empty()) add("function", "{" + join(terms) + "}");
   return "{" + join(members, ",\n        ") + "}";
 }
 

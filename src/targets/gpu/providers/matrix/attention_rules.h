@@ -23,6 +23,8 @@ class ScoreRules {
 
   const AttentionExtras<View>& extras() const { return extras_; }
   bool has_bits() const { return extras_.mask && extras_.mask->dtype == DType::u32; }
+  /// The values that the function computes for each score.
+  int function_size() const { return static_cast<int>(op_.function.values.size()); }
   /// 0 without a grid bias.
   int grid_columns() const;
 

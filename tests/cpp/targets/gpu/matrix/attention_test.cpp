@@ -125,9 +125,9 @@ Recipe masked(Masking masking, LastKey last_key, DType type = DType::f16) {
 class SplitMasks : public ::testing::TestWithParam<Masking> {};
 
 TEST_P(SplitMasks, GiveWhatTheWholeMaskDoes) {
-  // Between them, these three take every path.
+  // Between them, these four take every path.
   const bool is_quick = GetParam() == Masking::chosen_bias || GetParam() == Masking::small_grid ||
-                        GetParam() == Masking::repeating_windows;
+                        GetParam() == Masking::repeating_windows || GetParam() == Masking::score_function;
   if (!is_quick && !has_real_gpu() && std::getenv("INGOT_TEST_SLOW") == nullptr) GTEST_SKIP() << "slow";
   check_random_cases(1, 8, masked(GetParam(), LastKey::ordinary));
 }
