@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 import ingot
 from ingot.torch import _samples
+from ingot.torch._flex import flex_attentions, spell_out_flex_attentions
 from ingot.torch._gradients import Differentiable, requires_grad
 from ingot.torch._importer import example_of, has_fixed_shape, results_of
 from ingot.torch._options import Settings, logger, read_options
@@ -34,12 +35,14 @@ def _report(lacking: Iterable[str], settings: Settings) -> None:
     _reported.update(names)
 
 
-def _detached(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy in which nothing requires a gradient, so that only the forward pass is traced."""
+def _for_tracing(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy without FlexAttention, in which nothing requires a gradient: only the forward pass is traced."""
     enables = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    if not torch.is_grad_enabled() and not any(node.args[0] for node in enables):
+    has_gradients = torch.is_grad_enabled() or any(node.args[0] for node in enables)
+    if not has_gradients and not flex_attentions(module.graph):
         return module
     graph = copy.deepcopy(module.graph)
+    spell_out_flex_attentions(graph)
     sources = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
     first_call = next(node for node in graph.nodes if node.op != "placeholder")
     for node in sources:
@@ -141,7 +144,7 @@ def backend(
     forward = _Forward(settings, has_subclasses)
     with while_tracing():
         trace = aot_autograd(fw_compiler=forward, decompositions=decompositions())
-        compiled: Callable[..., Any] = trace(_detached(module), example_inputs)
+        compiled: Callable[..., Any] = trace(_for_tracing(module), example_inputs)
     owns_tensors = any(True for _ in (*module.parameters(), *module.buffers()))
     if not (owns_tensors or has_subclasses or forward.needs_wrapper(len(example_inputs))):
         compiled = forward.function
