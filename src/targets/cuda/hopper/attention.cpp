@@ -27,11 +27,14 @@ struct AttentionTiling {
   int blocks = 1;
   /// Tiles that share the columns of a long value. Each computes all the scores.
   int value_chunks = 1;
+
+  /// More warpgroups keep the tensor cores busy in any order.
+  bool pingpongs() const { return warpgroups == 2 || warpgroups == 3; }
 };
 
 constexpr AttentionTiling tilings[] = {{2, 128, 3, 1}, {2, 176, 2, 1}, {2, 144, 2, 1}, {3, 128, 3, 1},
-                                       {4, 64, 3, 1},  {2, 64, 3, 1},  {2, 32, 2, 1},  {2, 64, 3, 2},
-                                       {1, 128, 2, 2}, {1, 64, 2, 2},  {1, 64, 2, 3},  {1, 64, 2, 4}};
+                                       {4, 64, 6, 1},  {2, 64, 3, 1},  {2, 32, 2, 1},  {1, 128, 2, 2},
+                                       {1, 64, 2, 2},  {1, 64, 3, 3},  {1, 64, 2, 4}};
 constexpr AttentionTiling fp8_tilings[] = {{2, 128, 4, 1}, {1, 128, 2, 2}};
 
 /// The columns of ones that `PvGemmFp8` adds to V.
@@ -114,7 +117,7 @@ class AttentionKernel {
     stages_bias_ = (staged_ = stageable(rules.extras().bias)).has_value();
     if (!staged_) staged_ = stageable(rules.extras().mask);
     // Queries ahead matter most where a tile has few steps, and a third stage least.
-    if (!has_room() && tiling_.stages > 2) tiling_.stages = 2;
+    while (!has_room() && tiling_.stages > 2) --tiling_.stages;
     if (!has_room()) query_stages_ = 1;
     if (!has_room() && (tiling_.blocks > 1 || tiling_.keys <= 64)) tiling_.stages = 1;
   }
@@ -147,7 +150,8 @@ class AttentionKernel {
     const double multiplying = queries() * tiling_.keys * key_and_value_bytes() / 4096.0;
     // Two warps on a scheduler leave gaps that a third would fill.
     const double gaps = tiling_.warpgroups * tiling_.blocks <= 2 && tiling_.blocks == 1 ? 1.15 : 1;
-    const double softmax = gaps * queries() * tiling_.keys / (inputs_.size() > 3 ? 11.0 : 14.0);
+    const double softmax = gaps * queries() * tiling_.keys / (inputs_.size() > 3 ? 12.0 : 15.0) *
+                           (1 + 0.1 * rules_.function_size());
     // TMA is slow over a row that ends inside its panel.
     const double ragged_rows = inputs_[1].shape[3].sample() * element_bytes_ % 64 != 0 ? 2 * tiling_.keys : 0;
     const double loading =
@@ -181,6 +185,7 @@ class AttentionKernel {
     std::vector<gpu::Setting> settings = {
         {"Element", inputs_[0].dtype},
         {"warpgroups", tiling_.warpgroups},
+        {"pingpong", tiling_.pingpongs()},
         {"keys", tiling_.keys},
         {"advance", advance_},
         {"stages", tiling_.stages},
@@ -258,6 +263,7 @@ INGOT_KERNEL({}, {}) {{
       terms =
           4 + 2 * advance_ / columns + period * static_cast<int>(size_of(extras.column_bias.value().dtype));
     }
+    if (rules_.function_size() > 0) terms += 8;
     return terms + v_dim_ / 2 + tiling_.keys * 3 / 4 + 20;
   }
   RegisterPlan registers() const {
@@ -275,7 +281,7 @@ INGOT_KERNEL({}, {}) {{
     const auto key_bytes = static_cast<int>(round_up(32 * qk_steps_, key_row_bytes()));
     const auto value_bytes = is_fp8_ ? pv_n() : static_cast<int>(round_up(2 * v_dim_, value_row_bytes()));
     // Each buffer has two mbarriers, and each stage a note.
-    const int stage_bytes = tiling_.keys * (key_bytes + value_bytes) + staged_bytes() + 2 * 16 + 4;
+    const int stage_bytes = tiling_.keys * (key_bytes + value_bytes) + staged_bytes() + 2 * 16 + 8;
     return query_stages_ * (queries() * key_bytes + 16) + tiling_.stages * stage_bytes;
   }
 

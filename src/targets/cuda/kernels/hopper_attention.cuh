@@ -2,20 +2,21 @@
 // softmax.
 //
 // One producer warp loads Q, K and V by TMA, into a software pipeline each. Each consumer warpgroup takes 64
-// queries. The softmax would leave the tensor cores idle, so it is overlapped twice. A warpgroup starts the
-// wgmmas of the next Q K' and of the last P V together, and finds the row maxima while P V runs. And the
-// warpgroups ping-pong: one has the tensor cores while another takes exponentials.
+// queries, and starts the wgmmas of the next Q K' and of the last P V together. The softmax would then leave
+// the tensor cores idle, so other warpgroups have them meanwhile. Two or three ping-pong in a fixed order.
+// More keep the tensor cores busy without one, so each of those can stop at its own causal diagonal.
 //
 // Where data decide which keys a tile takes, the producer alone works that out, and leaves a note beside each
 // stage of keys.
 //
-// Config gives: Element; warpgroups, keys (in a step), stages, query_stages; qk_steps (wgmmas of 32 bytes, in
-// a key); key_row_bytes (of a panel of Q and K); v_dim, value_chunks (tiles that share a longer value);
-// producer_registers, consumer_registers; and what kernels/hopper_attention_scores.cuh reads.
+// Config gives: Element; warpgroups, pingpong, keys (in a step), stages, query_stages; qk_steps (wgmmas of 32
+// bytes, in a key); key_row_bytes (of a panel of Q and K); v_dim, value_chunks (tiles that share a longer
+// value); producer_registers, consumer_registers; and what kernels/hopper_attention_scores.cuh reads.
 #pragma once
 
 #include "kernels/hopper_attention_pv.cuh"
 #include "kernels/hopper_attention_scores.cuh"
+#include "kernels/hopper_attention_softmax.cuh"
 
 template <class Config, class Output>
 struct AttentionProblem {
@@ -83,13 +84,18 @@ class HopperAttention {
   using Element = typename Config::Element;
   using Term = StagedTerm<Config>;
   using Changes = ScoreChanges<Config>;
+  using Softmax = OnlineSoftmax<PvGemm, Config::keys / 2, Changes::may_be_huge>;
   static constexpr int consumers = Config::warpgroups;
   static constexpr int stages = Config::stages;
   static constexpr int tile_queries = 64 * consumers;
   /// One warpgroup alone is quicker than either of two. So a last round of tiles that would leave half of the
   /// blocks idle is shared out in halves of tiles, and so are the few queries at the end of each head.
   static constexpr bool may_halve = consumers == 2 && !Config::causal;
-  static constexpr bool has_notes = Config::has_block_map || Config::skipping == Skipping::if_bounded;
+  /// Whether a warpgroup passes over the steps of its tile that the causal rule hides from it.
+  static constexpr bool skips_alone =
+      Config::causal && Config::skipping != Skipping::never && consumers > 1 && !Config::pingpong;
+  static constexpr bool has_notes =
+      Config::has_block_map || Config::skipping == Skipping::if_bounded || skips_alone;
   static constexpr int row_bytes = Config::key_row_bytes;
   static constexpr int query_panel_bytes = tile_queries * row_bytes;
   static constexpr int panel_bytes = Config::keys * row_bytes;
@@ -98,7 +104,6 @@ class HopperAttention {
   static constexpr int keys_offset = Config::query_stages * key_panels * query_panel_bytes;
   static constexpr int key_stage_bytes = key_panels * panel_bytes + Term::bytes;
   static constexpr int values_offset = keys_offset + stages * key_stage_bytes;
-  static constexpr float log2_e = 1.4426950408889634F;
 
   // Each buffer has a pair of mbarriers, at its number: the stages of keys, of values, then of queries.
   static constexpr int query_buffer = 2 * stages;
@@ -110,11 +115,10 @@ class HopperAttention {
   static INGOT_DEVICE u32 values_at(int stage) { return at(values_offset + stage * PvGemm::stage_bytes); }
   static INGOT_DEVICE Mbarrier full() { return {values_at(stages)}; }
   static INGOT_DEVICE Mbarrier empty() { return full()[buffers]; }
-  /// A KeyStep's key, which is a multiple of 4, plus 2 if it is masked and 1 if it is the last.
-  static INGOT_DEVICE volatile int& note(int stage) {
-    constexpr int offset = values_offset + stages * PvGemm::stage_bytes + 16 * buffers;
-    return reinterpret_cast<volatile int*>(shared_memory() + offset)[stage];
-  }
+  /// A step's key, and flags: for each warpgroup whether it takes the step and whether that is masked, and
+  /// then whether it is the last.
+  static INGOT_DEVICE u32 note_at(int stage) { return full()[2 * buffers + stage].address; }
+  static constexpr u32 taken_flag = 1, masked_flag = 1 << 8, last_flag = 1 << 16;
 
   struct Tile {
     int batch;
@@ -125,12 +129,6 @@ class HopperAttention {
     int end;
     /// Whether the first warpgroup alone works on it.
     bool is_half;
-  };
-
-  /// The online softmax's state for a thread's two rows. The sums are each thread's own share.
-  struct SoftmaxState {
-    float max[2];
-    float sum[2];
   };
 
   INGOT_DEVICE int all_heads() const {
@@ -181,6 +179,22 @@ class HopperAttention {
       tma_load(to + panel * bytes_each, done, map, panel * row_bytes / sizeof(Element), row, head, batch);
   }
 
+  INGOT_DEVICE u32 flags_of(const Tile& tile, const KeyStep& step, bool skips) const {
+    u32 flags = step.is_last ? last_flag : 0;
+    INGOT_NO_UNROLL
+    for (int warpgroup = 0; warpgroup < consumers; ++warpgroup) {
+      const int query = smaller(tile.first_query + 64 * warpgroup, problem_.queries - 1);
+      const bool is_hidden = Config::causal && step.key >= query + 64 + problem_.causal_offset;
+      bool is_masked = step.is_masked;
+      if constexpr (Config::has_block_map && consumers > 1) {
+        const BlockRows blocks = problem_.scores.block_rows(tile.batch, query, query);
+        is_masked = is_masked && blocks.template changes<Config::keys>(step.key);
+      }
+      flags |= ((is_hidden && skips ? 0 : taken_flag) | (is_masked ? masked_flag : 0)) << warpgroup;
+    }
+    return flags;
+  }
+
   INGOT_DEVICE void produce(const Descriptor& queries, const Descriptor& keys, const Descriptor& values,
                             const Descriptor& term, bool skips) const {
     PipelineState<Config::query_stages> query_pipeline;
@@ -217,9 +231,13 @@ class HopperAttention {
         if constexpr (Config::has_block_map) step.is_masked = blocks.template changes<Config::keys>(step.key);
         const bool loads_term =
             staged.is_needed(problem_.scores, step, tile.first_query, tile.head, tile.batch);
+        const u32 flags = has_notes ? flags_of(tile, step, skips) : 0;
         const Mbarrier done = full()[key_pipeline.stage];
         empty()[key_pipeline.stage].wait(key_pipeline.parity ^ 1);
-        if constexpr (has_notes) note(key_pipeline.stage) = step.key + 2 * step.is_masked + step.is_last;
+        if constexpr (has_notes)
+          asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(note_at(key_pipeline.stage)), "r"(step.key),
+                       "r"(flags)
+                       : "memory");
         done.arrive_expecting(key_panels * panel_bytes + (loads_term ? Term::bytes : 0));
         load_panels(keys_at(key_pipeline.stage), done, panel_bytes, keys, step.key, key_head, tile.batch);
         if (loads_term) {
@@ -249,11 +267,11 @@ class HopperAttention {
 
   // The ping-pong order: named barrier 1 + w opens when warpgroup w and the one before it have both come.
   static INGOT_DEVICE void pingpong_wait(int warpgroup) {
-    if constexpr (consumers > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+    if constexpr (Config::pingpong) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
   }
 
   static INGOT_DEVICE void pingpong_arrive(int warpgroup) {
-    if constexpr (consumers > 1) {
+    if constexpr (Config::pingpong) {
       asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1 == consumers ? 1 : warpgroup + 2) : "memory");
     }
   }
@@ -272,11 +290,19 @@ class HopperAttention {
   }
 
   /// Waits for the next stage of keys, which start at `key` unless its note says otherwise.
-  static INGOT_DEVICE KeyStep await_keys(const PipelineState<stages>& pipeline, const Tile& tile, int key) {
+  static INGOT_DEVICE KeyStep await_keys(const PipelineState<stages>& pipeline, const Tile& tile, int key,
+                                         int warpgroup) {
     full()[pipeline.stage].wait(pipeline.parity);
     if constexpr (has_notes) {
-      const int word = shuffle(static_cast<int>(note(pipeline.stage)), 0);
-      return {word & ~3, (word & 1) != 0, Config::has_block_map ? (word & 2) != 0 : Config::masked};
+      u32 flags;
+      asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                   : "=r"(key), "=r"(flags)
+                   : "r"(note_at(pipeline.stage))
+                   : "memory");
+      flags = shuffle(flags, 0);
+      return {shuffle(key, 0), (flags & last_flag) != 0,
+              Config::has_block_map ? (flags >> warpgroup & masked_flag) != 0 : Config::masked,
+              !skips_alone || (flags >> warpgroup & taken_flag) != 0};
     }
     return {key, key + Config::advance >= tile.end, Config::masked};
   }
@@ -307,69 +333,13 @@ class HopperAttention {
     }
   }
 
-  /// Gives the maximum that each row has had, with these scores times `unit`, which is positive.
-  static INGOT_DEVICE void find_row_max(const float (&scores)[score_count], float unit,
-                                        const SoftmaxState& rows, float (&new_max)[2]) {
-    // A scheduler has only two of these warps, so one chain of comparisons would leave it mostly idle.
-    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
-    INGOT_UNROLL
-    for (int i = 4; i < score_count; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
-    INGOT_UNROLL
-    for (int r = 0; r < 2; ++r)
-      new_max[r] = fmaxf(rows.max[r], fmaxf(chains[2 * r], chains[2 * r + 1]) * unit);
-    INGOT_UNROLL
-    for (int i = 0; i < 4; ++i)
-      new_max[i % 2] = fmaxf(new_max[i % 2], shuffle_xor(new_max[i % 2], 1 + i / 2));
-  }
-
-  /// Turns scores into weights, and gives the factors that rescale the earlier O.
-  static INGOT_DEVICE void exponentiate(float (&scores)[score_count], float unit, SoftmaxState& rows,
-                                        const float (&new_max)[2], float (&rescale)[2]) {
-    float bases[2];
+  INGOT_DEVICE void store(const PvGemm& pv, const Softmax& softmax, const Tile& tile, int query) const {
     INGOT_UNROLL
     for (int r = 0; r < 2; ++r) {
-      bases[r] = new_max[r] == -infinity ? 0.0F : new_max[r];
-      rescale[r] = quick_exp2((rows.max[r] - bases[r]) * log2_e);
-      rows.max[r] = new_max[r];
-    }
-    // One FMA scales a score and subtracts the maximum, whose own product is rounded first. That would spoil
-    // a row whose every score has a mask's huge number in it.
-    constexpr float huge = 1024;
-    if (Changes::may_be_huge && fmaxf(fabsf(bases[0]), fabsf(bases[1])) > huge) {
-      INGOT_UNROLL
-      for (int i = 0; i < score_count; ++i) scores[i] = rounded_product(scores[i], unit) - bases[i / 2 % 2];
-      bases[0] = bases[1] = 0;
-      unit = 1;
-    }
-    const float factor = unit * log2_e;
-    INGOT_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const float offset = fmaf(-bases[r], log2_e, PvGemm::weight_exponent);
-      float row_sum = rows.sum[r] * rescale[r];
-      INGOT_UNROLL
-      for (int i = 0; i < score_count / 2; ++i) {
-        float& score = scores[i / 2 * 4 + 2 * r + i % 2];
-        score = quick_exp2(fmaf(score, factor, offset));
-        row_sum += score;
-      }
-      rows.sum[r] = row_sum;
-    }
-  }
-
-  INGOT_DEVICE void store(const PvGemm& pv, const SoftmaxState& rows, const Tile& tile, int query) const {
-    INGOT_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      float row_sum = rows.sum[r];
-      if constexpr (PvGemm::sums_rows) {
-        row_sum = pv.row_sum(r);
-      } else {
-        row_sum += shuffle_xor(row_sum, 1);
-        row_sum += shuffle_xor(row_sum, 2);
-      }
-      if constexpr (Config::has_sinks) {
-        const float sink = decode(problem_.scores.sinks[tile.head * problem_.scores.sink_stride]);
-        row_sum += quick_exp2(fmaf(sink_exponent(sink, rows.max[r]), log2_e, PvGemm::weight_exponent));
-      }
+      float row_sum = softmax.row_sum(pv, r);
+      if constexpr (Config::has_sinks)
+        row_sum +=
+            softmax.weight_of_sink(decode(problem_.scores.sinks[tile.head * problem_.scores.sink_stride]), r);
       const auto divided = [is_zero = gives_zeros<Config>(row_sum), factor = quick_reciprocal(row_sum)](
                                float value) { return is_zero ? 0.0F : value * factor; };
       pv.store(problem_, tile.batch, tile.head, query + 8 * r, tile.first_value, r, divided,
@@ -388,56 +358,55 @@ class HopperAttention {
       const int query = tile.first_query + wave_id() * 16 + lane_id() / 4;
       const u32 own_queries = queries_at(query_pipeline.stage) + warpgroup * 64 * row_bytes;
       Changes changes(problem_.scores, problem_.scale, tile.batch, tile.head, query, problem_.queries);
-      SoftmaxState rows = {{-infinity, -infinity}, {0, 0}};
-      float new_max[2];
-      float rescale[2];
+      Softmax softmax;
       float scores[score_count];
       float unit;
       PvGemm pv;
-      KeyStep step = await_keys(key_pipeline, tile, 0);
+      KeyStep step = await_keys(key_pipeline, tile, 0, warpgroup);
       changes.fetch(step);
       bool has_more;
 
+      const auto leave_keys = [&] {
+        key_pipeline.advance();
+        has_more = !step.is_last;
+        if (has_more) step = await_keys(key_pipeline, tile, step.key + Config::advance, warpgroup);
+      };
       const auto take_scores = [&] {
         pin(scores);
         if constexpr (Term::panels == 0) release(key_pipeline.stage, tile);
         if (step.is_last) release(query_buffer + query_pipeline.stage, tile);
         unit = changes.apply(scores, step, term_at(key_pipeline.stage));
         hide_edges(scores, query, step.key);
-        find_row_max(scores, unit, rows, new_max);
-        // Waiting here also keeps the assembler from lifting the wait for P V above that search.
-        pin(new_max);
-        if constexpr (Term::panels > 0) release(key_pipeline.stage, tile);
-        key_pipeline.advance();
-        has_more = !step.is_last;
-        if (has_more) {
-          step = await_keys(key_pipeline, tile, step.key + Config::advance);
-          changes.fetch(step);
+        softmax.look_ahead(scores, unit);
+        if constexpr (Term::panels > 0) {
+          pin(scores);
+          release(key_pipeline.stage, tile);
         }
+        leave_keys();
+        if (has_more && step.is_taken) changes.fetch(step);
       };
-      const auto take_weights = [&] {
-        exponentiate(scores, unit, rows, new_max, rescale);
-        pv.take_weights(scores);
+      const auto await_values = [&] { full()[stages + value_pipeline.stage].wait(value_pipeline.parity); };
+      const auto leave_values = [&] {
+        release(stages + value_pipeline.stage, tile);
+        value_pipeline.advance();
       };
       const auto start_pv = [&] {
-        pv.rescale(rescale);
-        full()[stages + value_pipeline.stage].wait(value_pipeline.parity);
+        await_values();
         pv.start(values_at(value_pipeline.stage));
       };
       const auto finish_pv = [&] {
         wgmma_wait<0>();
-        release(stages + value_pipeline.stage, tile);
+        leave_values();
         pv.finish();
-        value_pipeline.advance();
       };
 
       full()[query_buffer + query_pipeline.stage].wait(query_pipeline.parity);
       start_qk(scores, own_queries, key_pipeline.stage);
       wgmma_wait<0>();
       take_scores();
-      take_weights();
+      softmax.weigh(scores, unit, pv);
       INGOT_NO_UNROLL
-      while (has_more) {
+      while (has_more && step.is_taken) {
         if (!tile.is_half) pingpong_wait(warpgroup);
         start_qk(scores, own_queries, key_pipeline.stage);
         start_pv();
@@ -445,11 +414,19 @@ class HopperAttention {
         wgmma_wait<1>();
         take_scores();
         finish_pv();
-        take_weights();
+        softmax.weigh(scores, unit, pv);
       }
       start_pv();
       finish_pv();
-      store(pv, rows, tile, query);
+      store(pv, softmax, tile, query);
+      INGOT_NO_UNROLL
+      while (skips_alone && has_more) {
+        release(key_pipeline.stage, tile);
+        if (step.is_last) release(query_buffer + query_pipeline.stage, tile);
+        await_values();
+        leave_values();
+        leave_keys();
+      }
     }
     if (warpgroup == 0) pingpong_wait(warpgroup);
   }

@@ -23,8 +23,10 @@ class PvGemm16 {
   };
 
   static constexpr int stage_bytes = panels * panel_bytes;
-  /// The logarithm to base 2 of the largest weight.
+  /// The logarithm to base 2 of the weight of a row's pivot.
   static constexpr float weight_exponent = 0;
+  /// Whether a weight may be far above that.
+  static constexpr bool has_headroom = true;
   static constexpr bool sums_rows = false;
 
   static INGOT_DEVICE void prepare(int /*offset*/) {}
@@ -125,6 +127,7 @@ class PvGemmFp8 {
   static constexpr int stage_bytes = loaded_bytes + ones_bytes;
   /// This uses most of the type's range.
   static constexpr float weight_exponent = 8;
+  static constexpr bool has_headroom = false;
   static constexpr bool sums_rows = true;
 
   /// The whole block calls this for the stages at `offset` in shared memory, and then synchronizes.
