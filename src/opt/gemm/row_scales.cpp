@@ -64,6 +64,10 @@ Value in_eight_bits(Builder& b, Value product, const Weight& codes, const Node* 
 bool quantize_rows(Graph& graph, bool everywhere) {
   std::vector<Value> readings;
   for (const auto& node : graph.nodes()) {
+    // With scales for blocks of weights, it is for a kernel to round the activations.
+    WeightEncoding* encoding = weight_encoding(node->op);
+    if (everywhere && encoding != nullptr && encoding->code == DType::f8e4m3fn && encoding->group_n > 1)
+      encoding->rounds_activations = true;
     const bool is_candidate = node->as<op::MatMul>() || lane_of(*node);
     if (is_candidate && quantizes_rows(lane_of(*node) ? node->inputs[0] : node->result(), everywhere))
       readings.push_back(node->result());

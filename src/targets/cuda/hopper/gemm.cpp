@@ -1,7 +1,10 @@
 // Offers kernels/hopper_gemm.cuh for each tiling of gemm_tiles.h, and writes its configuration, its TMA
 // tensor maps and its persistent grid. Weights that need packing are packed at compile time, once for all
 // the candidates.
+#include "targets/cuda/hopper/gemm.h"
+
 #include <algorithm>
+#include <iterator>
 #include <memory>
 
 #include "base/check.h"
@@ -58,18 +61,33 @@ std::string stream_k_text(gpu::KernelWriter& writer, const gpu::StepRequest& req
   return text("{{int({}), int({}), {}, {}}}", shared_tiles, workers, buffers.partials, buffers.counters);
 }
 
+/// A member of the Config, if there are any.
+std::string block_scales_text(gpu::KernelWriter& writer, const GemmProblem& problem) {
+  if (!problem.block_scales) return "";
+  const BlockScales& scales = *problem.block_scales;
+  const std::vector<std::string> members = {writer.pointer(scales.of_rows), writer.narrow_argument(problem.m),
+                                            writer.pointer(scales.of_weights),
+                                            writer.divisor(scales.group_columns)};
+  return text(
+      "  static INGOT_DEVICE BlockScales<{}> block_scales(const Arguments& args) {{ return {{{}}}; }}\n",
+      gpu::storage_type(scales.of_weights.dtype), join(members));
+}
+
 gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& problem,
                          const PackedWeights& packed, const GemmTiling& tiling) {
   gpu::KernelWriter writer(request.schedule);
   const int stages = tiling.stages(problem, request.chip);
+  // One slab's sums, and both parts of its inputs or its scales.
+  const int slab_registers = tiling.tf32x3          ? tiling.n / 2 + problem.row_bytes / 4
+                             : problem.block_scales ? tiling.n / 2 + 8
+                                                    : 0;
   const RegisterPlan registers =
-      tiling.tf32x3 ? plan_splitting_registers(tiling.consumers(), tiling.blocks)
-                    : plan_registers(tiling.consumers(), tiling.blocks,
-                                     tiling.accumulators_per_thread() * 5 / 4 + working_registers);
-  // One slab's sums, and both parts of its inputs.
-  const int splitting_registers = tiling.tf32x3 ? tiling.n / 2 + problem.row_bytes / 4 : 0;
+      tiling.tf32x3
+          ? plan_splitting_registers(tiling.consumers(), tiling.blocks)
+          : plan_registers(tiling.consumers(), tiling.blocks,
+                           tiling.accumulators_per_thread() * 5 / 4 + slab_registers + working_registers);
   const int spare_registers = std::max(
-      registers.available - tiling.accumulators_per_thread() - splitting_registers - working_registers, 0);
+      registers.available - tiling.accumulators_per_thread() - slab_registers - working_registers, 0);
   const int run = run_for(request.step, problem, tiling, spare_registers);
   const std::string results = define_results(writer, request.step, problem, run, spare_registers);
   const bool in_place = reads_weights_in_place(problem);
@@ -78,13 +96,17 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
 
   const Dim m_tiles = ceil_div(problem.m, tiling.m * (tiling.multicast ? 2 : 1));
   const std::int64_t n_tiles = divide_up(problem.n, tiling.n);
-  // The tiles in flight form a near square, so that they share A and B in L2.
-  const int band = n_tiles <= 4 ? 1 : 2048 / tiling.m / (tiling.multicast ? 2 : 1);
   std::vector<std::string> sizes;
-  for (const Dim& size :
-       Shape{problem.m, problem.n, problem.k_tiles(), tiling.splits, m_tiles, n_tiles, band}) {
+  for (const Dim& size : Shape{problem.m, problem.n, problem.k_tiles(), tiling.splits, m_tiles, n_tiles}) {
     sizes.push_back(writer.narrow_argument(size));
   }
+  const auto of_order = [&](std::int64_t TileOrder::* member) {
+    return writer.argument([=, chip = request.chip](Bindings bindings) {
+      return TileOrder(tiling, problem, m_tiles.evaluate(bindings), chip).*member;
+    });
+  };
+  sizes.push_back(text("int({})", of_order(&TileOrder::band)));
+  sizes.push_back(text("{} != 0", of_order(&TileOrder::streams_weights)));
   sizes.push_back(writer.backwards());
   sizes.push_back(stream_k_text(writer, request, tiling, m_tiles * n_tiles));
   const std::string windows = windows_text(writer, problem);
@@ -100,23 +122,25 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
   static constexpr int tile_m = {}, tile_n = {}, row_bytes = {}, stages = {}, pingpong_groups = {}, warpgroups = {}, element_bytes = {};
   static constexpr bool im2col = {}, multicast = {}, split_k = {}, stream_k = {}, tf32x3 = {}, weights_in_place = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
-}};
+{}}};
 )",
            tiling.m, tiling.n, problem.row_bytes, stages, tiling.pingpong_groups, tiling.warpgroups,
            size_of(weights.dtype), problem.window.has_value(), tiling.multicast, tiling.splits > 1,
-           tiling.sharers > 0, tiling.tf32x3, in_place, registers.producer, registers.consumer);
+           tiling.sharers > 0, tiling.tf32x3, in_place, registers.producer, registers.consumer,
+           block_scales_text(writer, problem));
   const std::string wgmma =
       define_wgmma("Wgmma", {problem.inputs.dtype, problem.weights.dtype, tiling.n, tiling.tf32x3});
-  gpu::Kernel kernel = writer.finish(problem.window ? "hopper_conv" : "hopper_matmul",
-                                     text(R"(#include "kernels/hopper_gemm.cuh"
-{}{}{}
+  gpu::Kernel kernel = writer.finish(
+      problem.window ? "hopper_conv" : "hopper_matmul",
+      text(R"(#include "kernels/hopper_gemm.cuh"
+{}{}{}{}
 INGOT_KERNEL({}, {}) {{
   const auto windows = {};
   HopperGemm<Config, Wgmma, Results>(args, {{{}}}).run({}, {}, windows);
 }}
 )",
-                                          results, config, wgmma, registers.threads, tiling.blocks, windows,
-                                          join(sizes), inputs, weight_map));
+           problem.block_scales ? "#include \"kernels/hopper_block_scales.cuh\"\n" : "", results, config,
+           wgmma, registers.threads, tiling.blocks, windows, join(sizes), inputs, weight_map));
 
   // With split-K each tile has a cluster to itself; otherwise blocks are persistent.
   const std::int64_t most_clusters = tiling.splits > 1 ? INT32_MAX : tiling.workers(request.chip);
@@ -134,6 +158,22 @@ INGOT_KERNEL({}, {}) {{
 
 }  // namespace
 
+std::vector<gpu::Candidate> gemm_candidates(const gpu::StepRequest& request, const GemmProblem& problem,
+                                            const PackedWeights& weights,
+                                            const std::vector<GemmTiling>& tilings) {
+  const auto shared = std::make_shared<const GemmProblem>(problem);
+  std::vector<gpu::Candidate> candidates;
+  for (const GemmTiling& tiling : tilings) {
+    if (!can_load(problem, tiling, usual_run)) continue;
+    const auto build = [request, shared, weights, tiling] {
+      return std::vector<gpu::Launch>{write_kernel(request, *shared, weights, tiling)};
+    };
+    candidates.push_back(
+        {tiling.name(), KernelFamily::native, estimated_microseconds(tiling, problem, request), build});
+  }
+  return candidates;
+}
+
 std::vector<gpu::Candidate> hopper_gemm_candidates(const gpu::StepRequest& request) {
   // 3xTF32 takes what tf32 takes.
   const std::optional<GemmProblem> problem =
@@ -142,18 +182,11 @@ std::vector<gpu::Candidate> hopper_gemm_candidates(const gpu::StepRequest& reque
   const DType type = problem->inputs.dtype;
   const bool tf32x3 = gpu::takes_tf32x3(request, type, problem->taps * problem->channels);
   if (type == DType::f32 && !request.allow_tf32 && !tf32x3) return {};
-  const auto shared = std::make_shared<const GemmProblem>(*problem);
   const PackedWeights weights(request.schedule, *problem);
   std::vector<gpu::Candidate> candidates;
   if (!tf32x3) add_patch_candidates(request, *problem, weights, candidates);
-  for (const GemmTiling& tiling : gemm_tilings(*problem, tf32x3, request)) {
-    if (!can_load(*problem, tiling, usual_run)) continue;
-    const auto build = [request, shared, weights, tiling] {
-      return std::vector<gpu::Launch>{write_kernel(request, *shared, weights, tiling)};
-    };
-    candidates.push_back(
-        {tiling.name(), KernelFamily::native, estimated_microseconds(tiling, *problem, request), build});
-  }
+  std::ranges::move(gemm_candidates(request, *problem, weights, gemm_tilings(*problem, tf32x3, request)),
+                    std::back_inserter(candidates));
   return candidates;
 }
 

@@ -9,6 +9,13 @@
 
 namespace ingot::cuda {
 
+/// The operands of kernels/hopper_block_scales.cuh.
+struct BlockScales {
+  View of_rows;
+  View of_weights;
+  std::int64_t group_columns = 0;
+};
+
 /// A matmul or a convolution as a GEMM of inputs [m, K] by constant weights, where K is taps times channels.
 struct GemmProblem {
   /// [m, channels], or with `window`, [images, spatial..., channels].
@@ -25,6 +32,7 @@ struct GemmProblem {
   int row_bytes = 128;
   /// The shared memory that each warp gets for each column's own values, such as a bias.
   int column_bytes = 0;
+  std::optional<BlockScales> block_scales;
 
   int tile_k() const { return row_bytes / static_cast<int>(size_of(inputs.dtype)); }
   std::int64_t chunks() const { return (channels + tile_k() - 1) / tile_k(); }

@@ -89,6 +89,29 @@ LastWave::LastWave(const GemmTiling& tiling, std::int64_t all_tiles, const gpu::
     : tiles(tiling.sharers > 0 ? all_tiles % tiling.workers(chip) : 0),
       workers(std::clamp<std::int64_t>(tiles * tiling.sharers, 1, tiling.workers(chip))) {}
 
+TileOrder::TileOrder(const GemmTiling& tiling, const GemmProblem& problem, std::int64_t m_tiles,
+                     const gpu::Chip& chip) {
+  // What stays in L2 beside all that streams through it. Each half of the cache holds its own copy.
+  constexpr std::int64_t resident_bytes = 16 << 20;
+  const std::int64_t rows = std::int64_t{tiling.m} * (tiling.multicast ? 2 : 1);
+  const std::int64_t n_tiles = divide_up(problem.n, tiling.n);
+  const std::int64_t line_bytes = problem.k_tiles() * problem.row_bytes;
+  const std::int64_t workers = tiling.workers(chip);
+  const auto square_band =
+      static_cast<std::int64_t>(std::sqrt(static_cast<double>(divide_up(workers * tiling.n, rows))));
+  const std::int64_t resident_band = resident_bytes / (rows * line_bytes);
+  if (problem.n * line_bytes <= resident_bytes) {
+    band = n_tiles <= 4 ? 1 : std::max<std::int64_t>(2048 / rows, 1);
+    streams_weights = m_tiles * n_tiles <= workers || (n_tiles > 4 && m_tiles <= band) ? 1 : 0;
+  } else {
+    // Each band reads the weights again. If its inputs cannot stay either, each wave reads both, so waves
+    // are whole rows of tiles or else squares.
+    const bool takes_rows = resident_band < square_band && 2 * workers >= n_tiles * square_band;
+    band = takes_rows ? 1 : divide_up(m_tiles, divide_up(m_tiles, std::max(resident_band, square_band)));
+    streams_weights = 1;
+  }
+}
+
 int GemmTiling::partials_bytes() const {
   return static_cast<int>(divide_up(4, splits)) * (splits - 1) * 16 * n * 4;
 }

@@ -43,6 +43,18 @@ struct LastWave {
   std::int64_t workers = 1;
 };
 
+/// The order in which blocks take the tiles, for the least traffic with memory. Under a power limit that
+/// traffic costs time even where it is hidden.
+struct TileOrder {
+  TileOrder(const GemmTiling& tiling, const GemmProblem& problem, std::int64_t m_tiles,
+            const gpu::Chip& chip);
+
+  /// So many tiles along M, or multicast pairs, are finished before the next along N start.
+  std::int64_t band = 1;
+  /// Whether no later wave would find a tile's weights in L2. They then go first, and activations stay.
+  std::int64_t streams_weights = 0;
+};
+
 /// The tilings that make sense for the problem.
 std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, bool tf32x3,
                                      const gpu::StepRequest& request);

@@ -7,6 +7,7 @@
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
+#include "targets/cuda/hopper/block_scales.h"
 #include "targets/cuda/hopper/conv/conv_pair.h"
 #include "targets/cuda/hopper/conv/staged_gemm.h"
 #include "targets/cuda/hopper/float_attention.h"
@@ -56,6 +57,7 @@ class HopperProvider final : public gpu::KernelProvider {
     if (std::holds_alternative<op::MatMul>(*op) && weight_encoding(*op) == nullptr)
       std::ranges::move(hopper_gemm_candidates(request), std::back_inserter(candidates));
     std::ranges::move(staged_gemm_candidates(request), std::back_inserter(candidates));
+    std::ranges::move(block_scaled_candidates(request), std::back_inserter(candidates));
     return candidates;
   }
 

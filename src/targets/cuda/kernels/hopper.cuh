@@ -169,11 +169,6 @@ INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, 
       : "memory");
 }
 
-/// From a map of five axes, at 0 on the middle three.
-INGOT_DEVICE void tma_load_5d(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
-  tma_load(to, done, map, x, 0, 0, 0, y);
-}
-
 /// To the same place, and the same mbarrier, in both blocks of a cluster of two.
 INGOT_DEVICE void tma_load_multicast(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
   asm volatile(
@@ -183,12 +178,26 @@ INGOT_DEVICE void tma_load_multicast(u32 to, Mbarrier done, const Descriptor& ma
       : "memory");
 }
 
-INGOT_DEVICE void tma_load_multicast_5d(u32 to, Mbarrier done, const Descriptor& map, int x, int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%3, %6, %6, %6, %4}], [%2], %5;" ::"r"(to),
-      "l"(&map), "r"(done.address), "r"(x), "r"(y), "h"(static_cast<u16>(3)), "r"(0)
-      : "memory");
+/// How soon L2 drops what a load brings, as `createpolicy` encodes it.
+enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12f0000000000000 };
+
+/// From a map of five axes, at 0 on the middle three.
+template <bool multicast>
+INGOT_DEVICE void tma_load_5d(u32 to, Mbarrier done, const Descriptor& map, int x, int y, Eviction eviction) {
+  if constexpr (multicast) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%3, %6, %6, %6, %4}], [%2], %5, %7;" ::"r"(to),
+        "l"(&map), "r"(done.address), "r"(x), "r"(y), "h"(static_cast<u16>(3)), "r"(0),
+        "l"(static_cast<u64>(eviction))
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %5, %5, %5, %4}], [%2], %6;" ::"r"(to),
+        "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(0), "l"(static_cast<u64>(eviction))
+        : "memory");
+  }
 }
 
 /// Adjacent bytes, in multiples of 16, with no tensor map.

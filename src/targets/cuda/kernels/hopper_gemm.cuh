@@ -17,6 +17,7 @@
 //   stream_k         whether blocks share the tiles of the last wave: see kernels/hopper_stream_k.cuh;
 //   tf32x3           whether float32 operands are split: see kernels/hopper_tf32x3.cuh;
 //   weights_in_place whether B's map has five axes, which permute the columns of each group for the epilogue;
+//   block_scales     present if fp8 operands have them: see kernels/hopper_block_scales.cuh;
 //   producer_registers, consumer_registers.
 #pragma once
 
@@ -37,6 +38,8 @@ struct GemmProblem {
   int m_tiles;
   int n_tiles;
   int band;
+  /// Whether L2 is to drop the weights before anything else.
+  bool streams_weights;
   bool backwards;
   StreamK stream;
 };
@@ -143,10 +146,9 @@ class HopperGemm {
     const int share = Config::multicast ? pieces_.rank * (Config::tile_n / 2) : 0;
     const u32 to = stage_at(stage) + input_bytes + share * Config::row_bytes;
     const int k = k_tile * tile_k;
-    if constexpr (Config::weights_in_place && Config::multicast) {
-      tma_load_multicast_5d(to, full()[stage], weights, k, group_of(column + share));
-    } else if constexpr (Config::weights_in_place) {
-      tma_load_5d(to, full()[stage], weights, k, group_of(column));
+    if constexpr (Config::weights_in_place) {
+      tma_load_5d<Config::multicast>(to, full()[stage], weights, k, group_of(column + share),
+                                     problem_.streams_weights ? Eviction::first : Eviction::normal);
     } else if constexpr (Config::multicast) {
       tma_load_multicast(to, full()[stage], weights, k, column + share);
     } else {
@@ -282,6 +284,25 @@ class HopperGemm {
     for (int slab = 0; slab < slabs; ++slab) pin(acc[slab]);
   }
 
+  INGOT_DEVICE void scaled_mainloop(Accumulators& acc, PipelineState<stages>& pipeline, const Place& place,
+                                    int warpgroup) const {
+    const auto start = [&](Accumulator(&sums)[accumulator_count], int slab) {
+      const u64 a = wgmma_descriptor<Config::row_bytes>(stage_at(pipeline.stage) +
+                                                        (warpgroup * slabs + slab) * 64 * Config::row_bytes);
+      const u64 b = wgmma_descriptor<Config::row_bytes>(stage_at(pipeline.stage) + input_bytes);
+      if (slab == 0) full()[pipeline.stage].wait(pipeline.parity);
+      wgmma_fence();
+      INGOT_UNROLL
+      for (int byte = 0; byte < Config::row_bytes; byte += 32)
+        Wgmma::run(sums, a + byte / 16, b + byte / 16, byte > 0);
+      wgmma_commit();
+    };
+    Config::block_scales(args_).multiply(acc, place, problem_.k_tiles, start, [&] {
+      release(pipeline.stage);
+      pipeline.advance();
+    });
+  }
+
   /// Warp w of every block sends its accumulators to block w % splits, which adds them in the order of rank.
   /// Returns whether this warp holds the total.
   INGOT_DEVICE bool reduce_split_k(Accumulator (&acc)[accumulator_count]) const {
@@ -347,7 +368,11 @@ class HopperGemm {
         pingpong_parity ^= 1;
       }
       Accumulators acc;
-      mainloop(acc, pipeline, piece.k_tiles, group, warpgroup);
+      if constexpr (requires { Config::block_scales(args_); }) {
+        scaled_mainloop(acc, pipeline, place, warpgroup);
+      } else {
+        mainloop(acc, pipeline, piece.k_tiles, group, warpgroup);
+      }
       if constexpr (Config::split_k) {
         if (reduce_split_k(acc[0])) epilogue.store(acc, place, false, place);
         return;

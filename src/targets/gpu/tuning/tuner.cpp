@@ -15,6 +15,7 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "ir/attention.h"
+#include "ir/matmul.h"
 #include "ir/random.h"
 #include "schedule/blocked.h"
 #include "targets/gpu/codegen/point_code.h"
@@ -57,6 +58,9 @@ double tolerance_for(const Step& step, bool allow_tf32) {
   // One way rounds attention's weights to 8 bits too.
   if (step.op && std::holds_alternative<op::Attention>(*step.op) && size_of(step.inputs[0].dtype) == 1)
     tolerance += 5e-2;
+  // And one rounds the activations to fp8 by blocks.
+  const WeightEncoding* encoding = step.op ? weight_encoding(*step.op) : nullptr;
+  if (encoding != nullptr && encoding->rounds_activations && encoding->group_n > 1) tolerance += 5e-2;
   for (const Step& part : step.parts) tolerance = std::max(tolerance, tolerance_for(part, allow_tf32));
   return tolerance;
 }
