@@ -141,6 +141,7 @@ std::vector<Pass> pipeline(const Options& options, const OptimizeGoals& goals,
                 quantize_rows(graph, options.precision == Precision::fp8);
        }},
       at_once("rotations", [&](Graph& graph) { return goals.mirrored_loads && fuse_rotations(graph); }),
+      if_quantized("borders", goals.border_tables ? border_rules() : Rules()),
   };
 }
 

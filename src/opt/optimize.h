@@ -27,6 +27,8 @@ struct OptimizeGoals {
   bool joins_bags = false;
   /// Whether a loop reads a view that runs backwards as quickly as any other.
   bool mirrored_loads = false;
+  /// Whether a convolution's epilogue can look up a table in less time than a padded copy takes.
+  bool border_tables = false;
   /// In a model compiled for int8 or fp8, the type of the work that stays in floats.
   DType beside_eight_bits = DType::f32;
 };

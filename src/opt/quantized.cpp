@@ -322,8 +322,14 @@ Replacement quantize_by_multiplying(Builder& b, Value value) {
   }
   if (!of_exact_values && !is_power_of_two(encoding->scale) && is_exactly_known(value.input(0)))
     return std::nullopt;
-  return b.emit(value.node->op, {b.mul(value.input(0), 1 / encoding->scale),
-                                 b.full(DType::f32, value.shape(), 1), value.input(2)});
+  Value steps = b.mul(value.input(0), 1 / encoding->scale);
+  Value zero = value.input(2);
+  // One FMA then does both. An odd zero point would change how an exact tie is rounded.
+  if (encoding->zero != 0 && is_byte_integer(encoding->stored) && !is_exactly_known(value.input(0))) {
+    steps = b.add(steps, encoding->zero);
+    zero = b.full(encoding->stored, value.shape(), 0);
+  }
+  return b.emit(value.node->op, {steps, b.full(DType::f32, value.shape(), 1), zero});
 }
 
 }  // namespace

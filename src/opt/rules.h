@@ -44,6 +44,9 @@ Rules product_rules();
 Rules summand_rules();
 /// Makes a transposed convolution of one whose image was upsampled by repeating its pixels.
 Rules upsampling_rules();
+/// Spares an integer convolution the copy that pads its codes with their zero point. Nothing may simplify
+/// the result, as folding would store a value for each pixel.
+Rules border_rules();
 /// Moves per-channel scales and shifts into weights and one bias.
 Rules affine_rules();
 

@@ -47,6 +47,22 @@ bool extends_gather(const Node& node) {
          node.inputs[0].input(1).rank() == 1;
 }
 
+/// The values that make this one, if they are a little integer arithmetic on its coordinates. Else none.
+std::vector<Value> place_arithmetic(Value value) {
+  constexpr std::size_t most_values = 128;
+  std::vector<Value> values = {value};
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const Node& node = *values[i].node;
+    const bool is_number = node.as<op::Constant>() && node.types[0].elements() == 1;
+    if (values.size() > most_values || !is_integer(node.types[0].dtype) ||
+        !(is_number || is_generator(node) || is_view(node.op) || node.as<op::Elementwise>() ||
+          node.as<op::Cast>()))
+      return {};
+    values.insert(values.end(), node.inputs.begin(), node.inputs.end());
+  }
+  return values;
+}
+
 /// The node and the result that a reduction reads, itself or through a few functions of it alone.
 std::pair<int, int> subject_of(const Node& reduction) {
   constexpr int deepest = 3;
@@ -314,7 +330,7 @@ class Grouping {
 class Inlining {
  public:
   Inlining(const Graph& graph, Fusion& fusion)
-      : fusion_(fusion), readers_(graph.nodes().size(), unread), is_extended_(graph.nodes().size()) {
+      : fusion_(fusion), readers_(graph.nodes().size(), unread), is_recomputed_(graph.nodes().size()) {
     for (const Value& output : graph.outputs()) read_by(output, memory);
     for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) visit(**node);
   }
@@ -345,7 +361,7 @@ class Inlining {
   /// Whether computing the node again costs no more than reading it.
   bool is_cheap(const Node& node) const {
     if (node.as<op::Cast>() && size_of(node.types[0].dtype) > size_of(node.inputs[0].dtype())) return true;
-    if (is_extended_[node.id]) return true;
+    if (is_recomputed_[node.id]) return true;
     constexpr int deepest = 3;
     const Node* step = &node;
     for (int depth = 0; depth < deepest && (step->as<op::Cast>() || step->as<op::CheckIndex>()); ++depth) {
@@ -390,7 +406,7 @@ class Inlining {
       const Value input = node.inputs[i];
       const bool spreads = (node.as<op::Gather>() || node.as<op::Pad>()) && i == 1;
       if (i == 0 && extends_gather(node)) {
-        is_extended_[input.node->id] = true;
+        is_recomputed_[input.node->id] = true;
         read_by(input, several);
       } else if (reads_at_other_points(node, i)) {
         const bool may_inline = node.as<op::Pad>() && is_harmless_in_padding(input);
@@ -398,6 +414,9 @@ class Inlining {
       } else if (spreads) {
         read_by(input,
                 input.type().elements() == node.types[0].elements() ? reader_through(reader, node) : several);
+        if (node.inputs[0].as<op::Constant>()) {
+          for (const Value& part : place_arithmetic(input)) is_recomputed_[part.node->id] = true;
+        }
       } else {
         read_by(input, reader);
       }
@@ -418,8 +437,8 @@ class Inlining {
 
   Fusion& fusion_;
   std::vector<int> readers_;
-  /// The Gathers that another one extends.
-  std::vector<bool> is_extended_;
+  /// The Gathers that another one extends, and the arithmetic that picks a table's rows by their places.
+  std::vector<bool> is_recomputed_;
   std::map<std::tuple<int, int, int>, int> numbers_;
   std::vector<int> loops_;
   std::map<int, int> sizes_;

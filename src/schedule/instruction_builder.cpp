@@ -157,8 +157,10 @@ int InstructionBuilder::quantize(const op::Quantize& quantize, int x, int scale,
 int InstructionBuilder::dequantize(int q, int scale, int zero) {
   const DType wide = working_type(type_of(scale));
   const DType exact = is_integer(type_of(q)) && bits_of(type_of(q)) > 16 ? DType::i64 : wide;
-  const int centered =
-      is_literal(zero, 0) ? cast(q, wide) : cast(map(Fn::sub, {cast(q, exact), cast(zero, exact)}), wide);
+  const bool is_known = fused_.instructions[zero].kind == Kind::literal;
+  const int shift =
+      is_known ? literal(exact, fused_.instructions[zero].value.to_doubles()[0]) : cast(zero, exact);
+  const int centered = cast(is_literal(zero, 0) ? q : map(Fn::sub, {cast(q, exact), shift}), wide);
   return cast(map(Fn::mul, {centered, cast(scale, wide)}), type_of(scale));
 }
 

@@ -60,6 +60,7 @@ std::optional<OptimizeGoals> GpuTarget::goals() const {
   goals.paired_columns = true;
   goals.mirrored_loads = true;
   goals.joins_bags = true;
+  goals.border_tables = true;
   goals.beside_eight_bits = DType::f16;
   return goals;
 }

@@ -1,4 +1,5 @@
 #include <numeric>
+#include <random>
 
 #include "opt/fixture.h"
 
@@ -42,6 +43,37 @@ TEST_F(Quantized, ZeroPointsOnBothSidesSurvivePaddingAndGroups) {
   optimised({convolved(x, quantized_weights({6, 2, 3, 3}, DType::u8, 40), 2)});
   EXPECT_EQ(operand_type("conv"), DType::u8);
   EXPECT_EQ(count("dequantize"), 0);
+}
+
+TEST(QuantizedBorders, ATableStandsInForPaddingWithTheZeroPoint) {
+  std::mt19937 random(0);
+  const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+  for (int trial = 0; trial < 60; ++trial) {
+    Sample sample;
+    Builder& b = sample.b;
+    sample.goals.border_tables = true;
+    const int rank = between(1, 3);
+    const std::int64_t groups = between(1, 2);
+    Shape shape = {2, 4};
+    Extents filters = {6, 4 / groups};
+    std::vector<WindowAxis> window;
+    for (int axis = 0; axis < rank; ++axis) {
+      WindowAxis& along =
+          window.emplace_back(between(1, 5 - rank), between(1, 3), between(1, 3), between(0, 4));
+      along.output = between(1, 5);
+      shape.emplace_back(between(1, 7));
+      filters.push_back(along.size);
+    }
+    const auto real = [&](Value codes, double zero) {
+      return b.emit(op::Dequantize{}, {codes, b.full(DType::f32, codes.shape(), 0.25),
+                                       b.full(codes.dtype(), codes.shape(), zero)});
+    };
+    const Value x = real(sample.input(shape, trial % 2 == 0 ? DType::u8 : DType::i8, 30), between(1, 127));
+    const Value y = b.emit(op::Conv{window, groups}, {x, real(sample.weights(filters, DType::i8, 30), 0)});
+    sample.optimised({b.emit(op::Quantize{},
+                             {y, b.full(DType::f32, y.shape(), 0.0625), b.full(DType::i32, y.shape(), 0)})});
+    EXPECT_EQ(sample.count("pad"), 0) << trial;
+  }
 }
 
 TEST_F(Quantized, TransposedWeightsAndAReshapedInputReachTheMatmul) {

@@ -1,6 +1,10 @@
 #include "targets/cuda/hopper/costs.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "targets/gpu/codegen/tile.h"
 
 namespace ingot::cuda {
 
@@ -8,9 +12,10 @@ double wgmma_clocks(int n) { return std::max(n / 2.0, 16 + n / 4.0); }
 
 double epilogue_clocks(const Fused& epilogue, int results, int warpgroups) {
   double instructions = 1;
-  for (const Instruction& instruction : epilogue.instructions) {
-    if (instruction.kind == Instruction::Kind::result || instruction.kind == Instruction::Kind::literal)
-      continue;
+  const std::vector<bool> is_data = gpu::following_data(epilogue);
+  for (std::size_t i = 0; i < is_data.size(); ++i) {
+    const Instruction& instruction = epilogue.instructions[i];
+    if (instruction.kind == Instruction::Kind::result || !is_data[i]) continue;
     const bool is_costly = instruction.kind == Instruction::Kind::map && instruction.fn >= Fn::sqrt &&
                            instruction.fn <= Fn::gelu_tanh;
     instructions += is_costly ? 10 : 0.75;

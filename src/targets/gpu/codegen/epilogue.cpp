@@ -36,14 +36,21 @@ struct MatrixLoop {
     return digits;
   }
 
-  /// The loads whose addresses need no other instruction, and that differ between rows or do not.
+  /// Whether the load's address follows from the row's place alone.
+  bool is_picked_by_row(int load) const {
+    const Instruction& instruction = fused.instructions[load];
+    return instruction.guard < 0 && has_column_axis() && !following_data(fused)[instruction.index] &&
+           !varying_axes(fused)[instruction.index].back();
+  }
+
+  /// The loads that can start before the results are there, and that differ between rows or do not.
   std::vector<int> plain_loads(bool differ) const {
     std::vector<int> loads = instructions_of(fused, Kind::load);
     std::erase_if(loads, [&](int load) {
       const Instruction& instruction = fused.instructions[load];
       const AxisFlags moving = moving_axes(instruction.view);
       const bool differs = std::count(moving.begin(), moving.begin() + outer_rank, true) > 0;
-      return differs != differ || !reads_of(instruction).empty();
+      return reads_of(instruction).empty() ? differs != differ : !differ || !is_picked_by_row(load);
     });
     return loads;
   }
@@ -88,6 +95,7 @@ EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const M
 
   const std::vector<int> column_loads = loop.plain_loads(false);
   const std::vector<int> input_loads = loop.plain_loads(true);
+  const std::string picks = code.pick_by_row(input_loads);
   const std::string column = coordinate(loop.outer_rank);
   const std::string to_point = epilogue.is_paired ? text("    {} >>= 1;\n", column) : "";
   std::string source =
@@ -105,7 +113,10 @@ struct {} {{
   source += "  static INGOT_DEVICE Row row(const Arguments& args, Index batch, Index row) {\n";
   source += indexing.split("batch", loop.digits(0, loop.batch_rank));
   source += indexing.split("row", loop.digits(loop.batch_rank, loop.outer_rank));
-  source += text("    return {{{}}};\n  }}\n", join(code.row_values()));
+  const std::string starts = join(code.row_values());
+  source += picks.empty()
+                ? text("    return {{{}}};\n  }}\n", starts)
+                : text("    {{\n      Row row = {{{}}};\n{}      return row;\n    }}\n  }}\n", starts, picks);
   source += text(R"(  static INGOT_DEVICE Columns columns(const Arguments& args, Index {}) {{
     Columns columns;
 {}    return columns;

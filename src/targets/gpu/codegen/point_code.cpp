@@ -98,8 +98,13 @@ std::vector<bool> stored_forms(const Fused& fused) {
 }  // namespace
 
 bool is_scaling(const Fused& fused, const Instruction& instruction) {
-  return instruction.kind == Kind::map && instruction.fn == Fn::mul && instruction.dtype == DType::f32 &&
-         fused.instructions[instruction.operands[1]].kind == Kind::literal;
+  if (instruction.kind != Kind::map || instruction.dtype != DType::f32 || instruction.operands.size() != 2 ||
+      fused.instructions[instruction.operands[1]].kind != Kind::literal)
+    return false;
+  const Instruction& first = fused.instructions[instruction.operands[0]];
+  const bool is_code = first.kind == Kind::cast && is_integer(fused.instructions[first.operands[0]].dtype);
+  return instruction.fn == Fn::mul || (instruction.fn == Fn::sub && is_code) ||
+         (instruction.fn == Fn::add && first.fn == Fn::mul && is_scaling(fused, first));
 }
 
 std::string variable(int instruction) { return text("v{}", instruction); }

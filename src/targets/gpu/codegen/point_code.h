@@ -53,7 +53,7 @@ class PointCode {
   std::map<int, std::string> alarms_;
 };
 
-/// Whether the instruction multiplies by a float32 literal.
+/// Whether the instruction applies a float32 literal as a scale, or as the zero point beside one.
 bool is_scaling(const Fused& fused, const Instruction& instruction);
 
 /// The name of an instruction's variable, or of its member in a structure.

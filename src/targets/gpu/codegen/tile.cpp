@@ -68,6 +68,16 @@ std::vector<AxisFlags> varying_axes(const Fused& fused) {
   return varying;
 }
 
+std::vector<bool> following_data(const Fused& fused) {
+  std::vector<bool> follows;
+  for (const Instruction& instruction : fused.instructions) {
+    follows.push_back(
+        instruction.kind == Instruction::Kind::load || instruction.kind == Instruction::Kind::result ||
+        std::ranges::any_of(instruction.operands, [&](int operand) { return follows[operand]; }));
+  }
+  return follows;
+}
+
 Access widest_access(const View& view, const Tile& tile, const AxisFlags& barred, const Dim& shift) {
   std::vector<Dim> offsets(tile.points());
   for (int axis = 0; axis < view.rank(); ++axis) {

@@ -30,6 +30,9 @@ AxisFlags moving_axes(const View& view);
 /// The axes that each instruction's value changes along.
 std::vector<AxisFlags> varying_axes(const Fused& fused);
 
+/// Whether each instruction's value depends on memory or an operator's result, and not on places alone.
+std::vector<bool> following_data(const Fused& fused);
+
 /// The widest aligned vectors that cover the view's elements in every tile. No vector runs along a `barred`
 /// axis, and they stay aligned when the view moves by any multiple of `shift`.
 Access widest_access(const View& view, const Tile& tile, const AxisFlags& barred, const Dim& shift);

@@ -83,7 +83,23 @@ bool TileCode::needs_row(const View& view) const {
 std::string TileCode::row_members() const {
   std::string members;
   for (const auto& [name, view] : row_views_) members += text("    Index {};\n", name);
+  for (const int load : picked_) members += text("    Index pick{};\n", load);
   return members;
+}
+
+std::string TileCode::pick_by_row(const std::vector<int>& loads) {
+  std::vector<int> indices;
+  std::string code;
+  for (const int load : loads) {
+    const Instruction& instruction = fused_.instructions[load];
+    if (instruction.index < 0) continue;
+    picked_.push_back(load);
+    indices.push_back(instruction.index);
+    code += text(
+        "      row.pick{} = {};\n", load,
+        indexing_.times(text("Index({})", point_code_.value(instruction.index)), instruction.index_stride));
+  }
+  return code.empty() ? "" : "      constexpr int e = 0;\n" + point_code_.statements(indices) + code;
 }
 
 std::vector<std::string> TileCode::row_values() {
@@ -164,6 +180,9 @@ std::string TileCode::one_load(int load) {
   const View view = loaded_view(load);
   std::string operands = indexing_.writer().pointer(view);
   operands += text(" + ({})", offset_at_point(view, variable(load)));
+  if (std::ranges::count(picked_, load) > 0)
+    return for_each_part(text("decltype({})", name),
+                         text("      {}.load(part, {} + row.pick{});\n", name, operands, load));
   if (instruction.index >= 0) {
     operands +=
         text(" + {} * {}", point_code_.value(instruction.index), indexing_.wide(instruction.index_stride));
@@ -183,6 +202,7 @@ std::string TileCode::load(const std::vector<int>& loads) {
 std::string TileCode::prefetch(const std::vector<int>& loads) {
   std::string code = "    [[maybe_unused]] constexpr int e = 0;\n";
   for (const int load : loads) {
+    if (!reads_of(fused_.instructions[load]).empty()) continue;
     const View& view = fused_.instructions[load].view;
     const std::string pointer = indexing_.writer().pointer(view);
     code += text("    prefetch({} + ({}));\n", pointer, offset_at_point(view, variable(load)));

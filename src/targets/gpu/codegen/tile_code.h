@@ -31,13 +31,16 @@ class TileCode {
   /// The members of `Row`, and their values, given the coordinates on the outer axes.
   std::string row_members() const;
   std::vector<std::string> row_values();
+  /// Gives `Row` the offsets of the indexed loads among these, whose indices must follow from the row's place
+  /// alone. Returns the statements that complete `row`. Call this ahead of `row_members`.
+  std::string pick_by_row(const std::vector<int>& loads);
 
   /// Keeps these loads in the structure `holder`, and returns the members for it. Any other load happens just
   /// before it is used. Call this ahead of the functions below.
   std::string hold(const std::vector<int>& loads, const std::string& holder);
   /// Performs held loads.
   std::string load(const std::vector<int>& loads);
-  /// Asks the cache for the first point of these loads, whose addresses must need no other instruction.
+  /// Asks the cache for the first point of those of these loads whose addresses need no other instruction.
   std::string prefetch(const std::vector<int>& loads);
   /// Adds the tile's points to these reductions' members of `totals`.
   std::string accumulate(const std::vector<int>& reductions);
@@ -76,6 +79,7 @@ class TileCode {
   /// The views that have a member of `Row`, by its name.
   std::map<std::string, const View*> row_views_;
   std::map<int, std::string> holders_;
+  std::vector<int> picked_;
 };
 
 /// The numbers of the instructions of a kind.

@@ -19,6 +19,7 @@
 #include "ir/random.h"
 #include "schedule/blocked.h"
 #include "targets/gpu/codegen/point_code.h"
+#include "targets/gpu/codegen/tile.h"
 #include "targets/gpu/device/staged_transfer.h"
 #include "targets/gpu/tuning/ranking.h"
 
@@ -80,9 +81,11 @@ double distance(const std::vector<double>& actual, const std::vector<double>& ex
 
 bool can_be_timed(const Step& step) {
   if (!step.parts.empty()) return std::ranges::all_of(step.parts, can_be_timed);
-  const auto is_indexed = [](const Instruction& instruction) { return instruction.index >= 0; };
-  const std::vector<Instruction>& instructions = step.fused.instructions;
-  if (std::any_of(instructions.begin(), instructions.end(), is_indexed)) return false;
+  // An index that comes from noise could point anywhere.
+  const std::vector<bool> is_data = following_data(step.fused);
+  for (const Instruction& instruction : step.fused.instructions) {
+    if (instruction.index >= 0 && is_data[instruction.index]) return false;
+  }
   if (step.op && std::holds_alternative<op::Recurrent>(*step.op)) {
     // A short sample would favour the kernel that starts soonest.
     constexpr std::int64_t fewest_telling_steps = 16;
