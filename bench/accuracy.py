@@ -1,6 +1,6 @@
-"""Prints what 8 bits cost three trained models, beside ONNX Runtime's static quantizer.
+"""Prints what 8 bits cost three trained models and a random one, beside ONNX Runtime's static quantizer.
 
-Every method calibrates on the same samples, and is judged on photographs or sentences that it did not see.
+Every method calibrates on the same samples, and is judged on others.
 Exits with 1 if Ingot's int8 error is over 0.9 times the lower of ONNX Runtime's two.
 """
 
@@ -122,7 +122,23 @@ def minilm(folder: Path) -> Case:
     return Case(case.model, case.calibration, case.test, nearest_sentence)
 
 
-CASES = {"resnet50": resnet50, "distilbert": distilbert, "minilm": minilm}
+def detector(folder: Path) -> Case:
+    """The benchmarks' detector, with its random weights, on small images of noise."""
+    shape, box_sides, path = (1, 3, 96, 160), 4, folder / "small_detector.onnx"
+    if not path.exists():
+        import torch
+
+        from workloads import load
+
+        model, _ = load("detector")
+        model.register_forward_hook(lambda _model, _inputs, outputs: torch.cat(outputs, 1))
+        torch.onnx.export(model, (torch.zeros(shape),), path, input_names=["image"], opset_version=20,
+                          external_data=False, verbose=False)  # fmt: skip
+    images = [{"image": image} for image in np.random.default_rng(0).random((12, *shape), np.float32)]
+    return Case(path, images[:4], images[4:], lambda found: found[:, box_sides:].max(2).argmax(1))
+
+
+CASES = {"resnet50": resnet50, "distilbert": distilbert, "minilm": minilm, "detector": detector}
 
 
 def in_onnxruntime(model: Path) -> Run:

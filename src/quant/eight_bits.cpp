@@ -353,15 +353,19 @@ class EightBits final : public Scheme {
     for (const auto& [family, values] : consumed) {
       Distribution distribution;
       DType real = DType::f32;
-      bool is_padded = false;
+      // A zero point slows a padded convolution by a tenth, which pays only if other readers gain too.
+      bool has_free_reader = false;
       for (const std::string& value : values) {
         const Statistics& statistics = statistics_.at(member_probes_.at(value));
         distribution.add(statistics, {}, even_importance(statistics));
         real = statistics.dtype;
-        for (const ModelNode* reader : links_.readers(value))
-          is_padded = is_padded || (plan.layers.contains(reader) && plan.layers[reader].layer->is_padded);
+        for (const ModelNode* reader : links_.readers(value)) {
+          const bool is_padded = plan.layers.contains(reader) && plan.layers[reader].layer->is_padded;
+          has_free_reader |=
+              !is_padded && !plan.families.movers.contains(reader) && !plan.spared.contains(reader);
+        }
       }
-      plan.encodings[family] = {encode(distribution, real, !is_padded), real};
+      plan.encodings[family] = {encode(distribution, real, has_free_reader), real};
     }
   }
 

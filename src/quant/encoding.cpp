@@ -52,7 +52,11 @@ std::vector<std::pair<double, double>> unseen_values(const Statistics& statistic
   // A normal distribution's tail.
   std::vector<std::pair<double, double>> values = {{extreme + 0.1 * reach, 0.6},
                                                    {extreme + 0.3 * reach, 0.15}};
-  // Sparse activations have far longer ones. As one sample outdid the rest in another channel, so may the
+  // No channel is expected to outdo all the others by much. That finds a shared bound, such as SiLU's.
+  for (auto& [value, chance] : values) {
+    if (std::abs(extreme) < furthest) value = std::clamp(value, -furthest, furthest);
+  }
+  // Sparse activations have far longer tails. As one sample outdid the rest in another channel, so may the
   // next in this one.
   const std::int64_t other = (c + 1) % std::ssize(statistics.channels);
   const Channel& neighbour = statistics.channels[other];

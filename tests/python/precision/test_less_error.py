@@ -71,3 +71,21 @@ def test_narrow_channels_are_magnified(target):
     uneven = np.geomspace(1, 0.01, 32)
     assert error(uneven) < 0.25 * error(uneven, plain=True)
     assert error(uneven) < 4 * error(np.ones(32))
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim", "cuda"], indirect=True)
+def test_a_residual_stream_keeps_its_zero_point_through_padding(target, tmp_path):
+    text = """g (float[1,16,h,w] x) => (float[1,16,h,w] y) {
+        a = Conv (x, w0, b0) b = HardSwish (a) c = Conv <pads = [1,1,1,1]> (b, w1) d = Add (b, c)
+        y = Conv (d, w2) }"""
+    weights = {"w0": filters(0, 16, 16), "b0": normal(1, 16) + 1, "w1": filters(2, 16, 16, 3)}
+    model = parse_model(text, weights | {"w2": filters(3, 16, 16)})
+    result = ingot.quantize(
+        model, "int8", [{"x": normal(seed, 1, 16, 12, 12)} for seed in range(4)], target="cpu"
+    )
+    assert result.report[1].input_zero_points[0] > 0
+    program = ingot.compile(result.model, target)
+    for size in [(9, 12), (1, 2)]:
+        inputs = {"x": normal(9, 1, 16, *size)}
+        expected = onnxruntime_outputs(exported(result, tmp_path), inputs)["y"]
+        assert relative_error(program.run(inputs)["y"].to_host(), expected) < 3e-3

@@ -75,7 +75,7 @@ def test_a_convolutional_net_stores_only_eight_bits_in_shared_scales(tmp_path):
                 assert producers[name].op_type == "DequantizeLinear"
                 linked.add(tuple(constants[parameter].item() for parameter in producers[name].input[1:]))
     layers = by_name(result)
-    assert linked == {(layers["mix"].input_scales[0], 0)}
+    assert linked == {(layers["mix"].input_scales[0], layers["mix"].input_zero_points[0])}
     assert layers["inner"].input_scales == layers["mix"].input_scales
     assert (layers["depthwise"].precision, layers["head"].precision) == ("float", "int8")
     assert len(set(layers["stem"].weight_scales)) == 32
