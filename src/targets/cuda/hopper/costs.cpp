@@ -24,6 +24,12 @@ double epilogue_clocks(const Fused& epilogue, int results, int warpgroups) {
   return results / 128.0 * instructions * (warpgroups == 1 ? 1.8 : 1.2);
 }
 
+double split_k_clocks(int n, int splits, double blocks, const gpu::Chip& chip) {
+  // On over half of the SMs, the blocks meet the next kernel's as those load their weights.
+  const double crowding = 2 * blocks > chip.sms ? 500 : 0;
+  return splits > 1 ? 300 + 2.5 * n * splits + crowding : 0;
+}
+
 double launch_and_run_microseconds(double clocks, int blocks, const gpu::StepRequest& request) {
   constexpr double clocks_per_microsecond = 1700;
   constexpr double launch_microseconds = 2.2;

@@ -17,6 +17,8 @@ constexpr double pixel_clocks = 2.3;
 /// One m64nN wgmma, which reads both operands from shared memory.
 double wgmma_clocks(int n);
 double epilogue_clocks(const Fused& epilogue, int results, int warpgroups);
+/// What split-K adds, for tiles of `n` columns and so many blocks in all.
+double split_k_clocks(int n, int splits, double blocks, const gpu::Chip& chip);
 /// For a step whose busiest SM, holding this many blocks, computes for so long.
 double launch_and_run_microseconds(double clocks, int blocks, const gpu::StepRequest& request);
 

@@ -37,6 +37,26 @@ void merge_taps_into_channels(View& inputs, WindowAxis& across) {
   across.size = 1;
 }
 
+/// Makes one pixel of the short ones that a stride covers, since TMA's time goes by their number. Zero
+/// weights fill the window to whole such pixels, so this is only for integers, which have no NaN to spread.
+void join_strided_pixels(GemmProblem& problem, View& inputs, WindowAxis& across) {
+  const int last = inputs.rank() - 2;
+  const Dim channels = inputs.shape.back();
+  const std::int64_t stride = across.stride;
+  if (!is_integer(inputs.dtype) || stride == 1 || channels.sample() * stride > 64 || across.size <= stride ||
+      across.dilation != 1 || !across.pad.is_constant() || across.pad.sample() < 0 ||
+      inputs.strides[last] != channels || inputs.shape[last].known_divisor() % stride != 0) {
+    return;
+  }
+  const std::int64_t pad = divide_up(across.pad.sample(), stride);
+  const std::int64_t before = pad * stride - across.pad.sample();
+  const std::int64_t size = divide_up(before + across.size, stride);
+  problem.zero_taps = {before, size * stride - before - across.size};
+  inputs.shape[last] = floor_div(inputs.shape[last], stride);
+  inputs.shape.back() = inputs.strides[last] = channels * stride;
+  across = {.size = size, .pad = pad, .output = across.output};
+}
+
 bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step) {
   if (conv.transposed || conv.groups != 1 || conv.window.size() > 3) return false;
   const AxisOrder channels_last = channels_last_order(step.inputs[0].rank());
@@ -53,6 +73,7 @@ bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step)
   if (is_pointwise && view_as_rows(problem, inputs)) return true;
 
   merge_taps_into_channels(inputs, window.back());
+  join_strided_pixels(problem, inputs, window.back());
   problem.inputs = inputs;
   problem.window = window;
   for (const WindowAxis& axis : window) problem.taps *= axis.size;

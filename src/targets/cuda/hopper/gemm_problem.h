@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -28,6 +29,9 @@ struct GemmProblem {
   std::int64_t n = 0;
   std::int64_t channels = 0;
   std::int64_t taps = 1;
+  /// How many taps of zeros come before and after each row of the weights' own, where `inputs` has joined
+  /// pixels.
+  std::array<std::int64_t, 2> zero_taps = {};
   /// The bytes of K in one pipeline stage, which is also the width of the swizzle.
   int row_bytes = 128;
   /// The shared memory that each warp gets for each column's own values, such as a bias.

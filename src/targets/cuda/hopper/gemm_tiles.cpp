@@ -202,7 +202,7 @@ double estimated_microseconds(const GemmTiling& tiling, const GemmProblem& probl
   // Sharers read different parts of K, so they find less in L2. 3xTF32 has the time for that.
   const double last_mainloop = last_share * mainloop * (last.tiles > 0 && !tiling.tf32x3 ? 1.25 : 1);
   const double clocks = (rounds - 1) * each + last_mainloop + epilogue + exchanges +
-                        (tiling.splits > 1 ? 500 + 60 * tiling.splits : 0);
+                        split_k_clocks(tiling.n, tiling.splits, blocks, chip);
   // A lone warpgroup's tiles are few, so the next kernel finds room as if an SM held two blocks.
   return launch_and_run_microseconds(clocks, tiling.consumers() == 1 ? 2 : tiling.blocks, request);
 }

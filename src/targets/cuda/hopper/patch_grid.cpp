@@ -43,7 +43,7 @@ std::string PatchGrid::window_config() const {
   static constexpr int dilation_across = {}, dilation_down = {};
   static constexpr bool has_layers = {};)",
               outputs_across, across.size, down.size, deep.size, across.dilation, down.dilation,
-              deep != WindowAxis{.output = 1});
+              has_layers());
 }
 
 }  // namespace ingot::cuda

@@ -25,6 +25,7 @@ struct PatchGrid {
   std::int64_t width() const;
   std::int64_t pixels() const { return height() * width(); }
   Dim count() const;
+  bool has_layers() const { return deep != WindowAxis{.output = 1}; }
   /// Whether the strides are 1, and a patch reads at most this many inputs along each axis.
   bool has_sides_within(std::int64_t inputs) const;
 

@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "targets/cuda/hopper/costs.h"
+#include "targets/cuda/hopper/gemm_tiles.h"
 #include "targets/cuda/hopper/hopper.h"
 #include "targets/cuda/hopper/patch_grid.h"
 #include "targets/cuda/hopper/tma.h"
@@ -29,10 +30,13 @@ struct PatchTiling {
   int warpgroups = 0;
   /// On one SM.
   int blocks = 1;
+  int splits = 1;
 };
 
-constexpr PatchTiling tilings[] = {{128, 2, 1}, {128, 3, 1}, {64, 2, 1}, {64, 3, 1}, {64, 4, 1},
-                                   {64, 2, 2},  {32, 2, 1},  {32, 3, 1}, {32, 4, 1}, {32, 3, 2}};
+constexpr PatchTiling tilings[] = {{128, 2, 1},   {128, 3, 1},   {64, 2, 1},    {64, 3, 1},    {64, 4, 1},
+                                   {64, 2, 2},    {32, 2, 1},    {32, 3, 1},    {32, 4, 1},    {32, 3, 2},
+                                   {32, 1, 2},    {32, 1, 2, 2}, {32, 1, 2, 3}, {32, 1, 2, 4}, {32, 1, 2, 8},
+                                   {64, 1, 2, 2}, {64, 1, 2, 4}};
 
 /// A convolution as the kernel's, whose inputs are [images, layers, lines, columns, channels].
 struct Arrangement {
@@ -84,24 +88,38 @@ class PatchKernel {
         registers_(plan_registers(tiling.warpgroups, tiling.blocks, 256)) {}
 
   bool fits() const {
-    return stages() >= 2 && n_tiles_ <= request_.chip.sms / 8 && spare_registers() >= 0 &&
-           (problem_.n * 2 > tiling_.n || tiling_.n == 32) && (slots_ == 1 || tiling_.n <= 64) &&
-           gpu::fits_32_bits(grid_.count());
+    // A lone warpgroup takes a single patch, so it suits only as many as the chip holds at once.
+    const bool suits_count = tiling_.warpgroups > 1
+                                 ? n_tiles_ <= request_.chip.sms / 8
+                                 : !grid_.has_layers() && problem_.chunks() % tiling_.splits == 0 &&
+                                       lone_blocks().sample() <= 2 * request_.chip.sms;
+    return stages() >= std::min<std::int64_t>(2, chunks() * tiling_.warpgroups) && suits_count &&
+           spare_registers() >= 0 && (problem_.n * 2 > tiling_.n || tiling_.n == 32) &&
+           (slots_ == 1 || tiling_.n <= 64) &&
+           gpu::fits_32_bits(tiling_.warpgroups > 1 ? grid_.count() : lone_blocks());
   }
 
   std::string name() const {
-    return text("hopper patches by {} w{}b{}{}", tiling_.n, tiling_.warpgroups, tiling_.blocks, suffix_);
+    return text("hopper patches by {} w{}b{}{}{}", tiling_.n, tiling_.warpgroups, tiling_.blocks, suffix_,
+                tiling_.splits > 1 ? text(" split-K {}", tiling_.splits) : "");
   }
 
   double microseconds() const {
-    const double rounds =
-        std::ceil(static_cast<double>(grid_.count().sample() * n_tiles_) / request_.chip.sms);
+    const double rounds = std::ceil(static_cast<double>(lone_blocks().sample()) / request_.chip.sms);
     const int consumers = tiling_.warpgroups * tiling_.blocks;
     const std::int64_t stacks = problem_.taps / slots_;
     const auto wgmmas = static_cast<double>(stacks * pixel_bytes()) / 32;
     const double multiplying = wgmmas * wgmma_clocks(slots_ * tiling_.n);
-    const double loading = static_cast<double>(problem_.chunks() * grid_.pixels()) * pixel_clocks;
+    const double loading = static_cast<double>(chunks() * grid_.pixels()) * pixel_clocks;
     const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.n, 2);
+    // Its weights arrive while the kernel before it runs.
+    if (tiling_.warpgroups == 1) {
+      const double reducing = split_k_clocks(tiling_.n, tiling_.splits,
+                                             static_cast<double>(lone_blocks().sample()), request_.chip);
+      return launch_and_run_microseconds(
+          rounds * (multiplying + loading / static_cast<double>(chunks())) + epilogue + reducing + 400,
+          tiling_.blocks, request_);
+    }
     // Walks move their accumulators, and scatter their reads over the whole image.
     const double each = std::max({multiplying, loading, epilogue}) + (slots_ > 1 ? 250 : 0);
     const double idle = (multiplying + epilogue) / consumers / 2;
@@ -116,16 +134,16 @@ class PatchKernel {
     gpu::KernelWriter writer(request_.schedule);
     const std::string results = define_results(writer, request_.step, problem_, usual_run, spare_registers());
     const View weights = packed.in_runs_of(usual_run);
-    const std::string config =
-        text(R"(struct Config {{
-  static constexpr int tile_n = {}, row_bytes = {}, element_bytes = {}, pixel_bytes = {};
+    const std::string config = text(R"(struct Config {{
+  static constexpr int splits = {}, tile_n = {}, row_bytes = {}, element_bytes = {}, pixel_bytes = {};
   {}
   static constexpr int warpgroups = {}, stages = {}, stage_bytes = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
-             tiling_.n, problem_.row_bytes, size_of(weights.dtype), pixel_bytes(), grid_.window_config(),
-             tiling_.warpgroups, stages(), stage_bytes(), registers_.producer, registers_.consumer);
+                                    tiling_.splits, tiling_.n, problem_.row_bytes, size_of(weights.dtype),
+                                    pixel_bytes(), grid_.window_config(), tiling_.warpgroups, stages(),
+                                    stage_bytes(), registers_.producer, registers_.consumer);
     std::vector<std::string> members = {grid_.initializer(writer)};
     for (const Dim& size : Shape{inputs_.shape[1], grid_.deep.pad, problem_.n, n_tiles_})
       members.push_back(writer.narrow_argument(size));
@@ -142,14 +160,16 @@ INGOT_KERNEL({}, {}) {{
 )",
                                             results, config, define_wgmmas(weights.dtype), registers_.threads,
                                             tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
-    kernel.grid = [patches = grid_.count(), n_tiles = n_tiles_,
-                   most = request_.chip.sms * tiling_.blocks / n_tiles_](Bindings bindings) {
-      return gpu::Grid{std::min(patches.evaluate(bindings), most) * n_tiles, 1, 1};
+    const std::int64_t most =
+        tiling_.warpgroups > 1 ? request_.chip.sms * tiling_.blocks / n_tiles_ : INT32_MAX;
+    kernel.grid = [patches = grid_.count(), each = n_tiles_ * tiling_.splits, most](Bindings bindings) {
+      return gpu::Grid{std::min(patches.evaluate(bindings), most) * each, 1, 1};
     };
+    kernel.cluster = tiling_.splits;
     kernel.threads = registers_.threads;
     kernel.shared_bytes =
-        static_cast<int>(weight_bytes() + column_cache_bytes() +
-                         stages() * tiling_.warpgroups * (stage_bytes() + 16) + 8 * most_chunks);
+        static_cast<int>(weight_bytes() + column_cache_bytes() + partials_bytes() +
+                         stages() * tiling_.warpgroups * (stage_bytes() + 16) + 8 * (most_chunks + 4));
     return kernel;
   }
 
@@ -166,10 +186,16 @@ INGOT_KERNEL({}, {}) {{
   }
 
   int spare_registers() const { return registers_.available - slots_ * tiling_.n / 2 - working_registers; }
+  /// The blocks, if each took one patch.
+  Dim lone_blocks() const { return grid_.count() * (n_tiles_ * tiling_.splits); }
+  /// This and the sizes below are one block's.
+  std::int64_t chunks() const { return problem_.chunks() / tiling_.splits; }
   std::int64_t pixel_bytes() const {
+    if (tiling_.splits > 1) return chunks() * problem_.row_bytes;
     return round_up(problem_.channels * static_cast<std::int64_t>(size_of(inputs_.dtype)), 32);
   }
-  std::int64_t weight_bytes() const { return problem_.k_tiles() * tiling_.n * problem_.row_bytes; }
+  std::int64_t weight_bytes() const { return problem_.taps * chunks() * tiling_.n * problem_.row_bytes; }
+  int partials_bytes() const { return GemmTiling{.n = tiling_.n, .splits = tiling_.splits}.partials_bytes(); }
   int column_cache_bytes() const { return problem_.column_cache_bytes(tiling_.warpgroups, tiling_.n); }
   /// In whole periods of the swizzle.
   std::int64_t stage_bytes() const { return round_up(grid_.pixels(), 8) * problem_.row_bytes; }
@@ -177,8 +203,9 @@ INGOT_KERNEL({}, {}) {{
   /// For each warpgroup.
   std::int64_t stages() const {
     const std::int64_t room = request_.chip.shared_bytes_per_sm / tiling_.blocks - block_overhead_bytes -
-                              weight_bytes() - column_cache_bytes();
-    return std::min<std::int64_t>(room / (tiling_.warpgroups * stage_bytes()), most_stages);
+                              weight_bytes() - column_cache_bytes() - partials_bytes();
+    return std::min<std::int64_t>(room / (tiling_.warpgroups * stage_bytes()),
+                                  tiling_.warpgroups > 1 ? most_stages : chunks());
   }
 
   gpu::StepRequest request_;

@@ -18,8 +18,24 @@ void split_columns(Sizes& shape, Sizes& strides, std::int64_t columns, int run) 
   strides.insert(strides.erase(strides.begin()), {column * (4 * run), column * 2, column * run, column});
 }
 
+/// Zeros can be added only at an axis's end, so each count is added there, and the axis is then mirrored.
+Weight with_zero_taps(Weight weights, const std::array<std::int64_t, 2>& counts) {
+  if (counts[0] + counts[1] == 0) return weights;
+  const int across = weights.rank() - 2;
+  for (const std::int64_t count : {counts[1], counts[0]}) {
+    Extents shape = weights.shape();
+    shape[across] += count;
+    weights = zero_padded(weights, shape);
+    Extents strides = weights.strides();
+    const std::int64_t last = (shape[across] - 1) * strides[across];
+    strides[across] = -strides[across];
+    weights = weights.strided(shape, strides, last);
+  }
+  return weights.dense();
+}
+
 View add_packed_weights(Schedule& schedule, const GemmProblem& problem, int run) {
-  Weight weights = schedule.weight(problem.weights);
+  Weight weights = with_zero_taps(schedule.weight(problem.weights), problem.zero_taps);
   const std::int64_t columns = round_up(problem.n, 4 * run);
   const std::int64_t channels = problem.chunks() * problem.tile_k();
   if (columns != problem.n || channels != problem.channels) {

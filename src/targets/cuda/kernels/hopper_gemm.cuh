@@ -22,6 +22,7 @@
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
+#include "kernels/hopper_split_k.cuh"
 #include "kernels/hopper_stream_k.cuh"
 #include "kernels/hopper_tf32x3.cuh"
 #include "kernels/hopper_windows.cuh"
@@ -303,37 +304,6 @@ class HopperGemm {
     });
   }
 
-  /// Warp w of every block sends its accumulators to block w % splits, which adds them in the order of rank.
-  /// Returns whether this warp holds the total.
-  INGOT_DEVICE bool reduce_split_k(Accumulator (&acc)[accumulator_count]) const {
-    constexpr int warp_bytes = accumulator_count * 32 * 4;
-    const int warp = shuffle(wave_id(), 0);
-    const int owner = warp % problem_.splits;
-    const int others = problem_.splits - 1;
-    const int slots = partials_offset + warp / problem_.splits * others * warp_bytes + lane_id() * 16;
-    if (pieces_.rank != owner) {
-      const u32 slot =
-          in_block(stage_at(0) + slots + (pieces_.rank - (pieces_.rank > owner ? 1 : 0)) * warp_bytes, owner);
-      const u32 barrier = in_block(partials_full()[warp].address, owner);
-      INGOT_UNROLL
-      for (int i = 0; i < accumulator_count; i += 4) st_async(slot + i * 128, barrier, acc + i);
-      return false;
-    }
-    if (lane_id() == 0) partials_full()[warp].arrive_expecting(others * warp_bytes);
-    partials_full()[warp].wait(0);
-    INGOT_NO_UNROLL
-    for (int other = 0; other < others; ++other) {
-      const auto* slot = reinterpret_cast<const Accumulator*>(shared_memory() + slots + other * warp_bytes);
-      INGOT_UNROLL
-      for (int i = 0; i < accumulator_count; i += 4) {
-        const Vector<Accumulator, 4> part = load_vector<4>(slot + i * 32);
-        INGOT_UNROLL
-        for (int j = 0; j < 4; ++j) acc[i + j] += part[j];
-      }
-    }
-    return true;
-  }
-
   INGOT_DEVICE Place place_of(int tile, int warpgroup) const {
     const Corner corner = corner_of(smaller(tile, tile_count() - 1));
     return {corner.column + WarpgroupEpilogue::own_column(),
@@ -374,7 +344,8 @@ class HopperGemm {
         mainloop(acc, pipeline, piece.k_tiles, group, warpgroup);
       }
       if constexpr (Config::split_k) {
-        if (reduce_split_k(acc[0])) epilogue.store(acc, place, false, place);
+        if (reduce_split_k(acc[0], problem_.splits, pieces_.rank, partials_offset, partials_full()))
+          epilogue.store(acc, place, false, place);
         return;
       }
       bool has_totals = true;

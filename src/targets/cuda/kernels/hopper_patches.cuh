@@ -12,13 +12,17 @@
 // axis, and each layer of inputs adds to `taps_deep` layers of outputs at once, in slots of accumulators. The
 // first slot is then complete, and the others move up.
 //
-// Config gives: tile_n, row_bytes, element_bytes; pixel_bytes (in whole 32s); patch_width, has_layers;
-// taps_across, taps_down, taps_deep, dilation_across, dilation_down; warpgroups; stages (for each of those)
-// and stage_bytes; producer_registers, consumer_registers. Wgmma runs on any number of slots.
+// A few patches leave most SMs idle. A cluster of `splits` blocks then takes each, with a part of the
+// channels for each block, and one warpgroup.
+//
+// Config gives: splits; tile_n, row_bytes, element_bytes; a block's pixel_bytes (in whole 32s); patch_width,
+// has_layers; taps_across, taps_down, taps_deep, dilation_across, dilation_down; warpgroups; stages (for each
+// of those) and stage_bytes; producer_registers, consumer_registers. Wgmma runs on any number of slots.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
 #include "kernels/hopper_patch_grid.cuh"
+#include "kernels/hopper_split_k.cuh"
 
 template <class Config>
 struct PatchProblem {
@@ -33,7 +37,7 @@ template <class Config, class Wgmma, class Epilogue>
 class HopperPatches {
  public:
   INGOT_DEVICE HopperPatches(const Arguments& args, const PatchProblem<Config>& problem)
-      : args_(args), problem_(problem), column_(block_id() % problem.n_tiles * Config::tile_n) {}
+      : args_(args), problem_(problem), column_(block_id() / splits % problem.n_tiles * Config::tile_n) {}
 
   INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights) const {
     pdl_launch_dependents();
@@ -44,7 +48,8 @@ class HopperPatches {
     }
     if (thread_id() == 0) full().template initialize_run<buffers + chunks>(1);
     if (thread_id() == wave_size) empty().template initialize_run<buffers>(4);
-    publish_mbarriers<false>();
+    if (splits > 1 && thread_id() == 2 * wave_size) partials_full().template initialize_run<4>(1);
+    publish_mbarriers<(splits > 1)>();
 
     if (warpgroup == consumers) {
       setmaxnreg_dec<Config::producer_registers>();
@@ -62,6 +67,7 @@ class HopperPatches {
   using Accumulator = typename Epilogue::Result;
   using Grid = PatchGrid<Config::patch_width, Config::has_layers>;
 
+  static constexpr int splits = Config::splits;
   static constexpr int consumers = Config::warpgroups;
   static constexpr int buffers = consumers * Config::stages;
   static constexpr int tile_k = Config::row_bytes / Config::element_bytes;
@@ -78,7 +84,10 @@ class HopperPatches {
   static constexpr int pitch = Config::patch_width == 8 ? line_bytes : 8 * Config::row_bytes;
   static constexpr int slot_bytes = Config::tile_n * Config::row_bytes;
   static constexpr int chunk_bytes = taps * slots * slot_bytes;
-  static constexpr int column_cache_offset = chunks * chunk_bytes + buffers * Config::stage_bytes;
+  static constexpr int partials_offset = chunks * chunk_bytes + buffers * Config::stage_bytes;
+  static constexpr int column_cache_offset =
+      partials_offset + (4 + splits - 1) / splits * (splits - 1) * slot_size * wave_size * 4;
+  static_assert(splits == 1 || (consumers == 1 && slots == 1));
 
   static INGOT_DEVICE u32 weights_at(int chunk) {
     return shared_address(shared_memory()) + chunk * chunk_bytes;
@@ -86,9 +95,12 @@ class HopperPatches {
   static INGOT_DEVICE u32 buffer_at(int buffer) { return weights_at(chunks) + buffer * Config::stage_bytes; }
   /// One for each buffer, and then one for each chunk of the weights.
   static INGOT_DEVICE Mbarrier full() {
-    return {buffer_at(buffers) + 4 * consumers * WarpgroupEpilogue::shared_bytes_per_warp};
+    return {weights_at(0) + column_cache_offset + 4 * consumers * WarpgroupEpilogue::shared_bytes_per_warp};
   }
   static INGOT_DEVICE Mbarrier empty() { return full()[buffers + chunks]; }
+  static INGOT_DEVICE Mbarrier partials_full() { return empty()[buffers]; }
+
+  static INGOT_DEVICE int rank() { return static_cast<u32>(block_id()) % splits; }
 
   /// A warpgroup's patches. With stacked taps they are consecutive.
   struct Share {
@@ -98,8 +110,8 @@ class HopperPatches {
   };
 
   INGOT_DEVICE Share share_of(int warpgroup) const {
-    const int blocks = block_count() / problem_.n_tiles;
-    const int worker = warpgroup * blocks + block_id() / problem_.n_tiles;
+    const int blocks = block_count() / splits / problem_.n_tiles;
+    const int worker = warpgroup * blocks + block_id() / splits / problem_.n_tiles;
     const int workers = consumers * blocks;
     const int count = problem_.grid.count;
     if constexpr (slots == 1) return {worker, count, workers};
@@ -139,7 +151,7 @@ class HopperPatches {
         // The first slot takes the tap that the walk meets last.
         const int deep = problem_.grid.backwards ? i % slots : slots - 1 - i % slots;
         tma_load(weights_at(chunk) + i * slot_bytes, done, weights,
-                 ((deep * taps + i / slots) * chunks + chunk) * tile_k, column_);
+                 (((deep * taps + i / slots) * splits + rank()) * chunks + chunk) * tile_k, column_);
       }
     }
   }
@@ -155,8 +167,9 @@ class HopperPatches {
         const int buffer = pipeline.stage * consumers + warpgroup;
         empty()[buffer].wait(pipeline.parity ^ 1);
         full()[buffer].arrive_expecting(patch_bytes);
-        tma_load(buffer_at(buffer), full()[buffer], inputs, chunk * tile_k, corner.x - problem_.grid.pads[0],
-                 corner.y - problem_.grid.pads[1], corner.layer, corner.image);
+        tma_load(buffer_at(buffer), full()[buffer], inputs, (rank() * chunks + chunk) * tile_k,
+                 corner.x - problem_.grid.pads[0], corner.y - problem_.grid.pads[1], corner.layer,
+                 corner.image);
       }
     });
     // A block must outlive its loads, though it may have no use for the weights.
@@ -240,6 +253,9 @@ class HopperPatches {
     walk(share, [&](const typename Grid::Corner&, bool exists, int low, int high) {
       epilogue.prepare(first_column);
       if (exists) multiply_slots(low, high, acc, pipeline, warpgroup);
+      if constexpr (splits > 1) {
+        if (!reduce_split_k(acc, splits, rank(), partials_offset, partials_full())) return;
+      }
       if (low == 0) {
         patch += share.step;
         const typename Grid::Place next = problem_.grid.place_of(patch, first_column);

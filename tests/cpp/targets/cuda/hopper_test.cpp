@@ -437,6 +437,15 @@ TEST_F(Hopper, EverySplitKOfAConvolution) {
   EXPECT_TRUE(c.check(conv(c, DType::f16, {1, 9, 7}, 192, 0, 136, {three, three}), DType::f16));
 }
 
+TEST_F(Hopper, AFewPatchesShareTheirChannelsAmongAClusterEach) {
+  const WindowAxis three = window_of(3, 1, 1, 1, 1);
+  for (const auto& [type, channels] : {std::pair(DType::f16, 504), {DType::i8, 384}}) {
+    Case c(17);
+    c.only = "by 32 w1";
+    EXPECT_TRUE(c.check(conv(c, type, {2, 13, 7}, channels, 16, 40, {three, three}), type));
+  }
+}
+
 TEST_F(Hopper, EveryWayToRunAStemOfManyPatches) {
   Case c(9);
   const WindowAxis three = window_of(3, 1, 1, 1, 1);
@@ -447,6 +456,15 @@ TEST_F(Hopper, ShortPixelsAreReadARowOfTapsAtATime) {
   Case c(3);
   EXPECT_TRUE(
       c.check(conv(c, DType::f16, {7, 115, 115}, 16, 0, 64, {window_of(4), window_of(4)}), DType::f16));
+}
+
+TEST_F(Hopper, ShortPixelsOfBytesAreReadAStrideAtATime) {
+  Case c(18);
+  const WindowAxis three = window_of(3, 2, 1, 1, 1);
+  EXPECT_TRUE(c.check(conv(c, DType::i8, {2, 21, 30}, 32, 0, 40, {three, three}), DType::i8, 4));
+  Case line(19);
+  EXPECT_TRUE(
+      line.check(conv(line, DType::u8, {2, 400}, 16, 0, 40, {window_of(8, 4, 1, 2, 3)}), DType::u8, 4));
 }
 
 TEST_F(Hopper, ALineIsDilatedFurtherThanAnImageCanBe) {

@@ -136,8 +136,11 @@ double estimated_microseconds(const StagedTiling& tiling, const StagedProblem& p
   const double clocks =
       std::max(tiles_per_sm * std::max(busy, receiving), rounds_of(tiling, problem, request.chip) * alone) +
       0.15 * tiles_per_sm * receiving + 0.5 * finishing / chunks + 1500;
-  // The other kernels' models take their stores to run at the memory's rate, which only TMA's come near.
-  const double advantage = tiles_per_sm > 1 ? 0.9 : 1;
+  // The other kernels' models take their epilogues to run at the memory's rate. They fall short of it, and
+  // most with a residual of bytes.
+  const double advantage = tiles_per_sm == 1                                ? 1
+                           : problem.residuals && problem.kept_bytes() == 1 ? 0.72
+                                                                            : 0.9;
   return advantage * launch_and_run_microseconds(clocks, tiles_per_sm > 1 ? 1 : tiling.blocks, request);
 }
 
