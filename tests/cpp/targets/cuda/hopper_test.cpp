@@ -554,10 +554,12 @@ void expect_compiles(Case& c, const std::vector<Value>& outputs, const std::vect
 TEST(HopperWithoutADevice, EachKernelCompiles) {
   Case c(5);
   const Value x = c.input(DType::f16, {2, 4, 300, 64});
+  const WindowAxis strided = window_of(3, 2, 1, 1, 1);
   const WindowAxis three = window_of(3, 1, 1, 1, 1);
   expect_compiles(
       c,
-      {matmul(c, DType::i8, 4000, 512, 256), conv(c, DType::bf16, {1, 7, 7}, 256, 0, 64, {three, three}),
+      {matmul(c, DType::i8, 4000, 512, 256),
+       conv(c, DType::bf16, {1, 14, 14}, 256, 0, 64, {strided, strided}),
        conv(c, DType::f16, {8, 64, 64}, 32, 0, 32, {three, three}),
        stem(c, DType::f16, {2, 64, 64}, 16, 64, {three, three}), c.b.emit(op::Attention{0.125, 0}, {x, x, x}),
        attention(c, 1, DType::f8e4m3fn, 128)},
