@@ -53,6 +53,7 @@ nav:
       - internals/gpu.md
       - internals/generation.md
       - internals/loops.md
+      - internals/norms.md
       - internals/kernels.md
       - internals/recurrent.md
       - internals/hopper.md

@@ -82,6 +82,27 @@ Replacement stem_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
                                 blocks(fitted(b, weights, {0, 0, 0, 0}, filters))});
 }
 
+// The same for a signal, such as audio, whose window is made of whole blocks of samples.
+Replacement signal_over_blocks(Builder& b, Value conv, std::int64_t multiple) {
+  op::Conv op = *conv.as<op::Conv>();
+  const WindowAxis axis = op.window[0];
+  const std::int64_t channels = conv.input(1).dim(1).sample();
+  const std::int64_t size = axis.size / axis.stride;
+  if (op.transposed || op.window.size() != 1 || channels >= multiple || axis.stride == 1 ||
+      axis.dilation != 1 || axis.size % axis.stride != 0 || axis.pad != 0 ||
+      decide_less(conv.input(0).dim(2), (axis.output + size - 1) * axis.stride))
+    return std::nullopt;
+  const auto blocks = [&](Value x, const Dim& count) {
+    const Value split =
+        b.reshape(b.slice(x, 2, 0, count * axis.stride), {x.dim(0), channels, count, axis.stride});
+    return with_channels(
+        b, b.reshape(b.transpose(split, {0, 1, 3, 2}), {x.dim(0), channels * axis.stride, count}),
+        round_up(channels * axis.stride, multiple));
+  };
+  op.window = {{.size = size, .output = axis.output}};
+  return b.emit(std::move(op), {blocks(conv.input(0), axis.output + size - 1), blocks(conv.input(1), size)});
+}
+
 /// For a window of stride 2, a half or a quarter of `multiple` if that holds the channels. Kernels read such
 /// short pixels faster than whole ones that are mostly padding.
 std::optional<std::int64_t> short_pixel(Value conv, std::int64_t multiple) {
@@ -116,6 +137,7 @@ Replacement aligned(Builder& b, Value conv, int alignment) {
   if (!suits || multiple <= 1 || conv.as<op::Conv>()->groups != 1 || channels % multiple == 0)
     return std::nullopt;
   if (const Replacement stem = stem_over_blocks(b, conv, multiple)) return stem;
+  if (const Replacement stem = signal_over_blocks(b, conv, multiple)) return stem;
   const std::optional<std::int64_t> few = short_pixel(conv, multiple);
   const std::int64_t padded = few.value_or(round_up(channels, multiple));
   if (padded == channels) return std::nullopt;

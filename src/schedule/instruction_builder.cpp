@@ -113,6 +113,12 @@ int InstructionBuilder::rounded_to_byte(int quotient, int zero) {
   return cast(shift == 0 ? bits : map(Fn::add, {bits, literal(DType::i32, shift)}), to);
 }
 
+void renumber_reads(Instruction& instruction, const std::vector<int>& numbers) {
+  for (int& operand : instruction.operands) operand = numbers[operand];
+  if (instruction.index >= 0) instruction.index = numbers[instruction.index];
+  if (instruction.guard >= 0) instruction.guard = numbers[instruction.guard];
+}
+
 std::optional<RoundedByte> as_rounded_byte(const Fused& fused, int number) {
   const Instruction* step = &fused.instructions[number];
   if (step->kind != Kind::cast || !is_integer(step->dtype) || bits_of(step->dtype) != 8) return std::nullopt;

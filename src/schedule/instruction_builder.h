@@ -38,6 +38,9 @@ class InstructionBuilder {
   Fused& fused_;
 };
 
+/// Points an instruction at the new `numbers` of those that it reads.
+void renumber_reads(Instruction& instruction, const std::vector<int>& numbers);
+
 /// The nearest integer to a float32 `value`, plus `zero`, saturated to a byte.
 struct RoundedByte {
   int value = 0;

@@ -1,10 +1,12 @@
 #include "schedule/schedule.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "base/check.h"
 #include "ir/matmul.h"
 #include "schedule/blocked.h"
+#include "schedule/epilogue_extras.h"
 
 namespace ingot {
 namespace {
@@ -140,6 +142,7 @@ std::vector<const View*> reads_of(const Step& step) {
   for (const Instruction& instruction : step.fused.instructions) {
     if (instruction.kind == Instruction::Kind::load) views.push_back(&instruction.view);
   }
+  if (step.extras) std::ranges::copy(reads_of(*step.extras), std::back_inserter(views));
   return views;
 }
 
@@ -147,6 +150,7 @@ std::vector<const View*> writes_of(const Step& step) {
   std::vector<const View*> views = shared_views(step, writes_of);
   for (const View& output : step.outputs) views.push_back(&output);
   for (const Store& store : step.fused.stores) views.push_back(&store.view);
+  if (step.extras) std::ranges::copy(writes_of(*step.extras), std::back_inserter(views));
   return views;
 }
 
@@ -197,7 +201,8 @@ std::string to_string(const Step& step) {
   for (const Step& part : step.parts) out += "part: " + to_string(part);
   for (const View& input : step.inputs) out += text("  from {}\n", input);
   for (const View& output : step.outputs) out += text("  to {}\n", output);
-  return step.fused.stores.empty() ? out : out + to_string(step.fused);
+  if (!step.fused.stores.empty()) out += to_string(step.fused);
+  return step.extras ? out + to_string(*step.extras) : out;
 }
 
 std::string to_string(const Schedule& schedule) {

@@ -10,8 +10,10 @@
 #include "schedule/bags.h"
 #include "targets/gpu/execution/executable.h"
 #include "targets/gpu/providers/matrix/gemm.h"
+#include "targets/gpu/providers/norms/fusion.h"
 #include "targets/gpu/providers/recurrent/recurrent.h"
 #include "targets/gpu/tuning/directions.h"
+#include "targets/gpu/tuning/prefetches.h"
 #include "targets/gpu/tuning/select_kernels.h"
 
 namespace ingot::gpu {
@@ -78,6 +80,7 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
   auto schedule = std::make_unique<Schedule>(make_schedule(*graph, /*pairs_columns=*/true));
   put_bags_together(*schedule);
   if (session_->chip().interleaves_codes) interleave_codes(*schedule);
+  fuse_norms({*schedule, session_->chip(), session_->options, session_->providers});
   const std::vector<Weight> weights = weights_of(*graph);
   graph.reset();
   const double scheduling = lap();
@@ -87,6 +90,7 @@ std::unique_ptr<Executable> GpuTarget::compile(std::shared_ptr<const Graph> grap
   if (!dump.empty()) write_file(dump / text("schedule-{}.txt", number), to_string(*schedule));
   std::vector<StepPlan> plans = select_kernels(*schedule, *session_);
   alternate_directions(*schedule, plans);
+  prefetch_later_weights(*schedule, plans);
   if (!dump.empty()) write_file(dump / text("choices-{}.txt", number), list_choices(*schedule, plans));
   const double choosing = lap();
 

@@ -8,31 +8,43 @@
 #include <memory>
 
 #include "base/check.h"
+#include "schedule/epilogue_extras.h"
 #include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/gemm_tiles.h"
 #include "targets/cuda/hopper/hopper.h"
 #include "targets/cuda/hopper/patches.h"
 #include "targets/cuda/hopper/results.h"
+#include "targets/cuda/hopper/sliced_k.h"
 #include "targets/cuda/hopper/tma.h"
 #include "targets/cuda/hopper/wgmma.h"
 #include "targets/gpu/codegen/kernel_text.h"
 #include "targets/gpu/providers/matrix/mma.h"
+#include "targets/gpu/providers/norms/extras.h"
 
 namespace ingot::cuda {
 namespace {
 
-/// The columns of a tile that one block loads.
-int columns_loaded(const GemmTiling& tiling) { return tiling.n / (tiling.multicast ? 2 : 1); }
+/// Weights that are read in place come in whole groups of 4 runs. If a tile has an odd number of those, the
+/// blocks of a multicast pair take turns to load all of it.
+bool alternates(const GemmProblem& problem, const GemmTiling& tiling) {
+  return tiling.multicast && reads_weights_in_place(problem) && tiling.n % (8 * usual_run) != 0;
+}
 
-/// Weights that are read in place come in whole groups of 4 runs.
+/// The columns of a tile that one block loads.
+int columns_loaded(const GemmProblem& problem, const GemmTiling& tiling) {
+  return tiling.n / (tiling.multicast && !alternates(problem, tiling) ? 2 : 1);
+}
+
 bool can_load(const GemmProblem& problem, const GemmTiling& tiling, int run) {
   return !reads_weights_in_place(problem) ||
-         (problem.n % (4 * run) == 0 && columns_loaded(tiling) % (4 * run) == 0);
+         (problem.n % (4 * run) == 0 && columns_loaded(problem, tiling) % (4 * run) == 0);
 }
 
 /// A thread that stores a byte for each column holds enough for a whole vector, if it has the registers for
 /// their scales.
 int run_for(const Step& step, const GemmProblem& problem, const GemmTiling& tiling, int spare_registers) {
+  // Sums in float32 then fill whole sectors with each store.
+  if (tiling.slices > 1) return usual_run / 2;
   constexpr int long_run = 2 * usual_run;
   constexpr int fewest_spare_registers = 24;
   const auto stores_bytes = [&](const Store& store) {
@@ -40,7 +52,10 @@ int run_for(const Step& step, const GemmProblem& problem, const GemmTiling& tili
   };
   const bool fits = problem.n % long_run == 0 && tiling.n % (4 * long_run) == 0 &&
                     spare_registers >= fewest_spare_registers && can_load(problem, tiling, long_run);
-  return fits && std::ranges::all_of(step.fused.stores, stores_bytes) ? long_run : usual_run;
+  return fits && !(step.extras && step.extras->takes_results()) &&
+                 std::ranges::all_of(step.fused.stores, stores_bytes)
+             ? long_run
+             : usual_run;
 }
 
 /// The members of a StreamK.
@@ -97,7 +112,8 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
   const Dim m_tiles = ceil_div(problem.m, tiling.m * (tiling.multicast ? 2 : 1));
   const std::int64_t n_tiles = divide_up(problem.n, tiling.n);
   std::vector<std::string> sizes;
-  for (const Dim& size : Shape{problem.m, problem.n, problem.k_tiles(), tiling.splits, m_tiles, n_tiles}) {
+  for (const Dim& size :
+       Shape{problem.m, problem.n, problem.k_tiles(), tiling.splits * tiling.slices, m_tiles, n_tiles}) {
     sizes.push_back(writer.narrow_argument(size));
   }
   const auto of_order = [&](std::int64_t TileOrder::* member) {
@@ -109,25 +125,29 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemmProblem& pro
   sizes.push_back(text("{} != 0", of_order(&TileOrder::streams_weights)));
   sizes.push_back(writer.backwards());
   sizes.push_back(stream_k_text(writer, request, tiling, m_tiles * n_tiles));
+  // Beside smaller blocks, the next kernel starts early and fetches its own weights.
+  sizes.push_back(tiling.blocks == 1 ? writer.later_weights(weights) : "{}");
   const std::string windows = windows_text(writer, problem);
   const std::string inputs = writer.descriptor(
       problem.window ? im2col_map(to_load(problem.inputs), *problem.window, tiling.m, problem.tile_k())
                      : tiled_map(to_load(problem.inputs), {tiling.m, problem.tile_k()}));
   const std::string weight_map = writer.descriptor(
-      in_place ? tiled_map(weights, {columns_loaded(tiling) / (4 * run), run / 2, 4, 2, problem.tile_k()})
-               : tiled_map(weights, {columns_loaded(tiling), problem.tile_k()}));
+      in_place
+          ? tiled_map(weights, {columns_loaded(problem, tiling) / (4 * run), run / 2, 4, 2, problem.tile_k()})
+          : tiled_map(weights, {columns_loaded(problem, tiling), problem.tile_k()}));
 
   const std::string config =
       text(R"(struct Config {{
   static constexpr int tile_m = {}, tile_n = {}, row_bytes = {}, stages = {}, pingpong_groups = {}, warpgroups = {}, element_bytes = {};
   static constexpr bool im2col = {}, multicast = {}, split_k = {}, stream_k = {}, tf32x3 = {}, weights_in_place = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
+  static constexpr bool sliced = {}, alternates = {};
 {}}};
 )",
            tiling.m, tiling.n, problem.row_bytes, stages, tiling.pingpong_groups, tiling.warpgroups,
            size_of(weights.dtype), problem.window.has_value(), tiling.multicast, tiling.splits > 1,
            tiling.sharers > 0, tiling.tf32x3, in_place, registers.producer, registers.consumer,
-           block_scales_text(writer, problem));
+           tiling.slices > 1, alternates(problem, tiling), block_scales_text(writer, problem));
   const std::string wgmma =
       define_wgmma("Wgmma", {problem.inputs.dtype, problem.weights.dtype, tiling.n, tiling.tf32x3});
   gpu::Kernel kernel = writer.finish(
@@ -145,7 +165,7 @@ INGOT_KERNEL({}, {}) {{
   // With split-K each tile has a cluster to itself; otherwise blocks are persistent.
   const std::int64_t most_clusters = tiling.splits > 1 ? INT32_MAX : tiling.workers(request.chip);
   kernel.grid = [=, chip = request.chip](Bindings bindings) {
-    const std::int64_t tiles = m_tiles.evaluate(bindings) * n_tiles;
+    const std::int64_t tiles = m_tiles.evaluate(bindings) * n_tiles * tiling.slices;
     return gpu::Grid{
         std::clamp(tiles, LastWave(tiling, tiles, chip).workers, most_clusters) * tiling.cluster(), 1, 1};
   };
@@ -166,10 +186,17 @@ std::vector<gpu::Candidate> gemm_candidates(const gpu::StepRequest& request, con
   for (const GemmTiling& tiling : tilings) {
     if (!can_load(problem, tiling, usual_run)) continue;
     const auto build = [request, shared, weights, tiling] {
-      return std::vector<gpu::Launch>{write_kernel(request, *shared, weights, tiling)};
+      const auto write = [&](const gpu::StepRequest& own, const GemmProblem& its_problem) {
+        return write_kernel(own, its_problem, weights, tiling);
+      };
+      if (tiling.slices > 1) return sliced_launches(request, *shared, tiling, write);
+      const Dim blocks = gpu::blocks_in_an_image(request.step, tiling.m / tiling.warpgroups);
+      return gpu::launches_with_extras(request, 4 * blocks,
+                                       [&](const auto& own) { return write(own, *shared); });
     };
-    candidates.push_back(
-        {tiling.name(), KernelFamily::native, estimated_microseconds(tiling, problem, request), build});
+    candidates.push_back({tiling.name(), KernelFamily::native,
+                          estimated_microseconds(tiling, problem, request), build,
+                          tiling.slices == 1 && gpu::has_room_for_extras(request.step, tiling.n)});
   }
   return candidates;
 }

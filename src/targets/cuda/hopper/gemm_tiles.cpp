@@ -9,6 +9,8 @@
 
 #include "base/check.h"
 #include "targets/cuda/hopper/costs.h"
+#include "targets/cuda/hopper/results.h"
+#include "targets/cuda/hopper/sliced_k.h"
 
 namespace ingot::cuda {
 namespace {
@@ -21,7 +23,9 @@ constexpr GemmTiling shapes[] = {
     {256, 128, 2, 1, 1},
     {192, 192, 3, 1, 1},
     {192, 128, 3, 1, 1},
+    {128, 160, 2, 1, 1},
     {128, 128, 2, 1, 1},
+    {128, 96, 2, 1, 1},
     // Ping-pong hides the epilogue.
     {128, 160, 1, 2, 1},
     {128, 128, 1, 2, 1},
@@ -124,10 +128,10 @@ int GemmTiling::stages(const GemmProblem& problem, const gpu::Chip& chip) const 
 }
 
 std::string GemmTiling::name() const {
-  return text("hopper {}x{} w{}b{}{}{}{}{}{}", m, n, warpgroups, blocks, tf32x3 ? " 3xTF32" : "",
+  return text("hopper {}x{} w{}b{}{}{}{}{}{}{}", m, n, warpgroups, blocks, tf32x3 ? " 3xTF32" : "",
               pingpong_groups > 1 ? text(" ping-pong {}", pingpong_groups) : "",
               multicast ? " multicast" : "", splits > 1 ? text(" split-K {}", splits) : "",
-              sharers > 0 ? " stream-K" : "");
+              sharers > 0 ? " stream-K" : "", slices > 1 ? text(" in {} slices", slices) : "");
 }
 
 std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, bool tf32x3,
@@ -154,6 +158,7 @@ std::vector<GemmTiling> gemm_tilings(const GemmProblem& problem, bool tf32x3,
         tiles > 4 * chip.sms)
       continue;
     add(tiling);
+    add_sliced_tilings(tiling, problem, chip, tilings);
 
     if (!tf32x3 && tiling.blocks == 1 && tiling.n >= 96 && problem.m.sample() > 4 * tiling.m &&
         problem.k_tiles() >= 4) {
@@ -180,22 +185,28 @@ double estimated_microseconds(const GemmTiling& tiling, const GemmProblem& probl
 
   const gpu::Chip& chip = request.chip;
   const std::int64_t tiles = tile_count(tiling, problem);
-  const auto blocks = static_cast<double>(tiles * tiling.splits);
+  const auto blocks = static_cast<double>(tiles * tiling.splits * tiling.slices);
   const double rounds = std::ceil(blocks / chip.sms);
   const LastWave last(tiling, tiles / tiling.cluster(), chip);
   const double last_share =
       last.tiles > 0 ? static_cast<double>(last.tiles) / static_cast<double>(last.workers) : 1;
-  const double k_tiles = std::ceil(static_cast<double>(problem.k_tiles()) / tiling.splits);
+  const double k_tiles = std::ceil(static_cast<double>(problem.k_tiles()) / tiling.splits / tiling.slices);
 
   const double multiplying = multiplying_clocks(tiling, problem);
   const double received = std::max((tiling.m + tiling.n) * problem.row_bytes / sm_intake,
                                    problem.window ? tiling.m * pixel_clocks : 0);
   const double fetched = (tiling.m + tiling.n / (tiling.multicast ? 2.0 : 1.0)) * problem.row_bytes * blocks /
                          (rounds - 1 + last_share) / chip_intake;
+  // Split-K leaves room for few stages, which then wait for memory.
+  const double stages = tiling.stages(problem, chip);
+  const double waited = tiling.splits > 1 ? 2200 / stages * (1 - stages / k_tiles) : 0;
   const double mainloop =
-      k_tiles * (std::max({multiplying, received, fetched}) + 0.1 * std::min(multiplying, fetched));
+      k_tiles * (std::max({multiplying, received, fetched, waited}) + 0.1 * std::min(multiplying, fetched));
 
-  const double epilogue = 400 + epilogue_clocks(request.step.fused, tiling.m * tiling.n, tiling.warpgroups);
+  const double epilogue =
+      tiling.slices > 1 ? exchange_clocks(tiling)
+                        : 400 + epilogue_clocks(request.step.fused, tiling.m * tiling.n, tiling.warpgroups) +
+                              extras_clocks(request.step, tiling.m * tiling.n, tiling.warpgroups);
   const bool overlaps = tiling.pingpong_groups > 1 || tiling.blocks > 1;
   const double each = overlaps ? std::max(mainloop, (mainloop + epilogue) / 2) : mainloop + epilogue;
   const double exchanges = last.tiles > 0 ? std::ceil(1 / last_share) * exchange_clocks(tiling) : 0;
@@ -203,8 +214,11 @@ double estimated_microseconds(const GemmTiling& tiling, const GemmProblem& probl
   const double last_mainloop = last_share * mainloop * (last.tiles > 0 && !tiling.tf32x3 ? 1.25 : 1);
   const double clocks = (rounds - 1) * each + last_mainloop + epilogue + exchanges +
                         split_k_clocks(tiling.n, tiling.splits, blocks, chip);
+  // The slices' sums are written to L2, and read again.
+  const double adding =
+      tiling.slices > 1 ? static_cast<double>(problem.m.sample() * problem.n * tiling.slices) / 1e6 : 0;
   // A lone warpgroup's tiles are few, so the next kernel finds room as if an SM held two blocks.
-  return launch_and_run_microseconds(clocks, tiling.consumers() == 1 ? 2 : tiling.blocks, request);
+  return adding + launch_and_run_microseconds(clocks, tiling.consumers() == 1 ? 2 : tiling.blocks, request);
 }
 
 }  // namespace ingot::cuda

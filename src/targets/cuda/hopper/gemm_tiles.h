@@ -22,6 +22,8 @@ struct GemmTiling {
   int sharers = 0;
   /// Whether float32 operands are split, and not rounded to tf32.
   bool tf32x3 = false;
+  /// Unless 1, K is cut into so many slices, whose results a second launch adds: see sliced_k.h.
+  int slices = 1;
 
   int consumers() const { return warpgroups * pingpong_groups; }
   int cluster() const { return multicast ? 2 : splits; }

@@ -8,7 +8,9 @@
 #include "schedule/blocked.h"
 #include "schedule/prologues.h"
 #include "targets/cuda/hopper/block_scales.h"
+#include "targets/cuda/hopper/cluster_norm.h"
 #include "targets/cuda/hopper/conv/conv_pair.h"
+#include "targets/cuda/hopper/conv/lines.h"
 #include "targets/cuda/hopper/conv/staged_gemm.h"
 #include "targets/cuda/hopper/float_attention.h"
 #include "targets/cuda/hopper/wgmma.h"
@@ -39,7 +41,7 @@ class HopperProvider final : public gpu::KernelProvider {
       return candidates.empty() && has_prologue ? hopper_stem_candidates(request) : candidates;
     }
     const std::optional<Op>& op = request.step.op;
-    if (!op) return {};
+    if (!op) return cluster_norm_candidates(request);
     if (blocked::takes(*op)) return hopper_triangle_candidates(request);
     if (std::holds_alternative<op::Attention>(*op)) {
       const bool is_float32 = request.step.inputs[0].dtype == DType::f32;
@@ -49,6 +51,7 @@ class HopperProvider final : public gpu::KernelProvider {
       std::vector<gpu::Candidate> candidates = hopper_gemm_candidates(request);
       gpu::add_phase_candidates(request, hopper_gemm_candidates, candidates);
       std::ranges::move(staged_gemm_candidates(request), std::back_inserter(candidates));
+      add_line_candidates(request, candidates);
       return candidates;
     }
     if (std::holds_alternative<op::Recurrent>(*op)) return gpu::clustered_recurrent_candidates(request);

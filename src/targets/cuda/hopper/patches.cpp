@@ -13,6 +13,7 @@
 #include "targets/cuda/hopper/patch_grid.h"
 #include "targets/cuda/hopper/tma.h"
 #include "targets/cuda/hopper/wgmma.h"
+#include "targets/gpu/providers/norms/extras.h"
 
 namespace ingot::cuda {
 namespace {
@@ -233,8 +234,15 @@ void add_patch_candidates(const gpu::StepRequest& request, const GemmProblem& pr
     for (const PatchTiling& tiling : tilings) {
       const PatchKernel kernel(request, problem, arrangement, tiling);
       if (!kernel.fits()) continue;
-      candidates.push_back({kernel.name(), KernelFamily::native, kernel.microseconds(),
-                            [kernel, weights] { return std::vector<gpu::Launch>{kernel.write(weights)}; }});
+      const auto build = [request, problem, arrangement, tiling, weights] {
+        PatchGrid one_image = arrangement.grid;
+        one_image.images = 1;
+        return gpu::launches_with_extras(request, 4 * one_image.count(), [&](const auto& own) {
+          return PatchKernel(own, problem, arrangement, tiling).write(weights);
+        });
+      };
+      candidates.push_back(
+          {kernel.name(), KernelFamily::native, kernel.microseconds(), build, !grid.lines_are_images});
     }
   }
 }

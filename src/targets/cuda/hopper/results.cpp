@@ -4,7 +4,10 @@
 #include "targets/cuda/hopper/results.h"
 
 #include "base/check.h"
+#include "schedule/epilogue_extras.h"
+#include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/tma.h"
+#include "targets/gpu/providers/norms/extras.h"
 #include "weights/transforms.h"
 
 namespace ingot::cuda {
@@ -53,12 +56,28 @@ View add_packed_weights(Schedule& schedule, const GemmProblem& problem, int run)
 
 std::string define_results(gpu::KernelWriter& writer, const Step& step, const GemmProblem& problem, int run,
                            int spare_registers) {
-  return gpu::write_epilogue(writer, step.fused, problem.axes, run).source +
+  return gpu::write_epilogue_and_extras(writer, step, problem.axes, run).source +
          text(R"(struct Results : Epilogue {{
   static constexpr int run = {}, spare_registers = {}, column_bytes = {};
 }};
 )",
               run, spare_registers, problem.column_bytes);
+}
+
+double extras_clocks(const Step& step, int results, int warpgroups) {
+  if (!step.extras) return 0;
+  constexpr double load_clocks = 600;
+  const EpilogueExtras& extras = *step.extras;
+  double clocks = extras.norm ? load_clocks / 3 : 0;
+  if (extras.row_moments || extras.group_moments) clocks += 4 * epilogue_clocks({}, results, warpgroups);
+  for (const HeadLoop& heads : extras.head_loops) {
+    const double share = static_cast<double>(heads.heads * extras.head_size) /
+                         static_cast<double>(step.fused.shape.back().sample());
+    // A thread waits for its tables about once in 64 results. Three warpgroups leave it too few registers.
+    const double waits = results / (128.0 * warpgroups) / 64 * (warpgroups > 2 ? 3 : 1);
+    clocks += share * (epilogue_clocks(heads.loop, results, warpgroups) / 2 + waits * load_clocks);
+  }
+  return clocks;
 }
 
 bool reads_weights_in_place(const GemmProblem& problem) {

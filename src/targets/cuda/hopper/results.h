@@ -15,6 +15,9 @@ constexpr int usual_run = 8;
 std::string define_results(gpu::KernelWriter& writer, const Step& step, const GemmProblem& problem, int run,
                            int spare_registers);
 
+/// What the step's extras add to `epilogue_clocks`.
+double extras_clocks(const Step& step, int results, int warpgroups);
+
 /// Whether the GEMM reads the step's own K-major matrix, and needs no packed copy.
 bool reads_weights_in_place(const GemmProblem& problem);
 /// That matrix as [groups of 4 runs, run / 2, 4, 2, K], whose rows are in the order of PackedWeights.

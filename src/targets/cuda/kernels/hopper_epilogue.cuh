@@ -4,10 +4,10 @@
 // Instead the weights are packed in an order that makes a thread's accumulators runs of adjacent columns,
 // which it stores as vectors. Four threads' runs make a group. A `Place` says where a thread's part of a tile
 // lies: `first_column`, and for each of its rows r, whether it `has(r)` and a `row(r)` that can be read in
-// any case.
+// any case, and the `block()` of its warpgroup's rows.
 #pragma once
 
-#include "kernels/hopper.cuh"
+#include "kernels/hopper_extras.cuh"
 
 /// `slabs` are wgmmas of 64 rows. Epilogue also gives: run (8 or 16 columns); spare_registers, which hold
 /// what is read ahead; column_bytes, of shared memory that each warp has for each column.
@@ -46,15 +46,18 @@ class TileEpilogue {
       for (int group = 0; group < columns_ahead; ++group)
         fetch(columns_[group], first_column + group_columns * group);
     }
+    norm_.before_mainloop(args_, rows_, first_column);
   }
 
   /// As registers come free they read for the `next` tile, since a short mainloop is too quick to hide that.
   template <class Place>
   INGOT_DEVICE void store(const Accumulators& acc, const Place& place, bool has_next, const Place& next) {
+    norm_.after_mainloop(args_, rows_, place.first_column);
     if constexpr (caches_columns) fill_cache(place.first_column);
     Rows next_rows;
     find_rows(next_rows, next);
     if (has_next) prefetch_inputs(next_rows, next.first_column);
+    TileExtras<Epilogue, 2 * slabs, groups> extras;
     INGOT_UNROLL
     for (int group = 0; group < groups; ++group) {
       Inputs& inputs = inputs_[group % inputs_ahead];
@@ -70,10 +73,11 @@ class TileEpilogue {
         for (int piece = 0; piece < pieces; ++piece) {
           const int column = place.first_column + group_columns * group + piece * Epilogue::width;
           if (!place.has(r) || column >= column_count_) continue;
-          Epilogue::store(args_, rows_[r], column, columns[piece], inputs[r][piece],
-                          results + piece * Epilogue::width);
+          extras.store(r, group, args_, rows_[r], column, columns[piece], inputs[r][piece],
+                       results + piece * Epilogue::width);
         }
       }
+      extras.end_group(args_, place, group, column_count_);
       if (!caches_columns && group + columns_ahead < groups)
         fetch(columns, place.first_column + group_columns * (group + columns_ahead));
       if (group + inputs_ahead < groups) {
@@ -82,6 +86,7 @@ class TileEpilogue {
         fetch(inputs, next_rows, next.first_column + group_columns * (group % inputs_ahead));
       }
     }
+    extras.end_tile(args_, place, rows_, column_count_);
     INGOT_UNROLL
     for (int r = 0; r < 2 * slabs; ++r) rows_[r] = next_rows[r];
   }
@@ -91,7 +96,8 @@ class TileEpilogue {
   static constexpr int group_columns = 4 * run;
   static constexpr int groups = tile_n / group_columns;
   static constexpr int pieces = run / Epilogue::width;
-  static constexpr int spare_registers = Epilogue::spare_registers;
+  static constexpr int spare_registers =
+      larger(Epilogue::spare_registers - TileNorm<Epilogue, 2 * slabs>::registers, 0);
 
   // What a thread reads for one group of its rows, and for how many groups it reads ahead. The inputs
   // come from memory and get the registers first.
@@ -188,6 +194,7 @@ class TileEpilogue {
   const int column_cache_;
   int cached_column_ = -1;
   Rows rows_;
+  TileNorm<Epilogue, 2 * slabs> norm_;
   Inputs inputs_[inputs_ahead];
   Columns columns_[columns_ahead];
 };

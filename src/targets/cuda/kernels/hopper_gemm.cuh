@@ -12,7 +12,10 @@
 //                    another's mainloop;
 //   im2col           whether A's rows are a convolution's windows;
 //   multicast        whether two blocks of a cluster each load half of B, for both;
-//   split_k          whether a cluster divides one tile's K, and reduces in distributed shared memory. It
+//   alternates       whether they take turns to load all of it instead;
+//   sliced           whether each slice of K is a piece of its own, whose results lie M rows after the
+//   last's; split_k          whether a cluster divides one tile's K, and reduces in distributed shared
+//   memory. It
 //                    then takes that tile alone;
 //   stream_k         whether blocks share the tiles of the last wave: see kernels/hopper_stream_k.cuh;
 //   tf32x3           whether float32 operands are split: see kernels/hopper_tf32x3.cuh;
@@ -32,7 +35,7 @@ struct GemmProblem {
   int n;
   /// Iterations of the mainloop: taps times `chunks`.
   int k_tiles;
-  /// The split-K factor.
+  /// The split-K factor, or the number of slices.
   int splits;
   /// Tiles along M, or with multicast pairs of them. `band` of those are finished before the next along N
   /// start.
@@ -43,6 +46,7 @@ struct GemmProblem {
   bool streams_weights;
   bool backwards;
   StreamK stream;
+  LaterWeights later;
 };
 
 template <class Config, class Wgmma, class Epilogue>
@@ -72,6 +76,10 @@ class HopperGemm {
       setmaxnreg_dec<Config::producer_registers>();
       const int warp = shuffle(wave_id(), 0) % 4;
       if (warp == 0 && is_elected()) produce(inputs, weights, windows);
+      if (warp == 0) {
+        sync_wave();
+        problem_.later.prefetch(block_id(), block_count());
+      }
       if constexpr (Config::tf32x3) {
         if (warp > 0) split_weights(warp - 1);
       }
@@ -110,6 +118,7 @@ class HopperGemm {
     INGOT_DEVICE int number(int r) const { return first_row + r / 2 * 64 + r % 2 * 8; }
     INGOT_DEVICE bool has(int r) const { return number(r) < row_count; }
     INGOT_DEVICE int row(int r) const { return smaller(number(r), row_count - 1); }
+    INGOT_DEVICE RowBlock block() const { return RowBlock::around(first_row, 64 * slabs, row_count); }
   };
 
   static INGOT_DEVICE u32 stage_at(int stage) {
@@ -144,7 +153,8 @@ class HopperGemm {
 
   INGOT_DEVICE void load_weights(const Descriptor& weights, int stage, int k_tile, int column) const {
     full()[stage].arrive_expecting(input_bytes + weight_bytes);
-    const int share = Config::multicast ? pieces_.rank * (Config::tile_n / 2) : 0;
+    if (Config::alternates && k_tile % 2 != pieces_.rank) return;
+    const int share = Config::multicast && !Config::alternates ? pieces_.rank * (Config::tile_n / 2) : 0;
     const u32 to = stage_at(stage) + input_bytes + share * Config::row_bytes;
     const int k = k_tile * tile_k;
     if constexpr (Config::weights_in_place) {
@@ -171,7 +181,9 @@ class HopperGemm {
     int preloaded = smaller(stages, piece.k_tiles);
     for (int i = 0; i < preloaded; ++i) load_weights(weights, i, piece.first_k_tile + i, corner.column);
     if (!Config::multicast && corner.row == 0 && tile_count() <= pieces_.workers) {
-      for (int i = preloaded; i < piece.k_tiles; ++i)
+      // The first inputs would wait behind many more.
+      constexpr int most_prefetched = 12;
+      for (int i = preloaded; i < smaller(piece.k_tiles, preloaded + most_prefetched); ++i)
         prefetch_weights(weights, piece.first_k_tile + i, corner.column);
     }
     pdl_wait();
@@ -304,10 +316,12 @@ class HopperGemm {
     });
   }
 
-  INGOT_DEVICE Place place_of(int tile, int warpgroup) const {
-    const Corner corner = corner_of(smaller(tile, tile_count() - 1));
+  INGOT_DEVICE Place place_of(const Piece& piece, int warpgroup) const {
+    const Corner corner = corner_of(piece.tile);
+    const int before = piece.slice * problem_.m;
     return {corner.column + WarpgroupEpilogue::own_column(),
-            corner.row + warpgroup * 64 * slabs + wave_id() % 4 * 16 + lane_id() / 4, problem_.m};
+            before + corner.row + warpgroup * 64 * slabs + wave_id() % 4 * 16 + lane_id() / 4,
+            before + problem_.m};
   }
 
   /// Whether the warp now holds totals, and not only its piece's share of them.
@@ -324,7 +338,7 @@ class HopperGemm {
     PipelineState<stages> pipeline;
     int pingpong_parity = group == 0 ? 1 : 0;
     WarpgroupEpilogue epilogue(args_, problem_.n, column_cache_offset);
-    Place place = place_of(piece.tile, warpgroup);
+    Place place = place_of(piece, warpgroup);
     epilogue.begin(place);
     for (int number = group; pieces_.exists(piece); number += Config::pingpong_groups) {
       epilogue.prepare(place.first_column);
@@ -338,6 +352,13 @@ class HopperGemm {
         pingpong_parity ^= 1;
       }
       Accumulators acc;
+      if constexpr (has_heads<Epilogue>) {
+        // The assembler otherwise takes the first wgmma to read them, and lends their registers to nothing
+        // else.
+        INGOT_UNROLL
+        for (int i = 0; i < slabs * accumulator_count; ++i)
+          acc[i / accumulator_count][i % accumulator_count] = 0;
+      }
       if constexpr (requires { Config::block_scales(args_); }) {
         scaled_mainloop(acc, pipeline, place, warpgroup);
       } else {
@@ -351,7 +372,8 @@ class HopperGemm {
       bool has_totals = true;
       if constexpr (Config::stream_k) has_totals = reduce_stream_k(acc, piece);
       piece = pieces_[number + Config::pingpong_groups];
-      const Place next = place_of(piece.tile, warpgroup);
+      // A place takes several divisions, which the last tile's results need not wait for.
+      const Place next = pieces_.exists(piece) ? place_of(piece, warpgroup) : place;
       if (has_totals) {
         epilogue.store(acc, place, pieces_.exists(piece), next);
       } else {

@@ -38,6 +38,8 @@ struct Piece {
   int tile;
   int first_k_tile;
   int k_tiles;
+  /// With Config::sliced, which slice of K it is.
+  int slice = 0;
 };
 
 /// The first `tiles` tiles are shared by the first `workers` workers, of which there are no fewer. A worker
@@ -124,7 +126,7 @@ template <class Config>
 class PieceList {
  public:
   INGOT_DEVICE PieceList(int tiles, int k_tiles, int splits, const StreamK& stream)
-      : tiles_(tiles), k_tiles_(k_tiles) {
+      : tiles_(tiles), k_tiles_(k_tiles), slices_(splits) {
     const int cluster = Config::multicast ? 2 : Config::split_k ? splits : 1;
     rank = block_id() % cluster;
     worker = block_id() / cluster;
@@ -145,6 +147,13 @@ class PieceList {
 
   /// Past the last, a piece whose tile does not exist.
   INGOT_DEVICE Piece operator[](int i) const {
+    if constexpr (Config::sliced) {
+      const u32 number = worker + i * workers;
+      const int slice = number / tiles_;
+      const int first = static_cast<u32>(k_tiles_ * slice) / slices_;
+      return {slice < slices_ ? static_cast<int>(number) - slice * tiles_ : tiles_, first,
+              static_cast<int>(static_cast<u32>(k_tiles_ * (slice + 1)) / slices_) - first, slice};
+    }
     if (Config::stream_k && i < shared_pieces_) {
       const int head = smaller(shared_length_, k_tiles_ - first_k_tile_);
       return {first_shared_tile_ + i, i == 0 ? first_k_tile_ : 0, i == 0 ? head : shared_length_ - head};
@@ -162,6 +171,7 @@ class PieceList {
  private:
   int tiles_;
   int k_tiles_;
+  int slices_;
   int first_whole_tile_;
   int first_k_tile_ = 0;
   int first_shared_tile_ = 0;

@@ -4,6 +4,7 @@
 #include "targets/gpu/codegen/epilogue.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/check.h"
 #include "targets/gpu/codegen/arithmetic.h"
@@ -93,9 +94,15 @@ EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const M
   Indexing indexing(writer, Indexing::Sizes::argument, fits_32_bits(loop.fused));
   TileCode code(loop.fused, tile, loop.outer_rank, indexing);
 
-  const std::vector<int> column_loads = loop.plain_loads(false);
-  const std::vector<int> input_loads = loop.plain_loads(true);
+  std::vector<int> column_loads = loop.plain_loads(false);
+  std::vector<int> input_loads = loop.plain_loads(true);
+  for (const auto& [load, member] :
+       {std::pair(keeping.mean, "row.mean"), std::pair(keeping.scale, "row.scale")}) {
+    if (std::erase(column_loads, load) + std::erase(input_loads, load) > 0) code.give(load, member);
+  }
   const std::string picks = code.pick_by_row(input_loads);
+  const std::string row_members =
+      (keeping.numbers_rows ? "    Index number;\n    float mean, scale;\n" : "") + code.row_members();
   const std::string column = coordinate(loop.outer_rank);
   const std::string to_point = epilogue.is_paired ? text("    {} >>= 1;\n", column) : "";
   std::string source =
@@ -107,13 +114,14 @@ struct {} {{
   struct Row {{
 {}  }};
 )",
-           code.includes(), name, indexing.alias(), result_type(epilogue), width, code.row_members());
+           code.includes(), name, indexing.alias(), result_type(epilogue), width, row_members);
   source += text("  struct Columns {{\n{}  }};\n", code.hold(column_loads, "columns"));
   source += text("  struct Inputs {{\n{}  }};\n", code.hold(input_loads, "inputs"));
   source += "  static INGOT_DEVICE Row row(const Arguments& args, Index batch, Index row) {\n";
+  if (keeping.numbers_rows) source += "    const Index number = row;\n";
   source += indexing.split("batch", loop.digits(0, loop.batch_rank));
   source += indexing.split("row", loop.digits(loop.batch_rank, loop.outer_rank));
-  const std::string starts = join(code.row_values());
+  const std::string starts = (keeping.numbers_rows ? "number, 0, 0, " : "") + join(code.row_values());
   source += picks.empty()
                 ? text("    return {{{}}};\n  }}\n", starts)
                 : text("    {{\n      Row row = {{{}}};\n{}      return row;\n    }}\n  }}\n", starts, picks);
@@ -134,9 +142,9 @@ struct {} {{
 {}  }}
 )",
                  loop.widest_element(input_loads), column, to_point + code.prefetch(input_loads));
-  const std::string kept = keeping.store < 0 ? ""
-                                             : text(", Vector<{}, width>* parts",
-                                                    storage_type(epilogue.stores[keeping.store].view.dtype));
+  std::string kept = keeping.value < 0 ? "" : ", float* values";
+  if (keeping.store >= 0)
+    kept += text(", Vector<{}, width>* parts", storage_type(epilogue.stores[keeping.store].view.dtype));
   source += text(R"(  static INGOT_DEVICE void store(const Arguments& args, const Row& row, Index {},
                                  const Columns& columns, const Inputs& inputs, const Result* results{}) {{
 {}  }}

@@ -46,7 +46,7 @@ struct EpilogueCode {
 
 /// Columns and widths are those of the operator's result, so a paired epilogue needs a `widest` of 2 or more.
 /// `name` is the struct's. If it keeps a store, whose view must allow whole vectors, `store` has a last
-/// parameter `Vector<T, width>* parts` for that.
+/// parameter `Vector<T, width>* parts` for that, and if it keeps a value, `float* values`.
 EpilogueCode write_epilogue(KernelWriter& writer, const Fused& epilogue, const MatrixAxes& axes, int widest,
                             std::string_view name = "Epilogue", const Keeping& keeping = {});
 

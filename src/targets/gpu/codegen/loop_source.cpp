@@ -53,8 +53,9 @@ class LoopWriter {
         code_(loop, tiling.tile, kept_rank(loop), indexing_),
         chunk_coordinates_(indexing_.split("chunk", tiling.chunk_digits)) {}
 
-  std::string source(const std::string& settings) {
-    std::string source = text("{}\nstruct Loop {{\n  {}\n{}", code_.includes(), indexing_.alias(), settings);
+  std::string source(const std::string& settings, const std::string& name) {
+    std::string source =
+        text("{}\nstruct {} {{\n  {}\n{}", code_.includes(), name, indexing_.alias(), settings);
     source += rows();
     source += loads();
     source += reductions();
@@ -189,8 +190,8 @@ std::vector<std::vector<int>> passes_of(const Fused& loop) {
 }
 
 std::string loop_source(KernelWriter& writer, const Fused& loop, const Tiling& tiling,
-                        const std::string& settings) {
-  return LoopWriter(writer, loop, tiling).source(settings);
+                        const std::string& settings, const std::string& name) {
+  return LoopWriter(writer, loop, tiling).source(settings, name);
 }
 
 LoopCost cost_of(const Fused& loop) {

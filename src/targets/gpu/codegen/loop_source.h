@@ -37,7 +37,7 @@ std::vector<std::vector<int>> passes_of(const Fused& loop);
 ///     accumulate<pass>(args, row, chunk, inputs, totals); likewise store(...) and store_rows(...)
 ///     each_total<pass>(totals, visit), which calls visit(total, slot); the slots count up through all passes
 std::string loop_source(KernelWriter& writer, const Fused& loop, const Tiling& tiling,
-                        const std::string& settings);
+                        const std::string& settings, const std::string& name = "Loop");
 
 /// For cost models, at the sample sizes.
 struct LoopCost {

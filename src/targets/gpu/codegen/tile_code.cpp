@@ -174,6 +174,11 @@ std::string TileCode::hold(const std::vector<int>& loads, const std::string& hol
   return members;
 }
 
+void TileCode::give(int load, std::string expression) {
+  holders_[load] = expression;
+  point_code_.set_source(load, std::move(expression));
+}
+
 std::string TileCode::one_load(int load) {
   const Instruction& instruction = fused_.instructions[load];
   const std::string name = holders_.contains(load) ? holders_[load] : "late_" + variable(load);
@@ -294,6 +299,10 @@ std::string TileCode::store(bool per_row, const Keeping& keeping) {
     const std::string pointer = indexing_.writer().pointer(store.view);
     writes += for_each_part(points, text("      store_vector({} + ({}), {});\n", pointer,
                                          offset_at_point(store.view, name), vector));
+  }
+  if (keeping.value >= 0) {
+    targets.push_back(keeping.value);
+    assignments += text("      values[e] = {};\n", point_code_.value(keeping.value));
   }
   if (targets.empty()) return "";
   const std::string loads = late_loads(targets);

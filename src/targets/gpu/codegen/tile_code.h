@@ -10,12 +10,19 @@
 
 namespace ingot::gpu {
 
-/// A store whose vectors the kernel wants in its own array `parts`.
+/// What a kernel takes from an epilogue, and gives it, beside the operator's results.
 struct Keeping {
-  /// Its number, or -1 for none.
+  /// The number of a store whose vectors the kernel wants in its own array `parts`, or -1 for none.
   int store = -1;
   /// Whether it goes to memory as well.
   bool is_stored = false;
+  /// An instruction whose floats the kernel wants in its array `values`, or -1.
+  int value = -1;
+  /// Whether a `Row` has its `number`, and a `mean` and a `scale` that the kernel may set.
+  bool numbers_rows = false;
+  /// The loads that get those two, or -1.
+  int mean = -1;
+  int scale = -1;
 };
 
 /// Writes the pieces of code that take one thread through one tile of a loop or an epilogue.
@@ -38,6 +45,8 @@ class TileCode {
   /// Keeps these loads in the structure `holder`, and returns the members for it. Any other load happens just
   /// before it is used. Call this ahead of the functions below.
   std::string hold(const std::vector<int>& loads, const std::string& holder);
+  /// Says that a load needs no memory, since `expression` gives its element.
+  void give(int load, std::string expression);
   /// Performs held loads.
   std::string load(const std::vector<int>& loads);
   /// Asks the cache for the first point of those of these loads whose addresses need no other instruction.

@@ -23,13 +23,18 @@ std::uintptr_t address_in(const Call& call, const CompiledStage::Port& port) {
   return reinterpret_cast<std::uintptr_t>((port.is_output ? call.outputs : call.inputs)[port.number].data());
 }
 
-/// Whether a step that moves at least so much need not wait for the one before it.
+/// Whether a step that moves at least so much can run beside earlier ones that do too.
 bool has_large_branch(const Schedule& schedule, const std::vector<std::vector<int>>& waits, Bindings bindings,
                       std::int64_t least_bytes) {
+  const auto bytes_of = [&](int step) { return work_of(schedule.steps[step], bindings).bytes; };
   for (int step = 1; step < std::ssize(waits); ++step) {
-    if (std::ranges::count(waits[step], step - 1) == 0 &&
-        work_of(schedule.steps[step], bindings).bytes >= least_bytes)
-      return true;
+    const int last_awaited = waits[step].empty() ? -1 : std::ranges::max(waits[step]);
+    if (last_awaited == step - 1 || bytes_of(step) < least_bytes) continue;
+    std::int64_t beside = 0;
+    for (int other = step - 1; other > last_awaited; --other) {
+      beside += bytes_of(other);
+      if (beside >= least_bytes) return true;
+    }
   }
   return false;
 }

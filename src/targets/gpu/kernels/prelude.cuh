@@ -219,6 +219,20 @@ INGOT_DEVICE Divisor make_divisor(long long value, long long shift_and_multiplie
 INGOT_DEVICE int lane_id() { return static_cast<unsigned>(thread_id()) % wave_size; }
 INGOT_DEVICE int wave_id() { return same_in_wave(static_cast<unsigned>(thread_id()) / wave_size); }
 
+/// Weights that a later kernel reads. See KernelWriter::later_weights.
+struct LaterWeights {
+  const char* first;
+  int bytes;
+
+  /// Brings one of `count` equal shares into the cache. A whole wave calls it.
+  INGOT_DEVICE void prefetch(int share, int count) const {
+    const int lines = bytes / 128;
+    const int each = static_cast<unsigned>(lines + count - 1) / count;
+    const int own = smaller(each, lines - share * each);
+    if (own > 0) prefetch_range(first + 128 * share * each, 128 * own);
+  }
+};
+
 template <class T, class Exchange>
 INGOT_DEVICE T exchange_words(T value, Exchange exchange) {
   const auto bits = bit_cast<Unsigned<sizeof(T)>>(value);

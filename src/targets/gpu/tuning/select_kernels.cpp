@@ -196,7 +196,8 @@ class Selection {
   }
 
   void consider(const Region& region, const Dataflow& flow, const KernelProvider& provider) {
-    if (std::ranges::any_of(region.steps, [&](int step) { return claimed_.contains(step); })) return;
+    const auto is_taken = [&](int step) { return claimed_.contains(step) || schedule_.steps[step].extras; };
+    if (std::ranges::any_of(region.steps, is_taken)) return;
     std::optional<Step> joined = flow.join(region);
     if (!joined) return;
     std::vector<StepChoice*> parts;

@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "targets/gpu/providers/matrix/dequantized.h"
+#include "targets/gpu/providers/norms/extras.h"
 
 namespace ingot::gpu {
 
@@ -13,7 +14,7 @@ StepChoice::StepChoice(Session& session, Schedule& schedule, const Step& step)
     : session_(session),
       request_{schedule, step, session.chip(), session.options.precision == Precision::tf32} {
   for (const auto& provider : session.providers) {
-    add(provider->candidates(request_));
+    add(step.extras ? candidates_with_extras(request_, *provider) : provider->candidates(request_));
     add(dequantized_candidates(request_, *provider));
   }
   rank();

@@ -18,6 +18,7 @@
 #include "ir/matmul.h"
 #include "ir/random.h"
 #include "schedule/blocked.h"
+#include "schedule/epilogue_extras.h"
 #include "targets/gpu/codegen/point_code.h"
 #include "targets/gpu/codegen/tile.h"
 #include "targets/gpu/device/staged_transfer.h"
@@ -148,6 +149,11 @@ class Tuner::Trial {
     }
     if (step.op && std::holds_alternative<op::Attention>(*step.op)) clear_block_map(step);
     for (const View* view : writes_of(step)) written_.emplace(view->buffer, view->dtype);
+    // Each tiling shares a row's moments among its parts in its own way.
+    if (step.extras && step.extras->row_moments) written_.erase(step.extras->row_moments->parts.buffer);
+    // Nor need results that serve only for their statistics be stored.
+    if (step.extras && step.extras->group_moments && !step.extras->group_moments->is_stored)
+      written_.erase(step.fused.stores[0].view.buffer);
     for (const auto& [buffer, dtype] : written_) place(buffer);
   }
 

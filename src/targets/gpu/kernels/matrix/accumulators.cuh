@@ -4,7 +4,7 @@
 // the same bits.
 #pragma once
 
-#include "kernels/prelude.cuh"
+#include "kernels/norms/extras.cuh"
 
 /// A tile of accumulators in shared memory, as `slices` of K that have yet to be added. Lines are padded and
 /// runs of four are swizzled, so that neither an MMA's stores nor an epilogue's loads have bank conflicts. If
@@ -172,16 +172,49 @@ class TileEpilogue {
 
   /// Starts the first loads. Call it once, as long before `finish` as registers allow.
   INGOT_DEVICE void begin() {
+    if constexpr (has_heads<Epilogue>) return;
     if constexpr (keeps_columns) columns_ = Epilogue::columns(args_, range_.first_column + column(0));
     fetch(0);
   }
 
-  INGOT_DEVICE void finish() {
-    if (thread_id() >= range_.rows * per_row) return;
+  INGOT_DEVICE void finish()
+    requires(has_heads<Epilogue>)
+  {
+    using Heads = typename Epilogue::Heads;
+    static_assert(Accumulators::rows % (wave_size / 4) == 0);
+    // A quad takes one head of a row, and a wave's quads all take the same head.
+    INGOT_NO_UNROLL
+    for (int quad = thread_id() / 4; quad / Accumulators::rows * Heads::size < range_.columns;
+         quad += threads / 4) {
+      const int start = quad / Accumulators::rows * Heads::size;
+      const int row = smaller(quad % Accumulators::rows, range_.rows - 1);
+      const auto place = find_row<4>(row);
+      typename Heads::Head head[1][1];
+      INGOT_UNROLL
+      for (int part = 0; part < Heads::parts; ++part) {
+        const int within = start + part * moment_columns + lane_id() % 4 * width;
+        const Index first = range_.first_column + within;
+        Accumulator acc[width];
+        Accumulators::template read<width>(row, within, acc);
+        store(place, first, Epilogue::columns(args_, first), Epilogue::inputs(args_, place, first), acc,
+              &head[0][0][part]);
+      }
+      const decltype(place.number) numbers[1] = {place.number};
+      const bool exists[1] = {quad % Accumulators::rows < range_.rows};
+      Heads::template run<Heads, 0>(args_, static_cast<int>(range_.first_column) + start, 1, numbers, exists,
+                                    head);
+    }
+  }
+
+  INGOT_DEVICE void finish()
+    requires(!has_heads<Epilogue>)
+  {
+    if (!needs_whole_waves && thread_id() >= range_.rows * per_row) return;
+    [[maybe_unused]] auto sums = no_sums();
     INGOT_NO_UNROLL
     for (int first = 0;; first += group) {
       Fetched now[group];
-      typename Accumulators::Accumulator acc[group][width];
+      Accumulator acc[group][width];
       INGOT_UNROLL
       for (int i = 0; i < group; ++i) {
         now[i] = fetched_[i];
@@ -190,12 +223,23 @@ class TileEpilogue {
       const bool is_last = group == items || (first + group) * threads >= range_.rows * per_row;
       if (!is_last) fetch(first + group);
       INGOT_UNROLL
-      for (int i = 0; i < group; ++i) store(first + i, now[i], acc[i]);
-      if (is_last) return;
+      for (int i = 0; i < group; ++i) store_item(first + i, now[i], acc[i], sums);
+      if (is_last) break;
+    }
+    if constexpr (has_group_moments<Epilogue>) {
+      const Divisor pixels = Epilogue::GroupMoments::pixels(args_);
+      const int block = pixels.remainder(range_.first_row) / Accumulators::rows;
+      sums.template leave<per_row>(args_, pixels.divide(range_.first_row),
+                                   block * (threads / wave_size) + wave_id(), range_.first_column + column(0),
+                                   has_column(0));
     }
   }
 
  private:
+  using Accumulator = typename Accumulators::Accumulator;
+
+  static constexpr bool needs_whole_waves =
+      has_row_norm<Epilogue> || has_row_moments<Epilogue> || has_group_moments<Epilogue>;
   static constexpr int width = Epilogue::width;
   static constexpr int per_row = Accumulators::columns / width;
   static constexpr int items = (Accumulators::rows * per_row + threads - 1) / threads;
@@ -208,16 +252,41 @@ class TileEpilogue {
     typename Epilogue::Inputs inputs;
   };
 
-  INGOT_DEVICE int row(int item) const {
+  static INGOT_DEVICE int wanted_row(int item) {
     const unsigned thread = thread_id();
-    const int row =
-        keeps_columns ? thread / per_row + item * (threads / per_row) : (thread + item * threads) / per_row;
-    return smaller(row, range_.rows - 1);
+    return keeps_columns ? thread / per_row + item * (threads / per_row)
+                         : (thread + item * threads) / per_row;
   }
 
-  INGOT_DEVICE int column(int item) const {
+  static INGOT_DEVICE int wanted_column(int item) {
     const unsigned number = thread_id() + (keeps_columns ? 0 : item * threads);
-    return smaller<int>(number % per_row * width, range_.columns - width);
+    return number % per_row * width;
+  }
+
+  INGOT_DEVICE int row(int item) const { return smaller(wanted_row(item), range_.rows - 1); }
+  INGOT_DEVICE int column(int item) const {
+    return smaller<int>(wanted_column(item), range_.columns - width);
+  }
+  INGOT_DEVICE bool has_column(int item) const { return wanted_column(item) < range_.columns; }
+
+  static INGOT_DEVICE auto no_sums() {
+    if constexpr (has_group_moments<Epilogue>) {
+      return ColumnSums<typename Epilogue::GroupMoments>();
+    } else {
+      return 0;
+    }
+  }
+
+  /// So many adjacent lanes ask for the same row.
+  template <int team>
+  INGOT_DEVICE typename Epilogue::Row find_row(int row) const {
+    typename Epilogue::Row found = Epilogue::row(args_, range_.batch, range_.first_row + row);
+    if constexpr (has_row_norm<Epilogue>) {
+      RowParts<typename Epilogue::RowNorm, team> parts;
+      parts.load(args_, found.number);
+      parts.join(args_, found);
+    }
+    return found;
   }
 
   INGOT_DEVICE void fetch(int first) {
@@ -225,22 +294,43 @@ class TileEpilogue {
     for (int i = 0; i < group; ++i) {
       Fetched& fetched = fetched_[i];
       const Index first_column = range_.first_column + column(first + i);
-      fetched.row = Epilogue::row(args_, range_.batch, range_.first_row + row(first + i));
+      fetched.row = find_row<smaller(per_row & -per_row, 16)>(row(first + i));
       if constexpr (!keeps_columns) fetched.columns = Epilogue::columns(args_, first_column);
       fetched.inputs = Epilogue::inputs(args_, fetched.row, first_column);
     }
   }
 
-  INGOT_DEVICE void store(int item, const Fetched& fetched,
-                          const typename Accumulators::Accumulator* acc) const {
+  template <class... Kept>
+  INGOT_DEVICE void store(const typename Epilogue::Row& row, Index first,
+                          const typename Epilogue::Columns& columns, const typename Epilogue::Inputs& inputs,
+                          const Accumulator* acc, Kept... kept) const {
     typename Epilogue::Result results[width];
     INGOT_UNROLL
     for (int i = 0; i < width; ++i) results[i] = static_cast<typename Epilogue::Result>(acc[i]);
+    Epilogue::store(args_, row, first, columns, inputs, results, kept...);
+    if constexpr (has_row_norm<Epilogue>) {
+      if (first == 0) store_row_statistics<typename Epilogue::RowNorm>(args_, row);
+    }
+  }
+
+  template <class Sums>
+  INGOT_DEVICE void store_item(int item, const Fetched& fetched, const Accumulator* acc, Sums& sums) const {
     const Index first = range_.first_column + column(item);
-    if constexpr (keeps_columns) {
-      Epilogue::store(args_, fetched.row, first, columns_, fetched.inputs, results);
+    const typename Epilogue::Columns& columns = keeps_columns ? columns_ : fetched.columns;
+    [[maybe_unused]] const bool exists = wanted_row(item) < range_.rows && has_column(item);
+    if constexpr (has_row_moments<Epilogue>) {
+      float values[width];
+      store(fetched.row, first, columns, fetched.inputs, acc, values);
+      RowSums run;
+      run.add(values, true);
+      run.leave<typename Epilogue::RowMoments, 1>(args_, fetched.row.number, first / moment_columns, 1,
+                                                  exists);
+    } else if constexpr (has_group_moments<Epilogue>) {
+      Vector<typename Epilogue::GroupMoments::Stored, width> stored;
+      store(fetched.row, first, columns, fetched.inputs, acc, &stored);
+      if (exists) sums.add(stored);
     } else {
-      Epilogue::store(args_, fetched.row, first, fetched.columns, fetched.inputs, results);
+      store(fetched.row, first, columns, fetched.inputs, acc);
     }
   }
 

@@ -2,8 +2,11 @@
 // row kernels would read a sliver of each cache line, three times over. This takes three launches instead:
 // kernels/loops/moments.cuh reads the tensor once, a small loop joins its parts into each row's statistics,
 // and an elementwise loop applies those.
+#include "targets/gpu/providers/loops/moments.h"
+
 #include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <optional>
 #include <string>
 #include <utility>
@@ -21,18 +24,6 @@ using Kind = Instruction::Kind;
 
 constexpr int threads = 256;
 constexpr int vector_channels = 8;
-
-/// A loop whose only reductions are the sum of `value`, and that of its squared distances from the mean.
-struct Norm {
-  /// The loop, over [images, groups, pixels, channels of a group].
-  Fused loop;
-  int value = 0;
-  int sum = 0;
-  int squares = 0;
-
-  const Dim& pixels() const { return loop.shape[2]; }
-  std::int64_t group_size() const { return loop.shape[3].sample(); }
-};
 
 void insert_unit_axis(Fused& loop, int axis) {
   loop.shape.insert(loop.shape.begin() + axis, 1);
@@ -55,7 +46,7 @@ bool counts_row(const Fused& loop, int number) {
          fastest_axis(instruction.view) < 0;
 }
 
-bool has_moments(Norm& norm) {
+bool has_moments(GroupNorm& norm) {
   const std::vector<std::vector<int>> passes = passes_of(norm.loop);
   if (passes.size() != 2 || passes[0].size() != 1 || passes[1].size() != 1) return false;
   const std::vector<Instruction>& code = norm.loop.instructions;
@@ -74,23 +65,8 @@ bool has_moments(Norm& norm) {
   return is(mean, Fn::div, norm.sum) && counts_row(norm.loop, code[mean].operands[1]);
 }
 
-std::optional<Norm> as_norm(const Fused& loop) {
-  const int kept_rank = static_cast<int>(loop.shape.size()) - loop.reduced_rank;
-  if (kept_rank < 1 || kept_rank > 2 || loop.reduced_rank > 2 ||
-      std::ranges::any_of(loop.stores, &Store::per_row))
-    return std::nullopt;
-  Norm norm = {loop};
-  if (kept_rank == 1) insert_unit_axis(norm.loop, 0);
-  if (loop.reduced_rank == 1) insert_unit_axis(norm.loop, 3);
-  const Shape& shape = norm.loop.shape;
-  const View& stored = norm.loop.stores[0].view;
-  const bool is_channels_last = shape[1].is_constant() && shape[3].is_constant() &&
-                                (shape[3] == 1 || stored.strides[3] == 1) && stored.strides[1] == shape[3];
-  return is_channels_last && has_moments(norm) ? std::optional(std::move(norm)) : std::nullopt;
-}
-
 /// Over [images, channels, pixels], where the views allow so few axes.
-Fused channel_sums(const Norm& norm) {
+Fused channel_sums(const GroupNorm& norm) {
   Fused loop = norm.loop;
   loop.stores = {{.value = norm.sum, .view = loop.stores[0].view}};
   permute_axes(loop, {0, 1, 3, 2});
@@ -112,7 +88,7 @@ struct MomentsPlan {
   Dim blocks() const { return ceil_div(tiling.rows(), teams); }
 };
 
-MomentsPlan plan_moments(const Norm& norm, const Chip& chip) {
+MomentsPlan plan_moments(const GroupNorm& norm, const Chip& chip) {
   MomentsPlan plan = {channel_sums(norm)};
   Tile tile{std::vector<int>(plan.loop.shape.size(), 1)};
   tile.extents.end()[-2] = power_of_two_in(plan.loop.shape.end()[-2], vector_channels);
@@ -146,7 +122,7 @@ Kernel moments_kernel(const MomentsPlan& plan, const Schedule& schedule, const V
 }
 
 /// The values of a whole row that follow from its sums, and that its points read.
-std::vector<int> statistics_of(const Norm& norm) {
+std::vector<int> statistics_of(const GroupNorm& norm) {
   const std::vector<Instruction>& code = norm.loop.instructions;
   std::vector<bool> follows;
   for (const Instruction& instruction : code) {
@@ -167,12 +143,27 @@ std::vector<int> statistics_of(const Norm& norm) {
   return statistics;
 }
 
-/// Computes the norm's values for whole rows from the `partials` of [3, images, groups, parts of a group]. It
-/// runs over [images, groups, copies, parts of a group], and has no stores yet. Gives each old instruction's
-/// new number.
-std::pair<Fused, std::vector<int>> joining_loop(const Norm& norm, const View& partials, std::int64_t copies) {
-  const Shape& shape = norm.loop.shape;
-  Fused loop = {.shape = {shape[0], shape[1], copies, partials.shape[3]}, .reduced_rank = 1};
+/// Ends a loop over [images, groups, ...] with the norm's values for whole rows, given the instructions that
+/// hold its two sums. Returns each of the norm's instructions' new number.
+std::vector<int> append_statistics(Fused& loop, const GroupNorm& norm, int sum, int squares) {
+  std::vector<int> numbers;
+  for (Instruction instruction : norm.loop.instructions) {
+    if (!instruction.per_row || instruction.kind == Kind::reduce) {
+      numbers.push_back(std::ssize(numbers) == norm.sum ? sum : squares);
+      continue;
+    }
+    renumber_reads(instruction, numbers);
+    instruction.view.shape = loop.shape;
+    numbers.push_back(InstructionBuilder(loop).append(std::move(instruction)));
+  }
+  return numbers;
+}
+
+/// Computes the statistics from the `partials` of [3, images, groups, parts of a group]. It runs over
+/// [images, groups, copies, parts of a group].
+Fused joining_loop(const GroupNorm& norm, const View& partials, const std::vector<Store>& statistics) {
+  Fused loop = {.shape = statistics.at(0).view.shape, .reduced_rank = 1};
+  loop.shape.push_back(partials.shape[3]);
   InstructionBuilder code(loop);
   const auto load = [&](int array) {
     const View view = {partials.buffer,
@@ -192,65 +183,131 @@ std::pair<Fused, std::vector<int>> joining_loop(const Norm& norm, const View& pa
   const int between = code.map(Fn::mul, {code.map(Fn::mul, {counts, distance}), distance});
   const int squares = total(code.map(Fn::add, {load(2), between}));
 
-  std::vector<int> numbers;
-  for (Instruction instruction : norm.loop.instructions) {
-    if (!instruction.per_row || instruction.kind == Kind::reduce) {
-      numbers.push_back(std::ssize(numbers) == norm.sum ? sum : squares);
-      continue;
-    }
-    for (int& operand : instruction.operands) operand = numbers[operand];
-    if (instruction.index >= 0) instruction.index = numbers[instruction.index];
-    if (instruction.guard >= 0) instruction.guard = numbers[instruction.guard];
-    instruction.view.shape = loop.shape;
-    numbers.push_back(code.append(std::move(instruction)));
+  const std::vector<int> numbers = append_statistics(loop, norm, sum, squares);
+  for (Store store : statistics) {
+    store.view.shape = loop.shape;
+    store.view.strides.emplace_back(0);
+    loop.stores.push_back({numbers[store.value], store.view, true});
   }
-  return {std::move(loop), std::move(numbers)};
-}
-
-std::vector<Launch> build(const Norm& norm, const MomentsPlan& plan, Schedule& schedule, const Chip& chip) {
-  const Shape& shape = norm.loop.shape;
-  const std::int64_t group_size = norm.group_size();
-  const View partials = schedule.add_scratch({DType::f32, {3, shape[0], shape[1], group_size * plan.parts}},
-                                             row_major_order(4));
-  // A vector that may straddle groups needs the statistics spelt out for each channel.
-  const bool has_aligned_groups = group_size % vector_channels == 0 || vector_channels % group_size == 0;
-  const std::int64_t copies = has_aligned_groups ? 1 : group_size;
-  auto [joining, numbers] = joining_loop(norm, partials, copies);
-  Fused applying = norm.loop;
-  for (const int number : statistics_of(norm)) {
-    const DType type = applying.instructions[number].dtype;
-    const View stored = schedule.add_scratch({type, {shape[0], shape[1], copies, 1}}, row_major_order(4));
-    joining.stores.push_back(
-        {numbers[number], apply_view(stored, op::Broadcast{joining.shape}).value(), true});
-    const View spread = apply_view(transposed(stored, std::vector{0, 1, 3, 2}), op::Broadcast{shape}).value();
-    applying.instructions[number] = {.kind = Kind::load, .dtype = type, .view = spread};
-  }
-  applying.reduced_rank = 0;
-  std::vector<Launch> launches = {moments_kernel(plan, schedule, partials)};
-  for (Fused* loop : {&joining, &applying}) {
-    canonicalize(*loop);
-    for (Launch& launch : loop_launches(*loop, schedule, chip)) launches.push_back(std::move(launch));
-  }
-  return launches;
+  canonicalize(loop);
+  return loop;
 }
 
 }  // namespace
 
-std::optional<Candidate> moments_candidate(const Fused& loop, Schedule& schedule, const Chip& chip) {
-  std::optional<Norm> norm = as_norm(loop);
-  if (!norm || norm->pixels() == 1 || channel_sums(*norm).shape.size() < 2) return std::nullopt;
-  MomentsPlan plan = plan_moments(*norm, chip);
-  const double bytes = cost_of(loop).bytes + cost_of(plan.loop).bytes;
+std::optional<GroupNorm> as_group_norm(const Fused& loop) {
+  const int kept_rank = static_cast<int>(loop.shape.size()) - loop.reduced_rank;
+  if (kept_rank < 1 || kept_rank > 2 || loop.reduced_rank < 1 || loop.reduced_rank > 2 ||
+      std::ranges::any_of(loop.stores, &Store::per_row))
+    return std::nullopt;
+  GroupNorm norm = {loop};
+  if (kept_rank == 1) insert_unit_axis(norm.loop, 0);
+  if (loop.reduced_rank == 1) insert_unit_axis(norm.loop, 3);
+  const Shape& shape = norm.loop.shape;
+  const View& stored = norm.loop.stores[0].view;
+  const bool is_channels_last = shape[1].is_constant() && shape[3].is_constant() &&
+                                (shape[3] == 1 || stored.strides[3] == 1) && stored.strides[1] == shape[3];
+  const bool is_norm = is_channels_last && norm.pixels() != 1 && has_moments(norm) &&
+                       channel_sums(norm).shape.size() >= 2 && !statistics_of(norm).empty();
+  return is_norm ? std::optional(std::move(norm)) : std::nullopt;
+}
+
+std::vector<Store> place_statistics(const GroupNorm& norm, Schedule& schedule) {
+  const Shape& shape = norm.loop.shape;
+  const std::int64_t size = norm.group_size();
+  // A vector that may straddle groups needs the statistics spelt out for each channel.
+  const std::int64_t copies = size % vector_channels == 0 || vector_channels % size == 0 ? 1 : size;
+  std::vector<Store> statistics;
+  for (const int number : statistics_of(norm)) {
+    const TensorType type = {norm.loop.instructions[number].dtype, {shape[0], shape[1], copies}};
+    statistics.push_back({number, schedule.add_scratch(type, row_major_order(3))});
+  }
+  return statistics;
+}
+
+Candidate statistics_candidate(const GroupNorm& norm, const std::vector<Store>& statistics,
+                               Schedule& schedule, const Chip& chip) {
+  const MomentsPlan plan = plan_moments(norm, chip);
   // The parts of a row are read for each copy of its statistics, at worst.
   const auto joined = static_cast<double>((plan.tiling.rows() * plan.tiling.tile.points()).sample() *
-                                          plan.parts * norm->group_size());
+                                          plan.parts * norm.group_size());
   constexpr double joined_per_microsecond = 2e6;
-  return Candidate{.name = "moments",
-                   .microseconds = 3.5 * launch_microseconds + 1.2 * bytes / chip.bytes_per_second * 1e6 +
-                                   joined / joined_per_microsecond,
-                   .build = [norm = *std::move(norm), plan = std::move(plan), &schedule, &chip] {
-                     return build(norm, plan, schedule, chip);
-                   }};
+  return {.name = "moments",
+          .microseconds = 2.5 * launch_microseconds +
+                          1.2 * cost_of(plan.loop).bytes / chip.bytes_per_second * 1e6 +
+                          joined / joined_per_microsecond,
+          .build = [norm, statistics, plan, &schedule, &chip] {
+            const Shape& shape = norm.loop.shape;
+            const View partials = schedule.add_scratch(
+                {DType::f32, {3, shape[0], shape[1], norm.group_size() * plan.parts}}, row_major_order(4));
+            std::vector<Launch> launches =
+                loop_launches(joining_loop(norm, partials, statistics), schedule, chip);
+            launches.insert(launches.begin(), moments_kernel(plan, schedule, partials));
+            return launches;
+          }};
+}
+
+// The difference of squares is taken in float64, where it loses nothing.
+Fused statistics_from_sums(const GroupMoments& moments) {
+  const GroupNorm& norm = moments.norm;
+  const View& sums = moments.sums;
+  const Shape& shape = norm.loop.shape;
+  const Dim runs = floor_div(sums.shape[3], shape[1]);
+  Fused loop = {.shape = {shape[0], shape[1], sums.shape[2], runs}, .reduced_rank = 2};
+  InstructionBuilder code(loop);
+  const auto total = [&](int array) {
+    const View view = {sums.buffer,
+                       DType::f32,
+                       loop.shape,
+                       {sums.strides[1], runs, sums.strides[2], 1},
+                       sums.strides[0] * array};
+    const int part =
+        code.cast(code.append({.kind = Kind::load, .dtype = DType::f32, .view = view}), DType::f64);
+    return code.append({.kind = Kind::reduce, .dtype = DType::f64, .operands = {part}});
+  };
+  const int sum = total(0);
+  const int mean = code.map(Fn::div, {sum, code.cast(code.size(shape[2] * shape[3]), DType::f64)});
+  const int spread = code.map(Fn::sub, {total(1), code.map(Fn::mul, {sum, mean})});
+  const int squares = code.cast(code.map(Fn::max, {spread, code.literal(DType::f64, 0)}), DType::f32);
+
+  const std::vector<int> numbers = append_statistics(loop, norm, code.cast(sum, DType::f32), squares);
+  for (const auto& [value, view, per_row] : moments.statistics) {
+    for (std::int64_t copy = 0; copy < view.shape[2].sample(); ++copy) {
+      const View place = {
+          view.buffer, view.dtype, loop.shape, {view.strides[0], view.strides[1], 0, 0}, copy};
+      loop.stores.push_back({numbers[value], place, true});
+    }
+  }
+  canonicalize(loop);
+  return loop;
+}
+
+Fused applying_loop(const GroupNorm& norm, const std::vector<Store>& statistics) {
+  Fused loop = norm.loop;
+  for (const auto& [value, view, per_row] : statistics) {
+    const std::vector<Dim> strides = {view.strides[0], view.strides[1], 0, view.shape[2] == 1 ? 0 : 1};
+    loop.instructions[value] = {
+        .kind = Kind::load, .dtype = view.dtype, .view = {view.buffer, view.dtype, loop.shape, strides}};
+  }
+  loop.reduced_rank = 0;
+  drop_unused(loop);
+  return loop;
+}
+
+std::optional<Candidate> moments_candidate(const Fused& loop, Schedule& schedule, const Chip& chip) {
+  const std::optional<GroupNorm> norm = as_group_norm(loop);
+  if (!norm) return std::nullopt;
+  const std::vector<Store> statistics = place_statistics(*norm, schedule);
+  Candidate candidate = statistics_candidate(*norm, statistics, schedule, chip);
+  candidate.microseconds += launch_microseconds + 1.2 * cost_of(loop).bytes / chip.bytes_per_second * 1e6;
+  Fused applying = applying_loop(*norm, statistics);
+  canonicalize(applying);
+  candidate.build = [find = candidate.build, applying, &schedule, &chip] {
+    std::vector<Launch> launches = find();
+    std::ranges::move(loop_launches(applying, schedule, chip), std::back_inserter(launches));
+    return launches;
+  };
+  return candidate;
 }
 
 }  // namespace ingot::gpu

@@ -183,8 +183,11 @@ class RowPlanner {
                              (plan.team_is_adjacent ? std::min(run, adjacent_points()) : run);
     const double busy = std::min(blocks / chip_.sms, 1.0);
     const double efficiency = std::sqrt(std::min(run_bytes / 128, 1.0)) * std::min(2 * busy, 1.0);
+    // A walk finds its row in the cache, unless a launch has gone over a large tensor since the last.
+    constexpr double cached_bytes = 64e6;
+    const double again = plan.held ? 0 : plan.parts > 1 && cost_.bytes > cached_bytes ? 0.5 : 0.25;
     const double memory =
-        cost_.bytes * (plan.held ? 1 : 0.75 + 0.25 * walks_) / (chip_.bytes_per_second * efficiency) * 1e6;
+        cost_.bytes * (1 + again * (walks_ - 1)) / (chip_.bytes_per_second * efficiency) * 1e6;
     const double issue =
         blocks * plan.threads() * instructions / (128 * busy * chip_.sms) * cycle_microseconds;
 

@@ -5,10 +5,12 @@
 #include <optional>
 
 #include "base/check.h"
+#include "schedule/epilogue_extras.h"
 #include "targets/gpu/providers/matrix/cost_model.h"
 #include "targets/gpu/providers/matrix/families.h"
 #include "targets/gpu/providers/matrix/routing.h"
 #include "targets/gpu/providers/matrix/tiles.h"
+#include "targets/gpu/providers/norms/extras.h"
 
 namespace ingot::gpu {
 namespace {
@@ -135,7 +137,7 @@ Kernel tiled_kernel(const StepRequest& request, const Gemm& gemm, const Mma& mma
   const std::string a = source_text(gemm.a, step, sizes);
   const std::string b = source_text(gemm.b, step, sizes);
   const EpilogueCode epilogue =
-      write_epilogue(writer, step.fused, gemm.axes, power_of_two_factor(gemm.n, epilogue_width));
+      write_epilogue_and_extras(writer, step, gemm.axes, power_of_two_factor(gemm.n, epilogue_width));
 
   const bool im2col = gemm.a.kind == Operand::Kind::im2col;
   const std::string routed_epilogue = routing ? routing->epilogue_text(writer) : "";
@@ -170,9 +172,27 @@ INGOT_KERNEL({}, {}) {{
   return kernel;
 }
 
+/// The rows that pass through the epilogue together.
+int epilogue_rows(const GemmTile& tile) { return tile.in_rounds ? tile.m / tile.waves_m : tile.m; }
+
+bool does_extras(const StepRequest& request, const Gemm& gemm, const GemmTile& tile) {
+  const Step& step = request.step;
+  if (!gemm.axes.batch.empty() || gemm.grouped || !has_room_for_extras(step, tile.n)) return false;
+  if (!step.extras || !step.extras->group_moments) return true;
+  // A thread must keep its columns, and a tile its image.
+  const GroupNorm& norm = step.extras->group_moments->norm;
+  return request.chip.wave_size % (tile.n / epilogue_width) == 0 &&
+         (norm.loop.shape[0] == 1 || norm.pixels().known_divisor() % epilogue_rows(tile) == 0);
+}
+
 std::vector<Launch> tiled_launches(const StepRequest& request, const Gemm& gemm, const Mma& mma,
                                    const GemmTiling& tiling) {
-  if (!gemm.b.indexed) return {tiled_kernel(request, gemm, mma, tiling, std::nullopt)};
+  if (!gemm.b.indexed) {
+    const GemmTile& tile = tiling.tile;
+    return launches_with_extras(
+        request, blocks_in_an_image(request.step, epilogue_rows(tile)) * tile.waves(),
+        [&](const StepRequest& own) { return tiled_kernel(own, gemm, mma, tiling, std::nullopt); });
+  }
   const Routing routing(request, tiling.tile.m);
   return {routing.sorting_kernel(), tiled_kernel(request, routing.sorted(gemm), mma, tiling, routing)};
 }
@@ -219,11 +239,12 @@ void add_tiled_candidates(const StepRequest& request, const Gemm& whole, std::ve
     const Gemm typical = is_routed ? typical_sorted_gemm(*gemm, tile.m) : *gemm;
     const CostModel model(typical, mma, request.chip, result_bytes);
     for (const auto& [microseconds, tiling] : choose_tilings(tile, typical, model, request.chip)) {
-      candidates.push_back({.name = text("portable {}{}", tiling, is_routed ? ", rows sorted" : ""),
-                            .microseconds = microseconds + (is_routed ? sorting_microseconds : 0),
-                            .build = [request, gemm, mma, tiling = tiling] {
-                              return tiled_launches(request, *gemm, mma, tiling);
-                            }});
+      candidates.push_back(
+          {.name = text("portable {}{}", tiling, is_routed ? ", rows sorted" : ""),
+           .microseconds = microseconds + (is_routed ? sorting_microseconds : 0),
+           .build = [request, gemm, mma,
+                     tiling = tiling] { return tiled_launches(request, *gemm, mma, tiling); },
+           .does_extras = does_extras(request, *gemm, tile)});
     }
   }
 }
