@@ -42,10 +42,8 @@ std::string to_string(const EpilogueExtras& extras) {
                 extras.norm->statistics ? ", and stores them" : "");
   }
   if (extras.row_moments) out += text("  leaves each row's moments of v{}\n", extras.row_moments->value);
-  if (extras.group_moments) {
-    out += text("  leaves {}the statistics of a norm over {}\n",
-                extras.group_moments->is_stored ? "" : "only ", extras.group_moments->norm.loop.shape);
-  }
+  if (extras.group_moments)
+    out += text("  leaves the statistics of a norm over {}\n", extras.group_moments->norm.loop.shape);
   for (const HeadLoop& heads : extras.head_loops) {
     out += text("  runs {} instructions over {}, from column {}\n", heads.loop.instructions.size(),
                 heads.loop.shape, heads.first_column);

@@ -58,8 +58,6 @@ struct GroupMoments {
   GroupNorm norm;
   /// Instructions of the norm, each with its place: [images, groups, copies].
   std::vector<Store> statistics;
-  /// False if the step runs only for them.
-  bool is_stored = true;
   /// One candidate's own: float32 [2, images, slots, runs of channels], for sums and for sums of squares.
   View sums;
 };

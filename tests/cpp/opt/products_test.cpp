@@ -115,6 +115,18 @@ TEST_F(Products, AStemRunsOnBlocksOfPixels) {
   EXPECT_TRUE(find("pad").input(0).as<op::Input>());
 }
 
+TEST_F(Products, ASignalRunsOnBlocksOfSamples) {
+  goals.matrix_alignment = 16;
+  tolerance = 1e-3;
+  optimised({conv(input({2, 1, size(53)}, f16), 4, 10, 5), conv(input({1, 3, 41}, f16), 4, 8, 4),
+             conv(input({1, 1, 40}, f16), 4, 7, 5), conv(input({1, 1, 40}, f16), 4, 10, 5, 2)});
+  EXPECT_EQ(graph.outputs()[0].input(1).shape(), (Shape{4, 8, 2}));
+  EXPECT_EQ(graph.outputs()[1].input(1).shape(), (Shape{4, 16, 2}));
+  // A window that ends inside a block, or starts in the padding, stays as it is.
+  EXPECT_EQ(graph.outputs()[2].input(1).dim(2), 7);
+  EXPECT_EQ(graph.outputs()[3].input(1).dim(2), 10);
+}
+
 TEST_F(Products, EveryNarrowConvolutionIsAlignedAndReadsOnlyItsWindow) {
   for (const auto [window, stride, pad] :
        {std::array{3, 2, 1}, {3, 2, 0}, {7, 2, 3}, {4, 4, 0}, {7, 4, 3}, {5, 3, 2}, {1, 2, 0}, {3, 1, 1}}) {

@@ -5,8 +5,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
+#include <numeric>
 
 #include "base/check.h"
+#include "schedule/epilogue_extras.h"
 #include "targets/cuda/hopper/costs.h"
 #include "targets/cuda/hopper/gemm_tiles.h"
 #include "targets/cuda/hopper/hopper.h"
@@ -100,6 +103,12 @@ class PatchKernel {
            gpu::fits_32_bits(tiling_.warpgroups > 1 ? grid_.count() : lone_blocks());
   }
 
+  bool does_extras() const {
+    return sums_registers() == 0 || (!grid_.lines_are_images && tiling_.warpgroups > 1);
+  }
+  /// Each leaves a GroupNorm's sums, whether or not it has any patches.
+  std::int64_t warps_to_a_column() const { return 4 * tiling_.warpgroups * most_blocks(); }
+
   std::string name() const {
     return text("hopper patches by {} w{}b{}{}{}", tiling_.n, tiling_.warpgroups, tiling_.blocks, suffix_,
                 tiling_.splits > 1 ? text(" split-K {}", tiling_.splits) : "");
@@ -161,9 +170,8 @@ INGOT_KERNEL({}, {}) {{
 )",
                                             results, config, define_wgmmas(weights.dtype), registers_.threads,
                                             tiling_.blocks, join(members, ",\n      "), inputs, weight_map));
-    const std::int64_t most =
-        tiling_.warpgroups > 1 ? request_.chip.sms * tiling_.blocks / n_tiles_ : INT32_MAX;
-    kernel.grid = [patches = grid_.count(), each = n_tiles_ * tiling_.splits, most](Bindings bindings) {
+    kernel.grid = [patches = sums_registers() > 0 ? most_blocks() : grid_.count(),
+                   each = n_tiles_ * tiling_.splits, most = most_blocks()](Bindings bindings) {
       return gpu::Grid{std::min(patches.evaluate(bindings), most) * each, 1, 1};
     };
     kernel.cluster = tiling_.splits;
@@ -186,7 +194,19 @@ INGOT_KERNEL({}, {}) {{
            text("struct Wgmma : {} {{\n  using {}::run;\n}};\n", join(names), join(names, "::run, "));
   }
 
-  int spare_registers() const { return registers_.available - slots_ * tiling_.n / 2 - working_registers; }
+  /// For one N tile.
+  std::int64_t most_blocks() const {
+    return tiling_.warpgroups > 1 ? request_.chip.sms * tiling_.blocks / n_tiles_ : INT32_MAX;
+  }
+  /// Those that hold a GroupNorm's sums.
+  int sums_registers() const {
+    const std::shared_ptr<const EpilogueExtras>& extras = request_.step.extras;
+    if (!extras || !extras->group_moments) return 0;
+    return tiling_.n / 2 / static_cast<int>(std::gcd(extras->group_moments->norm.group_size(), usual_run));
+  }
+  int spare_registers() const {
+    return registers_.available - slots_ * tiling_.n / 2 - working_registers - sums_registers();
+  }
   /// The blocks, if each took one patch.
   Dim lone_blocks() const { return grid_.count() * (n_tiles_ * tiling_.splits); }
   /// This and the sizes below are one block's.
@@ -234,15 +254,14 @@ void add_patch_candidates(const gpu::StepRequest& request, const GemmProblem& pr
     for (const PatchTiling& tiling : tilings) {
       const PatchKernel kernel(request, problem, arrangement, tiling);
       if (!kernel.fits()) continue;
-      const auto build = [request, problem, arrangement, tiling, weights] {
-        PatchGrid one_image = arrangement.grid;
-        one_image.images = 1;
-        return gpu::launches_with_extras(request, 4 * one_image.count(), [&](const auto& own) {
+      const auto build = [request, problem, arrangement, tiling, weights,
+                          slots = kernel.warps_to_a_column()] {
+        return gpu::launches_with_extras(request, slots, [&](const auto& own) {
           return PatchKernel(own, problem, arrangement, tiling).write(weights);
         });
       };
       candidates.push_back(
-          {kernel.name(), KernelFamily::native, kernel.microseconds(), build, !grid.lines_are_images});
+          {kernel.name(), KernelFamily::native, kernel.microseconds(), build, kernel.does_extras()});
     }
   }
 }

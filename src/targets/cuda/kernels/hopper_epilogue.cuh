@@ -4,7 +4,7 @@
 // Instead the weights are packed in an order that makes a thread's accumulators runs of adjacent columns,
 // which it stores as vectors. Four threads' runs make a group. A `Place` says where a thread's part of a tile
 // lies: `first_column`, and for each of its rows r, whether it `has(r)` and a `row(r)` that can be read in
-// any case, and the `block()` of its warpgroup's rows.
+// any case.
 #pragma once
 
 #include "kernels/hopper_extras.cuh"
@@ -50,14 +50,14 @@ class TileEpilogue {
   }
 
   /// As registers come free they read for the `next` tile, since a short mainloop is too quick to hide that.
-  template <class Place>
-  INGOT_DEVICE void store(const Accumulators& acc, const Place& place, bool has_next, const Place& next) {
+  template <class Place, class Extras = TileExtras<Epilogue, 2 * slabs, tile_n / (4 * Epilogue::run)>>
+  INGOT_DEVICE void store(const Accumulators& acc, const Place& place, bool has_next, const Place& next,
+                          Extras&& extras = Extras()) {
     norm_.after_mainloop(args_, rows_, place.first_column);
     if constexpr (caches_columns) fill_cache(place.first_column);
     Rows next_rows;
     find_rows(next_rows, next);
     if (has_next) prefetch_inputs(next_rows, next.first_column);
-    TileExtras<Epilogue, 2 * slabs, groups> extras;
     INGOT_UNROLL
     for (int group = 0; group < groups; ++group) {
       Inputs& inputs = inputs_[group % inputs_ahead];

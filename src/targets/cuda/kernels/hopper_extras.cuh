@@ -4,24 +4,6 @@
 #include "kernels/hopper.cuh"
 #include "kernels/norms/extras.cuh"
 
-/// The rows of one warpgroup, each of whose warps has a slot of a GroupNorm's sums in each image that they
-/// meet.
-struct RowBlock {
-  /// Rows of the first and the last of those images.
-  int first;
-  int last;
-  /// Among the blocks of all rows if it is a run of `rows` rows. If that is 0, among those of its one image.
-  int number;
-  int rows;
-
-  static INGOT_DEVICE RowBlock around(int row, int rows, int row_count) {
-    const int number = static_cast<u32>(row) / rows;
-    return {number * rows, smaller(number * rows + rows, row_count) - 1, number, rows};
-  }
-
-  INGOT_DEVICE int number_in_image(int start) const { return rows == 0 ? number : number - start / rows; }
-};
-
 /// Gives a thread's rows their means and scales, if the epilogue wants those.
 template <class Epilogue, int rows>
 struct TileNorm {
@@ -97,6 +79,7 @@ struct TileExtras<Epilogue, rows, groups> {
   }
 };
 
+/// For a GEMM's `Place`, whose rows count up from `first_row` and end at `row_count`.
 template <class Epilogue, int rows, int groups>
   requires(has_group_moments<Epilogue>)
 struct TileExtras<Epilogue, rows, groups> {
@@ -109,22 +92,25 @@ struct TileExtras<Epilogue, rows, groups> {
   }
 
   INGOT_DEVICE void end_group(const Arguments& args, const auto& place, int group, int columns) {
-    const RowBlock block = place.block();
+    // Each warp has a slot for its warpgroup's block of rows, in each image that the block meets.
+    constexpr u32 height = 32 * rows;
+    const int block = place.first_row / height;
+    const int first = block * height;
+    const int last = smaller<int>(first + height, place.row_count) - 1;
     const Divisor pixels = Moments::pixels(args);
     const int column = place.first_column + group * moment_columns;
-    const int last_image = block.last < block.first ? -1 : pixels.divide(block.last);
+    const int last_image = last < first ? -1 : pixels.divide(last);
     INGOT_NO_UNROLL
-    for (int image = pixels.divide(block.first); image <= last_image; ++image) {
+    for (int image = pixels.divide(first); image <= last_image; ++image) {
       const int start = image * pixels.value;
       ColumnSums<Moments> sums;
       INGOT_UNROLL
       for (int r = 0; r < rows; ++r) {
         if (place.has(r) && static_cast<u32>(place.row(r) - start) < pixels.value) sums.add(stored[r]);
       }
-      const int slot = 4 * block.number_in_image(start) + wave_id() % 4;
+      const int slot = 4 * (block - start / height) + wave_id() % 4;
       // An image may meet one block fewer than it has slots for.
-      const bool clears =
-          block.rows > 0 && block.last - start + 1 >= pixels.value && slot + 4 < Moments::slots(args);
+      const bool clears = last - start + 1 >= pixels.value && slot + 4 < Moments::slots(args);
       sums.template leave<4>(args, image, slot, column, column < columns, clears ? 4 : 0);
     }
   }
@@ -159,4 +145,61 @@ struct TileExtras<Epilogue, rows, groups> {
     Heads::template run<Heads, registers>(
         args, first, smaller(groups / Heads::parts, (columns - first) / Heads::size), numbers, exists, heads);
   }
+};
+
+/// The extras of a warpgroup that keeps its columns, and walks through patches of one image after another.
+template <class Epilogue, int groups>
+struct WalkExtras {
+  INGOT_DEVICE WalkExtras(const Arguments& /*args*/, int /*worker*/, int /*first_column*/, int /*columns*/) {}
+
+  INGOT_DEVICE TileExtras<Epilogue, 2, groups> for_patch(int /*image*/) const { return {}; }
+  INGOT_DEVICE void finish() const {}
+};
+
+/// A GroupNorm's sums then stay in registers until the image changes. Each warp has one slot in every image.
+template <class Epilogue, int groups>
+  requires(has_group_moments<Epilogue>)
+class WalkExtras<Epilogue, groups> {
+ public:
+  INGOT_DEVICE WalkExtras(const Arguments& args, int worker, int first_column, int columns)
+      : args_(args), slot_(4 * worker + wave_id() % 4), first_column_(first_column), columns_(columns) {
+    pdl_wait();
+    INGOT_NO_UNROLL
+    for (image_ = Moments::images(args) - 1; image_ >= 0; --image_) finish();
+  }
+
+  INGOT_DEVICE WalkExtras& for_patch(int image) {
+    if (image != image_ && image_ >= 0) finish();
+    image_ = image;
+    return *this;
+  }
+
+  INGOT_DEVICE void store(int /*r*/, int group, const auto&... operands) {
+    Vector<typename Moments::Stored, 8> stored;
+    Epilogue::store(operands..., &stored);
+    sums_[group].add(stored);
+  }
+
+  INGOT_DEVICE void end_group(const auto&...) {}
+  INGOT_DEVICE void end_tile(const auto&...) {}
+
+  /// Leaves the present image's sums, and starts again from zero.
+  INGOT_DEVICE void finish() {
+    INGOT_UNROLL
+    for (int group = 0; group < groups; ++group) {
+      const int column = first_column_ + group * moment_columns;
+      sums_[group].template leave<4>(args_, image_, slot_, column, column < columns_);
+      sums_[group] = {};
+    }
+  }
+
+ private:
+  using Moments = typename Epilogue::GroupMoments;
+
+  const Arguments& args_;
+  const int slot_;
+  const int first_column_;
+  const int columns_;
+  int image_;
+  ColumnSums<Moments> sums_[groups];
 };

@@ -118,7 +118,6 @@ class HopperGemm {
     INGOT_DEVICE int number(int r) const { return first_row + r / 2 * 64 + r % 2 * 8; }
     INGOT_DEVICE bool has(int r) const { return number(r) < row_count; }
     INGOT_DEVICE int row(int r) const { return smaller(number(r), row_count - 1); }
-    INGOT_DEVICE RowBlock block() const { return RowBlock::around(first_row, 64 * slabs, row_count); }
   };
 
   static INGOT_DEVICE u32 stage_at(int stage) {

@@ -2,7 +2,7 @@
 // is the M of one wgmma. A patch is a square of 8 by 8, which shares the most inputs, or a line of 64.
 #pragma once
 
-#include "kernels/hopper_extras.cuh"
+#include "kernels/prelude.cuh"
 
 /// Patches are numbered by image, row, column and then layer. Axis 0 is the width.
 template <int width = 8, bool has_layers = false>
@@ -29,9 +29,8 @@ struct PatchGrid {
   struct Place {
     int first_column;
     int rows[2];
-    RowBlock patch;
+    int image;
 
-    INGOT_DEVICE RowBlock block() const { return patch; }
     INGOT_DEVICE bool has(int r) const { return rows[r] >= 0; }
     INGOT_DEVICE int row(int r) const { return larger(rows[r], 0); }
   };
@@ -55,9 +54,6 @@ struct PatchGrid {
       return x < outputs[0] && y < outputs[1] ? first_row + y * line_rows + x : -1;
     };
     const int pixel = wave_id() % 4 * 16 + lane_id() / 4;
-    const int stack = corner.y / (64 / width) * patches[0].value + corner.x / width;
-    return {first_column,
-            {row_at(pixel), row_at(pixel + 8)},
-            {first_row, first_row, has_layers ? stack * layers.value + corner.layer : stack, 0}};
+    return {first_column, {row_at(pixel), row_at(pixel + 8)}, corner.image};
   }
 };

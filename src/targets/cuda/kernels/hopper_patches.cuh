@@ -242,8 +242,10 @@ class HopperPatches {
 
   INGOT_DEVICE void consume(int warpgroup) const {
     const Share share = share_of(warpgroup);
-    if (share.first >= share.end) return;
     const int first_column = column_ + WarpgroupEpilogue::own_column();
+    WalkExtras<Epilogue, Config::tile_n / moment_columns> extras(
+        args_, block_id() / problem_.n_tiles * consumers + warpgroup, first_column, problem_.n);
+    if (share.first >= share.end) return;
     PipelineState<Config::stages> pipeline;
     WarpgroupEpilogue epilogue(args_, problem_.n, column_cache_offset);
     int patch = share.first;
@@ -260,13 +262,14 @@ class HopperPatches {
         patch += share.step;
         const typename Grid::Place next = problem_.grid.place_of(patch, first_column);
         epilogue.store(reinterpret_cast<typename WarpgroupEpilogue::Accumulators&>(acc), place,
-                       patch < share.end, next);
+                       patch < share.end, next, extras.for_patch(place.image));
         place = next;
       }
       INGOT_UNROLL
       for (int i = 0; i < slots * slot_size; ++i)
         acc[i] = i < (slots - 1) * slot_size ? acc[i + slot_size] : 0;
     });
+    extras.finish();
   }
 
   const Arguments& args_;

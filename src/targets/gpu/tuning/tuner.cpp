@@ -151,9 +151,6 @@ class Tuner::Trial {
     for (const View* view : writes_of(step)) written_.emplace(view->buffer, view->dtype);
     // Each tiling shares a row's moments among its parts in its own way.
     if (step.extras && step.extras->row_moments) written_.erase(step.extras->row_moments->parts.buffer);
-    // Nor need results that serve only for their statistics be stored.
-    if (step.extras && step.extras->group_moments && !step.extras->group_moments->is_stored)
-      written_.erase(step.fused.stores[0].view.buffer);
     for (const auto& [buffer, dtype] : written_) place(buffer);
   }
 

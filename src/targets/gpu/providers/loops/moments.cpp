@@ -290,7 +290,7 @@ Fused applying_loop(const GroupNorm& norm, const std::vector<Store>& statistics)
         .kind = Kind::load, .dtype = view.dtype, .view = {view.buffer, view.dtype, loop.shape, strides}};
   }
   loop.reduced_rank = 0;
-  drop_unused(loop);
+  canonicalize(loop);
   return loop;
 }
 
@@ -300,9 +300,7 @@ std::optional<Candidate> moments_candidate(const Fused& loop, Schedule& schedule
   const std::vector<Store> statistics = place_statistics(*norm, schedule);
   Candidate candidate = statistics_candidate(*norm, statistics, schedule, chip);
   candidate.microseconds += launch_microseconds + 1.2 * cost_of(loop).bytes / chip.bytes_per_second * 1e6;
-  Fused applying = applying_loop(*norm, statistics);
-  canonicalize(applying);
-  candidate.build = [find = candidate.build, applying, &schedule, &chip] {
+  candidate.build = [find = candidate.build, applying = applying_loop(*norm, statistics), &schedule, &chip] {
     std::vector<Launch> launches = find();
     std::ranges::move(loop_launches(applying, schedule, chip), std::back_inserter(launches));
     return launches;

@@ -20,7 +20,7 @@ Candidate statistics_candidate(const GroupNorm& norm, const std::vector<Store>& 
 /// The canonical loop that finds them from a producer's sums.
 Fused statistics_from_sums(const GroupMoments& moments);
 
-/// The elementwise loop that does the rest, in the norm's shape.
+/// The canonical loop that does the rest.
 Fused applying_loop(const GroupNorm& norm, const std::vector<Store>& statistics);
 
 }  // namespace ingot::gpu

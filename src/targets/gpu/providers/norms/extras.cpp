@@ -52,6 +52,7 @@ std::string group_moments_text(KernelWriter& writer, const GroupMoments& moments
                              std::gcd(moments.norm.group_size(), width));
   members += accessor("sums", writer.pointer(sums));
   members += accessor("to_squares", writer.argument(sums.strides[0]));
+  members += accessor("images", writer.narrow_argument(sums.shape[1]));
   members += accessor("slots", writer.narrow_argument(sums.shape[2]));
   members += accessor("runs", writer.narrow_argument(sums.shape[3]));
   members += accessor("pixels", writer.divisor(moments.norm.pixels()));
@@ -128,7 +129,7 @@ EpilogueCode write_epilogue_and_extras(KernelWriter& writer, const Step& step, c
   }
   if (extras.group_moments) {
     keeping.store = extras.group_moments->store;
-    keeping.is_stored = extras.group_moments->is_stored;
+    keeping.is_stored = true;
     members += group_moments_text(writer, *extras.group_moments, step.fused.stores[keeping.store].view.dtype);
   }
   if (!extras.head_loops.empty()) {

@@ -1,17 +1,11 @@
 // A GroupNorm that is too large to hold on the chip reads its tensor twice. The convolution that makes the
 // tensor can spare the first read: its epilogue leaves sums of what it stores, and a small loop joins them.
-//
-// A convolution of a short window, such as a network's first, costs less to run again than its results cost
-// to store and read. It then runs once for the sums alone, and once more with the norm in its epilogue.
 #include <algorithm>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <utility>
-#include <variant>
 #include <vector>
 
-#include "schedule/instruction_builder.h"
 #include "schedule/region.h"
 #include "targets/gpu/codegen/loop_source.h"
 #include "targets/gpu/codegen/point_code.h"
@@ -49,35 +43,6 @@ double saving(const NormFusion& fusion, const Step& step) {
   return modelled_microseconds(fusion, step) - 3 * launch_microseconds - applying;
 }
 
-/// Nothing unless the producer, whose only store is what `applying` loads from `x`, is cheap enough to run
-/// twice.
-std::optional<Step> run_again(Step producer, Fused applying, const View& x) {
-  constexpr std::int64_t most_terms = 32;
-  const Shape& filters = producer.inputs[1].shape;
-  if (!std::holds_alternative<op::Conv>(producer.op.value()) || producer.fused.stores.size() != 1 ||
-      product(filters).sample() > most_terms * x.shape[1].sample() ||
-      applying.shape[0] != producer.fused.shape[0])
-    return std::nullopt;
-  permute_axes(applying, {0, 1, 3, 2});
-  for (View* view : applying.views()) {
-    const std::optional<View> in_epilogue = reshaped(*view, producer.fused.shape);
-    if (!in_epilogue) return std::nullopt;
-    *view = *in_epilogue;
-  }
-  InstructionBuilder code(producer.fused);
-  // The statistics are those of the rounded values.
-  const int result = code.cast(code.cast(producer.fused.stores[0].value, DType::f32), x.dtype);
-  std::vector<int> numbers;
-  for (Instruction& instruction : applying.instructions) {
-    renumber_reads(instruction, numbers);
-    const bool is_x = instruction.kind == Kind::load && instruction.view.buffer == x.buffer;
-    numbers.push_back(is_x ? result : code.append(std::move(instruction)));
-  }
-  for (Store& store : applying.stores) store.value = numbers[store.value];
-  producer.fused.stores = std::move(applying.stores);
-  return producer;
-}
-
 }  // namespace
 
 void hand_over_group_moments(const NormFusion& fusion) {
@@ -98,22 +63,12 @@ void hand_over_group_moments(const NormFusion& fusion) {
       if (!store || producer.extras || reserved.contains(writer)) continue;
       const std::vector<Store> statistics = place_statistics(*norm, schedule);
       if (need_loads(*norm, statistics) || statistics.at(0).view.shape[2].sample() > most_copies) break;
-      Fused applying = applying_loop(*norm, statistics);
-      const bool is_private =
-          schedule.buffers[x->buffer].kind == Buffer::Kind::scratch && flow.readers(x->buffer).size() == 1;
-      std::optional<Step> again = is_private ? run_again(producer, applying, *x) : std::nullopt;
       producer.extras = std::make_shared<const EpilogueExtras>(
-          EpilogueExtras{.group_moments = GroupMoments{*store, *norm, statistics, !again}});
+          EpilogueExtras{.group_moments = GroupMoments{*store, *norm, statistics}});
       if (!runs_within(fusion, producer, modelled_microseconds(fusion, schedule.steps[writer]) + saved))
         break;
       schedule.steps[writer] = std::move(producer);
-      if (again) {
-        again->name += ", " + step.name;
-        step = *std::move(again);
-      } else {
-        canonicalize(applying);
-        step.fused = std::move(applying);
-      }
+      step.fused = applying_loop(*norm, statistics);
       break;
     }
   }

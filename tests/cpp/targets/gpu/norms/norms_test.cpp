@@ -79,7 +79,7 @@ class Case {
 
   /// With a gain, a shift for each image and channel, and SiLU.
   Value group_norm(Value x, std::int64_t groups) {
-    const Dim channels = x.dim(-1);
+    const Dim& channels = x.shape().back();
     const Shape pixels = {x.dim(0), product(std::span(x.shape()).subspan(1, x.rank() - 2)), channels};
     const Value grouped = b.reshape(x, {pixels[0], pixels[1], groups, floor_div(channels, groups)});
     const Value normal = b.reshape(b.emit(op::Normalize{{1, 3}, true, 1e-5}, {grouped}), pixels);
@@ -301,11 +301,9 @@ TEST(GroupNorms, TilesThatStraddleImagesKeepThemApart) {
   }
 }
 
-TEST(GroupNorms, AShortConvolutionRunsTwice) {
-  Case c;
-  c.finish({c.group_norm(c.conv(c.input({1, c.symbol(100000, 333), 8}), 264, 3), 264)});
-  EXPECT_EQ(c.census().loops, 0);
-  EXPECT_TRUE(c.agrees(2e-3));
+void patched_images(Case& c) {
+  const Value x = c.input({3, c.symbol(256, 70), c.symbol(256, 75), 32});
+  c.finish({c.group_norm(c.conv(x, 72, 3), 18)});
 }
 
 void small_norms(Case& c) {
@@ -326,10 +324,12 @@ void long_windows(Case& c) {
   c.finish({c.b.add(c.b.map(Fn::gelu, c.conv(x, 96, 32, 2)), x), c.conv(x, 96, 7, 6, 3)});
 }
 
-TEST(OnHopper, ClustersSlicesAndLinesAgree) {
+TEST(OnHopper, ItsOwnKernelsAgree) {
   const std::string target = available_gpu_targets().front();
-  for (const auto& [build, name] : {std::pair(&small_norms, "slabs"), std::pair(&few_rows, "slices"),
-                                    std::pair(&few_rows, "96 w2b1"), std::pair(&long_windows, "lines of")}) {
+  for (const auto& [build, name] :
+       {std::pair(&small_norms, "slabs"), std::pair(&few_rows, "slices"), std::pair(&few_rows, "96 w2b1"),
+        std::pair(&long_windows, "lines of"), std::pair(&patched_images, "by 64 w3"),
+        std::pair(&patched_images, "by 32 w4")}) {
     if (target != "cuda") GTEST_SKIP() << "it needs a GPU";
     Case c;
     build(c);
@@ -337,12 +337,20 @@ TEST(OnHopper, ClustersSlicesAndLinesAgree) {
   }
 }
 
+TEST(WithoutADevice, PatchesLeaveTheStatisticsOfSeveralImages) {
+  Case c;
+  patched_images(c);
+  const Census census = c.census("cuda:sm_90", "by 32 w4");
+  EXPECT_EQ(census.group_norms, 1);
+  EXPECT_NE(census.candidates.find("by 32 w4"), std::string::npos);
+  EXPECT_EQ(census.candidates.find("then moments"), std::string::npos);
+}
+
 TEST(WithoutADevice, HoppersKernelsCompile) {
   for (const auto& [build, name] :
        {std::pair(&post_norm_block, "hopper 128x96"), std::pair(&joined_heads, "hopper 128x128"),
-        std::pair(&normed_image, "patches"), std::pair(&normed_image, "hopper 128x128"),
-        std::pair(&small_norms, "slabs"), std::pair(&few_rows, "slices"),
-        std::pair(&long_windows, "lines of")}) {
+        std::pair(&normed_image, "hopper 128x128"), std::pair(&small_norms, "slabs"),
+        std::pair(&few_rows, "slices"), std::pair(&long_windows, "lines of")}) {
     Case c;
     build(c);
     EXPECT_NE(c.census("cuda:sm_90", name).candidates.find(name), std::string::npos) << name;
