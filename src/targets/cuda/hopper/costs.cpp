@@ -11,6 +11,9 @@ namespace ingot::cuda {
 double wgmma_clocks(int n) { return std::max(n / 2.0, 16 + n / 4.0); }
 
 double epilogue_clocks(const Fused& epilogue, int results, int warpgroups) {
+  // A SiLU that is bound for 8 bits is one tanh.
+  const bool is_rough =
+      std::ranges::all_of(epilogue.stores, [](const Store& store) { return size_of(store.view.dtype) == 1; });
   double instructions = 1;
   const std::vector<bool> is_data = gpu::following_data(epilogue);
   for (std::size_t i = 0; i < is_data.size(); ++i) {
@@ -18,7 +21,7 @@ double epilogue_clocks(const Fused& epilogue, int results, int warpgroups) {
     if (instruction.kind == Instruction::Kind::result || !is_data[i]) continue;
     const bool is_costly = instruction.kind == Instruction::Kind::map && instruction.fn >= Fn::sqrt &&
                            instruction.fn <= Fn::gelu_tanh;
-    instructions += is_costly ? 10 : 0.75;
+    instructions += !is_costly ? 0.75 : is_rough && instruction.fn == Fn::silu ? 3 : 10;
   }
   // One warp to a scheduler issues at about half the rate of two.
   return results / 128.0 * instructions * (warpgroups == 1 ? 1.8 : 1.2);

@@ -16,6 +16,7 @@
 #include "targets/cuda/hopper/patch_grid.h"
 #include "targets/cuda/hopper/tma.h"
 #include "targets/cuda/hopper/wgmma.h"
+#include "targets/gpu/providers/conv/channel_mixing.h"
 #include "targets/gpu/providers/norms/extras.h"
 
 namespace ingot::cuda {
@@ -121,7 +122,7 @@ class PatchKernel {
     const auto wgmmas = static_cast<double>(stacks * pixel_bytes()) / 32;
     const double multiplying = wgmmas * wgmma_clocks(slots_ * tiling_.n);
     const double loading = static_cast<double>(chunks() * grid_.pixels()) * pixel_clocks;
-    const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.n, 2);
+    const double epilogue = epilogue_clocks(request_.step.fused, 64 * tiling_.n, 2) * (spills() ? 1.4 : 1);
     // Its weights arrive while the kernel before it runs.
     if (tiling_.warpgroups == 1) {
       const double reducing = split_k_clocks(tiling_.n, tiling_.splits,
@@ -135,8 +136,9 @@ class PatchKernel {
     const double idle = (multiplying + epilogue) / consumers / 2;
     // Each walk reads further layers at its ends, for fewer slots.
     const double ends = consumers * (slots_ - 1) * std::max(loading, multiplying / 4);
-    const double clocks =
-        static_cast<double>(weight_bytes()) / sm_intake + rounds * (each + idle) + ends + epilogue + 400;
+    // Most of the weights arrive while the last kernel ends, or while their first chunk is multiplied.
+    const double clocks = 0.4 * static_cast<double>(weight_bytes()) / sm_intake + rounds * (each + idle) +
+                          ends + epilogue + 400;
     return launch_and_run_microseconds(clocks, tiling_.blocks, request_);
   }
 
@@ -157,6 +159,7 @@ class PatchKernel {
     std::vector<std::string> members = {grid_.initializer(writer)};
     for (const Dim& size : Shape{inputs_.shape[1], grid_.deep.pad, problem_.n, n_tiles_})
       members.push_back(writer.narrow_argument(size));
+    members.push_back(tiling_.blocks == 1 ? writer.later_weights(weights) : "{}");
     const std::string inputs =
         writer.descriptor(tiled_map(inputs_, {1, 1, static_cast<int>(grid_.height()),
                                               static_cast<int>(grid_.width()), problem_.tile_k()}));
@@ -179,6 +182,10 @@ INGOT_KERNEL({}, {}) {{
     kernel.shared_bytes =
         static_cast<int>(weight_bytes() + column_cache_bytes() + partials_bytes() +
                          stages() * tiling_.warpgroups * (stage_bytes() + 16) + 8 * (most_chunks + 4));
+    // Two blocks on one SM would take twice as long, and may land there while the last kernel holds the
+    // others.
+    if (tiling_.warpgroups == 1 && lone_blocks().sample() <= request_.chip.sms)
+      kernel.shared_bytes = std::max(kernel.shared_bytes, request_.chip.shared_bytes_per_sm / 2);
     return kernel;
   }
 
@@ -206,6 +213,12 @@ INGOT_KERNEL({}, {}) {{
   }
   int spare_registers() const {
     return registers_.available - slots_ * tiling_.n / 2 - working_registers - sums_registers();
+  }
+  /// Whether the epilogue loads for each row, and has hardly a register to do so.
+  bool spills() const {
+    const Fused& epilogue = request_.step.fused;
+    return spare_registers() < 16 &&
+           (!gpu::row_inputs(epilogue, problem_.axes).empty() || gpu::has_lookups(epilogue));
   }
   /// The blocks, if each took one patch.
   Dim lone_blocks() const { return grid_.count() * (n_tiles_ * tiling_.splits); }

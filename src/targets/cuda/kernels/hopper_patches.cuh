@@ -31,6 +31,7 @@ struct PatchProblem {
   int layer_pad;
   int n;
   int n_tiles;
+  LaterWeights later;
 };
 
 template <class Config, class Wgmma, class Epilogue>
@@ -56,6 +57,10 @@ class HopperPatches {
       const int warp = shuffle(wave_id(), 0) % 4;
       if (warp == 3 && is_elected()) load_weights(weights);
       if (warp < consumers && is_elected()) produce(inputs, warp);
+      if (warp == 0) {
+        sync_wave();
+        problem_.later.prefetch(block_id(), block_count());
+      }
     } else {
       setmaxnreg_inc<Config::consumer_registers>();
       consume(warpgroup);

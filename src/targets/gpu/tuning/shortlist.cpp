@@ -46,6 +46,10 @@ class QuickLists {
     consider_library(choice, static_cast<double>(steps) * favourite.candidate.microseconds);
     if (favourite.candidate.family != KernelFamily::vendor) list(choice, favourite);
     list_a_portable_one(choice);
+    // A region's steps cost no further kernels, so its own best takes the favourite's share of the budget.
+    for (Entry* entry : first_of_family(choice, KernelFamily::native, choice.parts().empty() ? 0 : 1)) {
+      if (entry->candidate.microseconds <= 1.5 * favourite.candidate.microseconds) list(choice, *entry);
+    }
     for (const KernelFamily family : {KernelFamily::portable, KernelFamily::native}) {
       int rank = 0;
       for (Entry* entry : first_of_family(choice, family, quick_per_family)) {

@@ -68,7 +68,8 @@ std::optional<StagedProblem> problem_of(const Step& step, const Step* next, cons
   if (!results) return std::nullopt;
   problem.results = *results;
   const std::vector<View> inputs = gpu::row_inputs(step.fused, gemm->axes);
-  if (inputs.size() == 1 && size_of(inputs[0].dtype) == size_of(results->dtype))
+  if (inputs.size() == 1 && !gpu::has_lookups(step.fused) &&
+      size_of(inputs[0].dtype) == size_of(results->dtype))
     problem.residuals = as_staged(inputs[0], gemm->axes);
   return next != nullptr || inputs.empty() || problem.residuals ? std::optional(problem) : std::nullopt;
 }
@@ -169,6 +170,7 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const StagedProblem& p
   for (const Dim& size : sizes) members.push_back(writer.narrow_argument(size));
   members.push_back(writer.divisor(tiling.slices));
   members.push_back(writer.backwards());
+  members.push_back(tiling.blocks == 1 ? writer.later_weights(packed.in_runs_of(panel_columns / 4)) : "{}");
   const std::string windows = windows_text(writer, gemm);
 
   // A second GEMM that is absent is never run, so the first can stand for it.

@@ -130,18 +130,23 @@ double estimated_microseconds(const StagedTiling& tiling, const StagedProblem& p
       std::ceil(static_cast<double>(up(gemm.m.sample(), tiling.tile_m())) * tiling.slices / request.chip.sms);
   // Over a long K the warpgroups keep in step, and so their epilogues hide nothing.
   const double in_step = tiling.blocks == 1 && k_tiles > tiling.weights.count ? 0.8 : 0.3;
+  // A quantization's clamps and casts take one instruction together.
+  const double issuing = finishing * (problem.kept_bytes() == 1 ? 0.65 : 1);
   const double busy =
-      tiling.warpgroups * (std::max(multiplying, finishing) + in_step * std::min(multiplying, finishing)) +
+      tiling.warpgroups * (std::max(multiplying, issuing) + in_step * std::min(multiplying, issuing)) +
       (tiling.blocks == 1 ? stall : 0);
   const double clocks =
       std::max(tiles_per_sm * std::max(busy, receiving), rounds_of(tiling, problem, request.chip) * alone) +
       0.15 * tiles_per_sm * receiving + 0.5 * finishing / chunks + 1500;
   // The other kernels' models take their epilogues to run at the memory's rate. They fall short of it, and
   // most with a residual of bytes.
-  const double advantage = tiles_per_sm == 1                                ? 1
-                           : problem.residuals && problem.kept_bytes() == 1 ? 0.72
-                                                                            : 0.9;
-  return advantage * launch_and_run_microseconds(clocks, tiles_per_sm > 1 ? 1 : tiling.blocks, request);
+  const double advantage = tiles_per_sm == 1                                                  ? 1
+                           : problem.residuals && problem.kept_bytes() == 1 && gemm.taps == 1 ? 0.72
+                                                                                              : 0.9;
+  // With two buffers, a residual is asked for only as the panel before it is opened.
+  const double exposed = problem.residuals && tiling.staging.count < 3 ? 1.25 : 1;
+  return advantage *
+         launch_and_run_microseconds(exposed * clocks, tiles_per_sm > 1 ? 1 : tiling.blocks, request);
 }
 
 /// The best way to share the chunks among blocks. A second GEMM needs them all in one.

@@ -45,6 +45,7 @@ struct StagedProblem {
   /// The blocks that share a tile's columns.
   Divisor slices;
   bool backwards;
+  LaterWeights later;
 };
 
 /// Any that the kernel has no use for may be another.
@@ -127,6 +128,10 @@ class StagedGemm {
       if (warp == 0 && is_elected()) load_inputs(windows);
       if (warp == 1 && is_elected()) load_weights();
       if (has_last && warp == 2 && is_elected()) load_last_weights();
+      if (warp == 0) {
+        sync_wave();
+        problem_.later.prefetch(block_id(), block_count());
+      }
     } else {
       setmaxnreg_inc<Config::consumer_registers>();
       consume(shuffle(wave_id(), 0));

@@ -93,6 +93,11 @@ std::optional<int> store_of(const Fused& epilogue, const MatrixAxes& axes, const
   return std::nullopt;
 }
 
+bool has_lookups(const Fused& epilogue) {
+  return std::ranges::any_of(epilogue.instructions,
+                             [](const Instruction& instruction) { return instruction.index >= 0; });
+}
+
 std::vector<View> row_inputs(const Fused& epilogue, const MatrixAxes& axes) {
   return plain_loads(epilogue, axes, true);
 }

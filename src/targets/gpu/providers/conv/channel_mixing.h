@@ -36,7 +36,9 @@ std::optional<View> as_rows(const View& view, const MatrixAxes& axes);
 /// The number of the epilogue's store that writes just these rows.
 std::optional<int> store_of(const Fused& epilogue, const MatrixAxes& axes, const View& rows);
 
-/// The views of the loads that a generated epilogue's `Inputs` hold.
+/// Whether an epilogue looks anything up. A generated one's `Inputs` may hold that too.
+bool has_lookups(const Fused& epilogue);
+/// The views of the other loads that its `Inputs` hold.
 std::vector<View> row_inputs(const Fused& epilogue, const MatrixAxes& axes);
 /// Whether those that its `Columns` hold are all of constants.
 bool has_constant_columns(const Fused& epilogue, const MatrixAxes& axes, const Schedule& schedule);

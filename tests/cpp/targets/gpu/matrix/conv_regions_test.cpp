@@ -198,6 +198,15 @@ TEST(StagedGemm, KeepsAConvolutionsResultsOnTheChip) {
   });
 }
 
+TEST(StagedGemm, TakesAResidualBesideATableThatItsRowsLookUp) {
+  check_hopper_candidates("then", [](Case& c) {
+    const Value x = c.channels_last(DType::u8, {2, 32, 19, 21});
+    const Value rows = c.b.gather(c.constant(DType::i32, {21, 64}), c.b.iota({2, 19, 21}, 2), 0);
+    const Value sums = c.b.add(layer(c, x, 64, 3), c.b.move_axis(rows, -1, 1));
+    finish(c, {layer(c, plus_residual(c, c.b.cast(sums, DType::u8)), 32)});
+  });
+}
+
 TEST(ConvPair, RunsAResidualBlock) {
   check_hopper_candidates("pair", [](Case& c) {
     const Value x = c.channels_last(DType::f16, {2, 24, c.size(200, 37), c.size(200, 131)}, 8);
