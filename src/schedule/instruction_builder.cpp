@@ -18,10 +18,14 @@ DType working_type(DType type) { return type == DType::f64 ? type : DType::f32; 
 /// Adding this leaves the nearest integer in a float's low bits, at the speed of an addition.
 constexpr double rounder = 0x1.8p23;
 
-/// Whether the last digit of an operand can change the result by much.
+}  // namespace
+
 bool has_jumps(Fn fn) { return gives_boolean(fn) || (fn >= Fn::sign && fn <= Fn::round) || fn == Fn::rem; }
 
-}  // namespace
+bool has_edge(Fn fn) {
+  constexpr Fn bounded[] = {Fn::sqrt, Fn::log, Fn::log1p, Fn::asin, Fn::acos, Fn::acosh, Fn::atanh, Fn::pow};
+  return std::ranges::count(bounded, fn) > 0;
+}
 
 int InstructionBuilder::append(Instruction instruction) {
   fused_.instructions.push_back(std::move(instruction));

@@ -51,4 +51,9 @@ struct RoundedByte {
 /// instruction.
 std::optional<RoundedByte> as_rounded_byte(const Fused& fused, int instruction);
 
+/// Whether the last digit of an operand can change the result by much.
+bool has_jumps(Fn fn);
+/// Whether the function gives NaN just past the edge of its domain.
+bool has_edge(Fn fn);
+
 }  // namespace ingot

@@ -24,6 +24,7 @@ def mods(name, device):
             lambda b, h, q, k: documents[b][q] == documents[b][k],
         ),
         "checkers": (lambda s, b, h, q, k: torch.where((q + k + b) % 2 == 0, s * s, s.relu()), None),
+        "buckets": (lambda s, b, h, q, k: s * (1 + torch.floor((q - k) / 41)), None),
     }[name]
 
 
@@ -33,7 +34,7 @@ def attentions(dump):
 
 
 @pytest.mark.parametrize("target", ["cpu", "sim", "cuda"], indirect=True)
-@pytest.mark.parametrize("name", ["alibi", "capped_table", "checkers"])
+@pytest.mark.parametrize("name", ["alibi", "capped_table", "checkers", "buckets"])
 def test_flex_attention_matches_eager(name, target, tmp_path):
     device = "cuda" if target == "cuda" else "cpu"
     score_mod, mask_mod = mods(name, device)

@@ -19,9 +19,7 @@ bool has_jumps(const Fused& fused, const Instruction& instruction) {
   if (instruction.kind == Kind::cast) {
     return !is_float(instruction.dtype) && is_float(fused.instructions[instruction.operands[0]].dtype);
   }
-  if (instruction.kind != Kind::map) return false;
-  const Fn fn = instruction.fn;
-  return gives_boolean(fn) || (fn >= Fn::sign && fn <= Fn::round) || fn == Fn::rem;
+  return instruction.kind == Kind::map && ingot::has_jumps(instruction.fn);
 }
 
 std::vector<bool> feeding_jumps(const Fused& fused) {
@@ -36,12 +34,11 @@ std::vector<bool> feeding_jumps(const Fused& fused) {
 
 /// Whether each value reaches, point for point, a function that gives NaN just past the edge of its domain.
 std::vector<bool> feeding_edges(const Fused& fused) {
-  constexpr Fn bounded[] = {Fn::sqrt, Fn::log, Fn::log1p, Fn::asin, Fn::acos, Fn::acosh, Fn::atanh, Fn::pow};
   std::vector<bool> feeds(fused.instructions.size());
   for (int number = static_cast<int>(feeds.size()) - 1; number >= 0; --number) {
     const Instruction& instruction = fused.instructions[number];
-    const bool has_edge = instruction.kind == Kind::map && std::ranges::count(bounded, instruction.fn) > 0;
-    if (instruction.kind == Kind::reduce || (!feeds[number] && !has_edge)) continue;
+    const bool is_bounded = instruction.kind == Kind::map && has_edge(instruction.fn);
+    if (instruction.kind == Kind::reduce || (!feeds[number] && !is_bounded)) continue;
     for (const int operand : instruction.operands) feeds[operand] = true;
   }
   return feeds;

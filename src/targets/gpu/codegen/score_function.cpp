@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "schedule/instruction_builder.h"
 #include "targets/gpu/codegen/arithmetic.h"
 #include "targets/gpu/codegen/kernel_writer.h"
 
@@ -43,18 +44,28 @@ std::string expression(const ScoreFunction& function, const ScoreValue& value, b
   return map_expression(value.fn, is_quick_float ? DType::bf16 : last().dtype, operands, quick);
 }
 
+/// Whether the last digit of an operand can make the value jump, or take it out of its function's domain.
+bool magnifies_errors(const ScoreValue& value) {
+  if (value.kind != Kind::map) return value.kind == Kind::cast && !is_float(value.dtype);
+  return has_jumps(value.fn) || has_edge(value.fn);
+}
+
 std::string method(const ScoreFunction& function, std::string_view name, std::string_view more_parameters,
                    int result, bool quick) {
   if (result < 0) return "";
   std::vector<bool> needed(result + 1);
   needed[result] = true;
+  std::vector<bool> is_delicate(result + 1);
   std::string body = text("      return v{};\n", result);
   for (int number = result; number >= 0; --number) {
     if (!needed[number]) continue;
     const ScoreValue& value = function.values[number];
-    for (const int operand : value.operands) needed[operand] = true;
+    for (const int operand : value.operands) {
+      needed[operand] = true;
+      if (is_delicate[number] || magnifies_errors(value)) is_delicate[operand] = true;
+    }
     body.insert(0, text("      const auto v{} = static_cast<{}>({});\n", number, value_type(value.dtype),
-                        expression(function, value, quick)));
+                        expression(function, value, quick && !is_delicate[number])));
   }
   return text(
       "    template <class Index>\n"

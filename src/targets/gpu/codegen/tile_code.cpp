@@ -83,7 +83,7 @@ bool TileCode::needs_row(const View& view) const {
 std::string TileCode::row_members() const {
   std::string members;
   for (const auto& [name, view] : row_views_) members += text("    Index {};\n", name);
-  for (const int load : picked_) members += text("    Index pick{};\n", load);
+  for (const int load : picked_) members += text("    i64 pick{};\n", load);
   return members;
 }
 
@@ -95,9 +95,8 @@ std::string TileCode::pick_by_row(const std::vector<int>& loads) {
     if (instruction.index < 0) continue;
     picked_.push_back(load);
     indices.push_back(instruction.index);
-    code += text(
-        "      row.pick{} = {};\n", load,
-        indexing_.times(text("Index({})", point_code_.value(instruction.index)), instruction.index_stride));
+    code += text("      row.pick{} = {} * {};\n", load, point_code_.value(instruction.index),
+                 indexing_.wide(instruction.index_stride));
   }
   return code.empty() ? "" : "      constexpr int e = 0;\n" + point_code_.statements(indices) + code;
 }
