@@ -4,6 +4,7 @@
 #include "opt/attention/score_functions.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -28,7 +29,9 @@ constexpr std::size_t most_steps = 24;
 constexpr double unbounded = std::numeric_limits<double>::infinity();
 constexpr double largest_int32 = std::numeric_limits<std::int32_t>::max();
 /// A symbolic size or offset is guarded to be below this.
-constexpr std::int64_t position_limit = 1 << 24;
+constexpr std::int64_t position_limit = 1 << 22;
+/// float32 holds every integer up to this.
+constexpr double largest_exact_float = 1 << 24;
 
 bool suits_kernel(DType type) {
   return type == DType::boolean || (is_arithmetic(type) && type != DType::f64);
@@ -59,6 +62,26 @@ Value flat_places(Builder& b, Value gather) {
   const Value numbers = b.iota({product(rows)}, 0);
   rows.resize(gather.rank(), 1);
   return b.add(gather.input(1), b.reshape(b.mul(numbers, b.size(table.dim(-1))), rows));
+}
+
+ScoreFunction without_unused_values(const ScoreFunction& function) {
+  std::vector<bool> is_used(function.values.size());
+  for (int number = static_cast<int>(is_used.size()) - 1; number >= 0; --number) {
+    if (number == function.score || number == function.bias) is_used[number] = true;
+    if (!is_used[number]) continue;
+    for (const int operand : function.values[number].operands) is_used[operand] = true;
+  }
+  ScoreFunction kept = {.terms = function.terms};
+  std::vector<int> numbers;
+  for (std::size_t number = 0; number < is_used.size(); ++number) {
+    numbers.push_back(static_cast<int>(kept.values.size()));
+    if (!is_used[number]) continue;
+    for (int& operand : kept.values.emplace_back(function.values[number]).operands)
+      operand = numbers[operand];
+  }
+  if (function.score >= 0) kept.score = numbers[function.score];
+  if (function.bias >= 0) kept.bias = numbers[function.bias];
+  return kept;
 }
 
 /// Finds the values between a product and what is made of it.
@@ -105,7 +128,7 @@ class FunctionBuilder {
   }
 
   void give_to(AttentionParts& parts) {
-    parts.op.function = function;
+    parts.op.function = without_unused_values(function);
     parts.extras.terms = terms;
   }
 
@@ -183,10 +206,28 @@ class FunctionBuilder {
     return type_of(operand) == type ? operand : push({Kind::cast, type, {operand}}, reach);
   }
 
-  /// An op::Cast. An int64 may be held as an int32, and a narrow float is rounded and then held as a float32.
+  /// An op::Cast. An int64 may be held as an int32. A narrow float is held as a float32, and rounded unless
+  /// it was an integer.
   int converted(int operand, DType type) {
     if (type == DType::i64 && type_of(operand) == DType::i32) return operand;
+    if (is_float(type) && type_of(operand) == DType::i32) return in_floats(operand);
     return cast(cast(operand, type), held_type(type));
+  }
+
+  /// An int32 as a float32. Sums of positions are made in floats where those are exact, since a GPU adds
+  /// twice as quickly as it converts.
+  int in_floats(int number) {
+    const ScoreValue value = function.values[number];
+    const auto is_exact = [&](int each) { return reaches_[each] <= largest_exact_float; };
+    if (value.kind == Kind::literal && is_exact(number)) return literal(DType::f32, value.number);
+    // Other products, and negation, could give a negative zero.
+    const bool is_step = value.fn == Fn::mul && function.values[value.operands[0]].kind == Kind::position;
+    constexpr std::array plain = {Fn::add, Fn::sub, Fn::abs, Fn::min, Fn::max};
+    if (value.kind != Kind::map || !(is_step || std::ranges::count(plain, value.fn) > 0) || !is_exact(number))
+      return cast(number, DType::f32);
+    std::vector<int> operands;
+    for (const int operand : value.operands) operands.push_back(in_floats(operand));
+    return map(value.fn, DType::f32, std::move(operands));
   }
 
   /// The most that the magnitude of an integer result can be.

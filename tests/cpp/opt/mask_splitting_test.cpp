@@ -29,7 +29,7 @@ TEST_P(MaskSplitting, KeepsTheResultAndMakesNothingAsLargeAsTheScores) {
                                      "grid_bias",
                                      "softcap 5 sinks",
                                      "causal -1 added zero_masked_rows",
-                                     "gives bias 12 block_map gap",
+                                     "gives bias 13 block_map gap",
                                      "gives bias 19",
                                      "gives score 7 block_map"};
   const MaskedAttention made(GetParam(), LastKey::nan);

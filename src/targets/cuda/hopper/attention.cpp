@@ -151,7 +151,7 @@ class AttentionKernel {
     // Two warps on a scheduler leave gaps that a third would fill.
     const double gaps = tiling_.warpgroups * tiling_.blocks <= 2 && tiling_.blocks == 1 ? 1.15 : 1;
     const double softmax = gaps * queries() * tiling_.keys / (inputs_.size() > 3 ? 12.0 : 15.0) *
-                           (1 + 0.1 * rules_.function_size());
+                           (1 + 0.04 * rules_.function_size());
     // TMA is slow over a row that ends inside its panel.
     const double ragged_rows = inputs_[1].shape[3].sample() * element_bytes_ % 64 != 0 ? 2 * tiling_.keys : 0;
     const double loading =

@@ -203,8 +203,8 @@ class ScoreChanges {
     if constexpr (changes_scores<Config>) {
       INGOT_UNROLL
       for (int i = 0; i < count; ++i)
-        scores[i] = operands_.function.changed(batch_, head_, queries_[i / 2 % 2], key_at(step.key, i),
-                                               scores[i] * scale_);
+        scores[i] = operands_.function.changed(batch_, head_, queries_[i / 2 % 2], own_key(step.key),
+                                               key_of_score(i), scores[i] * scale_);
     }
     if (Config::masked && step.is_masked) {
       change<Config::masked>(scores, step.key, staged);
@@ -218,9 +218,8 @@ class ScoreChanges {
   static constexpr int bit_width = Config::keys % 64 == 0 ? 2 : 1;
   static constexpr int bit_vectors = (Config::keys - 1) / (32 * bit_width) + 1;
 
-  static INGOT_DEVICE int key_at(int first_key, int i) {
-    return first_key + lane_id() % 4 * 2 + key_of_score(i);
-  }
+  /// The thread's first key in a step.
+  static INGOT_DEVICE int own_key(int first_key) { return first_key + lane_id() % 4 * 2; }
 
   template <Staged which, int width, class T, class Decoded>
   static INGOT_DEVICE void read(const ScoreTerm<T>& term, const T* const (&rows)[2], int key, u32 staged,
@@ -230,7 +229,9 @@ class ScoreChanges {
     } else {
       INGOT_UNROLL
       for (int i = 0; i < 8; i += 2) {
-        decode_vector(term.template load<2, width>(rows[i / 2 % 2], key_at(key, 8 * group + i)), values + i);
+        decode_vector(
+            term.template load<2, width>(rows[i / 2 % 2], own_key(key) + key_of_score(8 * group + i)),
+            values + i);
       }
     }
   }
@@ -270,7 +271,8 @@ class ScoreChanges {
       for (int i = 0; i < 8; ++i) {
         float& score = scores[8 * group + i];
         if constexpr (computes_bias<Config>)
-          biases[i] = operands_.function.bias(batch_, head_, queries_[i / 2 % 2], key_at(key, 8 * group + i));
+          biases[i] = operands_.function.bias(batch_, head_, queries_[i / 2 % 2], own_key(key),
+                                              key_of_score(8 * group + i));
         if constexpr (has_grid) {
           score = grid_.added(capped(score), factor(), 8 * group + i);
         } else if constexpr (with_mask) {

@@ -32,6 +32,9 @@ std::string expression(const ScoreFunction& function, const ScoreValue& value, b
     case Kind::lookup: return text("term{}.look_up({})", static_cast<int>(value.number), operands[0]);
     case Kind::literal: return literal_value(Tensor::from_doubles(value.dtype, {}, std::array{value.number}));
     case Kind::cast:
+      // A thread's keys then share one conversion.
+      if (last().kind == Kind::position && last().number == 3 && value.dtype == DType::f32)
+        return "static_cast<float>(first_key) + static_cast<float>(place)";
       return text("decode(encode<{}>({}))", storage_type(value.dtype),
                   cast_expression(last().dtype, value.dtype, /*saturate=*/false, operands[0]));
     case Kind::map: break;
@@ -69,7 +72,8 @@ std::string method(const ScoreFunction& function, std::string_view name, std::st
   }
   return text(
       "    template <class Index>\n"
-      "    INGOT_DEVICE float {}(int batch, int head, Index query, Index key{}) const {{\n{}    }}\n",
+      "    INGOT_DEVICE float {}(int batch, int head, Index query, Index first_key, int place{}) const {{\n"
+      "      [[maybe_unused]] const Index key = first_key + place;\n{}    }}\n",
       name, more_parameters, body);
 }
 

@@ -341,9 +341,8 @@ class AttentionKernel {
     for (int n = 0; n < lane_rows * lane_keys; ++n) {
       const int row = wave_row() + Scores::row(n / lane_keys);
       Real& score = scores.at(n / lane_keys, n % lane_keys);
-      score =
-          block_.problem.scores.function.changed(block_.batch, block_.head(row), block_.query(row),
-                                                 key + Scores::column(n % lane_keys), score * Softmax::scale);
+      score = block_.problem.scores.function.changed(block_.batch, block_.head(row), block_.query(row), key,
+                                                     Scores::column(n % lane_keys), score * Softmax::scale);
     }
   }
 
@@ -362,8 +361,8 @@ class AttentionKernel {
       if constexpr (Config::biased) bias = terms.bias.at(i, j);
       if constexpr (computes_bias<Config>) {
         const int row = wave_row() + Scores::row(i);
-        bias = block_.problem.scores.function.bias(block_.batch, block_.head(row), block_.query(row),
-                                                   key + Scores::column(j));
+        bias = block_.problem.scores.function.bias(block_.batch, block_.head(row), block_.query(row), key,
+                                                   Scores::column(j));
       }
       if constexpr (with_mask) {
         scores.at(i, j) = masked_score<Config>(score, bias, terms.mask.at(i, j));

@@ -10,8 +10,9 @@
 //   grid_columns, Grid, grid_width 0 columns for no grid bias;
 //   has_block_map, skipping;
 //   Function                       present only if there is one. If it `changes_scores`, it has
-//                                  changed(batch, head, query, key, score), and if it `computes_bias`,
-//                                  bias(batch, head, query, key). The key may be past the last.
+//                                  changed(batch, head, query, first_key, place, score), and if it
+//                                  `computes_bias`, bias(batch, head, query, first_key, place). The key is
+//                                  the sum of those two, and may be past the last.
 #pragma once
 
 #include "kernels/functions.cuh"

@@ -136,7 +136,8 @@ double attention_microseconds(const StepRequest& request, const AttentionProblem
   // The softmax costs about what 48 more elements of the head dimension would. Waves with few rows wait for
   // shared memory.
   const auto dims = static_cast<double>(round_up(problem.head_dim().sample(), tile.qk_dim) + tile.v_dim);
-  const double softmax = mma.kind == TensorCores::none ? 12 : 48;
+  const double softmax =
+      (mma.kind == TensorCores::none ? 12 : 48) * (1 + 0.1 * problem.rules.function_size());
   const double wave_rows = static_cast<double>(tile.rows) / tile.waves;
   const double iteration = 2.0 * tile.rows * tile.keys * (dims + softmax) / mma.flops_per_microsecond *
                            (1.2 + 10 / wave_rows + 12.0 / tile.keys) *
