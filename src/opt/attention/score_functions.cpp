@@ -339,13 +339,16 @@ bool add_computed_bias(Builder& b, AttentionParts& parts, Value bias) {
   // A smaller bias stays in the cache, and a longer formula costs more than reading it.
   constexpr std::int64_t fewest_elements = 1 << 22;
   constexpr std::size_t most_cheap_steps = 8;
+  // So does looking each element up, which is worth it only for the memory.
+  constexpr std::int64_t fewest_looked_up = 1 << 26;
   const Value source = unbroadcast(bias);
   if (source.dim(1) == 1 || !is_matrix(source) || bias.shape() != parts.scores() ||
       is_at_most(source.type().elements(), fewest_elements))
     return false;
   FunctionBuilder builder(b, parts, nullptr);
   builder.function.bias = builder.float_of(bias);
-  const auto is_costly = [](const ScoreValue& value) {
+  const auto is_costly = [&](const ScoreValue& value) {
+    if (value.kind == Kind::lookup) return is_at_most(source.type().elements(), fewest_looked_up);
     return value.kind == Kind::map &&
            ((value.fn >= Fn::sqrt && value.fn <= Fn::gelu_tanh) || value.fn == Fn::pow);
   };

@@ -115,7 +115,9 @@ TEST(Attention, NonFiniteKeysAreReplacedAndCleared) {
 }
 
 Recipe masked(Masking masking, LastKey last_key, DType type = DType::f16) {
-  return [made = MaskedAttention(masking, last_key, 16, type)](Case& c) {
+  // Cases run side by side, and compiling records guards in a graph's symbols. So each has its own.
+  return [=](Case& c) {
+    const MaskedAttention made(masking, last_key, 16, type);
     c.graph = made.graph;
     c.inputs = made.inputs;
     c.expected = made.expected;
