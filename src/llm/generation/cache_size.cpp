@@ -31,6 +31,8 @@ constexpr Defaults host_defaults = {64, 256, 16 << 10, 0.25};
 constexpr Defaults gpu_defaults = {1024, 2048, 1 << 20, 0.7};
 /// The part that it takes if it is asked to. The rest is for logits, scratch and tuning.
 constexpr double greatest_share = 0.9;
+/// With so many bytes left over, a GPU takes larger steps under load.
+constexpr std::int64_t room_for_large_steps = std::int64_t{12} << 30;
 
 /// The number after `label` in a file of words, or with no label its first.
 std::optional<std::int64_t> number_in(const char* file, std::string_view label = "") {
@@ -94,8 +96,15 @@ Capacity choose_capacity(const Decoder& decoder, std::int64_t page_size, const L
           ? std::min(pages_in(*options.memory_limit), rounded_down(pages_in_share(greatest_share)))
           : std::min(std::max(context_pages, defaults.cache_tokens / page_size),
                      rounded_down(pages_in_share(defaults.share)));
-  return {std::clamp(wanted, least, checked_mul(defaults.rows, context_pages)), page_size, defaults.rows,
-          defaults.step_tokens};
+  const std::int64_t spare =
+      free_bytes - decoder.weight_bytes - std::max(wanted, least) * decoder.bytes_per_page;
+  const bool has_room = on_gpu && spare >= room_for_large_steps;
+  const std::int64_t rows = (has_room ? 2 : 1) * defaults.rows;
+  return {.pages = std::clamp(wanted, least, checked_mul(rows, context_pages)),
+          .page_size = page_size,
+          .rows = rows,
+          .tokens = (has_room ? 4 : 1) * defaults.step_tokens,
+          .quiet_tokens = defaults.step_tokens};
 }
 
 }  // namespace ingot::llm

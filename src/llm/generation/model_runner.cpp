@@ -89,7 +89,9 @@ ModelRunner::Bucket ModelRunner::bucket_for(const Step& step) const {
   }
   // The host has no graph to capture, and would pay for the padding.
   if (!is_remote()) return exact;
-  return {padded(exact.tokens), exact.tokens == exact.rows ? padded(exact.rows) : power_of_two(exact.rows),
+  // The head's time follows its rows only once they are many.
+  const bool has_fine_rows = exact.tokens == exact.rows || exact.rows > 128;
+  return {padded(exact.tokens), has_fine_rows ? padded(exact.rows) : power_of_two(exact.rows),
           power_of_two(std::max(exact.pages, least_table_pages))};
 }
 

@@ -1,6 +1,8 @@
 #include "llm/generation/scheduler.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstdint>
 #include <ranges>
 
 #include "base/check.h"
@@ -23,7 +25,8 @@ void Scheduler::finish(Sequence& sequence) {
 
 Step Scheduler::plan() {
   Step step;
-  std::int64_t budget = capacity_.tokens;
+  const auto load = static_cast<std::int64_t>(std::bit_ceil(running_.size() + waiting_.size()));
+  std::int64_t budget = std::clamp(load * tokens_per_sequence, capacity_.quiet_tokens, capacity_.tokens);
   const std::int64_t preemptions = preemptions_;
   for (auto i = std::ssize(running_) - 1; i >= 0; --i) {
     if (!running_[i]->has_outgrown_rope() || !running_[i]->can_run()) continue;

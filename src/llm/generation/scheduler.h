@@ -17,7 +17,12 @@ struct Capacity {
   /// In one step. There are no more rows than tokens.
   std::int64_t rows = 0;
   std::int64_t tokens = 0;
+  /// The most tokens in a step while few sequences run or wait, so that a prompt holds no stream up for long.
+  std::int64_t quiet_tokens = tokens;
 };
+
+/// Past `quiet_tokens`, a step may have so many for each sequence. Under such load throughput matters more.
+constexpr std::int64_t tokens_per_sequence = 64;
 
 /// Decides what each step computes: continuous batching with chunked prefill, first come first served.
 ///

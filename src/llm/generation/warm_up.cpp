@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -38,6 +39,11 @@ class WarmUp {
     run(1, 1, sampling);
   }
 
+  /// Sequences that wait for masks which never come. While they last, steps have up to `tokens`.
+  Generation load_for(std::int64_t tokens) {
+    return model_.start(prompts(tokens / tokens_per_sequence, 1), {.is_constrained = true});
+  }
+
  private:
   /// Random, so that none is found in the cache.
   std::vector<Tokens> prompts(std::int64_t count, std::int64_t tokens) {
@@ -63,6 +69,8 @@ void warm_up(const LLM& model, const Capacity& capacity, bool on_gpu, std::span<
   // The largest come first, so that scratch has its final size before the others are captured. A plan
   // depends on the tokens of a step and on its rows.
   for (std::int64_t tokens = most_tokens; tokens >= 1; tokens /= 2) {
+    const std::optional<Generation> load =
+        tokens > capacity.quiet_tokens ? std::optional(warm.load_for(tokens)) : std::nullopt;
     for (std::int64_t rows = std::min(tokens, most_rows); rows > 1; rows /= 8) warm.run(rows, tokens, {});
     warm.run(1, tokens, {});
   }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 
 #include "base/hash.h"
 
@@ -137,6 +138,17 @@ TEST(Scheduler, ALongPromptHoldsUpNoRunningSequence) {
   EXPECT_EQ(step[0].fed_by, 0);
   EXPECT_EQ(step[1].end, 7);
   EXPECT_FALSE(step[1].samples);
+}
+
+TEST(Scheduler, StepsGrowOnlyUnderLoad) {
+  for (const auto& [sequences, expected] : {std::pair(2, 128), std::pair(3, 256), std::pair(30, 512)}) {
+    Simulation simulation(
+        {.pages = 1000, .page_size = page_size, .rows = 8, .tokens = 512, .quiet_tokens = 128});
+    for (int i = 0; i < sequences; ++i) simulation.add(Tokens(200, i + 1), 1);
+    std::int64_t tokens = 0;
+    for (const Chunk& chunk : simulation.scheduler.plan()) tokens += chunk.end - chunk.begin;
+    EXPECT_EQ(tokens, expected);
+  }
 }
 
 TEST(PageAllocator, APublishedPageGoesLastAndTheLongestIdleFirst) {
