@@ -10,3 +10,6 @@ foreach(header cuda nvrtc cublasLt cudnn nvtx3/nvToolsExt)
   find_path(INGOT_${stem}_FOLDER ${header}.h HINTS ${header_folders} REQUIRED)
   target_include_directories(${target} SYSTEM PRIVATE ${INGOT_${stem}_FOLDER})
 endforeach()
+# Every fp8 weight passes through this file.
+set_source_files_properties(targets/cuda/hopper/generation/packed_groups.cpp
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)

@@ -181,6 +181,14 @@ INGOT_DEVICE void tma_load_multicast(u32 to, Mbarrier done, const Descriptor& ma
 /// How soon L2 drops what a load brings, as `createpolicy` encodes it.
 enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12f0000000000000 };
 
+INGOT_DEVICE void tma_load(u32 to, Mbarrier done, const Descriptor& map, int x, int y, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%3, %4}], [%2], %5;" ::"r"(to),
+      "l"(&map), "r"(done.address), "r"(x), "r"(y), "l"(static_cast<u64>(eviction))
+      : "memory");
+}
+
 /// From a map of five axes, at 0 on the middle three.
 template <bool multicast>
 INGOT_DEVICE void tma_load_5d(u32 to, Mbarrier done, const Descriptor& map, int x, int y, Eviction eviction) {

@@ -25,6 +25,8 @@ namespace {
 
 using enum DType;
 
+constexpr WeightEncoding int4 = {.code = u4, .scale = bf16, .group_k = 128, .has_zeros = true};
+
 struct Product {
   DType type = f16;
   std::optional<WeightEncoding> encoding;
@@ -70,7 +72,7 @@ Built build(const Product& p) {
 }
 
 std::vector<Product> products() {
-  constexpr WeightEncoding int4 = {.code = u4, .scale = bf16, .group_k = 128, .has_zeros = true};
+  constexpr WeightEncoding rounding = {.code = f8e4m3fn, .group_k = 1040, .rounds_activations = true};
   const auto by_column = [](DType code, std::int64_t k) {
     return WeightEncoding{.code = code, .group_k = k};
   };
@@ -82,6 +84,8 @@ std::vector<Product> products() {
       {f16, WeightEncoding{.code = f8e4m3fn, .group_k = 128, .group_n = 128}, 40, 260, 640},
       {bf16, by_column(i8, 528), 300, 262, 528},
       {f16, std::nullopt, 3, 77, 1096},
+      {bf16, rounding, 21, 334, 1040, 0, true, true},
+      {bf16, rounding, 32, 201, 1040},
       {bf16, std::nullopt, 30, 520, 520, 0, true},
       {f16, by_column(f8e4m3fn, 256), 12, 64, 256, 0, false, true},
       {bf16, WeightEncoding{.code = f4e2m1, .scale = f8e8m0}, 150, 140, 576, 3},
@@ -119,6 +123,82 @@ TEST(HopperGemv, AgreesWithRef) {
   });
 }
 
+// A float32 result shows what bfloat16 would hide. Rounding the rows to one fp8 would miss by 3%.
+TEST(HopperGemv, PlanesKeepTheBitsOfRowsOfAnyScale) {
+  if (!has_hopper()) GTEST_SKIP();
+  constexpr WeightEncoding fp8 = {.code = f8e4m3fn, .group_k = 1024, .rounds_activations = true};
+  for (const double scale : {1e-30, 1.0, 1e30}) {
+    const auto graph = std::make_shared<Graph>();
+    Builder b(*graph);
+    std::vector<Value> operands = {graph->add_input({bf16, {27, 1024}}, "x")};
+    for (const Tensor& tensor : random_encoded_weights(fp8, {1024, 130}, 1))
+      operands.push_back(b.constant(tensor));
+    graph->set_outputs({b.emit(op::MatMul{f32, fp8}, operands)});
+    graph->tidy();
+    std::vector<std::string> tried;
+    const auto is_in_planes = [](const gpu::Candidate& one) {
+      return one.name.find("planes") != std::string::npos;
+    };
+    EXPECT_TRUE(check_against_ref(graph, options_for("cuda"), {random_tensor(bf16, {27, 1024}, 2, scale)}, {},
+                                  1e-3, {.every_candidate = true, .filter = is_in_planes, .tried = &tried}));
+    EXPECT_FALSE(tried.empty());
+  }
+}
+
+/// A decoder's residual stream and its RMSNorm, between two products.
+Built norm_between(DType stream, DType type, const std::optional<WeightEncoding>& encoding, std::int64_t rows,
+                   bool has_gain) {
+  constexpr std::int64_t size = 2048;
+  Built built = {
+      .inputs = {random_tensor(type, {rows, size}, 1), random_tensor(stream, {rows, size}, 2, 50)}};
+  Builder b(*built.graph);
+  const auto times_weights = [&](Value x, std::uint64_t seed) {
+    std::vector<Value> operands = {x};
+    for (const Tensor& tensor : encoding ? random_encoded_weights(*encoding, {size, size}, seed)
+                                         : std::vector{random_tensor(type, {size, size}, seed)})
+      operands.push_back(b.constant(tensor));
+    return b.emit(op::MatMul{f32, encoding}, operands);
+  };
+  const Value first = times_weights(built.graph->add_input({type, {rows, size}}, "x"), 3);
+  const Value x = b.add(b.cast(first, stream), built.graph->add_input({stream, {rows, size}}, "stream"));
+  Value normal = b.emit(op::Normalize{{1}, false, 1e-6}, {x});
+  if (has_gain) normal = b.mul(normal, b.constant(random_tensor(stream, {size}, 4, 3)));
+  built.graph->set_outputs({x, times_weights(b.cast(normal, type), 5)});
+  built.graph->tidy();
+  return built;
+}
+
+TEST(HopperGemv, DoesBothHalvesOfAnRmsNorm) {
+  if (!has_hopper()) GTEST_SKIP();
+  constexpr WeightEncoding fp8 = {.code = f8e4m3fn, .group_k = 2048, .rounds_activations = true};
+  const std::vector<Built> all = {
+      norm_between(f32, bf16, std::nullopt, 29, false), norm_between(f32, bf16, int4, 1, true),
+      norm_between(f32, bf16, fp8, 32, true), norm_between(f16, f16, std::nullopt, 7, true)};
+  parallel_for(std::ssize(all), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      const auto& [graph, inputs] = all[i];
+      EXPECT_TRUE(check_against_ref(graph, options_for("cuda"), inputs, {},
+                                    inputs[0].dtype() == bf16 ? 8e-3 : 1e-3,
+                                    {.every_candidate = true, .filter = is_gemv}))
+          << "case " << i;
+    }
+  });
+}
+
+TEST(HopperGemv, LeavesAnRmsNormNoKernelOfItsOwn) {
+  std::vector<bool> are_gemvs;
+  const gpu::SettingsOverride list_steps([&](gpu::Settings& settings) {
+    settings.choose = [&](const Step&, std::span<const gpu::Candidate> candidates) {
+      are_gemvs.push_back(is_gemv(candidates[0]));
+      return 0;
+    };
+  });
+  Counters counters;
+  open_gpu_target(options_for("cuda:sm_90"), counters)
+      ->compile(norm_between(f32, bf16, int4, 29, true).graph);
+  EXPECT_EQ(are_gemvs, std::vector(2, true));
+}
+
 TEST(HopperGemv, CompilesWithoutADevice) {
   const gpu::SettingsOverride choose_or_fail([](gpu::Settings& settings) {
     settings.choose = [](const Step&, std::span<const gpu::Candidate> candidates) {
@@ -129,7 +209,7 @@ TEST(HopperGemv, CompilesWithoutADevice) {
   });
   const std::vector<Product> all = products();
   for (const Product& product :
-       std::span(all).first(std::getenv("INGOT_TEST_SLOW") != nullptr ? all.size() : 6)) {
+       std::span(all).first(std::getenv("INGOT_TEST_SLOW") != nullptr ? all.size() : 8)) {
     Counters counters;
     const Options options = options_for("cuda:sm_90");
     EXPECT_NO_THROW(open_gpu_target(options, counters)->compile(build(product).graph));

@@ -85,10 +85,14 @@ View as_epilogue_view(const Step& step, const View& matrix) {
 }
 
 std::optional<int> store_of(const Step& step, const View& matrix) {
-  constexpr int vector = 8;
-  if (!has_matrix_of_results(step) || step.fused.is_paired || !is_float(matrix.dtype) ||
-      bits_of(matrix.dtype) != 16 || !matrix.shape[1].is_constant() ||
-      vector_width(matrix, 1, vector) < vector)
+  if (!has_matrix_of_results(step) || !is_float(matrix.dtype) || bits_of(matrix.dtype) != 16)
+    return std::nullopt;
+  return whole_store_of(step, matrix);
+}
+
+std::optional<int> whole_store_of(const Step& step, const View& matrix) {
+  const int vector = static_cast<int>(16 / size_of(matrix.dtype));
+  if (step.fused.is_paired || !matrix.shape[1].is_constant() || vector_width(matrix, 1, vector) < vector)
     return std::nullopt;
   for (int i = 0; i < std::ssize(step.fused.stores); ++i) {
     const View& view = step.fused.stores[i].view;

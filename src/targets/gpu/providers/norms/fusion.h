@@ -58,6 +58,9 @@ View as_epilogue_view(const Step& step, const View& matrix);
 /// The store, if any, by which such a step fills `matrix` with 16-bit floats, in whole aligned vectors.
 std::optional<int> store_of(const Step& step, const View& matrix);
 
+/// The same for any MatMul by one matrix, and any type.
+std::optional<int> whole_store_of(const Step& step, const View& matrix);
+
 /// A copy of the step's extras, or empty ones.
 EpilogueExtras extras_of(const Step& step);
 

@@ -36,7 +36,8 @@ using Kind = Instruction::Kind;
 
 /// A loop that does nothing but such a norm.
 struct NormLoop {
-  /// Matrices of one type.
+  /// Matrices of one type, or else a decoder's float32 stream and its result in bfloat16, which has its
+  /// range.
   View x;
   View y;
   bool is_centered = false;
@@ -74,7 +75,9 @@ class NormMatcher {
     if (!is_plain_load(load)) return std::nullopt;
     const std::optional<View> x = as_rows(load.view);
     const std::optional<View> y = as_rows(loop_.stores[0].view);
-    if (!x || !y || x->dtype != y->dtype) return std::nullopt;
+    if (!x || !y) return std::nullopt;
+    const bool narrows = x->dtype == DType::f32 && y->dtype == DType::bf16 && !found_.watch;
+    if (x->dtype != y->dtype && !narrows) return std::nullopt;
     found_.x = *x;
     found_.y = *y;
     return found_;
@@ -177,9 +180,10 @@ class Folding {
       watch.nan_counts = true;
       x = step.fused.stores[store].value = code.append(std::move(watch));
     }
-    if (gain_) {
-      const int scaled = code.cast(
-          code.map(Fn::mul, {code.cast(x, DType::f32), by_column(step, gain_->unit)}), norm_.y.dtype);
+    if (stored() == norm_.y) {
+      const int wide = code.cast(x, DType::f32);
+      const int scaled =
+          code.cast(gain_ ? code.map(Fn::mul, {wide, by_column(step, gain_->unit)}) : wide, norm_.y.dtype);
       if (!keeps_x) step.fused.stores.erase(step.fused.stores.begin() + store);
       step.fused.stores.push_back({scaled, as_epilogue_view(step, norm_.y)});
     }
@@ -192,7 +196,9 @@ class Folding {
   void multiply(Step& step, bool stores_statistics) {
     step.inputs[0] = reshaped(stored(), step.inputs[0].shape).value();
     const Weight weights = schedule_.weight(transposed(step.inputs[1], std::vector{1, 0}));
-    const Weight gains = times_vector(weights, gain_ ? std::optional(gain_->unit) : std::nullopt);
+    const Weight gains = norm_.is_centered
+                             ? times_vector(weights, gain_ ? std::optional(gain_->unit) : std::nullopt)
+                             : Weight();
     const Weight biases = norm_.bias ? times_vector(weights, norm_.bias) : Weight();
     RowNorm joined = {
         .parts = parts_, .is_centered = norm_.is_centered, .epsilon = norm_.epsilon, .scale = -1};
@@ -226,7 +232,7 @@ class Folding {
  private:
   const Dim& rows() const { return norm_.x.shape[0]; }
   /// x g.
-  const View& stored() const { return gain_ ? norm_.y : norm_.x; }
+  const View& stored() const { return gain_ || norm_.x.dtype != norm_.y.dtype ? norm_.y : norm_.x; }
 
   static int load(Step& step, const View& matrix) {
     InstructionBuilder code(step.fused);
@@ -271,14 +277,21 @@ class Folding {
   std::optional<UnitGain> gain_;
 };
 
-bool multiplies(const Step& step, const View& y, const Schedule& schedule) {
-  if (!has_matrix_of_results(step) || !std::holds_alternative<op::MatMul>(step.op.value()) ||
-      (step.extras && step.extras->norm))
-    return false;
-  const View& weights = step.inputs[1];
+bool has_fixed_weights(const Step& matmul, const Schedule& schedule) {
+  const View& weights = matmul.inputs[1];
   return schedule.is_constant(weights) && is_static(weights.shape) && is_static(weights.strides) &&
-         weights.offset.is_constant() && step.inputs[0].buffer == y.buffer &&
-         as_matrix(step, step.inputs[0]) == y;
+         weights.offset.is_constant();
+}
+
+/// Whether `y` is the matmul's left operand, and that has no norm yet.
+bool has_rows_of(const Step& matmul, const View& y) {
+  return !extras_of(matmul).norm && matmul.inputs[0].buffer == y.buffer &&
+         as_matrix(matmul, matmul.inputs[0]) == y;
+}
+
+bool multiplies(const Step& step, const View& y, const Schedule& schedule) {
+  return has_matrix_of_results(step) && std::holds_alternative<op::MatMul>(step.op.value()) &&
+         has_fixed_weights(step, schedule) && has_rows_of(step, y);
 }
 
 bool loads_in_epilogue(const Step& step, const View& y) {
@@ -305,6 +318,46 @@ double saving(const NormLoop& norm, bool stores_twice, std::span<const Step* con
   return saved;
 }
 
+/// As `folded`, for an RMSNorm of the few rows of a decoding step, whose weights may be encoded. There a
+/// pass costs only its launch.
+std::map<int, Step> folded_in_decoding(const NormLoop& norm, const NormFusion& fusion, const Dataflow& flow) {
+  constexpr std::int64_t most_rows = 32;
+  constexpr std::int64_t longest_row = 8192;
+  // Products by smaller weights keep one plan for any number of rows.
+  constexpr std::int64_t fewest_weights = 4 << 20;
+  constexpr double saved_microseconds = 1;
+  Schedule& schedule = fusion.schedule;
+  const std::int64_t length = norm.x.shape[1].sample();
+  const std::vector<int>& writers = flow.writers(norm.x.buffer);
+  const std::vector<int>& readers = flow.readers(norm.y.buffer);
+  if (norm.x.shape[0].sample() > most_rows || norm.is_centered || norm.bias || length > longest_row ||
+      length % (2 * moment_columns) != 0 || writers.size() != 1 || readers.size() != 1 ||
+      schedule.buffers[norm.y.buffer].kind != Buffer::Kind::scratch ||
+      flow.writers(norm.y.buffer).size() != 1)
+    return {};
+  Step first = schedule.steps[writers[0]];
+  Step second = schedule.steps[readers[0]];
+  const auto is_large_product = [&](const Step& step) {
+    return step.op && std::holds_alternative<op::MatMul>(*step.op) && has_fixed_weights(step, schedule) &&
+           step.inputs[1].rank() == 2 &&
+           (result_shape(step.fused).back() * step.inputs[0].shape.back()).sample() >= fewest_weights;
+  };
+  if (!is_large_product(first) || !is_large_product(second) || extras_of(first).takes_results() ||
+      !has_rows_of(second, norm.y))
+    return {};
+  const std::optional<int> store = whole_store_of(first, norm.x);
+  if (!store || decide_less(most_rows, norm.x.shape[0])) return {};
+
+  Folding folding(schedule, norm);
+  folding.produce(first, *store, /*keeps_x=*/true);
+  folding.multiply(second, /*stores_statistics=*/false);
+  const auto keeps_pace = [&](const Step& step) {
+    return runs_within(fusion, step, modelled_microseconds(fusion, step) + saved_microseconds);
+  };
+  if (!keeps_pace(first) || !keeps_pace(second)) return {};
+  return {{writers[0], std::move(first)}, {readers[0], std::move(second)}};
+}
+
 /// The steps that change, by their positions. Empty if the norm is to stay.
 std::map<int, Step> folded(const NormLoop& norm, const NormFusion& fusion, const Dataflow& flow) {
   Schedule& schedule = fusion.schedule;
@@ -316,8 +369,9 @@ std::map<int, Step> folded(const NormLoop& norm, const NormFusion& fusion, const
     return schedule.buffers[view.buffer].kind == Buffer::Kind::scratch;
   };
   const std::int64_t length = norm.x.shape[1].sample();
-  if (norm.x.shape[0].sample() < fewest_rows || length % (2 * moment_columns) != 0 || length > longest_row ||
-      !is_scratch(norm.y) || flow.writers(norm.y.buffer).size() != 1)
+  if (norm.x.shape[0].sample() < fewest_rows) return folded_in_decoding(norm, fusion, flow);
+  if (length % (2 * moment_columns) != 0 || length > longest_row || !is_scratch(norm.y) ||
+      flow.writers(norm.y.buffer).size() != 1)
     return {};
   const std::vector<int>& writers = flow.writers(norm.x.buffer);
   const auto producer = std::ranges::find_if(writers, [&](int writer) {

@@ -1,10 +1,13 @@
 // A few rows by large weights, on Hopper, as in decoding. Reading the weights once is the bound, so they take
 // the long side of the wgmma: 64 of their columns are operand A, and the rows are operand B, from 8 wide.
-// 16-bit weights go straight from shared memory, and codes are decoded in registers.
+// 16-bit weights go straight from shared memory, and codes are decoded in registers. But `in_planes`, fp8
+// weights are operand B as they are, and the rows are converted: see hopper_planes.cuh.
 //
 // One producer warp streams the weights by TMA, and their scales with them. It fills the pipeline before the
 // PDL wait, so memory stays busy while the small kernels between two GEMMs run. The blocks of a cluster share
 // K, and add their sums in a fixed order through distributed shared memory.
+//
+// It can do either half of an RMSNorm, as kernels/norms/extras.cuh has them.
 //
 // A GroupedMatMul has a cluster for each row and tile of columns. It looks through the indices for the rows
 // that share its matrix. The first of every `tile_m` of them takes those rows, and the others leave.
@@ -12,11 +15,12 @@
 // Config gives tile_m; the consumer `warpgroups`, each with `slabs` of 64 columns, of which the block uses
 // `width`; `stages`, each with `panels` of 64 along K; the weights' `bits`; `pipeline_bytes`; whether it is
 // `grouped`; and the `group_bytes` that a slab has for each `span` of K that shares a scale. For codes it
-// also gives Access, as for EncodedWeights, and whether it `scales_codes`, or has `one_group`. Otherwise each
-// span's sums are scaled.
+// also gives Access, as for EncodedWeights, and whether it `scales_codes`, `scales_spans` of sums, or has
+// `one_group`.
 #pragma once
 
-#include "kernels/hopper_codes.cuh"
+#include "kernels/generation/hopper_planes.cuh"
+#include "kernels/norms/extras.cuh"
 
 struct GemvProblem {
   int m;
@@ -33,6 +37,7 @@ struct GemvProblem {
   int slabs;
   int groups;
   Divisor tiles_per_group;
+  LaterWeights later;
 };
 
 template <class Config, class Wgmma, class Epilogue>
@@ -51,18 +56,18 @@ class HopperGemv {
 
   INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights) {
     pdl_launch_dependents();
-    const bool is_producer = warpgroup_id() == Config::warpgroups;
+    const int wave = shuffle(wave_id(), 0);
+    const bool is_producer = wave == consumer_threads / wave_size;
     if (is_producer) {
       if (lane_id() == 0) {
         prefetch_descriptor(weights);
         prefetch_descriptor(inputs);
+        full().template initialize_run<stages>(1);
       }
-      if (lane_id() < stages) {
-        full()[lane_id()].initialize(1);
-        empty()[lane_id()].initialize(4 * Config::warpgroups);
-      }
+      sync_wave();
       if constexpr (Config::grouped) find_rows();
     }
+    if (thread_id() == 0) empty().template initialize_run<stages>(4 * Config::warpgroups);
     publish_mbarriers<false>();
     if constexpr (Config::grouped) {
       rows_ = routes()[tile_m];
@@ -71,8 +76,10 @@ class HopperGemv {
     }
     if (is_producer) {
       produce(inputs, weights);
+    } else if (has_row_norm<Epilogue> && wave > consumer_threads / wave_size) {
+      if constexpr (has_row_norm<Epilogue>) find_row_scales();
     } else {
-      consume();
+      consume(inputs);
     }
   }
 
@@ -106,6 +113,8 @@ class HopperGemv {
   static INGOT_DEVICE int* routes() {
     return reinterpret_cast<int*>(shared_memory() + Config::pipeline_bytes + 16 * stages);
   }
+  /// In the same place: what a norm multiplies each row by.
+  static INGOT_DEVICE float* row_scales() { return reinterpret_cast<float*>(routes()); }
   static INGOT_DEVICE int scales_at(int stage) { return stages * stage_bytes + stage * scale_bytes; }
   /// Within the tile. A thread's other column lies 8 on.
   static INGOT_DEVICE int own_column(int slab) {
@@ -138,6 +147,40 @@ class HopperGemv {
     routes()[tile_m + 1] = matrix;
   }
 
+  /// For the rows that this block stores. A warp of its own does it, under the mainloop.
+  INGOT_DEVICE void find_row_scales() const {
+    using Norm = typename Epilogue::RowNorm;
+    constexpr int at_once = Norm::runs <= 128 ? 4 : 2;
+    pdl_wait();
+    INGOT_NO_UNROLL
+    for (int first = cluster_rank(); first < rows_; first += at_once * cluster_size()) {
+      const auto place = [&](int i) { return smaller(first + i * cluster_size(), rows_ - 1); };
+      RowParts<Norm, wave_size> parts[at_once];
+      INGOT_UNROLL
+      for (int i = 0; i < at_once; ++i) parts[i].load(args_, row_ + place(i));
+      INGOT_UNROLL
+      for (int i = 0; i < at_once; ++i) {
+        typename Epilogue::Row row;
+        parts[i].join(args_, row);
+        if (lane_id() == 0) row_scales()[place(i)] = row.scale;
+      }
+    }
+    sync_wave();
+    asm volatile("bar.arrive 2, %0;" ::"n"(consumer_threads + wave_size) : "memory");
+  }
+
+  /// The stages whose weights are on their way before the PDL wait.
+  INGOT_DEVICE int preloaded() const { return Config::grouped ? 0 : smaller(stages, k_tile_count_); }
+
+  /// `line` is the row's place in the tile.
+  INGOT_DEVICE void load_inputs(const Descriptor& inputs, int stage, int i, int row, int line) const {
+    INGOT_UNROLL
+    for (int panel = 0; panel < panels; ++panel) {
+      tma_load(stage_at(stage) + weight_bytes + panel * panel_bytes + line * 128, full()[stage], inputs,
+               (first_k_tile_ + i) * tile_k + panel * 64, row);
+    }
+  }
+
   /// In a GroupedMatMul, each lane loads a row of activations.
   INGOT_DEVICE void produce(const Descriptor& inputs, const Descriptor& weights) const {
     static_assert(!Config::grouped || tile_m <= 32);
@@ -149,10 +192,12 @@ class HopperGemv {
     const int bytes = width * row_bytes + scale_bytes + panels * 128 * (Config::grouped ? rows_ : tile_m);
     const u8* const scales = problem_.scales + static_cast<i64>(matrix_ * problem_.slabs + column_ / 64) *
                                                    problem_.groups * Config::group_bytes;
+    // Weights that are read only once leave L2 first, so that activations and code stay there.
+    const Eviction eviction = Config::grouped || problem_.m <= tile_m ? Eviction::first : Eviction::normal;
     const auto load_weights = [&](int stage, int i) {
       if (lane > 0) return;
       full()[stage].arrive_expecting(bytes);
-      tma_load(stage_at(stage), full()[stage], weights, (first_k_tile_ + i) * k_step, line);
+      tma_load(stage_at(stage), full()[stage], weights, (first_k_tile_ + i) * k_step, line, eviction);
       if constexpr (scale_bytes > 0) {
         const int group = Config::span < tile_k ? (first_k_tile_ + i) * (tile_k / Config::span)
                                                 : problem_.tiles_per_group.divide(first_k_tile_ + i);
@@ -164,24 +209,19 @@ class HopperGemv {
       }
     };
 
-    const int preloaded = Config::grouped ? 0 : smaller(stages, k_tile_count_);
-    for (int i = 0; i < preloaded; ++i) load_weights(i, i);
+    for (int i = 0; i < preloaded(); ++i) load_weights(i, i);
     pdl_wait();
     PipelineState<stages> pipeline;
+    pipeline.advance(preloaded());
     INGOT_NO_UNROLL
-    for (int i = 0; i < k_tile_count_; ++i, pipeline.advance()) {
-      if (i >= preloaded) {
-        empty()[pipeline.stage].wait(pipeline.parity ^ 1);
-        load_weights(pipeline.stage, i);
-      }
+    for (int i = preloaded(); i < k_tile_count_; ++i, pipeline.advance()) {
+      empty()[pipeline.stage].wait(pipeline.parity ^ 1);
+      load_weights(pipeline.stage, i);
       if constexpr (Config::grouped) sync_wave();
-      if (row < 0) continue;
-      INGOT_UNROLL
-      for (int panel = 0; panel < panels; ++panel) {
-        tma_load(stage_at(pipeline.stage) + weight_bytes + panel * panel_bytes + lane * 128,
-                 full()[pipeline.stage], inputs, (first_k_tile_ + i) * tile_k + panel * 64, row);
-      }
+      if (row >= 0) load_inputs(inputs, pipeline.stage, i, row, lane);
     }
+    // Memory would idle while the last stages are multiplied, and until the next kernel has room.
+    problem_.later.prefetch(block_id(), block_count());
   }
 
   static INGOT_DEVICE void release(int stage) {
@@ -215,116 +255,152 @@ class HopperGemv {
     }
   }
 
-  /// The address of 16 bytes of a column's codes, as TMA has swizzled them.
-  static INGOT_DEVICE u32 codes_at(int stage, int column, int piece) {
-    return stage_at(stage) + column * row_bytes +
-           16 * (piece ^ (column * row_bytes / 128 % (row_bytes / 16)));
-  }
-
-  /// Operand A for the four wgmmas of a panel. `before(k)` comes before each 32 codes, with their place in
-  /// the stage.
-  template <class Decoder, class Before>
-  static INGOT_DEVICE void decode_panel(u32 (&a)[16], Decoder (&decoders)[2], int stage, int slab, int panel,
-                                        Before before) {
-    if constexpr (Config::bits == 4) {
-      u32 words[4];
-      const int column = own_column(slab) - lane_id() / 4 + lane_id() % 16;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(codes_at(stage, column, 2 * panel + lane_id() / 16)));
-      INGOT_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        if (i % 8 == 0) before(64 * panel + 4 * i);
-        a[i] = decoders[i % 2].from_nibbles(words[i / 8 * 2 + i % 2], i / 2 % 4);
-      }
-    } else {
-      INGOT_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        if (i % 8 == 0) before(64 * panel + 4 * i);
-        const u32 piece = codes_at(stage, own_column(slab) + i % 2 * 8, 4 * panel + i / 4);
-        u32 word;
-        asm volatile("ld.shared.b32 %0, [%1];"
-                     : "=r"(word)
-                     : "r"(piece + lane_id() % 4 / 2 * 4 + i / 2 % 2 * 8));
-        a[i] = decoders[i % 2].from_bytes(word);
-      }
-    }
-  }
-
-  /// For codes. One panel is decoded while the wgmmas of the one before it run.
+  /// For codes. A turn is one panel of one slab. Its codes are loaded a turn ahead, and decoded while the
+  /// wgmmas of the turn before it run.
   INGOT_DEVICE void mainloop(Sums& sums) const
-    requires(Config::bits < 16)
+    requires(Config::bits < 16 && !Config::in_planes)
   {
     using Access = typename Config::Access;
+    using Decoder = SlabDecoder<Access, Config::scales_codes, row_bytes>;
+    using Group = typename Decoder::Group;
     constexpr int span = Config::span;
-    constexpr bool scales_spans = !Config::scales_codes && !Config::one_group;
-    // The scales of a thread's two columns, and then any zero points.
-    using Group = Vector<typename Access::Scale, Access::has_zeros ? 4 : 2>;
-    const auto group_at = [](const void* slab) {
-      return static_cast<const Group*>(slab)[thread_id() % warpgroup_threads / 4];
-    };
+    constexpr int turns = panels * slabs;
+    constexpr bool scales_spans = Config::scales_spans;
+    // With few rows memory is the bound, so it pays to give a stage back at once.
+    constexpr bool drains = scales_spans || tile_m <= 32;
     const int first_slab = warpgroup_id() * slabs;
-    Group groups[slabs];
-    INGOT_UNROLL
-    for (int slab = 0; Config::one_group && slab < slabs; ++slab)
-      groups[slab] =
-          group_at(problem_.scales +
-                   32 * sizeof(Group) * (matrix_ * problem_.slabs + column_ / 64 + first_slab + slab));
+    const int quad = thread_id() % warpgroup_threads / 4;
+    u32 own_codes = stage_at(0) + first_slab * 64 * row_bytes + Decoder::own_offset();
+    u32 own_groups = scales_at(0) + first_slab * slab_scale_bytes + quad * sizeof(Group);
+    // Or they would be worked out again for each stage.
+    asm volatile("" : "+r"(own_codes), "+r"(own_groups));
 
-    ColumnDecoder<Access, Config::scales_codes> decoders[slabs][2];
+    Decoder decoders[slabs];
+    INGOT_UNROLL
+    for (int slab = 0; Config::one_group && slab < slabs; ++slab) {
+      const int line = matrix_ * problem_.slabs + column_ / 64 + first_slab + slab;
+      decoders[slab].start_group(reinterpret_cast<const Group*>(problem_.scales)[32 * line + quad]);
+    }
     Sums span_sums;
+    float span_scales[slabs][2];
+    const auto add_span = [&] {
+      await_sums(span_sums);
+      for_each_sum([&](int slab, int j) {
+        sums[slab][j] = fmaf(span_sums[slab][j], span_scales[slab][j / 2 % 2], sums[slab][j]);
+      });
+    };
     if constexpr (scales_spans) for_each_sum([&](int slab, int i) { sums[slab][i] = 0; });
+
     u32 fragments[2][16];
     PipelineState<stages> pipeline;
     int previous = 0;
     INGOT_NO_UNROLL
     for (int i = 0; i < k_tile_count_; ++i, pipeline.advance()) {
-      const u64 b = wgmma_descriptor<128>(stage_at(pipeline.stage) + weight_bytes);
-      const char* const scales = shared_memory() + scales_at(pipeline.stage) + first_slab * slab_scale_bytes;
+      const u64 b = wgmma_descriptor<128>(stage_at(0) + weight_bytes) + pipeline.stage * (stage_bytes / 16);
+      const u32 codes = own_codes + pipeline.stage * stage_bytes;
+      const char* const groups = shared_memory() + own_groups + pipeline.stage * scale_bytes;
+      const auto starts_group = [](int turn, int half) {
+        return !Config::one_group && (turn / slabs * 64 + 32 * half) % span == 0;
+      };
+      typename Decoder::Codes loaded;
+      Group loaded_groups[2];
+      const auto load = [&](int turn) {
+        loaded = Decoder::load(codes + turn % slabs * 64 * row_bytes, turn / slabs);
+        INGOT_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const int group = (turn / slabs * 64 + 32 * half) / span;
+          if (starts_group(turn, half)) {
+            loaded_groups[half] = *reinterpret_cast<const Group*>(groups + turn % slabs * slab_scale_bytes +
+                                                                  group * Config::group_bytes);
+          }
+        }
+      };
       full()[pipeline.stage].wait(pipeline.parity);
+      load(0);
       INGOT_UNROLL
-      for (int turn = 0; turn < panels * slabs; ++turn) {
+      for (int turn = 0; turn < turns; ++turn) {
         const int panel = turn / slabs;
         const int slab = turn % slabs;
         u32(&a)[16] = fragments[turn % 2];
-        decode_panel(a, decoders[slab], pipeline.stage, slab, panel, [&](int k) {
-          if (k % span != 0) return;
-          if constexpr (!Config::one_group)
-            groups[slab] = group_at(scales + slab * slab_scale_bytes + k / span * Config::group_bytes);
-          INGOT_UNROLL
-          for (int e = 0; e < 2; ++e)
-            decoders[slab][e].start_group(
-                to_float(groups[slab][e]),
-                Access::has_zeros ? to_float(groups[slab][Access::has_zeros * 2 + e]) : Access::zero);
-        });
+        INGOT_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          if (starts_group(turn, half)) decoders[slab].start_group(loaded_groups[half]);
+          decoders[slab].decode(a, loaded, half);
+        }
         pin(a);
+        if (turn + 1 < turns) load(turn + 1);
+        const bool starts_span = scales_spans && starts_group(turn, 0);
+        if (starts_span && slab == 0 && turn > 0) add_span();
+        INGOT_UNROLL
+        for (int e = 0; starts_span && e < 2; ++e) span_scales[slab][e] = decoders[slab].scale(e);
         wgmma_fence();
         INGOT_UNROLL
         for (int step = 0; step < 4; ++step) {
           Wgmma::run(scales_spans ? span_sums[slab] : sums[slab], a + 4 * step,
                      b + (panel * panel_bytes + 32 * step) / 16,
-                     step > 0 || (scales_spans ? 64 * panel % span != 0 : panel > 0 || i > 0));
+                     step > 0 || (scales_spans ? !starts_span : panel > 0 || i > 0));
         }
         wgmma_commit();
         wgmma_wait<1>();
-        if (turn == 0 && i > 0) release(previous);
-        if (scales_spans && slab == slabs - 1 && 64 * (panel + 1) % span == 0) {
-          await_sums(span_sums);
-          for_each_sum([&](int s, int j) {
-            sums[s][j] = fmaf(span_sums[s][j], to_float(groups[s][j / 2 % 2]), sums[s][j]);
-          });
-        }
+        if (!drains && turn == 0 && i > 0) release(previous);
       }
+      if constexpr (drains) {
+        wgmma_wait<0>();
+        release(pipeline.stage);
+      }
+      if constexpr (scales_spans) add_span();
       previous = pipeline.stage;
     }
     if constexpr (!scales_spans) await_sums(sums);
-    float poisons[2 * slabs];
-    INGOT_UNROLL
-    for (int line = 0; line < 2 * slabs; ++line) poisons[line] = decoders[line / 2][line % 2].poison();
     for_each_sum([&](int slab, int j) {
-      sums[slab][j] = fmaf(sums[slab][j], Config::one_group ? to_float(groups[slab][j / 2 % 2]) : 1,
-                           poisons[2 * slab + j / 2 % 2]);
+      if constexpr (Config::one_group) sums[slab][j] *= decoders[slab].scale(j / 2 % 2);
+      sums[slab][j] *= Decoder::gain;
     });
+  }
+
+  /// Here the rows are operand A, and a thread's sum i is in column i / 2 * 8 + i % 2 after its first. The
+  /// tensor cores keep few bits of an fp8 sum, so they add only a stage.
+  INGOT_DEVICE void mainloop(Sums& sums) const
+    requires(Config::in_planes)
+  {
+    static_assert(tile_m == 32 && tile_k == 128 && Config::warpgroups == 1);
+    u32 own_inputs = stage_at(0) + weight_bytes + RowPlanes::own_offset();
+    asm volatile("" : "+r"(own_inputs));
+    for_each_sum([&](int slab, int i) { sums[slab][i] = 0; });
+    float stage_sums[width / 2];
+    PipelineState<stages> pipeline;
+    INGOT_NO_UNROLL
+    for (int i = 0; i < k_tile_count_; ++i, pipeline.advance()) {
+      const u64 b = wgmma_descriptor<128>(stage_at(0)) + pipeline.stage * (stage_bytes / 16);
+      full()[pipeline.stage].wait(pipeline.parity);
+      u32 a[16];
+      const float scale = RowPlanes::load(a, own_inputs + pipeline.stage * stage_bytes, panel_bytes);
+      pin(a);
+      wgmma_fence();
+      INGOT_UNROLL
+      for (int step = 0; step < 4; ++step) Wgmma::run(stage_sums, a + 4 * step, b + 2 * step, step > 0);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(stage_sums);
+      release(pipeline.stage);
+      INGOT_UNROLL
+      for (int j = 0; j < width / 4; ++j) {
+        const float* planes = stage_sums + j / 2 * 4 + j % 2;
+        sums[j / 16][j % 16] = fmaf(planes[0] + planes[2], scale, sums[j / 16][j % 16]);
+      }
+    }
+  }
+
+  /// What planes leave for the epilogue: the scales of a thread's columns, which all its items share.
+  INGOT_DEVICE void load_column_scales() {
+    using Scale = typename Config::Access::Scale;
+    static_assert(consumer_threads * Epilogue::width % tile_n == 0);
+    INGOT_UNROLL
+    for (int i = 0; i < Epilogue::width; ++i) {
+      const u32 column = smaller(column_ + thread_id() * Epilogue::width % tile_n + i, problem_.n - 1);
+      const u32 place = column / 16 * 16 + column % 8 * 2 + column / 8 % 2;
+      column_scales_[i] = to_float(reinterpret_cast<const Scale*>(problem_.scales)[place]) * RowPlanes::gain;
+    }
   }
 
   template <class Visit>
@@ -355,60 +431,99 @@ class HopperGemv {
     item.inputs = Epilogue::inputs(args_, item.row, column_ + item.column);
   }
 
-  INGOT_DEVICE void store(const Item& item) const {
-    constexpr int run = Epilogue::width;
+  /// The totals of four columns, from a multiple of four.
+  static INGOT_DEVICE void add_splits(float (&totals)[4], int place, int column) {
     constexpr int most_splits = 8;
-    if (!item.is_real) return;
-    const u32 address = stage_at(0) + 4 * (item.place * pitch + item.column / 4 * 4);
+    const u32 address = stage_at(0) + 4 * (place * pitch + column);
+    load_from_block(totals, in_block(address, 0));
+    if (cluster_size() == 1) return;
     float parts[most_splits][4];
-    load_from_block(parts[0], in_block(address, 0));
-    if (cluster_size() > 1) {
+    INGOT_UNROLL
+    for (int rank = 1; rank < most_splits; ++rank) {
+      if (rank < cluster_size()) load_from_block(parts[rank], in_block(address, rank));
+    }
+    INGOT_UNROLL
+    for (int i = 4; i < 4 * most_splits; ++i) {
+      if (i / 4 < cluster_size()) totals[i % 4] += parts[i / 4][i % 4];
+    }
+  }
+
+  /// Whole warps call it.
+  INGOT_DEVICE void store(Item& item) const {
+    constexpr int run = Epilogue::width;
+    [[maybe_unused]] float values[run] = {};
+    if (item.is_real) {
+      float totals[run];
       INGOT_UNROLL
-      for (int rank = 1; rank < most_splits; ++rank) {
-        if (rank < cluster_size()) load_from_block(parts[rank], in_block(address, rank));
+      for (int first = 0; first < run; first += 4) {
+        float four[4];
+        add_splits(four, item.place, item.column / 4 * 4 + first);
+        INGOT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if (i < run || i / run == item.column % 4 / run) totals[first + i % run] = four[i];
+        }
       }
       INGOT_UNROLL
-      for (int i = 4; i < 4 * most_splits; ++i) {
-        if (i / 4 < cluster_size()) parts[0][i % 4] += parts[i / 4][i % 4];
+      for (int i = 0; Config::in_planes && i < run; ++i) totals[i] *= column_scales_[i];
+      if constexpr (has_row_norm<Epilogue>) item.row.scale = row_scales()[item.place];
+      if constexpr (has_row_moments<Epilogue>) {
+        Epilogue::store(args_, item.row, column_ + item.column, item.columns, item.inputs, totals, values);
+      } else {
+        Epilogue::store(args_, item.row, column_ + item.column, item.columns, item.inputs, totals);
       }
     }
-    float totals[run];
-    INGOT_UNROLL
-    for (int i = 0; i < 4; ++i)
-      totals[i % run] = i < run || i / run == item.column % 4 / run ? parts[0][i] : totals[i % run];
-    Epilogue::store(args_, item.row, column_ + item.column, item.columns, item.inputs, totals);
+    if constexpr (has_row_moments<Epilogue>) {
+      RowSums sums;
+      sums.add(values, true);
+      sums.leave<typename Epilogue::RowMoments, 1>(args_, row_ + item.place,
+                                                   (column_ + item.column) / moment_columns, 1, item.is_real);
+    }
   }
 
   static INGOT_DEVICE void sync_consumers() {
     asm volatile("bar.sync 1, %0;" ::"n"(consumer_threads) : "memory");
   }
 
-  INGOT_DEVICE void consume() const {
+  INGOT_DEVICE void consume(const Descriptor& inputs) {
     // So many items are read ahead. Registers hold them through the mainloop only beside few sums.
-    constexpr int ahead = tile_m <= 8 ? 1 : tile_m <= 32 ? 2 : 4;
-    constexpr bool reads_early = tile_m * slabs <= 32;
+    constexpr int ahead = tile_m <= 8 || Epilogue::width > 4 ? 1 : tile_m <= 32 ? 2 : 4;
+    constexpr bool reads_early = tile_m * slabs <= (Config::scales_spans ? 8 : 32);
     Item items[ahead];
     const auto fetch_first = [&] {
       INGOT_UNROLL
       for (int i = 0; i < ahead; ++i) fetch(items[i], thread_id() + i * consumer_threads);
     };
+    if constexpr (Config::in_planes) load_column_scales();
     pdl_wait();
+    // In a block that starts late, the producer's first activations would queue behind all its weights.
+    if (thread_id() == 0) {
+      INGOT_NO_UNROLL
+      for (int i = 0; i < preloaded(); ++i) load_inputs(inputs, i, i, row_, 0);
+    }
+    sync_wave();
     if constexpr (reads_early) fetch_first();
     Sums sums;
     mainloop(sums);
 
     // The sums take the pipeline's place.
-    sync_consumers();
+    if constexpr (has_row_norm<Epilogue>) {
+      asm volatile("bar.sync 2, %0;" ::"n"(consumer_threads + wave_size) : "memory");
+    } else {
+      sync_consumers();
+    }
     float* const shared = reinterpret_cast<float*>(shared_memory());
     for_each_sum([&](int slab, int i) {
-      const int row = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-      shared[row * pitch + own_column(slab) + i / 2 % 2 * 8] = sums[slab][i];
+      const int in_quad = lane_id() % 4 * 2 + i % 2;
+      const int row = Config::in_planes ? RowPlanes::own_row() : i / 4 * 8 + in_quad;
+      const int column =
+          Config::in_planes ? 64 * slab + i / 2 * 8 + in_quad : own_column(slab) + i / 2 % 2 * 8;
+      shared[row * pitch + column] = sums[slab][i];
     });
     if constexpr (!reads_early) fetch_first();
     const bool is_split = cluster_size() > 1;
     is_split ? share_with_cluster() : sync_consumers();
     INGOT_NO_UNROLL
-    for (int next = thread_id() + ahead * consumer_threads; items[0].place < rows_;
+    for (int next = thread_id() + ahead * consumer_threads; shuffle(items[0].place, 0) < rows_;
          next += ahead * consumer_threads) {
       INGOT_UNROLL
       for (int i = 0; i < ahead; ++i) {
@@ -429,4 +544,5 @@ class HopperGemv {
   int matrix_ = 0;
   int first_k_tile_;
   int k_tile_count_;
+  float column_scales_[Epilogue::width];
 };

@@ -1,7 +1,7 @@
-// Offers kernels/hopper_gemv.cuh for large constant weights: for few rows if they are 16-bit floats, and for
-// any number if they are codes. The candidates differ in a block's columns, which share each load of the
-// activations; in its share of an SM, which decides how many of the next kernel's blocks can start early; and
-// in split-K.
+// Offers kernels/generation/hopper_gemv.cuh for large constant weights: for few rows if they are 16-bit
+// floats, and for any number if they are codes. The candidates differ in a block's columns, which share each
+// load of the activations; in its share of an SM, which decides how many of the next kernel's blocks can
+// start early; and in split-K.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -14,12 +14,14 @@
 
 #include "base/check.h"
 #include "ir/matmul.h"
+#include "schedule/epilogue_extras.h"
 #include "targets/cuda/hopper/costs.h"
+#include "targets/cuda/hopper/generation/packed_groups.h"
 #include "targets/cuda/hopper/hopper.h"
-#include "targets/cuda/hopper/packed_groups.h"
 #include "targets/cuda/hopper/tma.h"
 #include "targets/cuda/hopper/wgmma.h"
 #include "targets/gpu/providers/matrix/gemm.h"
+#include "targets/gpu/providers/norms/extras.h"
 
 namespace ingot::cuda {
 namespace {
@@ -40,9 +42,17 @@ struct GemvProblem {
   Dim repeats = 1;
   int bits = 16;
   bool one_group = false;
-  bool scales_codes = false;
+  /// Whether the epilogue ends a norm, which takes another warp.
+  bool has_norm = false;
+  /// Whether the activations' type holds a scale exactly, so that a scaled code is rounded once.
+  bool has_narrow_scales = false;
 
   bool is_grouped() const { return gemm.b.indexed; }
+  /// Whether each code is scaled, for tiles of so many rows. Few rows have fewer sums than a group has codes.
+  bool scales_codes(int m) const {
+    return has_narrow_scales && !one_group && (m > 32 || gemm.b.encoding.value().group_k % 128 != 0);
+  }
+  bool scales_spans(int m) const { return bits < 16 && !one_group && !scales_codes(m); }
   /// What each stage brings for one group of 64 columns.
   int group_bytes() const {
     const std::optional<WeightEncoding>& encoding = gemm.b.encoding;
@@ -66,17 +76,21 @@ struct GemvTiling {
   int scale_bytes = 0;
   /// Columns of the tile that a block leaves to the next one.
   int unused = 0;
+  /// Whether the rows are converted to fp8, and the weights are not decoded.
+  bool in_planes = false;
+  /// Beside the consumers.
+  int warps = 1;
 
   int n() const { return 64 * slabs * warpgroups; }
   int width() const { return n() - unused; }
   int k() const { return panel * panels; }
-  int threads() const { return 128 * warpgroups + 32; }
+  int threads() const { return 128 * warpgroups + 32 * warps; }
   int stage_bytes(int bits) const { return k() * (n() * bits / 8 + 2 * m) + scale_bytes; }
   int pipeline_bytes(int bits) const { return std::max(stages * stage_bytes(bits), m * (n() + 4) * 4); }
   int shared_bytes(int bits) const { return pipeline_bytes(bits) + 16 * stages + 4 * (m + 2); }
   std::string name() const {
-    return text("hopper GEMV {}x{}x{} w{}b{}{}", m, width(), k(), warpgroups, blocks,
-                splits > 1 ? text(" split-K {}", splits) : "");
+    return text("hopper GEMV {}x{}x{} w{}b{}{}{}", m, width(), k(), warpgroups, blocks,
+                in_planes ? " in planes" : "", splits > 1 ? text(" split-K {}", splits) : "");
   }
 };
 
@@ -84,9 +98,8 @@ bool describe_codes(GemvProblem& problem, const WeightEncoding& encoding, const 
   const DType type = step.inputs[0].dtype;
   problem.bits = bits_of(encoding.code);
   problem.one_group = encoding.group_k >= problem.k;
-  // The type must hold the scale exactly, so that a weight is rounded once.
-  problem.scales_codes = !problem.one_group && (encoding.scale == type || encoding.scale == DType::f8e4m3fn ||
-                                                (encoding.scale == DType::f8e8m0 && type == DType::bf16));
+  problem.has_narrow_scales = encoding.scale == type || encoding.scale == DType::f8e4m3fn ||
+                              (encoding.scale == DType::f8e8m0 && type == DType::bf16);
   return (problem.bits == 4 ? step.has_interleaved_codes : encoding.code != DType::f8e5m2) &&
          gpu::fits_32_bits(16 * (problem.n + 256) * (step.inputs[2].shape.back() + 8));
 }
@@ -106,6 +119,7 @@ std::optional<GemvProblem> gemv_problem(const gpu::StepRequest& request) {
   problem.n = gemm.n.sample();
   problem.k = gemm.k.sample();
   problem.rows = gemm.batches * gemm.m;
+  problem.has_norm = step.extras && step.extras->norm;
   View inputs = gemm.a.view;
   if (problem.is_grouped()) {
     if (decide_less(most_routed_rows, problem.rows)) return std::nullopt;
@@ -126,6 +140,13 @@ std::optional<GemvProblem> gemv_problem(const gpu::StepRequest& request) {
   problem.inputs = *rows;
   problem.weights = *weights;
   return problem;
+}
+
+bool suits_planes(const GemvProblem& problem) {
+  const std::optional<WeightEncoding>& encoding = problem.gemm.b.encoding;
+  return encoding && encoding->rounds_activations && encoding->code == DType::f8e4m3fn && problem.one_group &&
+         !encoding->has_zeros && encoding->zero == 0 && problem.inputs.dtype == DType::bf16 &&
+         !problem.is_grouped();
 }
 
 /// The tiles' rows that are worth trying. Where the weights are large, they differ so much that the answer is
@@ -157,15 +178,16 @@ int span_of(const GemvProblem& problem, const GemvTiling& tiling) {
   if (!problem.gemm.b.encoding || problem.one_group) return tiling.k();
   const std::int64_t group = problem.gemm.b.encoding->group_k;
   if (group % tiling.k() == 0) return tiling.k();
-  return tiling.k() % group == 0 && group >= (problem.scales_codes ? 32 : panel) ? static_cast<int>(group)
-                                                                                 : 0;
+  return tiling.k() % group == 0 && group >= (problem.scales_codes(tiling.m) ? 32 : panel)
+             ? static_cast<int>(group)
+             : 0;
 }
 
 int needed_registers(const GemvProblem& problem, const GemvTiling& tiling) {
   const int sums = tiling.slabs * tiling.m / 2;
   if (problem.bits == 16) return sums + 40;
-  const bool scales_spans = !problem.one_group && !problem.scales_codes;
-  return (scales_spans ? 2 : 1) * sums + 52 + tiling.slabs * (problem.one_group ? 4 : 8);
+  if (tiling.in_planes) return 3 * sums + 64;
+  return (problem.scales_spans(tiling.m) ? 2 : 1) * sums + 52 + tiling.slabs * (problem.one_group ? 4 : 8);
 }
 
 /// With any of a GroupedMatMul's matrices as likely as another.
@@ -179,6 +201,15 @@ double busy_tiles(const GemvProblem& problem, const GemvTiling& tiling) {
   return m_tiles * static_cast<double>(divide_up(problem.n, tiling.width()));
 }
 
+/// For 1,024 weights. Decoding hardly overlaps the wgmmas, and a lone warpgroup also waits for its loads.
+double decoding_clocks(const GemvProblem& problem, const GemvTiling& tiling, double warpgroups) {
+  if (problem.bits == 16) return 16;
+  const double instructions = tiling.in_planes                                      ? 12
+                              : problem.bits == 4 && problem.scales_spans(tiling.m) ? 18
+                                                                                    : 30;
+  return instructions + (warpgroups < 2 ? 18 : 0) + tiling.m / 2.0;
+}
+
 double estimated_microseconds(const GemvProblem& problem, const GemvTiling& tiling, const gpu::Chip& chip) {
   constexpr double clocks_per_microsecond = 1700;
   // What must be on its way for memory to run at its full rate.
@@ -190,8 +221,7 @@ double estimated_microseconds(const GemvProblem& problem, const GemvTiling& tili
   const double k_tiles = std::ceil(static_cast<double>(divide_up(problem.k, tiling.k())) / tiling.splits);
   const double stage_weights = tiling.width() * tiling.k() * problem.bits / 8.0;
 
-  const double decoding =
-      problem.bits == 16 ? 16 : (resident * tiling.warpgroups < 2 ? 48 : 30) + tiling.m / 2.0;
+  const double decoding = decoding_clocks(problem, tiling, resident * tiling.warpgroups);
   const double multiplying = tiling.n() * tiling.k() / 1024.0 * std::max(tiling.m / 2.0, decoding);
   const double loaded_rows = std::min<double>(tiling.m, static_cast<double>(problem.rows.sample()));
   const double receiving =
@@ -213,14 +243,14 @@ double estimated_microseconds(const GemvProblem& problem, const GemvTiling& tili
 }
 
 /// Blocks go wherever there is room, so a grid that leaves much of it may crowd onto a few SMs, which the
-/// tuner does not see. And large clusters cannot use all the room.
+/// tuner does not see. And large clusters cannot use all the room: any that are left over run late.
 void add_splits(const GemvProblem& problem, GemvTiling tiling, const gpu::Chip& chip,
                 std::vector<GemvTiling>& even, std::vector<GemvTiling>& sparse) {
   const double whole = busy_tiles(problem, tiling) / (chip.sms * tiling.blocks);
   bool is_sparse = false;
-  for (const int splits : {1, 2, 3, 4, 5, 6, 8}) {
+  for (const int splits : {1, 2, 3, 4, 5, 6, 7, 8}) {
     const double fill = whole * splits;
-    if (splits > 1 && (fill > (splits > 2 ? 0.92 : 2) || divide_up(problem.k, tiling.k()) < 2 * splits))
+    if (splits > 1 && (fill > (splits > 2 ? 0.76 : 2) || divide_up(problem.k, tiling.k()) < 2 * splits))
       break;
     tiling.splits = splits;
     // Half of the room may do for small weights, which hardly outlast the pipeline's first loads.
@@ -235,7 +265,8 @@ void add_splits(const GemvProblem& problem, GemvTiling tiling, const gpu::Chip& 
     const auto queued = [&](const GemvTiling& one) {
       return std::ceil(busy_tiles(problem, one) * splits / chip.sms);
     };
-    if (problem.bits == 16 && splits <= 2 && queued(narrower) == queued(tiling)) even.push_back(narrower);
+    if ((problem.bits == 16 || tiling.in_planes) && splits <= 2 && queued(narrower) == queued(tiling))
+      even.push_back(narrower);
   }
   if (is_sparse) sparse.push_back(tiling);
 }
@@ -243,13 +274,17 @@ void add_splits(const GemvProblem& problem, GemvTiling tiling, const gpu::Chip& 
 std::vector<GemvTiling> gemv_tilings(const GemvProblem& problem, const gpu::Chip& chip) {
   constexpr int most_stages = 16;
   // Warpgroups, slabs, blocks.
-  constexpr std::array<int, 3> shapes[] = {{1, 1, 2}, {1, 1, 4}, {2, 1, 2}, {2, 2, 2}, {2, 1, 1}, {2, 2, 1}};
+  constexpr std::array<int, 3> shapes[] = {{1, 1, 2}, {1, 1, 4}, {1, 2, 2}, {2, 1, 2},
+                                           {2, 2, 2}, {2, 1, 1}, {2, 2, 1}};
   std::vector<GemvTiling> tilings;
   std::vector<GemvTiling> sparse;
   for (const int m : rows_of_tiles(problem)) {
     for (const auto& [warpgroups, slabs, blocks] : shapes) {
       for (const int panels : {1, 2, 4}) {
         GemvTiling tiling = {m, warpgroups, slabs, blocks, panels};
+        tiling.in_planes = warpgroups < slabs;
+        if (tiling.in_planes && !(m == 32 && suits_planes(problem))) continue;
+        tiling.warps = problem.has_norm ? 2 : 1;
         tiling.span = span_of(problem, tiling);
         if (tiling.span == 0) continue;
         tiling.scale_bytes = tiling.n() / 64 * tiling.k() / tiling.span * problem.group_bytes();
@@ -267,6 +302,26 @@ std::vector<GemvTiling> gemv_tilings(const GemvProblem& problem, const gpu::Chip
     }
   }
   return tilings.empty() ? sparse : tilings;
+}
+
+/// Of a step's extras, it does either half of an RMSNorm, for one tile of rows.
+bool does_extras(const Step& step, const GemvProblem& problem, const GemvTiling& tiling) {
+  if (!step.extras || problem.is_grouped() || tiling.m > 32) return false;
+  const EpilogueExtras& extras = *step.extras;
+  return !extras.group_moments && extras.head_loops.empty() &&
+         (!extras.norm || (!extras.norm->is_centered && !extras.norm->statistics)) &&
+         (!extras.row_moments || gpu::has_room_for_extras(step, tiling.width()));
+}
+
+/// Whether only loops lie between the step and a product by a far larger matrix. That one is bound by memory,
+/// which this one leaves idle for much of its time.
+bool precedes_a_larger_product(const gpu::StepRequest& request) {
+  const std::vector<Step>& steps = request.schedule.steps;
+  auto next = std::ranges::find_if(steps, [&](const Step& step) { return &step == &request.step; });
+  if (next == steps.end()) return false;
+  next = std::find_if(next + 1, steps.end(), [](const Step& step) { return step.op.has_value(); });
+  return next != steps.end() && std::holds_alternative<op::MatMul>(next->op.value()) &&
+         product(next->inputs[1].shape).sample() >= 4 * product(request.step.inputs[1].shape).sample();
 }
 
 /// `groups` is what `packed_groups` has made, for codes.
@@ -290,7 +345,10 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemvProblem& pro
       groups ? writer.pointer(*groups) : "nullptr",
       writer.narrow_argument(groups ? groups->shape[1] : 0),
       writer.narrow_argument(groups ? groups->shape[2] : 0),
-      writer.divisor(encoding ? divide_up(std::min(encoding->group_k, problem.k), tiling.k()) : 1)};
+      writer.divisor(encoding ? divide_up(std::min(encoding->group_k, problem.k), tiling.k()) : 1),
+      tiling.m <= 32 && problem.bits >= 8 && precedes_a_larger_product(request)
+          ? writer.later_weights(problem.weights)
+          : "{}"};
   std::vector<gpu::Setting> config = {{"tile_m", tiling.m},
                                       {"warpgroups", tiling.warpgroups},
                                       {"slabs", tiling.slabs},
@@ -301,22 +359,26 @@ gpu::Kernel write_kernel(const gpu::StepRequest& request, const GemvProblem& pro
                                       {"span", tiling.span},
                                       {"group_bytes", problem.group_bytes()},
                                       {"width", tiling.width()},
-                                      {"grouped", is_grouped}};
+                                      {"grouped", is_grouped},
+                                      {"scales_spans", problem.scales_spans(tiling.m)},
+                                      {"in_planes", tiling.in_planes}};
   const std::vector<std::string> arguments = {
       writer.descriptor(tiled_map(problem.inputs, {is_grouped ? 1 : tiling.m, panel})),
       writer.descriptor(
           tiled_map(problem.weights, {tiling.width(), problem.bits == 16 ? panel : row_bytes}))};
   if (encoding)
     config.insert(config.end(), {gpu::Setting("using Access = Codes;"),
-                                 {"scales_codes", problem.scales_codes},
+                                 {"scales_codes", problem.scales_codes(tiling.m)},
                                  {"one_group", problem.one_group}});
   const DType type = problem.inputs.dtype;
-  std::string source = "#include \"kernels/hopper_gemv.cuh\"\n";
-  source += gpu::write_epilogue(writer, step.fused, problem.gemm.axes, 4).source;
+  std::string source = "#include \"kernels/generation/hopper_gemv.cuh\"\n";
+  const bool leaves_moments = step.extras && step.extras->row_moments;
+  source += gpu::write_epilogue_and_extras(writer, step, problem.gemm.axes, leaves_moments ? 8 : 4).source;
   if (problem.bits < 16) source += gpu::access_text("Codes", problem.gemm.b, step);
   source += gpu::struct_text("Config", config);
-  source +=
-      define_wgmma("Wgmma", {type, type, tiling.m, /*from_registers=*/problem.bits < 16, /*k_major=*/true});
+  const Wgmma by_planes = {DType::f8e4m3fn, DType::f8e4m3fn, tiling.width(), /*from_registers=*/true};
+  const Wgmma by_rows = {type, type, tiling.m, /*from_registers=*/problem.bits < 16, /*k_major=*/true};
+  source += define_wgmma("Wgmma", tiling.in_planes ? by_planes : by_rows);
   source += text(R"(
 INGOT_KERNEL({}, {}) {{
   HopperGemv<Config, Wgmma, Epilogue>(args, {{{}}}).run({});
@@ -347,8 +409,11 @@ std::vector<gpu::Candidate> hopper_gemv_candidates(const gpu::StepRequest& reque
     const auto build = [request, shared, groups, tiling] {
       return std::vector<gpu::Launch>{write_kernel(request, *shared, groups, tiling)};
     };
-    candidates.push_back(
-        {tiling.name(), KernelFamily::native, estimated_microseconds(*problem, tiling, request.chip), build});
+    candidates.push_back({.name = tiling.name(),
+                          .family = KernelFamily::native,
+                          .microseconds = estimated_microseconds(*problem, tiling, request.chip),
+                          .build = build,
+                          .does_extras = does_extras(request.step, *problem, tiling)});
   }
   return candidates;
 }
