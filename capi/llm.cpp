@@ -34,13 +34,15 @@ LLMOptions read_options(std::span<const ingot_option> given) {
       options.max_context = text.integer();
     } else if (text.name == "precision") {
       options.precision = parse_precision(text.value);
+    } else if (text.name == "kv_cache") {
+      options.kv_cache = parse_kv_cache(text.value);
     } else if (text.name == "target" || text.name == "device" || text.name == "threads" ||
                text.name == "memory_limit") {
       set_option(general, text);
     } else {
       throw OptionError(
           fmt::format("a language model has no option '{}', only target, device, threads, precision, "
-                      "max_context and memory_limit",
+                      "kv_cache, max_context and memory_limit",
                       text.name));
     }
   }

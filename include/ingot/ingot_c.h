@@ -147,7 +147,7 @@ INGOT_API ingot_error* ingot_event_done(const ingot_event* event, int* is_done);
 INGOT_API ingot_error* ingot_event_wait(const ingot_event* event);
 
 /// Reads a folder that has config.json and safetensors. The options are target, device, threads, precision,
-/// max_context and memory_limit.
+/// kv_cache, max_context and memory_limit.
 INGOT_API ingot_error* ingot_llm_open(const char* folder, const ingot_option* options, size_t option_count,
                                       ingot_llm** llm);
 INGOT_API int64_t ingot_llm_vocabulary(const ingot_llm* llm);

@@ -37,7 +37,12 @@ struct LLMOptions {
   std::optional<std::int64_t> memory_limit;
   /// Called by the constructor, as layers are done. The stages are "calibrating", "loading" and "compiling".
   std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)> progress;
+  /// If set, it must be fp8: keys and values then take a byte each. By default they follow `precision`.
+  std::optional<Precision> kv_cache;
 };
+
+/// Reads the name of a `kv_cache`, and throws an OptionError for any that is not one.
+Precision parse_kv_cache(std::string_view name);
 
 /// How tokens are chosen. The penalties come first, then the mask, the temperature and the three filters, in
 /// the order that they have here.

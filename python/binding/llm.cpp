@@ -33,6 +33,9 @@ void open_llm(Held<LLM>* self, const std::filesystem::path& folder, const nb::di
                         .memory_limit = general.memory_limit};
   if (!keywords.attr("get")("precision").is_none()) options.precision = general.precision;
   read(keywords, "max_context", options.max_context, "an integer");
+  std::optional<std::string> kv_cache;
+  read(keywords, "kv_cache", kv_cache, "fp8, or left out");
+  if (kv_cache) options.kv_cache = parse_kv_cache(*kv_cache);
   read(keywords, "samples", options.calibration, "a list of texts, or of lists of tokens");
   const nb::object progress = keywords["progress"];
   options.progress = [&progress](std::string_view stage, std::int64_t done, std::int64_t total) {

@@ -344,9 +344,10 @@ class Inference {
     const TensorType& q = in(0);
     const TensorType& k = in(1);
     const TensorType& v = in(2);
+    const DType cached = k.dtype == DType::f8e4m3fn ? k.dtype : q.dtype;
     REQUIRE(q.rank() == 3 && k.rank() == 4 && v.rank() == 4 && is_real(q.dtype) &&
-                same_type(k, {q.dtype, {k.shape[0], k.shape[1], k.shape[2], q.shape[2]}}) &&
-                same_type(v, {q.dtype, {k.shape[0], k.shape[1], k.shape[2], v.shape[3]}}) &&
+                same_type(k, {cached, {k.shape[0], k.shape[1], k.shape[2], q.shape[2]}}) &&
+                same_type(v, {cached, {k.shape[0], k.shape[1], k.shape[2], v.shape[3]}}) &&
                 k.shape[1].fix() > 0 && q.shape[1].fix() % k.shape[1].fix() == 0,
             "the queries {}, keys {} and values {} do not match", q, k, v);
     const TensorType indices = {DType::i64, {q.shape[0]}};

@@ -23,6 +23,7 @@ _MODEL_FLAGS: _Flags = {
     "threads": (int, "N", "For CPU work"),
     "precision": (str, "NAME", "fp32, fp16, bf16, fp8, int8 or int4; by default, as stored"),
     "calibration": (Path, "FILE", "For int4: a text, with which the weights are rounded by GPTQ"),
+    "kv_cache": (str, "NAME", "fp8 keeps keys and values in a byte each"),
     "max_context": (int, "N", "The most tokens in a prompt and its completion together"),
     "memory_limit": (int, "BYTES", "The most that the KV cache may take"),
 }

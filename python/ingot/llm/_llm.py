@@ -32,6 +32,7 @@ class LLM:
         threads: For CPU work; by default, one for each processor.
         precision: "fp32", "fp16", "bf16", "fp8", "int8" or "int4"; by default, as the weights are stored.
         calibration: For int4: texts or lists of tokens, with which the weights are rounded by GPTQ.
+        kv_cache: "fp8" keeps keys and values in a byte each; by default, they follow `precision`.
         max_context: The most tokens in a prompt and its completion together. By default the model's, or else
             as many as the cache holds.
         memory_limit: The most bytes that the KV cache may take.
@@ -46,6 +47,7 @@ class LLM:
         threads: int | None = None,
         precision: str | None = None,
         calibration: Iterable[Prompt] | None = None,
+        kv_cache: str | None = None,
         max_context: int | None = None,
         memory_limit: int | None = None,
     ) -> None:

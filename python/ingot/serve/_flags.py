@@ -41,6 +41,7 @@ class Flags:
     max_error: str | None = None
     max_context: int | None = None
     adapters: list[str] = field(default_factory=list)
+    kv_cache: str | None = None
 
     def value_of(self, name: str) -> str | None:
         return next((word for option, _, word in reversed(self.options) if option == name), None)
@@ -73,6 +74,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Language models")
     text = "The most tokens in a prompt and its completion together"
     group.add_argument("--max-context", type=whole_number, metavar="N", help=text)
+    group.add_argument("--kv-cache", metavar="NAME", help="fp8 keeps keys and values in a byte each")
     text = "A PEFT LoRA, served under its own name; may be repeated"
     group.add_argument("--adapter", action="append", default=[], metavar="[NAME=]FOLDER", help=text)
 
@@ -93,7 +95,9 @@ def read_flags(given: argparse.Namespace) -> Flags:
         if len(words := {word: None for option, _, word in options if option == name}) > 1:
             raise OptionError(f"the flags ask for both {' and '.join(words)}")
     _core.check_flags(options)
-    return Flags(options, given.calibration, given.max_error, given.max_context, given.adapter)
+    return Flags(
+        options, given.calibration, given.max_error, given.max_context, given.adapter, given.kv_cache
+    )
 
 
 def parse_flags(words: Sequence[str]) -> Flags:

@@ -25,6 +25,7 @@ _SUFFIXES = (".onnx", ".pt2", ".ingot")
 # The options that each kind of model takes. The rest are for those that have yet to be compiled.
 _FOR_SAVED = ("target", "device", "seed")
 _FOR_LANGUAGE = ("target", "device", "threads", "precision", "memory_limit")
+_ONLY_FOR_LANGUAGE = ("max_context", "kv_cache")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Source:
 
     def takes(self, option: str) -> bool:
         if self.is_language_model:
-            return option in (*_FOR_LANGUAGE, "calibration", "max_context")
-        return option in _FOR_SAVED if _core.is_saved_program(self.path) else option != "max_context"
+            return option in (*_FOR_LANGUAGE, *_ONLY_FOR_LANGUAGE, "calibration")
+        return option in _FOR_SAVED if _core.is_saved_program(self.path) else option not in _ONLY_FOR_LANGUAGE
 
 
 def _named(word: str) -> tuple[str | None, str]:
@@ -82,6 +83,7 @@ def check(sources: Sequence[Source], flags: Flags) -> None:
         "calibration": flags.calibration,
         "max_error": flags.max_error,
         "max_context": flags.max_context,
+        "kv_cache": flags.kv_cache,
     }
     given = {name: flag for name, flag, _ in flags.options}
     given |= {
@@ -106,7 +108,13 @@ def _open_language_model(source: Source, flags: Flags) -> LLM:
         name: word if name in ("target", "precision") else int(word) for name, word in words.items()
     }
     calibration = [read_text(Path(file)) for file in flags.calibration] or None
-    llm = LLM(source.path, **options, calibration=calibration, max_context=flags.max_context)
+    llm = LLM(
+        source.path,
+        **options,
+        calibration=calibration,
+        kv_cache=flags.kv_cache,
+        max_context=flags.max_context,
+    )
     for name, folder in map(_named, flags.adapters):
         llm.add_adapter(name or (Path(folder).resolve().name if os.path.exists(folder) else folder), folder)
     return llm

@@ -87,14 +87,15 @@ Decoder build_decoder(const fs::path& folder, const DecoderSettings& settings) {
   const std::string table = embedding_name(architecture, loader.checkpoint());
   const DType stored = loader.tensor(table, {architecture.vocabulary, architecture.hidden}, true).dtype();
   const DType narrow = type_for(settings, stored);
-  decoder.dtype = decoder.page_dtype = settings.on_gpu ? narrow : DType::f32;
+  decoder.dtype = decoder.attention_dtype = decoder.page_dtype = settings.on_gpu ? narrow : DType::f32;
   if (!settings.calibration.empty()) calibrate(architecture, loader, settings, decoder);
   decoder.rounds_activations = settings.on_gpu && settings.precision == Precision::fp8;
   // Beside codes, the CPU gives up float32 wherever a GPU would.
   if (!settings.on_gpu && !settings.is_exact && (quantization || is_quantized(settings.precision))) {
-    decoder.page_dtype = narrow;
+    decoder.attention_dtype = decoder.page_dtype = narrow;
     decoder.rounds_activations = narrow != DType::f32;
   }
+  if (settings.has_fp8_pages) decoder.page_dtype = DType::f8e4m3fn;
 
   write_model(decoder, architecture, loader, settings);
   decoder.model.source = folder.string();
@@ -108,6 +109,7 @@ Decoder rebuild_decoder(const Decoder& decoder, const DecoderSettings& settings)
   check_settings(settings);
   Decoder result = {.options = decoder.options,
                     .dtype = decoder.dtype,
+                    .attention_dtype = decoder.attention_dtype,
                     .page_dtype = decoder.page_dtype,
                     .rounds_activations = decoder.rounds_activations,
                     .vocabulary = decoder.vocabulary,

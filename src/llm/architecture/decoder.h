@@ -18,6 +18,8 @@ struct DecoderSettings {
   /// None: as stored. A float type is that of the products and the pages on a GPU. The CPU computes in
   /// float32, unless the weights are codes. fp8, int8 and int4 quantize the weights.
   std::optional<Precision> precision;
+  /// Whether the pages hold float8e4m3fn instead.
+  bool has_fp8_pages = false;
   std::int64_t page_size = 16;
   /// 0: the model's.
   std::int64_t max_context = 0;
@@ -61,6 +63,8 @@ struct Decoder {
   /// What to compile it with, once a target is added.
   Options options;
   DType dtype = DType::f32;
+  /// That of the queries, and of the pages unless those are fp8.
+  DType attention_dtype = DType::f32;
   DType page_dtype = DType::f32;
   /// Whether products by codes may round their activations to int8.
   bool rounds_activations = false;

@@ -202,7 +202,7 @@ std::string DecoderGraph::attention(int number, const std::string& x) {
     if (part != 'v' && family_.has_qk_norm)
       y = normalized(text("{}self_attn.{}_norm", prefix_, part), cast(y, wide), size);
     if (part != 'v' && shape.rope) y = rotated(y, heads, *shape.rope);
-    inputs.push_back(cast(y, decoder_.page_dtype));
+    inputs.push_back(cast(y, part == 'q' ? decoder_.attention_dtype : decoder_.page_dtype));
   }
   for (const char* kind : {"keys", "values"}) {
     inputs.push_back(b_.input(text("{}.{}", kind, number), decoder_.page_dtype,

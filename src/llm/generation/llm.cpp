@@ -113,15 +113,22 @@ void check_prompt(const Tokens& prompt, std::size_t number, const LLM::Impl& mod
 
 }  // namespace
 
+Precision parse_kv_cache(std::string_view name) {
+  require_setting("kv_cache", text("'{}'", name), name == "fp8", "fp8, or left out");
+  return Precision::fp8;
+}
+
 LLM::LLM(const std::filesystem::path& folder, const LLMOptions& options) {
   if (options.max_context)
     require_setting("max_context", *options.max_context, *options.max_context >= 2, "2 or more");
   if (options.memory_limit)
     require_setting("memory_limit", *options.memory_limit, *options.memory_limit >= 1, "1 or more");
+  if (options.kv_cache) parse_kv_cache(to_string(*options.kv_cache));
   const Options place = {.target = options.target, .device = options.device, .threads = options.threads};
   checked(place);
   std::shared_ptr<Device> device = open_device(options.target, options.device);
   const llm::DecoderSettings settings = {.precision = options.precision,
+                                         .has_fp8_pages = options.kv_cache.has_value(),
                                          .max_context = options.max_context.value_or(0),
                                          .on_gpu = device != nullptr,
                                          .is_exact = options.target == "ref"};

@@ -3,11 +3,12 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import ingot
-from tiny_llama import END, TinyLlama, bytes_for
+from tiny_llama import END, TinyLlama, bytes_for, log_softmax
 
 GREEDY = {"ignore_eos": True, "logprobs": True}
 FAST_TARGETS = ["cpu", "cuda", "hip"]
@@ -40,10 +41,22 @@ def test_unequal_prompts_share_steps_and_outlast_a_small_cache(model, target):
     assert_idle(llm)
 
 
+def test_an_fp8_cache_takes_a_byte_for_each_element_and_only_rounds_them(model, target):
+    llm = ingot.LLM(model.folder, target, kv_cache="fp8", memory_limit=bytes_for(8) // 4)
+    assert llm.stats()["pages"] == 8
+    prompts = model.prompts([3, 33])
+    for prompt, result in zip(prompts, llm.generate(prompts, 12, **GREEDY), strict=True):
+        errors = []
+        for cached in (ml_dtypes.float8_e4m3fn, np.float64):
+            logits = model.logits([*prompt, *result.tokens], cached=cached)[len(prompt) - 1 : -1]
+            errors.append(np.abs(log_softmax(logits)[range(12), result.tokens] - result.logprobs).max())
+        assert errors[0] < 2e-4 < errors[1]
+
+
 @pytest.mark.parametrize("target", FAST_TARGETS, indirect=True)
 def test_a_long_prompt_is_read_in_chunks(model, target):
     llm = ingot.LLM(model.folder, target)
-    generate_and_check(model, llm, model.prompts([3, 2100]), 1)
+    generate_and_check(model, llm, model.prompts([2003, 2100]), 1)
     assert llm.stats()["steps"] > 1
 
 
@@ -182,7 +195,8 @@ def test_bad_arguments_are_named(model, tmp_path):
     for name, value in (wrong | {"repetition_penalty": 0, "presence_penalty": np.inf}).items():
         with pytest.raises(ingot.OptionError, match=f"{name} is .*, but must be"):
             llm.generate([[1]], **{name: value})
-    for name, value in {"max_context": 0, "memory_limit": -1, "threads": 0, "precision": "fp7"}.items():
+    wrong = {"max_context": 0, "memory_limit": -1, "threads": 0, "precision": "fp7", "kv_cache": "int8"}
+    for name, value in wrong.items():
         with pytest.raises(ingot.OptionError, match=name):
             ingot.LLM(model.folder, "cpu", **{name: value})
     for path, message in [(f"{tmp_path}/absent", "no folder"), (model.folder / "config.json", "is a file")]:

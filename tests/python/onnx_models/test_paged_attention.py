@@ -7,15 +7,16 @@ import pytest
 import ingot
 
 PAGES = {"key_pages": "new_key_pages", "value_pages": "new_value_pages"}
+FP8 = ml_dtypes.float8_e4m3fn
 TOLERANCES = {np.float32: 2e-5, np.float16: 4e-3, ml_dtypes.bfloat16: 3e-2}
 
 
-def paged_model(dtype, heads, key_heads, size, page_size, sinks=None, **attributes):
-    builder = ingot.ModelBuilder()
+def paged_model(dtype, heads, key_heads, size, page_size, sinks=None, cached=None, **attributes):
+    builder, cached = ingot.ModelBuilder(), cached or dtype
     names = [
         builder.input("q", dtype, ["tokens", heads, size]),
-        *(builder.input(name, dtype, ["tokens", key_heads, size]) for name in "kv"),
-        *(builder.input(name, dtype, ["pages", key_heads, page_size, size]) for name in PAGES),
+        *(builder.input(name, cached, ["tokens", key_heads, size]) for name in "kv"),
+        *(builder.input(name, cached, ["pages", key_heads, page_size, size]) for name in PAGES),
         builder.input("table", np.int32, ["sequences", "columns"]),
         *(builder.input(name, np.int32, ["tokens"]) for name in ("sequence", "position")),
     ]
@@ -48,29 +49,33 @@ CASES = {
     "sinks": (np.float16, 4, 1, 40, 16, {"sinks": np.array([-1, 0, 3, 60], np.float32)}),
     "two_groups": (np.float16, 12, 1, 256, 16, {"window": 100}),
     "many_heads": (np.float32, 140, 1, 8, 16, {"sinks": np.linspace(-2, 4, 140, dtype=np.float32)}),
+    "fp8": (ml_dtypes.bfloat16, 7, 1, 128, 16, {"cached": FP8}),
+    "fp8_short": (np.float16, 4, 2, 48, 32, {"cached": FP8, "window": 50}),
+    "fp8_odd": (np.float32, 2, 1, 20, 16, {"cached": FP8}),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_prompts_and_decoding_share_batches_and_pages(target, case):
+def run_steps(target, case, steps, gain=1):
     """The pages are shuffled, and start as NaN. Each step says how many tokens each sequence gains."""
-    dtype, heads, key_heads, size, page_size, attributes = CASES[case]
-    steps = [[5, 0, 1], [1, 1, 1]] if heads > 100 else [[270, 3, 0], [1, 1, 1], [1, 35, 17], [0, 1, 0]]
+    dtype, heads, key_heads, size, page_size, attributes = case
+    model = paged_model(dtype, heads, key_heads, size, page_size, **attributes)
+    attributes = dict(attributes)
+    cached = attributes.pop("cached", dtype)
     rng = np.random.default_rng(0)
-    columns = 288 // page_size
-    table = rng.permutation(3 * columns).astype(np.int32).reshape(3, columns)
-    program = ingot.compile(
-        paged_model(dtype, heads, key_heads, size, page_size, **attributes), target, state=PAGES
+    totals = np.sum(steps, 0)
+    table = (
+        rng.permutation(len(totals) * (totals.max() // page_size + 1))
+        .astype(np.int32)
+        .reshape(len(totals), -1)
     )
-    unwritten = np.full((table.size, key_heads, page_size, size), np.nan, dtype)
+    program = ingot.compile(model, target, state=PAGES)
+    unwritten = np.full((table.size, key_heads, page_size, size), np.nan, cached)
     state = program.new_state(dict.fromkeys(PAGES, unwritten))
     history = [([], []) for _ in table]
     for counts in steps:
-        sequences = np.repeat(np.arange(3, dtype=np.int32), counts)
-        q, k, v = (
-            rng.standard_normal((len(sequences), n, size)).astype(dtype)
-            for n in (heads, key_heads, key_heads)
-        )
+        sequences = np.repeat(np.arange(len(table), dtype=np.int32), counts)
+        q = (gain * rng.standard_normal((len(sequences), heads, size))).astype(dtype)
+        k, v = rng.standard_normal((2, len(sequences), key_heads, size)).astype(cached)
         positions, expected = [], []
         for token, sequence in enumerate(sequences):
             keys, values = history[sequence]
@@ -85,6 +90,35 @@ def test_prompts_and_decoding_share_batches_and_pages(target, case):
         )
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_prompts_and_decoding_share_batches_and_pages(target, case):
+    long = [[270, 3, 0], [1, 1, 1], [1, 35, 17], [0, 1, 0]]
+    run_steps(target, CASES[case], [[5, 0, 1], [1, 1, 1]] if case == "many_heads" else long)
+
+
+@pytest.mark.parametrize("target", ["cuda", "hip"], indirect=True)
+@pytest.mark.parametrize("case", [*(name for name in CASES if name != "many_heads"), "long_heads"])
+def test_a_large_step_holds_runs_of_all_lengths(target, case):
+    """Hopper has a kernel of its own for these. Runs start and end inside pages and tiles."""
+    case = CASES.get(case, (ml_dtypes.bfloat16, 3, 3, 192, 16, {"scale": -0.05}))
+    run_steps(target, case, [[1, 2, 419, 1, 1, 30, 75], [1, 131, 257, 1, 3, 0, 129]])
+
+
+@pytest.mark.parametrize("gain", [2.0**-40, 2.0**40])
+def test_an_fp8_cache_takes_queries_outside_float16s_range(target, gain):
+    run_steps(
+        target, (ml_dtypes.bfloat16, 2, 1, 64, 16, {"cached": FP8, "scale": 0.125 / gain}), [[20], [1]], gain
+    )
+
+
+@pytest.mark.parametrize("cached", [None, FP8])
+def test_hoppers_prefill_compiles_without_a_device(tmp_path, cached):
+    shapes = {"tokens": 600, "pages": 64, "sequences": 2, "columns": 32}
+    model = paged_model(ml_dtypes.bfloat16, 8, 2, 128, 16, cached=cached)
+    ingot.compile(model, "cuda:sm_90", shapes=shapes, dump=tmp_path)
+    assert any("hopper paged prefill" in file.read_text() for file in tmp_path.rglob("choices*"))
+
+
 @pytest.mark.parametrize(
     "chip", ["gfx942", *(pytest.param(c, marks=pytest.mark.slow) for c in ("gfx950", "gfx1102", "gfx1201"))]
 )
@@ -92,6 +126,7 @@ def test_amds_matrix_cores_decode_alike(target, chip):
     if target != "sim":
         pytest.skip("this is for the simulator")
     test_prompts_and_decoding_share_batches_and_pages(f"sim:{chip}", "sinks")
+    run_steps(f"sim:{chip}", CASES["fp8_short"], [[20, 1]])
 
 
 def test_decoding_shares_out_sequences_of_any_lengths(target):

@@ -96,8 +96,8 @@ class TinyLlama:
         (folder / "adapter_config.json").write_text(json.dumps(config))
         return merged
 
-    def logits(self, tokens, weights=None):
-        """After each token."""
+    def logits(self, tokens, weights=None, cached=np.float64):
+        """After each token. Keys and values are rounded to the type `cached`."""
         weights, count = weights or self.weights, len(tokens)
         turns = np.exp(1j * np.arange(count)[:, None] * 10000 ** -(np.arange(0, HEAD, 2) / HEAD))
 
@@ -116,7 +116,8 @@ class TinyLlama:
                 .swapaxes(0, 1)
                 for name in "qkv"
             )
-            scores = rotated(q) @ rotated(k).swapaxes(1, 2) / np.sqrt(HEAD)
+            k, v = (x.astype(cached).astype(np.float64) for x in (rotated(k), v))
+            scores = rotated(q) @ k.swapaxes(1, 2) / np.sqrt(HEAD)
             mixed = np.exp(log_softmax(np.where(np.tri(count), scores, -np.inf))) @ v
             x = x + mixed.swapaxes(0, 1).reshape(count, -1) @ weights[layer + "self_attn.o_proj"].T
             gate, up = (normed(x) @ weights[f"{layer}mlp.{name}_proj"].T for name in ("gate", "up"))

@@ -47,6 +47,7 @@ class HopperProvider final : public gpu::KernelProvider {
       const bool is_float32 = request.step.inputs[0].dtype == DType::f32;
       return is_float32 ? hopper_float_attention_candidates(request) : hopper_attention_candidates(request);
     }
+    if (std::holds_alternative<op::PagedAttention>(*op)) return hopper_prefill_candidates(request);
     if (std::holds_alternative<op::Conv>(*op)) {
       std::vector<gpu::Candidate> candidates = hopper_gemm_candidates(request);
       gpu::add_phase_candidates(request, hopper_gemm_candidates, candidates);

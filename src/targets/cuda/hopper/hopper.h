@@ -14,6 +14,7 @@ std::vector<gpu::Candidate> hopper_gemv_candidates(const gpu::StepRequest& reque
 /// For one of `prologue_regions`.
 std::vector<gpu::Candidate> hopper_stem_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_attention_candidates(const gpu::StepRequest& request);
+std::vector<gpu::Candidate> hopper_prefill_candidates(const gpu::StepRequest& request);
 std::vector<gpu::Candidate> hopper_triangle_candidates(const gpu::StepRequest& request);
 
 /// How a block of consumer warpgroups and one producer shares the register file.

@@ -84,7 +84,7 @@ class HopperAttention {
   using Element = typename Config::Element;
   using Term = StagedTerm<Config>;
   using Changes = ScoreChanges<Config>;
-  using Softmax = OnlineSoftmax<PvGemm, Config::keys / 2, Changes::may_be_huge>;
+  using Softmax = WarpgroupSoftmax<PvGemm, Config::keys / 2, Changes::may_be_huge>;
   static constexpr int consumers = Config::warpgroups;
   static constexpr int stages = Config::stages;
   static constexpr int tile_queries = 64 * consumers;

@@ -11,7 +11,7 @@
 
 /// `may_be_huge` says whether a row's scores may all hold a mask's huge number.
 template <class PvGemm, int count, bool may_be_huge>
-class OnlineSoftmax {
+class WarpgroupSoftmax {
  public:
   /// Runs while the last P V does. Scores count times `unit`, which is positive.
   INGOT_DEVICE void look_ahead(const float (&scores)[count], float unit) {

@@ -170,8 +170,7 @@ class AttentionKernel {
   }
 
   template <class Lines, bool of_values>
-  INGOT_DEVICE auto loader(const Heads<const T, Index>& heads, Index key, Index first, int count,
-                           int tile) const {
+  INGOT_DEVICE auto loader(const auto& heads, Index key, Index first, int count, int tile) const {
     if constexpr (requires { requires Scores::is_direct; }) {
       return typename Scores::template DirectLoader<Lines, of_values, threads>{
           tile, heads.at(block_.batch, block_.key_head, key) + first, heads.row_stride, block_.key_end - key,

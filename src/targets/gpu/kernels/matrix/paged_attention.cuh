@@ -10,6 +10,7 @@
 // run.
 //
 // Config gives, beyond what attention.cuh reads:
+//   Cache              the pages' type: the queries', or float8e4m3fn, which is widened as it is loaded;
 //   tokens_per_tile    with `group`, it fills the tile's rows;
 //   skips_alone        whether there is that other kernel;
 //   groups_per_head    1, unless a KV head has more query heads than a tile has rows;
@@ -18,16 +19,47 @@
 #pragma once
 
 #include "kernels/matrix/attention.cuh"
+#include "kernels/narrow.cuh"
+
+template <int n, class Cache>
+INGOT_DEVICE Vector<Cache, n> codes_or_zeros(const Cache* from, bool is_read) {
+  return is_read ? load_vector<n>(from) : Vector<Cache, n>{};
+}
+
+/// Elements of a cache, in the queries' type.
+template <class T, class Cache, int n>
+INGOT_DEVICE Vector<T, n> widened(const Vector<Cache, n>& cached) {
+  Value<T> values[n];
+  INGOT_UNROLL
+  for (int i = 0; i < n; ++i) values[i] = decode(cached[i]);
+  return encode_vector<T, n>(values);
+}
 
 /// q and out are one batch entry with a row for each token. The batch entries of k and v are the pages.
 template <class Config>
 struct PagedAttention : Attention<Config> {
+  using Pages = Heads<const typename Config::Cache, typename Config::Index>;
+  static constexpr bool has_fp8_pages = sizeof(typename Config::Cache) == 1;
+
+  /// These stand in the place of the base's.
+  Pages k;
+  Pages v;
   const i64* sequences;
   const i64* positions;
   const i64* table;
   i64 table_columns;
   const float* sinks;
   int tokens;
+
+  /// A product of a query and a key, as `OnlineSoftmax` takes it.
+  static INGOT_DEVICE float scaled(float score) {
+    if constexpr (is_capped<Config>) {
+      constexpr auto cap = static_cast<float>(Config::softcap);
+      return cap * tanh(score * (OnlineSoftmax<Config>::scale / cap));
+    } else {
+      return score * OnlineSoftmax<Config>::scale;
+    }
+  }
 
   /// Whether the token is in one run with the one before it. It may be one past the last.
   INGOT_DEVICE bool continues(int token) const {
@@ -57,6 +89,8 @@ struct PagedBlock {
   using Index = typename Config::Index;
   using T = typename Config::Type;
   using Real = Value<T>;
+  using Cache = typename Config::Cache;
+  using Pages = typename PagedAttention<Config>::Pages;
   static constexpr bool has_window = Config::window > 0;
 
   const PagedAttention<Config>& problem;
@@ -118,8 +152,7 @@ struct PagedBlock {
   template <class Tile, int threads>
   class Loader {
    public:
-    INGOT_DEVICE Loader(const PagedBlock& block, const Heads<const T, Index>& heads, Index key, Index first,
-                        int count)
+    INGOT_DEVICE Loader(const PagedBlock& block, const Pages& heads, Index key, Index first, int count)
         : block_(block),
           heads_(heads),
           key_(key + Share::line()),
@@ -127,22 +160,37 @@ struct PagedBlock {
           end_(Share::element() < count ? block.key_end : 0) {}
 
     INGOT_DEVICE void copy(int tile) const {
-      if constexpr (!has_async_copies) return fetched().store(tile);
-      // The table's entries are all on their way before the first is needed.
-      const T* addresses[Share::passes];
-      INGOT_UNROLL
-      for (int pass = 0; pass < Share::passes; ++pass) addresses[pass] = address(pass);
-      INGOT_UNROLL
-      for (int pass = 0; pass < Share::passes; ++pass) {
-        if (Share::takes(pass, 0, 1)) Share::copy(tile, pass, addresses[pass], key_of(pass) < end_);
+      if constexpr (has_async_copies && is_same<Cache, T>) {
+        // The table's entries are all on their way before the first is needed.
+        const T* addresses[Share::passes];
+        INGOT_UNROLL
+        for (int pass = 0; pass < Share::passes; ++pass) addresses[pass] = address(pass);
+        INGOT_UNROLL
+        for (int pass = 0; pass < Share::passes; ++pass) {
+          if (Share::takes(pass, 0, 1)) Share::copy(tile, pass, addresses[pass], key_of(pass) < end_);
+        }
+      } else if constexpr (has_async_copies) {
+        const auto elements = fetched();
+        INGOT_UNROLL
+        for (int pass = 0; pass < Share::passes; ++pass) {
+          if (Share::takes(pass, 0, 1)) store_vector(Share::place(tile, pass), elements.vectors[pass]);
+        }
+      } else {
+        fetched().store(tile);
       }
     }
 
     INGOT_DEVICE auto fetched() const -> typename TileShare<Tile, threads, Config::width>::Fetched {
       typename Share::Fetched elements;
       INGOT_UNROLL
-      for (int pass = 0; pass < Share::passes; ++pass)
-        elements.load(pass, address(pass), key_of(pass) < end_);
+      for (int pass = 0; pass < Share::passes; ++pass) {
+        if constexpr (is_same<Cache, T>) {
+          elements.load(pass, address(pass), key_of(pass) < end_);
+        } else {
+          elements.vectors[pass] =
+              widened<T>(codes_or_zeros<Config::width>(address(pass), key_of(pass) < end_));
+        }
+      }
       return elements;
     }
 
@@ -151,7 +199,7 @@ struct PagedBlock {
 
     INGOT_DEVICE Index key_of(int pass) const { return key_ + pass * Share::lines_per_pass; }
 
-    INGOT_DEVICE const T* address(int pass) const {
+    INGOT_DEVICE const Cache* address(int pass) const {
       const int key_head = block_.first_head / (Config::group * Config::groups_per_head);
       if constexpr (Config::page_size == 0) {
         return heads_.at(static_cast<int>(block_.sequence), key_head, key_of(pass)) + element_;
@@ -164,14 +212,14 @@ struct PagedBlock {
     }
 
     const PagedBlock& block_;
-    const Heads<const T, Index>& heads_;
+    const Pages& heads_;
     Index key_;
     Index element_;
     Index end_;
   };
 
   template <class Tile, int threads>
-  INGOT_DEVICE auto loader(const Heads<const T, Index>& heads, Index key, Index first, int count) const {
+  INGOT_DEVICE auto loader(const Pages& heads, Index key, Index first, int count) const {
     return Loader<Tile, threads>(*this, heads, key, first, count);
   }
 

@@ -8,6 +8,9 @@
 // heads of a group are the rows of S = Q K', and the columns of O' = V' P'. On AMD's chips that pipeline is
 // in registers: see kernels/matrix/amd_decoding.cuh.
 //
+// An fp8 cache is widened to float16 in registers, which takes one instruction for a pair. So queries of
+// bfloat16 are scaled by a power of two into that type too.
+//
 // All layers read the same indices. The first lets no later kernel start until they are written, so the
 // others plan their work and ask L2 for their first keys before their PDL wait.
 //
@@ -46,12 +49,13 @@ class PagedDecoding {
 
  private:
   using T = typename Config::Type;
+  using Cache = typename Config::Cache;
   using Softmax = OnlineSoftmax<Config>;
   static constexpr int waves = Config::waves;
   static constexpr int threads = wave_size * waves;
   static constexpr int tile_keys = 16 * waves;
   static constexpr int dim = Config::dim;
-  static constexpr int chunk_bytes = 16 * dim * sizeof(T);
+  static constexpr int chunk_bytes = 16 * dim * sizeof(Cache);
   /// A head's unnormalised O is followed by its maximum score and its sum of weights.
   static constexpr int pitch = dim + 4;
   static constexpr int part_floats = Config::group * pitch;
@@ -230,15 +234,6 @@ class PagedDecoding {
     return key <= piece.position && (Config::window == 0 || key >= first_key(piece.position));
   }
 
-  static INGOT_DEVICE float scaled(float score) {
-    if constexpr (is_capped<Config>) {
-      constexpr auto cap = static_cast<float>(Config::softcap);
-      return cap * tanh(score * (Softmax::scale / cap));
-    } else {
-      return score * Softmax::scale;
-    }
-  }
-
 #if defined(INGOT_CDNA) || defined(INGOT_RDNA)
   /// Leaves each wave's part in shared memory. The next keys load during the softmax, and the next values
   /// while those are multiplied.
@@ -267,7 +262,7 @@ class PagedDecoding {
       wave.multiply_keys();
       wave.load_keys(p_.k.data + line * p_.head_dim, p_.head_dim, seen_in(tile + 1));
       wave.multiply_values([&](float score, int key) {
-        const float finished = scaled(score);
+        const float finished = p_.scaled(score);
         return seen_in(tile)(key) ? finished : -infinity;
       });
       wave.load_values(p_.v.data + line * p_.value_dim, p_.value_dim, seen_in(tile + 1));
@@ -277,16 +272,101 @@ class PagedDecoding {
 #else
   static INGOT_DEVICE int quad() { return lane_id() / 4; }
   static INGOT_DEVICE int member() { return lane_id() % 4; }
-  /// Where 16 bytes of a key lie in a chunk of keys or of values. The swizzle spares ldmatrix bank conflicts.
-  static INGOT_DEVICE int place_of(int key, int piece) { return key * 2 * dim + 16 * (piece ^ key % 8); }
+  static constexpr bool is_fp8 = PagedAttention<Config>::has_fp8_pages;
+  /// The type of the MMAs' operands.
+  using Operand = Choose<is_fp8, f16, T>;
+  /// A key's pieces of 16 bytes.
+  static constexpr int pieces = dim * sizeof(Cache) / 16;
+
+  /// Where a piece lies in a chunk of keys or of values. The swizzle spares ldmatrix bank conflicts.
+  static INGOT_DEVICE int place_of(int key, int piece) {
+    return 16 * (key * pieces + (piece ^ (pieces % 8 == 0 ? key % 8 : key / 2 % 4)));
+  }
+
+  /// Two of a word's fp8 codes, as float16.
+  static INGOT_DEVICE u32 halves(u32 word, int low, int high) {
+#if __CUDA_ARCH__ >= 890
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(pair)
+        : "h"(static_cast<u16>(__byte_perm(word, 0, high << 4 | low))));
+    return pair;
+#else
+    const Vector<f8e4m3fn, 4> codes = {{word}};
+    return pack_halves(decode(codes[low]), decode(codes[high]));
+#endif
+  }
+
+  /// Fragment A of each step, of which rows 8 to 15 are left out. With an fp8 cache a lane takes four
+  /// adjacent elements of each 16, as it does of a key. Gives what the scores must be multiplied by.
+  INGOT_DEVICE float load_query(u32 (&q)[dim / 8], const T* query) const {
+    INGOT_UNROLL
+    for (int i = 0; i < dim / 8; ++i) {
+      const int element = is_fp8 ? i / 2 * 16 + 4 * member() + i % 2 * 2 : 8 * i + 2 * member();
+      q[i] = 8 * i < p_.head_dim ? load_vector<2>(query + element).words[0] : 0;
+    }
+    if constexpr (is_same<Operand, T>) return 1;
+    const auto low = [](u32 pair) { return bit_cast<float>(pair << 16); };
+    const auto high = [](u32 pair) { return bit_cast<float>(pair & 0xffff0000U); };
+    float most = 0;
+    INGOT_UNROLL
+    for (const u32 pair : q) most = fmaxf(most, fmaxf(fabsf(low(pair)), fabsf(high(pair))));
+    most = fmaxf(most, shuffle_xor(most, 1));
+    most = fmaxf(most, shuffle_xor(most, 2));
+    // The largest element comes to lie between 2^14 and 2^15.
+    const u32 exponent = larger(bit_cast<u32>(most) >> 23, 15U) - 14;
+    const float factor = bit_cast<float>((254 - exponent) << 23);
+    INGOT_UNROLL
+    for (u32& pair : q) pair = pack_halves(low(pair) * factor, high(pair) * factor);
+    return bit_cast<float>(exponent << 23);
+  }
+
+  /// Two pieces of all 16 keys or values.
+  template <bool transposed>
+  static INGOT_DEVICE void load_pieces(u32 (&words)[4], const char* chunk, int pair) {
+    ldmatrix<transposed>(words,
+                         chunk + place_of(lane_id() / 16 * 8 + lane_id() % 8, 2 * pair + lane_id() / 8 % 2));
+  }
+
+  static INGOT_DEVICE void multiply_keys(float (&s)[2][4], const u32 (&q)[dim / 8], const char* keys) {
+    u32 k[4];
+    INGOT_UNROLL
+    for (int i = 0; i < dim / 16; ++i) {
+      if (!is_fp8 || i % 2 == 0) load_pieces<false>(k, keys, is_fp8 ? i / 2 : i);
+      const u32 a[4] = {q[2 * i], 0, q[2 * i + 1], 0};
+      INGOT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const u32 codes = k[2 * half + i % 2];
+        mma<Operand, Operand, float>(s[half], a, is_fp8 ? halves(codes, 0, 1) : k[2 * half],
+                                     is_fp8 ? halves(codes, 2, 3) : k[2 * half + 1]);
+      }
+    }
+  }
+
+  /// Of each 16 elements, a lane's two rows are quad and 8 + quad. In fp8 they are 2 * quad and the next.
+  static INGOT_DEVICE void multiply_values(float (&o)[dim / 16][4], const float (&factors)[2],
+                                           const Vector<Operand, 4>& weights, const char* values) {
+    u32 v[4];
+    INGOT_UNROLL
+    for (int i = 0; i < dim / 16; ++i) {
+      if (!is_fp8 || i % 2 == 0) load_pieces<true>(v, values, is_fp8 ? i / 2 : i);
+      u32 a[4];
+      INGOT_UNROLL
+      for (int e = 0; e < 4; ++e) {
+        a[e] = is_fp8 ? halves(v[e / 2 * 2 + i % 2], e % 2, 2 + e % 2) : v[e];
+        o[i][e] *= factors[e % 2];
+      }
+      mma<Operand, Operand, float>(o[i], a, weights.words[0], weights.words[1]);
+    }
+  }
 
   INGOT_DEVICE void prefetch_chunk(const Piece& piece, int tile, int page) const {
     if (!has_chunk(piece, tile)) return;
     const int key = key_in(piece, tile);
     const int keys = smaller(piece.position + 1 - key, 16);
     const i64 line = line_of(piece, key, page);
-    prefetch_range(p_.k.data + line * p_.head_dim, keys * p_.head_dim * sizeof(T));
-    prefetch_range(p_.v.data + line * p_.value_dim, keys * p_.value_dim * sizeof(T));
+    prefetch_range(p_.k.data + line * p_.head_dim, keys * p_.head_dim * sizeof(Cache));
+    prefetch_range(p_.v.data + line * p_.value_dim, keys * p_.value_dim * sizeof(Cache));
   }
 
   /// A slot that the token does not see may hold NaN, and arrives as zeros.
@@ -294,18 +374,18 @@ class PagedDecoding {
     if (has_chunk(piece, tile)) {
       const int key = key_in(piece, tile);
       const i64 line = line_of(piece, key, page);
-      const T* const keys = p_.k.data + line * p_.head_dim;
-      const T* const values = p_.v.data + line * p_.value_dim;
+      const Cache* const keys = p_.k.data + line * p_.head_dim;
+      const Cache* const values = p_.v.data + line * p_.value_dim;
       char* const to = own_memory(wave_id()) + stage * 2 * chunk_bytes;
       INGOT_UNROLL
-      for (int i = 0; i < dim / 16; ++i) {
-        const int offset = static_cast<u32>(32 * i + lane_id()) / (dim / 8);
-        const int element = static_cast<u32>(32 * i + lane_id()) % (dim / 8) * 8;
+      for (int i = 0; i < pieces / 2; ++i) {
+        const int offset = static_cast<u32>(32 * i + lane_id()) / pieces;
+        const int own = static_cast<u32>(32 * i + lane_id()) % pieces;
+        const int element = own * (dim / pieces);
         const bool is_seen = sees(piece, key + offset);
-        copy_async<16>(to + place_of(offset, element / 8), keys + offset * p_.head_dim + element,
+        copy_async<16>(to + place_of(offset, own), keys + offset * p_.head_dim + element,
                        is_seen && (p_.head_dim == dim || element < p_.head_dim));
-        copy_async<16>(to + chunk_bytes + place_of(offset, element / 8),
-                       values + offset * p_.value_dim + element,
+        copy_async<16>(to + chunk_bytes + place_of(offset, own), values + offset * p_.value_dim + element,
                        is_seen && (p_.value_dim == dim || element < p_.value_dim));
       }
     }
@@ -324,11 +404,9 @@ class PagedDecoding {
       pdl_wait();
     }
     u32 q[dim / 8];
-    INGOT_UNROLL
-    for (int i = 0; i < dim / 8; ++i)
-      q[i] = 8 * i < p_.head_dim ? load_vector<2>(query + 8 * i + 2 * member()).words[0] : 0;
     INGOT_NO_UNROLL
     for (int i = 0; i < stages; ++i) copy_chunk(piece, piece.begin + i, shuffle(pages, i), i);
+    const float unit = load_query(q, query);
     // For the quad's element of each eight, of heads 2 * member and the next.
     float o[dim / 16][4] = {};
     // For the quad's head.
@@ -344,20 +422,13 @@ class PagedDecoding {
       wait_for_copies<stages - 1>();
       sync_wave();
       float s[2][4] = {};
-      INGOT_UNROLL
-      for (int i = 0; i < dim / 16; ++i) {
-        u32 k[4];
-        ldmatrix<false>(k, keys + place_of(lane_id() / 16 * 8 + lane_id() % 8, 2 * i + lane_id() / 8 % 2));
-        const u32 a[4] = {q[2 * i], 0, q[2 * i + 1], 0};
-        mma<T, T, float>(s[0], a, k[0], k[1]);
-        mma<T, T, float>(s[1], a, k[2], k[3]);
-      }
+      multiply_keys(s, q, keys);
       float weights[4];
       float found = largest;
       INGOT_UNROLL
       for (int j = 0; j < 4; ++j) {
         weights[j] = sees(piece, key_in(piece, tile) + j / 2 * 8 + 2 * member() + j % 2)
-                         ? scaled(s[j / 2][j % 2])
+                         ? p_.scaled(s[j / 2][j % 2] * unit)
                          : -infinity;
         found = fmaxf(found, weights[j]);
       }
@@ -368,20 +439,12 @@ class PagedDecoding {
       INGOT_UNROLL
       for (int j = 0; j < 4; ++j) weights[j] = Softmax::weight(weights[j] - Softmax::pivot(found));
       // The sum is that of the rounded weights.
-      const Vector<T, 4> b = encode_vector<T, 4>(weights);
+      const Vector<Operand, 4> b = encode_vector<Operand, 4>(weights);
       decode_vector(b, weights);
       sum = sum * rescale + (weights[0] + weights[1]) + (weights[2] + weights[3]);
 
       const float factors[2] = {shuffle(rescale, 8 * member()), shuffle(rescale, 8 * member() + 4)};
-      INGOT_UNROLL
-      for (int i = 0; i < dim / 16; ++i) {
-        u32 v[4];
-        ldmatrix<true>(
-            v, keys + chunk_bytes + place_of(lane_id() / 16 * 8 + lane_id() % 8, 2 * i + lane_id() / 8 % 2));
-        INGOT_UNROLL
-        for (int e = 0; e < 4; ++e) o[i][e] *= factors[e % 2];
-        mma<T, T, float>(o[i], v, b.words[0], b.words[1]);
-      }
+      multiply_values(o, factors, b, keys + chunk_bytes);
       sync_wave();
       copy_chunk(piece, tile + stages, shuffle(pages, turn), stage);
     }
@@ -395,7 +458,8 @@ class PagedDecoding {
     INGOT_UNROLL
     for (int i = 0; i < dim / 4; ++i) {
       const int head = 2 * member() + i % 2;
-      if (head < Config::group) part[head * pitch + i / 2 * 8 + quad()] = o[i / 4][i % 4];
+      const int element = is_fp8 ? i / 4 * 16 + 2 * quad() + i / 2 % 2 : i / 2 * 8 + quad();
+      if (head < Config::group) part[head * pitch + element] = o[i / 4][i % 4];
     }
   }
 #endif
