@@ -71,7 +71,8 @@ void warm_up(const LLM& model, const Capacity& capacity, bool on_gpu, std::span<
   for (std::int64_t tokens = most_tokens; tokens >= 1; tokens /= 2) {
     const std::optional<Generation> load =
         tokens > capacity.quiet_tokens ? std::optional(warm.load_for(tokens)) : std::nullopt;
-    for (std::int64_t rows = std::min(tokens, most_rows); rows > 1; rows /= 8) warm.run(rows, tokens, {});
+    if (tokens > 1 && tokens <= most_rows) warm.run(tokens, tokens, {});
+    for (std::int64_t rows = std::min(tokens / 2, most_rows); rows > 1; rows /= 4) warm.run(rows, tokens, {});
     warm.run(1, tokens, {});
   }
   for (const Sampling& sampling : samplings) {
