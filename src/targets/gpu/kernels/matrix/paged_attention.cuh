@@ -187,8 +187,9 @@ struct PagedBlock {
         if constexpr (is_same<Cache, T>) {
           elements.load(pass, address(pass), key_of(pass) < end_);
         } else {
-          elements.vectors[pass] =
-              widened<T>(codes_or_zeros<Config::width>(address(pass), key_of(pass) < end_));
+          // AMD's transposed tile takes shorter vectors.
+          constexpr int n = sizeof(elements.vectors[0]) / sizeof(T);
+          elements.vectors[pass] = widened<T>(codes_or_zeros<n>(address(pass), key_of(pass) < end_));
         }
       }
       return elements;
