@@ -15,7 +15,8 @@ HEADS, LENGTH = 4, 70
 
 
 def mods(name, device):
-    slopes, table = torch.rand(HEADS, device=device), torch.randn(HEADS, 2 * LENGTH, device=device)
+    torch.manual_seed(1)
+    slopes, table = torch.rand(HEADS).to(device), torch.randn(HEADS, 2 * LENGTH).to(device)
     documents = torch.arange(2 * LENGTH, device=device).view(2, LENGTH) // 30
     return {
         "alibi": (lambda s, b, h, q, k: s + slopes[h] * (k - q), lambda b, h, q, k: q > k),
@@ -36,18 +37,23 @@ def attentions(dump):
 @pytest.mark.parametrize("target", ["cpu", "sim", "cuda"], indirect=True)
 @pytest.mark.parametrize("name", ["alibi", "capped_table", "checkers", "buckets"])
 def test_flex_attention_matches_eager(name, target, tmp_path):
+    inputs = [torch.randn(2, LENGTH, heads, 16).half() for heads in (HEADS, 2, 2)]
+
+    def attention_on(device):
+        score_mod, mask_mod = mods(name, device)
+        mask = mask_mod and flex.create_block_mask(mask_mod, 2, None, LENGTH, LENGTH, device=device)
+
+        def attend(*inputs):
+            y = flex.flex_attention(*(x.transpose(1, 2) for x in inputs), score_mod, mask, enable_gqa=True)
+            return y.transpose(1, 2).view(2, LENGTH, -1)
+
+        return attend
+
     device = "cuda" if target == "cuda" else "cpu"
-    score_mod, mask_mod = mods(name, device)
-    mask = mask_mod and flex.create_block_mask(mask_mod, 2, None, LENGTH, LENGTH, device=device)
-    inputs = [torch.randn(2, LENGTH, heads, 16, device=device).half() for heads in (HEADS, 2, 2)]
-
-    def attend(*inputs):
-        y = flex.flex_attention(*(x.transpose(1, 2) for x in inputs), score_mod, mask, enable_gqa=True)
-        return y.transpose(1, 2).view(2, LENGTH, -1)
-
     with torch.no_grad():
-        actual = compiled(attend, target=target, dump=tmp_path)(*inputs)
-        assert error_of(actual, attend(*(x.float() for x in inputs))) < 2e-3
+        actual = compiled(attention_on(device), target=target, dump=tmp_path)(*(x.to(device) for x in inputs))
+        # On a GPU, eager mode divides by a number's reciprocal, which puts 41 in the wrong bucket.
+        assert error_of(actual.cpu(), attention_on("cpu")(*(x.float() for x in inputs))) < 2e-3
     assert target == "cpu" or attentions(tmp_path) == 1
 
 
