@@ -105,7 +105,9 @@ class PatchKernel {
   }
 
   bool does_extras() const {
-    return sums_registers() == 0 || (!grid_.lines_are_images && tiling_.warpgroups > 1);
+    // A patch's sums go to its own image, but a norm may join a batch of frames, or part one image's layers.
+    return sums_registers() == 0 || (!grid_.lines_are_images && tiling_.warpgroups > 1 &&
+                                     grid_.images == request_.step.extras->group_moments->norm.loop.shape[0]);
   }
   /// Each leaves a GroupNorm's sums, whether or not it has any patches.
   std::int64_t warps_to_a_column() const { return 4 * tiling_.warpgroups * most_blocks(); }

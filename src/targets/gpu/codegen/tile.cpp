@@ -2,6 +2,7 @@
 // not narrow the others.
 #include "targets/gpu/codegen/tile.h"
 
+#include <algorithm>
 #include "targets/gpu/codegen/indexing.h"
 
 namespace ingot::gpu {

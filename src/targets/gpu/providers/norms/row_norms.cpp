@@ -10,6 +10,7 @@
 // float32. g is scaled to at most 1, so nothing overflows that did not. The weights stay as they are, and
 // plans that keep the norm share them.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -318,6 +319,18 @@ double saving(const NormLoop& norm, bool stores_twice, std::span<const Step* con
   return saved;
 }
 
+/// Whether x times the gain keeps its digits. One huge gain would push the others' products towards float16's
+/// subnormals. Ask this last, since a plan that has read its weights serves no others.
+bool has_even_gain(const NormLoop& norm, const Schedule& schedule) {
+  constexpr double widest_spread = 64;
+  if (!norm.gain || norm.y.dtype != DType::f16) return true;
+  schedule.has_read_weights = true;
+  std::vector<double> sizes = norm.gain->read().to_doubles();
+  for (double& size : sizes) size = std::isfinite(size) ? std::abs(size) : 0;
+  std::ranges::sort(sizes);
+  return sizes.back() <= widest_spread * sizes[sizes.size() / 2];
+}
+
 /// As `folded`, for an RMSNorm of the few rows of a decoding step, whose weights may be encoded. There a
 /// pass costs only its launch.
 std::map<int, Step> folded_in_decoding(const NormLoop& norm, const NormFusion& fusion, const Dataflow& flow) {
@@ -354,7 +367,7 @@ std::map<int, Step> folded_in_decoding(const NormLoop& norm, const NormFusion& f
   const auto keeps_pace = [&](const Step& step) {
     return runs_within(fusion, step, modelled_microseconds(fusion, step) + saved_microseconds);
   };
-  if (!keeps_pace(first) || !keeps_pace(second)) return {};
+  if (!keeps_pace(first) || !keeps_pace(second) || !has_even_gain(norm, schedule)) return {};
   return {{writers[0], std::move(first)}, {readers[0], std::move(second)}};
 }
 
@@ -418,7 +431,7 @@ std::map<int, Step> folded(const NormLoop& norm, const NormFusion& fusion, const
     if (step.extras && !schedule.steps[position].extras && fusion.has_library(step))
       saved -= lost_share * microseconds;
   }
-  return saved > 0 ? changed : std::map<int, Step>();
+  return saved > 0 && has_even_gain(norm, schedule) ? changed : std::map<int, Step>();
 }
 
 }  // namespace

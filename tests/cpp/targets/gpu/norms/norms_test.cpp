@@ -297,6 +297,10 @@ TEST(GroupNorms, TilesThatStraddleImagesKeepThemApart) {
     const Value x = c.input({5, c.symbol(30000, length), 32});
     c.inputs[0].data_as<std::uint16_t>()[2 * length * 32] = 0xffff;
     c.finish({c.group_norm(c.conv(x, 136, 3), 136)});
+    // Only Hopper's tiles may straddle.
+    const Census census = c.census("cuda:sm_90", "hopper 128x");
+    EXPECT_EQ(census.group_norms, 1);
+    EXPECT_EQ(census.candidates.find("then moments"), std::string::npos) << census.candidates;
     EXPECT_TRUE(c.agrees(2e-3));
   }
 }
@@ -304,6 +308,16 @@ TEST(GroupNorms, TilesThatStraddleImagesKeepThemApart) {
 void patched_images(Case& c) {
   const Value x = c.input({3, c.symbol(256, 70), c.symbol(256, 75), 32});
   c.finish({c.group_norm(c.conv(x, 72, 3), 18)});
+}
+
+void frames_of_one_clip(Case& c) {
+  const Value frames = c.conv(c.input({3, c.symbol(512, 20), c.symbol(512, 25), 32}), 72, 3);
+  c.finish({c.group_norm(c.b.reshape(frames, {1, 3 * frames.dim(1), frames.dim(2), 72}), 18)});
+}
+
+void layers_apart(Case& c) {
+  const Value volume = c.conv(c.input({1, 3, c.symbol(512, 20), c.symbol(512, 25), 32}), 32, 3);
+  c.finish({c.group_norm(c.b.reshape(volume, {3, volume.dim(2), volume.dim(3), 32}), 8)});
 }
 
 void small_norms(Case& c) {
@@ -329,10 +343,12 @@ TEST(OnHopper, ItsOwnKernelsAgree) {
   for (const auto& [build, name] :
        {std::pair(&small_norms, "slabs"), std::pair(&few_rows, "slices"), std::pair(&few_rows, "96 w2b1"),
         std::pair(&long_windows, "lines of"), std::pair(&patched_images, "by 64 w3"),
-        std::pair(&patched_images, "by 32 w4")}) {
+        std::pair(&patched_images, "by 32 w4"), std::pair(&frames_of_one_clip, "by 32 w"),
+        std::pair(&layers_apart, "by 32 w")}) {
     if (target != "cuda") GTEST_SKIP() << "it needs a GPU";
     Case c;
     build(c);
+    EXPECT_NE(c.census(target, name).candidates.find(name), std::string::npos) << name;
     EXPECT_TRUE(c.agrees(2e-3, name));
   }
 }
@@ -346,9 +362,32 @@ TEST(WithoutADevice, PatchesLeaveTheStatisticsOfSeveralImages) {
   EXPECT_EQ(census.candidates.find("then moments"), std::string::npos);
 }
 
+TEST(WithoutADevice, PatchesLeaveNoStatisticsForOtherImagesThanTheirOwn) {
+  for (const auto build : {&frames_of_one_clip, &layers_apart}) {
+    Case c;
+    build(c);
+    const Census census = c.census("cuda:sm_90", "patches by 32");
+    EXPECT_NE(census.candidates.find("patches by 32"), std::string::npos);
+    EXPECT_NE(census.candidates.find("moments"), std::string::npos) << census.candidates;
+  }
+}
+
+TEST(RowNorms, OneHugeGainKeepsThePass) {
+  for (const double largest : {8.0, 1000.0}) {
+    Case c;
+    std::vector<double> gains(256, 1);
+    gains[7] = largest;
+    const Value gain = c.b.constant(Tensor::from_doubles(c.type, {256}, gains));
+    const Value x = c.b.mul(c.linear(c.input({c.symbol(128, 70), 256}), 256), 0.01);
+    c.finish({c.linear(c.b.mul(c.norm(x, true), gain), 256)});
+    EXPECT_EQ(c.census().row_norms, largest < 64 ? 1 : 0);
+  }
+}
+
 TEST(WithoutADevice, HoppersKernelsCompile) {
   for (const auto& [build, name] :
-       {std::pair(&post_norm_block, "hopper 128x96"), std::pair(&joined_heads, "hopper 128x128"),
+       {std::pair(&few_rows, "96 w2b1"), std::pair(&patched_images, "by 64 w3"),
+        std::pair(&post_norm_block, "hopper 128x96"), std::pair(&joined_heads, "hopper 128x128"),
         std::pair(&normed_image, "hopper 128x128"), std::pair(&small_norms, "slabs"),
         std::pair(&few_rows, "slices"), std::pair(&long_windows, "lines of")}) {
     Case c;
