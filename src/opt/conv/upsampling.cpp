@@ -11,6 +11,7 @@
 
 #include "base/elements.h"
 #include "base/format.h"
+#include "base/parallel.h"
 #include "opt/match.h"
 #include "opt/rules.h"
 #include "weights/statistics.h"
@@ -63,15 +64,30 @@ Weight summed_taps(const Weight& filters, const Extents& factors) {
     }
   }
   const auto transform = [shape, moves](std::span<const Tensor> operands) {
-    const Tensor taps = operands[0].cast(DType::f32);
-    const Tensor sums = Tensor::zeros(DType::f32, shape);
+    // The tuner asks for this again for each phase and layout, so it works in pieces that stay in the cache.
+    constexpr std::int64_t piece = 256;
+    const Tensor taps = operands[0].dense();
+    const DType type = taps.dtype();
+    const Tensor sums = Tensor::empty(type, shape);
     const std::int64_t windows = shape[0] * shape[1];
-    for (std::int64_t window = 0; window < windows; ++window) {
-      const float* given = taps.data_as<float>() + window * (taps.elements() / windows);
-      float* summed = sums.data_as<float>() + window * (sums.elements() / windows);
-      for (const auto& [from, to] : moves) summed[to] += given[from];
-    }
-    return sums.cast(operands[0].dtype());
+    const std::int64_t before = taps.elements() / windows;
+    const std::int64_t after = sums.elements() / windows;
+    parallel_for(windows, piece, [&](std::int64_t begin, std::int64_t end) {
+      std::vector<float> given(piece * before);
+      std::vector<float> summed(piece * after);
+      for (std::int64_t first = begin; first < end; first += piece) {
+        const std::int64_t count = std::min(piece, end - first);
+        convert_elements(type, taps.data_as<std::uint16_t>() + first * before, DType::f32, given.data(),
+                         count * before);
+        std::ranges::fill(summed, 0.0F);
+        for (const auto& [from, to] : moves) {
+          for (std::int64_t i = 0; i < count; ++i) summed[i * after + to] += given[i * before + from];
+        }
+        convert_elements(DType::f32, summed.data(), type, sums.data_as<std::uint16_t>() + first * after,
+                         count * after);
+      }
+    });
+    return sums;
   };
   return {text("sum taps {}", factors), {filters}, filters.dtype(), shape, transform};
 }

@@ -20,7 +20,7 @@ op::Conv optimised_conv(std::int64_t sample, DType type) {
   const Value spread = b.broadcast(b.reshape(x, {batch, 8, 5, 1, 4, 1}), {batch, 8, 5, 2, 4, 3});
   const op::Conv conv{.window = {{3, 1, 1, 1, 10}, {2, 1, 1, 2, 15}}, .result = type};
   graph.set_outputs({b.emit(
-      conv, {b.reshape(spread, {batch, 8, 10, 12}), b.constant(random_tensor(type, {6, 8, 3, 2}, 1))})});
+      conv, {b.reshape(spread, {batch, 8, 10, 12}), b.constant(random_tensor(type, {70, 8, 3, 2}, 1))})});
   graph.tidy();
   const std::vector<Tensor> inputs = {random_tensor(type, {2, 8, 5, 4}, 2)};
   const std::vector<std::int64_t> bindings = {2};
