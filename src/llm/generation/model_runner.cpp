@@ -96,7 +96,11 @@ ModelRunner::Bucket ModelRunner::bucket_for(const Step& step) const {
 }
 
 StagedRequest& ModelRunner::request_for(const Bucket& bucket) {
-  if (StagedRequest* known = requests_.find(bucket)) return *known;
+  if (Prepared* known = requests_.find(bucket)) return known->request;
+  std::int64_t tokens = bucket.tokens;
+  requests_.for_each([&](const Prepared& prepared) { tokens += prepared.tokens; });
+  // The newest may still be running.
+  while (tokens > capacity_.prepared_tokens && requests_.size() > 1) tokens -= requests_.take_oldest().tokens;
   // The table's last row is that of the padding.
   std::vector<StagedRequest::Field> fields = {{"fed", DType::i32, {bucket.tokens}},
                                               {"positions", DType::i32, {bucket.tokens}},
@@ -110,7 +114,9 @@ StagedRequest& ModelRunner::request_for(const Bucket& bucket) {
     resident["adapter_weights"] = adapter_weights_;
   }
   const std::map<std::string, Tensor> out = {{"logits", sampler_.logits(bucket.rows)}};
-  return requests_.emplace(bucket, lane_, program_, fields, resident, out, pages_);
+  return requests_
+      .emplace(bucket, bucket.tokens, StagedRequest(lane_, program_, fields, resident, out, pages_))
+      .request;
 }
 
 void ModelRunner::submit(const Step& step) {
@@ -172,6 +178,7 @@ void ModelRunner::reset() {
     }
   }
   read_ = submitted_;
+  requests_.clear();
   pages_->reset();
 }
 

@@ -61,6 +61,10 @@ class ModelRunner {
     std::int64_t pages = 0;
     auto operator<=>(const Bucket&) const = default;
   };
+  struct Prepared {
+    std::int64_t tokens;
+    StagedRequest request;
+  };
   struct Flight {
     std::vector<Event> requests;
     Tensor results;
@@ -80,7 +84,7 @@ class ModelRunner {
   std::optional<State> pages_;
   /// Undefined until there is an adapter.
   Tensor adapter_weights_;
-  LruCache<Bucket, StagedRequest> requests_;
+  LruCache<Bucket, Prepared> requests_;
   std::array<Flight, 2> flights_;
   std::int64_t submitted_ = 0;
   std::int64_t read_ = 0;
