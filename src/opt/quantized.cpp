@@ -2,6 +2,7 @@
 // they cancel or reach a GEMM or a convolution. That then multiplies the 8-bit codes, and its scales and
 // zero-point corrections become ordinary elementwise nodes, which epilogue fusion picks up.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "base/parallel.h"
@@ -332,6 +333,30 @@ Replacement quantize_by_multiplying(Builder& b, Value value) {
   return b.emit(value.node->op, {steps, b.full(DType::f32, value.shape(), 1), zero});
 }
 
+// float(x - c) s + b == float(x) s + (b - c s), which spares an epilogue a zero point's subtraction
+Replacement shift_by_bias(Builder& b, Value value) {
+  if (!value.is(Fn::add) || value.dtype() != DType::f32 || !value.input(0).is(Fn::mul)) return std::nullopt;
+  const Value scaled = value.input(0);
+  const Value real = scaled.input(0);
+  if (!real.as<op::Cast>() || !real.input(0).is(Fn::sub)) return std::nullopt;
+  const Value shifted = real.input(0);
+  const Value sums = shifted.input(0);
+  if ((!sums.as<op::Conv>() && !sums.as<op::MatMul>()) || sums.dtype() != DType::i32 ||
+      !std::ranges::all_of(std::array{scaled, real, shifted}, has_one_use))
+    return std::nullopt;
+  const int axis = channel_axis(sums);
+  if (!sums.dim(axis).is_constant()) return std::nullopt;
+  const auto shifts = channel_values(shifted.input(1), axis);
+  const auto scales = channel_values(scaled.input(1), axis);
+  auto biases = channel_values(value.input(1), axis);
+  if (!shifts || !scales || !biases) return std::nullopt;
+  for (std::size_t i = 0; i < biases->size(); ++i) (*biases)[i] -= (*shifts)[i] * (*scales)[i];
+  if (!std::ranges::all_of(*biases, [](double bias) { return std::isfinite(static_cast<float>(bias)); }))
+    return std::nullopt;
+  return b.add(b.mul(b.cast(sums, DType::f32), scaled.input(1)),
+               channel_constant(b, *biases, value.type(), axis));
+}
+
 }  // namespace
 
 Rules quantized_rules(bool fp8_products, bool fp8_is_fnuz) {
@@ -351,7 +376,8 @@ Rules fp8_activation_rules(bool fp8_is_fnuz, bool in_attention) {
 Rules quantized_input_rules() { return {pad_before_quantizing}; }
 
 Rules quick_quantize_rules(bool of_exact_values) {
-  return {of_exact_values ? quantize_by_multiplying<true> : quantize_by_multiplying<false>};
+  if (of_exact_values) return {quantize_by_multiplying<true>, shift_by_bias};
+  return {quantize_by_multiplying<false>};
 }
 
 }  // namespace ingot::opt

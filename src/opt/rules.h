@@ -22,7 +22,8 @@ Rules fp8_activation_rules(bool fp8_is_fnuz, bool in_attention);
 /// Quantizes a graph input in the pass that pads it.
 Rules quantized_input_rules();
 /// Spares Quantize its division, where the last bit does not matter. Unless `of_exact_values`, that leaves
-/// out values that come from an input or a Dequantize by elementwise work alone.
+/// out values that come from an input or a Dequantize by elementwise work alone. With it, a bias also takes
+/// in the correction for a zero point.
 Rules quick_quantize_rules(bool of_exact_values);
 /// Identities of arithmetic, logic and casts.
 Rules algebra_rules();

@@ -45,6 +45,15 @@ TEST_F(Quantized, ZeroPointsOnBothSidesSurvivePaddingAndGroups) {
   EXPECT_EQ(count("dequantize"), 0);
 }
 
+TEST_F(Quantized, InEightBitsTheBiasTakesInAZeroPoint) {
+  options.precision = Precision::int8;
+  const Value x = round_trip(finite(input({2, 4, 5, 6})), DType::u8, 0.03125, 93);
+  const Value y = convolved(x, quantized_weights({8, 4, 3, 3}, DType::i8));
+  optimised({b.add(y, weights({8, 1, 1}))});
+  EXPECT_EQ(operand_type("conv"), DType::u8);
+  EXPECT_EQ(count("sub"), 0);
+}
+
 TEST(QuantizedBorders, ATableStandsInForPaddingWithTheZeroPoint) {
   std::mt19937 random(0);
   const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
