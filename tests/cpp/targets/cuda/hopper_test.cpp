@@ -1,81 +1,8 @@
-#include <gtest/gtest.h>
-#include <unistd.h>
+// Hopper's GEMM and convolution kernels, against `ref`.
+#include "targets/cuda/hopper_case.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <random>
-
-#include "base/format.h"
-#include "ir/builder.h"
-#include "support/targets.h"
-#include "support/tensors.h"
-#include "targets/cuda/has_hopper.h"
-#include "targets/gpu/settings.h"
-
-namespace ingot::testing {
+namespace ingot::testing::hopper {
 namespace {
-
-/// A graph under construction, with random values for its inputs.
-struct Case {
-  explicit Case(int seed) : random(seed) {}
-
-  int between(int low, int high) { return std::uniform_int_distribution(low, high)(random); }
-  template <class T>
-  T any_of(std::initializer_list<T> choices) {
-    return choices.begin()[random() % choices.size()];
-  }
-
-  Value input(DType dtype, const Shape& shape, double spread = 1) {
-    inputs.push_back(random_tensor(dtype, samples(shape), random(), is_integer(dtype) ? 30 : spread));
-    return graph->add_input({dtype, shape}, "x");
-  }
-
-  Value weights(DType dtype, const Extents& shape, std::int64_t k) {
-    const double spread = is_integer(dtype) ? 30 : size_of(dtype) == 1 ? 1 : 1 / std::sqrt(k);
-    return b.constant(random_tensor(dtype, shape, random(), spread));
-  }
-
-  /// Bias, an activation and a residual, in any mix. Integer sums stay exact.
-  Value epilogue(Value sums) {
-    const bool is_exact = is_integer(sums.dtype());
-    if (between(0, 3) > 0) sums = b.add(sums, weights(sums.dtype(), {sums.dim(-1).sample()}, 1));
-    if (!is_exact && between(0, 1) == 1) sums = b.map(any_of({Fn::gelu, Fn::silu, Fn::abs}), sums);
-    return between(0, 1) == 1 ? b.add(sums, input(sums.dtype(), sums.shape())) : sums;
-  }
-
-  /// With `every` above 1, a seeded part of the candidates is tried.
-  ::testing::AssertionResult check(Value output, DType operands, int every = 1, double tolerance = 1.5e-3) {
-    graph->set_outputs({output});
-    graph->tidy();
-    Options options = options_for("cuda");
-    options.precision = precision;
-    std::vector<std::string> tried;
-    const std::size_t salt = random();
-    const auto is_chosen = [&](const gpu::Candidate& candidate) {
-      const bool is_drawn = (std::hash<std::string>()(candidate.name) + salt) % every == 0;
-      const bool always_fits =
-          candidate.name.starts_with("hopper 64x32") || candidate.name == "hopper patches by 32 w2b1";
-      return candidate.family == KernelFamily::native && candidate.name.find(only) != std::string::npos &&
-             (is_drawn || always_fits);
-    };
-    if (operands == DType::bf16) tolerance = 1e-2;
-    auto result = check_against_ref(graph, options, inputs, {}, tolerance,
-                                    {.every_candidate = true, .filter = is_chosen, .tried = &tried});
-    const auto is_hopper = [](const std::string& name) { return name.starts_with("hopper"); };
-    if (result && std::ranges::none_of(tried, is_hopper))
-      return ::testing::AssertionFailure() << "no Hopper candidate ran";
-    return result;
-  }
-
-  /// A part of the names of the candidates to try.
-  std::string only;
-  Precision precision = Precision::tf32;
-  std::mt19937 random;
-  std::shared_ptr<Graph> graph = std::make_shared<Graph>();
-  Builder b{*graph};
-  std::vector<Tensor> inputs;
-};
 
 DType result_for(DType operands) {
   return is_integer(operands) ? DType::i32 : size_of(operands) == 1 ? DType::f32 : operands;
@@ -115,19 +42,6 @@ Value conv(Case& c, DType type, Shape image, int channels, int gap, int columns,
 WindowAxis window_of(int size, int stride = 1, int dilation = 1, int before = 0, int after = 0) {
   return {size, stride, dilation, before, after};
 }
-
-class Hopper : public ::testing::TestWithParam<int> {
- protected:
-  void SetUp() override {
-    if (!has_hopper()) GTEST_SKIP() << "these kernels run only on an H100 or H200";
-  }
-
-  DType type_for_seed() const {
-    constexpr DType types[] = {DType::f16, DType::f16,      DType::bf16, DType::f32,
-                               DType::i8,  DType::f8e4m3fn, DType::f16,  DType::i8};
-    return types[GetParam() % std::size(types)];
-  }
-};
 
 TEST_P(Hopper, MatmulReadsLargeWeightsInPlace) {
   Case c(GetParam());
@@ -368,59 +282,6 @@ TEST_P(Hopper, TwoGemmsPassTheirRowsInRegisters) {
       type));
 }
 
-/// The seed picks the masks.
-Value attention(Case& c, int seed, DType type, std::int64_t size) {
-  const Dim keys =
-      seed % 2 == 0 ? Dim(2 * c.between(100, 200)) : c.graph->symbols()->add_size("keys", c.between(50, 400));
-  const Dim queries = c.between(30, 300);
-  const auto heads = [&](const Dim& length, int count, double spread) {
-    return c.b.transpose(c.input(type, {2, length, count, size}, spread), {0, 2, 1, 3});
-  };
-  // The logits have a deviation of 3.
-  std::vector<Value> operands = {heads(queries, 4, 3), heads(keys, 2, 1), heads(keys, 2, 1)};
-  op::Attention attention{1 / std::sqrt(size), std::nullopt, seed % 4 == 1};
-  if (seed % 3 == 1) attention.causal_offset = keys - queries;
-  if (seed == 2 || seed == 7)
-    operands.push_back(c.input(seed == 2 && size_of(type) == 2 ? type : DType::f32, {2, 1, 1, keys}));
-  if (seed == 4 || seed == 5)
-    operands.push_back(c.input(DType::boolean, {2, 1, queries, seed == 5 ? 1 : keys}));
-  if (operands.size() == 4) operands[3] = c.b.broadcast(operands[3], {2, 4, queries, keys});
-  return c.b.emit(attention, operands);
-}
-
-TEST_P(Hopper, AttentionWithMasksAndTails) {
-  const int seed = GetParam();
-  Case c(200 + seed);
-  const DType type = seed == 3 ? DType::bf16 : DType::f16;
-  EXPECT_TRUE(c.check(attention(c, seed, type, std::array{128, 64, 80, 64, 128, 32, 256, 64}[seed]), type));
-}
-
-TEST_P(Hopper, AttentionOverNonFiniteKeys) {
-  Case c(800 + GetParam());
-  const Shape shape = {2, 3, 150, 64};
-  const Shape scores = {2, 3, 150, 150};
-  std::vector<Value> operands = {c.input(DType::f16, shape, 3), c.input(DType::f16, shape),
-                                 c.input(DType::f16, shape), c.input(DType::boolean, scores)};
-  for (int i = 0; i < 2; ++i) c.inputs[1] = with_non_finite_values(c.inputs[1], c.random());
-  op::Attention attention{.scale = 0.125, .zero_nan_rows = (GetParam() & 1) != 0};
-  if ((GetParam() & 2) != 0) attention.replacing_limit = -5e3;
-  if ((GetParam() & 4) != 0)
-    operands[3] = c.b.select(operands[3], c.input(DType::f32, scores), c.b.scalar(DType::f32, -1e4));
-  c.only = "hopper 128x128";
-  EXPECT_TRUE(c.check(c.b.emit(attention, operands), DType::f16));
-}
-
-/// Rounding the weights to three bits moves a result by up to 2.7% in the mean square.
-constexpr double fp8_weights_tolerance = 0.03;
-
-TEST_P(Hopper, AttentionInFp8) {
-  const int seed = GetParam();
-  Case c(300 + seed);
-  const Value result =
-      attention(c, seed, DType::f8e4m3fn, std::array{128, 64, 80, 48, 128, 32, 96, 64}[seed]);
-  EXPECT_TRUE(c.check(c.epilogue(result), DType::f8e4m3fn, 1, fp8_weights_tolerance));
-}
-
 INSTANTIATE_TEST_SUITE_P(Seeds, Hopper, ::testing::Range(0, 8));
 
 // In these, each persistent block takes several tiles, so that every pipeline wraps and every ping-pong group
@@ -495,75 +356,16 @@ TEST_F(Hopper, EveryTilingOfManyPatches) {
   EXPECT_TRUE(c.check(conv(c, DType::i8, {9, 123, 101}, 96, 0, 72, {three, three}), DType::i8));
 }
 
-TEST_F(Hopper, AttentionWhoseLastRoundIsInHalves) {
-  Case c(8);
-  c.only = "hopper 128x";
-  const Shape shape = {3, 12, 520, 64};
-  const std::vector<Value> operands = {c.input(DType::f16, shape, 3), c.input(DType::f16, shape),
-                                       c.input(DType::f16, shape)};
-  EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.125}, operands), DType::f16));
-}
-
-TEST_F(Hopper, AttentionOverManyTiles) {
-  Case c(4);
-  const Shape shape = {5, 16, 520, 64};
-  const std::vector<Value> operands = {c.input(DType::f16, shape, 3), c.input(DType::f16, shape),
-                                       c.input(DType::f16, shape)};
-  EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.125}, operands), DType::f16));
-}
-
-TEST_F(Hopper, AttentionInFp8KeepsTheMeanOfALongRow) {
-  Case c(6);
-  const Shape queries = {1, 140, 130, 16};
-  const Shape keys = {1, 1, 4000, 16};
-  const Value values = c.b.cast(c.b.add(c.input(DType::f32, keys, 0.3), 1.5), DType::f8e4m3fn);
-  const std::vector<Value> operands = {c.input(DType::f8e4m3fn, queries), c.input(DType::f8e4m3fn, keys),
-                                       values};
-  EXPECT_TRUE(c.check(c.b.emit(op::Attention{0.02}, operands), DType::f8e4m3fn, 1, 5e-3));
-}
-
-/// Compiles for sm_90, taking for each step the first candidate whose name has `c.only` in it, and expects a
-/// code object for each of `kernels`.
-void expect_compiles(Case& c, const std::vector<Value>& outputs, const std::vector<std::string>& kernels) {
-  c.graph->set_outputs(outputs);
-  c.graph->tidy();
-  // A chosen candidate that does not compile is an error, where it would otherwise be dropped.
-  const gpu::SettingsOverride choose_or_fail([&](gpu::Settings& settings) {
-    settings.choose = [&](const Step& step, std::span<const gpu::Candidate> candidates) {
-      for (int i = 0; i < std::ssize(candidates); ++i) {
-        if (!step.op || candidates[i].name.find(c.only) != std::string::npos) return i;
-      }
-      ADD_FAILURE() << "no candidate has " << c.only << " in its name";
-      return 0;
-    };
-  });
-  Options options = options_for("cuda:sm_90");
-  options.precision = c.precision;
-  options.kernels = {KernelFamily::native};
-  options.dump = std::filesystem::path(::testing::TempDir()) / text("ingot-hopper-{}", getpid());
-  Counters counters;
-  EXPECT_NO_THROW(open_gpu_target(options, counters)->compile(c.graph));
-  std::string files;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(options.dump)) {
-    if (entry.path().extension() == ".cubin") files += entry.path().filename().string() + " ";
-  }
-  std::filesystem::remove_all(options.dump);
-  for (const std::string& kernel : kernels) EXPECT_NE(files.find(kernel), std::string::npos) << files;
-}
-
 TEST(HopperWithoutADevice, EachKernelCompiles) {
   Case c(5);
-  const Value x = c.input(DType::f16, {2, 4, 300, 64});
   const WindowAxis strided = window_of(3, 2, 1, 1, 1);
   const WindowAxis three = window_of(3, 1, 1, 1, 1);
-  expect_compiles(
-      c,
-      {matmul(c, DType::i8, 4000, 512, 256),
-       conv(c, DType::bf16, {1, 14, 14}, 256, 0, 64, {strided, strided}),
-       conv(c, DType::f16, {8, 64, 64}, 32, 0, 32, {three, three}),
-       stem(c, DType::f16, {2, 64, 64}, 16, 64, {three, three}), c.b.emit(op::Attention{0.125, 0}, {x, x, x}),
-       attention(c, 1, DType::f8e4m3fn, 128)},
-      {"hopper_matmul", "hopper_conv", "hopper_attention", "hopper_values", "hopper_patches", "hopper_stem"});
+  expect_compiles(c,
+                  {matmul(c, DType::i8, 4000, 512, 256),
+                   conv(c, DType::bf16, {1, 14, 14}, 256, 0, 64, {strided, strided}),
+                   conv(c, DType::f16, {8, 64, 64}, 32, 0, 32, {three, three}),
+                   stem(c, DType::f16, {2, 64, 64}, 16, 64, {three, three})},
+                  {"hopper_matmul", "hopper_conv", "hopper_patches", "hopper_stem"});
 }
 
 TEST(HopperWithoutADevice, EachGemmScheduleCompiles) {
@@ -600,15 +402,6 @@ TEST(HopperWithoutADevice, Float32WithStreamKCompiles) {
   expect_compiles(c, {conv(c, DType::f32, {8, 14, 14}, 256, 0, 256, {three, three})}, {"hopper_conv"});
 }
 
-TEST(HopperWithoutADevice, MaskedAttentionCompiles) {
-  Case c(12);
-  c.only = "hopper 128x128";
-  expect_compiles(c,
-                  {attention(c, 2, DType::f16, 64), attention(c, 5, DType::bf16, 64),
-                   attention(c, 7, DType::f8e4m3fn, 64)},
-                  {"hopper_attention", "hopper_values"});
-}
-
 TEST(HopperWithoutADevice, TheCholeskyUpdateCompiles) {
   Case c(13);
   c.only = "hopper blocked";
@@ -616,4 +409,4 @@ TEST(HopperWithoutADevice, TheCholeskyUpdateCompiles) {
 }
 
 }  // namespace
-}  // namespace ingot::testing
+}  // namespace ingot::testing::hopper
