@@ -113,8 +113,9 @@ def test_an_fp8_cache_takes_queries_outside_float16s_range(target, gain):
 
 @pytest.mark.parametrize("cached", [None, FP8])
 def test_hoppers_prefill_compiles_without_a_device(tmp_path, cached):
-    shapes = {"tokens": 600, "pages": 64, "sequences": 2, "columns": 32}
-    model = paged_model(ml_dtypes.bfloat16, 8, 2, 128, 16, cached=cached)
+    """The step is the largest that a language model takes, beside a context of a million tokens."""
+    shapes = {"tokens": 8192, "pages": 2**16, "sequences": 3, "columns": 2**16}
+    model = paged_model(ml_dtypes.bfloat16, 32, 8, 128, 16, cached=cached)
     ingot.compile(model, "cuda:sm_90", shapes=shapes, dump=tmp_path)
     assert any("hopper paged prefill" in file.read_text() for file in tmp_path.rglob("choices*"))
 
@@ -146,6 +147,24 @@ def test_decoding_shares_out_sequences_of_any_lengths(target):
     for row, length in enumerate(lengths):
         keys, values = pages[:, table[row]].swapaxes(2, 3).reshape(2, -1, 2, 64)[:, :length]
         np.testing.assert_allclose(np.asarray(y)[row], attend(q[row], keys, values), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("window", [0, 700])
+def test_decoding_counts_in_spans_where_the_table_has_room_for_too_many_tiles(target, window):
+    """The table could hold 2^30 keys for each of 140 lone tokens, so a span is three tiles or more."""
+    rng = np.random.default_rng(2)
+    positions = np.int32([16000, *range(414, -1, -3)])
+    pages = rng.standard_normal((2, 1, 1, 2**14, 64)).astype(np.float16)
+    q, k, v = (rng.standard_normal((len(positions), n, 64)).astype(np.float16) for n in (2, 1, 1))
+    indices = {"table": np.zeros((1, 2**16), np.int32), "sequence": 0 * positions, "position": positions}
+    program = ingot.compile(paged_model(np.float16, 2, 1, 64, 2**14, window=window), target)
+    y = program.run({"q": q, "k": k, "v": v} | indices | dict(zip(PAGES, pages, strict=True)))["y"]
+    keys, values = pages[:, 0].swapaxes(1, 2)
+    keys[positions], values[positions] = k, v
+    expected = [
+        attend(x, keys[:end], values[:end], window=window) for x, end in zip(q, positions + 1, strict=True)
+    ]
+    np.testing.assert_allclose(np.asarray(y), expected, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize(

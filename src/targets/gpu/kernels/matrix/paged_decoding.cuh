@@ -4,6 +4,8 @@
 // short ones share a block. The last block to finish a head that was cut combines its parts, in a fixed
 // order. Where whole heads share out about as evenly, none is cut.
 //
+// Tiles are counted and shared out in spans. A span is one tile, unless their count could pass 32 bits.
+//
 // A wave takes 16 keys of each tile, and has its own software pipeline and its own online softmax. The query
 // heads of a group are the rows of S = Q K', and the columns of O' = V' P'. On AMD's chips that pipeline is
 // in registers: see kernels/matrix/amd_decoding.cuh.
@@ -29,7 +31,8 @@
 template <class Config>
 class PagedDecoding {
  public:
-  INGOT_DEVICE explicit PagedDecoding(const PagedAttention<Config>& problem) : p_(problem) {}
+  INGOT_DEVICE PagedDecoding(const PagedAttention<Config>& problem, Divisor tiles_per_span)
+      : p_(problem), tiles_per_span_(tiles_per_span) {}
 
   INGOT_DEVICE void run() {
     if constexpr (!plans_early) pdl_wait();
@@ -37,13 +40,13 @@ class PagedDecoding {
     plan();
     if (begin_ >= end_) return pdl_wait();
     INGOT_NO_UNROLL
-    for (int tile = begin_; tile < end_;) {
-      const Piece piece = piece_at(tile);
+    for (int span = begin_; span < end_;) {
+      const Piece piece = piece_at(span);
       attend(piece);
       sync_block();
       finish(piece);
-      tile += piece.end - piece.begin;
-      if (tile < end_) sync_block();
+      span += tiles_per_span_.divide(piece.end - piece.begin);
+      if (span < end_) sync_block();
     }
   }
 
@@ -67,7 +70,7 @@ class PagedDecoding {
 #endif
   static_assert(Config::group <= (has_async_copies ? 8 : 16) && Config::page_size % 16 == 0);
 
-  /// The tiles from `begin` to `end`, of the `tiles` that one token has for one group of heads.
+  /// The tiles from `begin` to `end` of one token, for one group of heads. The last may lie past its keys.
   struct Piece {
     int token;
     int head_group;
@@ -75,7 +78,6 @@ class PagedDecoding {
     int position;
     int begin;
     int end;
-    int tiles;
     /// Those that share all its tiles.
     int first_block;
     int blocks;
@@ -93,29 +95,30 @@ class PagedDecoding {
   static INGOT_DEVICE float* part_of(int wave) { return reinterpret_cast<float*>(own_memory(wave)); }
   /// Two words for each wave.
   static INGOT_DEVICE int* notes() { return reinterpret_cast<int*>(own_memory(waves)); }
-  /// For each token and one more, the tiles that one group of heads has before it.
+  /// For each token and one more, the spans that one group of heads has before it.
   static INGOT_DEVICE int* starts() { return notes() + 2 * waves; }
 
   static INGOT_DEVICE int first_key(int position) {
     return Config::window > 0 ? larger<int>(position - (Config::window - 1), 0) : 0;
   }
 
-  INGOT_DEVICE int tiles_of(int token) const {
+  INGOT_DEVICE int spans_of(int token) const {
     const auto position = static_cast<int>(p_.positions[token]);
-    return p_.is_alone(token) ? (position - first_key(position) / 16 * 16) / tile_keys + 1 : 0;
+    const int last_tile = (position - first_key(position) / 16 * 16) / tile_keys;
+    return p_.is_alone(token) ? tiles_per_span_.divide(last_tile) + 1 : 0;
   }
 
-  /// Fills `starts`, and returns the most tiles that a token has.
-  INGOT_DEVICE int count_tiles() const {
+  /// Fills `starts`, and returns the most spans that a token has.
+  INGOT_DEVICE int count_spans() const {
     constexpr int at_once = Config::tokens_per_tile > 1 ? 4 : 1;
     INGOT_NO_UNROLL
     for (int first = thread_id(); first < p_.tokens; first += at_once * threads) {
-      int tiles[at_once];
+      int spans[at_once];
       INGOT_UNROLL
-      for (int i = 0; i < at_once; ++i) tiles[i] = tiles_of(smaller(first + i * threads, p_.tokens - 1));
+      for (int i = 0; i < at_once; ++i) spans[i] = spans_of(smaller(first + i * threads, p_.tokens - 1));
       INGOT_UNROLL
       for (int i = 0; i < at_once; ++i) {
-        if (first + i * threads < p_.tokens) starts()[first + i * threads] = tiles[i];
+        if (first + i * threads < p_.tokens) starts()[first + i * threads] = spans[i];
       }
     }
     sync_block();
@@ -149,9 +152,9 @@ class PagedDecoding {
     }
     INGOT_NO_UNROLL
     for (int token = first; token < end; ++token) {
-      const int tiles = starts()[token];
+      const int spans = starts()[token];
       starts()[token] = before;
-      before += tiles;
+      before += spans;
     }
     if (thread_id() == threads - 1) starts()[p_.tokens] = before;
     sync_block();
@@ -159,9 +162,9 @@ class PagedDecoding {
   }
 
   INGOT_DEVICE void plan() {
-    // What cutting heads costs a block, in tiles.
+    // What cutting heads costs a block, in spans of one tile.
     constexpr int cost_of_cuts = 192 / tile_keys + 1;
-    const int most = count_tiles();
+    const int most = count_spans();
     const int groups = p_.key_heads.value;
     const int total = starts()[p_.tokens] * groups;
     share_ = static_cast<u32>(total + block_count() - 1) / block_count();
@@ -178,9 +181,9 @@ class PagedDecoding {
     end_ = start_of((block_id() + 1) * heads);
   }
 
-  INGOT_DEVICE Piece piece_at(int tile) const {
-    const int place = p_.key_heads.divide(tile);
-    Piece piece = {.is_first = tile == begin_};
+  INGOT_DEVICE Piece piece_at(int span) const {
+    const int place = p_.key_heads.divide(span);
+    Piece piece = {.is_first = span == begin_};
     INGOT_NO_UNROLL
     for (int end = p_.tokens; end - piece.token > 1;) {
       const int middle = (piece.token + end) / 2;
@@ -190,16 +193,17 @@ class PagedDecoding {
     }
     piece.sequence = static_cast<int>(p_.sequences[piece.token]);
     piece.position = static_cast<int>(p_.positions[piece.token]);
-    piece.tiles = starts()[piece.token + 1] - starts()[piece.token];
-    const u32 within = tile - starts()[piece.token] * p_.key_heads.value;
-    piece.head_group = within / piece.tiles;
-    piece.begin = within - piece.head_group * piece.tiles;
-    piece.end = smaller(piece.tiles, piece.begin + end_ - tile);
-    const bool is_whole = piece.end - piece.begin == piece.tiles;
-    piece.first_block = static_cast<u32>(tile - piece.begin) / share_;
-    piece.blocks =
-        is_whole ? 1
-                 : static_cast<u32>(tile - piece.begin + piece.tiles - 1) / share_ - piece.first_block + 1;
+    const int spans = starts()[piece.token + 1] - starts()[piece.token];
+    const u32 within = span - starts()[piece.token] * p_.key_heads.value;
+    piece.head_group = within / spans;
+    const int begin = within - piece.head_group * spans;
+    const int end = smaller(spans, begin + end_ - span);
+    piece.begin = begin * tiles_per_span_.value;
+    piece.end = end * tiles_per_span_.value;
+    piece.first_block = static_cast<u32>(span - begin) / share_;
+    piece.blocks = end - begin == spans
+                       ? 1
+                       : static_cast<u32>(span - begin + spans - 1) / share_ - piece.first_block + 1;
     return piece;
   }
 
@@ -548,7 +552,8 @@ class PagedDecoding {
   }
 
   const PagedAttention<Config>& p_;
-  /// Tiles: each block's, and this block's run of them.
+  const Divisor tiles_per_span_;
+  /// Spans: each block's, and this block's run of them.
   int share_;
   int begin_;
   int end_;

@@ -219,7 +219,6 @@ bool suits_paged_decoding(const PagedProblem& paged, const Mma& mma, const Chip&
          decoding_bytes(paged, 4, 2, chip) <= chip.shared_bytes_per_block &&
          vector_width(problem.out, 3, 4) == 4 && (paged.table == nullptr || problem.keys().fix() >= 16) &&
          has_narrow_indices(paged) && !decide_less(most_tokens(paged), paged.tokens) &&
-         fits_32_bits(paged.tokens * problem.q.shape[1] * ceil_div(paged.capacity, 16)) &&
          fits_32_bits(problem.k.shape[0]);
 }
 
@@ -253,14 +252,16 @@ Kernel paged_decoding_kernel(const StepRequest& request, const Mma& mma, int tok
                          {"stages", paged.has_fp8_pages() ? 2 * stages : stages},
                          {"follows", follows_a_layer(request)}},
                         std::max(resident, dim <= 128 ? 16 / waves : 1), buffers, writer);
+  // The kernel counts spans in 32 bits, and must serve any length that the table has room for.
+  const Dim tiles = paged.tokens * groups * ceil_div(paged.capacity, tile.keys);
+  const std::string span = writer.divisor(floor_div(tiles, std::int64_t{1} << 30) + 1);
   Kernel kernel = writer.finish("paged_decoding", text(R"({}#include "kernels/matrix/paged_decoding.cuh"
-{}  PagedDecoding<Config>(problem).run();
+{}  PagedDecoding<Config>(problem, {}).run();
 }}
 )",
-                                                       mma.include(), start));
+                                                       mma.include(), start, span));
   // Blocks that turn out idle would keep the next kernel from starting early.
-  kernel.grid = [tiles = paged.tokens * groups * ceil_div(paged.capacity, tile.keys), sms,
-                 most_blocks](Bindings bindings) {
+  kernel.grid = [tiles, sms, most_blocks](Bindings bindings) {
     const std::int64_t most_tiles = tiles.evaluate(bindings);
     return Grid{std::min({most_tiles, round_up(divide_up(most_tiles, 2), sms), most_blocks}), 1, 1};
   };

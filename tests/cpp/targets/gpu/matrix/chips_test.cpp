@@ -54,6 +54,23 @@ TEST_P(ForChip, EveryFamilyCompiles) {
   EXPECT_EQ(matrix_steps, c.graph->outputs().size());
 }
 
+TEST_P(ForChip, PagedAttentionKeepsItsPlanForAMillionKeys) {
+  Case c(0);
+  const Dim tokens = c.size(8192, 8192);
+  const Shape table = {c.size(3, 2049), c.size(16, 1 << 16)};
+  const auto input = [&](DType type, const Shape& shape) { return c.graph->add_input({type, shape}, "x"); };
+  const Value pages = input(DType::bf16, {1 << 17, 32, 16, 128});
+  const Value indices = input(DType::i64, {tokens});
+  c.graph->set_outputs(
+      {c.b.emit(op::PagedAttention{.has_table = true}, {input(DType::bf16, {tokens, 64, 128}), pages, pages,
+                                                        indices, indices, input(DType::i64, table)})});
+  c.graph->tidy();
+  Counters counters;
+  open_gpu_target(options_for(GetParam()), counters)->compile(c.graph);
+  for (const Guard& guard : c.graph->symbols()->guards())
+    EXPECT_TRUE(guard.holds(c.bindings)) << to_string(guard);
+}
+
 INSTANTIATE_TEST_SUITE_P(Nvidia, ForChip, ::testing::Values("cuda:sm_80", "cuda:sm_90"));
 
 }  // namespace
