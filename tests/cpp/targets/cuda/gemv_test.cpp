@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
@@ -14,6 +15,7 @@
 #include "base/parallel.h"
 #include "ir/builder.h"
 #include "ir/matmul.h"
+#include "schedule/epilogue_extras.h"
 #include "support/encoded_weights.h"
 #include "support/targets.h"
 #include "support/tensors.h"
@@ -168,21 +170,50 @@ Built norm_between(DType stream, DType type, const std::optional<WeightEncoding>
   return built;
 }
 
+std::vector<Built> norms_between_products() {
+  constexpr WeightEncoding fp8 = {.code = f8e4m3fn, .group_k = 2048, .rounds_activations = true};
+  return {norm_between(f32, bf16, std::nullopt, 29, false), norm_between(f32, bf16, int4, 1, true),
+          norm_between(f32, bf16, fp8, 32, true), norm_between(f16, f16, std::nullopt, 7, true)};
+}
+
+/// For each step, the half of a norm that this kernel does in it, or else the name of its best candidate.
+std::vector<std::string> halves_of_norm(const Built& built, const std::string& target) {
+  std::vector<std::string> halves;
+  const gpu::SettingsOverride list_steps([&](gpu::Settings& settings) {
+    settings.choose = [&](const Step& step, std::span<const gpu::Candidate> candidates) {
+      const auto gemv = std::ranges::find_if(candidates, is_gemv);
+      const EpilogueExtras extras = step.extras ? *step.extras : EpilogueExtras();
+      const bool is_folded = gemv != candidates.end() && (extras.row_moments || extras.norm);
+      halves.push_back(!is_folded ? candidates[0].name : extras.norm ? "scale" : "moments");
+      return is_folded ? static_cast<int>(gemv - candidates.begin()) : 0;
+    };
+  });
+  Counters counters;
+  open_gpu_target(options_for(target), counters)->compile(built.graph);
+  return halves;
+}
+
+const std::vector<std::string> both_halves = {"moments", "scale"};
+
 TEST(HopperGemv, DoesBothHalvesOfAnRmsNorm) {
   if (!has_hopper()) GTEST_SKIP();
-  constexpr WeightEncoding fp8 = {.code = f8e4m3fn, .group_k = 2048, .rounds_activations = true};
-  const std::vector<Built> all = {
-      norm_between(f32, bf16, std::nullopt, 29, false), norm_between(f32, bf16, int4, 1, true),
-      norm_between(f32, bf16, fp8, 32, true), norm_between(f16, f16, std::nullopt, 7, true)};
+  const std::vector<Built> all = norms_between_products();
   parallel_for(std::ssize(all), 1, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {
       const auto& [graph, inputs] = all[i];
+      EXPECT_EQ(halves_of_norm(all[i], "cuda"), both_halves) << "case " << i;
       EXPECT_TRUE(check_against_ref(graph, options_for("cuda"), inputs, {},
                                     inputs[0].dtype() == bf16 ? 8e-3 : 1e-3,
                                     {.every_candidate = true, .filter = is_gemv}))
           << "case " << i;
     }
   });
+}
+
+TEST(HopperGemv, TakesBothHalvesOfAnRmsNormWithoutADevice) {
+  const std::vector<Built> all = norms_between_products();
+  for (std::size_t i = 0; i < all.size(); ++i)
+    EXPECT_EQ(halves_of_norm(all[i], "cuda:sm_90"), both_halves) << "case " << i;
 }
 
 TEST(HopperGemv, LeavesAnRmsNormNoKernelOfItsOwn) {
