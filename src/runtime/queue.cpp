@@ -164,10 +164,10 @@ Tensor Queue::allocate(DType dtype, Extents shape) const {
 }
 
 Tensor Queue::allocate_together(std::span<const std::size_t> numbers, std::span<const TensorType> types,
-                                Bindings bindings, std::span<Tensor> tensors) const {
+                                Bindings bindings, std::span<Tensor> tensors, const Tensor& room) const {
   std::int64_t total = 0;
   for (const std::size_t i : numbers) total = checked_add(total, padded(bytes_of(types[i], bindings)));
-  Tensor block = allocate(DType::u8, {total});
+  Tensor block = room.defined() && total <= room.bytes() ? room : allocate(DType::u8, {total});
   std::int64_t offset = 0;
   for (const std::size_t i : numbers) {
     tensors[i] = part_of(block, offset, types[i].dtype, evaluate(types[i].shape, bindings));

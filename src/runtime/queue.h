@@ -129,9 +129,9 @@ class Queue {
   bool is_sole_owner(const Tensor& tensor) const;
   /// A tensor that is usable.
   Tensor allocate(DType dtype, Extents shape) const;
-  /// Allocates the tensors of these numbers side by side, and gives their block.
+  /// Allocates the tensors of these numbers side by side, and gives their block. That is `room`, if they fit.
   Tensor allocate_together(std::span<const std::size_t> numbers, std::span<const TensorType> types,
-                           Bindings bindings, std::span<Tensor> tensors) const;
+                           Bindings bindings, std::span<Tensor> tensors, const Tensor& room = {}) const;
   /// Allocates each of the request's final results that is not defined yet, side by side if one transfer
   /// can then bring them to the host.
   void allocate_results(std::span<const TensorType> types, Bindings bindings, std::span<Tensor> results);
@@ -152,6 +152,10 @@ class Queue {
 
   /// What the request has overwritten so far.
   std::vector<Overwritten>& undo_log() { return undo_log_; }
+  /// Memory that the log may take. Other requests use it too, so the log lasts only until the next starts.
+  void lend_for_undo_log(Tensor room) { undo_room_ = std::move(room); }
+  /// That memory, unless there is none or it is in use.
+  Tensor room_for_undo_log() const { return undo_log_.empty() ? undo_room_ : Tensor(); }
   /// Puts back what the entries from `first` on hold, and forgets them.
   void roll_back(std::size_t first = 0);
   /// The same before another attempt, which alone is then recorded.
@@ -197,6 +201,7 @@ class Queue {
   /// Queued since the last wait.
   Unchecked unchecked_;
   std::vector<Overwritten> undo_log_;
+  Tensor undo_room_;
   Alarms alarms_;
   bool gathers_alarms_ = false;
   bool has_pinned_ = false;

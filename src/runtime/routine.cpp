@@ -39,7 +39,8 @@ void place_updates(const compiler::Stage& stage, std::span<const Tensor> inputs,
     logs.push_back(update.rows);
     logs.push_back(update.replaced);
   }
-  attempt.queue.allocate_together(logs, stage.types, attempt.bindings, outputs);
+  attempt.queue.allocate_together(logs, stage.types, attempt.bindings, outputs,
+                                  attempt.queue.room_for_undo_log());
 }
 
 /// The inputs must be usable.

@@ -175,7 +175,7 @@ void State::Impl::allocate_if_sized(const std::vector<ValueInfo>& fed) {
 void State::Impl::check_last(bool waits) {
   if (last_ && (waits || last_->is_done())) {
     const std::shared_ptr<runtime::Failure> failure = last_->wait();
-    if (failure && before_last_ && before_last_->wait()) {
+    if (failure && (shared_undo_log_.defined() || (before_last_ && before_last_->wait()))) {
       lost_to_ = failure;
     } else if (failure) {
       is_fresh_ = was_fresh_;
@@ -202,6 +202,7 @@ void State::Impl::follow_last(runtime::Queue& queue, bool waits) {
   }
   check_last(waits);
   if (last_) queue.follow(last_);
+  queue.lend_for_undo_log(shared_undo_log_);
 }
 
 const std::vector<Tensor>& State::Impl::tensors_for(const std::vector<ValueInfo>& fed,

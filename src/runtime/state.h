@@ -30,12 +30,15 @@ struct State::Impl {
   std::map<std::string, Tensor> values();
   /// Another that starts from this one's values.
   std::shared_ptr<Impl> clone();
+  /// Has all its requests keep their undo logs in `room`, where each prepared one would hold its own. They
+  /// must use one stream. A request that fails after it has been queued then leaves the state to be reset.
+  void share_undo_log(Tensor room) { shared_undo_log_ = std::move(room); }
 
   /// Held for as long as a request is being queued. The rest are called under it.
   std::mutex turn;
 
   /// Takes back the last request if it has failed, and raises its failure unless that has been done. Waits
-  /// for it if told to. Orders the queue after it.
+  /// for it if told to. Orders the queue after it, and lends it any shared undo log.
   void follow_last(runtime::Queue& queue, bool waits);
   /// For a request whose other inputs are these.
   const std::vector<Tensor>& tensors_for(const std::vector<ValueInfo>& fed, const runtime::Values& arguments);
@@ -74,6 +77,7 @@ struct State::Impl {
   bool was_fresh_ = true;
   std::vector<Tensor> replaced_;
   std::shared_ptr<const std::vector<runtime::Overwritten>> undo_log_;
+  Tensor shared_undo_log_;
   /// The one before it, if that was still in flight. Its failure cannot be taken back.
   std::shared_ptr<runtime::Outcome> before_last_;
   std::shared_ptr<runtime::Failure> lost_to_;

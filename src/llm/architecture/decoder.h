@@ -74,6 +74,8 @@ struct Decoder {
   std::int64_t short_context = 0;
   /// Of all layers, keys and values.
   std::int64_t bytes_per_page = 0;
+  /// What a token adds to a step's undo log: the rows that it overwrites, and their numbers.
+  std::int64_t undo_bytes_per_token = 0;
   /// What the target will hold.
   std::int64_t weight_bytes = 0;
   /// From generation_config.json, or else config.json.

@@ -207,8 +207,9 @@ std::string DecoderGraph::attention(int number, const std::string& x) {
   for (const char* kind : {"keys", "values"}) {
     inputs.push_back(b_.input(text("{}.{}", kind, number), decoder_.page_dtype,
                               {"pages", a_.kv_heads, settings_.page_size, size}));
-    decoder_.bytes_per_page +=
-        a_.kv_heads * settings_.page_size * size * static_cast<std::int64_t>(size_of(decoder_.page_dtype));
+    const std::int64_t row_bytes = size * static_cast<std::int64_t>(size_of(decoder_.page_dtype));
+    decoder_.bytes_per_page += a_.kv_heads * settings_.page_size * row_bytes;
+    decoder_.undo_bytes_per_token += a_.kv_heads * (row_bytes + std::int64_t{sizeof(std::int64_t)});
   }
   inputs.insert(inputs.end(), {"block_table", "sequences", "positions"});
   if (family_.has_sinks) inputs.push_back(parameter(prefix_ + "self_attn.sinks", {a_.heads}, wide));

@@ -33,7 +33,7 @@ constexpr Defaults gpu_defaults = {1024, 2048, 1 << 20, 0.7};
 constexpr double greatest_share = 0.9;
 /// With so many bytes left over, a GPU takes larger steps under load.
 constexpr std::int64_t room_for_large_steps = std::int64_t{12} << 30;
-/// The cache must then hold so many large steps, and so must the undo logs.
+/// The cache must then hold so many large steps.
 constexpr std::int64_t fewest_large_steps = 6;
 
 /// The number after `label` in a file of words, or with no label its first.
@@ -100,18 +100,16 @@ Capacity choose_capacity(const Decoder& decoder, std::int64_t page_size, const L
                      rounded_down(pages_in_share(defaults.share)));
   const std::int64_t spare =
       free_bytes - decoder.weight_bytes - std::max(wanted, least) * decoder.bytes_per_page;
-  const std::int64_t prepared_tokens = pages_in(spare / 3) * page_size;
   const std::int64_t large_step = 4 * defaults.step_tokens;
-  const bool has_room =
-      on_gpu && spare >= room_for_large_steps &&
-      std::min(prepared_tokens, std::max(wanted, least) * page_size) >= fewest_large_steps * large_step;
+  const bool has_room = on_gpu && spare >= room_for_large_steps &&
+                        large_step * decoder.undo_bytes_per_token <= spare / 3 &&
+                        std::max(wanted, least) * page_size >= fewest_large_steps * large_step;
   const std::int64_t rows = (has_room ? 2 : 1) * defaults.rows;
   return {.pages = std::clamp(wanted, least, checked_mul(rows, context_pages)),
           .page_size = page_size,
           .rows = rows,
           .tokens = has_room ? large_step : defaults.step_tokens,
-          .quiet_tokens = defaults.step_tokens,
-          .prepared_tokens = prepared_tokens};
+          .quiet_tokens = defaults.step_tokens};
 }
 
 }  // namespace ingot::llm

@@ -6,6 +6,7 @@
 #include "base/check.h"
 #include "base/log.h"
 #include "ingot/model_builder.h"
+#include "runtime/program_impl.h"
 
 namespace ingot::llm {
 namespace {
@@ -67,8 +68,10 @@ ModelRunner::ModelRunner(Decoder& decoder, const Capacity& capacity, std::shared
       alternatives_(lane_, place_of(decoder), decoder.vocabulary, capacity.rows),
       program_(compile_decoder(decoder, capacity)),
       target_(program_.target()),
-      pages_(program_.new_state()),
       requests_(most_requests) {
+  const std::int64_t most_tokens = padded(std::min(capacity.tokens, capacity.pages * capacity.page_size));
+  if (is_remote()) undo_log_ = lane_.allocate(DType::u8, {most_tokens * decoder.undo_bytes_per_token});
+  make_pages();
   for (Flight& flight : flights_)
     flight.results = lane_.allocate_staging(DType::u32, sampler_.results().shape());
 }
@@ -79,6 +82,11 @@ ModelRunner::~ModelRunner() {
   } catch (const DeviceError& error) {
     log_at(LogLevel::warning, "a language model's last step cannot be waited for: {}", error.what());
   }
+}
+
+void ModelRunner::make_pages() {
+  pages_ = program_.new_state();
+  Program::Impl::state_of(program_, pages_)->share_undo_log(undo_log_);
 }
 
 ModelRunner::Bucket ModelRunner::bucket_for(const Step& step) const {
@@ -96,11 +104,11 @@ ModelRunner::Bucket ModelRunner::bucket_for(const Step& step) const {
 }
 
 StagedRequest& ModelRunner::request_for(const Bucket& bucket) {
-  if (Prepared* known = requests_.find(bucket)) return known->request;
-  std::int64_t tokens = bucket.tokens;
-  requests_.for_each([&](const Prepared& prepared) { tokens += prepared.tokens; });
+  if (StagedRequest* known = requests_.find(bucket)) return *known;
+  std::int64_t bytes = 0;
+  requests_.for_each([&](const StagedRequest& request) { bytes += request.bytes(); });
   // The newest may still be running.
-  while (tokens > capacity_.prepared_tokens && requests_.size() > 1) tokens -= requests_.take_oldest().tokens;
+  while (bytes > capacity_.prepared_bytes && requests_.size() > 1) bytes -= requests_.take_oldest().bytes();
   // The table's last row is that of the padding.
   std::vector<StagedRequest::Field> fields = {{"fed", DType::i32, {bucket.tokens}},
                                               {"positions", DType::i32, {bucket.tokens}},
@@ -114,9 +122,7 @@ StagedRequest& ModelRunner::request_for(const Bucket& bucket) {
     resident["adapter_weights"] = adapter_weights_;
   }
   const std::map<std::string, Tensor> out = {{"logits", sampler_.logits(bucket.rows)}};
-  return requests_
-      .emplace(bucket, bucket.tokens, StagedRequest(lane_, program_, fields, resident, out, pages_))
-      .request;
+  return requests_.emplace(bucket, lane_, program_, fields, resident, out, pages_);
 }
 
 void ModelRunner::submit(const Step& step) {
@@ -193,7 +199,7 @@ void ModelRunner::update(const AdapterUpdate& update) {
     requests_.clear();
     pages_ = std::nullopt;
     program_ = *update.program;
-    pages_ = program_.new_state();
+    make_pages();
     const ValueInfo& table = *std::ranges::find(program_.inputs(), "adapter_weights", &ValueInfo::name);
     adapter_weights_ = lane_.allocate(newest.dtype(), {*table.shape->front().size, newest.elements()});
     const Tensor zeros = Tensor::zeros(newest.dtype(), newest.shape());

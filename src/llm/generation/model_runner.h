@@ -34,6 +34,7 @@ class ModelRunner {
 
   const std::string& target() const { return target_; }
   bool is_remote() const { return lane_.is_remote(); }
+  std::size_t prepared_steps() const { return requests_.size(); }
 
   /// For each chunk of a step. They last until the second submit after that step's.
   struct Results {
@@ -61,16 +62,13 @@ class ModelRunner {
     std::int64_t pages = 0;
     auto operator<=>(const Bucket&) const = default;
   };
-  struct Prepared {
-    std::int64_t tokens;
-    StagedRequest request;
-  };
   struct Flight {
     std::vector<Event> requests;
     Tensor results;
     std::shared_ptr<gpu::Event> arrival;
   };
 
+  void make_pages();
   Bucket bucket_for(const Step& step) const;
   StagedRequest& request_for(const Bucket& bucket);
 
@@ -82,9 +80,11 @@ class ModelRunner {
   Program program_;
   const std::string target_;
   std::optional<State> pages_;
+  /// All steps share it. Undefined on the host, where a step holds none once it has run.
+  Tensor undo_log_;
   /// Undefined until there is an adapter.
   Tensor adapter_weights_;
-  LruCache<Bucket, Prepared> requests_;
+  LruCache<Bucket, StagedRequest> requests_;
   std::array<Flight, 2> flights_;
   std::int64_t submitted_ = 0;
   std::int64_t read_ = 0;

@@ -19,9 +19,9 @@ struct Capacity {
   std::int64_t tokens = 0;
   /// The most tokens in a step while few sequences run or wait, so that a prompt holds no stream up for long.
   std::int64_t quiet_tokens = tokens;
-  /// The tokens of all the steps that are kept prepared. On a GPU each holds an undo log of its keys and
-  /// values.
-  std::int64_t prepared_tokens = 16 * tokens;
+  /// For the inputs of all the steps that are kept prepared. A block table is large if many sequences run
+  /// beside a long one.
+  std::int64_t prepared_bytes = 256 << 20;
 };
 
 /// Past `quiet_tokens`, a step may have so many for each sequence. Under such load throughput matters more.

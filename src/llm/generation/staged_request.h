@@ -70,6 +70,8 @@ class StagedRequest {
     return elements;
   }
   Event submit();
+  /// Of the fields. A GPU's host holds them twice more.
+  std::int64_t bytes() const { return block_.bytes(); }
 
  private:
   const Lane& lane_;

@@ -20,21 +20,24 @@ Capacity capacity_for(std::int64_t bytes_per_token, const LLMOptions& options = 
   Decoder decoder;
   decoder.weight_bytes = weights;
   decoder.bytes_per_page = page_size * bytes_per_token;
+  decoder.undo_bytes_per_token = bytes_per_token;
   decoder.max_context = 4096;
   return choose_capacity(decoder, page_size, options, /*on_gpu=*/true, card);
 }
 
-TEST(CacheSize, PagesAndUndoLogsLeaveRoomOnTheCard) {
+TEST(CacheSize, PagesAndTheUndoLogLeaveRoomOnTheCard) {
   for (const std::int64_t bytes_per_token : {32 << 10, 128 << 10, 512 << 10, 2560 << 10}) {
     const Capacity capacity = capacity_for(bytes_per_token);
-    const std::int64_t tokens = capacity.pages * page_size + capacity.prepared_tokens;
+    const std::int64_t tokens = capacity.pages * page_size + capacity.tokens;
     EXPECT_LT(weights + tokens * bytes_per_token, card - 8 * gibibyte) << bytes_per_token;
   }
 }
 
 TEST(CacheSize, LargeStepsNeedRoomForTheirKeysAndValues) {
   EXPECT_EQ(capacity_for(128 << 10).tokens, 8192);
-  EXPECT_EQ(capacity_for(512 << 10).tokens, 2048);
+  EXPECT_EQ(capacity_for(512 << 10).tokens, 8192);
+  EXPECT_EQ(capacity_for(864 << 10).tokens, 2048);
+  EXPECT_EQ(capacity_for(2560 << 10).tokens, 2048);
   LLMOptions limited;
   limited.memory_limit = gibibyte;
   EXPECT_EQ(capacity_for(128 << 10, limited).tokens, 2048);
