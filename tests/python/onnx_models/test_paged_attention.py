@@ -167,6 +167,19 @@ def test_decoding_counts_in_spans_where_the_table_has_room_for_too_many_tiles(ta
     np.testing.assert_allclose(np.asarray(y), expected, atol=2e-3, rtol=2e-3)
 
 
+def test_a_growing_table_needs_no_other_plan(target):
+    program = ingot.compile(paged_model(np.float16, 2, 1, 64, 16), target)
+    inputs = {"q": np.ones((2, 2, 64), np.float16)} | dict.fromkeys("kv", np.ones((2, 1, 64), np.float16))
+    inputs |= dict.fromkeys(PAGES, np.ones((3, 1, 16, 64), np.float16))
+    inputs |= {"sequence": np.int32([0, 1]), "position": np.int32([0, 1])}
+    plans = []
+    for columns in (16, 2**16):
+        y = program.run(inputs | {"table": np.zeros((4, columns), np.int32)})["y"]
+        np.testing.assert_allclose(np.asarray(y), 1, atol=1e-3)
+        plans.append(program.stats()["plans"])
+    assert plans[0] == plans[1]
+
+
 @pytest.mark.parametrize(
     ("name", "value"), [("table", [[0, 2]]), ("sequence", [1]), ("position", [8]), ("position", [-1])]
 )

@@ -167,8 +167,9 @@ std::vector<Candidate> chain_candidates(const StepRequest& request) {
   const auto chains = std::make_shared<std::vector<ChainWork>>();
   int rounds = 0;
   for (const Chain& chain : chains_of(request.step.parts)) {
-    if (!fits_32_bits(chain.rows * (1 << 14))) return {};
-    rounds = std::max(rounds, chains->emplace_back(plan_chain(request.step, chain, request.chip)).rounds);
+    const ChainWork& work = chains->emplace_back(plan_chain(request.step, chain, request.chip));
+    if (!fits_32_bits(chain.rows * std::ranges::max(work.steps, {}, &StepWork::each).each)) return {};
+    rounds = std::max(rounds, work.rounds);
   }
   if (chains->empty()) return {};
   const auto bytes = static_cast<double>(work_of(request.step, request.schedule.symbols->samples()).bytes);
