@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any, TextIO
 from ingot._errors import Error, InputError
 from ingot.llm._chat_template import Messages
 from ingot.llm._folder import read_text
-from ingot.llm._llm import LLM
+from ingot.llm._llm import LLM, _present
 
 _EXIT_ERROR = 2
 _EXIT_INTERRUPTED = 130
@@ -138,6 +139,7 @@ def _make_room(llm: LLM, messages: list[dict[str, str]], turn: dict[str, str], r
 def _chat(llm: LLM, system: str | None, settings: dict[str, Any]) -> None:
     messages = [] if system is None else [{"role": "system", "content": system}]
     settings = {"max_tokens": llm.max_context} | settings
+    _present(llm._template)  # Before anything is typed.
     for line in filter(None, map(str.strip, _lines())):
         turn = {"role": "user", "content": line}
         pieces: list[str] = []
@@ -157,7 +159,11 @@ def main(words: list[str]) -> int:
     """Returns the exit status."""
     arguments = _parser().parse_args(words)
     settings = _given(arguments, _SAMPLING_FLAGS) | {"ignore_eos": arguments.ignore_eos}
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
     try:
+        if sys.stdin is None and (arguments.command == "chat" or arguments.prompt == "-"):
+            raise InputError("standard input is closed")
         if arguments.json_schema:
             settings["json_schema"] = read_text(arguments.json_schema)
         llm = _load(arguments)

@@ -86,11 +86,15 @@ class Draft:
 
 
 def follow(generation: Generation, drafts: Sequence[Draft]) -> Iterator[str]:
-    """Writes the drafts, and yields their new text. However it ends, no work is left behind."""
+    """Writes the drafts, and yields their new text.
+
+    The first piece is empty, and comes at once. From then on, however it ends, no work is left behind.
+    """
     try:
         for number, draft in enumerate(drafts):
             if draft.matcher:
                 generation.allow(number, draft.matcher.mask())
+        yield ""
         while news := generation.read():
             for number, tokens, logprobs, finish_reason in news:
                 draft = drafts[number]

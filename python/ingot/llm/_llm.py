@@ -189,10 +189,14 @@ class LLM:
             raise OptionError("template_variables are for messages, but this prompt is none")
         call = inspect.signature(self.generate).bind([given], **settings)
         call.apply_defaults()
-        return follow(*self._start(call.arguments))
+        pieces = follow(*self._start(call.arguments))
+        next(pieces)  # Closing a generator that has not begun would stop nothing.
+        return pieces
 
     def _chat_tokens(self, messages: Messages, variables: Mapping[str, object] | None) -> list[int]:
         tokenizer = _present(self._tokenizer)
+        if not isinstance(variables, Mapping | None):
+            raise OptionError(f"template_variables is {variables!r}, but must be a dict")
         # The template writes the special tokens itself.
         return _Conversation(
             tokenizer.encode(_present(self._template).render(messages, variables or {}), False)

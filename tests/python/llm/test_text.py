@@ -84,6 +84,8 @@ def test_an_abandoned_stream_frees_its_pages(tmp_path):
     started, unstarted = (llm.stream("x", max_tokens=2**16) for _ in range(2))
     assert set(next(started)) == {"a"}
     assert llm.stats()["running"] == 2
+    closed = llm.stream("x", max_tokens=2**16)
+    closed.close()
     del started, unstarted
     assert llm.stats()["free_pages"] == llm.stats()["pages"]
 
@@ -161,6 +163,25 @@ def test_the_commands(model, llm):
     status, _, notes = command("generate", model.folder, "x" * 30, "--max-context", 20)
     assert status == 2
     assert "ingot: prompt 0 has 31 tokens, but the context is 20" in notes
+
+
+def test_a_command_replaces_what_its_output_cannot_encode(model, monkeypatch, tmp_path):
+    (tmp_path / "schema.json").write_text('{"const": "naïve"}', encoding="utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert command("generate", model.folder, "x", "--json-schema", tmp_path / "schema.json")[:2] == (
+        0,
+        '"na?ve"\n',
+    )
+
+
+def test_a_chat_that_cannot_be_had_is_refused_before_any_line(tmp_path, monkeypatch, capsys):
+    words = ["chat", str(TinyLlama(tmp_path).folder), "-t", "cpu"]
+    monkeypatch.setattr(_command, "_lines", list)
+    assert _command.main(words) == 2
+    assert "no tokenizer.json" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "stdin", None)
+    assert _command.main(words) == 2
+    assert "standard input is closed" in capsys.readouterr().err
 
 
 def test_a_command_calibrates_on_a_file(model, tmp_path, capsys):
@@ -253,3 +274,5 @@ def test_a_filter_samples_though_the_file_is_greedy(tmp_path):
 def test_template_variables_need_messages(llm):
     with pytest.raises(ingot.OptionError, match="template_variables"):
         llm.stream("x", template_variables={"a": 1})
+    with pytest.raises(ingot.OptionError, match="must be a dict"):
+        llm.chat(HELLO, template_variables=["a"])
