@@ -1,6 +1,9 @@
 #include "targets/cpu/loops/gathers.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <span>
 
 namespace ingot::cpu {
 namespace {
@@ -49,10 +52,55 @@ void copy_runs(const Gather& gather, const Matrix& to, std::int64_t row, std::in
   }
 }
 
+/// Whether the gather picks whole lines of 32-bit elements from another layout than the tile's: its columns
+/// from channels-last pixels, or its rows from the pixels of planes.
+bool crosses_source(const Gather& gather, std::int64_t rows, std::int64_t columns) {
+  if (gather.index.data == nullptr || gather.guard.data != nullptr || size_of(gather.source.dtype) != 4 ||
+      rows == 1 || columns == 1)
+    return false;
+  const Matrix& source = gather.source;
+  return gather.index.repeats
+             ? gather.index.stride == 1 && gather.index_stride == 1 && source.row_stride == 0 &&
+                   source.column_stride > 1
+             : gather.index.stride == 0 && gather.index_stride > 1 && source.column_stride == 0;
+}
+
+/// For a gather that `crosses_source`. If its indices lie close together, as those of a resize do, this
+/// transposes the lines that they span, picks from that copy, and returns true.
+bool gather_from_transpose(const Gather& gather, const Routines& routines, const Matrix& to,
+                           std::int64_t rows, std::int64_t columns) {
+  constexpr std::int64_t room_elements = 8192;
+  const bool picks_rows = gather.index.repeats;
+  const std::span indices(row_of<std::int64_t>(gather.index, 0), picks_rows ? rows : columns);
+  const auto [low, high] = std::ranges::minmax(indices);
+  const std::int64_t lines = high - low + 1;
+  const std::int64_t length = picks_rows ? columns : rows;
+  // Only a copy that goes in vectors can afford lines that nothing picks.
+  const std::int64_t most_lines_per_index = picks_rows || gather.source.row_stride == 1 ? 4 : 1;
+  if (lines >= most_lines_per_index * std::ssize(indices) || lines * length > room_elements) return false;
+
+  alignas(64) std::uint32_t room[room_elements];
+  const DType type = gather.source.dtype;
+  Matrix spanned = gather.source;
+  spanned.data = advance(spanned.data, type, low * gather.index_stride);
+  (picks_rows ? spanned.row_stride : spanned.column_stride) = gather.index_stride;
+  const std::int64_t stride = picks_rows ? length : lines;
+  copy_matrix(spanned, {type, room, stride}, picks_rows ? lines : length, stride);
+
+  Gather from_room = gather;
+  from_room.index_stride = picks_rows ? stride : 1;
+  from_room.source = {type, advance(room, type, -low * from_room.index_stride), picks_rows ? 0 : stride,
+                      picks_rows ? 1 : 0};
+  from_room.write(routines, to, rows, columns);
+  return true;
+}
+
 }  // namespace
 
 void Gather::write(const Routines& routines, const Matrix& to, std::int64_t rows,
                    std::int64_t columns) const {
+  if (crosses_source(*this, rows, columns) && gather_from_transpose(*this, routines, to, rows, columns))
+    return;
   const std::size_t size = size_of(source.dtype);
   if (index.data == nullptr || index.repeats) {
     const std::int64_t alike = index.stride == 0 && guard.stride == 0 ? rows : 1;

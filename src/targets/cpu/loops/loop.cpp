@@ -57,11 +57,35 @@ Tiling sized(const Placement& placement, int row_axis, int column_axis, std::int
           std::clamp<std::int64_t>(tile_elements / columns, 1, placement.shape[row_axis]), columns};
 }
 
-/// Whether a load takes its place along this axis from an index alone.
-bool gathers_along(const Placement& placement, int axis) {
-  return std::ranges::any_of(placement.program.operations, [&](const TileProgram::Operation& operation) {
-    return operation.instruction.index >= 0 && placement.stride(operation.view, axis) == 0;
-  });
+/// The view of a load that takes its place along this axis from an index alone, or -1.
+int gathered_view(const Placement& placement, int axis) {
+  for (const TileProgram::Operation& operation : placement.program.operations) {
+    if (operation.instruction.index >= 0 && placement.stride(operation.view, axis) == 0)
+      return operation.view;
+  }
+  return -1;
+}
+
+/// Of the axes that are not short, that of a view's smallest stride other than zero; or -1.
+int closest_axis(const Placement& placement, int view) {
+  int best = -1;
+  for (int axis = 0; axis < placement.spare_axis(); ++axis) {
+    const std::int64_t stride = std::abs(placement.stride(view, axis));
+    if (stride != 0 && placement.shape[axis] >= short_axis &&
+        (best < 0 || stride < std::abs(placement.stride(view, best))))
+      best = axis;
+  }
+  return best;
+}
+
+/// Rows that share their indices share the work of reading them. Those that are adjacent in the source are
+/// transposed, which takes a vector of them.
+Tiling tile_gather(const Placement& placement, int view, int row_axis, int column_axis) {
+  constexpr std::int64_t vector = 16;
+  const std::int64_t most_rows = placement.stride(view, row_axis) == 1 ? 2 * vector - 1 : 8;
+  const std::int64_t size = placement.shape[row_axis];
+  const std::int64_t rows = size <= most_rows ? size : std::min(most_rows, vector);
+  return sized(placement, row_axis, column_axis, tile_elements / rows / vector * vector);
 }
 
 Tiling tile_elementwise(const Placement& placement) {
@@ -80,11 +104,11 @@ Tiling tile_elementwise(const Placement& placement) {
       column_axis > 0 && shape[column_axis - 1] * shape[column_axis] >= tile_elements / 4;
   const int row_axis =
       neighbour_fills && column_axis < rank ? column_axis - 1 : longest_axis(placement, 0, rank, column_axis);
-  // Rows that share their indices share the work of reading them.
-  constexpr std::int64_t gathered_rows = 8;
-  return sized(
-      placement, row_axis, column_axis,
-      tile_elements / (gathers_along(placement, column_axis) ? std::min(shape[row_axis], gathered_rows) : 1));
+  const int view = gathered_view(placement, column_axis);
+  if (view < 0) return sized(placement, row_axis, column_axis, tile_elements);
+  const int sharing_axis = closest_axis(placement, view);
+  const bool fills = sharing_axis >= 0 && shape[sharing_axis] * shape[column_axis] >= tile_elements / 8;
+  return tile_gather(placement, view, fills ? sharing_axis : row_axis, column_axis);
 }
 
 Tiling tile_reduction(const Placement& placement, int kept_rank) {

@@ -104,44 +104,50 @@ INGOT_INLINE Ints pick(const Word* words, int count, Ints offsets) {
 /// Gathers one vector of each row, if its indices are close enough together for a permutation to serve.
 INGOT_INLINE bool gather_neighbours(const MapCall& call, std::int64_t column) {
   const auto* indices = static_cast<const std::int64_t*>(call.in[1].data) + column;
-  const std::int64_t first = indices[0] < indices[lanes - 1] ? indices[0] : indices[lanes - 1];
-  const std::int64_t span = indices[0] + indices[lanes - 1] - 2 * first;
+  using Longs = Vector<std::uint64_t, lanes>;
+  Longs distances;
+  __builtin_memcpy(&distances, indices, sizeof distances);
+  distances += static_cast<std::uint64_t>(lanes - indices[0]);
+  const Ints shifted = __builtin_convertvector(distances, Ints);
+  if (any(__builtin_convertvector(distances >> 32, Ints) | (shifted & -2 * lanes))) return false;
+  const int least = fold_lanes(shifted, [](auto a, auto b) { return a < b ? a : b; });
+  const int span = fold_lanes(shifted, [](auto a, auto b) { return a < b ? b : a; }) - least;
   if (span >= lanes) return false;
-  std::int32_t offsets[lanes];
-  int outside = 0;
-#pragma omp simd reduction(| : outside)
-  for (int i = 0; i < lanes; ++i) {
-    outside |= static_cast<std::uint64_t>(indices[i] - first) > static_cast<std::uint64_t>(span) ? 1 : 0;
-    offsets[i] = static_cast<std::int32_t>(indices[i] - first);
-  }
-  if (outside != 0) return false;
-  const Ints order = load<Ints>(offsets);
+  const std::int64_t first = indices[0] - lanes + least;
+  const Ints order = shifted - least;
   const Word* in = static_cast<const Word*>(call.in[0].data) + first;
   Word* out = static_cast<Word*>(call.out.data) + column;
   const std::int64_t in_stride = call.in[0].stride;
   const std::int64_t out_stride = call.out.stride;
   for (std::int64_t row = 0, rows = call.rows; row < rows; ++row)
-    store(out + row * out_stride, pick(in + row * in_stride, static_cast<int>(span) + 1, order));
+    store(out + row * out_stride, pick(in + row * in_stride, span + 1, order));
   return true;
 }
 #endif
 
-void gather_words(const MapCall& call) {
+/// Takes the columns from `first` to before `end`. Finishing a row before the next keeps it in the cache.
+INGOT_INLINE void gather_singly(const MapCall& call, std::int64_t first, std::int64_t end) {
   const auto* indices = static_cast<const std::int64_t*>(call.in[1].data);
-  const std::int64_t in_stride = call.in[0].stride;
-  const std::int64_t out_stride = call.out.stride;
-  for (std::int64_t first = 0; first < call.columns; first += lanes) {
-    const std::int64_t end = first + lanes < call.columns ? first + lanes : call.columns;
-#ifdef __AVX2__
-    if (end - first == lanes && gather_neighbours(call, first)) continue;
-#endif
-    const auto* in = static_cast<const Word*>(call.in[0].data);
-    auto* out = static_cast<Word*>(call.out.data);
-    for (std::int64_t row = 0, rows = call.rows; row < rows; ++row) {
-#pragma GCC unroll 4
-      for (std::int64_t i = first; i < end; ++i) out[row * out_stride + i] = in[row * in_stride + indices[i]];
-    }
+  for (std::int64_t row = 0; first < end && row < call.rows; ++row) {
+    const Word* in = static_cast<const Word*>(call.in[0].data) + row * call.in[0].stride;
+    Word* out = static_cast<Word*>(call.out.data) + row * call.out.stride;
+#pragma GCC unroll 8
+    for (std::int64_t i = first; i < end; ++i) out[i] = in[indices[i]];
   }
+}
+
+void gather_words(const MapCall& call) {
+  std::int64_t done = 0;
+#ifdef __AVX2__
+  if (call.columns >= lanes) {
+    for_each_vector(call.columns, [&](std::int64_t column) {
+      if (!gather_neighbours(call, column)) return;
+      gather_singly(call, done, column);
+      done = column + lanes;
+    });
+  }
+#endif
+  gather_singly(call, done, call.columns);
 }
 
 }  // namespace

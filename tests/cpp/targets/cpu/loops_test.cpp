@@ -256,6 +256,25 @@ TEST(CpuLoops, GathersPadsAndRandomNumbers) {
   }
 }
 
+TEST(CpuLoops, GathersBetweenPlanesAndChannelsLastPixels) {
+  constexpr std::int64_t width = 70;
+  for (const std::int64_t channels : {3, 21, 40}) {
+    // Indices that repeat, that skip, that run backwards, and that scatter.
+    for (const double slope : {0.3, 1.0, 2.5, -0.5, 37.0}) {
+      Extents picks(slope == 2.5 ? 27 : 150);
+      for (std::size_t i = 0; i < picks.size(); ++i)
+        picks[i] = static_cast<std::int64_t>(2 * width + slope * static_cast<double>(i)) % width;
+      Case c;
+      const Value indices = c.b.constant(Tensor::from_integers(i64, {std::ssize(picks)}, picks));
+      const Value planes = c.input(f32, {2, channels, 9, width});
+      const Value pixels = c.b.move_axis(c.input(f32, {2, 9, width, channels}), 3, 1);
+      EXPECT_TRUE(
+          c.agrees({c.b.move_axis(c.b.gather(planes, indices, 3), 1, 3), c.b.gather(pixels, indices, 3)}, 0))
+          << channels << " channels, slope " << slope;
+    }
+  }
+}
+
 TEST(CpuLoops, FaultsNameTheirNode) {
   const auto message_of = [](const std::function<Value(Builder&, Value)>& build) -> std::string {
     Case c;

@@ -54,7 +54,11 @@ TEST(CpuMoves, GathersNearAndFarIndices) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 600; ++trial) {
     // A walk with steps of at most one forwards, backwards or either way, and sometimes a leap.
-    std::uniform_int_distribution step(trial % 3 == 0 ? 0 : -1, trial % 3 == 1 ? 0 : 1);
+    // Every fifth goes straight ahead between its leaps.
+    std::uniform_int_distribution step(trial % 5 == 0   ? 1
+                                       : trial % 3 == 0 ? 0
+                                                        : -1,
+                                       trial % 5 != 0 && trial % 3 == 1 ? 0 : 1);
     std::vector<std::int64_t> indices(1 + trial % 70);
     std::int64_t index = trial % width;
     for (std::int64_t& each : indices)
