@@ -111,6 +111,13 @@ bool can_combine(const std::vector<Masking>& maskings) {
          });
 }
 
+/// Whether the combined mask may hide a NaN key that the maskings would not: an added term as low as a fill
+/// is taken for one.
+bool may_hide_more(const std::vector<Masking>& maskings) {
+  const auto replaces = [](const Masking& masking) { return static_cast<bool>(masking.keep); };
+  return std::ranges::any_of(maskings, replaces) && !std::ranges::all_of(maskings, replaces);
+}
+
 /// Half of the highest fill, which leaves room for rounding it and for what is added to it later.
 std::optional<double> replacing_limit(const std::vector<Masking>& maskings) {
   std::optional<double> limit;
@@ -298,6 +305,8 @@ Replacement recognise_attention(Builder& b, Value value) {
   if (logits->scores.node->uses != (probabilities->tested_scores ? 2 : 1)) return std::nullopt;
   const std::optional<Scores> scores = trace_scores(logits->scores, 1, most_steps, takes_work);
   if (!scores || !can_combine(scores->maskings)) return std::nullopt;
+  // Such a key would spoil its rows. Where the graph clears those, the difference is between finite results.
+  if (probabilities->zero_nan_rows && may_hide_more(scores->maskings)) return std::nullopt;
   const Value q = scores->product.input(0);
   const Value keys = scores->product.input(1);
   const Value v = value.input(1);

@@ -1,6 +1,9 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
+#include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "ir/builder.h"
@@ -10,6 +13,22 @@
 
 namespace ingot::testing {
 namespace {
+
+Tensor spoilt_at(const Tensor& image, const std::vector<int>& places) {
+  std::vector<double> pixels = image.to_doubles();
+  for (const int place : places) pixels[place] = std::numeric_limits<double>::infinity();
+  return Tensor::from_doubles(image.dtype(), image.shape(), pixels);
+}
+
+/// What was finite stays so, an infinity stays the same, and a NaN may become an infinity.
+void expect_only_nans_to_differ(const Tensor& actual, const Tensor& expected) {
+  const std::vector<double> got = actual.to_doubles();
+  const std::vector<double> wanted = expected.to_doubles();
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    ASSERT_EQ(std::isfinite(got[i]), std::isfinite(wanted[i])) << i;
+    ASSERT_TRUE(!std::isinf(wanted[i]) || got[i] == wanted[i]) << i;
+  }
+}
 
 /// Optimises for a batch of `sample`, expects the same values for a batch of 2, and returns the convolution.
 op::Conv optimised_conv(std::int64_t sample, DType type) {
@@ -23,10 +42,14 @@ op::Conv optimised_conv(std::int64_t sample, DType type) {
       conv, {b.reshape(spread, {batch, 8, 10, 12}), b.constant(random_tensor(type, {70, 8, 3, 2}, 1))})});
   graph.tidy();
   const std::vector<Tensor> inputs = {random_tensor(type, {2, 8, 5, 4}, 2)};
+  // The second image has an infinity inside, and one in a corner.
+  const std::vector<Tensor> spoilt = {spoilt_at(inputs[0], {160 + 5, 319})};
   const std::vector<std::int64_t> bindings = {2};
   const Tensor expected = ref::evaluate(graph, inputs, bindings)[0];
+  const Tensor expected_if_spoilt = ref::evaluate(graph, spoilt, bindings)[0];
   optimize(graph, {}, {.matrix_alignment = 16});
   EXPECT_LT(relative_error(ref::evaluate(graph, inputs, bindings)[0], expected), 1e-3);
+  expect_only_nans_to_differ(ref::evaluate(graph, spoilt, bindings)[0], expected_if_spoilt);
   return *graph.outputs()[0].as<op::Conv>();
 }
 

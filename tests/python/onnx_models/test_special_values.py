@@ -39,6 +39,13 @@ g (float[1,2,8,16] q, float[1,2,16,8] k, float[1,2,8,16] v, bool[8] keep) => (fl
         ("scores = Where (keep, products, fill)  weights = Softmax (scores)", -1e4, True),
         ("m = Where (keep, zero, fill)  s = Add (products, m)  weights = Softmax (s)", -np.inf, False),
         ("p = Softmax (products)  nan = IsNaN (p)  weights = Where (nan, zero, p)", 0, True),
+        (
+            """m = Where (keep, zero, fill)  shown = Constant <value = bool[8] {0, 1, 1, 1, 1, 1, 1, 1}> ()
+            r = Where (shown, products, fill)  s = Add (r, m)  p = Softmax (s)
+            nan = IsNaN (p)  weights = Where (nan, zero, p)""",
+            -np.inf,
+            True,
+        ),
     ],
 )
 def test_a_nan_key_reaches_the_result_only_if_the_graph_lets_it(steps, fill, is_finite, target):
