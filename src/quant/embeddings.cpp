@@ -25,9 +25,19 @@ constexpr std::int64_t fewest_columns = 32;
 
 /// Whether the node sums over many features, so that their rounding errors average out.
 bool absorbs_error(const ModelNode& node) {
-  return is_any(node, {"MatMul", "Gemm", "Conv", "ReduceMean", "QuantizeLinear", "DynamicQuantizeLinear"}) ||
+  return is_any(node, {"MatMul", "Gemm", "Conv", "LSTM", "GRU", "RNN", "ReduceMean", "QuantizeLinear",
+                       "DynamicQuantizeLinear"}) ||
          node.op_type == "MatMulNBits" || node.op_type.ends_with("LayerNormalization") ||
          node.op_type == "RMSNormalization";
+}
+
+bool is_bag(const ModelNode& node) {
+  return node.domain == "ingot" && node.op_type == "EmbeddingBag" && !node.outputs.empty();
+}
+
+bool looks_up_rows(const ModelNode& node, const std::string& table) {
+  if (is_bag(node)) return input_of(node, 0) == table;
+  return is_any(node, {"Gather"}) && attribute_or<std::int64_t>(node, "axis", 0) == 0;
 }
 
 /// Whether the node passes on a relative error in `value` without magnifying it much.
@@ -38,8 +48,9 @@ bool passes_error(const ModelNode& node, const std::string& value, const Links& 
   if (is_any(node, {"Pow"}))
     return std::ranges::all_of(links.readers(node.outputs.at(0)),
                                [](auto* reader) { return absorbs_error(*reader); });
-  return is_any(node, {"Gather", "Add", "Sub", "Mul", "Div", "Identity", "Dropout", "Reshape", "Flatten",
-                       "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Concat"});
+  return is_bag(node) ||
+         is_any(node, {"Gather", "ReduceSum", "Add", "Sub", "Mul", "Div", "Identity", "Dropout", "Reshape",
+                       "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Concat"});
 }
 
 /// Whether only lookups read the table, and its rows meet nothing but plain arithmetic on the way to layers.
@@ -51,9 +62,7 @@ bool is_embedding(const std::string& table, const Links& links, const Options& o
     values.pop_back();
     for (const ModelNode* reader : links.readers(value)) {
       if (is_any(*reader, {"Shape"})) continue;
-      if (value == table &&
-          (!is_any(*reader, {"Gather"}) || attribute_or<std::int64_t>(*reader, "axis", 0) != 0))
-        return false;
+      if (value == table && !looks_up_rows(*reader, table)) return false;
       if (absorbs_error(*reader)) {
         reaches_layer = true;
         continue;

@@ -45,9 +45,15 @@ torch.library.register_fake("ingot::recurrent", _results)
 @converts("recurrent", library="ingot")
 def _layer(c: Call, x: Value, w: Value, r: Value, bias: Value | None, states: list[Value], cell: str) -> Any:
     op_type, _, attributes = _CELLS[cell]
-    direction = "bidirectional" if r.shape[0] == 2 else "forward"
+    is_bidirectional = r.shape[0] == 2
+    attributes = attributes | {"direction": "bidirectional" if is_bidirectional else "forward"}
+    # ONNX Runtime needs both of these to open a quantized model's file.
+    if is_bidirectional and "activations" in attributes:
+        attributes["activations"] = 2 * attributes["activations"]
+    if isinstance(r.shape[2], int):
+        attributes["hidden_size"] = r.shape[2]
     dtypes = [x.dtype] * (1 + len(states))
-    return c.g.ops(op_type, [x, w, r, bias, None, *states], dtypes, direction=direction, **attributes)
+    return c.g.ops(op_type, [x, w, r, bias, None, *states], dtypes, **attributes)
 
 
 def _as_layers(
