@@ -19,6 +19,7 @@
 #include "schedule/packing.h"
 #include "targets/cpu/kernel.h"
 #include "targets/cpu/loops/embedding_bag.h"
+#include "targets/cpu/matrix/recurrent.h"
 #include "targets/cpu/peaks.h"
 #include "targets/cpu/vendor/onednn_api.h"
 
@@ -85,6 +86,7 @@ std::unique_ptr<Kernel> make_kernel(Workshop& shop, Step& step, const Options& o
   if (std::holds_alternative<op::Attention>(*step.op)) return make_attention(shop, step);
   if (std::holds_alternative<op::PagedAttention>(*step.op)) return make_paged_attention(shop, step);
   if (std::holds_alternative<op::EmbeddingBag>(*step.op)) return make_embedding_bag(shop, step);
+  if (std::holds_alternative<op::Recurrent>(*step.op)) return make_recurrent(shop, step);
   return make_ordered(shop, step);
 }
 
@@ -211,6 +213,10 @@ class CpuTarget final : public Target {
   }
 
   std::optional<OptimizeGoals> goals() const override { return OptimizeGoals{}; }
+
+  bool takes_recurrent(const op::Recurrent& /*layer*/, const TensorType& state) const override {
+    return state.dtype == DType::f32 || state.dtype == DType::f16 || state.dtype == DType::bf16;
+  }
 
   std::unique_ptr<Executable> compile(std::shared_ptr<const Graph> graph) override {
     Schedule schedule = make_schedule(*graph);

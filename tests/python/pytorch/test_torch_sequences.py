@@ -55,8 +55,8 @@ def test_recurrent_layers_are_exported_whole(target):
     model, inputs = Layers(), (torch.randn(3, 6, 5), torch.randn(4, 3, 7), torch.randn(4, 3, 7))
     program = ingot.compile(torch.export.export(model, inputs), target, tune="none")
     assert_close(results(program, *inputs), model(*inputs))
-    if target != "cpu":
-        assert sum("persistent" in kernel for kernel in kernels(program, *inputs)) == 4
+    whole = "recurrent:" if target == "cpu" else "persistent"
+    assert sum(whole in kernel for kernel in kernels(program, *inputs)) == 4
 
 
 def test_an_lstm_with_a_projection_is_exported_step_by_step():
@@ -192,3 +192,59 @@ def test_gathered_rows_become_bags(target, is_onnx):
         assert_close(results(program, inputs[0] - 10, inputs[1]), model(*inputs))
     with pytest.raises(ingot.InputError, match="out of range"):
         results(program, inputs[0] - (11 if is_onnx else 10), inputs[1])
+
+
+class Tagger(nn.Module):
+    """Its table is most of its weights."""
+
+    def __init__(self, reader):
+        super().__init__()
+        self.table = (nn.EmbeddingBag if reader == "bag" else nn.Embedding)(4000, 32)
+        layers = {"lstm": nn.LSTM(32, 32), "rnn": nn.RNN(32, 16, nonlinearity="relu", bidirectional=True)}
+        self.layer = layers.get(reader)
+        self.head = nn.Linear(32, 32, bias=False)
+        self.eval().requires_grad_(False)
+
+    def forward(self, ids):
+        rows = self.table(ids)
+        return self.head(self.layer(rows)[0] if self.layer else rows)
+
+
+@functools.cache
+def exported_tagger(reader):
+    torch.manual_seed(0)
+    model, batches = Tagger(reader), torch.randint(4000, (9, 8, 3))
+    samples = [{"ids": ids.numpy()} for ids in batches[1:]]
+    return model, batches[0], samples, torch.export.export(model, (batches[0],))
+
+
+@on_compilers
+@pytest.mark.parametrize("reader", ["bag", "lstm"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.02), ("fp8", 0.06), ("int4", 0.12)])
+def test_a_table_before_a_bag_or_a_recurrent_layer_is_halved_on_gpus(target, reader, precision, tolerance):
+    model, ids, samples, exported = exported_tagger(reader)
+    calibration = samples if precision == "int8" else None
+    program = ingot.compile(exported, target, precision=precision, calibration=calibration, tune="none")
+    assert_close(results(program, ids), model(ids), tolerance)
+    saved = ingot.load(program.serialize(), "cpu").serialize()
+    assert (len(saved) < 0.7 * model.table.weight.nbytes) == (target != "cpu")
+
+
+@pytest.mark.parametrize("reader", ["lstm", "rnn"])
+def test_a_quantized_file_has_its_recurrent_layer_in_float_and_runs_elsewhere(reader, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, ids, samples, exported = exported_tagger(reader)
+    result = ingot.quantize(exported, "int8", samples, target="cpu")
+    assert [(layer.op_type, layer.precision) for layer in result.report] == [("MatMul", "int8")]
+    result.save(tmp_path / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.qdqisint8allowed", "1")
+    outputs = onnxruntime.InferenceSession(tmp_path / "model.onnx", options).run(None, {"ids": ids.numpy()})
+    assert_close([torch.from_numpy(y) for y in outputs], model(ids), 0.03)
+
+
+def test_a_recurrent_layer_that_is_unrolled_first_is_quantized():
+    *_, exported = exported_tagger("lstm")
+    report = ingot.quantize(exported.run_decompositions(), "int4", target="cpu").report
+    assert len(report) > 2
+    assert {layer.precision for layer in report} == {"int4"}

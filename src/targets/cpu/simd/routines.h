@@ -162,6 +162,21 @@ struct WindowCall {
 };
 using WindowRoutine = void (*)(const WindowCall& call);
 
+/// One step of one sequence of an op::Recurrent, for a whole number of vectors of its hidden units.
+struct CellCall {
+  /// Each gate's input, and its product with the state. Strides are between gates.
+  const float* x = nullptr;
+  std::int64_t x_stride = 0;
+  const float* sums = nullptr;
+  std::int64_t sums_stride = 0;
+  const float* hidden = nullptr;
+  float* next = nullptr;
+  /// An LSTM's cell state, which is updated, or a GRU's bias.
+  float* other = nullptr;
+  std::int64_t units = 0;
+};
+using CellRoutine = void (*)(const CellCall& call);
+
 /// Winograd's transforms for 3 x 3 windows and square tiles of results, for at least a vector's channels. A
 /// tile of side n is computed from (n + 2)^2 pixels, through as many products, which lie `stride` elements
 /// apart.
@@ -250,6 +265,10 @@ struct Routines {
   WindowRoutine (*weigh_taps)(std::int64_t group);
   WindowRoutine (*pool_taps)(Combine combine);
   WinogradTransforms winograd[2];
+  CellRoutine lstm_cell;
+  CellRoutine gru_cell;
+  CellRoutine tanh_cell;
+  CellRoutine relu_cell;
 };
 
 extern const Routines baseline_routines;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "targets/cpu/simd/bytes.h"
+#include "targets/cpu/simd/cells.h"
 #include "targets/cpu/simd/codes.h"
 #include "targets/cpu/simd/halves.h"
 #include "targets/cpu/simd/longs.h"
@@ -49,7 +50,11 @@ constexpr Routines routines_named(const char* name) {
           .cache = cache_routines,
           .weigh_taps = weigh_taps<>,
           .pool_taps = pool_taps,
-          .winograd = {transforms<SmallTile>(), transforms<LargeTile>()}};
+          .winograd = {transforms<SmallTile>(), transforms<LargeTile>()},
+          .lstm_cell = lstm_cell,
+          .gru_cell = gru_cell,
+          .tanh_cell = tanh_cell,
+          .relu_cell = relu_cell};
 }
 
 }  // namespace
