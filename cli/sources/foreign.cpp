@@ -29,6 +29,13 @@ bool is_on_hub(const fs::path& name) {
          !fs::exists(*name.begin(), absent);
 }
 
+/// OWNER/REPOSITORY, as `ingot chat` takes it.
+bool is_like_a_repository(const fs::path& name) {
+  std::error_code absent;
+  return name.is_relative() && std::distance(name.begin(), name.end()) == 2 && name.extension() != ".onnx" &&
+         name.extension() != ".ingot" && !fs::exists(*name.begin(), absent);
+}
+
 /// Whether it exits with 0. What it prints goes to standard error.
 bool succeeds(std::vector<std::string> words) {
   std::vector<char*> pointers;
@@ -49,6 +56,12 @@ bool succeeds(std::vector<std::string> words) {
 
 ModelFile::ModelFile(const std::string& name) : path_(name) {
   const bool is_exported = path_.extension() == ".pt2";
+  if (!is_exported && is_like_a_repository(path_)) {
+    throw FileError(fmt::format(
+        "there is no file '{0}'. If that is on the Hugging Face hub, name one of its files, such as "
+        "{0}/onnx/model.onnx. For a language model, use `ingot chat` or `ingot generate`",
+        name));
+  }
   if (!is_exported && !is_on_hub(path_)) return;
   const char* python = std::getenv("INGOT_PYTHON");
   if (python == nullptr) {

@@ -35,8 +35,15 @@ Datum read_datum(nb::handle value, const Use& use) {
   if (value.is_none()) return {};
   if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) return borrow(value, use);
   std::vector<Tensor> sequence;
-  for (const nb::handle item : value)
+  for (const nb::handle item : value) {
+    // Tokenizers give lists, which are easily taken for tensors.
+    if (PyList_Check(item.ptr()) || PyLong_CheckExact(item.ptr()) || PyFloat_CheckExact(item.ptr())) {
+      throw InputError(fmt::format(
+          "{} '{}' is a list of numbers or of lists, but must be an array: use numpy.array(values, dtype)",
+          use.role, use.name));
+    }
     sequence.push_back(borrow(item, {"an item of the sequence", use.name, use.consumer}));
+  }
   return sequence;
 }
 

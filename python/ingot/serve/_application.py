@@ -19,6 +19,10 @@ from ingot.serve._settings import Settings
 Handler = Callable[..., Awaitable[None]]
 
 _HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
+_WHAT_IS_SERVED = (
+    "OpenAI's clients have /v1/models, /v1/completions and /v1/chat/completions, "
+    "and Triton's have /v2/models/NAME/infer and /v2/health/ready"
+)
 _HEADERS: dict[int, list[tuple[bytes, bytes]]] = {
     HTTPStatus.UNAUTHORIZED: [(b"www-authenticate", b"Bearer")],
     HTTPStatus.SERVICE_UNAVAILABLE: [(b"retry-after", b"1")],
@@ -96,7 +100,7 @@ class Application:
             return self.default_handler, ()
         if any(pattern.fullmatch(path) for _, pattern, _ in _ROUTES):
             raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, f"{path} does not take {exchange.method}")
-        raise Refusal(HTTPStatus.NOT_FOUND, f"there is nothing at {path}")
+        raise Refusal(HTTPStatus.NOT_FOUND, f"there is nothing at {path}: {_WHAT_IS_SERVED}")
 
     async def _refuse(self, exchange: Exchange, refusal: Refusal) -> None:
         if exchange.has_started:

@@ -47,6 +47,12 @@ def test_a_program_describes_itself(target):
     assert counters <= set(program.stats())
 
 
+@pytest.mark.parametrize("values", [[[1.0, 2.0, 3.0, 4.0]], [1, 2], (0.5,)])
+def test_a_list_of_numbers_is_told_to_become_an_array(values):
+    with pytest.raises(ingot.InputError, match=r"input 'x' is a list .* numpy\.array"):
+        ingot.compile(layer(), "cpu").run({"x": values})
+
+
 def test_auto_takes_a_gpu_if_there_is_one():
     try:
         ingot.describe_target("cuda")

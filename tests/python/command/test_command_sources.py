@@ -51,6 +51,12 @@ def test_a_name_on_the_hub_is_found_in_its_cache():
     assert "hub" not in command("run", "cache/mistyped/model.onnx", status=2, **offline)
 
 
+def test_a_repository_without_a_file_is_told_what_to_name():
+    assert "maker/model-0.5B/onnx/model.onnx" in command("run", "maker/model-0.5B", status=2)
+    for mistyped in ("absent/model.onnx", "absent/model.ingot", "./absent", "absent"):
+        assert "hub" not in command("run", mistyped, status=2)
+
+
 def test_perf_joins_repeated_layers():
     nodes = " ".join(f'["/layer.{i}/dense2"] x{i + 1} = MatMul (x{i}, w)' for i in range(11))
     text = f"g (float[4,16] x0) => (float[4,16] y) {{ {nodes} [head] y = Softmax (x11) }}"

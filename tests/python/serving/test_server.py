@@ -110,6 +110,11 @@ def raw(server, data):
 HEAD = f"POST {LAYER} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer sesame\r\n".encode()
 
 
+def test_an_unknown_path_is_told_the_endpoints(server):
+    status, answer = server.call("/chat/completions", {})
+    assert status == 404 and "/v1/chat/completions" in answer["error"]
+
+
 def test_sizes_are_limited(server):
     assert raw(server, HEAD + b"content-length: 1000000000000\r\n\r\n").startswith(b"HTTP/1.1 413")
     chunks = b"transfer-encoding: chunked\r\n\r\n" + (b"1000\r\n" + b" " * 0x1000 + b"\r\n") * 3
