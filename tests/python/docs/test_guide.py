@@ -26,7 +26,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guide/*.md"))]
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIPELINE = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 DOWNLOADED_MODEL = "Xenova/all-MiniLM-L6-v2"
-# tests/install and CI itself run these.
+# tests/install covers pip, CI is `./dev test`, and the script of `./dev run` has a test below.
 INSTALLS = ("pip ", "./dev ")
 # The entry points of an installed package.
 COMMANDS = {"ingot": "main", "migraphx-driver": "migraphx_driver"}
@@ -124,14 +124,19 @@ def save_tiny_pipeline(folder):
     diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(folder)
 
 
+def skip_unless_downloading(config):
+    if not (config.getoption("--slow") or config.getoption("--frameworks")):
+        pytest.skip("downloads a model: pass --frameworks or --slow")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page(page, tmp_path, monkeypatch, pytestconfig):
     text, is_slow = page.read_text(), pytestconfig.getoption("--slow")
     examples = [example for example in examples_of(text) if HAS_GPU or not example.needs_gpu]
     if not examples:
         pytest.skip("needs a GPU")
-    if DOWNLOADED_MODEL in text and not (is_slow or pytestconfig.getoption("--frameworks")):
-        pytest.skip("downloads a model: pass --frameworks or --slow")
+    if DOWNLOADED_MODEL in text:
+        skip_unless_downloading(pytestconfig)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if "INGOT_MIGRAPHX_GPU=cpu" in text and not HAS_GPU:
@@ -150,8 +155,15 @@ def test_a_page(page, tmp_path, monkeypatch, pytestconfig):
         reader = Reader(processes)
         for example in examples:
             printed = getattr(reader, example.language)(example.code)
-            if example.prints and example.needs_gpu == HAS_GPU and not has_stand_in:
+            is_random = has_stand_in and re.search(r"\bllm\b|\bchat\b", example.code)
+            if example.prints and example.needs_gpu == HAS_GPU and not is_random:
                 assert example.matches(printed), printed
+
+
+def test_the_script_of_dev_run(pytestconfig):
+    skip_unless_downloading(pytestconfig)
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "rank_sentences.py"], text=True)
+    assert re.findall(r"ms\)\n +[\d.]+ +(\w+)", printed) == ["Knead", "Restart", "Puppies"]
 
 
 @pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.stem)
