@@ -89,8 +89,8 @@ Kernel paged_kernel(const StepRequest& request, const Mma& mma, bool has_prompts
 
 /// The decoding kernel keeps a number for each token in shared memory.
 int most_tokens(const PagedProblem& paged) {
-  const int usual = paged.has_prompts() ? 2048 : 1024;
-  return decide_less(usual, paged.tokens) ? 8192 : usual;
+  if (!paged.has_prompts() && !decide_less(1024, paged.tokens)) return 1024;
+  return decide_less(2048, paged.tokens) ? 8192 : 2048;
 }
 
 int padded_dim(const AttentionProblem& problem) {
@@ -231,10 +231,14 @@ Kernel paged_decoding_kernel(const StepRequest& request, const Mma& mma, int tok
   const Chip& chip = request.chip;
   const bool has_few_heads = (paged.tokens * groups).sample() <= chip.sms / 2 &&
                              decoding_bytes(paged, 8, 2, chip) <= chip.shared_bytes_per_block;
+  // With many heads the pipeline drains often, so a third block gains more than a third stage. Nor are
+  // registers worth saving for the next kernel to start early.
+  const bool has_many_heads = most_tokens(paged) > 1024 && (paged.tokens * groups).sample() > 4 * chip.sms;
   const int waves = has_few_heads ? 8 : 4;
   const AttentionTile tile = {.rows = 16, .keys = 16 * waves, .waves = waves, .qk_dim = dim, .v_dim = dim};
-  const int stages =
-      !has_few_heads && resident_blocks(chip, decoding_bytes(paged, waves, 3, chip), 2) == 2 ? 3 : 2;
+  const bool is_deep = !has_few_heads && !has_many_heads &&
+                       resident_blocks(chip, decoding_bytes(paged, waves, 3, chip), 2) == 2;
+  const int stages = is_deep ? 3 : 2;
   const int bytes = decoding_bytes(paged, waves, stages, chip);
   const int resident = resident_blocks(chip, bytes, 16 / waves);
   const std::int64_t sms = request.chip.sms;
@@ -251,7 +255,7 @@ Kernel paged_decoding_kernel(const StepRequest& request, const Mma& mma, int tok
                          {"key_heads", static_cast<int>(problem.k.shape[1].fix())},
                          {"stages", paged.has_fp8_pages() ? 2 * stages : stages},
                          {"follows", follows_a_layer(request)}},
-                        std::max(resident, dim <= 128 ? 16 / waves : 1), buffers, writer);
+                        std::max(resident, dim <= 128 && !has_many_heads ? 16 / waves : 1), buffers, writer);
   // The kernel counts spans in 32 bits, and must serve any length that the table has room for.
   const Dim tiles = paged.tokens * groups * ceil_div(paged.capacity, tile.keys);
   const std::string span = writer.divisor(floor_div(tiles, std::int64_t{1} << 30) + 1);
