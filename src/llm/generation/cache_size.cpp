@@ -35,6 +35,8 @@ constexpr double greatest_share = 0.9;
 constexpr std::int64_t room_for_large_steps = std::int64_t{12} << 30;
 /// The cache must then hold so many large steps.
 constexpr std::int64_t fewest_large_steps = 6;
+/// A nearly full GPU takes smaller steps, down to this, so that their undo log leaves room for scratch.
+constexpr std::int64_t smallest_step = 64;
 
 /// The number after `label` in a file of words, or with no label its first.
 std::optional<std::int64_t> number_in(const char* file, std::string_view label = "") {
@@ -104,12 +106,14 @@ Capacity choose_capacity(const Decoder& decoder, std::int64_t page_size, const L
   const bool has_room = on_gpu && spare >= room_for_large_steps &&
                         large_step * decoder.undo_bytes_per_token <= spare / 3 &&
                         std::max(wanted, least) * page_size >= fewest_large_steps * large_step;
-  const std::int64_t rows = (has_room ? 2 : 1) * defaults.rows;
+  std::int64_t tokens = has_room ? large_step : defaults.step_tokens;
+  while (on_gpu && tokens > smallest_step && tokens * decoder.undo_bytes_per_token > spare / 2) tokens /= 2;
+  const std::int64_t rows = std::min((has_room ? 2 : 1) * defaults.rows, tokens / 2);
   return {.pages = std::clamp(wanted, least, checked_mul(rows, context_pages)),
           .page_size = page_size,
           .rows = rows,
-          .tokens = has_room ? large_step : defaults.step_tokens,
-          .quiet_tokens = defaults.step_tokens};
+          .tokens = tokens,
+          .quiet_tokens = std::min(tokens, defaults.step_tokens)};
 }
 
 }  // namespace ingot::llm
