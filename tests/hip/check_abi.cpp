@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "hiprtc_abi.h"
 #include "targets/hip/abi.h"
 #include "targets/hip/vendor/hipblaslt_abi.h"
 

@@ -4,8 +4,8 @@
 
 #include "base/check.h"
 #include "failures.h"
+#include "hiprtc_abi.h"
 #include "targets/gpu/codegen/kernel_cache.h"
-#include "targets/hip/abi.h"
 #include "targets/sim/host_toolchain.h"
 
 using ingot::hip::CompileStatus;

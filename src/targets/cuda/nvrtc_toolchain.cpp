@@ -2,9 +2,14 @@
 
 #include <nvrtc.h>
 
+#include <atomic>
+#include <optional>
+
 #include "base/check.h"
+#include "base/log.h"
 #include "targets/cuda/api.h"
 #include "targets/cuda/hopper/hopper.h"
+#include "targets/gpu/codegen/compile_command.h"
 
 namespace ingot::cuda {
 namespace {
@@ -20,6 +25,8 @@ struct Nvrtc {
   INGOT_IMPORT(nvrtcGetProgramLog);
   INGOT_IMPORT(nvrtcGetCUBINSize);
   INGOT_IMPORT(nvrtcGetCUBIN);
+  /// The library of its built-in functions, and then itself.
+  std::vector<std::string> files = {};
 };
 
 const Nvrtc& nvrtc() {
@@ -32,12 +39,14 @@ const Nvrtc& nvrtc() {
           "Python package nvidia-cuda-nvrtc",
           name);
     }
-    const Nvrtc functions = {*library};
+    Nvrtc functions = {*library};
     // NVRTC opens this by its bare name, and pip's copy does not look in its own folder.
     int major = 0;
     int minor = 0;
     functions.nvrtcVersion(&major, &minor);
-    SharedLibrary::find({library->file().replace_filename(text("libnvrtc-builtins.so.{}.{}", major, minor))});
+    const auto builtins = library->file().replace_filename(text("libnvrtc-builtins.so.{}.{}", major, minor));
+    if (SharedLibrary::find({builtins})) functions.files.push_back(builtins);
+    functions.files.push_back(library->file());
     return functions;
   }();
   return loaded;
@@ -46,6 +55,25 @@ const Nvrtc& nvrtc() {
 void check_nvrtc(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) fail<DeviceError>("NVRTC failed: {}", nvrtc().nvrtcGetErrorString(result));
 }
+
+/// NVRTC's front end takes a fifth of its time, and only one thread of a process can be in it. So kernels
+/// beyond this many at once go to child processes, which cost a few hundredths of a second each.
+constexpr int most_in_process = 2;
+
+/// Counts a compilation in this process for as long as it lives.
+class Place {
+ public:
+  Place() = default;
+  Place(const Place&) = delete;
+  Place& operator=(const Place&) = delete;
+  ~Place() { --taken_; }
+
+  bool is_crowded() const { return number_ > most_in_process; }
+
+ private:
+  static inline std::atomic<int> taken_ = 0;
+  int number_ = ++taken_;
+};
 
 class NvrtcToolchain final : public gpu::Toolchain {
  public:
@@ -70,6 +98,32 @@ class NvrtcToolchain final : public gpu::Toolchain {
 
   std::string compile(const std::string& source,
                       std::span<const gpu::EmbeddedHeader> headers) const override {
+    if (const Place place; !place.is_crowded()) return compile_in_process(source, headers);
+    if (std::optional<std::string> code = compile_in_child(source, headers)) return *std::move(code);
+    return compile_in_process(source, headers);
+  }
+
+  std::shared_ptr<const gpu::KernelProvider> native_provider() const override {
+    return chip_.architecture == "sm_90a" ? hopper_provider() : nullptr;
+  }
+
+ private:
+  /// Nothing after a failure: only NVRTC's own status tells a wrong kernel from a lack of the machine's.
+  std::optional<std::string> compile_in_child(const std::string& source,
+                                              std::span<const gpu::EmbeddedHeader> headers) const try {
+    std::vector<std::string> command = {gpu::rtc_child_path(), "nvrtc"};
+    command.insert(command.end(), nvrtc().files.begin(), nvrtc().files.end());
+    command.insert(command.end(), flags_.begin(), flags_.end());
+    // Or headers would first be looked for in the working directory.
+    command.emplace_back("--no-source-include");
+    return gpu::compile_by_command(std::move(command), source, headers);
+  } catch (const Error& error) {
+    log_at(LogLevel::info, "NVRTC failed in a child process: {}", error.what());
+    return std::nullopt;
+  }
+
+  std::string compile_in_process(const std::string& source,
+                                 std::span<const gpu::EmbeddedHeader> headers) const {
     std::vector<const char*> names;
     std::vector<const char*> texts;
     for (const gpu::EmbeddedHeader& header : headers) {
@@ -96,11 +150,6 @@ class NvrtcToolchain final : public gpu::Toolchain {
     return fetch(program, nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN);
   }
 
-  std::shared_ptr<const gpu::KernelProvider> native_provider() const override {
-    return chip_.architecture == "sm_90a" ? hopper_provider() : nullptr;
-  }
-
- private:
   static std::string fetch(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, std::size_t*),
                            nvrtcResult (*get)(nvrtcProgram, char*)) {
     std::size_t size = 0;

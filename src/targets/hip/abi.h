@@ -13,7 +13,6 @@ struct ihipGraph;
 struct hipGraphNode;
 struct hipGraphExec;
 struct hipUserObject;
-struct _hiprtcProgram;
 
 namespace ingot::hip {
 
@@ -122,17 +121,5 @@ struct KernelNode {
   X(hipGraphExecDestroy, Status, (hipGraphExec*))                                                           \
   X(hipGraphExecKernelNodeSetParams, Status, (hipGraphExec*, hipGraphNode*, const KernelNode*))             \
   X(hipGraphLaunch, Status, (hipGraphExec*, ihipStream_t*))
-
-enum class CompileStatus : unsigned { success = 0 };
-
-/// The same, for libhiprtc.
-#define INGOT_HIPRTC_FUNCTIONS(X)                                                              \
-  X(hiprtcCreateProgram, CompileStatus,                                                        \
-    (_hiprtcProgram**, const char*, const char*, int, const char* const*, const char* const*)) \
-  X(hiprtcCompileProgram, CompileStatus, (_hiprtcProgram*, int, const char* const*))           \
-  X(hiprtcGetProgramLogSize, CompileStatus, (_hiprtcProgram*, std::size_t*))                   \
-  X(hiprtcGetProgramLog, CompileStatus, (_hiprtcProgram*, char*))                              \
-  X(hiprtcGetCodeSize, CompileStatus, (_hiprtcProgram*, std::size_t*))                         \
-  X(hiprtcGetCode, CompileStatus, (_hiprtcProgram*, char*))
 
 }  // namespace ingot::hip

@@ -1,14 +1,13 @@
 #include "targets/hip/compilers.h"
 
 #include <glob.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <sstream>
 
 #include "base/check.h"
+#include "targets/gpu/codegen/compile_command.h"
 #include "targets/hip/api.h"
 
 namespace ingot::hip {
@@ -26,17 +25,6 @@ void add_matches(const fs::path& pattern, std::vector<fs::path>& files) {
     if (!error && std::ranges::find(files, file) == files.end()) files.push_back(file);
   }
   globfree(&found);
-}
-
-/// A path that runs the embedded program, from memory.
-const std::string& hiprtc_child_path() {
-  static const std::string path = [] {
-    const int file = memfd_create("ingot-hiprtc", MFD_CLOEXEC);
-    if (file < 0 || write(file, hiprtc_child.data(), hiprtc_child.size()) != std::ssize(hiprtc_child))
-      fail<DeviceError>("cannot prepare a process for hiprtc: {}", std::strerror(errno));
-    return text("/proc/self/fd/{}", file);
-  }();
-  return path;
 }
 
 /// The mathematical functions, and then those of their settings that this release has. clang would refuse a
@@ -78,7 +66,8 @@ std::vector<std::string> flags_of(const Compiler& compiler, const KnownChip& chi
 std::vector<std::string> Compiler::command(const KnownChip& chip) const {
   std::vector<std::string> words = flags_of(*this, chip);
   words.insert(words.begin(), files[0]);
-  if (is_hiprtc()) words.insert(words.begin(), hiprtc_child_path());
+  // hiprtc compiles one kernel at a time in a process, and crashes it on a chip that it does not know.
+  if (is_hiprtc()) words.insert(words.begin(), {gpu::rtc_child_path(), "hiprtc"});
   return words;
 }
 

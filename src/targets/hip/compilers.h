@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "targets/hip/chips.h"
@@ -25,8 +24,5 @@ struct Compiler {
 
 /// In order of preference: hiprtc, ROCm's own clang, and then those on PATH.
 std::vector<Compiler> installed_compilers();
-
-/// The built hiprtc_child.cpp.
-extern const std::string_view hiprtc_child;
 
 }  // namespace ingot::hip

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cctype>
 #include <chrono>
+#include <cstring>
+#include <functional>
 #include <set>
 
 #include "base/check.h"
@@ -38,6 +40,12 @@ void add_headers_of(std::string_view source, std::vector<EmbeddedHeader>& found)
   }
 }
 
+std::size_t text_bytes_of(const Kernel& kernel) {
+  std::size_t bytes = kernel.source.size();
+  for (const EmbeddedHeader& header : headers_of(kernel.source)) bytes += std::strlen(header.text);
+  return bytes;
+}
+
 /// The prefix keeps the symbol apart from the functions and types of the headers.
 std::string symbol_of(const Kernel& kernel) {
   std::string symbol = "ingot_" + kernel.name;
@@ -69,16 +77,23 @@ KernelCache::KernelCache(std::shared_ptr<const Toolchain> toolchain, Driver* dri
     : toolchain_(std::move(toolchain)), driver_(driver), compiled_(compiled), dump_(std::move(dump)) {}
 
 void KernelCache::prepare(std::span<const Kernel* const> kernels) {
-  std::vector<std::pair<const Kernel*, Entry*>> distinct;
+  struct Job {
+    const Kernel* kernel;
+    Entry* entry;
+    std::size_t text_bytes;
+  };
+  std::vector<Job> distinct;
   std::set<const Entry*> seen;
   for (const Kernel* kernel : kernels) {
     Entry& its_entry = entry(*kernel);
-    if (seen.insert(&its_entry).second) distinct.emplace_back(kernel, &its_entry);
+    if (seen.insert(&its_entry).second) distinct.push_back({kernel, &its_entry, text_bytes_of(*kernel)});
   }
+  // Those with the most text take longest. They go first, so that the threads end together.
+  std::ranges::stable_sort(distinct, std::greater(), &Job::text_bytes);
   parallel_for(std::ssize(distinct), 1, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {
       poll_interrupt();
-      build_once(*distinct[i].first, *distinct[i].second);
+      build_once(*distinct[i].kernel, *distinct[i].entry);
     }
   });
 }

@@ -2,5 +2,5 @@
 file(READ ${PROGRAM} digits HEX)
 file(SIZE ${PROGRAM} size)
 string(REGEX REPLACE "(..)" "\\\\x\\1" bytes ${digits})
-file(WRITE ${OUTPUT} "#include \"targets/hip/compilers.h\"\n\n"
-  "const std::string_view ingot::hip::hiprtc_child(\"${bytes}\", ${size});\n")
+file(WRITE ${OUTPUT} "#include \"targets/gpu/codegen/compile_command.h\"\n\n"
+  "const std::string_view ingot::gpu::rtc_child(\"${bytes}\", ${size});\n")
