@@ -9,12 +9,15 @@ from onnx import numpy_helper
 
 import ingot
 from quantizable_models import (
+    ERROR_LIMITS,
     by_name,
     convolutional,
+    error_of,
     exported,
     images,
     matrix,
     normal,
+    quantize,
     run,
     sequences,
     transformer,
@@ -22,16 +25,6 @@ from quantizable_models import (
 from small_models import onnxruntime_outputs, parse_model, relative_error
 
 NETWORKS = {"convolutional": (convolutional, images), "transformer": (transformer, sequences)}
-ERROR_LIMITS = {"int8": 0.03, "fp8": 0.08}
-
-
-def quantize(model, samples, precision="int8", **options):
-    return ingot.quantize(model, precision, samples, target="cpu", **options)
-
-
-def error_of(result, model, inputs, precision="int8"):
-    got = run(result.model, inputs, precision=precision, keep_float=result.keep_float)
-    return relative_error(got, onnxruntime_outputs(model, inputs)["y"])
 
 
 @pytest.mark.parametrize("precision", ERROR_LIMITS)
@@ -231,94 +224,6 @@ def test_the_report_estimates_a_layers_error():
     assert result.report[0].error == pytest.approx(error_of(result, model, inputs), rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("precision", "zero_points"),
-    [("int8", {"scores": [0, 0], "mixing": [0, 0]}), ("fp8", {"scores": [0, 0, 0]})],
-)
-def test_attention_is_quantized_on_request(precision, zero_points):
-    scores = by_name(quantize(transformer(), sequences(1), precision))["scores"]
-    assert scores.reason == "it is part of attention"
-    result = quantize(transformer(), sequences(4), precision, attention=True)
-    layers = {name: layer for name, layer in by_name(result).items() if name in ("scores", "mixing")}
-    assert {name: layer.input_zero_points for name, layer in layers.items()} == zero_points
-    assert {layer.precision for layer in layers.values()} == {precision}
-    assert error_of(result, transformer(), sequences(1, first=9)[0], precision) < ERROR_LIMITS[precision]
-
-
-def packed_attention(fused_operator, gain=1.0, also_returned=""):
-    """Two heads of 32, whose queries, keys and values come from one projection."""
-    spelt_out = """kt = Transpose <perm = [0,1,3,2]> (k)
-        [scores] s = MatMul (q, kt)
-        scaled = Mul (s, temperature)
-        p = Softmax (scaled)
-        m = MatMul (p, v)"""
-    text = f"""
-    g (float[1,tokens,64] x) => (float[1,tokens,64] y {also_returned}) {{
-        [project] packed = MatMul (x, wp)
-        heads = Reshape (packed, by_heads)
-        turned = Transpose <perm = [0,2,1,3]> (heads)
-        q, k, v = Split <axis = 1, num_outputs = 3> (turned)
-        {"[scores] m = Attention (q, k, v)" if fused_operator else spelt_out}
-        back = Transpose <perm = [0,2,1,3]> (m)
-        joined = Reshape (back, by_tokens)
-        y = MatMul (joined, wo)
-    }}
-    """
-    weights = {
-        "wp": gain * matrix(1, 64, 192),
-        "wo": matrix(2, 64, 64),
-        "temperature": np.float32(32**-0.5),
-        "by_heads": np.array([1, -1, 6, 32]),
-        "by_tokens": np.array([1, -1, 64]),
-    }
-    return parse_model(text, weights, opset=23)
-
-
-@pytest.mark.parametrize("fused_operator", [False, True])
-@pytest.mark.parametrize(
-    ("tokens", "gain", "reason"),
-    [(1030, 1, ""), (500, 1, "it has too few keys to gain"), (1030, 2, "its scores are too large for fp8")],
-)
-def test_hopper_gets_attention_in_fp8_where_it_is_quick_and_harmless(fused_operator, tokens, gain, reason):
-    samples = [{"x": normal(1, 1, tokens, 64)}]
-    result = ingot.quantize(packed_attention(fused_operator, gain), "fp8", samples, target="cuda:sm_90")
-    assert by_name(result)["scores"].reason == reason
-
-
-@pytest.mark.parametrize("fused_operator", [False, True])
-def test_attention_in_fp8_passes_only_codes_between_steps(fused_operator, tmp_path):
-    model, inputs = packed_attention(fused_operator), {"x": normal(1, 1, 200, 64) + 1}
-    result = quantize(model, [inputs], "fp8", attention=True)
-    assert error_of(result, model, inputs, "fp8") < ERROR_LIMITS["fp8"]
-    options = {"precision": "fp8", "shapes": {"tokens": 200}, "dump": tmp_path}
-    ingot.compile(result.model, "cuda:sm_90", **options)
-    choices = next(tmp_path.rglob("choices-0.txt")).read_text().splitlines()
-    assert len(choices) == 4, choices
-    assert "attention float8" in choices[2] and "hopper" in choices[2]
-
-
-def test_keep_float_spares_an_attention_by_its_second_product():
-    result = quantize(transformer(), sequences(1), "fp8", attention=True, keep_float=["mixing"])
-    assert by_name(result)["scores"].reason == "keep_float names it"
-
-
-def test_attention_stays_in_float_if_its_values_would_vanish_beside_its_queries():
-    gains = np.repeat(np.float32([1, 1, 1e-5]), 64)
-    model, inputs = packed_attention(False, gains), {"x": normal(1, 1, 50, 64)}
-    result = quantize(model, [inputs], "fp8", attention=True)
-    assert "too small" in by_name(result)["scores"].reason
-    assert error_of(result, model, inputs, "fp8") < ERROR_LIMITS["fp8"]
-
-
-def test_keys_that_the_model_returns_are_not_rounded_for_attention():
-    model = packed_attention(False, also_returned=", float[1,2,tokens,32] k")
-    inputs = {"x": normal(1, 1, 50, 64)}
-    result = quantize(model, [inputs], "fp8", attention=True, keep_float=["project"])
-    assert by_name(result)["scores"].precision == "fp8"
-    keys = np.asarray(ingot.compile(result.model, "cpu").run(inputs)["k"])
-    assert relative_error(keys, onnxruntime_outputs(model, inputs)["k"]) < 1e-5
-
-
 def test_keep_float_exempts_layers_and_their_inputs():
     result = quantize(convolutional(), images(2), keep_float=["stem", "inner", "mi?", "head"])
     assert {layer.precision for layer in result.report} == {"float"}
@@ -373,149 +278,6 @@ def test_max_error_takes_the_users_metric():
     assert quantize(model, samples, max_error=0.08, metric=disagreement).report[1].precision == "float"
     with pytest.raises(ingot.OptionError, match=r"max_error is 0\.5, but the error is 1 even"):
         quantize(model, samples, max_error=0.5, metric=lambda reference, actual: 1)
-
-
-def test_fp16_keeps_what_overflows_in_fp32():
-    text = """
-    g (float[n,16] x) => (float[n,16] y) {
-        [first] a = MatMul (x, w)
-        ["grow[0]"] b = MatMul (a, large)
-        [shrink] c = MatMul (b, small)
-        [last] y = MatMul (c, w)
-    }
-    """
-    model = parse_model(
-        text, {"w": matrix(0, 16, 16), "large": 3000 * matrix(1, 16, 16), "small": matrix(2, 16, 16) / 300}
-    )
-    inputs = {"x": normal(3, 20, 16, scale=30)}
-    result = quantize(model, [inputs], "fp16")
-    assert [layer.precision for layer in result.report] == ["fp16", "fp32", "fp32", "fp16"]
-    got = run(model, inputs, precision="fp16", calibration=[inputs])
-    assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < 3e-3
-
-
-LARGE_STREAMS = {
-    "transformer": """
-    g (float[64,32] x) => (float[64,32] y) {
-        a = MatMul (x, w)
-        r = Relu (a)
-        b = MatMul (r, large)
-        stream = Add (a, b)
-        turned = Transpose (stream)
-        back = Transpose (turned)
-        c = MatMul (back, small)
-        later = Add (back, c)
-        n = LayerNormalization (later, gain)
-        y = MatMul (n, w)
-    }
-    """,
-    "convolutional": """
-    g (float[2,32,6,6] x) => (float[2,32,3,3] y) {
-        a = Conv (x, large_filters)
-        r = Relu (a)
-        b = Conv (r, filters)
-        stream = Add (r, b)
-        pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (stream)
-        c = Conv (pooled, filters)
-        later = Add (pooled, c)
-        n = InstanceNormalization (later, gain, gain)
-        y = Conv (n, filters)
-    }
-    """,
-}
-
-
-@pytest.mark.parametrize(
-    ("network", "precision", "limit"),
-    [
-        ("transformer", "fp16", 3e-3),
-        ("transformer", "int8", 0.03),
-        ("transformer", "fp8", 0.08),
-        ("transformer", "int4", 0.2),
-        ("convolutional", "int8", 0.04),
-    ],
-)
-def test_values_past_float16_survive_every_calibrated_precision(network, precision, limit, target, capfd):
-    w, large = matrix(0, 32, 32), 3000 * matrix(1, 32, 32)
-    weights = {"w": w, "large": large, "small": w / 1000, "gain": np.ones(32, np.float32)}
-    weights |= {"filters": w[..., None, None], "large_filters": large[..., None, None]}
-    model = parse_model(LARGE_STREAMS[network], weights)
-    shape = [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim]
-    inputs = {"x": normal(3, *shape, scale=30)}
-    result = quantize(model, [inputs], precision)
-    assert result.report[-1].precision == precision
-    got = run(result.model, inputs, target, precision=precision, keep_float=result.keep_float)
-    assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < limit
-    assert "matches no node" not in capfd.readouterr().err
-
-
-BRANCHES = """<then_branch = t () => (float[64,32] p) { p = Mul (a, gain) },
-               else_branch = e () => (float[64,32] q) { q = Neg (a) }>"""
-LARGE_SOURCES = {
-    "a constant that is joined": "z = Concat <axis = 0> (a, large)",
-    "a branch": f"z = If (go) {BRANCHES}",
-    "a branch with no types": f"z = If (go) {BRANCHES.replace('float[64,32] ', '')}",
-    "a branch and a move": f"b = If (go) {BRANCHES} t = Transpose (b) z = Transpose (t)",
-    "an optional": "p = Mul (a, gain) o = Optional (p) z = OptionalGetElement (o)",
-    "a sequence": """p = Mul (a, gain) s = SequenceConstruct (p) t = Identity (s)
-                     z = ConcatFromSequence <axis = 0> (t)""",
-}
-
-
-@pytest.mark.parametrize("name", LARGE_SOURCES)
-def test_values_past_float16_are_found_whatever_made_them(name, target):
-    w = matrix(0, 32, 32)
-    weights = {
-        "w": w,
-        "small": w / 1000,
-        "large": normal(1, 64, 32, scale=1e5),
-        "gain": np.array(1e4, np.float32),
-    }
-    body = f"a = MatMul (x, w) {LARGE_SOURCES[name]} y = MatMul (z, small)"
-    model = parse_model(f"g (float[64,32] x, bool go) => (float[?,32] y) {{ {body} }}", weights)
-    inputs = {"x": normal(3, 64, 32, scale=30), "go": np.array(True)}
-    result = quantize(model, [inputs], "fp16")
-    got = run(result.model, inputs, target, precision="fp16", keep_float=result.keep_float)
-    assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < 3e-3
-
-
-@pytest.mark.parametrize("target", ["sim", "cuda"], indirect=True)
-def test_a_large_mask_leaves_attention_in_float16(target):
-    text = """
-    g (float[1,2,64,64] x, float[1,1,1,64] hidden) => (float[1,2,64,64] y) <float lowest = {-1e9}> {
-        q = MatMul (x, w)
-        keys = Transpose <perm = [0, 1, 3, 2]> (x)
-        scores = MatMul (q, keys)
-        mask = Mul (hidden, lowest)
-        masked = Add (scores, mask)
-        shares = Softmax (masked)
-        y = MatMul (shares, x)
-    }"""
-    model = parse_model(text, {"w": matrix(0, 64, 64) / 8})
-    inputs = {"x": normal(1, 1, 2, 64, 64), "hidden": np.float32(np.arange(64) >= 50).reshape(1, 1, 1, 64)}
-    result = quantize(model, [inputs], "fp16")
-    program = ingot.compile(result.model, target, precision="fp16", keep_float=result.keep_float)
-    assert relative_error(program.run(inputs)["y"], onnxruntime_outputs(model, inputs)["y"]) < 3e-3
-    assert any(step.kernel.startswith("attention float16") for step in program.profile(inputs))
-
-
-@pytest.mark.parametrize("making", ["Identity (given)", "Mul (given, gain)"])
-def test_a_row_that_is_masked_throughout_survives_unfused_attention(making, target):
-    text = f"""
-    g (float[1,2,16,64] x, float[1,1,16,16] given) => (float[1,2,16,64] y, float[1,2,16,16] shares) {{
-        keys = Transpose <perm = [0, 1, 3, 2]> (x)
-        scores = MatMul (x, keys)
-        mask = {making}
-        masked = Add (scores, mask)
-        shares = Softmax (masked)
-        y = MatMul (shares, x)
-    }}"""
-    model = parse_model(text, {"gain": np.full(16, 1.5, np.float32)})
-    given = np.triu(np.full((1, 1, 16, 16), -1e9, np.float32))
-    inputs = {"x": normal(1, 1, 2, 16, 64, scale=0.2), "given": given}
-    result = quantize(model, [inputs], "fp16")
-    got = run(result.model, inputs, target, precision="fp16", keep_float=result.keep_float)
-    assert relative_error(got, onnxruntime_outputs(model, inputs)["y"]) < 3e-3
 
 
 def test_a_float16_model_is_quantized_too(tmp_path):

@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 
 import ingot
-from small_models import parse_model
+from small_models import onnxruntime_outputs, parse_model, relative_error
+
+ERROR_LIMITS = {"int8": 0.03, "fp8": 0.08}
 
 
 def normal(seed, *shape, scale=1.0):
@@ -120,3 +122,12 @@ def exported(result, folder):
 
 def by_name(result):
     return {layer.name: layer for layer in result.report}
+
+
+def quantize(model, samples, precision="int8", **options):
+    return ingot.quantize(model, precision, samples, target="cpu", **options)
+
+
+def error_of(result, model, inputs, precision="int8"):
+    got = run(result.model, inputs, precision=precision, keep_float=result.keep_float)
+    return relative_error(got, onnxruntime_outputs(model, inputs)["y"])
