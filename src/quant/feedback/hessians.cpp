@@ -10,11 +10,13 @@
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/check.h"
+#include "base/log.h"
 #include "ingot/model_builder.h"
 #include "quant/calibration.h"
 #include "tensor/device.h"
@@ -152,6 +154,23 @@ ErrorFeedback::ErrorFeedback(const Job& job)
     : job_(job),
       factoring_(compile_helper(job, factoring_model())),
       carrying_(compile_helper(job, carrying_model())) {}
+
+void ErrorFeedback::compile_ahead(std::span<const HessianRows> expected) {
+  if (!job_.device) return;
+  std::set<std::int64_t> widths;
+  for (const HessianRows& rows : expected) widths.insert(rows.width);
+  compiling_ = std::jthread([this, widths](const std::stop_token& stop) {
+    try {
+      for (const std::int64_t width : widths) {
+        if (stop.stop_requested()) return;
+        factoring_.warmup({{"hessian", {width, width}}, {"order", {width}}, {"damping", {}}});
+      }
+    } catch (const std::exception& error) {
+      // `factor` meets the same failure if it needs that width, and reports it.
+      log_at(LogLevel::info, "a factorization was not compiled ahead: {}", error.what());
+    }
+  });
+}
 
 std::optional<Curvature> ErrorFeedback::factor(const Tensor& hessian, double least_damping) const {
   const std::int64_t width = hessian.shape()[0];

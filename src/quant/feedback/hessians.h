@@ -3,7 +3,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
+#include <thread>
 #include <utility>
+
 #include "quant/feedback/grid.h"
 #include "quant/job.h"
 
@@ -64,6 +67,9 @@ class ErrorFeedback {
  public:
   explicit ErrorFeedback(const Job& job);
 
+  /// Compiles for these Hessians' widths on another thread, while they are summed. Not for use while the
+  /// caller's source of samples runs, since that may fork or capture a stream.
+  void compile_ahead(std::span<const HessianRows> expected);
   /// Nothing if the Hessian is not finite. At least this share of its diagonal's mean is added to the
   /// diagonal.
   std::optional<Curvature> factor(const Tensor& hessian, double least_damping = 0) const;
@@ -74,6 +80,7 @@ class ErrorFeedback {
   const Job& job_;
   Program factoring_;
   Program carrying_;
+  std::jthread compiling_;
 };
 
 }  // namespace ingot::quant

@@ -74,7 +74,8 @@ void refine(const std::vector<RoundedLayer>& layers, const Model& model, const F
     alike.push_back(&rounded);
   }
   if (wanted.empty()) return;
-  const ErrorFeedback feedback(job);
+  ErrorFeedback feedback(job);
+  feedback.compile_ahead(wanted);
   std::int64_t done = 0;
   for (const std::vector<HessianRows>& pass : in_passes(std::move(wanted), job)) {
     HessianSums sums(model, pass, job);
