@@ -69,7 +69,7 @@ def _fingerprint(storage: torch.UntypedStorage) -> int:
     whole, keys = len(data) // 4 * 4, _keys(storage.device)
     pieces = [*data[:whole].view(torch.int32).split(_WORDS_AT_ONCE), data[whole:]]
     sums = torch.stack([(piece * keys[: len(piece)]).sum() for piece in pieces])
-    return hash(sums.cpu().numpy().tobytes())
+    return hash((len(data), sums.cpu().numpy().tobytes()))
 
 
 def _mark(weight: torch.Tensor, lent: set[int]) -> bool:
@@ -105,9 +105,10 @@ def _states_of(weights: Sequence[torch.Tensor], lent: set[int]) -> list[_State]:
     return [_state_of(weight, lent) for weight in weights]
 
 
-def _homes(weights: Sequence[torch.Tensor]) -> list[int]:
-    """A storage keeps its Python object, which is quicker to get than its address."""
-    return [*map(id, map(torch.Tensor.untyped_storage, weights)), *map(torch.Tensor.storage_offset, weights)]
+def _can_slide(weight: torch.Tensor) -> bool:
+    """Whether its storage has room for the same shape and strides at another offset."""
+    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    return (last + 1) * weight.element_size() < weight.untyped_storage().nbytes()
 
 
 class Watch:
@@ -123,17 +124,23 @@ class Watch:
         self.marks = [state.is_marked for state in self._states]
         # One for each weight, which differs from another Watch's if the weight does.
         self.stamps = list(zip(*places_of(weights), self._versions, self._states, strict=True))
-        self._homes = _homes(weights)
+        self._sliding = [number for number, weight in enumerate(weights) if _can_slide(weight)]
+        self._homes = self._homes_of(weights)
         self._layouts = torch._C._dynamo.guards.TensorGuards(
             *weights, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
+
+    def _homes_of(self, weights: Sequence[torch.Tensor]) -> tuple[int, list[int]]:
+        """A storage keeps its Python object, so a 64-bit hash of those stands for the storages' addresses."""
+        storages = tuple(map(torch.Tensor.untyped_storage, weights))
+        return hash(storages), [weights[number].storage_offset() for number in self._sliding]
 
     def is_untouched(self, weights: Sequence[torch.Tensor]) -> bool:
         """A quick test, good while the watched storages live. If it fails, `is_current` decides."""
         return bool(
             all(map(_is_marked, weights))
             and self._seen_markings == _markings
-            and self._homes == _homes(weights)
+            and self._homes == self._homes_of(weights)
             and self._layouts.check(*weights)
             and self._versions == _versions(weights)
         )
