@@ -58,7 +58,7 @@ void join_strided_pixels(GemmProblem& problem, View& inputs, WindowAxis& across)
 }
 
 bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step) {
-  if (conv.transposed || conv.groups != 1 || conv.window.size() > 3) return false;
+  if (conv.transposed || conv.window.size() > 3) return false;
   const AxisOrder channels_last = channels_last_order(step.inputs[0].rank());
   View inputs = transposed(step.inputs[0], channels_last);
   problem.weights = transposed(step.inputs[1], channels_last);
@@ -70,10 +70,14 @@ bool describe_conv(GemmProblem& problem, const op::Conv& conv, const Step& step)
     problem.m *= window[i].output;
     is_pointwise = is_pointwise && window[i] == WindowAxis{.output = inputs.shape[i + 1]};
   }
-  if (is_pointwise && view_as_rows(problem, inputs)) return true;
-
-  merge_taps_into_channels(inputs, window.back());
-  join_strided_pixels(problem, inputs, window.back());
+  problem.groups = conv.groups;
+  if (conv.groups > 1) {
+    inputs.shape.back() = problem.weights.shape.back();
+  } else {
+    if (is_pointwise && view_as_rows(problem, inputs)) return true;
+    merge_taps_into_channels(inputs, window.back());
+    join_strided_pixels(problem, inputs, window.back());
+  }
   problem.inputs = inputs;
   problem.window = window;
   for (const WindowAxis& axis : window) problem.taps *= axis.size;
@@ -89,14 +93,7 @@ bool describe_matmul(GemmProblem& problem, const Step& step) {
   return view_as_rows(problem, a);
 }
 
-}  // namespace
-
-std::optional<GemmProblem> gemm_problem(const gpu::StepRequest& request) {
-  if (request.step.inputs[0].dtype == DType::f32 && !request.allow_tf32) return std::nullopt;
-  return gemm_problem(request.step, request.schedule);
-}
-
-std::optional<GemmProblem> gemm_problem(const Step& step, const Schedule& schedule) {
+std::optional<GemmProblem> describe(const Step& step, const Schedule& schedule) {
   const View& weights = step.inputs[1];
   const DType type = step.inputs[0].dtype;
   const auto* conv = std::get_if<op::Conv>(&*step.op);
@@ -125,6 +122,30 @@ std::optional<GemmProblem> gemm_problem(const Step& step, const Schedule& schedu
                     gpu::fits_32_bits(ceil_div(problem.m, 64) * divide_up(problem.n, 32)) &&
                     problem.k_tiles() < most_k_tiles;
   return fits ? std::optional(problem) : std::nullopt;
+}
+
+bool has_groups(const Step& step) {
+  const auto* conv = std::get_if<op::Conv>(&step.op.value());
+  return conv != nullptr && conv->groups > 1;
+}
+
+bool needs_true_float32(const gpu::StepRequest& request) {
+  return request.step.inputs[0].dtype == DType::f32 && !request.allow_tf32;
+}
+
+}  // namespace
+
+std::optional<GemmProblem> gemm_problem(const gpu::StepRequest& request) {
+  return needs_true_float32(request) ? std::nullopt : gemm_problem(request.step, request.schedule);
+}
+
+std::optional<GemmProblem> gemm_problem(const Step& step, const Schedule& schedule) {
+  return has_groups(step) ? std::nullopt : describe(step, schedule);
+}
+
+std::optional<GemmProblem> grouped_problem(const gpu::StepRequest& request) {
+  if (!has_groups(request.step) || needs_true_float32(request)) return std::nullopt;
+  return describe(request.step, request.schedule);
 }
 
 std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem) {

@@ -29,6 +29,8 @@ struct GemmProblem {
   std::int64_t n = 0;
   std::int64_t channels = 0;
   std::int64_t taps = 1;
+  /// `inputs` and `channels` are those of the first group, and `n` counts the columns of them all.
+  std::int64_t groups = 1;
   /// How many taps of zeros come before and after each row of the weights' own, where `inputs` has joined
   /// pixels.
   std::array<std::int64_t, 2> zero_taps = {};
@@ -38,6 +40,7 @@ struct GemmProblem {
   int column_bytes = 0;
   std::optional<BlockScales> block_scales;
 
+  std::int64_t group_columns() const { return n / groups; }
   int tile_k() const { return row_bytes / static_cast<int>(size_of(inputs.dtype)); }
   std::int64_t chunks() const { return (channels + tile_k() - 1) / tile_k(); }
   std::int64_t k_tiles() const { return taps * chunks(); }
@@ -48,6 +51,8 @@ struct GemmProblem {
 std::optional<GemmProblem> gemm_problem(const gpu::StepRequest& request);
 /// The same, with float32 taken as tf32.
 std::optional<GemmProblem> gemm_problem(const Step& step, const Schedule& schedule);
+/// For a convolution of several groups, which those two refuse.
+std::optional<GemmProblem> grouped_problem(const gpu::StepRequest& request);
 
 /// The `Windows` of kernels/hopper_windows.cuh.
 std::string windows_text(gpu::KernelWriter& writer, const GemmProblem& problem);

@@ -13,6 +13,7 @@
 #include "targets/cuda/hopper/conv/lines.h"
 #include "targets/cuda/hopper/conv/staged_gemm.h"
 #include "targets/cuda/hopper/float_attention.h"
+#include "targets/cuda/hopper/patches.h"
 #include "targets/cuda/hopper/wgmma.h"
 #include "targets/gpu/providers/conv/regions.h"
 #include "targets/gpu/providers/matrix/phases.h"
@@ -53,6 +54,7 @@ class HopperProvider final : public gpu::KernelProvider {
       gpu::add_phase_candidates(request, hopper_gemm_candidates, candidates);
       std::ranges::move(staged_gemm_candidates(request), std::back_inserter(candidates));
       add_line_candidates(request, candidates);
+      add_grouped_patch_candidates(request, candidates);
       return candidates;
     }
     if (std::holds_alternative<op::Recurrent>(*op)) return gpu::clustered_recurrent_candidates(request);

@@ -49,6 +49,8 @@ struct Arrangement {
   std::string name;
   PatchGrid grid;
   View inputs;
+  /// An axis of the inputs that has size 1, and so is free to run over the groups, or -1.
+  int group_axis = -1;
 };
 
 /// The inputs' `axes` in that order, and then the channels. -1 is an axis of size 1.
@@ -68,13 +70,22 @@ std::vector<Arrangement> arrangements(const View& inputs, const std::vector<Wind
   const WindowAxis unit = {.output = 1};
   const WindowAxis batch = {.output = images};
   if (window.size() == 1) {
-    return {{" in lines", {images, unit, window[0], unit, 64}, with_axes(inputs, {0, -1, -1, 1})},
-            {" across images", {1, batch, window[0], unit, 8, true}, with_axes(inputs, {-1, -1, 0, 1})}};
+    return {{" in lines", {images, unit, window[0], unit, 64}, with_axes(inputs, {0, -1, -1, 1}), 1},
+            {" across images", {1, batch, window[0], unit, 8, true}, with_axes(inputs, {-1, -1, 0, 1}), 1}};
   }
   if (window.size() == 3) return {{"", {images, window[1], window[2], window[0]}, inputs}};
-  return {{"", {images, window[0], window[1]}, with_axes(inputs, {0, -1, 1, 2})},
-          {" in lines", {images, unit, window[1], window[0], 64}, with_axes(inputs, {0, 1, -1, 2})},
-          {" across images", {1, batch, window[1], window[0], 8, true}, with_axes(inputs, {-1, 1, 0, 2})}};
+  return {{"", {images, window[0], window[1]}, with_axes(inputs, {0, -1, 1, 2}), 1},
+          {" in lines", {images, unit, window[1], window[0], 64}, with_axes(inputs, {0, 1, -1, 2}), 2},
+          {" across images", {1, batch, window[1], window[0], 8, true}, with_axes(inputs, {-1, 1, 0, 2}), 0}};
+}
+
+/// With an axis of their own, TMA fills a group's last chunk with zeros and not with the next group's
+/// channels.
+bool add_groups(Arrangement& arrangement, const GemmProblem& problem) {
+  if (arrangement.group_axis < 0 || problem.group_columns() % usual_run != 0) return false;
+  arrangement.inputs.shape[arrangement.group_axis] = problem.groups;
+  arrangement.inputs.strides[arrangement.group_axis] = problem.channels;
+  return is_mappable(arrangement.inputs);
 }
 
 class PatchKernel {
@@ -86,20 +97,22 @@ class PatchKernel {
         suffix_(arrangement.name),
         grid_(arrangement.grid),
         inputs_(arrangement.inputs),
+        group_axis_(problem.groups > 1 ? arrangement.group_axis : -1),
         tiling_(tiling),
-        n_tiles_(divide_up(problem.n, tiling.n)),
+        n_tiles_(problem.groups * divide_up(problem.group_columns(), tiling.n)),
         slots_(static_cast<int>(grid_.deep.size)),
         // Asking for all the registers gets a whole producer warpgroup, which has a warp for each consumer.
         registers_(plan_registers(tiling.warpgroups, tiling.blocks, 256)) {}
 
   bool fits() const {
+    const int most_n_tiles = problem_.groups > 1 ? request_.chip.sms * tiling_.blocks : request_.chip.sms / 8;
     // A lone warpgroup takes a single patch, so it suits only as many as the chip holds at once.
     const bool suits_count = tiling_.warpgroups > 1
-                                 ? n_tiles_ <= request_.chip.sms / 8
+                                 ? n_tiles_ <= most_n_tiles
                                  : !grid_.has_layers() && problem_.chunks() % tiling_.splits == 0 &&
                                        lone_blocks().sample() <= 2 * request_.chip.sms;
     return stages() >= std::min<std::int64_t>(2, chunks() * tiling_.warpgroups) && suits_count &&
-           spare_registers() >= 0 && (problem_.n * 2 > tiling_.n || tiling_.n == 32) &&
+           spare_registers() >= 0 && (problem_.group_columns() * 2 > tiling_.n || tiling_.n == 32) &&
            (slots_ == 1 || tiling_.n <= 64) &&
            gpu::fits_32_bits(tiling_.warpgroups > 1 ? grid_.count() : lone_blocks());
   }
@@ -118,7 +131,7 @@ class PatchKernel {
   }
 
   double microseconds() const {
-    const double rounds = std::ceil(static_cast<double>(lone_blocks().sample()) / request_.chip.sms);
+    const auto rounds = static_cast<double>(patches_to_an_sm());
     const int consumers = tiling_.warpgroups * tiling_.blocks;
     const std::int64_t stacks = problem_.taps / slots_;
     const auto wgmmas = static_cast<double>(stacks * pixel_bytes()) / 32;
@@ -151,15 +164,15 @@ class PatchKernel {
     const std::string config = text(R"(struct Config {{
   static constexpr int splits = {}, tile_n = {}, row_bytes = {}, element_bytes = {}, pixel_bytes = {};
   {}
-  static constexpr int warpgroups = {}, stages = {}, stage_bytes = {};
+  static constexpr int warpgroups = {}, stages = {}, stage_bytes = {}, group_axis = {};
   static constexpr int producer_registers = {}, consumer_registers = {};
 }};
 )",
                                     tiling_.splits, tiling_.n, problem_.row_bytes, size_of(weights.dtype),
                                     pixel_bytes(), grid_.window_config(), tiling_.warpgroups, stages(),
-                                    stage_bytes(), registers_.producer, registers_.consumer);
+                                    stage_bytes(), group_axis_, registers_.producer, registers_.consumer);
     std::vector<std::string> members = {grid_.initializer(writer)};
-    for (const Dim& size : Shape{inputs_.shape[1], grid_.deep.pad, problem_.n, n_tiles_})
+    for (const Dim& size : Shape{inputs_.shape[1], grid_.deep.pad, problem_.group_columns(), n_tiles_})
       members.push_back(writer.narrow_argument(size));
     members.push_back(tiling_.blocks == 1 ? writer.later_weights(weights) : "{}");
     const std::string inputs =
@@ -224,6 +237,12 @@ INGOT_KERNEL({}, {}) {{
   }
   /// The blocks, if each took one patch.
   Dim lone_blocks() const { return grid_.count() * (n_tiles_ * tiling_.splits); }
+  /// Many groups may leave SMs idle, since each has as many blocks as the others.
+  std::int64_t patches_to_an_sm() const {
+    if (problem_.groups == 1 || tiling_.warpgroups == 1)
+      return divide_up(lone_blocks().sample(), request_.chip.sms);
+    return divide_up(grid_.count().sample() * tiling_.blocks, most_blocks());
+  }
   /// This and the sizes below are one block's.
   std::int64_t chunks() const { return problem_.chunks() / tiling_.splits; }
   std::int64_t pixel_bytes() const {
@@ -249,6 +268,7 @@ INGOT_KERNEL({}, {}) {{
   std::string suffix_;
   PatchGrid grid_;
   View inputs_;
+  int group_axis_;
   PatchTiling tiling_;
   std::int64_t n_tiles_;
   int slots_;
@@ -260,7 +280,8 @@ INGOT_KERNEL({}, {}) {{
 void add_patch_candidates(const gpu::StepRequest& request, const GemmProblem& problem,
                           const PackedWeights& weights, std::vector<gpu::Candidate>& candidates) {
   if (!problem.window || problem.taps == 1 || problem.chunks() > most_chunks) return;
-  for (const Arrangement& arrangement : arrangements(problem.inputs, *problem.window)) {
+  for (Arrangement& arrangement : arrangements(problem.inputs, *problem.window)) {
+    if (problem.groups > 1 && !add_groups(arrangement, problem)) continue;
     const PatchGrid& grid = arrangement.grid;
     const bool stacks =
         grid.deep.size <= most_stacked_taps && (grid.deep.dilation == 1 || grid.deep.size == 1);
@@ -279,6 +300,11 @@ void add_patch_candidates(const gpu::StepRequest& request, const GemmProblem& pr
           {kernel.name(), KernelFamily::native, kernel.microseconds(), build, kernel.does_extras()});
     }
   }
+}
+
+void add_grouped_patch_candidates(const gpu::StepRequest& request, std::vector<gpu::Candidate>& candidates) {
+  if (const std::optional<GemmProblem> problem = grouped_problem(request))
+    add_patch_candidates(request, *problem, PackedWeights(request.schedule, *problem), candidates);
 }
 
 }  // namespace ingot::cuda

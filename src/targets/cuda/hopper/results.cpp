@@ -39,11 +39,13 @@ Weight with_zero_taps(Weight weights, const std::array<std::int64_t, 2>& counts)
 
 View add_packed_weights(Schedule& schedule, const GemmProblem& problem, int run) {
   Weight weights = with_zero_taps(schedule.weight(problem.weights), problem.zero_taps);
-  const std::int64_t columns = round_up(problem.n, 4 * run);
+  const std::int64_t group_columns = round_up(problem.group_columns(), 4 * run);
+  const std::int64_t columns = problem.groups * group_columns;
   const std::int64_t channels = problem.chunks() * problem.tile_k();
   if (columns != problem.n || channels != problem.channels) {
-    weights = zero_padded(weights.reshaped({problem.n, problem.taps, problem.channels}),
-                          {columns, problem.taps, channels});
+    weights = weights.reshaped({problem.groups, problem.group_columns(), problem.taps, problem.channels});
+    weights = zero_padded(weights, {problem.groups, group_columns, problem.taps, channels})
+                  .reshaped({columns, problem.taps, channels});
   }
   Extents shape = weights.shape();
   Extents strides = weights.strides();

@@ -24,8 +24,8 @@ bool reads_weights_in_place(const GemmProblem& problem);
 View weights_in_place(const GemmProblem& problem, int run);
 
 /// A problem's weights as the kernels read them: [n, taps * chunks * tile_k], padded with zeros to whole
-/// chunks. Within each 4 runs of columns, which are padded likewise, column run * q + 2j + e is row 8j + 2q +
-/// e. Copies share what has been packed.
+/// chunks. Each group's columns are padded to a multiple of 4 runs. Within each 4 runs, column run * q + 2j +
+/// e is row 8j + 2q + e. Copies share what has been packed.
 class PackedWeights {
  public:
   PackedWeights(Schedule& schedule, const GemmProblem& problem);

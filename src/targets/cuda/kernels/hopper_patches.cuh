@@ -15,9 +15,12 @@
 // A few patches leave most SMs idle. A cluster of `splits` blocks then takes each, with a part of the
 // channels for each block, and one warpgroup.
 //
+// With several groups, an N tile has the columns of only one, and its block reads only that group's channels.
+//
 // Config gives: splits; tile_n, row_bytes, element_bytes; a block's pixel_bytes (in whole 32s); patch_width,
 // has_layers; taps_across, taps_down, taps_deep, dilation_across, dilation_down; warpgroups; stages (for each
-// of those) and stage_bytes; producer_registers, consumer_registers. Wgmma runs on any number of slots.
+// of those) and stage_bytes; producer_registers, consumer_registers; the inputs' group_axis, or -1. Wgmma
+// runs on any number of slots.
 #pragma once
 
 #include "kernels/hopper_epilogue.cuh"
@@ -29,6 +32,7 @@ struct PatchProblem {
   PatchGrid<Config::patch_width, Config::has_layers> grid;
   int input_layers;
   int layer_pad;
+  /// The columns of one group, and the N tiles of them all.
   int n;
   int n_tiles;
   LaterWeights later;
@@ -38,7 +42,12 @@ template <class Config, class Wgmma, class Epilogue>
 class HopperPatches {
  public:
   INGOT_DEVICE HopperPatches(const Arguments& args, const PatchProblem<Config>& problem)
-      : args_(args), problem_(problem), column_(block_id() / splits % problem.n_tiles * Config::tile_n) {}
+      : args_(args), problem_(problem) {
+    const int tile = block_id() / splits % problem.n_tiles;
+    const int tiles_in_group = (problem.n + Config::tile_n - 1) / Config::tile_n;
+    group_ = Config::group_axis < 0 ? 0 : tile / tiles_in_group;
+    column_ = (tile - group_ * tiles_in_group) * Config::tile_n;
+  }
 
   INGOT_DEVICE void run(const Descriptor& inputs, const Descriptor& weights) const {
     pdl_launch_dependents();
@@ -147,6 +156,8 @@ class HopperPatches {
   }
 
   INGOT_DEVICE void load_weights(const Descriptor& weights) const {
+    constexpr int padding = 4 * Epilogue::run;
+    const int row = group_ * ((problem_.n + padding - 1) / padding * padding) + column_;
     INGOT_NO_UNROLL
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const Mbarrier done = full()[buffers + chunk];
@@ -156,13 +167,14 @@ class HopperPatches {
         // The first slot takes the tap that the walk meets last.
         const int deep = problem_.grid.backwards ? i % slots : slots - 1 - i % slots;
         tma_load(weights_at(chunk) + i * slot_bytes, done, weights,
-                 (((deep * taps + i / slots) * splits + rank()) * chunks + chunk) * tile_k, column_);
+                 (((deep * taps + i / slots) * splits + rank()) * chunks + chunk) * tile_k, row);
       }
     }
   }
 
   INGOT_DEVICE void produce(const Descriptor& inputs, int warpgroup) const {
     const Share share = share_of(warpgroup);
+    const auto group_on = [&](int axis) { return axis == Config::group_axis ? group_ : 0; };
     pdl_wait();
     PipelineState<Config::stages> pipeline;
     walk(share, [&](const typename Grid::Corner& corner, bool exists, int, int) {
@@ -173,8 +185,8 @@ class HopperPatches {
         empty()[buffer].wait(pipeline.parity ^ 1);
         full()[buffer].arrive_expecting(patch_bytes);
         tma_load(buffer_at(buffer), full()[buffer], inputs, (rank() * chunks + chunk) * tile_k,
-                 corner.x - problem_.grid.pads[0], corner.y - problem_.grid.pads[1], corner.layer,
-                 corner.image);
+                 corner.x - problem_.grid.pads[0], corner.y - problem_.grid.pads[1] + group_on(2),
+                 corner.layer + group_on(1), corner.image + group_on(0));
       }
     });
     // A block must outlive its loads, though it may have no use for the weights.
@@ -247,12 +259,12 @@ class HopperPatches {
 
   INGOT_DEVICE void consume(int warpgroup) const {
     const Share share = share_of(warpgroup);
-    const int first_column = column_ + WarpgroupEpilogue::own_column();
+    const int first_column = group_ * problem_.n + column_ + WarpgroupEpilogue::own_column();
     WalkExtras<Epilogue, Config::tile_n / moment_columns> extras(
         args_, block_id() / problem_.n_tiles * consumers + warpgroup, first_column, problem_.n);
     if (share.first >= share.end) return;
     PipelineState<Config::stages> pipeline;
-    WarpgroupEpilogue epilogue(args_, problem_.n, column_cache_offset);
+    WarpgroupEpilogue epilogue(args_, (group_ + 1) * problem_.n, column_cache_offset);
     int patch = share.first;
     typename Grid::Place place = problem_.grid.place_of(patch, first_column);
     epilogue.begin(place);
@@ -279,5 +291,7 @@ class HopperPatches {
 
   const Arguments& args_;
   const PatchProblem<Config> problem_;
-  const int column_;
+  int group_;
+  /// Within the group.
+  int column_;
 };
