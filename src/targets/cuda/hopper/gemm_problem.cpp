@@ -1,5 +1,5 @@
 // Decides whether Hopper's GEMM can run a step, and describes it. TMA must be able to read the inputs where
-// they are: as a matrix for a matmul or a pointwise convolution, and otherwise in im2col mode.
+// they are: as a matrix if its rows are evenly spaced, and otherwise in im2col mode.
 #include "targets/cuda/hopper/gemm_problem.h"
 
 #include "base/check.h"
@@ -90,7 +90,15 @@ bool describe_matmul(GemmProblem& problem, const Step& step) {
   problem.weights = transposed(step.inputs[1], std::array{1, 0});
   problem.axes = {.rows = row_major_order(a.rank() - 1), .column = a.rank() - 1};
   problem.m = product(std::span(a.shape).first(a.rank() - 1));
-  return view_as_rows(problem, a);
+  if (view_as_rows(problem, a)) return true;
+
+  // Rows with gaps between their runs, as in a part of each sequence, are a pointwise convolution's pixels.
+  constexpr int most_axes = 5;
+  if (a.rank() > most_axes) return false;
+  problem.inputs = a;
+  std::vector<WindowAxis>& window = problem.window.emplace();
+  for (int axis = 1; axis + 1 < a.rank(); ++axis) window.push_back({.output = a.shape[axis]});
+  return is_mappable(window, a);
 }
 
 std::optional<GemmProblem> describe(const Step& step, const Schedule& schedule) {

@@ -51,6 +51,19 @@ TEST_P(Hopper, MatmulReadsLargeWeightsInPlace) {
   EXPECT_TRUE(c.check(matmul(c, type, rows, k, 32 * c.between(32, 35)), type, 4));
 }
 
+TEST_P(Hopper, MatmulOfAPartOfEachSequence) {
+  Case c(1300 + GetParam());
+  const DType type = type_for_seed();
+  const bool has_large_weights = GetParam() % 3 == 0;
+  const int k = has_large_weights ? 1040 : 96;
+  Shape shape = {c.graph->symbols()->add_size("batch", c.between(2, 3)), c.between(40, 90), k};
+  if (GetParam() % 2 == 1) shape.insert(shape.begin() + 1, 2);
+  const Value all = c.input(type, shape);
+  const Value part = c.b.slice(all, all.rank() - 2, 7, all.dim(-2) - 12);
+  const Value weights = c.weights(type, {k, has_large_weights ? 1024 : 72}, k);
+  EXPECT_TRUE(c.check(c.epilogue(c.b.matmul(part, weights, result_for(type))), type, 6));
+}
+
 TEST_P(Hopper, MatmulOfOddSizes) {
   Case c(GetParam());
   const DType type = GetParam() == 7 ? DType::u8 : type_for_seed();
