@@ -44,9 +44,11 @@ int head_rank(const Fused& loop, int buffer) {
   return loop.shape.size() > 2 && std::ranges::any_of(loads_from(loop, buffer), is_mirrored) ? 2 : 0;
 }
 
-/// Cuts the last axis into heads.
+/// Cuts the last axis into heads. A transposition is refused, since an epilogue would scatter its stores.
 bool split_last_axis(Fused& loop, std::int64_t size) {
-  if (loop.shape.empty() || loop.shape.back().known_divisor() % size != 0) return false;
+  if (loop.shape.empty() || loop.shape.back().known_divisor() % size != 0 ||
+      std::ranges::any_of(loop.stores, [](const Store& store) { return store.view.strides.back() != 1; }))
+    return false;
   loop.shape.back() = floor_div(loop.shape.back(), size);
   loop.shape.emplace_back(size);
   for (View* view : loop.views()) {
@@ -133,7 +135,7 @@ bool may_touch(const View& view, const View& results, const HeadLoop& heads, std
          (first < heads.first_column + heads.heads * size && last >= heads.first_column);
 }
 
-/// The size of a head, as the first loop that tells it has it, or else 0.
+/// The size of a head, as the first loop that tells it has it. Any size will do for elementwise loops.
 std::int64_t head_size(const Dataflow& flow, int buffer) {
   for (const int reader : flow.readers(buffer)) {
     const Step& step = flow.schedule().steps[reader];
@@ -142,9 +144,9 @@ std::int64_t head_size(const Dataflow& flow, int buffer) {
     const Dim size = product(std::span(step.fused.shape).last(rank));
     const bool fits = size.is_constant() && size.sample() >= shortest_head && size.sample() <= longest_head &&
                       std::has_single_bit(static_cast<std::uint64_t>(size.sample()));
-    return fits ? size.sample() : 0;
+    return fits ? size.sample() : shortest_head;
   }
-  return 0;
+  return shortest_head;
 }
 
 /// The GEMM with the loops that it can take, and the positions of them all.
@@ -163,7 +165,7 @@ std::optional<std::pair<Step, Region>> with_head_loops(int position, const Dataf
       flow.writers(results->buffer).size() > 1)
     return std::nullopt;
   const std::int64_t size = head_size(flow, results->buffer);
-  if (size == 0 || results->shape[1].sample() % size != 0 || taken.contains(position)) return std::nullopt;
+  if (results->shape[1].sample() % size != 0 || taken.contains(position)) return std::nullopt;
 
   EpilogueExtras extras = extras_of(gemm);
   extras.head_size = static_cast<int>(size);

@@ -266,6 +266,18 @@ TEST(HeadLoops, NormaliseRotatePairsAndJoinSequences) {
   EXPECT_TRUE(c.agrees(2e-3));
 }
 
+TEST(HeadLoops, JoinSequencesThatAreNotRotated) {
+  Case c;
+  const Value words = c.linear(c.input({2, c.symbol(2048, 21), 264}), 288);
+  const Value pixels = c.linear(c.input({2, c.symbol(2048, 70), 264}), 288);
+  std::vector<Value> joined;
+  for (int i = 0; i < 3; ++i)
+    joined.push_back(c.b.concat({c.b.slice(words, 2, 96 * i, 96), c.b.slice(pixels, 2, 96 * i, 96)}, 1));
+  c.finish(joined, /*optimizes=*/true);
+  EXPECT_EQ(c.census().head_loops, 6);
+  EXPECT_TRUE(c.agrees(2e-3));
+}
+
 TEST(HeadLoops, ColumnsThatOthersReadAreStored) {
   Case c;
   const Dim tokens = c.symbol(2048, 40);
