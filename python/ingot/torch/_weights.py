@@ -69,6 +69,7 @@ def _fingerprint(storage: torch.UntypedStorage) -> int:
     whole, keys = len(data) // 4 * 4, _keys(storage.device)
     pieces = [*data[:whole].view(torch.int32).split(_WORDS_AT_ONCE), data[whole:]]
     sums = torch.stack([(piece * keys[: len(piece)]).sum() for piece in pieces])
+    # The size counts, since a storage that has grown gives its weight room to slide.
     return hash((len(data), sums.cpu().numpy().tobytes()))
 
 

@@ -67,8 +67,8 @@ class ErrorFeedback {
  public:
   explicit ErrorFeedback(const Job& job);
 
-  /// Compiles for these Hessians' widths on another thread, while they are summed. Not for use while the
-  /// caller's source of samples runs, since that may fork or capture a stream.
+  /// Compiles for these Hessians' widths on another thread, while they are summed. The samples must have been
+  /// copied by then: unlike a progress callback, their source may well fork or capture a stream.
   void compile_ahead(std::span<const HessianRows> expected);
   /// Nothing if the Hessian is not finite. At least this share of its diagonal's mean is added to the
   /// diagonal.

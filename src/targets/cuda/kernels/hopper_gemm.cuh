@@ -10,7 +10,7 @@
 //   warpgroups       the consumers that cooperate on one tile: a group;
 //   pingpong_groups  with more than one, groups take alternate tiles, so that one's epilogue runs under
 //                    another's mainloop;
-//   im2col           whether A's rows are a convolution's windows;
+//   im2col           whether A's rows are a convolution's windows, or a matmul's with gaps between them;
 //   multicast        whether two blocks of a cluster each load half of B, for both;
 //   alternates       whether they take turns to load all of it instead;
 //   sliced           whether each slice of K is a piece of its own, whose results lie M rows after the

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "schedule/region.h"
+#include "targets/gpu/codegen/tile.h"
 #include "targets/gpu/codegen/tile_code.h"
 #include "targets/gpu/providers/norms/fusion.h"
 
@@ -98,13 +99,13 @@ std::optional<HeadLoop> as_head_loop(Fused loop, const View& results, std::int64
   const std::optional<View> matrix = reshaped(read, {rows, heads * size});
   if (!matrix || matrix->strides != results.strides || matrix->dtype != results.dtype) return std::nullopt;
 
-  // The heads of a row must share all else that the loop loads.
-  for (const Instruction& load : loop.instructions) {
-    for (int axis = 0; load.kind == Kind::load && load.view.buffer != results.buffer && axis < kept_rank;
-         ++axis) {
+  // The heads of a row must share all else that the loop loads, and the guards of those loads.
+  const std::vector<AxisFlags> varying = varying_axes(loop);
+  for (const int load : instructions_of(loop, Kind::load)) {
+    for (int axis = 0; loop.instructions[load].view.buffer != results.buffer && axis < kept_rank; ++axis) {
       const bool moves_in_row =
           read.shape[axis] != 1 && read.strides[axis].known_divisor() % results.shape[1].sample() != 0;
-      if (moves_in_row && load.view.strides[axis] != 0) return std::nullopt;
+      if (moves_in_row && varying[load][axis]) return std::nullopt;
     }
   }
 
@@ -135,7 +136,8 @@ bool may_touch(const View& view, const View& results, const HeadLoop& heads, std
          (first < heads.first_column + heads.heads * size && last >= heads.first_column);
 }
 
-/// The size of a head, as the first loop that tells it has it. Any size will do for elementwise loops.
+/// The size of a head, as the first loop that tells it has it. If none tells one that fits, it is the
+/// shortest, which suits any elementwise loop.
 std::int64_t head_size(const Dataflow& flow, int buffer) {
   for (const int reader : flow.readers(buffer)) {
     const Step& step = flow.schedule().steps[reader];

@@ -278,6 +278,15 @@ TEST(HeadLoops, JoinSequencesThatAreNotRotated) {
   EXPECT_TRUE(c.agrees(2e-3));
 }
 
+TEST(HeadLoops, APaddedOperandDiffersBetweenHeads) {
+  Case c;
+  const Value y = c.linear(c.input({256, 264}), 128);
+  const Value of_rows = c.b.broadcast(c.input({256, 1}), {256, 40});
+  const Value padded = c.b.emit(op::Pad{{0, 0}, {0, 24}}, {of_rows, c.b.scalar(c.type, 0)});
+  c.finish({c.b.add(c.b.slice(y, 1, 0, 64), padded), c.b.map(Fn::neg, c.b.slice(y, 1, 64, 64))});
+  EXPECT_TRUE(c.agrees(2e-3));
+}
+
 TEST(HeadLoops, ColumnsThatOthersReadAreStored) {
   Case c;
   const Dim tokens = c.symbol(2048, 40);
