@@ -109,7 +109,7 @@ def _states_of(weights: Sequence[torch.Tensor], lent: set[int]) -> list[_State]:
 def _can_slide(weight: torch.Tensor) -> bool:
     """Whether its storage has room for the same shape and strides at another offset."""
     last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    return (last + 1) * weight.element_size() < weight.untyped_storage().nbytes()
+    return bool((last + 1) * weight.element_size() < weight.untyped_storage().nbytes())
 
 
 class Watch:
